@@ -1,0 +1,62 @@
+package cluster
+
+import (
+	"context"
+	"os"
+	"time"
+)
+
+// T is the part of testing.TB that this package needs, so that benchmarks can use it outside `go test`.
+type T interface {
+	Helper()
+	Logf(format string, args ...any)
+	Errorf(format string, args ...any)
+	Fatalf(format string, args ...any)
+	Failed() bool
+	Cleanup(func())
+}
+
+// Patience bounds every wait. It is generous because tests share a small machine.
+const Patience = time.Minute
+
+// Eventually calls try until it returns nil, and fails the test if Patience runs out first.
+func Eventually(t T, what string, try func(context.Context) error) {
+	t.Helper()
+	start := time.Now()
+	for {
+		ctx, cancel := context.WithTimeout(context.Background(), 5*time.Second)
+		err := try(ctx)
+		cancel()
+		if err == nil {
+			return
+		}
+		waited := time.Since(start)
+		if waited > Patience {
+			t.Fatalf("waited %v for %s: %v", Patience, what, err)
+		}
+		// A pause in proportion to the wait keeps timings accurate and long waits cheap.
+		time.Sleep(min(2*time.Millisecond+waited/50, 200*time.Millisecond))
+	}
+}
+
+// Dir returns a new directory that is removed when the test passes, and kept when it fails.
+func Dir(t T, name string) string {
+	t.Helper()
+	dir, err := os.MkdirTemp("", name+"-test-")
+	must(t, err)
+	t.Cleanup(func() {
+		if t.Failed() {
+			t.Logf("files kept in %s", dir)
+			return
+		}
+		must(t, os.RemoveAll(dir))
+	})
+	return dir
+}
+
+func must(t T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatalf("%v", err)
+	}
+}
