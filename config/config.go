@@ -1,0 +1,110 @@
+// Package config reads a node's settings from a YAML file and the environment.
+//
+// Every key has a default and a FLOTILLA_ variable, which wins over the file.
+// Nothing is guessed: an unknown key or variable, or a value that is not what
+// its key expects, is an error that says where it was set.
+package config
+
+import (
+	"log/slog"
+	"time"
+)
+
+// Config is everything one node is told at start-up.
+type Config struct {
+	Name     string // unique in the cluster; defaults to Peer.Advertise
+	DataDir  string
+	Zone     string
+	Insecure bool // allows unprotected listeners off loopback
+	Client   Listener
+	Peer     Listener
+	Cluster  Cluster
+	Ranges   Ranges
+	History  History
+	Repair   Repair
+	Metrics  Metrics
+	Log      Log
+}
+
+// Listener is one of a node's two ports. Addresses are host:port.
+type Listener struct {
+	Listen    string
+	Advertise string // what others dial; defaults to Listen
+	TLS       TLS
+}
+
+// URL is the advertised address in the form etcd's member list uses.
+func (l Listener) URL() string {
+	if l.TLS.Enabled() {
+		return "https://" + l.Advertise
+	}
+	return "http://" + l.Advertise
+}
+
+// TLS names PEM files. With CA set, callers must present a certificate from it.
+type TLS struct {
+	Cert string
+	Key  string
+	CA   string
+}
+
+// Enabled reports whether the port speaks TLS.
+func (t TLS) Enabled() bool { return t.Cert != "" }
+
+// Cluster says how a node with an empty directory finds the others.
+type Cluster struct {
+	Seeds []string // peer addresses; none founds a cluster of one
+}
+
+// Ranges steers placement. Range 1's leader's values hold for the cluster (J3).
+type Ranges struct {
+	Replicas  int
+	SplitSize int64         // bytes
+	DeadAfter time.Duration // replace the replicas of a node dead this long
+}
+
+// History says how long old revisions are kept.
+type History struct {
+	Retention time.Duration // zero keeps them until a client compacts
+}
+
+// Repair paces the search for damage.
+type Repair struct {
+	ScrubInterval time.Duration // between rereads of every record
+	CheckInterval time.Duration // between comparisons of a busy range's replicas
+	Rate          int64         // bytes a second
+}
+
+// Metrics is an optional plain-HTTP port for probes and scrapers.
+type Metrics struct {
+	Listen string // empty for none
+	Pprof  bool
+}
+
+// Log says what is written to standard error, and how.
+type Log struct {
+	Level  slog.Level
+	Format LogFormat
+}
+
+// LogFormat is the encoding of log lines.
+type LogFormat string
+
+// The log formats.
+const (
+	LogText LogFormat = "text"
+	LogJSON LogFormat = "json"
+)
+
+// Default returns the settings of a lone node on loopback. Those that follow
+// from others are left empty; call Resolve once the rest are final.
+func Default() Config {
+	return Config{
+		DataDir: "flotilla-data",
+		Client:  Listener{Listen: "127.0.0.1:2379"},
+		Peer:    Listener{Listen: "127.0.0.1:2380"},
+		Ranges:  Ranges{Replicas: 3, SplitSize: 512 << 20, DeadAfter: 5 * time.Minute},
+		Repair:  Repair{ScrubInterval: 6 * time.Hour, CheckInterval: 30 * time.Second, Rate: 32 << 20},
+		Log:     Log{Level: slog.LevelInfo, Format: LogText},
+	}
+}
