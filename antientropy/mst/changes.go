@@ -1,0 +1,125 @@
+package mst
+
+import (
+	"cmp"
+	"iter"
+	"math"
+	"slices"
+)
+
+// Change is one version of an item.
+type Change struct {
+	Item  *Item
+	Index int // the key's previous version, if it is kept, is at Index-1
+
+	rev int64
+}
+
+// Version returns the version that the change made.
+func (c Change) Version() Version { return c.Item.Index(c.Index) }
+
+func compareChanges(a, b Change) int {
+	if a.rev != b.rev {
+		return cmp.Compare(a.rev, b.rev)
+	}
+	return cmp.Or(a.Version().Compare(b.Version()), cmp.Compare(a.Item.key, b.Item.key))
+}
+
+// Changes returns the lowest versions of a span in (after, through], ordered
+// by revision and operation. It stops at the end of the revision in which it
+// reaches limit; a limit of 0 means none. The answer holds every version up to
+// the revision complete, which is through if nothing was left out.
+//
+// A call visits every key of the span that changed since after, whatever the
+// limit. To read a long backlog use large pages, or Replay.
+func (v View) Changes(start, end string, after, through int64, limit int) (changes []Change, complete int64) {
+	if v.root == nil || through <= after {
+		return nil, through
+	}
+	if limit <= 0 || limit > math.MaxInt/4 {
+		limit = math.MaxInt / 4
+	}
+	c := collector{after: after, through: through, limit: limit, trimAt: 2 * limit}
+	c.visit(v.root, span{start, end})
+	c.trim()
+	slices.SortFunc(c.changes, compareChanges)
+	return c.changes, c.through
+}
+
+const (
+	// A replay takes at most replayPages passes over its span, of at least
+	// minReplayPage versions each.
+	replayPages   = 8
+	minReplayPage = 16 << 10
+)
+
+// Replay yields every version of a span in (after, through], in the order of
+// Changes. It trades memory, a few bytes for each version of the span, for a
+// fixed number of passes.
+func (v View) Replay(start, end string, after, through int64) iter.Seq[Change] {
+	return func(yield func(Change) bool) {
+		limit := max(minReplayPage, int(v.SpanTotals(start, end).Versions/replayPages)+1)
+		for done := after; done < through; {
+			var page []Change
+			page, done = v.Changes(start, end, done, through, limit)
+			for _, c := range page {
+				if !yield(c) {
+					return
+				}
+			}
+		}
+	}
+}
+
+// collector keeps the lowest versions seen, by lowering through whenever it
+// holds twice what it needs.
+type collector struct {
+	after, through int64
+	limit, trimAt  int
+	changes        []Change
+	revs           []int64 // scratch space for trim
+}
+
+func (c *collector) visit(n *node, s span) {
+	if n.totals.MaxRev <= c.after {
+		return
+	}
+	lo, hi := n.clip(s)
+	for i := lo; i < hi; i++ {
+		if n.level > 0 {
+			c.visit(n.child(i), s.within(i, lo, hi))
+		} else if it := n.item(i); it.latest.Rev > c.after && (it.past != nil || it.latest.Rev <= c.through) {
+			c.collect(it)
+		}
+	}
+}
+
+func (c *collector) collect(it *Item) {
+	for i := it.Through(c.after); i < it.Len(); i++ {
+		rev := it.Index(i).Rev
+		if rev > c.through {
+			return
+		}
+		c.changes = append(c.changes, Change{Item: it, Index: i, rev: rev})
+		if len(c.changes) >= c.trimAt {
+			c.trim()
+		}
+	}
+}
+
+// trim drops the revisions after the one in which the limit is reached.
+func (c *collector) trim() {
+	if len(c.changes) <= c.limit {
+		return
+	}
+	c.revs = slices.Grow(c.revs[:0], len(c.changes))
+	for _, change := range c.changes {
+		c.revs = append(c.revs, change.rev)
+	}
+	slices.Sort(c.revs)
+	if last := c.revs[c.limit-1]; last < c.revs[len(c.revs)-1] {
+		c.through = last
+		c.changes = slices.DeleteFunc(c.changes, func(change Change) bool { return change.rev > last })
+	}
+	c.trimAt = 2 * len(c.changes)
+}
