@@ -21,6 +21,7 @@ type Config struct {
 	Cluster  Cluster
 	Ranges   Ranges
 	History  History
+	Watch    Watch
 	Repair   Repair
 	Metrics  Metrics
 	Log      Log
@@ -68,6 +69,11 @@ type History struct {
 	Retention time.Duration // zero keeps them until a client compacts
 }
 
+// Watch tunes the watch service.
+type Watch struct {
+	ProgressInterval time.Duration // between progress notices to idle watchers that asked for them
+}
+
 // Repair paces the search for damage.
 type Repair struct {
 	ScrubInterval time.Duration // between rereads of every record
@@ -104,6 +110,7 @@ func Default() Config {
 		Client:  Listener{Listen: "127.0.0.1:2379"},
 		Peer:    Listener{Listen: "127.0.0.1:2380"},
 		Ranges:  Ranges{Replicas: 3, SplitSize: 512 << 20, DeadAfter: 5 * time.Minute},
+		Watch:   Watch{ProgressInterval: 10 * time.Minute},
 		Repair:  Repair{ScrubInterval: 6 * time.Hour, CheckInterval: 30 * time.Second, Rate: 32 << 20},
 		Log:     Log{Level: slog.LevelInfo, Format: LogText},
 	}

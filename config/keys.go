@@ -39,6 +39,7 @@ func (c *Config) keys() []key {
 		{"ranges.split_size", size(&c.Ranges.SplitSize)},
 		{"ranges.dead_after", interval(&c.Ranges.DeadAfter)},
 		{"history.retention", optional(intervalOrZero(&c.History.Retention))},
+		{"watch.progress_interval", interval(&c.Watch.ProgressInterval)},
 		{"repair.scrub_interval", interval(&c.Repair.ScrubInterval)},
 		{"repair.check_interval", interval(&c.Repair.CheckInterval)},
 		{"repair.rate", size(&c.Repair.Rate)},

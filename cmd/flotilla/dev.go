@@ -1,0 +1,142 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"strings"
+	"text/tabwriter"
+	"time"
+
+	"github.com/spf13/cobra"
+)
+
+const (
+	maxDevNodes = 9
+	devPortStep = 100
+)
+
+func devCommand() *cobra.Command {
+	var (
+		size, basePort int
+		dir            string
+	)
+	cmd := &cobra.Command{
+		Use:   "dev",
+		Short: "Run a local cluster",
+		Long: "Run a cluster on loopback, one process a node. Kill any of them and the rest go on.\n" +
+			"Ctrl-C stops them all. The data stays in --dir for the next run.",
+		Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			if size < 1 || size > maxDevNodes {
+				return fmt.Errorf("--nodes: expected 1 to %d, got %d", maxDevNodes, size)
+			}
+			if highest := 65534 - (size-1)*devPortStep; basePort < 1 || basePort > highest {
+				return fmt.Errorf("--base-port: expected 1 to %d, got %d", highest, basePort)
+			}
+			return runDev(cmd.Context(), cmd.OutOrStdout(), planDevNodes(dir, size, basePort))
+		},
+	}
+	cmd.Flags().IntVar(&size, "nodes", 3, "number of nodes")
+	cmd.Flags().StringVar(&dir, "dir", "flotilla-dev", "`folder` for each node's config, log and data")
+	cmd.Flags().IntVar(&basePort, "base-port", 2379, "first node's client `port`; its peer port is the next, and each further node adds 100")
+	return cmd
+}
+
+func runDev(ctx context.Context, out io.Writer, nodes []*devNode) error {
+	for _, n := range nodes {
+		if err := n.checkPortsFree(); err != nil {
+			return err
+		}
+	}
+
+	ctx, cancel := context.WithCancel(ctx)
+	exits := make(chan *devNode, len(nodes))
+	running := 0
+	defer func() {
+		cancel()
+		for range running {
+			<-exits
+		}
+	}()
+	for _, n := range nodes {
+		if err := n.start(ctx, exits); err != nil {
+			return fmt.Errorf("start %s: %w", n.name, err)
+		}
+		running++
+	}
+	if err := printDevNodes(out, nodes); err != nil {
+		return err
+	}
+
+	ready := make(chan struct{})
+	go func() {
+		if awaitHealthy(ctx, nodes) {
+			close(ready)
+		}
+	}()
+	for running > 0 {
+		select {
+		case <-ctx.Done():
+			return nil
+		case <-ready:
+			ready = nil
+			fmt.Fprintf(out, "\nThe cluster is ready. Ctrl-C stops it. Try:\n  etcdctl --endpoints %s put greeting hello\n", devEndpoints(nodes))
+		case n := <-exits:
+			running--
+			if ctx.Err() != nil {
+				return nil
+			}
+			if ready != nil && n.process.ProcessState.ExitCode() > 0 {
+				return fmt.Errorf("%s could not start. The end of %s:\n%s", n.name, n.logPath(), n.logTail())
+			}
+			fmt.Fprintf(out, "%s has ended (%s). To bring it back:\n  %s serve --config %s\n",
+				n.name, n.process.ProcessState, n.process.Path, n.configPath())
+		}
+	}
+	return errors.New("every node has ended")
+}
+
+func printDevNodes(out io.Writer, nodes []*devNode) error {
+	table := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
+	fmt.Fprintln(table, "NODE\tPID\tCLIENT\tPEER\tLOG")
+	for _, n := range nodes {
+		fmt.Fprintf(table, "%s\t%d\t%s\t%s\t%s\n", n.name, n.process.Process.Pid, n.client, n.peer, n.logPath())
+	}
+	return table.Flush()
+}
+
+func devEndpoints(nodes []*devNode) string {
+	endpoints := make([]string, len(nodes))
+	for i, n := range nodes {
+		endpoints[i] = n.client
+	}
+	return strings.Join(endpoints, ",")
+}
+
+// awaitHealthy reports whether every node became healthy before ctx ended.
+func awaitHealthy(ctx context.Context, nodes []*devNode) bool {
+	client := &http.Client{Timeout: 2 * time.Second}
+	defer client.CloseIdleConnections()
+	for _, n := range nodes {
+		for !isHealthy(client, n.client) {
+			select {
+			case <-ctx.Done():
+				return false
+			case <-time.After(50 * time.Millisecond):
+			}
+		}
+	}
+	return true
+}
+
+func isHealthy(client *http.Client, address string) bool {
+	response, err := client.Get("http://" + address + "/health")
+	if err != nil {
+		return false
+	}
+	defer response.Body.Close()
+	return response.StatusCode == http.StatusOK
+}

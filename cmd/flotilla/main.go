@@ -1,0 +1,46 @@
+// Flotilla runs and operates a replicated key-value store that speaks etcd's
+// v3 API. Results go to standard output; logs, progress and errors go to
+// standard error.
+package main
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"os/signal"
+	"syscall"
+
+	"github.com/spf13/cobra"
+)
+
+func main() {
+	ctx, restoreSignals := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	// The first signal asks for a clean stop; a second one ends the process.
+	context.AfterFunc(ctx, restoreSignals)
+	if err := rootCommand().ExecuteContext(ctx); err != nil {
+		fmt.Fprintln(os.Stderr, "flotilla:", err)
+		os.Exit(1)
+	}
+}
+
+func rootCommand() *cobra.Command {
+	root := &cobra.Command{
+		Use:   "flotilla",
+		Short: "A replicated key-value store that speaks etcd's v3 API",
+		Long: "Flotilla is a replicated key-value store that speaks etcd's v3 API.\n" +
+			"Try it with `flotilla dev`. Read and write keys with etcdctl or any etcd client.",
+		Version:       version(),
+		SilenceUsage:  true,
+		SilenceErrors: true,
+	}
+	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
+		return fmt.Errorf("%w (see `%s --help`)", err, cmd.CommandPath())
+	})
+	root.AddCommand(
+		serveCommand(),
+		devCommand(),
+		initCommand(),
+		versionCommand(),
+	)
+	return root
+}

@@ -1,0 +1,94 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"io"
+	"log/slog"
+	"os"
+	"runtime"
+	"runtime/debug"
+
+	"github.com/spf13/cobra"
+
+	"github.com/flotilla-kv/flotilla"
+	"github.com/flotilla-kv/flotilla/config"
+)
+
+// stopOnEOFFlag ties a node's life to a pipe from its parent, which closes
+// however the parent ends.
+const stopOnEOFFlag = "stop-on-eof"
+
+func serveCommand() *cobra.Command {
+	var (
+		path      string
+		stopOnEOF bool
+	)
+	cmd := &cobra.Command{
+		Use:   "serve",
+		Short: "Run a node",
+		Long: "Run a node until SIGTERM or SIGINT, then hand leadership over and stop.\n" +
+			"FLOTILLA_ variables override the file: FLOTILLA_LOG_LEVEL sets log.level.",
+		Example: "  flotilla serve --config /etc/flotilla/flotilla.yaml",
+		Args:    cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			if path == "" && cmd.Flags().Changed("config") {
+				return errors.New("--config: expected a file, got an empty name")
+			}
+			cfg, err := config.Load(path)
+			if err != nil {
+				return err
+			}
+			ctx, stop := context.WithCancel(cmd.Context())
+			defer stop()
+			if stopOnEOF {
+				go func() {
+					_, _ = io.Copy(io.Discard, cmd.InOrStdin()) // a broken pipe means the same
+					stop()
+				}()
+			}
+			return serve(ctx, cfg, newLogger(cmd.ErrOrStderr(), cfg.Log))
+		},
+	}
+	cmd.Flags().StringVarP(&path, "config", "c", "", "YAML `file` (without it: a cluster of one on loopback)")
+	cmd.Flags().BoolVar(&stopOnEOF, stopOnEOFFlag, false, "stop when standard input closes")
+	cmd.Flags().Lookup(stopOnEOFFlag).Hidden = true
+	return cmd
+}
+
+func serve(ctx context.Context, cfg config.Config, log *slog.Logger) error {
+	defer runtime.KeepAlive(tuneCollector())
+
+	log.Info("starting", "version", version(), "name", cfg.Name, "data_dir", cfg.DataDir)
+	node, err := flotilla.Start(cfg, log)
+	if err != nil {
+		return err
+	}
+	select {
+	case err := <-node.Failed():
+		return errors.Join(err, node.Stop())
+	case <-ctx.Done():
+		log.Info("stopping")
+		return node.Stop()
+	}
+}
+
+func newLogger(w io.Writer, cfg config.Log) *slog.Logger {
+	options := &slog.HandlerOptions{Level: cfg.Level}
+	if cfg.Format == config.LogJSON {
+		return slog.New(slog.NewJSONHandler(w, options))
+	}
+	return slog.New(slog.NewTextHandler(w, options))
+}
+
+// tuneCollector makes collections rare on a small heap and keeps a large one
+// tight, unless the user has tuned the runtime. Go has no minimum heap size, so
+// the ballast, which the caller must keep alive, stands in for one. It is never
+// touched, and so takes no physical memory.
+func tuneCollector() (ballast []byte) {
+	if os.Getenv("GOGC") != "" || os.Getenv("GOMEMLIMIT") != "" {
+		return nil
+	}
+	debug.SetGCPercent(75)
+	return make([]byte, 128<<20)
+}

@@ -1,0 +1,154 @@
+package security
+
+import (
+	"crypto/tls"
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net"
+	"slices"
+	"time"
+
+	"github.com/flotilla-kv/flotilla/config"
+)
+
+// PeerUnit is the organizational unit (OU) that marks a node's certificate.
+const PeerUnit = "flotilla-peer"
+
+// Ports holds the TLS settings of a node. A nil config means plain text.
+type Ports struct {
+	Client *tls.Config // for the client listener
+	Peer   *tls.Config // for the peer listener and for dialing peers
+
+	reloaders map[string]*reloader // by port name
+	needsAuth bool                 // nothing but a password keeps strangers off the client port
+}
+
+// Load reads the certificates that cfg names.
+func Load(cfg config.Config, log *slog.Logger) (*Ports, error) {
+	p := &Ports{reloaders: map[string]*reloader{}, needsAuth: !cfg.Insecure && cfg.Client.TLS.CA == ""}
+	if cfg.Client.TLS.Enabled() {
+		r, err := newReloader(cfg.Client.TLS, checkNotExpired, log)
+		if err != nil {
+			return nil, fmt.Errorf("client.tls: %w", err)
+		}
+		p.Client, p.reloaders["client"] = clientPortConfig(r), r
+	}
+	if cfg.Peer.TLS.Enabled() {
+		r, err := newReloader(cfg.Peer.TLS, checkOwnPeerCertificate, log)
+		if err != nil {
+			return nil, fmt.Errorf("peer.tls: %w", err)
+		}
+		p.Peer, p.reloaders["peer"] = peerPortConfig(r), r
+	}
+	return p, nil
+}
+
+// Expiries says when the certificate in use on each TLS port, "client" or
+// "peer", expires.
+func (p *Ports) Expiries() map[string]time.Time {
+	expiries := map[string]time.Time{}
+	for port, r := range p.reloaders {
+		expiries[port] = r.current().certificate.Leaf.NotAfter
+	}
+	return expiries
+}
+
+// ErrLoopbackOnly refuses a remote client that nothing would authenticate.
+var ErrLoopbackOnly = errors.New("this node serves only loopback callers until clients must prove who they are: " +
+	"run `etcdctl auth enable` on its host, or set client.tls.ca, or set `insecure: true` on a network you trust")
+
+// Admit returns the check for each client request; auth can be turned off while
+// a connection is open. authEnabled must say false when it does not know.
+func (p *Ports) Admit(authEnabled func() bool) func(remote net.Addr) error {
+	return func(remote net.Addr) error {
+		if p.needsAuth && !IsLoopback(remote) && !authEnabled() {
+			return ErrLoopbackOnly
+		}
+		return nil
+	}
+}
+
+// IsLoopback reports whether a connection came from this host's loopback.
+func IsLoopback(remote net.Addr) bool {
+	address, ok := remote.(*net.TCPAddr)
+	return ok && address.IP.IsLoopback()
+}
+
+func clientPortConfig(r *reloader) *tls.Config {
+	return &tls.Config{GetConfigForClient: func(*tls.ClientHelloInfo) (*tls.Config, error) {
+		id := r.current()
+		settings := &tls.Config{
+			Certificates: []tls.Certificate{id.certificate},
+			NextProtos:   []string{"h2", "http/1.1"},
+			// A resumed session would skip the certificates now in the files.
+			SessionTicketsDisabled: true,
+		}
+		if id.authorities != nil {
+			settings.ClientAuth, settings.ClientCAs = tls.RequireAndVerifyClientCert, id.authorities
+		}
+		return settings, nil
+	}}
+}
+
+func peerPortConfig(r *reloader) *tls.Config {
+	return &tls.Config{
+		MinVersion:             tls.VersionTLS13,
+		SessionTicketsDisabled: true,
+		GetCertificate: func(*tls.ClientHelloInfo) (*tls.Certificate, error) {
+			return &r.current().certificate, nil
+		},
+		GetClientCertificate: func(*tls.CertificateRequestInfo) (*tls.Certificate, error) {
+			return &r.current().certificate, nil
+		},
+		// The stock checks cannot follow a CA file that changes, so
+		// VerifyConnection replaces them, in both directions.
+		ClientAuth:         tls.RequireAnyClientCert,
+		InsecureSkipVerify: true,
+		VerifyConnection: func(state tls.ConnectionState) error {
+			return verifyPeer(state.PeerCertificates, r.current().authorities)
+		},
+	}
+}
+
+// verifyPeer checks no host name: every peer is trusted alike, and nodes tell
+// each other apart by store ID.
+func verifyPeer(chain []*x509.Certificate, authorities *x509.CertPool) error {
+	if len(chain) == 0 {
+		return errors.New("no certificate was presented")
+	}
+	options := x509.VerifyOptions{
+		Roots:         authorities,
+		Intermediates: x509.NewCertPool(),
+		KeyUsages:     []x509.ExtKeyUsage{x509.ExtKeyUsageAny},
+	}
+	for _, intermediate := range chain[1:] {
+		options.Intermediates.AddCert(intermediate)
+	}
+	subject := chain[0].Subject
+	if _, err := chain[0].Verify(options); err != nil {
+		return fmt.Errorf("certificate %q is not a valid one from peer.tls.ca: %w", subject.CommonName, err)
+	}
+	if !slices.Contains(subject.OrganizationalUnit, PeerUnit) {
+		return fmt.Errorf("certificate %q is not a node's: expected OU=%s in its subject, as `flotilla init` writes", subject.CommonName, PeerUnit)
+	}
+	return nil
+}
+
+// checkOwnPeerCertificate turns a node that every peer would refuse into one
+// clear error.
+func checkOwnPeerCertificate(id *identity) error {
+	chain, err := x509.ParseCertificates(slices.Concat(id.certificate.Certificate...))
+	if err != nil {
+		return err
+	}
+	return verifyPeer(chain, id.authorities)
+}
+
+func checkNotExpired(id *identity) error {
+	if expiry := id.certificate.Leaf.NotAfter; time.Now().After(expiry) {
+		return fmt.Errorf("the certificate expired at %s: renew it", expiry.Format(time.RFC3339))
+	}
+	return nil
+}
