@@ -4,10 +4,13 @@
 DEV ?=
 BENCH ?=
 
+PREFIX ?= /usr/local
+VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo dev)
+
 # The linter is pinned in a module of its own: it has hundreds of dependencies.
 LINT = "$$(go -C $(CURDIR)/tools/lint tool -n golangci-lint)" run --config $(CURDIR)/.golangci.yml
 
-.PHONY: build run test test-clients lint generate bench
+.PHONY: build run test test-clients lint generate bench install dist
 
 build:
 	go build -o bin/flotilla ./cmd/flotilla
@@ -33,3 +36,18 @@ generate:
 
 bench:
 	cd integration && go run ./bench $(BENCH)
+
+install: build
+	install -d "$(DESTDIR)$(PREFIX)/bin"
+	install -m 755 bin/flotilla "$(DESTDIR)$(PREFIX)/bin/flotilla"
+
+dist:
+	rm -rf dist
+	set -e; for arch in amd64 arm64; do \
+		name=flotilla-$(VERSION)-linux-$$arch; \
+		CGO_ENABLED=0 GOOS=linux GOARCH=$$arch go build -trimpath -ldflags=-s -o dist/$$name/flotilla ./cmd/flotilla; \
+		cp -R README.md deploy docs dist/$$name; \
+		COPYFILE_DISABLE=1 tar -C dist -czf dist/$$name.tar.gz $$name; \
+		rm -r dist/$$name; \
+	done
+	cd dist && $$(command -v sha256sum || echo shasum -a 256) *.tar.gz > SHA256SUMS
