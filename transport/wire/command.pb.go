@@ -1156,8 +1156,8 @@ type Result struct {
 	Ttls []int64 `protobuf:"varint,6,rep,packed,name=ttls,proto3" json:"ttls,omitempty"`
 	// The alarm that was raised or cleared.
 	Alarm *etcdserverpb.AlarmMember `protobuf:"bytes,7,opt,name=alarm,proto3" json:"alarm,omitempty"`
-	// With VALUE_LOST and REPLY_LOST.
-	LostKey       []byte `protobuf:"bytes,8,opt,name=lost_key,json=lostKey,proto3" json:"lost_key,omitempty"`
+	// With VALUE_LOST and REPLY_LOST: the message, which names the key.
+	Lost          string `protobuf:"bytes,8,opt,name=lost,proto3" json:"lost,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1241,11 +1241,11 @@ func (x *Result) GetAlarm() *etcdserverpb.AlarmMember {
 	return nil
 }
 
-func (x *Result) GetLostKey() []byte {
+func (x *Result) GetLost() string {
 	if x != nil {
-		return x.LostKey
+		return x.Lost
 	}
-	return nil
+	return ""
 }
 
 var File_flotilla_command_proto protoreflect.FileDescriptor
@@ -1319,7 +1319,7 @@ const file_flotilla_command_proto_rawDesc = "" +
 	"\vOpenCluster\"h\n" +
 	"\aResults\x12.\n" +
 	"\arefusal\x18\x01 \x01(\x0e2\x14.flotilla.v1.FailureR\arefusal\x12-\n" +
-	"\aresults\x18\x02 \x03(\v2\x13.flotilla.v1.ResultR\aresults\"\xd2\x02\n" +
+	"\aresults\x18\x02 \x03(\v2\x13.flotilla.v1.ResultR\aresults\"\xcb\x02\n" +
 	"\x06Result\x12.\n" +
 	"\afailure\x18\x01 \x01(\x0e2\x14.flotilla.v1.FailureR\afailure\x12\x1a\n" +
 	"\brevision\x18\x02 \x01(\x03R\brevision\x12)\n" +
@@ -1327,8 +1327,8 @@ const file_flotilla_command_proto_rawDesc = "" +
 	"\fdelete_range\x18\x04 \x01(\v2!.etcdserverpb.DeleteRangeResponseR\vdeleteRange\x12+\n" +
 	"\x03txn\x18\x05 \x01(\v2\x19.etcdserverpb.TxnResponseR\x03txn\x12\x12\n" +
 	"\x04ttls\x18\x06 \x03(\x03R\x04ttls\x12/\n" +
-	"\x05alarm\x18\a \x01(\v2\x19.etcdserverpb.AlarmMemberR\x05alarm\x12\x19\n" +
-	"\blost_key\x18\b \x01(\fR\alostKey*\xc4\x04\n" +
+	"\x05alarm\x18\a \x01(\v2\x19.etcdserverpb.AlarmMemberR\x05alarm\x12\x12\n" +
+	"\x04lost\x18\b \x01(\tR\x04lost*\xc4\x04\n" +
 	"\aFailure\x12\x0e\n" +
 	"\n" +
 	"NO_FAILURE\x10\x00\x12\r\n" +

@@ -1,0 +1,219 @@
+package statemachine
+
+import (
+	"context"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/mvccpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+
+	"github.com/flotilla-kv/flotilla/transport/wire"
+)
+
+// Evaluation works out what a Put, DeleteRange or Txn changes and answers,
+// and writes nothing. A range and the cross-range coordinator both use it.
+type Evaluation struct {
+	Source Source
+	// Next is the revision that the changes take.
+	Next int64
+	// CheckLease returns an error unless key may be attached to the lease.
+	CheckLease func(id int64, key []byte) error
+	// SkipReply leaves out the reads that only the reply needs.
+	SkipReply bool
+}
+
+// Run evaluates c into res, and returns its changes in order. A failure of the
+// command is in res; an error is trouble in reading the source.
+func (e Evaluation) Run(ctx context.Context, c *wire.Command, res *wire.Result) ([]*wire.Change, error) {
+	v := evaluator{Evaluation: e, draft: draft{Source: e.Source, next: e.Next}}
+	var err error
+	switch op := c.Op.(type) {
+	case *wire.Command_Put:
+		res.PrevKv, err = v.put(ctx, op.Put)
+	case *wire.Command_DeleteRange:
+		res.DeleteRange, err = v.deleteRange(ctx, op.DeleteRange)
+	case *wire.Command_Txn:
+		if res.Txn, err = v.txn(ctx, op.Txn); err == nil {
+			res.Txn.Header = v.header()
+		}
+	default:
+		err = errUnknownCommand
+	}
+	if err != nil {
+		res.Revision = e.Source.Revision()
+		return nil, fail(res, err)
+	}
+	res.Revision = v.draft.Revision()
+	if v.replyLost != nil {
+		// Replicas that skip the reply apply the changes, so this one must too.
+		res.PrevKv, res.DeleteRange, res.Txn = nil, nil, nil
+		err = fail(res, v.replyLost)
+		if len(v.draft.changes) > 0 {
+			res.Failure = wire.Failure_REPLY_LOST
+		}
+	}
+	return v.draft.changes, err
+}
+
+// ReadTxn answers a Txn that holds no Put and no DeleteRange.
+func ReadTxn(ctx context.Context, src Source, txn *pb.TxnRequest) (*pb.TxnResponse, error) {
+	var res wire.Result
+	if _, err := (Evaluation{Source: src}).Run(ctx, &wire.Command{Op: &wire.Command_Txn{Txn: txn}}, &res); err != nil {
+		return nil, err
+	}
+	return res.Txn, Err(&res)
+}
+
+type evaluator struct {
+	Evaluation
+	draft draft
+	// replyLost is the error of a read that only the reply needed.
+	replyLost error
+}
+
+func (v *evaluator) header() *pb.ResponseHeader {
+	return &pb.ResponseHeader{Revision: v.draft.Revision()}
+}
+
+// txn runs compares against the source, since even nested ones see the state
+// before the request, and operations against the draft.
+func (v *evaluator) txn(ctx context.Context, txn *pb.TxnRequest) (*pb.TxnResponse, error) {
+	resp := &pb.TxnResponse{Header: &pb.ResponseHeader{}, Succeeded: true}
+	branch := txn.Success
+	for _, c := range txn.Compare {
+		ok, err := holds(ctx, v.Source, c)
+		if err != nil {
+			return nil, err
+		}
+		if !ok {
+			resp.Succeeded, branch = false, txn.Failure
+			break
+		}
+	}
+	resp.Responses = make([]*pb.ResponseOp, len(branch))
+	for i, op := range branch {
+		var err error
+		if resp.Responses[i], err = v.operation(ctx, op); err != nil {
+			return nil, err
+		}
+	}
+	return resp, nil
+}
+
+func (v *evaluator) operation(ctx context.Context, op *pb.RequestOp) (*pb.ResponseOp, error) {
+	switch op := op.Request.(type) {
+	case *pb.RequestOp_RequestRange:
+		resp, err := v.rangeKeys(ctx, op.RequestRange)
+		return &pb.ResponseOp{Response: &pb.ResponseOp_ResponseRange{ResponseRange: resp}}, err
+	case *pb.RequestOp_RequestPut:
+		prev, err := v.put(ctx, op.RequestPut)
+		resp := &pb.PutResponse{Header: v.header(), PrevKv: prev}
+		return &pb.ResponseOp{Response: &pb.ResponseOp_ResponsePut{ResponsePut: resp}}, err
+	case *pb.RequestOp_RequestDeleteRange:
+		resp, err := v.deleteRange(ctx, op.RequestDeleteRange)
+		return &pb.ResponseOp{Response: &pb.ResponseOp_ResponseDeleteRange{ResponseDeleteRange: resp}}, err
+	case *pb.RequestOp_RequestTxn:
+		resp, err := v.txn(ctx, op.RequestTxn)
+		return &pb.ResponseOp{Response: &pb.ResponseOp_ResponseTxn{ResponseTxn: resp}}, err
+	}
+	return nil, rpctypes.ErrGRPCKeyNotFound
+}
+
+func (v *evaluator) rangeKeys(ctx context.Context, r *pb.RangeRequest) (*pb.RangeResponse, error) {
+	// Inside a Txn, etcd also checks a negative revision against the compaction point.
+	if r.Revision != 0 {
+		if err := checkRevision(v.Source, r.Revision); err != nil {
+			return nil, err
+		}
+	}
+	src := v.Source
+	if r.Revision <= 0 {
+		src = &v.draft
+	}
+	resp, err := v.readForReply(ctx, src, r)
+	if resp != nil {
+		resp.Header.Revision = v.draft.Revision()
+	}
+	return resp, err
+}
+
+// readForReply returns nil if no reply is wanted, or none can be given.
+func (v *evaluator) readForReply(ctx context.Context, src Source, r *pb.RangeRequest) (*pb.RangeResponse, error) {
+	if v.SkipReply || v.replyLost != nil {
+		return nil, nil
+	}
+	resp, err := Range(ctx, src, r)
+	if isLost(err) {
+		v.replyLost, err = err, nil
+	}
+	return resp, err
+}
+
+// previous returns the keys that a write is about to replace. They have their
+// values if the reply wants them and they can be had.
+func (v *evaluator) previous(ctx context.Context, key, rangeEnd []byte, forReply bool) ([]*mvccpb.KeyValue, error) {
+	if forReply {
+		resp, err := v.readForReply(ctx, &v.draft, &pb.RangeRequest{Key: key, RangeEnd: rangeEnd})
+		if resp != nil || err != nil {
+			return resp.GetKvs(), err
+		}
+	}
+	part, err := v.draft.Part(ctx, &pb.RangeRequest{Key: key, RangeEnd: rangeEnd, KeysOnly: true})
+	return part.GetKvs(), err
+}
+
+func (v *evaluator) put(ctx context.Context, p *pb.PutRequest) (prevKV *mvccpb.KeyValue, err error) {
+	if p.Lease != 0 {
+		if err := v.CheckLease(p.Lease, p.Key); err != nil {
+			return nil, err
+		}
+	}
+	var found []*mvccpb.KeyValue
+	if p.IgnoreValue {
+		var part *pb.RangeResponse
+		part, err = v.draft.Part(ctx, &pb.RangeRequest{Key: p.Key})
+		found = part.GetKvs()
+	} else {
+		found, err = v.previous(ctx, p.Key, nil, p.PrevKv)
+	}
+	if err != nil {
+		return nil, err
+	}
+
+	kv := &mvccpb.KeyValue{Key: p.Key, Value: p.Value, Lease: p.Lease, CreateRevision: v.Next, Version: 1}
+	if len(found) == 0 {
+		if p.IgnoreValue || p.IgnoreLease {
+			return nil, rpctypes.ErrGRPCKeyNotFound
+		}
+		v.draft.add(kv)
+		return nil, nil
+	}
+	prev := found[0]
+	kv.CreateRevision, kv.Version = prev.CreateRevision, prev.Version+1
+	if p.IgnoreValue {
+		kv.Value = prev.Value
+	}
+	if p.IgnoreLease {
+		kv.Lease = prev.Lease
+	}
+	v.draft.add(kv)
+	if !p.PrevKv {
+		return nil, nil
+	}
+	return prev, nil
+}
+
+func (v *evaluator) deleteRange(ctx context.Context, d *pb.DeleteRangeRequest) (*pb.DeleteRangeResponse, error) {
+	found, err := v.previous(ctx, d.Key, d.RangeEnd, d.PrevKv)
+	if err != nil {
+		return nil, err
+	}
+	for _, prev := range found {
+		v.draft.add(&mvccpb.KeyValue{Key: prev.Key})
+	}
+	resp := &pb.DeleteRangeResponse{Header: v.header(), Deleted: int64(len(found))}
+	if d.PrevKv {
+		resp.PrevKvs = found
+	}
+	return resp, nil
+}

@@ -1,0 +1,68 @@
+package statemachine
+
+import (
+	"bytes"
+	"iter"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+)
+
+// Span is the keys in [Start, End). An empty End is unbounded.
+type Span struct{ Start, End []byte }
+
+// SpanOf returns the keys that etcd means by key and range_end.
+func SpanOf(key, rangeEnd []byte) Span {
+	switch {
+	case len(rangeEnd) == 0:
+		return Span{key, successor(key)}
+	case len(rangeEnd) == 1 && rangeEnd[0] == 0:
+		return Span{Start: key}
+	}
+	return Span{key, rangeEnd}
+}
+
+// Contains reports whether key lies in s.
+func (s Span) Contains(key []byte) bool {
+	return bytes.Compare(s.Start, key) <= 0 && (len(s.End) == 0 || bytes.Compare(key, s.End) < 0)
+}
+
+// Empty reports whether no key lies in s.
+func (s Span) Empty() bool { return !s.Contains(s.Start) }
+
+// TxnSpans yields the key and range_end of every compare and operation in
+// both branches of txn, nested ones too.
+func TxnSpans(txn *pb.TxnRequest) iter.Seq2[[]byte, []byte] {
+	return func(yield func(key, rangeEnd []byte) bool) { yieldSpans(txn, yield) }
+}
+
+func yieldSpans(txn *pb.TxnRequest, yield func(key, rangeEnd []byte) bool) bool {
+	for _, c := range txn.GetCompare() {
+		if !yield(c.Key, c.RangeEnd) {
+			return false
+		}
+	}
+	for _, branch := range [][]*pb.RequestOp{txn.GetSuccess(), txn.GetFailure()} {
+		for _, op := range branch {
+			more := true
+			switch op := op.Request.(type) {
+			case *pb.RequestOp_RequestRange:
+				more = yield(op.RequestRange.Key, op.RequestRange.RangeEnd)
+			case *pb.RequestOp_RequestPut:
+				more = yield(op.RequestPut.Key, nil)
+			case *pb.RequestOp_RequestDeleteRange:
+				more = yield(op.RequestDeleteRange.Key, op.RequestDeleteRange.RangeEnd)
+			case *pb.RequestOp_RequestTxn:
+				more = yieldSpans(op.RequestTxn, yield)
+			}
+			if !more {
+				return false
+			}
+		}
+	}
+	return true
+}
+
+// successor returns the first key after key.
+func successor(key []byte) []byte {
+	return append(key[:len(key):len(key)], 0)
+}
