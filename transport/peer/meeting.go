@@ -1,0 +1,102 @@
+package peer
+
+import (
+	"context"
+	"net"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/flotilla-kv/flotilla/transport/wire"
+)
+
+type meetingServer struct {
+	wire.UnimplementedMeetingServer
+	network *Network
+}
+
+func (s meetingServer) Hello(context.Context, *wire.HelloRequest) (*wire.HelloResponse, error) {
+	n := s.network
+	id := n.disk.Identity()
+	self := n.self()
+	self.Seen = nil // A position counts only once its store has been checked against the witnesses.
+	return &wire.HelloResponse{
+		Protocol:  Protocol,
+		Self:      self,
+		ClusterId: id.ClusterId,
+		TreeSeed:  id.TreeSeed,
+		Seeds:     n.opts.Seeds,
+		Veteran:   n.opts.Veteran,
+		Solitary:  n.solitary.Load(),
+		HasLeader: n.connected.Load() && n.raft.HasLeader(),
+	}, nil
+}
+
+func (s meetingServer) Link(stream wire.Meeting_LinkServer) error {
+	n := s.network
+	first, err := stream.Recv()
+	if err != nil {
+		return err
+	}
+	greeting := first.GetGreeting()
+	if greeting.GetProtocol() != Protocol {
+		return status.Errorf(codes.FailedPrecondition, "node %q speaks protocol %d, not %d", n.opts.Name, Protocol, greeting.GetProtocol())
+	}
+	if err := n.checkAddressee(wire.ClusterID(greeting.ClusterId), wire.StoreID(greeting.ToStore)); err != nil {
+		return err
+	}
+	from := wire.StoreID(greeting.Self.GetStoreId())
+	reply := &wire.Envelope{Greeting: n.greeting(from)}
+	if reply.Greeting.Refusal != wire.Greeting_NONE {
+		return stream.Send(reply)
+	}
+	if err := n.heedGreeting(greeting); err != nil {
+		return status.Error(codes.FailedPrecondition, err.Error())
+	}
+	l := n.learn(&wire.Peer{StoreId: uint64(from), Name: greeting.Self.GetName(), Address: greeting.Self.GetAddress()})
+	if l == nil {
+		return status.Errorf(codes.Unavailable, "node %q takes no link from store %v", n.opts.Name, from)
+	}
+	if err := stream.Send(reply); err != nil {
+		return err
+	}
+	return l.listen(stream, greeting)
+}
+
+// bystander answers for a node whose store cannot take part.
+type bystander struct {
+	wire.UnimplementedMeetingServer
+	opts Options
+}
+
+func (b bystander) Hello(context.Context, *wire.HelloRequest) (*wire.HelloResponse, error) {
+	self := &wire.Peer{Name: b.opts.Name, Address: b.opts.Address}
+	return &wire.HelloResponse{Protocol: Protocol, Self: self, Seeds: b.opts.Seeds, Veteran: true}, nil
+}
+
+func (b bystander) Link(wire.Meeting_LinkServer) error {
+	return status.Errorf(codes.FailedPrecondition, "node %q cannot use its data, and waits to join again", b.opts.Name)
+}
+
+// StandBy is for a node whose store must not vote (A8). It answers on listener
+// as a veteran, and returns nil once a seed has a leader without this node, so
+// that its files can be set aside. Until then it logs why it waits.
+func StandBy(ctx context.Context, listener net.Listener, opts Options) error {
+	server := newServer(opts)
+	wire.RegisterMeetingServer(server, bystander{opts: opts})
+	served := make(chan error, 1)
+	go func() { served <- server.Serve(listener) }()
+	defer func() {
+		server.Stop()
+		<-served
+	}()
+	return pollSeeds(ctx, opts, func(answers []answer) (waitingFor string, err error) {
+		for _, a := range answers {
+			if a.GetHasLeader() {
+				return "", nil
+			}
+		}
+		return "the cluster has no quorum without this node, or this node holds the only copy; " +
+			"start the other nodes, or else use `flotilla recover` on a survivor or `flotilla restore`", nil
+	})
+}
