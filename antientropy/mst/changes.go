@@ -33,14 +33,16 @@ func compareChanges(a, b Change) int {
 // A call visits every key of the span that changed since after, whatever the
 // limit. To read a long backlog use large pages, or Replay.
 func (v View) Changes(start, end string, after, through int64, limit int) (changes []Change, complete int64) {
-	if v.root == nil || through <= after {
+	if through <= after {
 		return nil, through
 	}
 	if limit <= 0 || limit > math.MaxInt/4 {
 		limit = math.MaxInt / 4
 	}
 	c := collector{after: after, through: through, limit: limit, trimAt: 2 * limit}
-	c.visit(v.root, span{start, end})
+	for it := range v.ChangedAfter(start, end, after) {
+		c.collect(it)
+	}
 	c.trim()
 	slices.SortFunc(c.changes, compareChanges)
 	return c.changes, c.through
@@ -80,21 +82,10 @@ type collector struct {
 	revs           []int64 // scratch space for trim
 }
 
-func (c *collector) visit(n *node, s span) {
-	if n.totals.MaxRev <= c.after {
+func (c *collector) collect(it *Item) {
+	if it.past == nil && it.latest.Rev > c.through {
 		return
 	}
-	lo, hi := n.clip(s)
-	for i := lo; i < hi; i++ {
-		if n.level > 0 {
-			c.visit(n.child(i), s.within(i, lo, hi))
-		} else if it := n.item(i); it.latest.Rev > c.after && (it.past != nil || it.latest.Rev <= c.through) {
-			c.collect(it)
-		}
-	}
-}
-
-func (c *collector) collect(it *Item) {
 	for i := it.Through(c.after); i < it.Len(); i++ {
 		rev := it.Index(i).Rev
 		if rev > c.through {

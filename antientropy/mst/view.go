@@ -1,6 +1,9 @@
 package mst
 
-import "iter"
+import (
+	"iter"
+	"math"
+)
 
 // View reads a Tree or an Editor. The view of an editor, and any iteration
 // over it, is valid until the next edit; the items it yields stay valid.
@@ -69,16 +72,22 @@ func (s span) within(i, lo, hi int) span {
 
 // Ascend yields the items of a span in key order, deleted keys included.
 func (v View) Ascend(start, end string) iter.Seq[*Item] {
-	return func(yield func(*Item) bool) { v.root.walk(span{start, end}, false, yield) }
+	return v.ChangedAfter(start, end, math.MinInt64)
+}
+
+// ChangedAfter yields, in key order, the items of a span that have a version
+// above rev. It visits no subtree that has none.
+func (v View) ChangedAfter(start, end string, rev int64) iter.Seq[*Item] {
+	return func(yield func(*Item) bool) { v.root.walk(span{start, end}, rev, false, yield) }
 }
 
 // Descend yields the items that Ascend does, in reverse.
 func (v View) Descend(start, end string) iter.Seq[*Item] {
-	return func(yield func(*Item) bool) { v.root.walk(span{start, end}, true, yield) }
+	return func(yield func(*Item) bool) { v.root.walk(span{start, end}, math.MinInt64, true, yield) }
 }
 
-func (n *node) walk(s span, reverse bool, yield func(*Item) bool) bool {
-	if n == nil {
+func (n *node) walk(s span, after int64, reverse bool, yield func(*Item) bool) bool {
+	if n == nil || n.totals.MaxRev <= after {
 		return true
 	}
 	lo, hi := n.clip(s)
@@ -88,10 +97,10 @@ func (n *node) walk(s span, reverse bool, yield func(*Item) bool) bool {
 			i = hi - 1 - step
 		}
 		if n.level == 0 {
-			if !yield(n.item(i)) {
+			if it := n.item(i); it.latest.Rev > after && !yield(it) {
 				return false
 			}
-		} else if !n.child(i).walk(s.within(i, lo, hi), reverse, yield) {
+		} else if !n.child(i).walk(s.within(i, lo, hi), after, reverse, yield) {
 			return false
 		}
 	}
