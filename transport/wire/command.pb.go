@@ -63,6 +63,20 @@ const (
 	Failure_NOT_EXPIRED Failure = 35
 	// The lease is marked as revoking; its keys must be deleted in a cross-range commit.
 	Failure_LEASE_SPANS_RANGES Failure = 36
+	// The entry's block does not lie above the last one applied, or it has none.
+	Failure_STALE_BLOCK Failure = 48
+	Failure_LOCKED      Failure = 49
+	// The lease is not known to hold keys in this span, so the command needs a cross-range commit.
+	Failure_LEASE_UNREGISTERED Failure = 50
+	Failure_NOT_LEADER         Failure = 51
+	// A queue is full.
+	Failure_OVERLOADED Failure = 52
+	// The replica has not applied far enough to answer a read.
+	Failure_BEHIND Failure = 53
+	// The reply is large, and the reader has not set memory aside for it.
+	Failure_LARGE_REPLY Failure = 54
+	// The round ended without the command.
+	Failure_ABORTED Failure = 55
 )
 
 // Enum value maps for Failure.
@@ -96,6 +110,14 @@ var (
 		34: "STALE_ACCESS",
 		35: "NOT_EXPIRED",
 		36: "LEASE_SPANS_RANGES",
+		48: "STALE_BLOCK",
+		49: "LOCKED",
+		50: "LEASE_UNREGISTERED",
+		51: "NOT_LEADER",
+		52: "OVERLOADED",
+		53: "BEHIND",
+		54: "LARGE_REPLY",
+		55: "ABORTED",
 	}
 	Failure_value = map[string]int32{
 		"NO_FAILURE":             0,
@@ -126,6 +148,14 @@ var (
 		"STALE_ACCESS":           34,
 		"NOT_EXPIRED":            35,
 		"LEASE_SPANS_RANGES":     36,
+		"STALE_BLOCK":            48,
+		"LOCKED":                 49,
+		"LEASE_UNREGISTERED":     50,
+		"NOT_LEADER":             51,
+		"OVERLOADED":             52,
+		"BEHIND":                 53,
+		"LARGE_REPLY":            54,
+		"ABORTED":                55,
 	}
 )
 
@@ -163,7 +193,9 @@ type Header struct {
 	Revision   int64       `protobuf:"varint,1,opt,name=revision,proto3" json:"revision,omitempty"`
 	Compaction *Compaction `protobuf:"bytes,2,opt,name=compaction,proto3" json:"compaction,omitempty"`
 	// Only in range 1.
-	LeaseClock    *LeaseClock `protobuf:"bytes,3,opt,name=lease_clock,json=leaseClock,proto3" json:"lease_clock,omitempty"`
+	LeaseClock *LeaseClock `protobuf:"bytes,3,opt,name=lease_clock,json=leaseClock,proto3" json:"lease_clock,omitempty"`
+	// Absent until the first split.
+	Sharding      *Sharding `protobuf:"bytes,16,opt,name=sharding,proto3" json:"sharding,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -219,13 +251,23 @@ func (x *Header) GetLeaseClock() *LeaseClock {
 	return nil
 }
 
+func (x *Header) GetSharding() *Sharding {
+	if x != nil {
+		return x.Sharding
+	}
+	return nil
+}
+
 // Entry is one log entry: commands that are applied together, in order.
 type Entry struct {
 	state    protoimpl.MessageState `protogen:"open.v1"`
 	Commands []*Command             `protobuf:"bytes,1,rep,name=commands,proto3" json:"commands,omitempty"`
 	// In range 1: the proposing leader's monotonic clock in milliseconds, above
 	// zero, read after the commands reached it. It drives the lease clock.
-	LeaderTime    int64 `protobuf:"varint,2,opt,name=leader_time,json=leaderTime,proto3" json:"leader_time,omitempty"`
+	LeaderTime int64 `protobuf:"varint,2,opt,name=leader_time,json=leaderTime,proto3" json:"leader_time,omitempty"`
+	// Once the store is clocked, every entry that touches keys has one.
+	Stamp         *Stamp   `protobuf:"bytes,16,opt,name=stamp,proto3" json:"stamp,omitempty"`
+	Control       *Control `protobuf:"bytes,17,opt,name=control,proto3" json:"control,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -272,6 +314,20 @@ func (x *Entry) GetLeaderTime() int64 {
 		return x.LeaderTime
 	}
 	return 0
+}
+
+func (x *Entry) GetStamp() *Stamp {
+	if x != nil {
+		return x.Stamp
+	}
+	return nil
+}
+
+func (x *Entry) GetControl() *Control {
+	if x != nil {
+		return x.Control
+	}
+	return nil
 }
 
 type Command struct {
@@ -1093,7 +1149,8 @@ type Results struct {
 	// Set if the whole entry was refused: it changed nothing, and has no results.
 	Refusal Failure `protobuf:"varint,1,opt,name=refusal,proto3,enum=flotilla.v1.Failure" json:"refusal,omitempty"`
 	// One for each command.
-	Results       []*Result `protobuf:"bytes,2,rep,name=results,proto3" json:"results,omitempty"`
+	Results       []*Result      `protobuf:"bytes,2,rep,name=results,proto3" json:"results,omitempty"`
+	Control       *ControlResult `protobuf:"bytes,16,opt,name=control,proto3" json:"control,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1138,6 +1195,13 @@ func (x *Results) GetRefusal() Failure {
 func (x *Results) GetResults() []*Result {
 	if x != nil {
 		return x.Results
+	}
+	return nil
+}
+
+func (x *Results) GetControl() *ControlResult {
+	if x != nil {
+		return x.Control
 	}
 	return nil
 }
@@ -1252,18 +1316,21 @@ var File_flotilla_command_proto protoreflect.FileDescriptor
 
 const file_flotilla_command_proto_rawDesc = "" +
 	"\n" +
-	"\x16flotilla/command.proto\x12\vflotilla.v1\x1a\x14flotilla/state.proto\x1a\bkv.proto\x1a\trpc.proto\"\x97\x01\n" +
+	"\x16flotilla/command.proto\x12\vflotilla.v1\x1a\x14flotilla/stamp.proto\x1a\x14flotilla/state.proto\x1a\bkv.proto\x1a\trpc.proto\"\xca\x01\n" +
 	"\x06Header\x12\x1a\n" +
 	"\brevision\x18\x01 \x01(\x03R\brevision\x127\n" +
 	"\n" +
 	"compaction\x18\x02 \x01(\v2\x17.flotilla.v1.CompactionR\n" +
 	"compaction\x128\n" +
 	"\vlease_clock\x18\x03 \x01(\v2\x17.flotilla.v1.LeaseClockR\n" +
-	"leaseClock\"Z\n" +
+	"leaseClock\x121\n" +
+	"\bsharding\x18\x10 \x01(\v2\x15.flotilla.v1.ShardingR\bsharding\"\xb4\x01\n" +
 	"\x05Entry\x120\n" +
 	"\bcommands\x18\x01 \x03(\v2\x14.flotilla.v1.CommandR\bcommands\x12\x1f\n" +
 	"\vleader_time\x18\x02 \x01(\x03R\n" +
-	"leaderTime\"\xe1\x06\n" +
+	"leaderTime\x12(\n" +
+	"\x05stamp\x18\x10 \x01(\v2\x12.flotilla.v1.StampR\x05stamp\x12.\n" +
+	"\acontrol\x18\x11 \x01(\v2\x14.flotilla.v1.ControlR\acontrol\"\xe1\x06\n" +
 	"\aCommand\x12!\n" +
 	"\faccess_epoch\x18\x01 \x01(\x04R\vaccessEpoch\x12,\n" +
 	"\x03put\x18\x02 \x01(\v2\x18.etcdserverpb.PutRequestH\x00R\x03put\x12E\n" +
@@ -1316,10 +1383,11 @@ const file_flotilla_command_proto_rawDesc = "" +
 	"\x0eSetMemberState\x12\x19\n" +
 	"\bstore_id\x18\x01 \x01(\x04R\astoreId\x12/\n" +
 	"\x05state\x18\x02 \x01(\x0e2\x19.flotilla.v1.Member.StateR\x05state\"\r\n" +
-	"\vOpenCluster\"h\n" +
+	"\vOpenCluster\"\x9e\x01\n" +
 	"\aResults\x12.\n" +
 	"\arefusal\x18\x01 \x01(\x0e2\x14.flotilla.v1.FailureR\arefusal\x12-\n" +
-	"\aresults\x18\x02 \x03(\v2\x13.flotilla.v1.ResultR\aresults\"\xcb\x02\n" +
+	"\aresults\x18\x02 \x03(\v2\x13.flotilla.v1.ResultR\aresults\x124\n" +
+	"\acontrol\x18\x10 \x01(\v2\x1a.flotilla.v1.ControlResultR\acontrol\"\xcb\x02\n" +
 	"\x06Result\x12.\n" +
 	"\afailure\x18\x01 \x01(\x0e2\x14.flotilla.v1.FailureR\afailure\x12\x1a\n" +
 	"\brevision\x18\x02 \x01(\x03R\brevision\x12)\n" +
@@ -1328,7 +1396,7 @@ const file_flotilla_command_proto_rawDesc = "" +
 	"\x03txn\x18\x05 \x01(\v2\x19.etcdserverpb.TxnResponseR\x03txn\x12\x12\n" +
 	"\x04ttls\x18\x06 \x03(\x03R\x04ttls\x12/\n" +
 	"\x05alarm\x18\a \x01(\v2\x19.etcdserverpb.AlarmMemberR\x05alarm\x12\x12\n" +
-	"\x04lost\x18\b \x01(\tR\x04lost*\xc4\x04\n" +
+	"\x04lost\x18\b \x01(\tR\x04lost*\xc3\x05\n" +
 	"\aFailure\x12\x0e\n" +
 	"\n" +
 	"NO_FAILURE\x10\x00\x12\r\n" +
@@ -1361,7 +1429,19 @@ const file_flotilla_command_proto_rawDesc = "" +
 	"\vWRONG_RANGE\x10!\x12\x10\n" +
 	"\fSTALE_ACCESS\x10\"\x12\x0f\n" +
 	"\vNOT_EXPIRED\x10#\x12\x16\n" +
-	"\x12LEASE_SPANS_RANGES\x10$B0Z.github.com/flotilla-kv/flotilla/transport/wireb\x06proto3"
+	"\x12LEASE_SPANS_RANGES\x10$\x12\x0f\n" +
+	"\vSTALE_BLOCK\x100\x12\n" +
+	"\n" +
+	"\x06LOCKED\x101\x12\x16\n" +
+	"\x12LEASE_UNREGISTERED\x102\x12\x0e\n" +
+	"\n" +
+	"NOT_LEADER\x103\x12\x0e\n" +
+	"\n" +
+	"OVERLOADED\x104\x12\n" +
+	"\n" +
+	"\x06BEHIND\x105\x12\x0f\n" +
+	"\vLARGE_REPLY\x106\x12\v\n" +
+	"\aABORTED\x107B0Z.github.com/flotilla-kv/flotilla/transport/wireb\x06proto3"
 
 var (
 	file_flotilla_command_proto_rawDescOnce sync.Once
@@ -1393,69 +1473,77 @@ var file_flotilla_command_proto_goTypes = []any{
 	(*Result)(nil),                                       // 12: flotilla.v1.Result
 	(*Compaction)(nil),                                   // 13: flotilla.v1.Compaction
 	(*LeaseClock)(nil),                                   // 14: flotilla.v1.LeaseClock
-	(*etcdserverpb.PutRequest)(nil),                      // 15: etcdserverpb.PutRequest
-	(*etcdserverpb.DeleteRangeRequest)(nil),              // 16: etcdserverpb.DeleteRangeRequest
-	(*etcdserverpb.TxnRequest)(nil),                      // 17: etcdserverpb.TxnRequest
-	(*etcdserverpb.CompactionRequest)(nil),               // 18: etcdserverpb.CompactionRequest
-	(*etcdserverpb.LeaseGrantRequest)(nil),               // 19: etcdserverpb.LeaseGrantRequest
-	(*etcdserverpb.AlarmRequest)(nil),                    // 20: etcdserverpb.AlarmRequest
-	(*Member)(nil),                                       // 21: flotilla.v1.Member
-	(*etcdserverpb.AuthDisableRequest)(nil),              // 22: etcdserverpb.AuthDisableRequest
-	(*User)(nil),                                         // 23: flotilla.v1.User
-	(*etcdserverpb.AuthUserDeleteRequest)(nil),           // 24: etcdserverpb.AuthUserDeleteRequest
-	(*etcdserverpb.AuthUserGrantRoleRequest)(nil),        // 25: etcdserverpb.AuthUserGrantRoleRequest
-	(*etcdserverpb.AuthUserRevokeRoleRequest)(nil),       // 26: etcdserverpb.AuthUserRevokeRoleRequest
-	(*etcdserverpb.AuthRoleAddRequest)(nil),              // 27: etcdserverpb.AuthRoleAddRequest
-	(*etcdserverpb.AuthRoleDeleteRequest)(nil),           // 28: etcdserverpb.AuthRoleDeleteRequest
-	(*etcdserverpb.AuthRoleGrantPermissionRequest)(nil),  // 29: etcdserverpb.AuthRoleGrantPermissionRequest
-	(*etcdserverpb.AuthRoleRevokePermissionRequest)(nil), // 30: etcdserverpb.AuthRoleRevokePermissionRequest
-	(Member_State)(0),                                    // 31: flotilla.v1.Member.State
-	(*mvccpb.KeyValue)(nil),                              // 32: mvccpb.KeyValue
-	(*etcdserverpb.DeleteRangeResponse)(nil),             // 33: etcdserverpb.DeleteRangeResponse
-	(*etcdserverpb.TxnResponse)(nil),                     // 34: etcdserverpb.TxnResponse
-	(*etcdserverpb.AlarmMember)(nil),                     // 35: etcdserverpb.AlarmMember
+	(*Sharding)(nil),                                     // 15: flotilla.v1.Sharding
+	(*Stamp)(nil),                                        // 16: flotilla.v1.Stamp
+	(*Control)(nil),                                      // 17: flotilla.v1.Control
+	(*etcdserverpb.PutRequest)(nil),                      // 18: etcdserverpb.PutRequest
+	(*etcdserverpb.DeleteRangeRequest)(nil),              // 19: etcdserverpb.DeleteRangeRequest
+	(*etcdserverpb.TxnRequest)(nil),                      // 20: etcdserverpb.TxnRequest
+	(*etcdserverpb.CompactionRequest)(nil),               // 21: etcdserverpb.CompactionRequest
+	(*etcdserverpb.LeaseGrantRequest)(nil),               // 22: etcdserverpb.LeaseGrantRequest
+	(*etcdserverpb.AlarmRequest)(nil),                    // 23: etcdserverpb.AlarmRequest
+	(*Member)(nil),                                       // 24: flotilla.v1.Member
+	(*etcdserverpb.AuthDisableRequest)(nil),              // 25: etcdserverpb.AuthDisableRequest
+	(*User)(nil),                                         // 26: flotilla.v1.User
+	(*etcdserverpb.AuthUserDeleteRequest)(nil),           // 27: etcdserverpb.AuthUserDeleteRequest
+	(*etcdserverpb.AuthUserGrantRoleRequest)(nil),        // 28: etcdserverpb.AuthUserGrantRoleRequest
+	(*etcdserverpb.AuthUserRevokeRoleRequest)(nil),       // 29: etcdserverpb.AuthUserRevokeRoleRequest
+	(*etcdserverpb.AuthRoleAddRequest)(nil),              // 30: etcdserverpb.AuthRoleAddRequest
+	(*etcdserverpb.AuthRoleDeleteRequest)(nil),           // 31: etcdserverpb.AuthRoleDeleteRequest
+	(*etcdserverpb.AuthRoleGrantPermissionRequest)(nil),  // 32: etcdserverpb.AuthRoleGrantPermissionRequest
+	(*etcdserverpb.AuthRoleRevokePermissionRequest)(nil), // 33: etcdserverpb.AuthRoleRevokePermissionRequest
+	(Member_State)(0),                                    // 34: flotilla.v1.Member.State
+	(*ControlResult)(nil),                                // 35: flotilla.v1.ControlResult
+	(*mvccpb.KeyValue)(nil),                              // 36: mvccpb.KeyValue
+	(*etcdserverpb.DeleteRangeResponse)(nil),             // 37: etcdserverpb.DeleteRangeResponse
+	(*etcdserverpb.TxnResponse)(nil),                     // 38: etcdserverpb.TxnResponse
+	(*etcdserverpb.AlarmMember)(nil),                     // 39: etcdserverpb.AlarmMember
 }
 var file_flotilla_command_proto_depIdxs = []int32{
 	13, // 0: flotilla.v1.Header.compaction:type_name -> flotilla.v1.Compaction
 	14, // 1: flotilla.v1.Header.lease_clock:type_name -> flotilla.v1.LeaseClock
-	3,  // 2: flotilla.v1.Entry.commands:type_name -> flotilla.v1.Command
-	15, // 3: flotilla.v1.Command.put:type_name -> etcdserverpb.PutRequest
-	16, // 4: flotilla.v1.Command.delete_range:type_name -> etcdserverpb.DeleteRangeRequest
-	17, // 5: flotilla.v1.Command.txn:type_name -> etcdserverpb.TxnRequest
-	18, // 6: flotilla.v1.Command.compact:type_name -> etcdserverpb.CompactionRequest
-	4,  // 7: flotilla.v1.Command.sweep:type_name -> flotilla.v1.Sweep
-	5,  // 8: flotilla.v1.Command.mark_lost:type_name -> flotilla.v1.MarkLost
-	19, // 9: flotilla.v1.Command.grant_lease:type_name -> etcdserverpb.LeaseGrantRequest
-	6,  // 10: flotilla.v1.Command.renew_leases:type_name -> flotilla.v1.RenewLeases
-	7,  // 11: flotilla.v1.Command.revoke_lease:type_name -> flotilla.v1.RevokeLease
-	8,  // 12: flotilla.v1.Command.auth:type_name -> flotilla.v1.AuthChange
-	20, // 13: flotilla.v1.Command.alarm:type_name -> etcdserverpb.AlarmRequest
-	21, // 14: flotilla.v1.Command.register_member:type_name -> flotilla.v1.Member
-	9,  // 15: flotilla.v1.Command.set_member_state:type_name -> flotilla.v1.SetMemberState
-	10, // 16: flotilla.v1.Command.open_cluster:type_name -> flotilla.v1.OpenCluster
-	22, // 17: flotilla.v1.AuthChange.disable:type_name -> etcdserverpb.AuthDisableRequest
-	23, // 18: flotilla.v1.AuthChange.add_user:type_name -> flotilla.v1.User
-	23, // 19: flotilla.v1.AuthChange.change_password:type_name -> flotilla.v1.User
-	24, // 20: flotilla.v1.AuthChange.delete_user:type_name -> etcdserverpb.AuthUserDeleteRequest
-	25, // 21: flotilla.v1.AuthChange.grant_role:type_name -> etcdserverpb.AuthUserGrantRoleRequest
-	26, // 22: flotilla.v1.AuthChange.revoke_role:type_name -> etcdserverpb.AuthUserRevokeRoleRequest
-	27, // 23: flotilla.v1.AuthChange.add_role:type_name -> etcdserverpb.AuthRoleAddRequest
-	28, // 24: flotilla.v1.AuthChange.delete_role:type_name -> etcdserverpb.AuthRoleDeleteRequest
-	29, // 25: flotilla.v1.AuthChange.grant_permission:type_name -> etcdserverpb.AuthRoleGrantPermissionRequest
-	30, // 26: flotilla.v1.AuthChange.revoke_permission:type_name -> etcdserverpb.AuthRoleRevokePermissionRequest
-	31, // 27: flotilla.v1.SetMemberState.state:type_name -> flotilla.v1.Member.State
-	0,  // 28: flotilla.v1.Results.refusal:type_name -> flotilla.v1.Failure
-	12, // 29: flotilla.v1.Results.results:type_name -> flotilla.v1.Result
-	0,  // 30: flotilla.v1.Result.failure:type_name -> flotilla.v1.Failure
-	32, // 31: flotilla.v1.Result.prev_kv:type_name -> mvccpb.KeyValue
-	33, // 32: flotilla.v1.Result.delete_range:type_name -> etcdserverpb.DeleteRangeResponse
-	34, // 33: flotilla.v1.Result.txn:type_name -> etcdserverpb.TxnResponse
-	35, // 34: flotilla.v1.Result.alarm:type_name -> etcdserverpb.AlarmMember
-	35, // [35:35] is the sub-list for method output_type
-	35, // [35:35] is the sub-list for method input_type
-	35, // [35:35] is the sub-list for extension type_name
-	35, // [35:35] is the sub-list for extension extendee
-	0,  // [0:35] is the sub-list for field type_name
+	15, // 2: flotilla.v1.Header.sharding:type_name -> flotilla.v1.Sharding
+	3,  // 3: flotilla.v1.Entry.commands:type_name -> flotilla.v1.Command
+	16, // 4: flotilla.v1.Entry.stamp:type_name -> flotilla.v1.Stamp
+	17, // 5: flotilla.v1.Entry.control:type_name -> flotilla.v1.Control
+	18, // 6: flotilla.v1.Command.put:type_name -> etcdserverpb.PutRequest
+	19, // 7: flotilla.v1.Command.delete_range:type_name -> etcdserverpb.DeleteRangeRequest
+	20, // 8: flotilla.v1.Command.txn:type_name -> etcdserverpb.TxnRequest
+	21, // 9: flotilla.v1.Command.compact:type_name -> etcdserverpb.CompactionRequest
+	4,  // 10: flotilla.v1.Command.sweep:type_name -> flotilla.v1.Sweep
+	5,  // 11: flotilla.v1.Command.mark_lost:type_name -> flotilla.v1.MarkLost
+	22, // 12: flotilla.v1.Command.grant_lease:type_name -> etcdserverpb.LeaseGrantRequest
+	6,  // 13: flotilla.v1.Command.renew_leases:type_name -> flotilla.v1.RenewLeases
+	7,  // 14: flotilla.v1.Command.revoke_lease:type_name -> flotilla.v1.RevokeLease
+	8,  // 15: flotilla.v1.Command.auth:type_name -> flotilla.v1.AuthChange
+	23, // 16: flotilla.v1.Command.alarm:type_name -> etcdserverpb.AlarmRequest
+	24, // 17: flotilla.v1.Command.register_member:type_name -> flotilla.v1.Member
+	9,  // 18: flotilla.v1.Command.set_member_state:type_name -> flotilla.v1.SetMemberState
+	10, // 19: flotilla.v1.Command.open_cluster:type_name -> flotilla.v1.OpenCluster
+	25, // 20: flotilla.v1.AuthChange.disable:type_name -> etcdserverpb.AuthDisableRequest
+	26, // 21: flotilla.v1.AuthChange.add_user:type_name -> flotilla.v1.User
+	26, // 22: flotilla.v1.AuthChange.change_password:type_name -> flotilla.v1.User
+	27, // 23: flotilla.v1.AuthChange.delete_user:type_name -> etcdserverpb.AuthUserDeleteRequest
+	28, // 24: flotilla.v1.AuthChange.grant_role:type_name -> etcdserverpb.AuthUserGrantRoleRequest
+	29, // 25: flotilla.v1.AuthChange.revoke_role:type_name -> etcdserverpb.AuthUserRevokeRoleRequest
+	30, // 26: flotilla.v1.AuthChange.add_role:type_name -> etcdserverpb.AuthRoleAddRequest
+	31, // 27: flotilla.v1.AuthChange.delete_role:type_name -> etcdserverpb.AuthRoleDeleteRequest
+	32, // 28: flotilla.v1.AuthChange.grant_permission:type_name -> etcdserverpb.AuthRoleGrantPermissionRequest
+	33, // 29: flotilla.v1.AuthChange.revoke_permission:type_name -> etcdserverpb.AuthRoleRevokePermissionRequest
+	34, // 30: flotilla.v1.SetMemberState.state:type_name -> flotilla.v1.Member.State
+	0,  // 31: flotilla.v1.Results.refusal:type_name -> flotilla.v1.Failure
+	12, // 32: flotilla.v1.Results.results:type_name -> flotilla.v1.Result
+	35, // 33: flotilla.v1.Results.control:type_name -> flotilla.v1.ControlResult
+	0,  // 34: flotilla.v1.Result.failure:type_name -> flotilla.v1.Failure
+	36, // 35: flotilla.v1.Result.prev_kv:type_name -> mvccpb.KeyValue
+	37, // 36: flotilla.v1.Result.delete_range:type_name -> etcdserverpb.DeleteRangeResponse
+	38, // 37: flotilla.v1.Result.txn:type_name -> etcdserverpb.TxnResponse
+	39, // 38: flotilla.v1.Result.alarm:type_name -> etcdserverpb.AlarmMember
+	39, // [39:39] is the sub-list for method output_type
+	39, // [39:39] is the sub-list for method input_type
+	39, // [39:39] is the sub-list for extension type_name
+	39, // [39:39] is the sub-list for extension extendee
+	0,  // [0:39] is the sub-list for field type_name
 }
 
 func init() { file_flotilla_command_proto_init() }
@@ -1463,6 +1551,7 @@ func file_flotilla_command_proto_init() {
 	if File_flotilla_command_proto != nil {
 		return
 	}
+	file_flotilla_stamp_proto_init()
 	file_flotilla_state_proto_init()
 	file_flotilla_command_proto_msgTypes[2].OneofWrappers = []any{
 		(*Command_Put)(nil),
