@@ -1,0 +1,150 @@
+package watch
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"maps"
+	"math"
+	"slices"
+	"time"
+
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+)
+
+// leaderPatience is how long a watcher that requires a leader waits for an
+// unreadable range. It is longer than the wait for range 1, which ends the
+// whole stream with an error that clients know better.
+const leaderPatience = 5 * time.Second
+
+// bySpan groups the watchers that are short of a revision, so that those of
+// one span share their reads. The hub's mutex is held.
+func bySpan(watchers []*watcher, revision int64) map[span][]*watcher {
+	var groups map[span][]*watcher
+	for _, w := range watchers {
+		if w.through < revision {
+			if groups == nil {
+				groups = map[span][]*watcher{}
+			}
+			groups[w.span] = append(groups[w.span], w)
+		}
+	}
+	return groups
+}
+
+// replay makes one read of history, no further than through, for watchers of
+// one span that are not live. Those whose stream is full get nothing.
+func (h *Hub) replay(ctx context.Context, watchers []*watcher, through int64) error {
+	after, prevKV := through, false
+	h.mu.Lock()
+	for _, w := range watchers {
+		if w.phase != ended {
+			after, prevKV = min(after, w.through), prevKV || w.prevKV
+		}
+	}
+	h.mu.Unlock()
+	if after == through {
+		return nil
+	}
+	read, err := h.source.Changes(ctx, changesRequest(watchers[0].span, after, through, prevKV))
+	if err != nil {
+		return err
+	}
+	history := &run{}
+	for _, c := range read.Changes {
+		history.add(newChange(c))
+	}
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	for _, w := range watchers {
+		if w.phase != ended && w.stream.hasRoomFor(history) {
+			w.stream.enqueue(w, history)
+			w.through = max(w.through, read.Through)
+		}
+	}
+	return nil
+}
+
+// catchUp reads history for the stream's watchers that are behind, each span in turn.
+func (s *Stream) catchUp(ctx context.Context) {
+	failingSince := map[span]time.Time{}
+	for s.awaitWork(ctx) {
+		s.hub.mu.Lock()
+		groups := bySpan(slices.Collect(maps.Keys(s.behind)), math.MaxInt64)
+		s.hub.mu.Unlock()
+		failing := map[span]time.Time{}
+		for keys, watchers := range groups {
+			if !s.awaitWork(ctx) {
+				return
+			}
+			began := cmp.Or(failingSince[keys], time.Now())
+			if err := s.step(ctx, watchers); err == nil {
+				continue
+			}
+			failing[keys] = began
+			if s.requireLeader && time.Since(began) >= leaderPatience {
+				s.dismiss(watchers, math.MaxInt64, Reply{CancelReason: rpctypes.ErrNoLeader.Error()})
+			}
+		}
+		if failingSince = failing; len(failing) == len(groups) {
+			pause(ctx, retryDelay)
+		}
+	}
+}
+
+// awaitWork waits until a watcher is behind and the client has taken most of
+// what is pending. It returns false when the stream has ended.
+func (s *Stream) awaitWork(ctx context.Context) bool {
+	for ctx.Err() == nil {
+		s.hub.mu.Lock()
+		due := len(s.behind) > 0 && s.pendingMemory < readBytes
+		s.hub.mu.Unlock()
+		if due {
+			return true
+		}
+		select {
+		case <-s.mayCatchUp:
+		case <-ctx.Done():
+		}
+	}
+	return false
+}
+
+// step moves the watchers of one span forward by one read.
+func (s *Stream) step(ctx context.Context, watchers []*watcher) error {
+	h := s.hub
+	h.mu.Lock()
+	newest := h.newest
+	h.mu.Unlock()
+	err := h.replay(ctx, watchers, newest)
+	if errors.Is(err, rpctypes.ErrGRPCCompacted) {
+		at, failure := h.source.Position(ctx)
+		if failure == nil && s.dismiss(watchers, at.Compacted-1, Reply{CompactRevision: at.Compacted}) {
+			return nil
+		}
+	}
+	if err != nil {
+		return err
+	}
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	for _, w := range watchers {
+		if w.phase == behind && w.through >= newest {
+			h.move(w, joining)
+		}
+	}
+	return nil
+}
+
+// dismiss cancels the watchers that are short of a revision, and reports whether there were any.
+func (s *Stream) dismiss(watchers []*watcher, revision int64, why Reply) (found bool) {
+	s.hub.mu.Lock()
+	defer s.hub.mu.Unlock()
+	for _, w := range watchers {
+		if w.phase != ended && w.through < revision {
+			s.bidFarewell(w, why)
+			found = true
+		}
+	}
+	return found
+}
