@@ -1,0 +1,220 @@
+package peer
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"net"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	pb "go.etcd.io/raft/v3/raftpb"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/flotilla-kv/flotilla/transport/wire"
+)
+
+// memoryDisk is an identity and a journal position, which a test can copy and roll back.
+type memoryDisk struct {
+	mu        sync.Mutex
+	identity  atomic.Pointer[wire.Identity]
+	sequence  atomic.Uint64
+	recovered uint64
+}
+
+func newDisk(id *wire.Identity, sequence uint64) *memoryDisk {
+	d := &memoryDisk{recovered: sequence}
+	d.identity.Store(id)
+	d.sequence.Store(sequence)
+	return d
+}
+
+func (d *memoryDisk) reopened() *memoryDisk     { return newDisk(d.Identity(), d.Sequence()) }
+func (d *memoryDisk) Identity() *wire.Identity  { return d.identity.Load() }
+func (d *memoryDisk) Sequence() uint64          { return d.sequence.Load() }
+func (d *memoryDisk) RecoveredSequence() uint64 { return d.recovered }
+
+func (d *memoryDisk) UpdateIdentity(update func(*wire.Identity)) error {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	id := proto.CloneOf(d.Identity())
+	update(id)
+	d.identity.Store(id)
+	return nil
+}
+
+type testNode struct {
+	*Network
+	disk     *memoryDisk
+	received chan wire.StoreID
+	closed   chan wire.StoreID
+	stop     func()
+}
+
+func (n *testNode) Receive(from wire.StoreID, _ []*wire.RaftMessage) { n.received <- from }
+func (n *testNode) PeerClosed(store wire.StoreID)                    { n.closed <- store }
+func (n *testNode) PeerChanged(wire.StoreID)                         {}
+func (n *testNode) HasLeader() bool                                  { return true }
+
+type testRaft struct{ *testNode }
+
+func (testRaft) Fence(_ context.Context, req *wire.FenceRequest) (*wire.FenceResponse, error) {
+	return &wire.FenceResponse{Epoch: req.Epoch}, nil
+}
+
+// startNode starts a node on a new port, and joins it to its seeds' cluster or founds one.
+func startNode(t *testing.T, disk *memoryDisk, seeds ...*testNode) *testNode {
+	t.Helper()
+	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	if err != nil {
+		t.Fatal(err)
+	}
+	id := wire.StoreID(disk.Identity().StoreId)
+	// A seed that never answers keeps the node from being solitary.
+	opts := Options{Name: "n" + id.String(), Address: listener.Addr().String(), Seeds: []string{"nobody"}, Log: slog.New(slog.DiscardHandler)}
+	opts.Dial = func(ctx context.Context, address string) (net.Conn, error) {
+		if address == "nobody" {
+			return nil, errors.New("nobody is there")
+		}
+		return new(net.Dialer).DialContext(ctx, "tcp", address)
+	}
+	for _, seed := range seeds {
+		opts.Seeds = append(opts.Seeds, seed.opts.Address)
+	}
+	network, err := New(disk, opts)
+	if err != nil {
+		t.Fatal(err)
+	}
+	n := &testNode{Network: network, disk: disk, received: make(chan wire.StoreID, 100), closed: make(chan wire.StoreID, 100)}
+	n.stop = sync.OnceFunc(network.Close)
+	t.Cleanup(n.stop)
+	network.Serve(listener, testRaft{n})
+	if err := network.Join(t.Context(), nil); err != nil {
+		t.Fatal(err)
+	}
+	network.Connect()
+	return n
+}
+
+func member(store, cluster uint64) *memoryDisk {
+	return newDisk(&wire.Identity{StoreId: store, ClusterId: cluster}, 1)
+}
+
+func eventually(t *testing.T, what string, done func() bool) {
+	t.Helper()
+	for deadline := time.Now().Add(20 * time.Second); !done(); time.Sleep(2 * time.Millisecond) {
+		if time.Now().After(deadline) {
+			t.Fatalf("timed out waiting for %s", what)
+		}
+	}
+}
+
+func linked(t *testing.T, a, b *testNode) {
+	t.Helper()
+	eventually(t, "a link", func() bool { return a.Up(b.id) && b.Up(a.id) })
+}
+
+func next[T any](t *testing.T, c <-chan T) T {
+	t.Helper()
+	select {
+	case v := <-c:
+		return v
+	case <-time.After(20 * time.Second):
+		t.Fatal("timed out")
+		panic("unreachable")
+	}
+}
+
+func TestJoinersFindEveryMemberAlsoAtANewAddress(t *testing.T) {
+	a := startNode(t, member(1, 9))
+	b := startNode(t, member(2, 0), a)
+	c := startNode(t, member(3, 0), a)
+	linked(t, b, c)
+
+	c.stop()
+	if store := next(t, b.closed); store != c.id {
+		t.Fatalf("told that store %v closed, want %v", store, c.id)
+	}
+	if _, err := b.Conn(c.id); !errors.Is(err, ErrUnreachable) {
+		t.Fatalf("Conn to a stopped store: %v", err)
+	}
+	c = startNode(t, c.disk.reopened())
+	linked(t, b, c)
+	b.Send(c.id, []*wire.RaftMessage{{Message: &pb.Message{}}})
+	if from := next(t, c.received); from != b.id {
+		t.Fatalf("message from %v, want %v", from, b.id)
+	}
+}
+
+// TestRolledBackStoreIsTold guards A8, also when the witness has restarted meanwhile.
+func TestRolledBackStoreIsTold(t *testing.T) {
+	a := startNode(t, member(1, 9))
+	b := startNode(t, member(2, 0), a)
+	linked(t, a, b)
+	old := b.disk.reopened()
+	b.disk.sequence.Store(50)
+	eventually(t, "the witness", func() bool { return a.link(b.id).entry().GetSeen().GetSequence() == 50 })
+	b.stop()
+	a.stop()
+
+	a = startNode(t, a.disk.reopened())
+	b = startNode(t, old, a)
+	if err := next(t, b.Failed()); !errors.Is(err, ErrRolledBack) {
+		t.Fatalf("got %v, want %v", err, ErrRolledBack)
+	}
+	if a.Up(b.id) || a.link(b.id).entry().Seen.Sequence != 50 {
+		t.Fatal("the witness believed a rolled-back store")
+	}
+}
+
+// TestRetiredStoreIsTold guards J1: a removed node stays out.
+func TestRetiredStoreIsTold(t *testing.T) {
+	for replaced, want := range map[bool]error{false: ErrRemoved, true: ErrReplaced} {
+		a := startNode(t, member(1, 9))
+		b := startNode(t, member(2, 0), a)
+		linked(t, a, b)
+		if err := a.Retire(b.id, replaced); err != nil {
+			t.Fatal(err)
+		}
+		if err := next(t, b.Failed()); !errors.Is(err, want) {
+			t.Fatalf("got %v, want %v", err, want)
+		}
+	}
+}
+
+// TestStrangersAreRefused guards J2: other clusters and other protocols get nothing.
+func TestStrangersAreRefused(t *testing.T) {
+	a := startNode(t, member(1, 0xa))
+	stranger := startNode(t, member(2, 0xb), a)
+	conn, err := dial(stranger.opts, a.opts.Address)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer conn.Close() //nolint:errcheck // It fails only if closed twice.
+
+	const byName = `node "n1" belongs to cluster a, not to cluster b`
+	_, err = wire.NewFencingClient(&session{ClientConn: conn, caller: stranger.caller(a.id)}).Fence(t.Context(), &wire.FenceRequest{})
+	if err == nil || !strings.Contains(err.Error(), byName) {
+		t.Errorf("call from another cluster: %v", err)
+	}
+	newer := a.greeting(a.id)
+	newer.Protocol++
+	for want, greeting := range map[string]*wire.Greeting{byName: stranger.greeting(a.id), "speaks protocol 1, not 2": newer} {
+		stream, err := wire.NewMeetingClient(conn).Link(t.Context())
+		if err != nil {
+			t.Fatal(err)
+		}
+		if err := stream.Send(&wire.Envelope{Greeting: greeting}); err != nil {
+			t.Fatal(err)
+		}
+		if _, err := stream.Recv(); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("got %v, want %q", err, want)
+		}
+	}
+	if len(a.Stores())+len(stranger.Stores()) > 0 {
+		t.Error("nodes of two clusters have learned of each other")
+	}
+}
