@@ -1,0 +1,93 @@
+package etcdapi
+
+import (
+	"context"
+	"net"
+	"slices"
+	"time"
+
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/peer"
+	"google.golang.org/grpc/status"
+)
+
+// interceptor does what every call has in common, over gRPC and JSON alike.
+type interceptor struct {
+	admit    func(remote net.Addr) error
+	observe  func(method string, took time.Duration, err error)
+	leader   *leaderMonitor
+	stopping context.Context
+}
+
+func (i *interceptor) unary(ctx context.Context, request any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (reply any, err error) {
+	began := time.Now()
+	if err = i.check(ctx); err == nil {
+		reply, err = handler(ctx, request)
+	}
+	i.observe(info.FullMethod, time.Since(began), err)
+	return reply, err
+}
+
+// stream ends the handler's context when the server stops, or when the caller
+// requires a leader and there has been none for a while.
+func (i *interceptor) stream(impl any, stream grpc.ServerStream, info *grpc.StreamServerInfo, handler grpc.StreamHandler) (err error) {
+	began := time.Now()
+	defer func() { i.observe(info.FullMethod, time.Since(began), err) }()
+	if err := i.check(stream.Context()); err != nil {
+		return err
+	}
+	ctx, release := endingWith(stream.Context(), i.stopping)
+	defer release()
+	if requiresLeader(ctx) {
+		ctx, release = endingWith(ctx, i.leader.tenure())
+		defer release()
+	}
+	return causeOr(ctx, handler(impl, streamWithContext{stream, ctx}))
+}
+
+func (i *interceptor) check(ctx context.Context) error {
+	if i.admit != nil {
+		caller, _ := peer.FromContext(ctx)
+		if err := i.admit(caller.Addr); err != nil {
+			return status.Error(codes.PermissionDenied, err.Error())
+		}
+	}
+	// In this order, the usual call does not look at its metadata.
+	if i.leader.missing() && requiresLeader(ctx) {
+		return rpctypes.ErrGRPCNoLeader
+	}
+	return nil
+}
+
+func requiresLeader(ctx context.Context) bool {
+	return slices.Contains(metadata.ValueFromIncomingContext(ctx, rpctypes.MetadataRequireLeaderKey), rpctypes.MetadataHasLeader)
+}
+
+// endingWith returns a child of ctx that also ends when other does, with its cause.
+func endingWith(ctx, other context.Context) (context.Context, context.CancelFunc) {
+	ctx, cancel := context.WithCancelCause(ctx)
+	disarm := context.AfterFunc(other, func() { cancel(context.Cause(other)) })
+	return ctx, func() {
+		disarm()
+		cancel(nil)
+	}
+}
+
+// causeOr names the reason that ctx ended in place of the error this led to.
+// Clients reconnect after "server stopped", but not after "canceled".
+func causeOr(ctx context.Context, err error) error {
+	if err != nil && ctx.Err() != nil {
+		return context.Cause(ctx)
+	}
+	return err
+}
+
+type streamWithContext struct {
+	grpc.ServerStream
+	ctx context.Context
+}
+
+func (s streamWithContext) Context() context.Context { return s.ctx }

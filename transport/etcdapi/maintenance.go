@@ -1,0 +1,159 @@
+package etcdapi
+
+import (
+	"cmp"
+	"context"
+	"slices"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/flotilla-kv/flotilla/transport/wire"
+)
+
+var (
+	errNoDowngrade = status.Error(codes.Unimplemented,
+		"flotilla: Downgrade does not apply; to go back to etcd, save a snapshot and restore it with etcdutl")
+	errNoBackup     = status.Error(codes.Unimplemented, "flotilla: this node does not make snapshots")
+	errUnknownAlarm = status.Error(codes.InvalidArgument, "flotilla: unknown alarm action or type")
+)
+
+type maintenanceService struct {
+	pb.UnsafeMaintenanceServer
+	Options
+}
+
+// Status answers from what this node knows, so that it works without a leader.
+func (s maintenanceService) Status(ctx context.Context, _ *pb.StatusRequest) (*pb.StatusResponse, error) {
+	if err := s.Auth.RequireUser(ctx); err != nil {
+		return nil, err
+	}
+	leader, term := s.Store.Leader()
+	replica := s.Node.FirstRange()
+	file, used, free := s.Node.Usage()
+	reply := &pb.StatusResponse{
+		Header:           s.Store.Header(0),
+		Version:          etcdVersion,
+		StorageVersion:   etcdMinorVersion,
+		Leader:           uint64(leader),
+		RaftTerm:         term,
+		RaftIndex:        replica.GetCommitIndex(),
+		RaftAppliedIndex: replica.GetAppliedIndex(),
+		DbSize:           file,
+		DbSizeInUse:      used,
+		DbSizeQuota:      file + free,
+		DowngradeInfo:    &pb.DowngradeInfo{},
+	}
+	if leader == 0 {
+		reply.Errors = append(reply.Errors, rpctypes.ErrNoLeader.Error())
+	}
+	for _, alarm := range localAlarms(ctx, s.Store, s.Node) {
+		reply.Errors = append(reply.Errors, alarm.String())
+	}
+	return reply, nil
+}
+
+// localAlarms returns the node's own alarms, and the operators' as far as it knows them.
+func localAlarms(ctx context.Context, store Store, node Node) []*pb.AlarmMember {
+	access, _ := store.Access(ctx, false) // the probes' reads report a store that cannot be read
+	alarms := slices.Clone(access.GetAlarms())
+	for _, alarm := range node.Alarms() {
+		alarms = append(alarms, &pb.AlarmMember{MemberID: store.Header(0).MemberId, Alarm: alarm})
+	}
+	return alarms
+}
+
+func (s maintenanceService) Alarm(ctx context.Context, r *pb.AlarmRequest) (*pb.AlarmResponse, error) {
+	if r.Action == pb.AlarmRequest_GET {
+		return s.listAlarms(ctx, r.Alarm)
+	}
+	if err := s.Auth.RequireRoot(ctx); err != nil {
+		return nil, err
+	}
+	if pb.AlarmRequest_AlarmAction_name[int32(r.Action)] == "" || pb.AlarmType_name[int32(r.Alarm)] == "" {
+		return nil, errUnknownAlarm
+	}
+	result, err := s.Store.Submit(ctx, &wire.Command{Op: &wire.Command_Alarm{Alarm: r}})
+	if err != nil {
+		return nil, err
+	}
+	reply := &pb.AlarmResponse{Header: s.Store.Header(0)}
+	if result.Alarm != nil {
+		reply.Alarms = []*pb.AlarmMember{result.Alarm}
+	}
+	return reply, nil
+}
+
+func (s maintenanceService) listAlarms(ctx context.Context, only pb.AlarmType) (*pb.AlarmResponse, error) {
+	if err := s.Auth.RequireUser(ctx); err != nil {
+		return nil, err
+	}
+	access, err := s.Store.Access(ctx, true)
+	if err != nil {
+		return nil, err
+	}
+	reply := &pb.AlarmResponse{Header: s.Store.Header(0)}
+	for _, alarm := range slices.Concat(access.GetAlarms(), s.Steward.Alarms(ctx)) {
+		listed := slices.ContainsFunc(reply.Alarms, func(other *pb.AlarmMember) bool { return proto.Equal(alarm, other) })
+		if !listed && (only == pb.AlarmType_NONE || only == alarm.Alarm) {
+			reply.Alarms = append(reply.Alarms, alarm)
+		}
+	}
+	return reply, nil
+}
+
+func (s maintenanceService) HashKV(ctx context.Context, r *pb.HashKVRequest) (*pb.HashKVResponse, error) {
+	if err := s.Auth.RequireRoot(ctx); err != nil {
+		return nil, err
+	}
+	return s.Store.HashKV(ctx, r)
+}
+
+// Hash has no file to hash that nodes would agree on, so it is HashKV of the current revision.
+func (s maintenanceService) Hash(ctx context.Context, _ *pb.HashRequest) (*pb.HashResponse, error) {
+	keys, err := s.HashKV(ctx, &pb.HashKVRequest{})
+	if err != nil {
+		return nil, err
+	}
+	return &pb.HashResponse{Header: keys.Header, Hash: keys.Hash}, nil
+}
+
+func (s maintenanceService) Defragment(ctx context.Context, _ *pb.DefragmentRequest) (*pb.DefragmentResponse, error) {
+	if err := s.Auth.RequireRoot(ctx); err != nil {
+		return nil, err
+	}
+	if err := s.Node.Defragment(ctx); err != nil {
+		return nil, err
+	}
+	return &pb.DefragmentResponse{}, nil
+}
+
+func (s maintenanceService) MoveLeader(ctx context.Context, r *pb.MoveLeaderRequest) (*pb.MoveLeaderResponse, error) {
+	if err := s.Auth.RequireRoot(ctx); err != nil {
+		return nil, err
+	}
+	if leader, _ := s.Store.Leader(); uint64(leader) != s.Store.Header(0).MemberId {
+		return nil, rpctypes.ErrGRPCNotLeader
+	}
+	if err := s.Steward.MoveLeader(ctx, wire.StoreID(r.TargetID)); err != nil {
+		return nil, err
+	}
+	return &pb.MoveLeaderResponse{}, nil
+}
+
+func (s maintenanceService) Snapshot(_ *pb.SnapshotRequest, client pb.Maintenance_SnapshotServer) error {
+	if err := s.Auth.RequireRoot(client.Context()); err != nil {
+		return err
+	}
+	if s.Backup == nil {
+		return errNoBackup
+	}
+	return s.Backup(client.Context(), client.Send)
+}
+
+func (s maintenanceService) Downgrade(ctx context.Context, _ *pb.DowngradeRequest) (*pb.DowngradeResponse, error) {
+	return nil, cmp.Or(s.Auth.RequireRoot(ctx), errNoDowngrade)
+}

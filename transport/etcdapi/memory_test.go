@@ -1,0 +1,79 @@
+package etcdapi
+
+import (
+	"context"
+	"errors"
+	"runtime"
+	"testing"
+	"testing/synctest"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/mvccpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+
+	"github.com/flotilla-kv/flotilla/statemachine"
+)
+
+func TestLargeReadsTakeTurns(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		memory := newReplyMemory()
+		read := func(bytes int) (*reservation, error) {
+			ctx, r := memory.reserve(t.Context())
+			return r, statemachine.Charge(ctx, bytes)
+		}
+		wantRefused := func(bytes int, want error) {
+			t.Helper()
+			r, err := read(bytes)
+			r.release()
+			if !errors.Is(err, want) {
+				t.Fatalf("a read of %d bytes: got %v, want %v", bytes, err, want)
+			}
+		}
+		huge := must(read(hugeReplyBytes))
+		wantRefused(hugeReplyBytes, rpctypes.ErrGRPCRequestTooManyRequests)
+		for range largeBuilders - 1 {
+			must(read(largeReplyBytes))
+		}
+		wantRefused(largeReplyBytes, rpctypes.ErrGRPCRequestTooManyRequests)
+
+		sent := memory.hold(maxUnsentBytes)
+		huge.release()
+		wantRefused(largeReplyBytes, rpctypes.ErrGRPCRequestTooManyRequests)
+		must(read(largeReplyBytes - 1))
+		go sent()
+		must(read(hugeReplyBytes))
+		wantRefused(maxReplyBytes+1, errReplyTooLarge)
+	})
+}
+
+func TestEncodedReplyIsCountedUntilSentOrDropped(t *testing.T) {
+	memory := newReplyMemory()
+	unsent := func() int {
+		memory.mu.Lock()
+		defer memory.mu.Unlock()
+		return memory.unsent
+	}
+	reply := &pb.RangeResponse{Kvs: []*mvccpb.KeyValue{{Value: make([]byte, largeReplyBytes)}}}
+	encoded := must(newCodec(memory).Marshal(reply))
+	if unsent() != encoded.Len() {
+		t.Errorf("%d bytes are counted, want %d", unsent(), encoded.Len())
+	}
+	encoded.Free()
+	if unsent() != 0 {
+		t.Errorf("%d bytes are counted after sending", unsent())
+	}
+	must(newCodec(memory).Marshal(reply))
+	eventually(t, "a dropped reply is no longer counted", func() bool {
+		runtime.GC()
+		return unsent() == 0
+	})
+}
+
+func TestRangeIsMetered(t *testing.T) {
+	kv := pb.NewKVClient(serve(t, &mirror{read: func(ctx context.Context) (*pb.RangeResponse, error) {
+		return &pb.RangeResponse{}, statemachine.Charge(ctx, maxReplyBytes+1)
+	}}, Options{}).dial())
+	if _, err := kv.Range(t.Context(), &pb.RangeRequest{Key: []byte("a"), RangeEnd: []byte("z")}); !errors.Is(err, errReplyTooLarge) {
+		t.Errorf("got %v", err)
+	}
+}

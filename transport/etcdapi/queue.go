@@ -1,0 +1,153 @@
+package etcdapi
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/mvccpb"
+)
+
+const (
+	// sessionTTL is the lease, in seconds, of a caller that brings none.
+	sessionTTL = 60
+	// leaveTimeout bounds the removal of a caller that gave up waiting.
+	leaveTimeout = 5 * time.Second
+)
+
+// The text is that of clientv3's concurrency package.
+var errSessionExpired = errors.New("mutex: session is expired")
+
+// queues implements both locks and elections. A queue is the keys under
+// "name/", in order of create revision. Each is named after its lease, as
+// clientv3's concurrency package does it, so the two kinds of caller can mix.
+// All of it runs as the caller, with the caller's permissions.
+type queues struct {
+	kv       *kvService
+	leases   Leases
+	watches  *watchService
+	stopping context.Context
+}
+
+// ticket is a place in a queue.
+type ticket struct {
+	key      []byte
+	revision int64 // the key's create revision
+	lease    int64
+}
+
+// held compares true while the ticket's key is the one that it created.
+func (t ticket) held() []*pb.Compare {
+	return []*pb.Compare{{Key: t.key, Target: pb.Compare_CREATE, TargetUnion: &pb.Compare_CreateRevision{CreateRevision: t.revision}}}
+}
+
+func (t ticket) put(value []byte) *pb.RequestOp {
+	return &pb.RequestOp{Request: &pb.RequestOp_RequestPut{RequestPut: &pb.PutRequest{Key: t.key, Value: value, Lease: t.lease}}}
+}
+
+func rangeOp(r *pb.RangeRequest) *pb.RequestOp {
+	return &pb.RequestOp{Request: &pb.RequestOp_RequestRange{RequestRange: r}}
+}
+
+// oneOf asks for the first key of a queue in the given order.
+func oneOf(name []byte, order pb.RangeRequest_SortOrder) *pb.RangeRequest {
+	return &pb.RangeRequest{
+		Key: slices.Concat(name, []byte{'/'}), RangeEnd: slices.Concat(name, []byte{'/' + 1}),
+		SortTarget: pb.RangeRequest_CREATE, SortOrder: order, Limit: 1,
+	}
+}
+
+// acquire joins a queue, or finds the lease's place in it, and waits to be first.
+func (q *queues) acquire(ctx context.Context, name []byte, lease int64, value []byte) (ticket, *pb.ResponseHeader, error) {
+	ctx, release := endingWith(ctx, q.stopping)
+	defer release()
+	t, header, first, err := q.join(ctx, name, lease, value)
+	if err != nil || first {
+		return t, header, causeOr(ctx, err)
+	}
+	if header, err = q.awaitTurn(ctx, name, t); err != nil {
+		// Left in the queue, the caller would come to hold the lock without knowing.
+		cleanup, cancel := context.WithTimeout(context.WithoutCancel(ctx), leaveTimeout)
+		defer cancel()
+		_, _ = q.leave(cleanup, t) // if this fails too, the lease ends it
+	}
+	return t, header, causeOr(ctx, err)
+}
+
+func (q *queues) join(ctx context.Context, name []byte, lease int64, value []byte) (t ticket, header *pb.ResponseHeader, first bool, err error) {
+	if lease == 0 {
+		granted, err := q.leases.LeaseGrant(ctx, &pb.LeaseGrantRequest{TTL: sessionTTL})
+		if err != nil {
+			return t, nil, false, err
+		}
+		lease = granted.ID
+	}
+	t = ticket{key: fmt.Appendf(nil, "%s/%x", name, lease), lease: lease}
+	head := rangeOp(oneOf(name, pb.RangeRequest_ASCEND))
+	joined, err := q.kv.Txn(ctx, &pb.TxnRequest{
+		Compare: t.held(), // with no revision yet: the key does not exist
+		Success: []*pb.RequestOp{head, t.put(value)},
+		Failure: []*pb.RequestOp{head, rangeOp(&pb.RangeRequest{Key: t.key})},
+	})
+	if err != nil {
+		return t, nil, false, err
+	}
+	ahead := joined.Responses[0].GetResponseRange().Kvs
+	if joined.Succeeded {
+		t.revision = joined.Header.Revision
+		return t, joined.Header, len(ahead) == 0, nil
+	}
+	own := joined.Responses[1].GetResponseRange().Kvs[0]
+	t.revision = own.CreateRevision
+	if !slices.Equal(own.Value, value) {
+		_, err = q.proclaim(ctx, t, value)
+	}
+	return t, joined.Header, ahead[0].CreateRevision == t.revision, err
+}
+
+// awaitTurn watches only the key just ahead, so that a release wakes one waiter.
+func (q *queues) awaitTurn(ctx context.Context, name []byte, t ticket) (*pb.ResponseHeader, error) {
+	previous := oneOf(name, pb.RangeRequest_DESCEND)
+	previous.MaxCreateRevision, previous.KeysOnly = t.revision-1, true
+	for {
+		look, err := q.kv.Txn(ctx, &pb.TxnRequest{Compare: t.held(), Success: []*pb.RequestOp{rangeOp(previous)}})
+		if err != nil {
+			return nil, err
+		}
+		if !look.Succeeded {
+			return nil, errSessionExpired
+		}
+		ahead := look.Responses[0].GetResponseRange().Kvs
+		if len(ahead) == 0 {
+			return look.Header, nil
+		}
+		err = q.watches.follow(ctx, &pb.WatchCreateRequest{Key: ahead[0].Key, StartRevision: look.Header.Revision + 1}, untilDeleted)
+		if err != nil {
+			return nil, err
+		}
+	}
+}
+
+func untilDeleted(event *mvccpb.Event) error {
+	if event.Type == mvccpb.Event_DELETE {
+		return errEnough
+	}
+	return nil
+}
+
+func (q *queues) proclaim(ctx context.Context, t ticket, value []byte) (*pb.ResponseHeader, error) {
+	changed, err := q.kv.Txn(ctx, &pb.TxnRequest{Compare: t.held(), Success: []*pb.RequestOp{t.put(value)}})
+	if err == nil && !changed.Succeeded {
+		err = errNotElected
+	}
+	return changed.GetHeader(), err
+}
+
+func (q *queues) leave(ctx context.Context, t ticket) (*pb.ResponseHeader, error) {
+	remove := &pb.RequestOp{Request: &pb.RequestOp_RequestDeleteRange{RequestDeleteRange: &pb.DeleteRangeRequest{Key: t.key}}}
+	left, err := q.kv.Txn(ctx, &pb.TxnRequest{Compare: t.held(), Success: []*pb.RequestOp{remove}})
+	return left.GetHeader(), err
+}

@@ -1,0 +1,241 @@
+// Package etcdapi is the client port: etcd's v3 API over gRPC and as JSON over
+// HTTP, with health probes, on one listener.
+//
+// It checks requests against etcd's rules and limits, and leaves all decisions
+// about data to the store. Errors that etcd has are returned undecorated,
+// because clients recognise them by their text. A handler's context carries
+// the caller as gRPC metadata and peer, whichever protocol the caller spoke.
+package etcdapi
+
+import (
+	"context"
+	"crypto/tls"
+	"log/slog"
+	"net"
+	"net/http"
+	"sync"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"google.golang.org/grpc"
+	_ "google.golang.org/grpc/encoding/gzip" // etcd accepts compressed calls
+	"google.golang.org/grpc/health"
+	healthpb "google.golang.org/grpc/health/grpc_health_v1"
+	"google.golang.org/grpc/keepalive"
+	"google.golang.org/grpc/peer"
+
+	"github.com/flotilla-kv/flotilla/raftstore/keyspace/watch"
+	"github.com/flotilla-kv/flotilla/transport/wire/electionpb"
+	"github.com/flotilla-kv/flotilla/transport/wire/lockpb"
+)
+
+const (
+	// Workers keep their grown stacks between calls. Calls beyond this many get new goroutines.
+	streamWorkers = 256
+	// Fixed flow-control windows spare each connection gRPC's probing pings.
+	streamWindow     = 1 << 20
+	connectionWindow = 4 << 20
+	// etcd's clients may ping this often, some even with no call open.
+	minPingInterval = 5 * time.Second
+)
+
+// Options are the parts of a node that the client port serves.
+type Options struct {
+	Store   Store
+	Auth    Auth
+	Leases  Leases
+	Steward Steward
+	Node    Node
+	// Backup streams a snapshot file. Without it, Snapshot is unimplemented.
+	Backup func(ctx context.Context, send func(*pb.SnapshotResponse) error) error
+
+	// ProgressInterval is how often quiet watchers that ask for it are told the revision.
+	ProgressInterval time.Duration
+	// TLS, if set, must offer h2 and http/1.1.
+	TLS *tls.Config
+	// PeerTLS decides the scheme of the peer URLs in the member list.
+	PeerTLS bool
+	// Admit, if set, is asked about every call and HTTP request.
+	Admit func(remote net.Addr) error
+	// Observe, if set, is told of every call when it ends.
+	Observe func(method string, took time.Duration, err error)
+	Log     *slog.Logger
+}
+
+// Server is the client port of one node.
+type Server struct {
+	log    *slog.Logger
+	tls    *tls.Config
+	admit  func(remote net.Addr) error
+	grpc   *grpc.Server
+	http   *http.Server
+	pages  *http.ServeMux
+	probes http.Handler
+	health *health.Server
+	hub    *watch.Hub
+
+	// stopping ends, with etcd's "server stopped", when Shutdown begins.
+	stopping context.Context
+	stop     context.CancelCauseFunc
+	// front counts the goroutines that must end before connections are drained.
+	front sync.WaitGroup
+	// starting orders Serve's entry into front before Shutdown's wait for it.
+	starting sync.Mutex
+}
+
+// New returns a server that serves nothing yet. It must be shut down.
+func New(options Options) *Server {
+	s := &Server{
+		log:    options.Log,
+		tls:    options.TLS,
+		admit:  options.Admit,
+		pages:  http.NewServeMux(),
+		health: health.NewServer(),
+		hub: watch.NewHub(history{options.Store}, watch.Options{
+			ProgressInterval: options.ProgressInterval,
+			MaxPerConnection: maxWatchesPerConnection,
+		}),
+	}
+	s.stopping, s.stop = context.WithCancelCause(context.Background())
+	leader := newLeaderMonitor(func() bool { return hasLeader(options.Store) })
+	s.front.Go(func() { leader.run(s.stopping) })
+	calls := &interceptor{admit: options.Admit, observe: options.Observe, leader: leader, stopping: s.stopping}
+	if calls.observe == nil {
+		calls.observe = func(string, time.Duration, error) {}
+	}
+	memory := newReplyMemory()
+	s.grpc, s.http = newGRPCServer(calls, memory), s.newHTTPServer()
+
+	json := &gateway{calls: calls, routes: map[string]http.HandlerFunc{}}
+	s.registerServices(options, memory, s.grpc, json)
+	healthpb.RegisterHealthServer(s.grpc, s.health)
+	registerReflection(s.grpc)
+	s.probes = newProbes(options.Store, options.Node)
+	s.pages.Handle("/", s.probes)
+	s.pages.Handle("/v3/", json)
+	s.pages.Handle("/v3beta/", json)
+	return s
+}
+
+func (s *Server) registerServices(options Options, memory *replyMemory, registrars ...grpc.ServiceRegistrar) {
+	kv := &kvService{store: options.Store, auth: options.Auth, memory: memory}
+	watches := &watchService{store: options.Store, auth: options.Auth, hub: s.hub}
+	queues := &queues{kv: kv, leases: options.Leases, watches: watches, stopping: s.stopping}
+	for _, r := range registrars {
+		pb.RegisterKVServer(r, kv)
+		pb.RegisterWatchServer(r, watches)
+		pb.RegisterLeaseServer(r, leaseService{Leases: options.Leases})
+		pb.RegisterAuthServer(r, authService{Auth: options.Auth})
+		pb.RegisterClusterServer(r, clusterService{store: options.Store, auth: options.Auth, steward: options.Steward, peerTLS: options.PeerTLS})
+		pb.RegisterMaintenanceServer(r, maintenanceService{Options: options})
+		lockpb.RegisterLockServer(r, lockService{queues: queues})
+		electionpb.RegisterElectionServer(r, electionService{queues: queues})
+	}
+}
+
+func newGRPCServer(calls *interceptor, memory *replyMemory) *grpc.Server {
+	return grpc.NewServer(
+		grpc.Creds(portCredentials()),
+		grpc.UnaryInterceptor(calls.unary),
+		grpc.StreamInterceptor(calls.stream),
+		grpc.ForceServerCodecV2(newCodec(memory)),
+		grpc.NumStreamWorkers(streamWorkers),
+		grpc.StaticStreamWindowSize(streamWindow),
+		grpc.StaticConnWindowSize(connectionWindow),
+		grpc.MaxRecvMsgSize(maxMessageBytes),
+		grpc.MaxHeaderListSize(maxHeaderBytes),
+		grpc.MaxConcurrentStreams(maxStreamsPerConnection),
+		grpc.ConnectionTimeout(greetingTimeout),
+		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: minPingInterval, PermitWithoutStream: true}),
+		grpc.WaitForHandlers(true),
+	)
+}
+
+type connKey struct{}
+
+func (s *Server) newHTTPServer() *http.Server {
+	// The port has already undone any TLS.
+	var protocols http.Protocols
+	protocols.SetHTTP1(true)
+	protocols.SetUnencryptedHTTP2(true)
+	return &http.Server{
+		Handler:           http.HandlerFunc(s.serveHTTP),
+		Protocols:         &protocols,
+		ReadHeaderTimeout: greetingTimeout,
+		MaxHeaderBytes:    maxHeaderBytes,
+		ErrorLog:          slog.NewLogLogger(s.log.Handler(), slog.LevelWarn),
+		ConnContext: func(ctx context.Context, conn net.Conn) context.Context {
+			client := conn.(*clientConn)
+			close(client.adopted)
+			return peer.NewContext(context.WithValue(ctx, connKey{}, client), client.peer())
+		},
+	}
+}
+
+func (s *Server) serveHTTP(w http.ResponseWriter, r *http.Request) {
+	client := r.Context().Value(connKey{}).(*clientConn)
+	if s.admit != nil {
+		if err := s.admit(client.RemoteAddr()); err != nil {
+			http.Error(w, err.Error(), http.StatusForbidden)
+			return
+		}
+	}
+	r = r.WithContext(withMetadata(r.Context(), r.Header))
+	r.TLS = client.tls
+	s.pages.ServeHTTP(w, r)
+}
+
+// RegisterService adds a gRPC service. Call it before Serve.
+func (s *Server) RegisterService(service *grpc.ServiceDesc, impl any) {
+	s.grpc.RegisterService(service, impl)
+}
+
+// Handle adds an HTTP handler. Its requests' contexts name the caller as those of gRPC calls do.
+func (s *Server) Handle(pattern string, handler http.Handler) { s.pages.Handle(pattern, handler) }
+
+// Probes serves /health, /livez, /readyz and /version, for use on another listener too.
+func (s *Server) Probes() http.Handler { return s.probes }
+
+// WatchStats counts the watches being served.
+func (s *Server) WatchStats() watch.Stats { return s.hub.Stats() }
+
+// Serve takes over the listener, and returns nil once Shutdown has closed it.
+func (s *Server) Serve(listener net.Listener) error {
+	s.starting.Lock()
+	if s.stopping.Err() != nil {
+		s.starting.Unlock()
+		return listener.Close()
+	}
+	s.front.Add(1)
+	s.starting.Unlock()
+	defer s.front.Done()
+
+	servers := map[protocol]*handoff{protocolGRPC: newHandoff(listener.Addr()), protocolHTTP: newHandoff(listener.Addr())}
+	// A handoff fails only by being closed, which is how both of these end.
+	go func() { _ = s.grpc.Serve(servers[protocolGRPC]) }()
+	go func() { _ = s.http.Serve(servers[protocolHTTP]) }()
+	return s.accept(listener, servers)
+}
+
+// Shutdown stops accepting calls, ends streams with an error that makes clients
+// reconnect elsewhere, and lets the other accepted calls finish. When ctx ends
+// it closes the connections that remain, and returns ctx's error.
+func (s *Server) Shutdown(ctx context.Context) error {
+	s.health.Shutdown()
+	s.starting.Lock()
+	s.stop(rpctypes.ErrGRPCStopped)
+	s.starting.Unlock()
+	s.front.Wait()
+	defer s.hub.Close()
+
+	var draining sync.WaitGroup
+	draining.Go(s.grpc.GracefulStop)
+	disarm := context.AfterFunc(ctx, s.grpc.Stop)
+	if s.http.Shutdown(ctx) != nil {
+		s.http.Close()
+	}
+	draining.Wait()
+	disarm()
+	return ctx.Err()
+}

@@ -1,0 +1,93 @@
+package etcdapi
+
+import (
+	"bytes"
+	"errors"
+	"io"
+	"os"
+	"strings"
+
+	"golang.org/x/net/http2"
+	"golang.org/x/net/http2/hpack"
+)
+
+type protocol int
+
+const (
+	protocolHTTP protocol = iota
+	protocolGRPC
+)
+
+const (
+	// maxSniffed covers the largest header list and one full window of body.
+	maxSniffed = maxHeaderBytes + 128<<10
+	// These are HTTP/2's values until a SETTINGS frame says otherwise.
+	initialFrameSize   = 16 << 10
+	initialHeaderTable = 4 << 10
+)
+
+// sniff reads the start of a connection to learn which server it is for, and
+// returns the bytes that this server must be given again.
+//
+// HTTP/2 carries both gRPC and JSON, and only the first request tells them
+// apart. gRPC clients send none until they have seen SETTINGS, so sniff sends
+// an empty one. A client that pings first, or says nothing until the read
+// deadline, is a gRPC channel waiting for its first call.
+func sniff(conn io.ReadWriter) (protocol, []byte, error) {
+	var seen bytes.Buffer
+	in := io.TeeReader(io.LimitReader(conn, maxSniffed), &seen)
+	preface := make([]byte, len(http2.ClientPreface))
+	const method = "PRI "
+	if _, err := io.ReadFull(in, preface[:len(method)]); err != nil || string(preface[:len(method)]) != method {
+		return protocolHTTP, seen.Bytes(), err
+	}
+	if _, err := io.ReadFull(in, preface[len(method):]); err != nil {
+		return 0, nil, err
+	}
+	framer := http2.NewFramer(conn, in)
+	framer.SetMaxReadFrameSize(initialFrameSize)
+	framer.MaxHeaderListSize = maxHeaderBytes
+	framer.ReadMetaHeaders = hpack.NewDecoder(initialHeaderTable, nil)
+	if err := framer.WriteSettings(); err != nil {
+		return 0, nil, err
+	}
+	var isHTTP, acknowledged bool
+	for !isHTTP || !acknowledged {
+		frameStart := seen.Len()
+		frame, err := framer.ReadFrame()
+		if errors.Is(err, os.ErrDeadlineExceeded) && !isHTTP {
+			return protocolGRPC, seen.Bytes(), nil
+		}
+		if err != nil {
+			return 0, nil, err
+		}
+		switch frame := frame.(type) {
+		case *http2.SettingsFrame:
+			// net/http hangs up on an acknowledgement of something it never
+			// sent. gRPC ignores them, so it is not kept waiting for this one.
+			if frame.IsAck() {
+				acknowledged = true
+				seen.Truncate(frameStart)
+			}
+		case *http2.PingFrame:
+			if !isHTTP {
+				return protocolGRPC, seen.Bytes(), nil
+			}
+		case *http2.MetaHeadersFrame:
+			if !isHTTP && isGRPC(frame) {
+				return protocolGRPC, seen.Bytes(), nil
+			}
+			isHTTP = true
+		}
+	}
+	return protocolHTTP, seen.Bytes(), nil
+}
+
+func isGRPC(request *http2.MetaHeadersFrame) bool {
+	for _, field := range request.RegularFields() {
+		if field.Name == "content-type" {
+			return strings.HasPrefix(field.Value, "application/grpc")
+		}
+	}
+	return false
+}

@@ -1,0 +1,228 @@
+package etcdapi
+
+import (
+	"bytes"
+	"slices"
+	"sort"
+	"strings"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
+)
+
+var (
+	errTxnTooDeep   = status.Errorf(codes.InvalidArgument, "flotilla: txn request is nested more than %d deep", maxTxnDepth)
+	errStreamSort   = status.Error(codes.Unimplemented, "RangeStream does not support custom sort orders")
+	errStreamFilter = status.Error(codes.Unimplemented, "RangeStream does not support revision filters")
+)
+
+func checkRange(r *pb.RangeRequest) error {
+	switch {
+	case len(r.GetKey()) == 0:
+		return rpctypes.ErrGRPCEmptyKey
+	case r.SortOrder < pb.RangeRequest_NONE || r.SortOrder > pb.RangeRequest_DESCEND,
+		r.SortTarget < pb.RangeRequest_KEY || r.SortTarget > pb.RangeRequest_VALUE:
+		return rpctypes.ErrGRPCInvalidSortOption
+	}
+	return nil
+}
+
+func checkRangeStream(r *pb.RangeRequest) error {
+	if err := checkRange(r); err != nil {
+		return err
+	}
+	byKey := r.SortTarget == pb.RangeRequest_KEY && r.SortOrder == pb.RangeRequest_ASCEND
+	switch {
+	case r.SortOrder != pb.RangeRequest_NONE && !byKey:
+		return errStreamSort
+	case r.MinModRevision != 0 || r.MaxModRevision != 0 || r.MinCreateRevision != 0 || r.MaxCreateRevision != 0:
+		return errStreamFilter
+	}
+	return nil
+}
+
+func checkPut(r *pb.PutRequest) error {
+	switch {
+	case len(r.GetKey()) == 0:
+		return rpctypes.ErrGRPCEmptyKey
+	case r.IgnoreValue && len(r.Value) > 0:
+		return rpctypes.ErrGRPCValueProvided
+	case r.IgnoreLease && r.Lease != 0:
+		return rpctypes.ErrGRPCLeaseProvided
+	}
+	return nil
+}
+
+func checkDelete(r *pb.DeleteRangeRequest) error {
+	if len(r.GetKey()) == 0 {
+		return rpctypes.ErrGRPCEmptyKey
+	}
+	return nil
+}
+
+func checkWriteSize(r proto.Message) error {
+	if proto.Size(r) > maxWriteBytes {
+		return rpctypes.ErrGRPCRequestTooLarge
+	}
+	return nil
+}
+
+func checkTxn(r *pb.TxnRequest) error {
+	if err := checkTxnShape(r, maxTxnOps, 1); err != nil {
+		return err
+	}
+	readOnly := true
+	for _, branch := range [][]*pb.RequestOp{r.Success, r.Failure} {
+		// One plain operation cannot conflict, and is what most Txns hold.
+		if len(branch) > 1 || len(branch) == 1 && branch[0].GetRequestTxn() != nil {
+			if _, err := writesOf(branch); err != nil {
+				return err
+			}
+		}
+		readOnly = readOnly && !slices.ContainsFunc(branch, func(op *pb.RequestOp) bool { return op.GetRequestRange() == nil })
+	}
+	if readOnly {
+		return nil
+	}
+	return checkWriteSize(r)
+}
+
+// checkTxnShape checks each operation alone. A Txn is charged for the longest
+// of its three lists, and those nested in it get the rest of the allowance.
+func checkTxnShape(r *pb.TxnRequest, allowance, depth int) error {
+	allowance -= max(len(r.GetCompare()), len(r.GetSuccess()), len(r.GetFailure()))
+	if allowance < 0 {
+		return rpctypes.ErrGRPCTooManyOps
+	}
+	if depth > maxTxnDepth {
+		return errTxnTooDeep
+	}
+	for _, compare := range r.GetCompare() {
+		if len(compare.GetKey()) == 0 {
+			return rpctypes.ErrGRPCEmptyKey
+		}
+	}
+	for _, branch := range [][]*pb.RequestOp{r.GetSuccess(), r.GetFailure()} {
+		for _, op := range branch {
+			if err := checkOp(op, allowance, depth); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+func checkOp(op *pb.RequestOp, allowance, depth int) error {
+	switch op := op.GetRequest().(type) {
+	case *pb.RequestOp_RequestRange:
+		return checkRange(op.RequestRange)
+	case *pb.RequestOp_RequestPut:
+		return checkPut(op.RequestPut)
+	case *pb.RequestOp_RequestDeleteRange:
+		return checkDelete(op.RequestDeleteRange)
+	case *pb.RequestOp_RequestTxn:
+		return checkTxnShape(op.RequestTxn, allowance, depth+1)
+	}
+	return rpctypes.ErrGRPCKeyNotFound
+}
+
+// writes is everything that a branch of a Txn might put or delete.
+type writes struct {
+	puts    map[string]struct{}
+	deletes []deletions
+}
+
+// writesOf refuses a branch that puts a key twice, or puts a key that it
+// deletes. It has etcd's blind spots, since clients may rely on them: a delete
+// is not compared with the puts of nested Txns before it, and one that runs to
+// the end of the key space counts only for its first key.
+func writesOf(branch []*pb.RequestOp) (writes, error) {
+	var direct deletions
+	for _, op := range branch {
+		if r := op.GetRequestDeleteRange(); r != nil {
+			direct = append(direct, deletionOf(r))
+		}
+	}
+	all := writes{puts: map[string]struct{}{}, deletes: []deletions{direct.merged()}}
+	for _, op := range branch {
+		if nested := op.GetRequestTxn(); nested != nil {
+			if err := all.addNested(nested); err != nil {
+				return writes{}, err
+			}
+		}
+	}
+	for _, op := range branch {
+		if r := op.GetRequestPut(); r != nil {
+			if err := all.addPut(string(r.Key)); err != nil {
+				return writes{}, err
+			}
+		}
+	}
+	return all, nil
+}
+
+// addNested lets the two arms write the same keys, since only one will run.
+func (w *writes) addNested(txn *pb.TxnRequest) error {
+	success, err := writesOf(txn.Success)
+	if err != nil {
+		return err
+	}
+	failure, err := writesOf(txn.Failure)
+	if err != nil {
+		return err
+	}
+	for key := range failure.puts {
+		success.puts[key] = struct{}{}
+	}
+	for key := range success.puts {
+		if err := w.addPut(key); err != nil {
+			return err
+		}
+	}
+	w.deletes = append(w.deletes, slices.Concat(append(success.deletes, failure.deletes...)...).merged())
+	return nil
+}
+
+func (w *writes) addPut(key string) error {
+	_, taken := w.puts[key]
+	if taken || slices.ContainsFunc(w.deletes, func(d deletions) bool { return d.contain(key) }) {
+		return rpctypes.ErrGRPCDuplicateKey
+	}
+	w.puts[key] = struct{}{}
+	return nil
+}
+
+// deletion is the keys in [start, end).
+type deletion struct{ start, end string }
+
+type deletions []deletion
+
+func deletionOf(r *pb.DeleteRangeRequest) deletion {
+	if bytes.Compare(r.RangeEnd, r.Key) <= 0 {
+		return deletion{string(r.Key), string(r.Key) + "\x00"}
+	}
+	return deletion{string(r.Key), string(r.RangeEnd)}
+}
+
+// merged sorts d and joins its overlaps, in place.
+func (d deletions) merged() deletions {
+	slices.SortFunc(d, func(a, b deletion) int { return strings.Compare(a.start, b.start) })
+	merged := d[:0]
+	for _, next := range d {
+		if last := len(merged) - 1; last >= 0 && next.start <= merged[last].end {
+			merged[last].end = max(merged[last].end, next.end)
+		} else {
+			merged = append(merged, next)
+		}
+	}
+	return merged
+}
+
+// contain needs d to be merged.
+func (d deletions) contain(key string) bool {
+	after := sort.Search(len(d), func(i int) bool { return d[i].start > key })
+	return after > 0 && key < d[after-1].end
+}
