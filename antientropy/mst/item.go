@@ -147,6 +147,9 @@ func (it *Item) totals() Totals {
 	if it.latest.Kind != Tombstone {
 		t.Live = 1
 	}
+	if it.latest.Kind == Lost {
+		t.Lost = 1
+	}
 	if h := it.past; h != nil {
 		t.Versions += int64(len(h.versions))
 		t.Bytes += h.bytes

@@ -39,6 +39,9 @@ func (m model) totals(start, end string) (t Totals) {
 			if i == len(m[key])-1 && v.Kind != Tombstone {
 				t.Live++
 			}
+			if i == len(m[key])-1 && v.Kind == Lost {
+				t.Lost++
+			}
 		}
 	}
 	return t
@@ -160,6 +163,10 @@ func wantTree(t *testing.T, tree Tree, m model) {
 		if got := versionsOf(tree.Get(key)); !slices.Equal(got, want) {
 			t.Fatalf("versions of %q = %v, want %v", key, got, want)
 		}
+	}
+	lost := slices.DeleteFunc(m.keys("", ""), func(key string) bool { return m[key][len(m[key])-1].Kind != Lost })
+	if got := keysOf(slices.Collect(tree.LostItems())); !slices.Equal(got, lost) {
+		t.Fatalf("lost items = %q, want %q", got, lost)
 	}
 	if tree.root != nil {
 		if lower(tree.root) != tree.root {

@@ -87,8 +87,8 @@ func allocNode(size int) *node {
 		return allocWith(func(a *[16]entry) []entry { return a[:0] })
 	case size <= 24:
 		return allocWith(func(a *[24]entry) []entry { return a[:0] })
-	case size <= 32:
-		return allocWith(func(a *[32]entry) []entry { return a[:0] })
+	case size <= 31:
+		return allocWith(func(a *[31]entry) []entry { return a[:0] })
 	}
 	return &node{entries: make([]entry, 0, size)}
 }
@@ -198,6 +198,7 @@ func (n *node) find(key string) (i int, equal bool) {
 type Totals struct {
 	Keys     int64  // deleted keys that still have history included
 	Live     int64  // keys whose latest version is not a tombstone
+	Lost     int64  // live keys whose latest version is lost
 	Versions int64  // of all keys
 	Bytes    int64  // the sum of the versions' sizes
 	Sum      uint64 // the wrapping sum of the versions' digests
@@ -207,6 +208,7 @@ type Totals struct {
 func (t *Totals) add(u Totals) {
 	t.Keys += u.Keys
 	t.Live += u.Live
+	t.Lost += u.Lost
 	t.Versions += u.Versions
 	t.Bytes += u.Bytes
 	t.Sum += u.Sum
@@ -215,5 +217,5 @@ func (t *Totals) add(u Totals) {
 
 // subtract leaves MaxRev alone: it cannot be undone.
 func (t *Totals) subtract(u Totals) {
-	t.add(Totals{-u.Keys, -u.Live, -u.Versions, -u.Bytes, -u.Sum, math.MinInt64})
+	t.add(Totals{-u.Keys, -u.Live, -u.Lost, -u.Versions, -u.Bytes, -u.Sum, math.MinInt64})
 }

@@ -107,6 +107,28 @@ func (n *node) walk(s span, after int64, reverse bool, yield func(*Item) bool) b
 	return true
 }
 
+// LostItems yields, in key order, the items whose latest version is lost. It
+// visits no subtree that has none.
+func (v View) LostItems() iter.Seq[*Item] {
+	return func(yield func(*Item) bool) { v.root.walkLost(yield) }
+}
+
+func (n *node) walkLost(yield func(*Item) bool) bool {
+	if n == nil || n.totals.Lost == 0 {
+		return true
+	}
+	for i := range n.entries {
+		if n.level == 0 {
+			if it := n.item(i); it.latest.Kind == Lost && !yield(it) {
+				return false
+			}
+		} else if !n.child(i).walkLost(yield) {
+			return false
+		}
+	}
+	return true
+}
+
 // Totals sums up every item, in constant time.
 func (v View) Totals() Totals { return v.root.totalsOf(span{}) }
 
