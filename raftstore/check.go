@@ -1,0 +1,69 @@
+package raftstore
+
+import (
+	"context"
+	"errors"
+	"sync"
+
+	"github.com/flotilla-kv/flotilla/raftstore/storage"
+)
+
+// keptChecks lets a comparison finish though a few later ones have begun.
+const keptChecks = 3
+
+// ErrNoCheck means that the replica did not apply a check entry at that index, or has forgotten it.
+var ErrNoCheck = errors.New("replica holds no check at that index")
+
+// checks holds a replica's views at its latest check entries (A3).
+type checks struct {
+	mu    sync.Mutex
+	views []*storage.View
+}
+
+func (c *checks) keep(view *storage.View) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.views = append([]*storage.View{view}, c.views[:min(len(c.views), keptChecks-1)]...)
+}
+
+func (c *checks) newestFirst() []*storage.View {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.views
+}
+
+func (c *checks) release() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.views = nil
+}
+
+// Check logs an entry at which every replica keeps its view, and returns the entry's index.
+func (r *Replica) Check(ctx context.Context) (uint64, error) {
+	return r.proposeAndWait(ctx, kindCheck, nil, appendNormal)
+}
+
+// CheckedAt waits until the replica has applied the check entry at index, and returns its view there.
+func (r *Replica) CheckedAt(ctx context.Context, index uint64) (*storage.View, error) {
+	err := r.until(ctx, func() bool {
+		state := r.state.Load()
+		return !r.sound() || state != nil && state.View().State().AppliedIndex >= index
+	})
+	if err != nil {
+		return nil, err
+	}
+	for _, view := range r.checks.newestFirst() {
+		if view.State().AppliedIndex == index {
+			return view, nil
+		}
+	}
+	return nil, ErrNoCheck
+}
+
+// LastCheck returns the replica's view at its latest check entry, or nil.
+func (r *Replica) LastCheck() *storage.View {
+	if views := r.checks.newestFirst(); len(views) > 0 {
+		return views[0]
+	}
+	return nil
+}

@@ -1,0 +1,40 @@
+// Package raftstore runs this node's replicas: it turns proposals into applied
+// state, elects and fences leaders, and starts replicas from snapshots.
+//
+// One goroutine, the scheduler, owns every RawNode and never waits for a disk or
+// a socket. Each replica has one more, its applier. Whatever creates, replaces
+// or deletes a replica holds that range's claim and stops its group first, so a
+// RawNode never sees its storage change under it. A holder of several claims
+// takes them left to right.
+//
+// Invariants:
+//   - A leader takes proposals and answers reads only after it has fenced a
+//     quorum and applied an entry of its own term (F4).
+//   - Nothing that promises durability, a vote request included, leaves before
+//     the journal has synced it (S3).
+//   - A wrong replica applies and serves nothing, but appends and votes (A5).
+package raftstore
+
+import "errors"
+
+var (
+	// ErrNotLeader means that this replica does not serve as leader in the
+	// caller's term. A proposal that gets it will never be applied.
+	ErrNotLeader = errors.New("replica is not the leader")
+	// ErrBusy means that a queue is full. A proposal that gets it will never be applied.
+	ErrBusy = errors.New("replica is overloaded")
+	// ErrUnknownOutcome means that a proposal may or may not be applied.
+	ErrUnknownOutcome = errors.New("outcome of proposal is unknown")
+	// ErrNoLeader means that no leader confirmed a read in time.
+	ErrNoLeader = errors.New("range has no leader")
+	// ErrUnavailable means that the replica is uninitialized, wrong, removed or stopped.
+	ErrUnavailable = errors.New("replica is unavailable")
+	// ErrChangeRefused means that a replica change does not fit the range as it is now.
+	ErrChangeRefused = errors.New("replica change refused")
+	// ErrStaleEpoch means that the replica has seen a newer epoch than the caller's (F6).
+	ErrStaleEpoch = errors.New("epoch is out of date")
+	// ErrEpochAhead means that the replica has not reached the caller's epoch (F1).
+	ErrEpochAhead = errors.New("replica has not reached the epoch")
+	// ErrLostWrites means that a leader has shown this store to have lost part of its log (A8).
+	ErrLostWrites = errors.New("store has lost writes that it acknowledged")
+)

@@ -1,0 +1,219 @@
+package raftstore
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"time"
+
+	"go.etcd.io/raft/v3"
+	pb "go.etcd.io/raft/v3/raftpb"
+	"go.etcd.io/raft/v3/tracker"
+
+	"github.com/flotilla-kv/flotilla/transport/wire"
+)
+
+const (
+	// hungDisk is how long a journal write may take before this store's leaders step down.
+	hungDisk = 2 * time.Second
+	// lagTicks is how far behind a follower may be, and how long silent, and still count as caught up.
+	lagTicks = 5
+	// transferTimeout outlasts raft's own attempt, which ends after one election timeout.
+	transferTimeout = 2 * electionTicks * tickInterval
+)
+
+// reign is what a group knows only while it leads in one term.
+type reign struct {
+	term   uint64
+	ctx    context.Context
+	cancel context.CancelFunc
+	// promoted is set once a quorum is fenced and an entry of the term is applied (F4).
+	promoted  bool
+	followers map[wire.ReplicaID]*follower
+	heldReads []*pb.Message
+	ticks     int
+	// commits holds the commit index at each of the last lagTicks ticks.
+	commits [lagTicks]uint64
+	// changing is true from the proposal of a replica change until it is applied.
+	changing bool
+	// handOvers counts attempts to give leadership away, so that each tries another heir.
+	handOvers int
+}
+
+// follower is a leader's notes on one replica, itself included.
+type follower struct {
+	fence fenceState
+	// silentTicks and offerTicks count from its last answer and the last snapshot offered to it.
+	silentTicks, offerTicks int
+	hold                    logHold
+}
+
+func (g *group) beginReign(term uint64) {
+	ctx, cancel := context.WithCancel(g.store.ctx)
+	g.reign = &reign{term: term, ctx: ctx, cancel: cancel, followers: map[wire.ReplicaID]*follower{}}
+	g.alarm = ""
+	g.wake()
+	for _, voter := range g.desc.Voters() {
+		g.fenceReplica(voter.ID())
+	}
+}
+
+func (g *group) endReign() {
+	if g.reign != nil {
+		g.reign.cancel()
+		g.reign = nil
+		g.wake()
+	}
+}
+
+// follower returns nil unless this group leads and id is in its range.
+func (g *group) follower(id wire.ReplicaID) *follower {
+	if g.reign == nil || g.desc.Replica(id) == nil {
+		return nil
+	}
+	f := g.reign.followers[id]
+	if f == nil {
+		f = &follower{silentTicks: lagTicks, hold: logHold{after: g.truncated(), rangeBytes: g.rangeBytes()}}
+		g.reign.followers[id] = f
+	}
+	return f
+}
+
+func (g *group) heardFollower(m *pb.Message) {
+	id := wire.ReplicaID(m.GetFrom())
+	if f := g.follower(id); f != nil && m.GetTerm() == g.reign.term {
+		f.silentTicks = 0
+		g.fenceReplica(id)
+	}
+}
+
+func (g *group) tickReign() {
+	g.observe()
+	reign := g.reign
+	if reign == nil {
+		return
+	}
+	status := g.node.BasicStatus()
+	reign.commits[reign.ticks%lagTicks] = status.GetCommit()
+	reign.ticks++
+	g.fenceReplica(g.id)
+	g.eachFollower(func(member *wire.Replica, f *follower, progress tracker.Progress) {
+		f.silentTicks++
+		f.offerTicks++
+		// An offer is only a hint, so it is repeated until the follower has pulled.
+		if progress.State == tracker.StateSnapshot && f.offerTicks > lagTicks {
+			g.node.ReportSnapshot(member.ReplicaId, raft.SnapshotFailure)
+		}
+	})
+	g.spendLog()
+	if reason := g.unfitToLead(); reason != "" {
+		// Where every replica is unfit, pausing keeps leadership from racing in a circle.
+		if status.LeadTransferee == raft.None && (g.scheduler.leaving || reign.ticks > lagTicks) {
+			g.handOver(reason)
+		}
+	} else if g.maySleep(status) {
+		g.sleep()
+	}
+}
+
+func (g *group) eachFollower(visit func(*wire.Replica, *follower, tracker.Progress)) {
+	g.node.WithProgress(func(id uint64, _ raft.ProgressType, progress tracker.Progress) {
+		if f := g.follower(wire.ReplicaID(id)); f != nil {
+			visit(g.desc.Replica(wire.ReplicaID(id)), f, progress)
+		}
+	})
+}
+
+// caughtUp returns a leader's replicas that answer and hold what was committed a moment ago.
+func (g *group) caughtUp() []*wire.Replica {
+	if g.reign == nil {
+		return nil
+	}
+	var members []*wire.Replica
+	commit := slices.Min(g.reign.commits[:])
+	g.eachFollower(func(member *wire.Replica, f *follower, progress tracker.Progress) {
+		answers := f.silentTicks < lagTicks && g.store.peers.Up(member.Store())
+		if member.ID() == g.id || answers && progress.State == tracker.StateReplicate && progress.Match >= commit {
+			members = append(members, member)
+		}
+	})
+	return members
+}
+
+// heirs returns the replicas that could take over at once.
+func (g *group) heirs() []*wire.Replica {
+	return slices.DeleteFunc(g.caughtUp(), func(r *wire.Replica) bool {
+		return r.ID() == g.id || r.Role == wire.Replica_LEARNER || r.Role == wire.Replica_OUTGOING
+	})
+}
+
+func (g *group) unfitToLead() string {
+	switch {
+	case g.scheduler.leaving:
+		return "the node is stopping"
+	case !g.replica.sound():
+		return "the replica needs repair"
+	case g.store.disk.Stalled() > hungDisk:
+		return "the disk does not answer"
+	default:
+		return ""
+	}
+}
+
+// handOver starts a transfer to some heir, and reports whether there is one.
+func (g *group) handOver(reason string) bool {
+	heirs := g.heirs()
+	if len(heirs) == 0 {
+		return false
+	}
+	heir := heirs[(uint64(g.reign.handOvers)+g.reign.term)%uint64(len(heirs))]
+	g.reign.handOvers++
+	g.replica.log.Info("handing leadership over", "to", heir.Store(), "because", reason)
+	g.node.TransferLeader(heir.ReplicaId)
+	g.wake()
+	return true
+}
+
+// TransferLeader makes the replica on another store the leader, and waits until it is.
+func (r *Replica) TransferLeader(ctx context.Context, to wire.StoreID) error {
+	ctx, cancel := context.WithTimeout(ctx, transferTimeout)
+	defer cancel()
+	err := r.inGroup(ctx, func(g *group) error {
+		g.observe()
+		heir := g.desc.On(to)
+		switch {
+		case g.reign == nil:
+			return ErrNotLeader
+		case heir == nil || heir.Role == wire.Replica_LEARNER:
+			return fmt.Errorf("%w: store %v has no voter of range %d", ErrChangeRefused, to, g.rangeID)
+		}
+		g.node.TransferLeader(heir.ReplicaId)
+		g.wake()
+		return nil
+	})
+	if err != nil {
+		return err
+	}
+	return r.until(ctx, func() bool { return r.Leadership().Leader == to })
+}
+
+// HandOver gives away every leadership that has an heir, now and from now on,
+// and waits until the heirs lead or ctx ends.
+func (s *Store) HandOver(ctx context.Context) {
+	handing, _ := ask(ctx, &s.scheduler, func() (handing []*Replica) {
+		s.scheduler.leaving = true
+		for _, g := range s.scheduler.groups {
+			if g.observe(); g.reign != nil && g.handOver(g.unfitToLead()) {
+				handing = append(handing, g.replica)
+			}
+		}
+		return handing
+	})
+	for _, r := range handing {
+		// Proposals still pending get a definite answer once the heir's first entry is applied.
+		_ = r.until(ctx, func() bool {
+			leader := r.Leadership().Leader
+			return leader != 0 && leader != s.id && r.proposals.empty()
+		})
+	}
+}

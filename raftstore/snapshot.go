@@ -1,0 +1,106 @@
+package raftstore
+
+import (
+	"context"
+	"fmt"
+
+	"github.com/flotilla-kv/flotilla/raftstore/storage"
+	"github.com/flotilla-kv/flotilla/transport/wire"
+)
+
+// offeredSnapshot takes a leader's word that this replica is behind its log (A6).
+// The RawNode sees the offer only once the replica has caught up with it, and
+// then answers with its commit index, which is all that the leader waits for.
+func (g *group) offeredSnapshot(from wire.StoreID, offer *wire.RaftMessage) {
+	m, status := offer.Message, g.node.BasicStatus()
+	if m.GetTerm() < status.GetTerm() {
+		return
+	}
+	if m.GetSnapshot().GetMetadata().GetIndex() <= status.GetCommit() {
+		g.step(m)
+		return
+	}
+	r, s := g.replica, g.store
+	r.offer = heldMessage{from, offer}
+	select {
+	case s.pulls <- struct{}{}:
+	default:
+		return // The leader offers again.
+	}
+	if !r.pulling.CompareAndSwap(false, true) {
+		<-s.pulls
+		return
+	}
+	s.spawn(func() {
+		defer func() { <-s.pulls }()
+		defer r.pulling.Store(false)
+		err := r.replace(s.ctx, m.GetTerm(), func(ctx context.Context) (*storage.Stage, error) {
+			return s.puller.Pull(ctx, r.stored, from, m.GetTerm())
+		})
+		if err != nil && s.ctx.Err() == nil {
+			r.log.Info("catching up did not succeed, and will be tried again", "from", from, "error", err)
+		}
+	})
+}
+
+// answerOffer tells a leader at once that its offer has been overtaken, by a pull or by a split.
+func (g *group) answerOffer() {
+	offer := g.replica.offer
+	g.replica.offer = heldMessage{}
+	if offer.RaftMessage != nil && offer.Message.GetSnapshot().GetMetadata().GetIndex() <= g.applied {
+		g.step(offer.Message)
+	}
+}
+
+// Replace stops applying, calls pull for a sealed stage, and installs that in
+// place of the replica's state. The replica appends and votes meanwhile (A5).
+// It returns ErrStaleEpoch if the replica has moved past epoch by then (F6).
+func (r *Replica) Replace(ctx context.Context, epoch uint64, pull func(context.Context) (*storage.Stage, error)) error {
+	if !r.pulling.CompareAndSwap(false, true) {
+		return fmt.Errorf("%w: it is being replaced already", ErrBusy)
+	}
+	defer r.pulling.Store(false)
+	r.Wake()
+	return r.replace(ctx, epoch, pull)
+}
+
+func (r *Replica) replace(ctx context.Context, epoch uint64, pull func(context.Context) (*storage.Stage, error)) error {
+	s := r.store
+	return s.withClaim(ctx, r.RangeID(), waitTurn, func(ctx context.Context) error {
+		if s.Replica(r.RangeID()) != r {
+			return ErrUnavailable
+		}
+		applier := r.applier
+		applier.pause()
+		defer func() {
+			if r.applier == applier && s.Replica(r.RangeID()) == r {
+				applier.resume()
+			}
+		}()
+		stage, err := pull(ctx)
+		if err != nil {
+			return err
+		}
+		defer stage.Abort()
+		if term := r.Leadership().Term; term > epoch {
+			return fmt.Errorf("%w: the state comes from epoch %d, and the replica is at %d", ErrStaleEpoch, epoch, term)
+		}
+		return s.restart(r.RangeID(), func() error {
+			// First, because installing makes the replica sound while its old state may be wrong.
+			r.forget()
+			return s.install(ctx, stage, stage.Absorbed())
+		})
+	})
+}
+
+// install installs a stage while the replicas that it absorbs stand still.
+func (s *Store) install(ctx context.Context, stage *storage.Stage, absorbed []*storage.Replica) error {
+	if len(absorbed) == 0 {
+		_, err := stage.Install(ctx)
+		return err
+	}
+	id := absorbed[0].RangeID()
+	return s.withClaim(ctx, id, interrupt, func(context.Context) error {
+		return s.restart(id, func() error { return s.install(ctx, stage, absorbed[1:]) })
+	})
+}

@@ -1,0 +1,68 @@
+package raftstore
+
+import (
+	"go.etcd.io/raft/v3/tracker"
+
+	"github.com/flotilla-kv/flotilla/transport/wire"
+)
+
+const (
+	// A store keeps at most absentBudget of log for followers that are away, and absentLimit for one range.
+	absentBudget = 512 << 20
+	absentLimit  = 64 << 20
+	// smallLog is less than any walk of the tree is worth.
+	smallLog = 1 << 20
+	// A difference is clearly cheaper once the log is this many times its records.
+	clearlyCheaper = 4
+)
+
+// logHold is the log that a leader keeps for one follower.
+type logHold struct {
+	// after is the index that the follower is known, or assumed, to hold.
+	after uint64
+	// rangeBytes is the size of the range when the follower last kept up.
+	rangeBytes int64
+}
+
+// worthKeeping chooses between the log and the difference for one follower. The
+// difference is about what the range has grown by, which is far less than the
+// log once overwritten versions have been compacted.
+func worthKeeping(answers bool, logBytes, grownBytes, limit int64) bool {
+	if answers {
+		return logBytes <= maxBacklogBytes
+	}
+	return logBytes <= limit && (logBytes <= smallLog || logBytes <= clearlyCheaper*grownBytes)
+}
+
+// spendLog cuts a leader's log as far as its followers allow.
+func (g *group) spendLog() {
+	spent, truncated, rangeBytes := g.applied, g.truncated(), g.rangeBytes()
+	limit := min(absentLimit, absentBudget/int64(max(1, g.store.replicaCount())))
+	g.eachFollower(func(member *wire.Replica, f *follower, progress tracker.Progress) {
+		if member.ID() == g.id {
+			return
+		}
+		answers := f.silentTicks <= lagTicks
+		if progress.Match > f.hold.after {
+			f.hold = logHold{after: progress.Match, rangeBytes: rangeBytes}
+		}
+		if answers {
+			// If it is behind the log it is pulling, and will need what is there now.
+			f.hold.after = max(f.hold.after, truncated)
+		}
+		if f.hold.after >= truncated && worthKeeping(answers, int64(g.stored.LogBytes(f.hold.after)), rangeBytes-f.hold.rangeBytes, limit) {
+			spent = min(spent, f.hold.after)
+		}
+	})
+	g.spend(spent)
+}
+
+// spend gives up the log through index, or as much of that as is applied.
+func (g *group) spend(index uint64) {
+	if index = min(index, g.applied); index > g.spent {
+		g.spent = index
+		g.stored.Truncate(index)
+	}
+}
+
+func (g *group) rangeBytes() int64 { return int64(g.stored.View().Tree().Totals().Bytes) }
