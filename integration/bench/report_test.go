@@ -1,0 +1,21 @@
+package main
+
+import (
+	"slices"
+	"testing"
+
+	"github.com/flotilla-kv/flotilla/integration/cluster"
+)
+
+func TestVerdicts(t *testing.T) {
+	l := load{targets: targets{rate: {Ratio: 3}, p99: noWorse, pause: {Below: 100}}}
+	var rows []row
+	for _, flotillaRate := range []float64{400, 100, 300} {
+		rows = addFigures(rows, l, cluster.Etcd, []figure{{rate, 100}, {p99, 10}, {pause, 1}})
+		rows = addFigures(rows, l, cluster.Flotilla, []figure{{rate, flotillaRate}, {p99, 20}, {pause, flotillaRate / 4}})
+	}
+	got := []string{rows[0].verdict(), rows[1].verdict(), rows[2].verdict()}
+	if want := []string{"met", "MISSED", "MISSED"}; !slices.Equal(got, want) {
+		t.Errorf("verdicts %q, want %q, for %+v", got, want, rows)
+	}
+}
