@@ -1,0 +1,221 @@
+package storage
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"sync"
+
+	bolt "go.etcd.io/bbolt"
+	"golang.org/x/sys/unix"
+)
+
+// file is a bbolt file. bbolt writes it; reads go through a mapping of its own
+// and need no transaction. One goroutine at a time may commit, and that one may
+// use the snapshot freely. Any number may read.
+type file struct {
+	disk Disk
+
+	mu sync.RWMutex // excludes readers while contents changes
+	contents
+}
+
+type contents struct {
+	path    string
+	handle  *os.File
+	db      *bolt.DB // nil until the first commit, by when the file has been audited
+	mapping []byte
+	snapshot
+}
+
+// createFile makes an empty file with its two buckets.
+func createFile(disk Disk, path string) (*file, error) {
+	err := disk.Commit(func() error {
+		db, err := openBolt(path)
+		if err != nil {
+			return err
+		}
+		return errors.Join(db.Update(func(tx *bolt.Tx) error {
+			_, raftErr := tx.CreateBucket([]byte(raftBucket))
+			_, stateErr := tx.CreateBucket([]byte(stateBucket))
+			return errors.Join(raftErr, stateErr)
+		}), db.Close())
+	})
+	if err != nil {
+		return nil, err
+	}
+	return openFile(disk, path)
+}
+
+func openBolt(path string) (*bolt.DB, error) {
+	// The freelist is stored: without it bbolt walks every page, unchecked, after a failed commit.
+	return bolt.Open(path, 0o600, &bolt.Options{PageSize: pageSize, FreelistType: bolt.FreelistMapType, NoStatistics: true})
+}
+
+func openFile(disk Disk, path string) (*file, error) {
+	handle, err := os.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	f := &file{disk: disk, contents: contents{path: path, handle: handle}}
+	// A process that was killed may have left its last commit visible but not durable.
+	if err = handle.Sync(); err == nil {
+		err = f.refresh()
+	}
+	if err != nil {
+		return nil, errors.Join(err, f.close())
+	}
+	return f, nil
+}
+
+// refresh moves readers to the newest commit.
+func (f *file) refresh() error {
+	info, err := f.handle.Stat()
+	if err != nil {
+		return err
+	}
+	size := int(info.Size())
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if size >= len(f.mapping) {
+		mapping, err := unix.Mmap(int(f.handle.Fd()), 0, 2*size+pageSize, unix.PROT_READ, unix.MAP_SHARED)
+		if err != nil {
+			return fmt.Errorf("map %s: %w", f.path, err)
+		}
+		old := f.mapping
+		f.mapping, f.data = mapping, mapping[:len(f.data):len(f.data)]
+		if old != nil {
+			if err := unix.Munmap(old); err != nil {
+				return err
+			}
+		}
+	}
+	return guard(func() error {
+		m, err := newestMeta(f.mapping[:size])
+		if err != nil {
+			return err
+		}
+		end := min(uint64(size/pageSize), m.pages) * pageSize
+		f.snapshot = snapshot{m, f.mapping[:end:end]}
+		return nil
+	})
+}
+
+// commit makes a batch durable, even an empty one. After errBadPage or a full
+// disk the file is as it was. Any other error leaves it in doubt.
+func (f *file) commit(b batch) error {
+	bucket, writes := b.sorted()
+	if err := guard(func() error { return f.checkCommit(bucket, writes) }); err != nil {
+		return err
+	}
+	err := f.disk.Commit(func() error { return guard(func() error { return f.update(bucket, writes) }) })
+	if err != nil {
+		return err
+	}
+	before := f.txid
+	if err = f.refresh(); err == nil && f.txid != before+1 {
+		err = fmt.Errorf("%w: %s does not show its last commit", ErrUnreadable, f.path)
+	}
+	return err
+}
+
+func (f *file) checkCommit(bucket string, writes []write) error {
+	// bbolt reads the meta pages anew for each transaction, and would silently build on the older.
+	if m, err := newestMeta(f.data); err != nil || m != f.meta {
+		return fmt.Errorf("%w: the newest meta page changed", errBadPage)
+	}
+	if _, _, err := f.free(); err != nil {
+		return err
+	}
+	top, err := f.bucket(bucket)
+	if err != nil {
+		return err
+	}
+	return f.checkWrites(top, bounds{}, 0, writes)
+}
+
+func (f *file) update(bucket string, writes []write) (err error) {
+	db := f.db
+	if db == nil {
+		if db, err = openBolt(f.path); err != nil {
+			return err
+		}
+	}
+	f.db = nil // A panic in Begin leaves bbolt locked, and closing it would hang.
+	tx, err := db.Begin(true)
+	if f.db = db; err != nil {
+		return err
+	}
+	defer func() { _ = tx.Rollback() }() // It fails only after Commit has ended the transaction.
+	b := tx.Bucket([]byte(bucket))
+	b.FillPercent = 1
+	for _, w := range writes {
+		if w.value == nil {
+			err = b.Delete(w.key)
+		} else {
+			err = b.Put(w.key, w.value)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return tx.Commit()
+}
+
+// record returns an unchecked copy of a record of known size, or nil if none can be read.
+func (f *file) record(at location, size uint32) (r Record, err error) {
+	f.mu.RLock()
+	defer f.mu.RUnlock()
+	if f.mapping == nil {
+		return nil, ErrClosed
+	}
+	// To the caller a damaged page is one more way to lack the record.
+	_ = guard(func() error {
+		var key [locationSize]byte
+		value, err := f.get(stateBucket, at.appendTo(key[:0]))
+		if len(value) == int(size) {
+			r = slices.Clone(value)
+		}
+		return err
+	})
+	return r, nil
+}
+
+// sizes returns how many bytes the file takes, and how many of them are not free pages.
+func (f *file) sizes() (total, used int64) {
+	f.mu.RLock()
+	defer f.mu.RUnlock()
+	total = int64(len(f.data))
+	used = total
+	// With a damaged freelist, no page counts as free.
+	_ = guard(func() error {
+		_, ids, err := f.free()
+		used -= int64(len(ids)/8) * pageSize
+		return err
+	})
+	return total, used
+}
+
+// exchange swaps the contents of two files, except for their paths.
+func (f *file) exchange(other *file) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.contents, other.contents = other.contents, f.contents
+	f.path, other.path = other.path, f.path
+}
+
+func (f *file) close() error {
+	f.mu.Lock()
+	old := f.contents
+	f.contents = contents{}
+	f.mu.Unlock()
+	var errs []error
+	if old.db != nil {
+		errs = append(errs, old.db.Close())
+	}
+	if old.mapping != nil {
+		errs = append(errs, unix.Munmap(old.mapping))
+	}
+	return errors.Join(append(errs, old.handle.Close())...)
+}

@@ -1,0 +1,278 @@
+package storage
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/flotilla-kv/flotilla/transport/wire"
+)
+
+// progress is what one commit made durable. It is acted on one commit later (S4).
+type progress struct {
+	serial   uint64              // of applied changes
+	applied  map[*raftLog]uint64 // the applied indexes that changed
+	sequence uint64              // of the journal
+}
+
+func (p progress) empty() bool { return p.serial == 0 && p.sequence == 0 && len(p.applied) == 0 }
+
+// flusher makes every commit to the store's file: flushes of the backlog to the
+// state bucket, and checkpoints of the journal to the raft bucket.
+type flusher struct {
+	store *Store
+
+	wake, urgent  signal
+	checkpointDue atomic.Bool
+
+	mu     sync.Mutex // held across commits
+	ranges map[wire.RangeID]write
+	graves graveyard
+	newest progress // of the last commit
+	copy   *rebuild // follows the commits while Defragment runs
+	full   bool     // the last flush found the disk full
+
+	// What has been taken from the backlog, and is not yet durable.
+	taken       progress
+	takenRanges map[wire.RangeID]write
+	takenBytes  int
+	changes     [][]change
+}
+
+func (f *flusher) requestCheckpoint() {
+	f.checkpointDue.Store(true)
+	f.urgent.raise()
+}
+
+// run flushes a while after the first change, or at once when asked. With
+// nothing to write and nothing to purge it sleeps.
+func (f *flusher) run() {
+	s := f.store
+	timer := time.NewTimer(s.limits.flushDelay)
+	defer timer.Stop()
+	wake, urgent := signal(nil), f.urgent
+	for s.alive.Err() == nil {
+		select {
+		case <-wake:
+			wake = nil
+			timer.Reset(s.limits.flushDelay)
+			continue
+		case <-urgent:
+		case <-timer.C:
+		case <-s.alive.Done():
+			return
+		}
+		f.mu.Lock()
+		err := f.flush(s.limits.grace)
+		unfinished := !f.newest.empty() || len(f.graves.graves) > 0
+		f.mu.Unlock()
+		switch wake, urgent = nil, f.urgent; {
+		case err != nil:
+			urgent = nil
+			timer.Reset(fullRetry)
+		case unfinished:
+			timer.Reset(s.limits.flushDelay)
+		default:
+			wake = f.wake
+			timer.Stop()
+		}
+	}
+}
+
+// flush writes all that is due, and purges some graves that are older than
+// grace. A damaged page is salvaged. A full disk loses nothing, and the next
+// call tries again. Any other error stops the store. The caller holds f.mu.
+func (f *flusher) flush(grace time.Duration) error {
+	s := f.store
+	if err := s.err(); err != nil {
+		return err
+	}
+	err := f.writeAll(grace)
+	if errors.Is(err, errBadPage) {
+		if err = f.salvage(err); err == nil {
+			err = f.writeAll(grace)
+		}
+	}
+	full := isFull(err)
+	if full && !f.full {
+		s.log.Warn("the disk is full; applied writes wait in memory and in the log", "error", err)
+	} else if err != nil && !full {
+		s.fail(fmt.Errorf("write %s: %w", s.file.path, err))
+	}
+	f.full = full
+	return err
+}
+
+func (f *flusher) writeAll(grace time.Duration) error {
+	s, before := f.store, f.store.file.txid
+	checkpointed := f.checkpointDue.Swap(false)
+	var checkpointErr error
+	if checkpointed {
+		// With little room, a flush may fit where a checkpoint does not, and shortens the next one.
+		if checkpointErr = f.checkpoint(); checkpointErr != nil {
+			if f.checkpointDue.Store(true); !isFull(checkpointErr) {
+				return checkpointErr
+			}
+		}
+	}
+	h, awaited := f.take(grace)
+	if purged := f.graves.due(h); purged > 0 || f.taken.serial > 0 {
+		if err := f.writeState(purged); err != nil {
+			return err
+		}
+		if f.graves.due(h) > 0 {
+			f.urgent.raise()
+		}
+	}
+	// Under load the next flush is the commit that settles this one.
+	hurried := f.newest.sequence > 0 || awaited > s.settled
+	if !f.newest.empty() && (hurried || s.file.txid == before) {
+		if err := f.commit(stateBatch{}, progress{}); err != nil {
+			return err
+		}
+	}
+	return checkpointErr
+}
+
+func (f *flusher) checkpoint() error {
+	b, sequence, err := f.store.raft.checkpoint(f.store.file.snapshot)
+	if err != nil {
+		return err
+	}
+	return f.commit(b, progress{sequence: sequence})
+}
+
+// take adds the backlog to what the next state commit writes. It returns what
+// that commit may purge, and the serial number that a Flush waits for.
+func (f *flusher) take(grace time.Duration) (horizon, uint64) {
+	s, now := f.store, time.Now()
+	s.mu.Lock()
+	b, serial, awaited := s.takeBacklog(), s.serial, s.awaited
+	h := horizon{serial: s.oldestPin(now), time: now.Add(-grace)}
+	stored := make(map[*Replica]*wire.StoredRange, len(b.ranges))
+	for _, r := range b.ranges {
+		stored[r] = r.stored()
+	}
+	s.mu.Unlock()
+	if b.records == nil {
+		return h, awaited
+	}
+	f.taken.serial = serial
+	f.takenBytes += b.bytes
+	f.changes = append(f.changes, b.changes...)
+	for r, state := range stored {
+		f.takenRanges[r.rangeID] = rangeWrite(r.rangeID, state)
+		if state != nil {
+			f.taken.applied[r.log] = state.State.AppliedIndex
+		}
+	}
+	for _, changes := range b.changes {
+		for _, c := range changes {
+			if c.live {
+				f.graves.revive(c.at)
+			} else {
+				f.graves.bury(c.at, serial, now)
+			}
+		}
+	}
+	return h, awaited
+}
+
+func rangeWrite(id wire.RangeID, state *wire.StoredRange) write {
+	key := diskKey(rangePrefix, uint64(id))
+	if state == nil {
+		return write{key: key}
+	}
+	return sealed(key, marshal(state))
+}
+
+// manifestOf sums the seals of all range states, so that a lost one cannot pass for a deleted one.
+func manifestOf(ranges map[wire.RangeID]write) (sum uint64) {
+	for _, w := range ranges {
+		sum += le.Uint64(w.value)
+	}
+	return sum
+}
+
+func (f *flusher) writeState(purged int) error {
+	s := f.store
+	b := make(stateBatch, 0, len(f.takenRanges)+len(s.flushing)+1)
+	for id, w := range f.takenRanges {
+		if b = append(b, w); w.value == nil {
+			delete(f.ranges, id)
+		} else {
+			f.ranges[id] = w
+		}
+	}
+	b = append(f.graves.plan(b, purged), sealedNumber(manifestPrefix, manifestOf(f.ranges)))
+	keys := make([]byte, 0, len(s.flushing)*locationSize)
+	for _, changes := range f.changes { // They are nearly in order already, unlike s.flushing.
+		for _, c := range changes {
+			if c.record != nil {
+				keys = c.at.appendTo(keys)
+				b = append(b, write{keys[len(keys)-locationSize:], c.record})
+			}
+		}
+	}
+	if err := f.commit(b, f.taken); err != nil {
+		return err
+	}
+	f.graves.committed(purged)
+	s.mu.Lock()
+	s.flushing = nil
+	s.unflushed -= f.takenBytes
+	s.announceCommit()
+	s.mu.Unlock()
+	f.resetTaken()
+	return nil
+}
+
+func (f *flusher) resetTaken() {
+	f.taken, f.takenRanges = progress{applied: map[*raftLog]uint64{}}, map[wire.RangeID]write{}
+	f.takenBytes, f.changes = 0, nil
+}
+
+// commit writes b, which makes p durable, and acts on the commit before it.
+func (f *flusher) commit(b batch, p progress) error {
+	s := f.store
+	if err := s.file.commit(b); err != nil {
+		return err
+	}
+	if f.copy != nil {
+		f.copy.follow(b)
+	}
+	settled := f.newest
+	f.newest = p
+	for log, applied := range settled.applied {
+		log.settle(applied)
+	}
+	if settled.sequence > 0 {
+		s.journal.released.Store(settled.sequence)
+	}
+	s.mu.Lock()
+	s.settled = max(s.settled, settled.serial)
+	s.announceCommit()
+	s.mu.Unlock()
+	return nil
+}
+
+// announceCommit wakes the callers of await. The caller holds s.mu.
+func (s *Store) announceCommit() {
+	close(s.committed)
+	s.committed = make(chan struct{})
+}
+
+// distrust makes the next flush store again all that memory holds.
+func (f *flusher) distrust() {
+	taken := f.takenRanges
+	f.takenRanges = maps.Clone(f.ranges)
+	maps.Copy(f.takenRanges, taken)
+	f.graves.setDirty(true)
+	f.checkpointDue.Store(true)
+	f.store.mu.Lock()
+	f.store.enqueue(nil)
+	f.store.mu.Unlock()
+}

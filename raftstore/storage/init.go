@@ -1,0 +1,172 @@
+package storage
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"syscall"
+
+	"github.com/flotilla-kv/flotilla/transport/wire"
+)
+
+// init brings the store from any crash to a state that meets L2 (L1). It starts
+// the journal; the caller starts the flusher.
+func (s *Store) init() error {
+	if err := s.createIfUnused(); err != nil {
+		return err
+	}
+	inv, err := s.loadFile()
+	if errors.Is(err, errBadPage) || errors.Is(err, fs.ErrNotExist) {
+		return fmt.Errorf("%w: %w", ErrUnreadable, err)
+	} else if err != nil {
+		return err
+	}
+	var files [2][]byte
+	for i, name := range journalNames {
+		if files[i], err = os.ReadFile(s.dir.path(name)); errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.EIO) {
+			return fmt.Errorf("%w: %w", ErrUnreadable, err)
+		} else if err != nil {
+			return err
+		}
+	}
+	damaged := damagedEntries{}
+	s.raft = restore(inv.raft, inv.entries, damaged)
+	tail, err := s.raft.replay(files, damaged, func(op *wire.JournalOp) uint64 {
+		return inv.stateOf(wire.RangeID(op.RangeId), wire.ReplicaID(op.ReplicaId)).GetAppliedIndex()
+	})
+	if err != nil {
+		return err
+	}
+	s.recovered = s.raft.sequence
+	s.identity.Store(s.raft.identity)
+	ops, err := reconcile(s.raft, inv, damaged)
+	if err != nil {
+		return err
+	}
+	if err := s.journal.open(files, tail); err != nil {
+		return err
+	}
+	s.running.Go(s.journal.run)
+	if err := s.journal.do(ops...); err != nil {
+		return err
+	}
+	s.adopt(inv)
+	return nil
+}
+
+func (s *Store) createIfUnused() error {
+	unused, err := s.dir.unused()
+	if err != nil || !unused {
+		return err
+	}
+	l, err := newLoader(s.disk, s.dir)
+	if err != nil {
+		return err
+	}
+	return errors.Join(l.complete(nil), l.file.close())
+}
+
+// loadFile opens and reads the store's file. If that is damaged, a salvaged copy
+// takes its place, but only once the copy has proved readable.
+func (s *Store) loadFile() (inv *inventory, err error) {
+	if err := s.dir.remove(copyName); err != nil {
+		return nil, err
+	}
+	if s.file, err = openFile(s.disk, s.dir.path(storeName)); err != nil {
+		return nil, err
+	}
+	if inv, err = load(s.file); !errors.Is(err, errBadPage) {
+		return inv, err
+	}
+	s.log.Warn("copying what is readable to a fresh file", "file", s.file.path, "cause", err)
+	r, err := salvage(s.file, s.dir)
+	if err != nil {
+		return nil, err
+	}
+	if inv, err = load(r.file); err == nil {
+		err = r.replace(s.file)
+	}
+	return inv, errors.Join(err, r.abandon())
+}
+
+// stateOf returns the stored state of a replica, or nil. The state of an earlier
+// replica of the range is not this one's: its deletion had yet to be flushed.
+func (inv *inventory) stateOf(id wire.RangeID, replica wire.ReplicaID) *wire.RangeState {
+	if r := inv.ranges[id]; r != nil && r.ReplicaId == uint64(replica) {
+		return r.State
+	}
+	return nil
+}
+
+// reconcile returns the writes that make each log agree with its replica's
+// state (L1), and drops the damaged entries that the state has made needless.
+func reconcile(raft *raftState, inv *inventory, damaged damagedEntries) ([]*wire.JournalOp, error) {
+	var ops []*wire.JournalOp
+	for id, l := range raft.logs {
+		state := inv.stateOf(id, l.replica)
+		if state == nil {
+			if l.truncated.index > 0 {
+				ops = append(ops, logOp(wire.JournalOp_ABSORB, id, l.replica))
+			}
+			continue
+		}
+		applied := position{state.AppliedIndex, state.AppliedTerm}
+		if applied.index < l.truncated.index {
+			return nil, fmt.Errorf("%w: range %d has applied entry %d, but its log starts after %d", ErrUnreadable, id, applied.index, l.truncated.index)
+		}
+		if !l.holds(applied) || l.hard.commit < applied.index || l.hard.term < applied.term {
+			ops = append(ops, alignOp(l.replica, state))
+		}
+		if !l.holds(applied) {
+			continue
+		}
+		for index := l.last(); index > l.truncated.index; index-- {
+			if !damaged[l.slot(index).entry] {
+				continue
+			}
+			if index > applied.index {
+				return nil, fmt.Errorf("%w: entry %d of range %d is damaged and was not applied", ErrUnreadable, index, id)
+			}
+			l.cut(index)
+		}
+	}
+	return ops, nil
+}
+
+// adopt makes the replicas, checks each against its tally (A7), and removes what none of them owns.
+func (s *Store) adopt(inv *inventory) {
+	f := s.flusher
+	f.ranges, f.graves = inv.sealed, inv.graves
+	f.newest = progress{applied: map[*raftLog]uint64{}, sequence: inv.raft.Sequence}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.raft.mu.Lock()
+	for id, l := range s.raft.logs {
+		s.replicas[id] = s.newReplica(id, l)
+	}
+	s.raft.mu.Unlock()
+	removed := inv.ownerless
+	for id, stored := range inv.ranges {
+		r, tree := s.replicas[id], stored.index.Tree()
+		if r == nil || inv.stateOf(id, r.ID()) == nil {
+			removed = removals(removed, id, tree.View, "", "")
+			f.takenRanges[id] = rangeWrite(id, nil)
+			continue
+		}
+		r.latest = &View{replica: r, state: stored.State, tree: tree, tally: Tally{stored.Versions, stored.Sum}}
+		r.view.Store(r.latest)
+		f.newest.applied[r.log] = stored.State.AppliedIndex
+		if found := tallyOf(tree.Totals()); found != r.latest.tally {
+			stored.Wrong = fmt.Sprintf("its records do not add up: found %d, expected %d", found.Versions, stored.Versions)
+		}
+		if stored.Wrong != "" {
+			r.wrong.Store(&stored.Wrong)
+			s.log.Warn("the replica needs repair", "range", id, "reason", stored.Wrong)
+		}
+	}
+	if len(removed) > 0 || len(f.takenRanges) > 0 {
+		s.enqueue(removed)
+	}
+	f.checkpointDue.Store(true)
+}

@@ -1,0 +1,135 @@
+package storage
+
+import (
+	"bytes"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"slices"
+	"sort"
+
+	"google.golang.org/protobuf/proto"
+
+	"github.com/flotilla-kv/flotilla/antientropy/mst"
+	"github.com/flotilla-kv/flotilla/transport/wire"
+)
+
+type loadedRange struct {
+	*wire.StoredRange
+	index *mst.Builder
+}
+
+// inventory is what one pass over the store's file finds.
+type inventory struct {
+	numbers   map[byte]uint64 // the format and the manifest, by prefix
+	raft      *wire.StoredRaft
+	entries   map[string][]byte
+	ranges    map[wire.RangeID]*loadedRange
+	bySpan    []*loadedRange
+	sealed    map[wire.RangeID]write
+	graves    graveyard
+	ownerless []change
+}
+
+// load reads a file. After errBadPage it is worth salvaging.
+func load(f *file) (*inventory, error) {
+	inv := &inventory{
+		numbers: map[byte]uint64{}, entries: map[string][]byte{},
+		ranges: map[wire.RangeID]*loadedRange{}, sealed: map[wire.RangeID]write{},
+	}
+	// The format comes first: what looks like damage may be a later version's doing.
+	_ = guard(func() error {
+		key := diskKey(formatPrefix)
+		value, _ := f.get(raftBucket, key)
+		return inv.visit(key, value)
+	})
+	if found := inv.numbers[formatPrefix]; found > format {
+		return nil, fmt.Errorf("%w: its format is %d, and this version reads %d", ErrNewerFormat, found, format)
+	}
+	if err := f.audit(inv.visit); err != nil {
+		return nil, err
+	}
+	if inv.raft.GetIdentity() == nil || inv.numbers[formatPrefix] != format {
+		return nil, fmt.Errorf("%w: %s has lost its identity and Raft state", ErrUnreadable, storeName)
+	}
+	if sum, ok := inv.numbers[manifestPrefix]; !ok || sum != manifestOf(inv.sealed) {
+		return nil, fmt.Errorf("%w: %s has lost the state of a range", ErrUnreadable, storeName)
+	}
+	return inv, nil
+}
+
+func (inv *inventory) visit(key, value []byte) error {
+	if holdsRecord(key) {
+		return inv.visitRecord(key, value)
+	}
+	body, ok := unseal(key, value)
+	if key[0] == entryPrefix { // One that is damaged may not be needed.
+		inv.entries[string(key)] = bytes.Clone(body)
+		return nil
+	}
+	if !ok {
+		return fmt.Errorf("%w: key %q fails its checksum", errBadPage, key)
+	}
+	switch key[0] {
+	case formatPrefix, manifestPrefix:
+		inv.numbers[key[0]] = le.Uint64(body)
+	case checkpointPrefix:
+		inv.raft = new(wire.StoredRaft)
+		return unmarshal(body, inv.raft)
+	case gravePrefix:
+		var records []location
+		for at := range slices.Chunk(body, locationSize) {
+			records = append(records, parseLocation(at))
+		}
+		inv.graves.add(binary.BigEndian.Uint64(key[1:]), records)
+	case rangePrefix:
+		r := &loadedRange{StoredRange: new(wire.StoredRange)}
+		if err := unmarshal(body, r.StoredRange); err != nil {
+			return err
+		}
+		r.index = mst.NewBuilder(r.TreeSeed)
+		id := r.State.Desc.ID()
+		inv.ranges[id], inv.sealed[id] = r, write{bytes.Clone(key), bytes.Clone(value)}
+		inv.bySpan = slices.Insert(inv.bySpan, inv.startingAfter(r.State.Desc.Start), r)
+	}
+	return nil
+}
+
+func unmarshal(body []byte, m proto.Message) error {
+	if err := proto.Unmarshal(body, m); err != nil {
+		return errors.Join(ErrUnreadable, err)
+	}
+	return nil
+}
+
+func (inv *inventory) startingAfter(key []byte) int {
+	return sort.Search(len(inv.bySpan), func(i int) bool { return bytes.Compare(inv.bySpan[i].State.Desc.Start, key) > 0 })
+}
+
+// visitRecord indexes a record without reading its value.
+func (inv *inventory) visitRecord(key []byte, r Record) error {
+	if len(key) != locationSize || !r.identified() || r.location() != parseLocation(key) {
+		return fmt.Errorf("%w: the record at %x cannot be identified", errBadPage, key)
+	}
+	at := r.location()
+	if inv.graves.holds(at) {
+		return nil
+	}
+	if owner := inv.owner(r); owner != nil {
+		owner.index.Add(r.key(), r.version())
+	} else {
+		inv.ownerless = append(inv.ownerless, change{at: at})
+	}
+	return nil
+}
+
+func (inv *inventory) owner(r Record) *loadedRange {
+	if !r.isKV() {
+		return inv.ranges[wire.RangeID(r.location().major)]
+	}
+	key := r.key()[len(KVPrefix):]
+	if i := inv.startingAfter(key) - 1; i >= 0 && inv.bySpan[i].State.Desc.Contains(key) {
+		return inv.bySpan[i]
+	}
+	return nil
+}

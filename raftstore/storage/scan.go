@@ -1,0 +1,155 @@
+package storage
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"slices"
+)
+
+// visitor receives a key and its value, which are valid only during the call.
+type visitor func(key, value []byte) error
+
+// errStop ends a scan early.
+var errStop = errors.New("stop")
+
+// claims records which pages have been met, so that none is used twice.
+type claims []bool
+
+func (c claims) claim(p page) error {
+	if c == nil || p.id() == 0 { // A bucket inside its parent has no page of its own.
+		return nil
+	}
+	pages := c[p.id():][:len(p)/pageSize]
+	if slices.Contains(pages, true) {
+		return fmt.Errorf("%w: page %d is used twice", errBadPage, p.id())
+	}
+	for i := range pages {
+		pages[i] = true
+	}
+	return nil
+}
+
+// scan visits the keys of both buckets in order, starting at from, until it
+// meets damage or visit returns an error. The claims may be nil.
+func (s snapshot) scan(from []byte, met claims, visit visitor) error {
+	var walk func(p page, b bounds, depth int) error
+	walk = func(p page, b bounds, depth int) error {
+		if err := errors.Join(p.check(b, depth), met.claim(p)); err != nil {
+			return err
+		}
+		for i := p.search(from); i < p.count(); i++ {
+			var err error
+			var child page
+			if !p.isLeaf() {
+				if child, err = s.page(p.child(i)); err == nil {
+					err = walk(child, p.childBounds(i, b), depth+1)
+				}
+			} else if bytes.Compare(p.key(i), from) >= 0 {
+				err = visit(p.key(i), p.value(i))
+			}
+			if err != nil {
+				return err
+			}
+		}
+		return nil
+	}
+	return guard(func() error {
+		border := diskKey(rangePrefix)
+		top, err := s.bucket(raftBucket)
+		if err != nil {
+			return err
+		}
+		if err := walk(top, bounds{hi: border}, 0); err != nil {
+			return err
+		}
+		if top, err = s.bucket(stateBucket); err != nil {
+			return err
+		}
+		return walk(top, bounds{lo: border}, 0)
+	})
+}
+
+// audit scans the whole file, and checks that each page is either used once or free.
+func (s snapshot) audit(visit visitor) error {
+	met := make(claims, len(s.data)/pageSize)
+	if err := s.scan(nil, met, visit); err != nil {
+		return err
+	}
+	if err := s.claimUnused(met); err != nil {
+		return err
+	}
+	if uint64(len(met)) != s.pages || slices.Contains(met[2:], false) {
+		return fmt.Errorf("%w: some pages are neither used nor free", errBadPage)
+	}
+	return nil
+}
+
+// claimUnused claims the pages that belong to no bucket.
+func (s snapshot) claimUnused(met claims) error {
+	return guard(func() error {
+		list, ids, err := s.free()
+		if err != nil {
+			return err
+		}
+		for id := range slices.Chunk(ids, 8) {
+			id := native.Uint64(id)
+			if id < 2 || met[id] {
+				return fmt.Errorf("%w: page %d is both used and free", errBadPage, id)
+			}
+			met[id] = true
+		}
+		root, err := s.page(s.root)
+		if err != nil {
+			return err
+		}
+		return errors.Join(met.claim(list), met.claim(root))
+	})
+}
+
+// scavenge visits whatever can be reached in a damaged file, in no certain order.
+// Keys and values may be anything. It stops only if visit returns an error.
+func (s snapshot) scavenge(visit visitor) (stopped error) {
+	met := make(claims, len(s.data)/pageSize)
+	whole := true
+	try := func(fn func() error) {
+		if stopped == nil && guard(fn) != nil {
+			whole = false
+		}
+	}
+	var walk func(p page, err error) error
+	walk = func(p page, err error) error {
+		if err != nil {
+			return err
+		}
+		if !p.isLeaf() && p.flags() != branchPage {
+			return errBadPage
+		}
+		if err := met.claim(p); err != nil {
+			return err
+		}
+		for i := range min(p.count(), len(p)/elementSize-1) {
+			try(func() error {
+				if !p.isLeaf() {
+					return walk(s.page(p.child(i)))
+				}
+				stopped = visit(p.key(i), p.value(i))
+				return nil
+			})
+		}
+		return nil
+	}
+	try(func() error { return walk(s.bucket(raftBucket)) })
+	try(func() error { return walk(s.bucket(stateBucket)) })
+
+	// Pages that are neither reached nor free have lost their parent. Without a
+	// sound freelist they cannot be told from stale ones, and are left out.
+	if s.claimUnused(met) == nil && (!whole || slices.Contains(met[2:], false)) {
+		for id := 2; id < len(met); id++ {
+			if !met[id] {
+				try(func() error { return walk(s.page(uint64(id))) })
+			}
+		}
+	}
+	return stopped
+}
