@@ -16,6 +16,9 @@ import (
 // Root is the name of the user that auth needs, and of the role that may do anything.
 const Root = "root"
 
+// maxAccessSize bounds the Access record, which every change rewrites.
+const maxAccessSize = 8 << 20
+
 // FindUser returns the user with the given name, or nil.
 func FindUser(access *wire.Access, name string) *wire.User {
 	if i, ok := userIndex(access, name); ok {
@@ -61,6 +64,19 @@ func editAccess(old *wire.Access) *accessEdit {
 		Roles:        slices.Clone(old.Roles),
 		Alarms:       slices.Clone(old.Alarms),
 	}}
+}
+
+// saveAccess lets a record that is too large shrink.
+func (a *Applier) saveAccess(e *accessEdit) wire.Failure {
+	if !e.changed {
+		return wire.Failure_NO_FAILURE
+	}
+	if size := proto.Size(e.Access); size > maxAccessSize && size > proto.Size(a.state.access) {
+		return wire.Failure_ACCESS_TOO_LARGE
+	}
+	a.state.access = e.Access
+	a.saveRecord(accessRecord, e.Access)
+	return wire.Failure_NO_FAILURE
 }
 
 // counted notes a change that etcd counts in its auth revision.

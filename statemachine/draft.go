@@ -27,6 +27,15 @@ type drafted struct {
 	inSource bool
 }
 
+// After returns src as it will be once changes, the output of one Evaluation,
+// are applied. The result is not safe for concurrent use.
+func After(src Source, changes []*wire.Change) Source {
+	if len(changes) == 0 {
+		return src
+	}
+	return &draft{Source: src, next: changes[0].Kv.ModRevision, changes: changes}
+}
+
 // Revision implements Source.
 func (d *draft) Revision() int64 {
 	if len(d.changes) > 0 {
@@ -40,18 +49,18 @@ func (d *draft) add(kv *mvccpb.KeyValue) {
 	d.changes = append(d.changes, &wire.Change{Op: uint32(len(d.changes)), Kv: kv})
 }
 
-// Part implements Source, for the latest revision only.
+// Part implements Source.
 func (d *draft) Part(ctx context.Context, r *pb.RangeRequest) (*pb.RangeResponse, error) {
-	changed := d.within(r.Key, r.RangeEnd)
-	if len(changed) == 0 {
+	if len(d.changes) == 0 || r.Revision > 0 && r.Revision < d.next {
 		return d.Source.Part(ctx, r)
 	}
+	changed := d.within(r.Key, r.RangeEnd)
 	// Each changed key may hide one of the source's.
 	wider := cloneRange(r)
-	wider.Limit = widen(r.Limit, int64(len(changed)))
+	wider.Revision, wider.Limit = 0, widen(r.Limit, int64(len(changed)))
 	resp, err := d.Source.Part(ctx, wider)
-	if err != nil {
-		return nil, err
+	if err != nil || len(changed) == 0 {
+		return resp, err
 	}
 	kept := resp.Kvs[:0]
 	for _, kv := range resp.Kvs {
@@ -78,9 +87,6 @@ func (d *draft) Part(ctx context.Context, r *pb.RangeRequest) (*pb.RangeResponse
 
 // within returns the newest change of each key that key and rangeEnd cover.
 func (d *draft) within(key, rangeEnd []byte) (changed []drafted) {
-	if len(d.changes) == 0 {
-		return nil
-	}
 	d.index()
 	if len(rangeEnd) == 0 {
 		if c, ok := d.newest[string(key)]; ok {

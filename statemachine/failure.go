@@ -23,8 +23,9 @@ var (
 )
 
 var (
-	errUnknownCommand = status.Error(codes.Unimplemented, "flotilla: unknown command")
-	errAccessTooLarge = status.Error(codes.ResourceExhausted, "flotilla: users and roles would exceed 8 MiB")
+	errUnknownCommand    = status.Error(codes.Unimplemented, "flotilla: unknown command")
+	errLeaseUnregistered = errors.New("the lease is not registered for the key")
+	errAccessTooLarge    = status.Error(codes.ResourceExhausted, "flotilla: users and roles would exceed 8 MiB")
 )
 
 var failureErrors = map[wire.Failure]error{
@@ -54,6 +55,7 @@ var failureErrors = map[wire.Failure]error{
 	wire.Failure_STALE_ACCESS:       ErrStaleAccess,
 	wire.Failure_NOT_EXPIRED:        ErrNotExpired,
 	wire.Failure_LEASE_SPANS_RANGES: ErrLeaseSpansRanges,
+	wire.Failure_LEASE_UNREGISTERED: errLeaseUnregistered,
 }
 
 // Err returns a result's failure as an error, in etcd's words where it has

@@ -1,0 +1,100 @@
+package statemachine
+
+import (
+	"context"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+
+	"github.com/flotilla-kv/flotilla/transport/wire"
+)
+
+// Final reports whether the state holds all that r may see: nothing at or
+// below r's revision is still to come to this range.
+func (s *State) Final(r *wire.ReadRequest) bool {
+	if r.Round != nil {
+		return s.LockedBy(r.Round)
+	}
+	return s.Revision() >= r.Revision || s.Revision() >= r.Mark && !s.Locked()
+}
+
+// Answer reads as much of r's span, from its start, as the range owns. It
+// checks the span in the very state that has reached the mark: in any other,
+// the keys may since have gone to a range with a mark of its own.
+func (s *State) Answer(ctx context.Context, r *wire.ReadRequest) (_ *wire.ReadResponse, err error) {
+	answer := &wire.ReadResponse{Desc: s.Desc(), Applied: s.Revision()}
+	span := Span{r.Span.GetStart(), r.Span.GetEnd()}
+	switch {
+	case !s.Desc().Contains(span.Start):
+		answer.Refusal = wire.Failure_WRONG_RANGE
+		return answer, nil
+	case !s.Final(r):
+		answer.Refusal = wire.Failure_BEHIND
+		return answer, nil
+	}
+	span = span.Within(s.Desc())
+	switch q := r.Query.(type) {
+	case *wire.ReadRequest_Part:
+		answer.Part, err = s.At(r.Revision).Part(ctx, narrow(q.Part, span))
+	case *wire.ReadRequest_Changes:
+		c := q.Changes
+		answer.Changes, err = s.Changes(ctx, &wire.ChangesRequest{
+			Start: span.Start, End: span.End, After: c.After, Through: r.Revision, MaxBytes: c.MaxBytes, PrevKv: c.PrevKv,
+		})
+	case *wire.ReadRequest_Hash:
+		if q.Hash < s.header.Compaction.GetTarget() {
+			return nil, rpctypes.ErrGRPCCompacted
+		}
+		answer.Hash = s.Hash(span, r.Revision, q.Hash)
+	case *wire.ReadRequest_LeaseKeys:
+		for _, key := range s.LeaseKeys(q.LeaseKeys) {
+			if span.Contains(key) {
+				answer.LeaseKeys = append(answer.LeaseKeys, key)
+			}
+		}
+	case *wire.ReadRequest_Swept:
+		answer.Swept = !s.NeedsSweep(q.Swept)
+	}
+	return answer, err
+}
+
+// NeedsSweep reports whether a compaction at point may leave the range history
+// to remove. One that has had no write since its last sweep can go on sleeping.
+func (s *State) NeedsSweep(point int64) bool {
+	c := s.header.Compaction
+	return c.GetSwept() < point && (c.GetSwept() < c.GetTarget() || s.view.Tree().SpanTotals(Span{}.inTree()).MaxRev >= max(c.GetSwept(), 1))
+}
+
+// narrow returns r for only the keys in span.
+func narrow(r *pb.RangeRequest, span Span) *pb.RangeRequest {
+	if len(r.RangeEnd) == 0 {
+		return r
+	}
+	r = cloneRange(r)
+	r.Key, r.RangeEnd = span.Start, span.End
+	if len(span.End) == 0 {
+		r.RangeEnd = []byte{0}
+	}
+	return r
+}
+
+// Records answers a read of the cluster's own records, in range 1.
+func (s *State) Records(ctx context.Context, r *wire.RecordsRequest) (_ *wire.RecordsResponse, err error) {
+	answer := &wire.RecordsResponse{AppliedIndex: s.view.State().AppliedIndex}
+	switch r.Kind {
+	case wire.RecordsRequest_SETTINGS:
+		answer.Cluster, answer.Compaction = s.cluster, s.Compacted()
+		if s.access.Epoch > r.KnownAccessEpoch {
+			answer.Access = s.access
+		}
+	case wire.RecordsRequest_LEASE:
+		answer.Lease, answer.LeaseClock = s.Lease(r.LeaseId), s.LeaseTime()
+	case wire.RecordsRequest_LEASE_IDS:
+		for l := range s.Leases() {
+			answer.LeaseIds = append(answer.LeaseIds, l.Id)
+		}
+	case wire.RecordsRequest_DIRECTORY:
+		answer.Directory, err = s.Directory(ctx)
+	}
+	return answer, err
+}

@@ -1,0 +1,111 @@
+package statemachine
+
+import (
+	"cmp"
+	"context"
+	"slices"
+
+	"go.etcd.io/etcd/api/v3/mvccpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+
+	"github.com/flotilla-kv/flotilla/antientropy/mst"
+	"github.com/flotilla-kv/flotilla/transport/wire"
+)
+
+// Changes returns what happened to the range's part of r's span. It takes
+// r.Through as final, and a MaxBytes of zero as no limit.
+//
+// It serves history below the compaction point until a sweep begins to remove
+// it, so that compaction does not overtake a live watcher. The reply stops
+// before a change whose value is lost, and a call that starts there fails.
+func (s *State) Changes(ctx context.Context, r *wire.ChangesRequest) (*wire.Changes, error) {
+	span := Span{r.Start, r.End}
+	if r.After >= r.Through || span.Empty() {
+		return &wire.Changes{Through: r.Through}, nil
+	}
+	if r.After+1 < s.header.Compaction.GetTarget() {
+		return nil, rpctypes.ErrGRPCCompacted
+	}
+	start, end := span.inTree()
+	found, through := s.view.Tree().Changes(start, end, r.After, r.Through, int((r.MaxBytes+keyOverhead-1)/keyOverhead))
+
+	reply := &wire.Changes{Through: through, Changes: make([]*wire.Change, 0, len(found))}
+	var size, revision int64
+	var whole int // how many changes belong to earlier revisions
+	for _, c := range found {
+		if next := c.Version().Rev; next != revision {
+			if r.MaxBytes > 0 && size >= r.MaxBytes {
+				reply.Through = next - 1
+				break
+			}
+			revision, whole = next, len(reply.Changes)
+		}
+		change, err := s.readChange(ctx, c, r.PrevKv)
+		if isLost(err) && revision > r.After+1 {
+			reply.Changes, reply.Through = reply.Changes[:whole], revision-1
+			break
+		}
+		if err != nil {
+			return nil, err
+		}
+		reply.Changes = append(reply.Changes, change)
+		size += changeCost(change)
+	}
+	return reply, nil
+}
+
+func (s *State) readChange(ctx context.Context, c mst.Change, withPrev bool) (*wire.Change, error) {
+	v, key := c.Version(), c.Item.Key()
+	both := new(struct {
+		change wire.Change
+		kv     mvccpb.KeyValue
+	})
+	change := &both.change
+	change.Op, change.Kv = v.Op, &both.kv
+	if err := (pick{key, v}).read(ctx, s.view, []byte(clientKey(key)), v.Kind != mst.Tombstone, change.Kv); err != nil {
+		return nil, err
+	}
+	// As in etcd, a creation and a change at the compaction point have no prev_kv.
+	if !withPrev || v.Create == v.Rev || v.Rev == s.Compacted() {
+		return change, nil
+	}
+	before, ok := c.Item.At(v.Rev - 1)
+	if !ok || before.Kind == mst.Tombstone {
+		return change, nil
+	}
+	prev := &mvccpb.KeyValue{}
+	switch err := (pick{key, before}).read(ctx, s.view, change.Kv.Key, true, prev); {
+	case err == nil:
+		change.PrevKv = prev
+	case !isLost(err):
+		return nil, err
+	}
+	return change, nil
+}
+
+func changeCost(c *wire.Change) int64 {
+	return int64(keyOverhead + len(c.Kv.Key) + len(c.Kv.Value) + len(c.PrevKv.GetValue()))
+}
+
+// MergeChanges joins the changes of disjoint spans, as far as all of them are
+// complete. There must be at least one part.
+func MergeChanges(parts []*wire.Changes) *wire.Changes {
+	if len(parts) == 1 {
+		return parts[0]
+	}
+	merged := &wire.Changes{Through: parts[0].Through}
+	for _, part := range parts {
+		merged.Through = min(merged.Through, part.Through)
+	}
+	for _, part := range parts {
+		for _, c := range part.Changes {
+			if c.Kv.ModRevision <= merged.Through {
+				merged.Changes = append(merged.Changes, c)
+			}
+		}
+	}
+	slices.SortStableFunc(merged.Changes, func(a, b *wire.Change) int {
+		return cmp.Or(cmp.Compare(a.Kv.ModRevision, b.Kv.ModRevision), cmp.Compare(a.Op, b.Op))
+	})
+	return merged
+}

@@ -1,0 +1,116 @@
+package statemachine
+
+import (
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+
+	"github.com/flotilla-kv/flotilla/antientropy/mst"
+	"github.com/flotilla-kv/flotilla/transport/wire"
+)
+
+// One sweep step takes a few milliseconds. Replicas must agree on these.
+const (
+	sweepKeys     = 32768
+	sweepVersions = 4096
+)
+
+// Compacted returns the compaction point, which is -1 in a new store.
+func (s *State) Compacted() int64 { return s.header.Compaction.GetPoint() }
+
+// Swept returns the compaction point up to which history has been removed.
+func (s *State) Swept() int64 { return s.header.Compaction.GetSwept() }
+
+// SweepDue reports whether compacted history is still to be removed.
+func (s *State) SweepDue() bool { return s.Swept() < s.Compacted() }
+
+// Hash sums the digests of the versions up to revision that a compaction at
+// the given point keeps. It does not depend on how far the sweep has come, and
+// the hashes of ranges add up to that of the store.
+func (s *State) Hash(span Span, revision, compacted int64) uint64 {
+	start, end := span.inTree()
+	tree := s.view.Tree()
+	if all := tree.SpanTotals(start, end); all.MaxRev <= revision && s.Swept() >= compacted {
+		return all.Sum
+	}
+	var sum uint64
+	for item := range tree.Ascend(start, end) {
+		for i, n := obsolete(item, compacted), item.Through(revision); i < n; i++ {
+			sum += item.Index(i).Digest
+		}
+	}
+	return sum
+}
+
+// obsolete returns how many of a key's oldest versions no read or watch at or
+// above point needs. A deletion at the point itself is kept, for watches.
+func obsolete(item *mst.Item, point int64) int {
+	below := item.Through(point - 1)
+	if below == 0 || item.Through(point) > below || item.Index(below-1).Kind == mst.Tombstone {
+		return below
+	}
+	return below - 1
+}
+
+func (a *Applier) compact(revision int64) error {
+	switch {
+	case revision <= a.state.Compacted():
+		return rpctypes.ErrGRPCCompacted
+	case revision > a.now:
+		return rpctypes.ErrGRPCFutureRev
+	}
+	a.compactTo(revision)
+	return nil
+}
+
+// compactTo raises the compaction point.
+func (a *Applier) compactTo(revision int64) {
+	c := a.state.header.Compaction
+	c.Point = max(c.Point, revision)
+}
+
+// sweep removes a bounded amount of compacted history (A1).
+func (a *Applier) sweep(target int64) {
+	c := a.state.header.Compaction
+	if c.Target == c.Swept {
+		c.Target = max(c.Swept, min(target, c.Point))
+	}
+	if c.Target == c.Swept {
+		return
+	}
+	type drop struct {
+		key string
+		n   int
+	}
+	var (
+		drops          []drop
+		keys, versions int
+		finished       = true
+	)
+	for item := range a.batch.Index().Ascend(Span{Start: c.Cursor}.inTree()) {
+		want := obsolete(item, c.Target)
+		n := min(want, sweepVersions-versions)
+		if n > 0 {
+			drops = append(drops, drop{item.Key(), n})
+		}
+		keys, versions = keys+1, versions+n
+		if n < want || keys == sweepKeys {
+			c.Cursor, finished = []byte(clientKey(item.Key())), false
+			break
+		}
+	}
+	for _, d := range drops {
+		a.batch.DropOldest(d.key, d.n)
+	}
+	if finished {
+		c.Swept, c.Cursor = c.Target, nil
+	}
+}
+
+// mergeCompaction returns the compaction state of two ranges once merged. A
+// split gives each half a copy.
+func mergeCompaction(left, right *wire.Compaction) *wire.Compaction {
+	return &wire.Compaction{
+		Point:  max(left.Point, right.Point),
+		Target: max(left.Target, right.Target),
+		Swept:  min(left.Swept, right.Swept),
+	}
+}

@@ -1,0 +1,132 @@
+package statemachine
+
+import (
+	"bytes"
+	"slices"
+
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+
+	"github.com/flotilla-kv/flotilla/transport/wire"
+)
+
+// A lease holds keys in range 1, and in the spans that it is registered for.
+// Range 1's record of the lease lists them all, so that a revocation knows
+// which ranges to lock. Any other range has a record with only the lease's ID
+// and the spans within its own, so that a put needs no word from range 1.
+
+// CheckLease returns an error unless range 1 has the lease, and it takes keys.
+func (s *State) CheckLease(id int64) error {
+	if l := s.Lease(id); l == nil || l.Revoking {
+		return rpctypes.ErrGRPCLeaseNotFound
+	}
+	return nil
+}
+
+// checkLease returns an error unless key may be attached to the lease.
+func (a *Applier) checkLease(id int64, key []byte) error {
+	if a.desc.ID() == wire.FirstRange {
+		return a.state.CheckLease(id)
+	}
+	for _, s := range a.state.Lease(id).GetSpans() {
+		if (Span{s.Start, s.End}).Contains(key) {
+			return nil
+		}
+	}
+	return errLeaseUnregistered
+}
+
+// settleLeases drops the leases that a round revoked, and registers those that
+// it attached keys to in the given ranges.
+func (a *Applier) settleLeases(d *wire.Decision, ranges []*wire.Descriptor) {
+	for _, id := range d.RevokedLeases {
+		a.dropLease(id)
+	}
+	for _, c := range d.Changes {
+		// A put that keeps its key's lease may outlive that lease's record in range 1.
+		if c.Kv.Lease == 0 || a.desc.ID() == wire.FirstRange && a.state.Lease(c.Kv.Lease) == nil {
+			continue
+		}
+		for _, desc := range ranges {
+			if desc.ID() != wire.FirstRange && desc.Contains(c.Kv.Key) {
+				a.register(c.Kv.Lease, &wire.KeySpan{Start: desc.Start, End: desc.End})
+			}
+		}
+	}
+}
+
+func (a *Applier) register(id int64, spans ...*wire.KeySpan) {
+	a.setSpans(id, union(slices.Concat(a.state.Lease(id).GetSpans(), spans)))
+}
+
+func (a *Applier) setSpans(id int64, spans []*wire.KeySpan) {
+	l := a.state.Lease(id)
+	a.setLease(&wire.Lease{Id: id, Ttl: l.GetTtl(), Deadline: l.GetDeadline(), Revoking: l.GetRevoking(), Spans: spans})
+}
+
+// divideLeases returns the lease records for the right half of a split, and updates the left's.
+func (a *Applier) divideLeases(left, right *wire.Descriptor) (records []*wire.Lease) {
+	if left.ID() == wire.FirstRange {
+		half := &wire.KeySpan{Start: right.Start, End: right.End}
+		boundary, last := treeKey(right.Start), int64(0)
+		for at := range a.state.attached.from(firstAttachment) {
+			if at.treeKey >= boundary && at.lease != last && a.state.Lease(at.lease) != nil {
+				last = at.lease
+				a.register(at.lease, half)
+				records = append(records, &wire.Lease{Id: at.lease, Spans: []*wire.KeySpan{half}})
+			}
+		}
+		return records
+	}
+	for _, l := range slices.Collect(a.state.Leases()) {
+		moved := clip(l.Spans, right)
+		if len(moved) == 0 {
+			continue
+		}
+		records = append(records, &wire.Lease{Id: l.Id, Spans: moved})
+		if kept := clip(l.Spans, left); len(kept) > 0 {
+			a.setSpans(l.Id, kept)
+		} else {
+			a.dropLease(l.Id)
+		}
+	}
+	return records
+}
+
+// Within returns the part of s that a range owns.
+func (s Span) Within(desc *wire.Descriptor) Span {
+	if bytes.Compare(s.Start, desc.Start) < 0 {
+		s.Start = desc.Start
+	}
+	if endsAfter(s.End, desc.End) {
+		s.End = desc.End
+	}
+	return s
+}
+
+func endsAfter(end, other []byte) bool {
+	return len(other) > 0 && (len(end) == 0 || bytes.Compare(end, other) > 0)
+}
+
+func clip(spans []*wire.KeySpan, desc *wire.Descriptor) (clipped []*wire.KeySpan) {
+	for _, s := range spans {
+		if part := (Span{s.Start, s.End}).Within(desc); !part.Empty() {
+			clipped = append(clipped, &wire.KeySpan{Start: part.Start, End: part.End})
+		}
+	}
+	return clipped
+}
+
+// union sorts spans, and joins those that touch.
+func union(spans []*wire.KeySpan) (joined []*wire.KeySpan) {
+	slices.SortFunc(spans, func(a, b *wire.KeySpan) int { return bytes.Compare(a.Start, b.Start) })
+	for _, s := range spans {
+		n := len(joined) - 1
+		switch {
+		case n < 0 || len(joined[n].End) > 0 && bytes.Compare(s.Start, joined[n].End) > 0:
+			joined = append(joined, &wire.KeySpan{Start: s.Start, End: s.End})
+		case endsAfter(s.End, joined[n].End):
+			joined[n].End = s.End
+		}
+	}
+	return joined
+}

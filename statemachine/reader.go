@@ -1,0 +1,242 @@
+package statemachine
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"iter"
+	"slices"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/mvccpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+
+	"github.com/flotilla-kv/flotilla/antientropy/mst"
+	"github.com/flotilla-kv/flotilla/raftstore/storage"
+)
+
+// values is a storage view, or a batch with its own writes.
+type values interface {
+	Value(ctx context.Context, treeKey string, v mst.Version) ([]byte, error)
+}
+
+// Reader is one range's keys as a Source. Keys outside the range read as absent.
+type Reader struct {
+	index     mst.View
+	values    values
+	revision  int64
+	compacted int64
+}
+
+// At returns a reader that takes revision as the latest. With many ranges
+// that is the clock's, which may lie above or below the range's own.
+func (s *State) At(revision int64) *Reader {
+	return &Reader{index: s.view.Tree().View, values: s.view, revision: revision, compacted: s.Compacted()}
+}
+
+// Revision implements Source.
+func (rd *Reader) Revision() int64 { return rd.revision }
+
+// Compacted implements Source.
+func (rd *Reader) Compacted() int64 { return rd.compacted }
+
+// pick is a live key at the revision being read.
+type pick struct {
+	key     string
+	version mst.Version
+}
+
+// Part implements Source. It reads only the values that it returns, unless it
+// sorts by value, and in key order it stops at the limit.
+func (rd *Reader) Part(ctx context.Context, r *pb.RangeRequest) (*pb.RangeResponse, error) {
+	revision := rd.revision
+	if r.Revision > 0 {
+		revision = r.Revision
+	}
+	if revision < rd.compacted {
+		return nil, rpctypes.ErrGRPCCompacted
+	}
+	if len(r.RangeEnd) == 0 {
+		return rd.oneKey(ctx, r, revision)
+	}
+	resp := &pb.RangeResponse{}
+	span := SpanOf(r.Key, r.RangeEnd)
+	if span.Empty() {
+		return resp, nil
+	}
+	start, end := span.inTree()
+	if resp.Count = rd.index.CountAt(start, end, revision); resp.Count == 0 || r.CountOnly {
+		return resp, nil
+	}
+
+	items := rd.index.Ascend(start, end)
+	if r.SortTarget == pb.RangeRequest_KEY && r.SortOrder == pb.RangeRequest_DESCEND {
+		items = rd.index.Descend(start, end)
+	}
+	candidates := matching(items, r, revision)
+	limit := int(resp.Count)
+	if r.Limit > 0 {
+		limit = int(min(r.Limit, resp.Count))
+	}
+	switch r.SortTarget {
+	case pb.RangeRequest_VALUE:
+		return resp, rd.fillByValue(ctx, r, candidates, limit, resp)
+	case pb.RangeRequest_KEY:
+	default:
+		candidates = slices.Values(lowest(r, candidates, limit+1))
+	}
+	return resp, rd.fill(ctx, r, candidates, limit, resp)
+}
+
+func (rd *Reader) oneKey(ctx context.Context, r *pb.RangeRequest, revision int64) (*pb.RangeResponse, error) {
+	item := rd.index.Get(treeKey(r.Key))
+	v, ok := item.At(revision)
+	if !ok || v.Kind == mst.Tombstone {
+		return &pb.RangeResponse{}, nil
+	}
+	if r.CountOnly || !passesFilters(r, v.Create, v.Rev) {
+		return &pb.RangeResponse{Count: 1}, nil
+	}
+	p := pick{item.Key(), v}
+	if err := new(meter).add(ctx, p.cost(!r.KeysOnly)); err != nil {
+		return nil, err
+	}
+	reply := new(struct {
+		resp pb.RangeResponse
+		list [1]*mvccpb.KeyValue
+		kv   mvccpb.KeyValue
+	})
+	reply.list[0] = &reply.kv
+	reply.resp.Count, reply.resp.Kvs = 1, reply.list[:]
+	return &reply.resp, p.read(ctx, rd.values, r.Key, !r.KeysOnly, &reply.kv)
+}
+
+func matching(items iter.Seq[*mst.Item], r *pb.RangeRequest, revision int64) iter.Seq[pick] {
+	return func(yield func(pick) bool) {
+		for item := range items {
+			v, ok := item.At(revision)
+			if ok && v.Kind != mst.Tombstone && passesFilters(r, v.Create, v.Rev) && !yield(pick{item.Key(), v}) {
+				return
+			}
+		}
+	}
+}
+
+// lowest returns the first n candidates in r's order by version or revision,
+// holding at most 2n at a time. Candidates come in key order.
+func lowest(r *pb.RangeRequest, candidates iter.Seq[pick], n int) []pick {
+	rank := func(p pick) int64 {
+		value := p.version.Count
+		switch r.SortTarget {
+		case pb.RangeRequest_CREATE:
+			value = p.version.Create
+		case pb.RangeRequest_MOD:
+			value = p.version.Rev
+		}
+		if r.SortOrder == pb.RangeRequest_DESCEND {
+			return -value
+		}
+		return value
+	}
+	var kept []pick
+	cut := func() {
+		slices.SortFunc(kept, func(a, b pick) int { return cmp.Or(cmp.Compare(rank(a), rank(b)), cmp.Compare(a.key, b.key)) })
+		kept = kept[:min(n, len(kept))]
+	}
+	sorted := false
+	for p := range candidates {
+		if sorted && rank(p) >= rank(kept[n-1]) {
+			continue
+		}
+		if kept = append(kept, p); len(kept) == 2*n {
+			cut()
+			sorted = true
+		}
+	}
+	cut()
+	return kept
+}
+
+// fill puts the first limit candidates in resp. It pays for all of them before
+// it reads any.
+func (rd *Reader) fill(ctx context.Context, r *pb.RangeRequest, candidates iter.Seq[pick], limit int, resp *pb.RangeResponse) error {
+	var (
+		picks    = make([]pick, 0, min(limit, 1024))
+		keyBytes int
+		m        meter
+	)
+	for p := range candidates {
+		if len(picks) == limit {
+			resp.More = true
+			break
+		}
+		if err := m.add(ctx, p.cost(!r.KeysOnly)); err != nil {
+			return err
+		}
+		picks = append(picks, p)
+		keyBytes += len(clientKey(p.key))
+	}
+	keys := make([]byte, keyBytes)
+	kvs := make([]mvccpb.KeyValue, len(picks))
+	resp.Kvs = make([]*mvccpb.KeyValue, len(picks))
+	for i, p := range picks {
+		n := copy(keys, clientKey(p.key))
+		if err := p.read(ctx, rd.values, keys[:n:n], !r.KeysOnly, &kvs[i]); err != nil {
+			return err
+		}
+		keys, resp.Kvs[i] = keys[n:], &kvs[i]
+	}
+	return nil
+}
+
+// fillByValue must read every candidate, and holds at most twice the limit.
+func (rd *Reader) fillByValue(ctx context.Context, r *pb.RangeRequest, candidates iter.Seq[pick], limit int, resp *pb.RangeResponse) error {
+	var m meter
+	for p := range candidates {
+		if !resp.More {
+			if err := m.add(ctx, p.cost(true)); err != nil {
+				return err
+			}
+		}
+		kv, err := p.keyValue(ctx, rd.values)
+		if err != nil {
+			return err
+		}
+		if resp.Kvs = append(resp.Kvs, kv); len(resp.Kvs) == 2*limit {
+			sortAndCut(r, resp)
+		}
+	}
+	sortAndCut(r, resp)
+	return nil
+}
+
+// cost estimates the memory that p takes in a reply.
+func (p pick) cost(withValue bool) int {
+	if withValue {
+		return keyOverhead + int(p.version.Size)
+	}
+	return keyOverhead + len(p.key)
+}
+
+func (p pick) keyValue(ctx context.Context, from values) (*mvccpb.KeyValue, error) {
+	kv := &mvccpb.KeyValue{}
+	return kv, p.read(ctx, from, []byte(clientKey(p.key)), true, kv)
+}
+
+func (p pick) read(ctx context.Context, from values, key []byte, withValue bool, kv *mvccpb.KeyValue) (err error) {
+	v := p.version
+	kv.Key, kv.CreateRevision, kv.ModRevision, kv.Version, kv.Lease = key, v.Create, v.Rev, v.Count, v.Lease
+	if !withValue {
+		return nil
+	}
+	kv.Value, err = from.Value(ctx, p.key, v)
+	switch {
+	case err == nil:
+		return nil
+	case errors.Is(err, storage.ErrLost):
+		return lostError(key)
+	case errors.Is(err, storage.ErrGone):
+		return rpctypes.ErrGRPCCompacted
+	}
+	return err
+}

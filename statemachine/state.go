@@ -1,0 +1,68 @@
+package statemachine
+
+import (
+	"context"
+	"fmt"
+
+	"google.golang.org/protobuf/proto"
+
+	"github.com/flotilla-kv/flotilla/raftstore/storage"
+	"github.com/flotilla-kv/flotilla/transport/wire"
+)
+
+// State is one moment of a range. It is immutable and safe for concurrent use.
+type State struct {
+	view   *storage.View
+	header *wire.Header
+	// attached indexes the range's live keys by their lease.
+	attached sharedSet[attachment]
+
+	// Only range 1 has these.
+	cluster *wire.Cluster
+	access  *wire.Access
+	leases  leaseTable
+}
+
+// Genesis returns the header of a new cluster's first range.
+func Genesis() []byte {
+	return encode(&wire.Header{Revision: 1, Compaction: &wire.Compaction{Point: -1, Target: -1, Swept: -1}})
+}
+
+// Open reads a range's state, and rebuilds the indexes that are not stored.
+func Open(ctx context.Context, view *storage.View) (*State, error) {
+	s := &State{
+		view:    view,
+		header:  &wire.Header{},
+		cluster: &wire.Cluster{},
+		access:  &wire.Access{Epoch: 1, AuthRevision: 1},
+	}
+	if err := proto.Unmarshal(view.State().Machine, s.header); err != nil {
+		return nil, fmt.Errorf("decode range header: %w", err)
+	}
+	if err := s.loadRecord(ctx, clusterRecord, s.cluster); err != nil {
+		return nil, err
+	}
+	if err := s.loadRecord(ctx, accessRecord, s.access); err != nil {
+		return nil, err
+	}
+	if err := s.loadLeases(ctx); err != nil {
+		return nil, err
+	}
+	s.indexAttachments()
+	return s, nil
+}
+
+// View returns the stored form of the state.
+func (s *State) View() *storage.View { return s.view }
+
+// Revision returns the newest revision that the range has used.
+func (s *State) Revision() int64 { return s.header.Revision }
+
+// Access returns range 1's users, roles and alarms.
+func (s *State) Access() *wire.Access { return s.access }
+
+// Members returns range 1's list of nodes, removed ones included, by store ID.
+func (s *State) Members() []*wire.Member { return s.cluster.Members }
+
+// IsOpen reports whether range 1 says that the cluster serves clients.
+func (s *State) IsOpen() bool { return s.cluster.Open }

@@ -1,0 +1,72 @@
+package statemachine
+
+import (
+	"github.com/flotilla-kv/flotilla/antientropy/mst"
+	"github.com/flotilla-kv/flotilla/transport/wire"
+)
+
+// write stores the changes that an Evaluation made to this range's keys.
+func (a *Applier) write(changes []*wire.Change) {
+	for _, c := range changes {
+		if kv := c.Kv; IsDeletion(kv) {
+			a.delete(treeKey(kv.Key), kv.ModRevision, c.Op)
+		} else {
+			a.put(treeKey(kv.Key), kv.Value, kv.Lease, kv.ModRevision, c.Op)
+		}
+	}
+}
+
+func (a *Applier) put(treeKey string, value []byte, lease, revision int64, op uint32) {
+	var oldLease int64
+	a.batch.AppendVersion(treeKey, value, func(item *mst.Item) (mst.Version, bool) {
+		v := mst.Version{Rev: revision, Op: op, Create: revision, Count: 1, Lease: lease}
+		if old, ok := latestLive(item); ok {
+			v.Create, v.Count, oldLease = old.Create, old.Count+1, old.Lease
+		}
+		return v, true
+	})
+	a.wrote(treeKey, revision, oldLease, lease)
+}
+
+func (a *Applier) delete(treeKey string, revision int64, op uint32) {
+	var oldLease int64
+	a.batch.AppendVersion(treeKey, nil, func(item *mst.Item) (mst.Version, bool) {
+		old, ok := latestLive(item)
+		oldLease = old.Lease
+		return mst.Version{Rev: revision, Op: op, Kind: mst.Tombstone}, ok
+	})
+	a.wrote(treeKey, revision, oldLease, 0)
+}
+
+func (a *Applier) wrote(treeKey string, revision, oldLease, newLease int64) {
+	a.state.header.Revision = max(a.state.header.Revision, revision)
+	if oldLease == newLease {
+		return
+	}
+	if oldLease != 0 {
+		a.state.attached.remove(attachment{oldLease, treeKey})
+	}
+	if newLease != 0 {
+		a.state.attached.put(attachment{newLease, treeKey})
+	}
+}
+
+// markLost keeps all that the index knows of a version, and gives up its value (A4).
+func (a *Applier) markLost(m *wire.MarkLost) {
+	key := treeKey(m.Key)
+	item := a.batch.Index().Get(key)
+	if item == nil {
+		return
+	}
+	if i, ok := item.Search(m.Revision, m.Op); ok && item.Index(i).Kind == mst.Live {
+		a.batch.MarkLost(key, item.Index(i).Digest)
+	}
+}
+
+func latestLive(item *mst.Item) (mst.Version, bool) {
+	if item == nil {
+		return mst.Version{}, false
+	}
+	v := item.Latest()
+	return v, v.Kind != mst.Tombstone
+}
