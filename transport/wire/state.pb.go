@@ -410,10 +410,12 @@ type Member struct {
 	StoreId uint64                 `protobuf:"varint,1,opt,name=store_id,json=storeId,proto3" json:"store_id,omitempty"`
 	Name    string                 `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
 	// host:port of the peer listener.
-	PeerAddress   string       `protobuf:"bytes,3,opt,name=peer_address,json=peerAddress,proto3" json:"peer_address,omitempty"`
-	ClientUrls    []string     `protobuf:"bytes,4,rep,name=client_urls,json=clientUrls,proto3" json:"client_urls,omitempty"`
-	Zone          string       `protobuf:"bytes,5,opt,name=zone,proto3" json:"zone,omitempty"`
-	State         Member_State `protobuf:"varint,6,opt,name=state,proto3,enum=flotilla.v1.Member_State" json:"state,omitempty"`
+	PeerAddress string       `protobuf:"bytes,3,opt,name=peer_address,json=peerAddress,proto3" json:"peer_address,omitempty"`
+	ClientUrls  []string     `protobuf:"bytes,4,rep,name=client_urls,json=clientUrls,proto3" json:"client_urls,omitempty"`
+	Zone        string       `protobuf:"bytes,5,opt,name=zone,proto3" json:"zone,omitempty"`
+	State       Member_State `protobuf:"varint,6,opt,name=state,proto3,enum=flotilla.v1.Member_State" json:"state,omitempty"`
+	// The earlier stores of this node, whose data was lost. They leave the cluster.
+	Replaces      []uint64 `protobuf:"varint,7,rep,packed,name=replaces,proto3" json:"replaces,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -488,6 +490,13 @@ func (x *Member) GetState() Member_State {
 		return x.State
 	}
 	return Member_ACTIVE
+}
+
+func (x *Member) GetReplaces() []uint64 {
+	if x != nil {
+		return x.Replaces
+	}
+	return nil
 }
 
 // Access is range 1's record of everything that decides whether a client's
@@ -892,7 +901,7 @@ const file_flotilla_state_proto_rawDesc = "" +
 	"\x06cursor\x18\x04 \x01(\fR\x06cursor\"L\n" +
 	"\aCluster\x12-\n" +
 	"\amembers\x18\x01 \x03(\v2\x13.flotilla.v1.MemberR\amembers\x12\x12\n" +
-	"\x04open\x18\x02 \x01(\bR\x04open\"\xf0\x01\n" +
+	"\x04open\x18\x02 \x01(\bR\x04open\"\x8c\x02\n" +
 	"\x06Member\x12\x19\n" +
 	"\bstore_id\x18\x01 \x01(\x04R\astoreId\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12!\n" +
@@ -900,7 +909,8 @@ const file_flotilla_state_proto_rawDesc = "" +
 	"\vclient_urls\x18\x04 \x03(\tR\n" +
 	"clientUrls\x12\x12\n" +
 	"\x04zone\x18\x05 \x01(\tR\x04zone\x12/\n" +
-	"\x05state\x18\x06 \x01(\x0e2\x19.flotilla.v1.Member.StateR\x05state\".\n" +
+	"\x05state\x18\x06 \x01(\x0e2\x19.flotilla.v1.Member.StateR\x05state\x12\x1a\n" +
+	"\breplaces\x18\a \x03(\x04R\breplaces\".\n" +
 	"\x05State\x12\n" +
 	"\n" +
 	"\x06ACTIVE\x10\x00\x12\f\n" +

@@ -1,0 +1,106 @@
+package steward
+
+import (
+	"context"
+	"errors"
+	"strconv"
+
+	"github.com/dustin/go-humanize"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/flotilla-kv/flotilla/raftstore"
+	"github.com/flotilla-kv/flotilla/raftstore/storage"
+	"github.com/flotilla-kv/flotilla/transport/wire"
+)
+
+// Report describes this node and its replicas.
+func (s *Steward) Report(ctx context.Context, req *wire.ReportRequest) (*wire.NodeReport, error) {
+	report := &wire.NodeReport{StoreId: uint64(s.id), Stopping: s.stopping.Load()}
+	var statuses []*wire.ReplicaStatus
+	if req.AllRanges {
+		var err error
+		if statuses, err = s.opts.Store.Statuses(ctx); err != nil {
+			return nil, status.Error(codes.Unavailable, err.Error())
+		}
+	} else if replica := s.opts.Store.Replica(wire.RangeID(req.RangeId)); replica != nil {
+		statuses = append(statuses, replica.Status())
+	}
+	for _, st := range statuses {
+		replica := &wire.ReplicaReport{Status: st}
+		if r := s.opts.Store.Replica(wire.RangeID(st.RangeId)); r != nil {
+			measure(replica, r.Storage().View(), req.SplitSize)
+		}
+		report.Replicas = append(report.Replicas, replica)
+	}
+	if s.opts.Alarms != nil {
+		report.Alarms = s.opts.Alarms()
+	}
+	if req.Detail {
+		report.Detail = s.detail()
+	}
+	return report, nil
+}
+
+// measure fills in a replica's size, and where to split it if it is over splitSize.
+func measure(report *wire.ReplicaReport, view *storage.View, splitSize uint64) {
+	if view == nil {
+		return
+	}
+	tree := view.Tree()
+	start, end := storage.Span(&wire.Descriptor{})
+	totals := tree.SpanTotals(start, end)
+	report.Bytes, report.Keys = uint64(totals.Bytes), uint64(totals.Live)
+	if splitSize == 0 || report.Bytes <= splitSize || !report.Status.Serving {
+		return
+	}
+	if middle, ok := tree.Middle(start, end); ok {
+		report.SplitKey, report.BytesBelow = []byte(middle[len(start):]), uint64(tree.SpanTotals(start, middle).Bytes)
+	}
+}
+
+func (s *Steward) detail() *wire.NodeDetail {
+	c := s.opts.Config
+	detail := &wire.NodeDetail{Member: s.self(), Version: s.opts.Version, Settings: map[string]string{
+		"ranges.replicas":   strconv.Itoa(c.Ranges.Replicas),
+		"ranges.split_size": humanize.IBytes(uint64(c.Ranges.SplitSize)),
+		"ranges.dead_after": c.Ranges.DeadAfter.String(),
+		"history.retention": c.History.Retention.String(),
+	}}
+	if first := s.opts.Store.Replica(wire.FirstRange); first != nil {
+		if state, err := first.State(); err == nil {
+			detail.Members = state.Members()
+		}
+	}
+	if r := s.reign.Load(); r != nil {
+		detail.Activity = r.activity()
+	}
+	return detail
+}
+
+// Obey carries out an order of the reigning steward.
+func (s *Steward) Obey(ctx context.Context, order *wire.PlacementOrder) error {
+	var failures []error
+	for _, store := range order.RemovedStores {
+		failures = append(failures, s.opts.Peers.Retire(wire.StoreID(store), false))
+	}
+	for _, store := range order.ReplacedStores {
+		failures = append(failures, s.opts.Peers.Retire(wire.StoreID(store), true))
+	}
+	for _, g := range order.Garbage {
+		failures = append(failures, s.opts.Store.Collect(ctx, wire.RangeID(g.RangeId), wire.ReplicaID(g.ReplicaId), g.Evidence))
+	}
+	switch replica := s.opts.Store.Replica(wire.RangeID(order.RangeId)); {
+	case order.RangeId == 0:
+	case replica == nil:
+		failures = append(failures, raftstore.ErrUnavailable)
+	case order.Change != nil:
+		failures = append(failures, replica.ChangeReplicas(ctx, order.Change))
+	default:
+		failures = append(failures, replica.TransferLeader(ctx, wire.StoreID(order.HeirStore)))
+	}
+	if err := errors.Join(failures...); err != nil {
+		return status.Error(codes.Aborted, err.Error())
+	}
+	return nil
+}

@@ -1,0 +1,48 @@
+package peer
+
+import (
+	"context"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/flotilla-kv/flotilla/transport/wire"
+)
+
+// Steward is this node's end of placement. Its errors are gRPC statuses.
+type Steward interface {
+	Report(context.Context, *wire.ReportRequest) (*wire.NodeReport, error)
+	Obey(context.Context, *wire.PlacementOrder) error
+	Hear(context.Context, *wire.PlacementPetition) error
+}
+
+// ServePlacement lets members call steward. It must come before Serve.
+func ServePlacement(n *Network, steward Steward) {
+	wire.RegisterPlacementServer(n, placementServer{steward: steward})
+}
+
+type placementServer struct {
+	wire.UnimplementedPlacementServer
+	steward Steward
+}
+
+func (s placementServer) Report(ctx context.Context, req *wire.ReportRequest) (*wire.NodeReport, error) {
+	return s.steward.Report(ctx, req)
+}
+
+func (s placementServer) Order(ctx context.Context, order *wire.PlacementOrder) (*wire.PlacementDone, error) {
+	return &wire.PlacementDone{}, s.steward.Obey(ctx, order)
+}
+
+func (s placementServer) Petition(ctx context.Context, petition *wire.PlacementPetition) (*wire.PlacementDone, error) {
+	return &wire.PlacementDone{}, s.steward.Hear(ctx, petition)
+}
+
+// Placement returns a client of another store's placement service.
+func (n *Network) Placement(store wire.StoreID) (wire.PlacementClient, error) {
+	conn, err := n.Conn(store)
+	if err != nil {
+		return nil, status.Error(codes.Unavailable, err.Error())
+	}
+	return wire.NewPlacementClient(conn), nil
+}
