@@ -145,10 +145,11 @@ func (s *scheduler) run() {
 
 func (s *scheduler) flush() {
 	for _, g := range s.dirty {
-		g.dirty = false
 		if g.running() {
 			g.advance()
 		}
+		// Last, since advancing touches the group, and leaves nothing undone.
+		g.dirty = false
 	}
 	clear(s.dirty)
 	s.dirty = s.dirty[:0]

@@ -1,0 +1,99 @@
+package raftstore
+
+import (
+	"errors"
+	"log/slog"
+	"math/rand/v2"
+	"testing"
+
+	"go.etcd.io/raft/v3"
+	pb "go.etcd.io/raft/v3/raftpb"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/flotilla-kv/flotilla/transport/wire"
+)
+
+// TestDescriptorTracksRaftConfiguration checks that raft accepts every change
+// that changeReplicas does, and ends in the configuration that the descriptor gives.
+func TestDescriptorTracksRaftConfiguration(t *testing.T) {
+	random := rand.New(rand.NewPCG(1, 2))
+	desc := &wire.Descriptor{Replicas: []*wire.Replica{{ReplicaId: 1, StoreId: 1}}, NextReplicaId: 2}
+	log := raft.NewMemoryStorage()
+	if err := log.ApplySnapshot(&pb.Snapshot{Metadata: &pb.SnapshotMetadata{Index: new(uint64(1)), Term: new(uint64(1)), ConfState: confState(desc)}}); err != nil {
+		t.Fatal(err)
+	}
+	node, err := raft.NewRawNode(&raft.Config{
+		ID: 1, ElectionTick: 2, HeartbeatTick: 1, Storage: log, MaxInflightMsgs: 1, MaxSizePerMsg: 1,
+		Logger: raftLogger{slog.New(slog.DiscardHandler)},
+	})
+	if err != nil {
+		t.Fatal(err)
+	}
+	apply := func(next *wire.Descriptor, steps []*pb.ConfChangeSingle) {
+		if err := node.ApplyConfChange(&pb.ConfChangeV2{Changes: steps}).Equivalent(confState(next)); err != nil {
+			t.Fatalf("from %v to %v: %v", desc, next, err)
+		}
+		desc = next
+	}
+	someStore := func() uint64 { return random.Uint64N(2) * random.Uint64N(6) }
+	joints := 0
+	for range 5000 {
+		change := &wire.ReplicaChange{Generation: desc.Generation, AddLearnerStore: someStore(), PromoteStore: someStore(), RemoveStore: someStore()}
+		next, steps, err := changeReplicas(desc, change)
+		if errors.Is(err, ErrChangeRefused) {
+			continue
+		}
+		if apply(next, steps); desc.Joint() {
+			joints++
+			apply(leaveJoint(desc), nil)
+		}
+	}
+	if joints < 10 {
+		t.Fatalf("only %d joint changes were tried", joints)
+	}
+}
+
+func TestLogOrDifference(t *testing.T) {
+	const mib = 1 << 20
+	for name, tc := range map[string]struct {
+		answers    bool
+		log, grown int64
+		want       bool
+	}{
+		"a short absence":                {false, mib / 2, 0, true},
+		"new keys":                       {false, 20 * mib, 20 * mib, true},
+		"overwrites, since compacted":    {false, 20 * mib, mib, false},
+		"more than memory allows":        {false, 100 * mib, 100 * mib, false},
+		"a follower that is pulling":     {true, 100 * mib, 0, true},
+		"a follower that never keeps up": {true, 300 * mib, 300 * mib, false},
+	} {
+		if got := worthKeeping(tc.answers, tc.log, tc.grown, absentLimit); got != tc.want {
+			t.Errorf("%s: keeps the log: %v, want %v", name, got, tc.want)
+		}
+	}
+}
+
+func FuzzLogEntry(f *testing.F) {
+	for _, kind := range []entryKind{kindCommands, kindCheck, kindChange} {
+		data, err := encodeEntry(kind, 7, &wire.ReplicaChange{Generation: 3})
+		if err != nil {
+			f.Fatal(err)
+		}
+		f.Add(data, false)
+		conf, err := proto.Marshal(&pb.ConfChangeV2{Context: data})
+		if err != nil {
+			f.Fatal(err)
+		}
+		f.Add(conf, true)
+	}
+	f.Fuzz(func(t *testing.T, data []byte, confChange bool) {
+		raw := &pb.Entry{Data: data}
+		if confChange {
+			raw.Type = pb.EntryConfChangeV2.Enum()
+		}
+		e, err := new(Replica).decode(raw)
+		if err == nil && ((e.kind == kindChange) != confChange || (e.kind == kindCommands) != (e.commands != nil)) {
+			t.Fatalf("decoded as %+v", e)
+		}
+	})
+}

@@ -1,0 +1,188 @@
+package raftstore_test
+
+import (
+	"context"
+	"sync/atomic"
+	"testing"
+
+	pb "go.etcd.io/raft/v3/raftpb"
+
+	"github.com/flotilla-kv/flotilla/raftstore"
+	"github.com/flotilla-kv/flotilla/raftstore/storage"
+	"github.com/flotilla-kv/flotilla/transport/wire"
+)
+
+// TestWriteWaitsForAQuorumOfDisks guards S3.
+func TestWriteWaitsForAQuorumOfDisks(t *testing.T) {
+	g := newGroup(t, 3)
+	leader := g.leader()
+	g.settle(leader, g.nodes...)
+	for _, n := range g.others(leader) {
+		n.stall()
+	}
+	outcome := leader.propose("k")
+	g.heartbeats(3)
+	if len(outcome) > 0 {
+		t.Fatalf("the write ended with one disk of three: %v", <-outcome)
+	}
+	g.others(leader)[0].resume()
+	check(t, <-outcome)
+}
+
+// TestVoteRequestWaitsForTheDisk keeps a candidate that crashes from winning one term twice.
+func TestVoteRequestWaitsForTheDisk(t *testing.T) {
+	g := newGroup(t, 3)
+	leader := g.leader()
+	heir, term := g.others(leader)[0], leader.leadership().Term
+	g.settle(leader, g.nodes...)
+	var asked atomic.Bool
+	heir.stall()
+	g.setDrop(func(_, _ *node, m *pb.Message) bool {
+		asked.CompareAndSwap(false, m.GetType() == pb.MsgVote)
+		return false
+	})
+	heir.inject(leader, &pb.Message{Type: pb.MsgTimeoutNow.Enum(), Term: &term})
+	eventually(t, "the campaign", func() bool { return heir.leadership().Term > term })
+	heir.first().Status() // One more turn of the scheduler, which would have sent the request.
+	if asked.Load() {
+		t.Fatal("votes were requested for a term that is not on disk")
+	}
+	heir.resume()
+	eventually(t, "the vote request", asked.Load)
+}
+
+// TestDeposedLeaderServesNoRead guards R1, and R6: its proposal gets a definite refusal.
+func TestDeposedLeaderServesNoRead(t *testing.T) {
+	g := newGroup(t, 3)
+	old := g.leader()
+	term, heir := old.leadership().Term, g.others(old)[0]
+	g.settle(old, g.nodes...)
+	g.isolate(old)
+	outcome := old.propose("lost")
+	heir.inject(old, &pb.Message{Type: pb.MsgTimeoutNow.Enum(), Term: &term})
+	g.leader(g.others(old)...).put("new")
+
+	confirmed, fresh := make(chan error, 1), make(chan bool, 1)
+	go func() { confirmed <- old.first().Confirm(t.Context(), term) }()
+	go func() { fresh <- holds(must(old.first().ReadIndex(t.Context())), "new") }()
+	g.heartbeats(2)
+	g.setDrop(nil)
+	if !<-fresh {
+		t.Error("a read missed an acknowledged write")
+	}
+	wantError(t, <-confirmed, raftstore.ErrNotLeader)
+	wantError(t, <-outcome, raftstore.ErrNotLeader)
+}
+
+func TestIdleRangeSleepsAndWakes(t *testing.T) {
+	g := newGroup(t, 3)
+	allAsleep := func(nodes []*node) {
+		for _, n := range nodes {
+			eventually(t, "sleep", func() bool { return n.first().Status().Asleep })
+		}
+	}
+	leader := g.leader()
+	allAsleep(g.nodes)
+	leader.put("k")
+	allAsleep(g.nodes)
+	if follower := g.others(leader)[0]; !holds(must(follower.first().ReadIndex(t.Context())), "k") {
+		t.Fatal("a read on a sleeping follower missed a write")
+	}
+	allAsleep(g.nodes)
+
+	leader.stop()
+	g.leader(g.others(leader)...).put("after")
+	allAsleep(g.others(leader))
+}
+
+// TestUnfitLeaderHandsOver guards A5, and covers a hung disk and a clean stop.
+func TestUnfitLeaderHandsOver(t *testing.T) {
+	for name, disable := range map[string]func(*testing.T, *node){
+		"hung disk": func(_ *testing.T, n *node) { n.stall(); n.propose("stuck") },
+		"wrong":     func(t *testing.T, n *node) { check(t, n.first().Storage().MarkWrong("test")); n.first().Wake() },
+		"stopping":  func(t *testing.T, n *node) { n.HandOver(t.Context()) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			g := newGroup(t, 3)
+			old := g.leader()
+			g.settle(old, g.nodes...)
+			disable(t, old)
+			g.leader(g.others(old)...).put("k")
+		})
+	}
+}
+
+// TestWrongReplicaKeepsItsLogAndVote guards A5.
+func TestWrongReplicaKeepsItsLogAndVote(t *testing.T) {
+	g := newGroup(t, 3)
+	old := g.leader()
+	wrong, sound := g.others(old)[0], g.others(old)[1]
+	g.settle(old, g.nodes...)
+	check(t, wrong.first().Storage().MarkWrong("test"))
+	applied := wrong.first().Status().AppliedIndex
+
+	// Only the wrong replica is left with this write, so it must lead to pass it on.
+	g.isolate(sound)
+	old.put("k")
+	old.stop()
+	g.setDrop(nil)
+	if !holds(must(g.leader(sound).first().ReadIndex(t.Context())), "k") {
+		t.Fatal("the write was lost")
+	}
+	_, err := wrong.first().ReadIndex(t.Context())
+	wantError(t, err, raftstore.ErrUnavailable)
+	if now := wrong.first().Status().AppliedIndex; now != applied {
+		t.Fatalf("the wrong replica applied from %d to %d", applied, now)
+	}
+}
+
+// TestReplaceRefusesAnOlderEpoch guards F6, and A5: repair keeps the log and goes on from it.
+func TestReplaceRefusesAnOlderEpoch(t *testing.T) {
+	g := newGroup(t, 3)
+	leader := g.leader()
+	follower, epoch := g.others(leader)[0].first(), leader.leadership().Term
+	g.settle(leader, g.nodes...)
+	check(t, follower.Storage().MarkWrong("test"))
+	leader.put("k")
+	ownState := func(context.Context) (*storage.Stage, error) {
+		view := follower.Storage().View()
+		stage := must(follower.Storage().Stage(view.State().Desc))
+		return stage, stage.Seal(view.State(), view.Root())
+	}
+
+	wantError(t, follower.Replace(t.Context(), epoch-1, ownState), raftstore.ErrStaleEpoch)
+	if follower.Storage().Wrong() == "" {
+		t.Fatal("a refused state was installed")
+	}
+	check(t, follower.Replace(t.Context(), epoch, ownState))
+	eventually(t, "the log to be applied", func() bool {
+		state, err := follower.State()
+		return err == nil && holds(state, "k")
+	})
+}
+
+// TestHeartbeatBeyondTheLogStopsTheStore guards A8.
+func TestHeartbeatBeyondTheLogStopsTheStore(t *testing.T) {
+	g := newGroup(t, 3)
+	leader := g.leader()
+	follower := g.others(leader)[0]
+	follower.inject(leader, &pb.Message{Type: pb.MsgHeartbeat.Enum(), Term: new(leader.leadership().Term), Commit: new(uint64(1000))})
+	wantError(t, <-follower.Failed(), raftstore.ErrLostWrites)
+}
+
+func TestRemovedReplicaIsCollectedOnlyOnEvidence(t *testing.T) {
+	g := newGroup(t, 3)
+	leader := g.leader()
+	gone, before := g.others(leader)[0], leader.first().Status().Desc
+	change := func(c *wire.ReplicaChange) error { return leader.first().ChangeReplicas(t.Context(), c) }
+	wantError(t, change(&wire.ReplicaChange{Generation: before.Generation, RemoveStore: uint64(leader.id)}), raftstore.ErrChangeRefused)
+	wantError(t, change(&wire.ReplicaChange{Generation: before.Generation + 1, RemoveStore: uint64(gone.id)}), raftstore.ErrChangeRefused)
+	check(t, change(&wire.ReplicaChange{Generation: before.Generation, RemoveStore: uint64(gone.id)}))
+
+	wantError(t, gone.Collect(t.Context(), wire.FirstRange, gone.replica, before), raftstore.ErrChangeRefused)
+	check(t, gone.Collect(t.Context(), wire.FirstRange, gone.replica, leader.first().Status().Desc))
+	if gone.first() != nil || gone.disk.Replica(wire.FirstRange) != nil {
+		t.Fatal("the replica is still there")
+	}
+	leader.put("k")
+}
