@@ -37,7 +37,7 @@ func (t *trial) measureRestart(c *cluster.Cluster, keys int) {
 	for _, n := range c.Nodes {
 		anonymous += n.Memory().Anonymous
 	}
-	t.record(memory, float64(anonymous)/mebibyte)
+	t.record(memory, float64(anonymous)/float64(len(c.Nodes))/mebibyte)
 }
 
 // failover starts a new put every 2 ms, since one sent to the dead leader may hang until it times out.

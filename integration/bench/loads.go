@@ -96,7 +96,7 @@ var loads = []load{
 		run:     gateway,
 		targets: targets{rate: noWorse, p99: noWorse},
 	}, {
-		name: "restart", about: "from kill -9 of all nodes to serving 500,000 keys; anonymous memory of all three",
+		name: "restart", about: "from kill -9 of all nodes to serving 500,000 keys; anonymous memory per node",
 		run: restart, slow: true,
 		targets: targets{elapsed: {Ratio: 2}, memory: {Ratio: 3}},
 	}, {

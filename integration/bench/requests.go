@@ -124,7 +124,6 @@ func watches(writers, watchers int) func(*trial) {
 func watchLatency(t *trial) { t.recordLatency(t.driveWatched(1, 1)) }
 
 // driveWatched times each put until the last watcher has its event. A writer's key is its number.
-// Each watcher has a stream of its own, as separate programs would.
 func (t *trial) driveWatched(writers, watchers int) sample {
 	t.start(cluster.Options{})
 	seen, heardByAll := make([]atomic.Int64, writers), make([]chan struct{}, writers)
@@ -133,7 +132,7 @@ func (t *trial) driveWatched(writers, watchers int) sample {
 	}
 	ended := make(chan struct{}, watchers)
 	for i := range watchers {
-		replies := clientv3.NewWatcher(t.client(i+1)).Watch(t.ctx, "", clientv3.WithPrefix(), clientv3.WithCreatedNotify())
+		replies := t.client(i+1).Watch(t.ctx, "", clientv3.WithPrefix(), clientv3.WithCreatedNotify())
 		<-replies
 		go func() {
 			for reply := range replies {

@@ -50,7 +50,7 @@ func newStore(t *testing.T, c *cluster.Cluster) *store {
 	client, err := etcdkubernetes.New(clientv3.Config{Endpoints: c.Endpoints(), Logger: zap.NewNop()})
 	must(t, err)
 	t.Cleanup(func() { _ = client.Close() })
-	_, err = client.KV.Delete(t.Context(), "", clientv3.WithPrefix())
+	_, err = client.Delete(t.Context(), "", clientv3.WithPrefix())
 	must(t, err)
 
 	s := &store{
@@ -114,7 +114,7 @@ func (s *store) cached(t *testing.T) storage.Interface {
 }
 
 func (s *store) raiseRevision(ctx context.Context, t *testing.T) int64 {
-	reply, err := s.client.KV.Put(ctx, "unrelated", "")
+	reply, err := s.client.Put(ctx, "unrelated", "")
 	must(t, err)
 	return reply.Header.Revision
 }
