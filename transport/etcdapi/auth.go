@@ -4,15 +4,15 @@ import (
 	"context"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
-
-	"github.com/flotilla-kv/flotilla/raftstore/keyspace/watch"
 )
 
-// Auth is the Auth service.
+// Auth is the Auth service, and the checks for calls that the store does not check itself.
 type Auth interface {
 	RequireUser(context.Context) error
 	RequireRoot(context.Context) error
-	PermitWatch(ctx context.Context, key, rangeEnd []byte) (watch.Permit, error)
+	// PermitWatch checks a new watch, and returns the check for its later deliveries.
+	PermitWatch(ctx context.Context, key, rangeEnd []byte) (func(context.Context) error, error)
+
 	AuthEnable(context.Context, *pb.AuthEnableRequest) (*pb.AuthEnableResponse, error)
 	AuthDisable(context.Context, *pb.AuthDisableRequest) (*pb.AuthDisableResponse, error)
 	AuthStatus(context.Context, *pb.AuthStatusRequest) (*pb.AuthStatusResponse, error)

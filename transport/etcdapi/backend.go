@@ -69,12 +69,15 @@ func headerAt(store Store, revision int64) *pb.ResponseHeader {
 type history struct{ Store }
 
 // Position is read locally while there is no leader, so that watches can be
-// made and cancelled then, as in etcd.
+// made and cancelled then, as in etcd. An error would end all of a stream's.
 func (h history) Position(ctx context.Context) (watch.Position, error) {
 	if err := h.WaitOpen(ctx); err != nil {
 		return watch.Position{}, err
 	}
 	revision, compacted, err := h.Revision(ctx, hasLeader(h.Store))
+	if err != nil && ctx.Err() == nil {
+		revision, compacted, err = h.Revision(ctx, false)
+	}
 	return watch.Position{Revision: revision, Compacted: compacted}, err
 }
 

@@ -21,7 +21,6 @@ import (
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/peer"
 
-	"github.com/flotilla-kv/flotilla/raftstore/keyspace/watch"
 	"github.com/flotilla-kv/flotilla/transport/security"
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
@@ -88,7 +87,7 @@ func (m *mirror) Renew(_ context.Context, ids []int64) (replies []*pb.LeaseKeepA
 	return replies, nil
 }
 
-func (m *mirror) PermitWatch(context.Context, []byte, []byte) (watch.Permit, error) {
+func (m *mirror) PermitWatch(context.Context, []byte, []byte) (func(context.Context) error, error) {
 	return func(context.Context) error { return nil }, nil
 }
 

@@ -21,7 +21,7 @@ func registerReflection(server *grpc.Server) {
 		DescriptorResolver: schema(sync.OnceValues(linkSchema)),
 	}
 	reflectionv1.RegisterServerReflectionServer(server, reflection.NewServerV1(options))
-	reflectionv1alpha.RegisterServerReflectionServer(server, reflection.NewServer(options)) //nolint:staticcheck // grpcurl before 1.8.8 knows no other
+	reflectionv1alpha.RegisterServerReflectionServer(server, reflection.NewServer(options))
 }
 
 // schema resolves descriptors, and is built at its first use.

@@ -27,6 +27,10 @@ type memory struct {
 	// page is the most revisions that one read covers.
 	page   int64
 	starts []string
+	// slow makes reads take up to a few milliseconds, so that writes overtake them.
+	slow bool
+	// held keeps the next read waiting until it is closed.
+	held chan struct{}
 }
 
 func newMemory() *memory {
@@ -88,10 +92,18 @@ func (m *memory) Changes(ctx context.Context, r *wire.ChangesRequest) (*wire.Cha
 	keys := span{string(r.Start), string(r.End)}
 	m.mu.Lock()
 	history, compacted, dead, page := m.history, m.at.Compacted, m.dead, m.page
+	held := m.held
+	m.held = nil
 	m.mu.Unlock()
+	if held != nil {
+		<-held
+	}
 	if dead != nil && dead.overlaps(keys) {
 		pause(ctx, 7*time.Second)
 		return nil, rpctypes.ErrGRPCNoLeader
+	}
+	if m.slow {
+		time.Sleep(time.Duration((r.After+int64(len(r.End)))%4) * time.Millisecond)
 	}
 	if r.After+1 < compacted {
 		return nil, rpctypes.ErrGRPCCompacted

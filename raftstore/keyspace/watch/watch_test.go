@@ -260,7 +260,7 @@ func TestEveryEventOnceAndInOrder(t *testing.T) {
 		simulate(t, func(t *testing.T, store *memory, hub *Hub) {
 			random := rand.New(rand.NewPCG(seed, 0))
 			key := func() string { return string(rune('a' + random.IntN(26))) }
-			store.page, store.starts = 1+random.Int64N(20), []string{"", "h", "q"}
+			store.page, store.starts, store.slow = 1+random.Int64N(20), []string{"", "h", "q"}, seed%2 == 0
 			values := [][]byte{nil, []byte("v"), []byte("w"), make([]byte, 300<<10)}
 			clients := []*client{connect(t, hub, false), connect(t, hub, false), connect(t, hub, false)}
 			stalled := map[*client]bool{}
@@ -283,7 +283,7 @@ func TestEveryEventOnceAndInOrder(t *testing.T) {
 				case dice < 15:
 					c.must(c.RequestProgress(t.Context()))
 				case dice < 30:
-					synctest.Wait()
+					time.Sleep(time.Duration(random.IntN(10)) * time.Millisecond)
 				default:
 					revision = store.write(values[random.IntN(len(values))], slices.Compact([]string{key(), key()})...)
 				}
@@ -292,6 +292,7 @@ func TestEveryEventOnceAndInOrder(t *testing.T) {
 				if stalled[c] {
 					c.resume()
 				}
+				time.Sleep(testProgressInterval)
 				checkDelivery(t, store, requests[c], c.take())
 			}
 			if t.Failed() {
@@ -382,4 +383,32 @@ func TestIndexAgreesWithAScan(t *testing.T) {
 			t.Fatalf("%d watchers of %q, want %d", got, probe, want)
 		}
 	}
+}
+
+// R5: a watcher that caught up with a revision that the hub has since left far behind.
+func TestJoiningLateLeavesNoGap(t *testing.T) {
+	simulate(t, func(t *testing.T, store *memory, hub *Hub) {
+		store.page = 1
+		store.put("late")
+		follower, late := connect(t, hub, false), connect(t, hub, false)
+		follower.watch(keys("other", "", 0))
+		held := make(chan struct{})
+		store.change(func() { store.held = held })
+		late.watch(keys("late", "", 2))
+		late.want("0@2 created")
+		for range 3 {
+			store.put("late")
+		}
+		synctest.Wait()
+		close(held)
+		var got []int64
+		for _, r := range late.take() {
+			for _, e := range r.Events {
+				got = append(got, e.Kv.ModRevision)
+			}
+		}
+		if !slices.Equal(got, []int64{2, 3, 4, 5}) {
+			t.Errorf("got revisions %v", got)
+		}
+	})
 }
