@@ -3,6 +3,7 @@ package storage
 import (
 	"context"
 	"fmt"
+	"math"
 	"slices"
 
 	"github.com/flotilla-kv/flotilla/antientropy/mst"
@@ -21,8 +22,10 @@ type Batch struct {
 	editor  *mst.Editor
 	changes []change
 
-	written map[location]Record // indexes changes[:indexed], for reads of the batch's own writes
-	indexed int
+	// Few batches read their own writes, so changes is indexed only when one may.
+	lowestRev int64
+	written   map[location]Record
+	indexed   int
 
 	right    *Batch // after Split
 	absorbed *View  // after Merge
@@ -35,7 +38,7 @@ func (r *Replica) Begin() *Batch {
 		Desc: v.state.Desc, AppliedIndex: v.state.AppliedIndex, AppliedTerm: v.state.AppliedTerm,
 		Epochs: v.state.Epochs, Machine: v.state.Machine,
 	}
-	return &Batch{base: v, owner: r.rangeID, state: state, editor: v.tree.Edit()}
+	return &Batch{base: v, owner: r.rangeID, state: state, editor: v.tree.Edit(), lowestRev: math.MaxInt64}
 }
 
 // State returns the state so far. The caller must not change it.
@@ -49,21 +52,25 @@ func (b *Batch) Tree() mst.Tree { return b.editor.Tree() }
 
 // Value does what View.Value does, and sees the batch's own writes.
 func (b *Batch) Value(ctx context.Context, key string, v mst.Version) ([]byte, error) {
-	if v.Kind != mst.Lost && (!isKV(key) || v.Rev > b.base.tree.Totals().MaxRev) {
-		if b.written == nil {
-			b.written = map[location]Record{}
-		}
-		for _, c := range b.changes[b.indexed:] {
-			if c.record != nil {
-				b.written[c.at] = c.record
-			}
-		}
-		b.indexed = len(b.changes)
-		if r := b.written[locate(b.owner, key, v)]; r != nil {
+	if v.Kind != mst.Lost && (!isKV(key) || v.Rev >= b.lowestRev) {
+		if r := b.ownWrite(locate(b.owner, key, v)); r != nil {
 			return r.Value(), nil
 		}
 	}
 	return b.base.Value(ctx, key, v)
+}
+
+func (b *Batch) ownWrite(at location) Record {
+	for _, c := range b.changes[b.indexed:] {
+		if b.written == nil {
+			b.written = map[location]Record{}
+		}
+		if c.record != nil {
+			b.written[c.at] = c.record
+		}
+	}
+	b.indexed = len(b.changes)
+	return b.written[at]
 }
 
 // Advance notes that the batch applies the entry with the given index and term.
@@ -81,14 +88,14 @@ func (b *Batch) SetMachine(header []byte) { b.state.Machine = header }
 // SetDescriptor replaces the descriptor with one of the same span.
 func (b *Batch) SetDescriptor(d *wire.Descriptor) { b.state.Desc = d }
 
-// AppendVersion gives a KV key a new version, at a revision above all that
-// earlier batches used. next receives the key's item, or nil, and returns the
+// AppendVersion gives a KV key a new latest version.
+// next receives the key's item, or nil, and returns the
 // version without its Size and Digest, or false to write nothing. The value is copied.
 func (b *Batch) AppendVersion(key string, value []byte, next func(old *mst.Item) (mst.Version, bool)) {
 	b.editor.AppendFunc(key, func(old *mst.Item) (mst.Version, bool) {
 		v, ok := next(old)
 		if ok {
-			v = b.add(key, v, value)
+			v, b.lowestRev = b.add(key, v, value), min(b.lowestRev, v.Rev)
 		}
 		return v, ok
 	})

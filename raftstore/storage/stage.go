@@ -64,6 +64,7 @@ func (r *Replica) Stage(d *wire.Descriptor) (*Stage, error) {
 			st.sources[other], st.absorbed = v, append(st.absorbed, other)
 		}
 	}
+	slices.SortFunc(st.absorbed, func(a, b *Replica) int { return bytes.Compare(a.latest.state.Desc.Start, b.latest.state.Desc.Start) })
 	st.base = mst.New(s.Identity().TreeSeed)
 	if own != nil {
 		st.base = own.tree
@@ -82,7 +83,7 @@ func (r *Replica) Stage(d *wire.Descriptor) (*Stage, error) {
 func (st *Stage) Replica() *Replica { return st.replica }
 
 // Absorbed returns the local replicas whose ranges the descriptor shows to have
-// been merged away. Install deletes them.
+// been merged away, in key order. Install deletes them.
 func (st *Stage) Absorbed() []*Replica { return st.absorbed }
 
 // Base returns what the stage started with: the replica's records outside KV,
