@@ -203,7 +203,9 @@ func (it *Item) without(i int) *Item {
 	case 0:
 		return it.withoutOldest(1)
 	case len(older):
-		return itemOf(it.key, slices.Clone(older))
+		past, latest := it.history(), older[i-1]
+		past.versions, past.sum, past.bytes = older[:i-1], past.sum-latest.Digest, past.bytes-int64(latest.Size)
+		return newItem(it.key, past, latest)
 	}
 	return itemOf(it.key, slices.Concat(older[:i], older[i+1:], []Version{it.latest}))
 }

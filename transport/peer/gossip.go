@@ -8,11 +8,6 @@ import (
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
 
-// ServeGossip lets other members gossip with g.
-func ServeGossip(n *Network, g *gossip.Gossip) {
-	wire.RegisterGossipServer(n, gossipServer{gossip: g})
-}
-
 type gossipServer struct {
 	wire.UnimplementedGossipServer
 	gossip *gossip.Gossip

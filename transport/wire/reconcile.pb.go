@@ -70,7 +70,7 @@ func (x Repair_Kind) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use Repair_Kind.Descriptor instead.
 func (Repair_Kind) EnumDescriptor() ([]byte, []int) {
-	return file_flotilla_reconcile_proto_rawDescGZIP(), []int{20, 0}
+	return file_flotilla_reconcile_proto_rawDescGZIP(), []int{19, 0}
 }
 
 type ReconcileDone struct {
@@ -112,12 +112,8 @@ func (*ReconcileDone) Descriptor() ([]byte, []int) {
 type PullOpen struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	RangeId uint64                 `protobuf:"varint,1,opt,name=range_id,json=rangeId,proto3" json:"range_id,omitempty"`
-	// The source refuses if its own epoch is older.
-	Epoch uint64 `protobuf:"varint,2,opt,name=epoch,proto3" json:"epoch,omitempty"`
-	// The source refuses if it has applied less.
-	MinIndex uint64 `protobuf:"varint,3,opt,name=min_index,json=minIndex,proto3" json:"min_index,omitempty"`
 	// A wrong replica will do: the caller can prove what it takes.
-	Salvage       bool `protobuf:"varint,4,opt,name=salvage,proto3" json:"salvage,omitempty"`
+	Salvage       bool `protobuf:"varint,2,opt,name=salvage,proto3" json:"salvage,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -159,20 +155,6 @@ func (x *PullOpen) GetRangeId() uint64 {
 	return 0
 }
 
-func (x *PullOpen) GetEpoch() uint64 {
-	if x != nil {
-		return x.Epoch
-	}
-	return 0
-}
-
-func (x *PullOpen) GetMinIndex() uint64 {
-	if x != nil {
-		return x.MinIndex
-	}
-	return 0
-}
-
 func (x *PullOpen) GetSalvage() bool {
 	if x != nil {
 		return x.Salvage
@@ -181,14 +163,11 @@ func (x *PullOpen) GetSalvage() bool {
 }
 
 type PullOffer struct {
-	state protoimpl.MessageState `protogen:"open.v1"`
-	Pin   uint64                 `protobuf:"varint,1,opt,name=pin,proto3" json:"pin,omitempty"`
-	Epoch uint64                 `protobuf:"varint,2,opt,name=epoch,proto3" json:"epoch,omitempty"`
-	State *RangeState            `protobuf:"bytes,3,opt,name=state,proto3" json:"state,omitempty"`
-	// Of the tree alone.
-	TreeRoot []byte `protobuf:"bytes,4,opt,name=tree_root,json=treeRoot,proto3" json:"tree_root,omitempty"`
-	// Of the tree and the state.
-	Root          []byte `protobuf:"bytes,5,opt,name=root,proto3" json:"root,omitempty"`
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Pin           uint64                 `protobuf:"varint,1,opt,name=pin,proto3" json:"pin,omitempty"`
+	Epoch         uint64                 `protobuf:"varint,2,opt,name=epoch,proto3" json:"epoch,omitempty"`
+	State         *RangeState            `protobuf:"bytes,3,opt,name=state,proto3" json:"state,omitempty"`
+	TreeRoot      []byte                 `protobuf:"bytes,4,opt,name=tree_root,json=treeRoot,proto3" json:"tree_root,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -247,13 +226,6 @@ func (x *PullOffer) GetState() *RangeState {
 func (x *PullOffer) GetTreeRoot() []byte {
 	if x != nil {
 		return x.TreeRoot
-	}
-	return nil
-}
-
-func (x *PullOffer) GetRoot() []byte {
-	if x != nil {
-		return x.Root
 	}
 	return nil
 }
@@ -440,9 +412,7 @@ type PullWant struct {
 	// The run begins after this version, or with the oldest.
 	After *VersionRef `protobuf:"bytes,2,opt,name=after,proto3" json:"after,omitempty"`
 	// The run has at most this many versions, unless it is zero.
-	Limit uint64 `protobuf:"varint,3,opt,name=limit,proto3" json:"limit,omitempty"`
-	// Say what precedes the run, and send the run only if that is at most this many versions.
-	Held          uint64 `protobuf:"varint,4,opt,name=held,proto3" json:"held,omitempty"`
+	Limit         uint64 `protobuf:"varint,3,opt,name=limit,proto3" json:"limit,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -494,13 +464,6 @@ func (x *PullWant) GetAfter() *VersionRef {
 func (x *PullWant) GetLimit() uint64 {
 	if x != nil {
 		return x.Limit
-	}
-	return 0
-}
-
-func (x *PullWant) GetHeld() uint64 {
-	if x != nil {
-		return x.Held
 	}
 	return 0
 }
@@ -560,11 +523,10 @@ func (x *PullHistories) GetMore() bool {
 }
 
 type PullHistory struct {
-	state protoimpl.MessageState `protogen:"open.v1"`
-	// The number of versions before the run, and the sum of their digests.
-	Before        uint64           `protobuf:"varint,1,opt,name=before,proto3" json:"before,omitempty"`
-	BeforeSum     uint64           `protobuf:"fixed64,2,opt,name=before_sum,json=beforeSum,proto3" json:"before_sum,omitempty"`
-	Versions      []*PulledVersion `protobuf:"bytes,3,rep,name=versions,proto3" json:"versions,omitempty"`
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Records [][]byte               `protobuf:"bytes,1,rep,name=records,proto3" json:"records,omitempty"`
+	// In place of the records, if a list was asked for.
+	Listed        []*VersionRef `protobuf:"bytes,2,rep,name=listed,proto3" json:"listed,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -599,67 +561,16 @@ func (*PullHistory) Descriptor() ([]byte, []int) {
 	return file_flotilla_reconcile_proto_rawDescGZIP(), []int{8}
 }
 
-func (x *PullHistory) GetBefore() uint64 {
+func (x *PullHistory) GetRecords() [][]byte {
 	if x != nil {
-		return x.Before
-	}
-	return 0
-}
-
-func (x *PullHistory) GetBeforeSum() uint64 {
-	if x != nil {
-		return x.BeforeSum
-	}
-	return 0
-}
-
-func (x *PullHistory) GetVersions() []*PulledVersion {
-	if x != nil {
-		return x.Versions
+		return x.Records
 	}
 	return nil
 }
 
-type PulledVersion struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Ref           *VersionRef            `protobuf:"bytes,1,opt,name=ref,proto3" json:"ref,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
-}
-
-func (x *PulledVersion) Reset() {
-	*x = PulledVersion{}
-	mi := &file_flotilla_reconcile_proto_msgTypes[9]
-	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-	ms.StoreMessageInfo(mi)
-}
-
-func (x *PulledVersion) String() string {
-	return protoimpl.X.MessageStringOf(x)
-}
-
-func (*PulledVersion) ProtoMessage() {}
-
-func (x *PulledVersion) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_reconcile_proto_msgTypes[9]
+func (x *PullHistory) GetListed() []*VersionRef {
 	if x != nil {
-		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-		if ms.LoadMessageInfo() == nil {
-			ms.StoreMessageInfo(mi)
-		}
-		return ms
-	}
-	return mi.MessageOf(x)
-}
-
-// Deprecated: Use PulledVersion.ProtoReflect.Descriptor instead.
-func (*PulledVersion) Descriptor() ([]byte, []int) {
-	return file_flotilla_reconcile_proto_rawDescGZIP(), []int{9}
-}
-
-func (x *PulledVersion) GetRef() *VersionRef {
-	if x != nil {
-		return x.Ref
+		return x.Listed
 	}
 	return nil
 }
@@ -673,7 +584,7 @@ type PullRelease struct {
 
 func (x *PullRelease) Reset() {
 	*x = PullRelease{}
-	mi := &file_flotilla_reconcile_proto_msgTypes[10]
+	mi := &file_flotilla_reconcile_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -685,7 +596,7 @@ func (x *PullRelease) String() string {
 func (*PullRelease) ProtoMessage() {}
 
 func (x *PullRelease) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_reconcile_proto_msgTypes[10]
+	mi := &file_flotilla_reconcile_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -698,7 +609,7 @@ func (x *PullRelease) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PullRelease.ProtoReflect.Descriptor instead.
 func (*PullRelease) Descriptor() ([]byte, []int) {
-	return file_flotilla_reconcile_proto_rawDescGZIP(), []int{10}
+	return file_flotilla_reconcile_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *PullRelease) GetPin() uint64 {
@@ -711,13 +622,15 @@ func (x *PullRelease) GetPin() uint64 {
 type FetchRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	RangeId       uint64                 `protobuf:"varint,1,opt,name=range_id,json=rangeId,proto3" json:"range_id,omitempty"`
+	Key           []byte                 `protobuf:"bytes,2,opt,name=key,proto3" json:"key,omitempty"`
+	Version       *VersionRef            `protobuf:"bytes,3,opt,name=version,proto3" json:"version,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *FetchRequest) Reset() {
 	*x = FetchRequest{}
-	mi := &file_flotilla_reconcile_proto_msgTypes[11]
+	mi := &file_flotilla_reconcile_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -729,7 +642,7 @@ func (x *FetchRequest) String() string {
 func (*FetchRequest) ProtoMessage() {}
 
 func (x *FetchRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_reconcile_proto_msgTypes[11]
+	mi := &file_flotilla_reconcile_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -742,7 +655,7 @@ func (x *FetchRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FetchRequest.ProtoReflect.Descriptor instead.
 func (*FetchRequest) Descriptor() ([]byte, []int) {
-	return file_flotilla_reconcile_proto_rawDescGZIP(), []int{11}
+	return file_flotilla_reconcile_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *FetchRequest) GetRangeId() uint64 {
@@ -752,15 +665,37 @@ func (x *FetchRequest) GetRangeId() uint64 {
 	return 0
 }
 
+func (x *FetchRequest) GetKey() []byte {
+	if x != nil {
+		return x.Key
+	}
+	return nil
+}
+
+func (x *FetchRequest) GetVersion() *VersionRef {
+	if x != nil {
+		return x.Version
+	}
+	return nil
+}
+
+// FetchResponse holds the record, or else what bears on whether the store may yet have it.
 type FetchResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state  protoimpl.MessageState `protogen:"open.v1"`
+	Record []byte                 `protobuf:"bytes,1,opt,name=record,proto3" json:"record,omitempty"`
+	// The store knows of the version, but not its value.
+	Indexed bool `protobuf:"varint,2,opt,name=indexed,proto3" json:"indexed,omitempty"`
+	// Of the store's replica of the range; zero if it has none.
+	AppliedIndex uint64 `protobuf:"varint,3,opt,name=applied_index,json=appliedIndex,proto3" json:"applied_index,omitempty"`
+	// That replica applies nothing until it has pulled another's state.
+	Stalled       bool `protobuf:"varint,4,opt,name=stalled,proto3" json:"stalled,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *FetchResponse) Reset() {
 	*x = FetchResponse{}
-	mi := &file_flotilla_reconcile_proto_msgTypes[12]
+	mi := &file_flotilla_reconcile_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -772,7 +707,7 @@ func (x *FetchResponse) String() string {
 func (*FetchResponse) ProtoMessage() {}
 
 func (x *FetchResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_reconcile_proto_msgTypes[12]
+	mi := &file_flotilla_reconcile_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -785,7 +720,35 @@ func (x *FetchResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FetchResponse.ProtoReflect.Descriptor instead.
 func (*FetchResponse) Descriptor() ([]byte, []int) {
-	return file_flotilla_reconcile_proto_rawDescGZIP(), []int{12}
+	return file_flotilla_reconcile_proto_rawDescGZIP(), []int{11}
+}
+
+func (x *FetchResponse) GetRecord() []byte {
+	if x != nil {
+		return x.Record
+	}
+	return nil
+}
+
+func (x *FetchResponse) GetIndexed() bool {
+	if x != nil {
+		return x.Indexed
+	}
+	return false
+}
+
+func (x *FetchResponse) GetAppliedIndex() uint64 {
+	if x != nil {
+		return x.AppliedIndex
+	}
+	return 0
+}
+
+func (x *FetchResponse) GetStalled() bool {
+	if x != nil {
+		return x.Stalled
+	}
+	return false
 }
 
 type RootRequest struct {
@@ -798,7 +761,7 @@ type RootRequest struct {
 
 func (x *RootRequest) Reset() {
 	*x = RootRequest{}
-	mi := &file_flotilla_reconcile_proto_msgTypes[13]
+	mi := &file_flotilla_reconcile_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -810,7 +773,7 @@ func (x *RootRequest) String() string {
 func (*RootRequest) ProtoMessage() {}
 
 func (x *RootRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_reconcile_proto_msgTypes[13]
+	mi := &file_flotilla_reconcile_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -823,7 +786,7 @@ func (x *RootRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RootRequest.ProtoReflect.Descriptor instead.
 func (*RootRequest) Descriptor() ([]byte, []int) {
-	return file_flotilla_reconcile_proto_rawDescGZIP(), []int{13}
+	return file_flotilla_reconcile_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *RootRequest) GetRangeId() uint64 {
@@ -841,15 +804,16 @@ func (x *RootRequest) GetIndex() uint64 {
 }
 
 type RootResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Root          []byte                 `protobuf:"bytes,1,opt,name=root,proto3" json:"root,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Empty if the replica is sound, but has no state at that index.
+	Root          []byte `protobuf:"bytes,1,opt,name=root,proto3" json:"root,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *RootResponse) Reset() {
 	*x = RootResponse{}
-	mi := &file_flotilla_reconcile_proto_msgTypes[14]
+	mi := &file_flotilla_reconcile_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -861,7 +825,7 @@ func (x *RootResponse) String() string {
 func (*RootResponse) ProtoMessage() {}
 
 func (x *RootResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_reconcile_proto_msgTypes[14]
+	mi := &file_flotilla_reconcile_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -874,7 +838,7 @@ func (x *RootResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RootResponse.ProtoReflect.Descriptor instead.
 func (*RootResponse) Descriptor() ([]byte, []int) {
-	return file_flotilla_reconcile_proto_rawDescGZIP(), []int{14}
+	return file_flotilla_reconcile_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *RootResponse) GetRoot() []byte {
@@ -893,7 +857,7 @@ type CheckRequest struct {
 
 func (x *CheckRequest) Reset() {
 	*x = CheckRequest{}
-	mi := &file_flotilla_reconcile_proto_msgTypes[15]
+	mi := &file_flotilla_reconcile_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -905,7 +869,7 @@ func (x *CheckRequest) String() string {
 func (*CheckRequest) ProtoMessage() {}
 
 func (x *CheckRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_reconcile_proto_msgTypes[15]
+	mi := &file_flotilla_reconcile_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -918,7 +882,7 @@ func (x *CheckRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CheckRequest.ProtoReflect.Descriptor instead.
 func (*CheckRequest) Descriptor() ([]byte, []int) {
-	return file_flotilla_reconcile_proto_rawDescGZIP(), []int{15}
+	return file_flotilla_reconcile_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *CheckRequest) GetRangeId() uint64 {
@@ -939,7 +903,7 @@ type CheckResponse struct {
 
 func (x *CheckResponse) Reset() {
 	*x = CheckResponse{}
-	mi := &file_flotilla_reconcile_proto_msgTypes[16]
+	mi := &file_flotilla_reconcile_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -951,7 +915,7 @@ func (x *CheckResponse) String() string {
 func (*CheckResponse) ProtoMessage() {}
 
 func (x *CheckResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_reconcile_proto_msgTypes[16]
+	mi := &file_flotilla_reconcile_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -964,7 +928,7 @@ func (x *CheckResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CheckResponse.ProtoReflect.Descriptor instead.
 func (*CheckResponse) Descriptor() ([]byte, []int) {
-	return file_flotilla_reconcile_proto_rawDescGZIP(), []int{16}
+	return file_flotilla_reconcile_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *CheckResponse) GetIndex() uint64 {
@@ -996,7 +960,7 @@ type RangeVerdict struct {
 
 func (x *RangeVerdict) Reset() {
 	*x = RangeVerdict{}
-	mi := &file_flotilla_reconcile_proto_msgTypes[17]
+	mi := &file_flotilla_reconcile_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1008,7 +972,7 @@ func (x *RangeVerdict) String() string {
 func (*RangeVerdict) ProtoMessage() {}
 
 func (x *RangeVerdict) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_reconcile_proto_msgTypes[17]
+	mi := &file_flotilla_reconcile_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1021,7 +985,7 @@ func (x *RangeVerdict) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RangeVerdict.ProtoReflect.Descriptor instead.
 func (*RangeVerdict) Descriptor() ([]byte, []int) {
-	return file_flotilla_reconcile_proto_rawDescGZIP(), []int{17}
+	return file_flotilla_reconcile_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *RangeVerdict) GetRangeId() uint64 {
@@ -1061,17 +1025,15 @@ type ReplicaVerdict struct {
 	Bytes   uint64 `protobuf:"varint,4,opt,name=bytes,proto3" json:"bytes,omitempty"`
 	// Damaged records that were mended on the way.
 	Mended uint64 `protobuf:"varint,5,opt,name=mended,proto3" json:"mended,omitempty"`
-	// Keys whose current value no replica holds.
-	LostKeys uint64 `protobuf:"varint,6,opt,name=lost_keys,json=lostKeys,proto3" json:"lost_keys,omitempty"`
 	// Empty if the replica is sound.
-	Problem       string `protobuf:"bytes,7,opt,name=problem,proto3" json:"problem,omitempty"`
+	Problem       string `protobuf:"bytes,6,opt,name=problem,proto3" json:"problem,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ReplicaVerdict) Reset() {
 	*x = ReplicaVerdict{}
-	mi := &file_flotilla_reconcile_proto_msgTypes[18]
+	mi := &file_flotilla_reconcile_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1083,7 +1045,7 @@ func (x *ReplicaVerdict) String() string {
 func (*ReplicaVerdict) ProtoMessage() {}
 
 func (x *ReplicaVerdict) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_reconcile_proto_msgTypes[18]
+	mi := &file_flotilla_reconcile_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1096,7 +1058,7 @@ func (x *ReplicaVerdict) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReplicaVerdict.ProtoReflect.Descriptor instead.
 func (*ReplicaVerdict) Descriptor() ([]byte, []int) {
-	return file_flotilla_reconcile_proto_rawDescGZIP(), []int{18}
+	return file_flotilla_reconcile_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *ReplicaVerdict) GetStoreId() uint64 {
@@ -1134,13 +1096,6 @@ func (x *ReplicaVerdict) GetMended() uint64 {
 	return 0
 }
 
-func (x *ReplicaVerdict) GetLostKeys() uint64 {
-	if x != nil {
-		return x.LostKeys
-	}
-	return 0
-}
-
 func (x *ReplicaVerdict) GetProblem() string {
 	if x != nil {
 		return x.Problem
@@ -1162,14 +1117,17 @@ type RepairReport struct {
 	// The stores that gossip takes to be alive.
 	AliveStores []uint64 `protobuf:"varint,6,rep,packed,name=alive_stores,json=aliveStores,proto3" json:"alive_stores,omitempty"`
 	// When every record was last reread, in Unix seconds. Zero if not since the start.
-	ScrubbedAt    int64 `protobuf:"varint,7,opt,name=scrubbed_at,json=scrubbedAt,proto3" json:"scrubbed_at,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	ScrubbedAt int64 `protobuf:"varint,7,opt,name=scrubbed_at,json=scrubbedAt,proto3" json:"scrubbed_at,omitempty"`
+	// Since the start: wrong replicas replaced, and damaged records mended.
+	ReplacedReplicas uint64 `protobuf:"varint,8,opt,name=replaced_replicas,json=replacedReplicas,proto3" json:"replaced_replicas,omitempty"`
+	MendedRecords    uint64 `protobuf:"varint,9,opt,name=mended_records,json=mendedRecords,proto3" json:"mended_records,omitempty"`
+	unknownFields    protoimpl.UnknownFields
+	sizeCache        protoimpl.SizeCache
 }
 
 func (x *RepairReport) Reset() {
 	*x = RepairReport{}
-	mi := &file_flotilla_reconcile_proto_msgTypes[19]
+	mi := &file_flotilla_reconcile_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1181,7 +1139,7 @@ func (x *RepairReport) String() string {
 func (*RepairReport) ProtoMessage() {}
 
 func (x *RepairReport) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_reconcile_proto_msgTypes[19]
+	mi := &file_flotilla_reconcile_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1194,7 +1152,7 @@ func (x *RepairReport) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RepairReport.ProtoReflect.Descriptor instead.
 func (*RepairReport) Descriptor() ([]byte, []int) {
-	return file_flotilla_reconcile_proto_rawDescGZIP(), []int{19}
+	return file_flotilla_reconcile_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *RepairReport) GetRunning() []*Repair {
@@ -1246,6 +1204,20 @@ func (x *RepairReport) GetScrubbedAt() int64 {
 	return 0
 }
 
+func (x *RepairReport) GetReplacedReplicas() uint64 {
+	if x != nil {
+		return x.ReplacedReplicas
+	}
+	return 0
+}
+
+func (x *RepairReport) GetMendedRecords() uint64 {
+	if x != nil {
+		return x.MendedRecords
+	}
+	return 0
+}
+
 // Repair is one pull, or a run of mended records.
 type Repair struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
@@ -1269,7 +1241,7 @@ type Repair struct {
 
 func (x *Repair) Reset() {
 	*x = Repair{}
-	mi := &file_flotilla_reconcile_proto_msgTypes[20]
+	mi := &file_flotilla_reconcile_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1281,7 +1253,7 @@ func (x *Repair) String() string {
 func (*Repair) ProtoMessage() {}
 
 func (x *Repair) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_reconcile_proto_msgTypes[20]
+	mi := &file_flotilla_reconcile_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1294,7 +1266,7 @@ func (x *Repair) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Repair.ProtoReflect.Descriptor instead.
 func (*Repair) Descriptor() ([]byte, []int) {
-	return file_flotilla_reconcile_proto_rawDescGZIP(), []int{20}
+	return file_flotilla_reconcile_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *Repair) GetKind() Repair_Kind {
@@ -1372,18 +1344,15 @@ var File_flotilla_reconcile_proto protoreflect.FileDescriptor
 const file_flotilla_reconcile_proto_rawDesc = "" +
 	"\n" +
 	"\x18flotilla/reconcile.proto\x12\vflotilla.v1\x1a\x14flotilla/range.proto\"\x0f\n" +
-	"\rReconcileDone\"r\n" +
+	"\rReconcileDone\"?\n" +
 	"\bPullOpen\x12\x19\n" +
-	"\brange_id\x18\x01 \x01(\x04R\arangeId\x12\x14\n" +
-	"\x05epoch\x18\x02 \x01(\x04R\x05epoch\x12\x1b\n" +
-	"\tmin_index\x18\x03 \x01(\x04R\bminIndex\x12\x18\n" +
-	"\asalvage\x18\x04 \x01(\bR\asalvage\"\x93\x01\n" +
+	"\brange_id\x18\x01 \x01(\x04R\arangeId\x12\x18\n" +
+	"\asalvage\x18\x02 \x01(\bR\asalvage\"\x7f\n" +
 	"\tPullOffer\x12\x10\n" +
 	"\x03pin\x18\x01 \x01(\x04R\x03pin\x12\x14\n" +
 	"\x05epoch\x18\x02 \x01(\x04R\x05epoch\x12-\n" +
 	"\x05state\x18\x03 \x01(\v2\x17.flotilla.v1.RangeStateR\x05state\x12\x1b\n" +
-	"\ttree_root\x18\x04 \x01(\fR\btreeRoot\x12\x12\n" +
-	"\x04root\x18\x05 \x01(\fR\x04root\"1\n" +
+	"\ttree_root\x18\x04 \x01(\fR\btreeRoot\"1\n" +
 	"\tPullNodes\x12\x10\n" +
 	"\x03pin\x18\x01 \x01(\x04R\x03pin\x12\x12\n" +
 	"\x04data\x18\x02 \x01(\fR\x04data\"P\n" +
@@ -1395,27 +1364,28 @@ const file_flotilla_reconcile_proto_rawDesc = "" +
 	"\tPullWants\x12\x10\n" +
 	"\x03pin\x18\x01 \x01(\x04R\x03pin\x12+\n" +
 	"\x05wants\x18\x02 \x03(\v2\x15.flotilla.v1.PullWantR\x05wants\x12\x12\n" +
-	"\x04list\x18\x03 \x01(\bR\x04list\"u\n" +
+	"\x04list\x18\x03 \x01(\bR\x04list\"a\n" +
 	"\bPullWant\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\fR\x03key\x12-\n" +
 	"\x05after\x18\x02 \x01(\v2\x17.flotilla.v1.VersionRefR\x05after\x12\x14\n" +
-	"\x05limit\x18\x03 \x01(\x04R\x05limit\x12\x12\n" +
-	"\x04held\x18\x04 \x01(\x04R\x04held\"[\n" +
+	"\x05limit\x18\x03 \x01(\x04R\x05limit\"[\n" +
 	"\rPullHistories\x126\n" +
 	"\thistories\x18\x01 \x03(\v2\x18.flotilla.v1.PullHistoryR\thistories\x12\x12\n" +
-	"\x04more\x18\x02 \x01(\bR\x04more\"|\n" +
-	"\vPullHistory\x12\x16\n" +
-	"\x06before\x18\x01 \x01(\x04R\x06before\x12\x1d\n" +
-	"\n" +
-	"before_sum\x18\x02 \x01(\x06R\tbeforeSum\x126\n" +
-	"\bversions\x18\x03 \x03(\v2\x1a.flotilla.v1.PulledVersionR\bversions\":\n" +
-	"\rPulledVersion\x12)\n" +
-	"\x03ref\x18\x01 \x01(\v2\x17.flotilla.v1.VersionRefR\x03ref\"\x1f\n" +
+	"\x04more\x18\x02 \x01(\bR\x04more\"X\n" +
+	"\vPullHistory\x12\x18\n" +
+	"\arecords\x18\x01 \x03(\fR\arecords\x12/\n" +
+	"\x06listed\x18\x02 \x03(\v2\x17.flotilla.v1.VersionRefR\x06listed\"\x1f\n" +
 	"\vPullRelease\x12\x10\n" +
-	"\x03pin\x18\x01 \x01(\x04R\x03pin\")\n" +
+	"\x03pin\x18\x01 \x01(\x04R\x03pin\"n\n" +
 	"\fFetchRequest\x12\x19\n" +
-	"\brange_id\x18\x01 \x01(\x04R\arangeId\"\x0f\n" +
-	"\rFetchResponse\">\n" +
+	"\brange_id\x18\x01 \x01(\x04R\arangeId\x12\x10\n" +
+	"\x03key\x18\x02 \x01(\fR\x03key\x121\n" +
+	"\aversion\x18\x03 \x01(\v2\x17.flotilla.v1.VersionRefR\aversion\"\x80\x01\n" +
+	"\rFetchResponse\x12\x16\n" +
+	"\x06record\x18\x01 \x01(\fR\x06record\x12\x18\n" +
+	"\aindexed\x18\x02 \x01(\bR\aindexed\x12#\n" +
+	"\rapplied_index\x18\x03 \x01(\x04R\fappliedIndex\x12\x18\n" +
+	"\astalled\x18\x04 \x01(\bR\astalled\">\n" +
 	"\vRootRequest\x12\x19\n" +
 	"\brange_id\x18\x01 \x01(\x04R\arangeId\x12\x14\n" +
 	"\x05index\x18\x02 \x01(\x04R\x05index\"\"\n" +
@@ -1430,15 +1400,14 @@ const file_flotilla_reconcile_proto_rawDesc = "" +
 	"\brange_id\x18\x01 \x01(\x04R\arangeId\x12\x14\n" +
 	"\x05index\x18\x02 \x01(\x04R\x05index\x127\n" +
 	"\breplicas\x18\x03 \x03(\v2\x1b.flotilla.v1.ReplicaVerdictR\breplicas\x12\x18\n" +
-	"\aproblem\x18\x04 \x01(\tR\aproblem\"\xbe\x01\n" +
+	"\aproblem\x18\x04 \x01(\tR\aproblem\"\xa1\x01\n" +
 	"\x0eReplicaVerdict\x12\x19\n" +
 	"\bstore_id\x18\x01 \x01(\x04R\astoreId\x12\x12\n" +
 	"\x04root\x18\x02 \x01(\fR\x04root\x12\x18\n" +
 	"\arecords\x18\x03 \x01(\x04R\arecords\x12\x14\n" +
 	"\x05bytes\x18\x04 \x01(\x04R\x05bytes\x12\x16\n" +
-	"\x06mended\x18\x05 \x01(\x04R\x06mended\x12\x1b\n" +
-	"\tlost_keys\x18\x06 \x01(\x04R\blostKeys\x12\x18\n" +
-	"\aproblem\x18\a \x01(\tR\aproblem\"\xeb\x02\n" +
+	"\x06mended\x18\x05 \x01(\x04R\x06mended\x12\x18\n" +
+	"\aproblem\x18\x06 \x01(\tR\aproblem\"\xbf\x03\n" +
 	"\fRepairReport\x12-\n" +
 	"\arunning\x18\x01 \x03(\v2\x13.flotilla.v1.RepairR\arunning\x12+\n" +
 	"\x06recent\x18\x02 \x03(\v2\x13.flotilla.v1.RepairR\x06recent\x12\x1b\n" +
@@ -1447,7 +1416,9 @@ const file_flotilla_reconcile_proto_rawDesc = "" +
 	"\x06alarms\x18\x05 \x03(\v2%.flotilla.v1.RepairReport.AlarmsEntryR\x06alarms\x12!\n" +
 	"\falive_stores\x18\x06 \x03(\x04R\valiveStores\x12\x1f\n" +
 	"\vscrubbed_at\x18\a \x01(\x03R\n" +
-	"scrubbedAt\x1a9\n" +
+	"scrubbedAt\x12+\n" +
+	"\x11replaced_replicas\x18\b \x01(\x04R\x10replacedReplicas\x12%\n" +
+	"\x0emended_records\x18\t \x01(\x04R\rmendedRecords\x1a9\n" +
 	"\vAlarmsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\x04R\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xe8\x02\n" +
@@ -1491,7 +1462,7 @@ func file_flotilla_reconcile_proto_rawDescGZIP() []byte {
 }
 
 var file_flotilla_reconcile_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_flotilla_reconcile_proto_msgTypes = make([]protoimpl.MessageInfo, 22)
+var file_flotilla_reconcile_proto_msgTypes = make([]protoimpl.MessageInfo, 21)
 var file_flotilla_reconcile_proto_goTypes = []any{
 	(Repair_Kind)(0),       // 0: flotilla.v1.Repair.Kind
 	(*ReconcileDone)(nil),  // 1: flotilla.v1.ReconcileDone
@@ -1503,51 +1474,50 @@ var file_flotilla_reconcile_proto_goTypes = []any{
 	(*PullWant)(nil),       // 7: flotilla.v1.PullWant
 	(*PullHistories)(nil),  // 8: flotilla.v1.PullHistories
 	(*PullHistory)(nil),    // 9: flotilla.v1.PullHistory
-	(*PulledVersion)(nil),  // 10: flotilla.v1.PulledVersion
-	(*PullRelease)(nil),    // 11: flotilla.v1.PullRelease
-	(*FetchRequest)(nil),   // 12: flotilla.v1.FetchRequest
-	(*FetchResponse)(nil),  // 13: flotilla.v1.FetchResponse
-	(*RootRequest)(nil),    // 14: flotilla.v1.RootRequest
-	(*RootResponse)(nil),   // 15: flotilla.v1.RootResponse
-	(*CheckRequest)(nil),   // 16: flotilla.v1.CheckRequest
-	(*CheckResponse)(nil),  // 17: flotilla.v1.CheckResponse
-	(*RangeVerdict)(nil),   // 18: flotilla.v1.RangeVerdict
-	(*ReplicaVerdict)(nil), // 19: flotilla.v1.ReplicaVerdict
-	(*RepairReport)(nil),   // 20: flotilla.v1.RepairReport
-	(*Repair)(nil),         // 21: flotilla.v1.Repair
-	nil,                    // 22: flotilla.v1.RepairReport.AlarmsEntry
-	(*RangeState)(nil),     // 23: flotilla.v1.RangeState
-	(*Descriptor)(nil),     // 24: flotilla.v1.Descriptor
+	(*PullRelease)(nil),    // 10: flotilla.v1.PullRelease
+	(*FetchRequest)(nil),   // 11: flotilla.v1.FetchRequest
+	(*FetchResponse)(nil),  // 12: flotilla.v1.FetchResponse
+	(*RootRequest)(nil),    // 13: flotilla.v1.RootRequest
+	(*RootResponse)(nil),   // 14: flotilla.v1.RootResponse
+	(*CheckRequest)(nil),   // 15: flotilla.v1.CheckRequest
+	(*CheckResponse)(nil),  // 16: flotilla.v1.CheckResponse
+	(*RangeVerdict)(nil),   // 17: flotilla.v1.RangeVerdict
+	(*ReplicaVerdict)(nil), // 18: flotilla.v1.ReplicaVerdict
+	(*RepairReport)(nil),   // 19: flotilla.v1.RepairReport
+	(*Repair)(nil),         // 20: flotilla.v1.Repair
+	nil,                    // 21: flotilla.v1.RepairReport.AlarmsEntry
+	(*RangeState)(nil),     // 22: flotilla.v1.RangeState
+	(*Descriptor)(nil),     // 23: flotilla.v1.Descriptor
 }
 var file_flotilla_reconcile_proto_depIdxs = []int32{
-	23, // 0: flotilla.v1.PullOffer.state:type_name -> flotilla.v1.RangeState
+	22, // 0: flotilla.v1.PullOffer.state:type_name -> flotilla.v1.RangeState
 	7,  // 1: flotilla.v1.PullWants.wants:type_name -> flotilla.v1.PullWant
 	5,  // 2: flotilla.v1.PullWant.after:type_name -> flotilla.v1.VersionRef
 	9,  // 3: flotilla.v1.PullHistories.histories:type_name -> flotilla.v1.PullHistory
-	10, // 4: flotilla.v1.PullHistory.versions:type_name -> flotilla.v1.PulledVersion
-	5,  // 5: flotilla.v1.PulledVersion.ref:type_name -> flotilla.v1.VersionRef
-	24, // 6: flotilla.v1.CheckResponse.desc:type_name -> flotilla.v1.Descriptor
-	19, // 7: flotilla.v1.RangeVerdict.replicas:type_name -> flotilla.v1.ReplicaVerdict
-	21, // 8: flotilla.v1.RepairReport.running:type_name -> flotilla.v1.Repair
-	21, // 9: flotilla.v1.RepairReport.recent:type_name -> flotilla.v1.Repair
-	22, // 10: flotilla.v1.RepairReport.alarms:type_name -> flotilla.v1.RepairReport.AlarmsEntry
+	5,  // 4: flotilla.v1.PullHistory.listed:type_name -> flotilla.v1.VersionRef
+	5,  // 5: flotilla.v1.FetchRequest.version:type_name -> flotilla.v1.VersionRef
+	23, // 6: flotilla.v1.CheckResponse.desc:type_name -> flotilla.v1.Descriptor
+	18, // 7: flotilla.v1.RangeVerdict.replicas:type_name -> flotilla.v1.ReplicaVerdict
+	20, // 8: flotilla.v1.RepairReport.running:type_name -> flotilla.v1.Repair
+	20, // 9: flotilla.v1.RepairReport.recent:type_name -> flotilla.v1.Repair
+	21, // 10: flotilla.v1.RepairReport.alarms:type_name -> flotilla.v1.RepairReport.AlarmsEntry
 	0,  // 11: flotilla.v1.Repair.kind:type_name -> flotilla.v1.Repair.Kind
 	2,  // 12: flotilla.v1.Reconcile.Open:input_type -> flotilla.v1.PullOpen
 	4,  // 13: flotilla.v1.Reconcile.Nodes:input_type -> flotilla.v1.PullNodes
 	6,  // 14: flotilla.v1.Reconcile.Versions:input_type -> flotilla.v1.PullWants
-	11, // 15: flotilla.v1.Reconcile.Release:input_type -> flotilla.v1.PullRelease
-	12, // 16: flotilla.v1.Reconcile.Fetch:input_type -> flotilla.v1.FetchRequest
-	14, // 17: flotilla.v1.Reconcile.Root:input_type -> flotilla.v1.RootRequest
-	16, // 18: flotilla.v1.Reconcile.Check:input_type -> flotilla.v1.CheckRequest
-	14, // 19: flotilla.v1.Reconcile.Inspect:input_type -> flotilla.v1.RootRequest
+	10, // 15: flotilla.v1.Reconcile.Release:input_type -> flotilla.v1.PullRelease
+	11, // 16: flotilla.v1.Reconcile.Fetch:input_type -> flotilla.v1.FetchRequest
+	13, // 17: flotilla.v1.Reconcile.Root:input_type -> flotilla.v1.RootRequest
+	15, // 18: flotilla.v1.Reconcile.Check:input_type -> flotilla.v1.CheckRequest
+	13, // 19: flotilla.v1.Reconcile.Inspect:input_type -> flotilla.v1.RootRequest
 	3,  // 20: flotilla.v1.Reconcile.Open:output_type -> flotilla.v1.PullOffer
 	4,  // 21: flotilla.v1.Reconcile.Nodes:output_type -> flotilla.v1.PullNodes
 	8,  // 22: flotilla.v1.Reconcile.Versions:output_type -> flotilla.v1.PullHistories
 	1,  // 23: flotilla.v1.Reconcile.Release:output_type -> flotilla.v1.ReconcileDone
-	13, // 24: flotilla.v1.Reconcile.Fetch:output_type -> flotilla.v1.FetchResponse
-	15, // 25: flotilla.v1.Reconcile.Root:output_type -> flotilla.v1.RootResponse
-	17, // 26: flotilla.v1.Reconcile.Check:output_type -> flotilla.v1.CheckResponse
-	19, // 27: flotilla.v1.Reconcile.Inspect:output_type -> flotilla.v1.ReplicaVerdict
+	12, // 24: flotilla.v1.Reconcile.Fetch:output_type -> flotilla.v1.FetchResponse
+	14, // 25: flotilla.v1.Reconcile.Root:output_type -> flotilla.v1.RootResponse
+	16, // 26: flotilla.v1.Reconcile.Check:output_type -> flotilla.v1.CheckResponse
+	18, // 27: flotilla.v1.Reconcile.Inspect:output_type -> flotilla.v1.ReplicaVerdict
 	20, // [20:28] is the sub-list for method output_type
 	12, // [12:20] is the sub-list for method input_type
 	12, // [12:12] is the sub-list for extension type_name
@@ -1567,7 +1537,7 @@ func file_flotilla_reconcile_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_flotilla_reconcile_proto_rawDesc), len(file_flotilla_reconcile_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   22,
+			NumMessages:   21,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

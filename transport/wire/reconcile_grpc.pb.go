@@ -43,7 +43,7 @@ type ReconcileClient interface {
 	Versions(ctx context.Context, in *PullWants, opts ...grpc.CallOption) (*PullHistories, error)
 	// Release ends a pull.
 	Release(ctx context.Context, in *PullRelease, opts ...grpc.CallOption) (*ReconcileDone, error)
-	// Fetch returns the values of versions whose own copies are damaged.
+	// Fetch returns a record whose copy on the caller is damaged.
 	Fetch(ctx context.Context, in *FetchRequest, opts ...grpc.CallOption) (*FetchResponse, error)
 	// Root returns a replica's root at an index.
 	Root(ctx context.Context, in *RootRequest, opts ...grpc.CallOption) (*RootResponse, error)
@@ -155,7 +155,7 @@ type ReconcileServer interface {
 	Versions(context.Context, *PullWants) (*PullHistories, error)
 	// Release ends a pull.
 	Release(context.Context, *PullRelease) (*ReconcileDone, error)
-	// Fetch returns the values of versions whose own copies are damaged.
+	// Fetch returns a record whose copy on the caller is damaged.
 	Fetch(context.Context, *FetchRequest) (*FetchResponse, error)
 	// Root returns a replica's root at an index.
 	Root(context.Context, *RootRequest) (*RootResponse, error)

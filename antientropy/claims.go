@@ -1,0 +1,92 @@
+package antientropy
+
+import (
+	"bytes"
+	"context"
+	"sync"
+	"time"
+
+	"github.com/flotilla-kv/flotilla/raftstore/storage"
+	"github.com/flotilla-kv/flotilla/transport/wire"
+)
+
+// claimInterval is how often a store brings its claims up to date.
+const claimInterval = time.Second
+
+// claims is the roots that this store announces, by range.
+type claims struct {
+	mu      sync.Mutex
+	byRange map[wire.RangeID][]*wire.RootClaim // replaced, never changed
+}
+
+func (c *claims) get() map[wire.RangeID][]*wire.RootClaim {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.byRange
+}
+
+func (c *claims) set(byRange map[wire.RangeID][]*wire.RootClaim) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.byRange = byRange
+}
+
+// announce keeps the claims current. A replica claims its root at its last check
+// entry, and its present root if it is at rest: the present root of a busy range
+// would cost much hashing, and no other replica would have that index (A3).
+func (s *Service) announce(ctx context.Context) {
+	var before map[wire.RangeID]uint64
+	for sleep(ctx, claimInterval) {
+		applied, byRange := map[wire.RangeID]uint64{}, map[wire.RangeID][]*wire.RootClaim{}
+		for _, r := range s.store.Replicas() {
+			id, view := r.RangeID(), soundView(r.Storage())
+			if view == nil || ctx.Err() != nil {
+				continue
+			}
+			check := r.LastCheck()
+			if check != nil {
+				byRange[id] = append(byRange[id], claimOf(check))
+			}
+			if applied[id] = view.State().AppliedIndex; applied[id] == before[id] && view != check {
+				byRange[id] = append(byRange[id], claimOf(view))
+			}
+		}
+		before = applied
+		s.claims.set(byRange)
+	}
+}
+
+func claimOf(view *storage.View) *wire.RootClaim {
+	root, state := view.Root(), view.State()
+	return &wire.RootClaim{RangeId: state.Desc.RangeId, Index: state.AppliedIndex, Root: root[:]}
+}
+
+// listener is the service as gossip sees it.
+type listener struct{ *Service }
+
+func (l listener) Claims() (all []*wire.RootClaim) {
+	for _, own := range l.claims.get() {
+		all = append(all, own...)
+	}
+	return all
+}
+
+func (l listener) Heard(_ wire.StoreID, heard []*wire.RootClaim) {
+	byRange := l.claims.get()
+	for _, other := range heard {
+		id := wire.RangeID(other.RangeId)
+		for _, own := range byRange[id] {
+			if own.Index == other.Index && !bytes.Equal(own.Root, other.Root) {
+				l.care(id, func(c *rangeCare) { c.suspect = own.Index })
+			}
+		}
+	}
+}
+
+func (l listener) Died(store wire.StoreID) {
+	for _, r := range l.store.Replicas() {
+		if r.Leadership().Leader == store {
+			r.Wake()
+		}
+	}
+}

@@ -1,0 +1,169 @@
+package antientropy
+
+import (
+	"context"
+	"fmt"
+
+	"github.com/flotilla-kv/flotilla/antientropy/mst"
+	"github.com/flotilla-kv/flotilla/raftstore"
+	"github.com/flotilla-kv/flotilla/raftstore/storage"
+	"github.com/flotilla-kv/flotilla/transport/wire"
+)
+
+// Pull returns a sealed stage that makes target equal to the replica on another
+// store. It serves snapshots, catching up and repair alike (A6). After an error
+// nothing has changed.
+func (s *Service) Pull(ctx context.Context, target *storage.Replica, from wire.StoreID, epoch uint64) (sealed *storage.Stage, err error) {
+	progress := s.ledger.begin(target, from)
+	defer func() { s.ledger.end(progress, err == nil) }()
+
+	source, err := s.open(ctx, from, &wire.PullOpen{RangeId: uint64(target.RangeID())}, progress)
+	if err != nil {
+		return nil, err
+	}
+	defer source.close(ctx)
+	if err := acceptable(source.offer, target, epoch); err != nil {
+		return nil, err
+	}
+	state := source.offer.State
+	stage, err := target.Stage(state.Desc)
+	if err != nil {
+		return nil, err
+	}
+	p := puller{source, stage}
+	if err = source.diff(ctx, stage.Base(), func(batch []mst.Difference) error { return p.level(ctx, batch) }); err == nil {
+		err = stage.Seal(state, storage.RootOf(source.treeRoot, state))
+	}
+	if err != nil {
+		stage.Abort()
+		return nil, err
+	}
+	return stage, nil
+}
+
+// acceptable says why target must not take the offered state, if so.
+func acceptable(offer *wire.PullOffer, target *storage.Replica, epoch uint64) error {
+	switch state := offer.State; {
+	case offer.Epoch < epoch:
+		return fmt.Errorf("%w: the source is at epoch %d, and the replica at %d", raftstore.ErrStaleEpoch, offer.Epoch, epoch)
+	case state.AppliedIndex+1 < target.FirstIndex():
+		return fmt.Errorf("the source has applied entry %d, and the replica's log starts at %d", state.AppliedIndex, target.FirstIndex())
+	case state.Desc.Replica(target.ID()) == nil:
+		return fmt.Errorf("the source does not count replica %d as a member", target.ID())
+	}
+	return nil
+}
+
+// puller makes keys in a stage equal to a remote's.
+type puller struct {
+	*remote
+	stage *storage.Stage
+}
+
+// level first assumes that each key has only fallen behind: it lacks the newest
+// versions, and holds some that have since been compacted. That takes no list
+// of versions, so its cost does not depend on the length of the history.
+func (p puller) level(ctx context.Context, keys []mst.Difference) error {
+	var wants []*wire.PullWant
+	for _, d := range keys {
+		if d.Versions == 0 {
+			continue
+		}
+		want := &wire.PullWant{Key: []byte(d.Key)}
+		// A record at revision 0 has no history, and is replaced in place.
+		if d.Local != nil && d.Local.Latest().Rev > 0 {
+			want.After = refOf(d.Local.Latest())
+		}
+		wants = append(wants, want)
+	}
+	if err := p.copyTo(ctx, p.stage, wants); err != nil {
+		return err
+	}
+	var uneven []*mst.Item
+	tree := p.stage.Tree()
+	for _, d := range keys {
+		if d.Local == nil {
+			continue
+		}
+		item := tree.Get(d.Key)
+		surplus, ok := compacted(item, d)
+		if !ok {
+			uneven = append(uneven, item)
+		}
+		for i := range surplus {
+			p.remove(item, i)
+		}
+	}
+	return p.align(ctx, uneven)
+}
+
+// compacted returns how many of the item's oldest versions must go for it to
+// equal the remote one, or false if no number will do.
+func compacted(item *mst.Item, remote mst.Difference) (int, bool) {
+	if uint64(item.Len()) < remote.Versions {
+		return 0, false
+	}
+	surplus, sum := item.Len()-int(remote.Versions), item.Sum()
+	for i := range surplus {
+		sum -= item.Index(i).Digest
+	}
+	if sum != remote.Sum {
+		return 0, false
+	}
+	return surplus, true
+}
+
+// align compares whole histories, for keys that have gaps or have diverged.
+func (p puller) align(ctx context.Context, items []*mst.Item) error {
+	alignments := make([]alignment, len(items))
+	wants := make([]*wire.PullWant, len(items))
+	for i, item := range items {
+		alignments[i].item, wants[i] = item, &wire.PullWant{Key: []byte(item.Key())}
+	}
+	if err := p.list(ctx, wants, func(i int, v mst.Version) { alignments[i].see(v) }); err != nil {
+		return err
+	}
+	var missing []*wire.PullWant
+	for _, a := range alignments {
+		// Versions leave cheaply from either end of a history.
+		for i := a.item.Len() - 1; i >= a.next; i-- {
+			p.remove(a.item, i)
+		}
+		for _, i := range a.extra {
+			p.remove(a.item, i)
+		}
+		missing = append(missing, a.missing...)
+	}
+	return p.copyTo(ctx, p.stage, missing)
+}
+
+func (p puller) remove(item *mst.Item, i int) {
+	p.stage.Remove(item.Key(), item.Index(i))
+	p.progress.removed.Add(1)
+}
+
+// alignment compares an item with a remote history as that is listed.
+type alignment struct {
+	item    *mst.Item
+	next    int              // the first local version not yet accounted for
+	extra   []int            // local versions before next that the remote lacks
+	missing []*wire.PullWant // runs of remote versions that the item lacks
+	last    *wire.VersionRef // the remote version seen last
+	inRun   bool             // last is missing
+}
+
+func (a *alignment) see(remote mst.Version) {
+	held := false
+	for ; a.next < a.item.Len() && a.item.Index(a.next).Compare(remote) <= 0; a.next++ {
+		if held = a.item.Index(a.next).Digest == remote.Digest; !held {
+			a.extra = append(a.extra, a.next)
+		}
+	}
+	if !held {
+		if !a.inRun {
+			a.missing = append(a.missing, &wire.PullWant{Key: []byte(a.item.Key()), After: a.last})
+		}
+		a.missing[len(a.missing)-1].Limit++
+	}
+	a.last, a.inRun = refOf(remote), !held
+}

@@ -1,0 +1,80 @@
+package antientropy
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/flotilla-kv/flotilla/raftstore"
+	"github.com/flotilla-kv/flotilla/raftstore/storage"
+	"github.com/flotilla-kv/flotilla/transport/wire"
+)
+
+// repair makes one attempt to replace the state of a wrong replica (A5).
+func (s *Service) repair(ctx context.Context, r *raftstore.Replica) {
+	err := s.replace(ctx, r)
+	if err == nil {
+		s.hastenScrub() // What hit the index may have hit values too.
+		return
+	}
+	if ctx.Err() != nil {
+		return
+	}
+	failure := fmt.Sprintf("the replica is wrong (%s) and cannot be repaired yet: %v", r.Storage().Wrong(), err)
+	s.care(r.RangeID(), func(c *rangeCare) {
+		if c.failure == "" {
+			c.failingSince = time.Now()
+		}
+		if c.failure != failure {
+			s.log.Warn("cannot repair yet", "range", r.RangeID(), "reason", r.Storage().Wrong(), "error", err)
+		}
+		c.failure = failure
+	})
+}
+
+func (s *Service) replace(ctx context.Context, r *raftstore.Replica) error {
+	var failures []string
+	for _, from := range s.sources(r) {
+		epoch := r.Leadership().Term
+		err := r.Replace(ctx, epoch, func(ctx context.Context) (*storage.Stage, error) {
+			return s.Pull(ctx, r.Storage(), from, epoch)
+		})
+		if err == nil {
+			return nil
+		}
+		failures = append(failures, fmt.Sprintf("store %v: %v", from, err))
+	}
+	if len(failures) == 0 {
+		return errors.New("the range has no other replica; restore a backup, or run flotilla recover")
+	}
+	if view := r.Storage().View(); deficit(view).Versions > 0 {
+		// The replica proves this state itself, so no epoch can make it stale.
+		err := r.Replace(ctx, math.MaxUint64, func(ctx context.Context) (*storage.Stage, error) {
+			return s.salvage(ctx, r.Storage())
+		})
+		if err == nil {
+			return nil
+		}
+		failures = append(failures, err.Error())
+	}
+	return errors.New(strings.Join(failures, "; "))
+}
+
+// sources returns the stores to repair from, the best first.
+func (s *Service) sources(r *raftstore.Replica) (stores []wire.StoreID) {
+	s.care(r.RangeID(), func(c *rangeCare) { stores = slices.Clone(c.majority) })
+	// The leader may have joined since the replica stopped applying.
+	if leader := r.Leadership().Leader; leader != 0 && leader != s.store.ID() && !slices.Contains(stores, leader) {
+		stores = append(stores, leader)
+	}
+	for _, member := range s.others(r.Storage().View().State().Desc) {
+		if !slices.Contains(stores, member.Store()) {
+			stores = append(stores, member.Store())
+		}
+	}
+	return stores
+}

@@ -1,0 +1,151 @@
+package antientropy
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+
+	"github.com/flotilla-kv/flotilla/antientropy/mst"
+	"github.com/flotilla-kv/flotilla/raftstore/storage"
+	"github.com/flotilla-kv/flotilla/transport/wire"
+)
+
+const (
+	// maxCandidates bounds the versions that a salvage considers.
+	maxCandidates = 1 << 20
+	// maxUndated bounds the records outside KV of which every subset is tried.
+	maxUndated = 8
+)
+
+var errUnsalvageable = errors.New("the other replicas do not hold what this one has lost")
+
+// candidate is a version that a peer holds, and that the replica may have lost.
+type candidate struct {
+	key     string
+	version mst.Version
+	after   *wire.VersionRef // the version before it at the source
+	source  *remote
+}
+
+// deficit returns what a view's records lack to add up to its tally.
+func deficit(view *storage.View) storage.Tally {
+	want, have := view.Tally(), view.Tree().Totals()
+	return storage.Tally{Versions: want.Versions - have.Versions, Sum: want.Sum - have.Sum}
+}
+
+// salvage gives a replica back the records that it has lost, when no replica is
+// sound. Wrong replicas serve as sources, since the count and sum that this one
+// stored with its applied index prove the result (A7).
+func (s *Service) salvage(ctx context.Context, target *storage.Replica) (sealed *storage.Stage, err error) {
+	view := target.View()
+	progress := s.ledger.begin(target, 0)
+	defer func() { s.ledger.end(progress, err == nil) }()
+
+	candidates := map[uint64]candidate{}
+	for _, member := range s.others(view.State().Desc) {
+		source, err := s.open(ctx, member.Store(), &wire.PullOpen{RangeId: uint64(target.RangeID()), Salvage: true}, progress)
+		if err != nil {
+			continue // The rest may be enough.
+		}
+		defer source.close(ctx)
+		if err := source.collect(ctx, view, candidates); err != nil {
+			return nil, fmt.Errorf("salvage from store %v: %w", member.Store(), err)
+		}
+	}
+	lost := choose(slices.Collect(maps.Values(candidates)), deficit(view))
+	if lost == nil {
+		return nil, errUnsalvageable
+	}
+	wants := map[*remote][]*wire.PullWant{}
+	for _, c := range lost {
+		wants[c.source] = append(wants[c.source], &wire.PullWant{Key: []byte(c.key), After: c.after, Limit: 1})
+	}
+	stage, err := target.Stage(view.State().Desc)
+	if err != nil {
+		return nil, err
+	}
+	for source, wanted := range wants {
+		err = errors.Join(err, source.copyTo(ctx, stage, wanted))
+	}
+	if err == nil {
+		err = stage.SealRestored()
+	}
+	if err != nil {
+		stage.Abort()
+		return nil, err
+	}
+	return stage, nil
+}
+
+// collect adds to candidates, by digest, the remote's versions for which view has a gap.
+func (r *remote) collect(ctx context.Context, view *storage.View, candidates map[uint64]candidate) error {
+	start, end := storage.Span(view.State().Desc)
+	return r.diff(ctx, view.Tree(), func(keys []mst.Difference) error {
+		// The remote may be on the other side of a split or a merge.
+		keys = slices.DeleteFunc(keys, func(d mst.Difference) bool { return isKV(d.Key) && (d.Key < start || d.Key >= end) })
+		wants := make([]*wire.PullWant, len(keys))
+		for i, d := range keys {
+			wants[i] = &wire.PullWant{Key: []byte(d.Key)}
+		}
+		previous := make([]*wire.VersionRef, len(keys))
+		return r.list(ctx, wants, func(i int, v mst.Version) {
+			if _, held := keys[i].Local.Search(v.Rev, v.Op); !held && len(candidates) < maxCandidates {
+				candidates[v.Digest] = candidate{key: keys[i].Key, version: v, after: previous[i], source: r}
+			}
+			previous[i] = refOf(v)
+		})
+	})
+}
+
+// choose returns candidates that add up to the deficit, or nil.
+//
+// Peers that have applied more also offer newer versions, and peers that have
+// applied less offer compacted ones. For the replica that is furthest behind,
+// the lost versions are therefore neighbours in revision order, and once it is
+// whole the others can pull from it. Records outside KV have no revision.
+func choose(candidates []candidate, deficit storage.Tally) []candidate {
+	slices.SortFunc(candidates, func(a, b candidate) int {
+		return cmp.Or(a.version.Compare(b.version), cmp.Compare(a.version.Digest, b.version.Digest))
+	})
+	undated := 0
+	for undated < len(candidates) && candidates[undated].version.Rev == 0 {
+		undated++
+	}
+	dated := candidates[undated:]
+	for _, chosen := range subsets(candidates[:undated]) {
+		size, sum := int(deficit.Versions)-len(chosen), deficit.Sum
+		if size < 0 || size > len(dated) {
+			continue
+		}
+		for _, c := range slices.Concat(chosen, dated[:size]) {
+			sum -= c.version.Digest
+		}
+		for start := 0; ; start++ {
+			if sum == 0 {
+				return slices.Concat(chosen, dated[start:start+size])
+			}
+			if start+size == len(dated) {
+				break
+			}
+			sum += dated[start].version.Digest - dated[start+size].version.Digest
+		}
+	}
+	return nil
+}
+
+// subsets returns every subset of a few candidates, and of many only none and all.
+func subsets(candidates []candidate) [][]candidate {
+	all := [][]candidate{nil}
+	if len(candidates) > maxUndated {
+		return append(all, candidates)
+	}
+	for _, c := range candidates {
+		for _, subset := range all {
+			all = append(all, append(slices.Clip(subset), c))
+		}
+	}
+	return all
+}

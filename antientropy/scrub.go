@@ -1,0 +1,122 @@
+package antientropy
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"time"
+
+	"golang.org/x/time/rate"
+
+	"github.com/flotilla-kv/flotilla/antientropy/mst"
+	"github.com/flotilla-kv/flotilla/raftstore"
+	"github.com/flotilla-kv/flotilla/raftstore/storage"
+	"github.com/flotilla-kv/flotilla/transport/wire"
+)
+
+const (
+	// scrubBytes is how much a scrub reads from one view.
+	scrubBytes = 256 << 10
+	// A scrub that nobody waits for reads at this fraction of the repair rate.
+	backgroundShare = 8
+	// scrubPause separates scrubs that damage has brought forward, and precedes the first.
+	scrubPause = time.Second
+	// scrubRetry is the wait after a scrub that left damage behind.
+	scrubRetry = time.Minute
+)
+
+// keepScrubbing rereads every record after the start, and then at the set interval (A7).
+func (s *Service) keepScrubbing(ctx context.Context) {
+	pace := rate.NewLimiter(s.pace.Limit()/backgroundShare, scrubBytes)
+	for sleep(ctx, jitter(scrubPause)) {
+		wait := s.opts.Config.ScrubInterval
+		for _, r := range s.store.Replicas() {
+			err := s.scrub(ctx, r.Storage(), pace, &wire.ReplicaVerdict{})
+			if ctx.Err() != nil {
+				return
+			}
+			// A replica that is not sound yet gets its turn after its repair.
+			if err != nil && !errors.Is(err, raftstore.ErrUnavailable) {
+				s.log.Warn("the scrub has left damage unmended", "range", r.RangeID(), "error", err)
+				wait = min(wait, scrubRetry)
+			}
+		}
+		s.ledger.scrubbed()
+		select {
+		case <-time.After(jitter(wait)):
+		case <-s.scrubSoon:
+		case <-ctx.Done():
+		}
+	}
+}
+
+func (s *Service) hastenScrub() {
+	select {
+	case s.scrubSoon <- struct{}{}:
+	default:
+	}
+}
+
+// scrubCursor is the last version that a scrub has read.
+type scrubCursor struct {
+	key     string
+	version mst.Version
+}
+
+// scrub rereads a replica's records and mends the damaged ones. It adds its
+// counts to tally, and returns the first damage that it could not mend. Each
+// batch is read from the newest view, so that a slow scrub pins nothing.
+func (s *Service) scrub(ctx context.Context, r *storage.Replica, pace *rate.Limiter, tally *wire.ReplicaVerdict) (unmended error) {
+	for at := (scrubCursor{}); ; {
+		view := soundView(r)
+		if view == nil || r.Phase() == storage.Deleted {
+			return raftstore.ErrUnavailable
+		}
+		batch, size := versionsAfter(view.Tree(), at)
+		if len(batch) == 0 {
+			return unmended
+		}
+		for _, at = range batch {
+			_, err := view.Record(at.key, at.version)
+			if errors.Is(err, storage.ErrDamaged) {
+				if _, err = s.mendInPlace(ctx, view, at.key, at.version); err == nil {
+					tally.Mended++
+				}
+			}
+			if !errors.Is(err, storage.ErrGone) {
+				unmended = cmp.Or(unmended, err)
+			}
+		}
+		tally.Records += uint64(len(batch))
+		tally.Bytes += uint64(size)
+		if err := spend(ctx, pace, size); err != nil {
+			return err
+		}
+	}
+}
+
+// versionsAfter returns the next batch of a scrub, and its bytes.
+func versionsAfter(tree mst.Tree, at scrubCursor) (batch []scrubCursor, size int) {
+	for item := range tree.Ascend(at.key, "") {
+		i := 0
+		if item.Key() == at.key {
+			i = indexAfter(item, at.version)
+		}
+		for ; i < item.Len(); i++ {
+			batch = append(batch, scrubCursor{item.Key(), item.Index(i)})
+			if size += int(item.Index(i).Size); size >= scrubBytes {
+				return batch, size
+			}
+		}
+	}
+	return batch, size
+}
+
+// indexAfter returns the index of the item's first version that follows v.
+func indexAfter(item *mst.Item, v mst.Version) int {
+	i, found := item.Search(v.Rev, v.Op)
+	if found {
+		i++
+	}
+	return i
+}
