@@ -40,6 +40,9 @@ func rootCommand() *cobra.Command {
 		serveCommand(),
 		devCommand(),
 		initCommand(),
+		statusCommand(),
+		verifyCommand(),
+		rangeCommand(),
 		versionCommand(),
 	)
 	return root

@@ -52,7 +52,8 @@ type Range struct {
 	Leader wire.StoreID
 	// Ready lists the stores whose replicas are sound and near the end of the log.
 	Ready []wire.StoreID
-	Bytes uint64
+	// Bytes counts history too; Keys counts live keys only.
+	Bytes, Keys uint64
 	// SplitKey divides the bytes as evenly as the keys allow, and leaves
 	// BytesBelow to its left. It is empty if unknown, or if there is only one key.
 	SplitKey   []byte

@@ -73,7 +73,7 @@ func addReports(byID map[wire.RangeID]*Range, reports []*wire.NodeReport) {
 	}
 	for r, replica := range best {
 		status := replica.Status
-		r.Bytes, r.SplitKey, r.BytesBelow = replica.Bytes, replica.SplitKey, replica.BytesBelow
+		r.Bytes, r.Keys, r.SplitKey, r.BytesBelow = replica.Bytes, replica.Keys, replica.SplitKey, replica.BytesBelow
 		if status.Serving && status.Desc.Generation == r.Desc.Generation {
 			r.Leader = r.Desc.Replica(wire.ReplicaID(status.ReplicaId)).Store()
 			r.Ready = slices.DeleteFunc(r.Ready, func(s wire.StoreID) bool { return !slices.Contains(status.CaughtUpStores, uint64(s)) })

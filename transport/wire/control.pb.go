@@ -182,9 +182,12 @@ type NodeDetail struct {
 	// From the node's replica of range 1, if it has one.
 	Members []*Member `protobuf:"bytes,4,rep,name=members,proto3" json:"members,omitempty"`
 	// On the steward: what it is doing or failed to do last, by range.
-	Activity      map[uint64]string `protobuf:"bytes,5,rep,name=activity,proto3" json:"activity,omitempty" protobuf_key:"varint,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Activity map[uint64]string `protobuf:"bytes,5,rep,name=activity,proto3" json:"activity,omitempty" protobuf_key:"varint,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	Repairs  *RepairReport     `protobuf:"bytes,6,opt,name=repairs,proto3" json:"repairs,omitempty"`
+	// The node's ranges.replicas.
+	WantedReplicas uint32 `protobuf:"varint,7,opt,name=wanted_replicas,json=wantedReplicas,proto3" json:"wanted_replicas,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *NodeDetail) Reset() {
@@ -250,6 +253,20 @@ func (x *NodeDetail) GetActivity() map[uint64]string {
 		return x.Activity
 	}
 	return nil
+}
+
+func (x *NodeDetail) GetRepairs() *RepairReport {
+	if x != nil {
+		return x.Repairs
+	}
+	return nil
+}
+
+func (x *NodeDetail) GetWantedReplicas() uint32 {
+	if x != nil {
+		return x.WantedReplicas
+	}
+	return 0
 }
 
 type ReplicaReport struct {
@@ -718,7 +735,7 @@ var File_flotilla_control_proto protoreflect.FileDescriptor
 
 const file_flotilla_control_proto_rawDesc = "" +
 	"\n" +
-	"\x16flotilla/control.proto\x12\vflotilla.v1\x1a\x14flotilla/range.proto\x1a\x14flotilla/state.proto\x1a\trpc.proto\"\x80\x01\n" +
+	"\x16flotilla/control.proto\x12\vflotilla.v1\x1a\x14flotilla/range.proto\x1a\x18flotilla/reconcile.proto\x1a\x14flotilla/state.proto\x1a\trpc.proto\"\x80\x01\n" +
 	"\rReportRequest\x12\x19\n" +
 	"\brange_id\x18\x01 \x01(\x04R\arangeId\x12\x1d\n" +
 	"\n" +
@@ -732,14 +749,16 @@ const file_flotilla_control_proto_rawDesc = "" +
 	"\breplicas\x18\x02 \x03(\v2\x1a.flotilla.v1.ReplicaReportR\breplicas\x12/\n" +
 	"\x06alarms\x18\x03 \x03(\x0e2\x17.etcdserverpb.AlarmTypeR\x06alarms\x12\x1a\n" +
 	"\bstopping\x18\x04 \x01(\bR\bstopping\x12/\n" +
-	"\x06detail\x18\x05 \x01(\v2\x17.flotilla.v1.NodeDetailR\x06detail\"\x82\x03\n" +
+	"\x06detail\x18\x05 \x01(\v2\x17.flotilla.v1.NodeDetailR\x06detail\"\xe0\x03\n" +
 	"\n" +
 	"NodeDetail\x12+\n" +
 	"\x06member\x18\x01 \x01(\v2\x13.flotilla.v1.MemberR\x06member\x12\x18\n" +
 	"\aversion\x18\x02 \x01(\tR\aversion\x12A\n" +
 	"\bsettings\x18\x03 \x03(\v2%.flotilla.v1.NodeDetail.SettingsEntryR\bsettings\x12-\n" +
 	"\amembers\x18\x04 \x03(\v2\x13.flotilla.v1.MemberR\amembers\x12A\n" +
-	"\bactivity\x18\x05 \x03(\v2%.flotilla.v1.NodeDetail.ActivityEntryR\bactivity\x1a;\n" +
+	"\bactivity\x18\x05 \x03(\v2%.flotilla.v1.NodeDetail.ActivityEntryR\bactivity\x123\n" +
+	"\arepairs\x18\x06 \x01(\v2\x19.flotilla.v1.RepairReportR\arepairs\x12'\n" +
+	"\x0fwanted_replicas\x18\a \x01(\rR\x0ewantedReplicas\x1a;\n" +
 	"\rSettingsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a;\n" +
@@ -813,9 +832,10 @@ var file_flotilla_control_proto_goTypes = []any{
 	nil,                         // 10: flotilla.v1.NodeDetail.ActivityEntry
 	(etcdserverpb.AlarmType)(0), // 11: etcdserverpb.AlarmType
 	(*Member)(nil),              // 12: flotilla.v1.Member
-	(*ReplicaStatus)(nil),       // 13: flotilla.v1.ReplicaStatus
-	(*ReplicaChange)(nil),       // 14: flotilla.v1.ReplicaChange
-	(*Descriptor)(nil),          // 15: flotilla.v1.Descriptor
+	(*RepairReport)(nil),        // 13: flotilla.v1.RepairReport
+	(*ReplicaStatus)(nil),       // 14: flotilla.v1.ReplicaStatus
+	(*ReplicaChange)(nil),       // 15: flotilla.v1.ReplicaChange
+	(*Descriptor)(nil),          // 16: flotilla.v1.Descriptor
 }
 var file_flotilla_control_proto_depIdxs = []int32{
 	3,  // 0: flotilla.v1.NodeReport.replicas:type_name -> flotilla.v1.ReplicaReport
@@ -825,23 +845,24 @@ var file_flotilla_control_proto_depIdxs = []int32{
 	9,  // 4: flotilla.v1.NodeDetail.settings:type_name -> flotilla.v1.NodeDetail.SettingsEntry
 	12, // 5: flotilla.v1.NodeDetail.members:type_name -> flotilla.v1.Member
 	10, // 6: flotilla.v1.NodeDetail.activity:type_name -> flotilla.v1.NodeDetail.ActivityEntry
-	13, // 7: flotilla.v1.ReplicaReport.status:type_name -> flotilla.v1.ReplicaStatus
-	14, // 8: flotilla.v1.PlacementOrder.change:type_name -> flotilla.v1.ReplicaChange
-	5,  // 9: flotilla.v1.PlacementOrder.garbage:type_name -> flotilla.v1.Garbage
-	15, // 10: flotilla.v1.Garbage.evidence:type_name -> flotilla.v1.Descriptor
-	12, // 11: flotilla.v1.PlacementPetition.register:type_name -> flotilla.v1.Member
-	7,  // 12: flotilla.v1.PlacementPetition.move:type_name -> flotilla.v1.ReplicaMove
-	0,  // 13: flotilla.v1.Placement.Report:input_type -> flotilla.v1.ReportRequest
-	4,  // 14: flotilla.v1.Placement.Order:input_type -> flotilla.v1.PlacementOrder
-	6,  // 15: flotilla.v1.Placement.Petition:input_type -> flotilla.v1.PlacementPetition
-	1,  // 16: flotilla.v1.Placement.Report:output_type -> flotilla.v1.NodeReport
-	8,  // 17: flotilla.v1.Placement.Order:output_type -> flotilla.v1.PlacementDone
-	8,  // 18: flotilla.v1.Placement.Petition:output_type -> flotilla.v1.PlacementDone
-	16, // [16:19] is the sub-list for method output_type
-	13, // [13:16] is the sub-list for method input_type
-	13, // [13:13] is the sub-list for extension type_name
-	13, // [13:13] is the sub-list for extension extendee
-	0,  // [0:13] is the sub-list for field type_name
+	13, // 7: flotilla.v1.NodeDetail.repairs:type_name -> flotilla.v1.RepairReport
+	14, // 8: flotilla.v1.ReplicaReport.status:type_name -> flotilla.v1.ReplicaStatus
+	15, // 9: flotilla.v1.PlacementOrder.change:type_name -> flotilla.v1.ReplicaChange
+	5,  // 10: flotilla.v1.PlacementOrder.garbage:type_name -> flotilla.v1.Garbage
+	16, // 11: flotilla.v1.Garbage.evidence:type_name -> flotilla.v1.Descriptor
+	12, // 12: flotilla.v1.PlacementPetition.register:type_name -> flotilla.v1.Member
+	7,  // 13: flotilla.v1.PlacementPetition.move:type_name -> flotilla.v1.ReplicaMove
+	0,  // 14: flotilla.v1.Placement.Report:input_type -> flotilla.v1.ReportRequest
+	4,  // 15: flotilla.v1.Placement.Order:input_type -> flotilla.v1.PlacementOrder
+	6,  // 16: flotilla.v1.Placement.Petition:input_type -> flotilla.v1.PlacementPetition
+	1,  // 17: flotilla.v1.Placement.Report:output_type -> flotilla.v1.NodeReport
+	8,  // 18: flotilla.v1.Placement.Order:output_type -> flotilla.v1.PlacementDone
+	8,  // 19: flotilla.v1.Placement.Petition:output_type -> flotilla.v1.PlacementDone
+	17, // [17:20] is the sub-list for method output_type
+	14, // [14:17] is the sub-list for method input_type
+	14, // [14:14] is the sub-list for extension type_name
+	14, // [14:14] is the sub-list for extension extendee
+	0,  // [0:14] is the sub-list for field type_name
 }
 
 func init() { file_flotilla_control_proto_init() }
@@ -850,6 +871,7 @@ func file_flotilla_control_proto_init() {
 		return
 	}
 	file_flotilla_range_proto_init()
+	file_flotilla_reconcile_proto_init()
 	file_flotilla_state_proto_init()
 	file_flotilla_control_proto_msgTypes[6].OneofWrappers = []any{
 		(*PlacementPetition_Register)(nil),

@@ -16,7 +16,7 @@ import (
 
 // Report describes this node and its replicas.
 func (s *Steward) Report(ctx context.Context, req *wire.ReportRequest) (*wire.NodeReport, error) {
-	report := &wire.NodeReport{StoreId: uint64(s.id), Stopping: s.stopping.Load()}
+	report := &wire.NodeReport{StoreId: uint64(s.id), Stopping: s.stopping.Load(), Alarms: s.opts.Alarms()}
 	var statuses []*wire.ReplicaStatus
 	if req.AllRanges {
 		var err error
@@ -32,9 +32,6 @@ func (s *Steward) Report(ctx context.Context, req *wire.ReportRequest) (*wire.No
 			measure(replica, r.Storage().View(), req.SplitSize)
 		}
 		report.Replicas = append(report.Replicas, replica)
-	}
-	if s.opts.Alarms != nil {
-		report.Alarms = s.opts.Alarms()
 	}
 	if req.Detail {
 		report.Detail = s.detail()
@@ -67,6 +64,7 @@ func (s *Steward) detail() *wire.NodeDetail {
 		"ranges.dead_after": c.Ranges.DeadAfter.String(),
 		"history.retention": c.History.Retention.String(),
 	}}
+	detail.Repairs, detail.WantedReplicas = s.opts.Repairs(), uint32(c.Ranges.Replicas)
 	if first := s.opts.Store.Replica(wire.FirstRange); first != nil {
 		if state, err := first.State(); err == nil {
 			detail.Members = state.Members()

@@ -57,9 +57,10 @@ type Options struct {
 	Store    *raftstore.Store
 	Keyspace Keyspace
 	Peers    Peers
-	// Alarms, if set, returns the alarms that this node raises by itself. It must not block.
-	Alarms func() []pb.AlarmType
-	Log    *slog.Logger
+	// Alarms returns the alarms that this node raises by itself. It must not block.
+	Alarms  func() []pb.AlarmType
+	Repairs func() *wire.RepairReport
+	Log     *slog.Logger
 }
 
 // Steward is one node's part in placement. Its methods work on any node, and

@@ -1,0 +1,124 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"io"
+	"slices"
+	"time"
+
+	"github.com/dustin/go-humanize"
+	"github.com/spf13/cobra"
+
+	"github.com/flotilla-kv/flotilla/transport/admin"
+	"github.com/flotilla-kv/flotilla/transport/wire"
+)
+
+// These keep the status of a large cluster to about a screen.
+const (
+	statusRanges  = 16
+	statusRepairs = 8
+)
+
+func statusCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "status",
+		Short: "Show nodes, ranges and anything under repair",
+		Long: "Show nodes, ranges, repairs and problems, as the nodes that answer report them.\n" +
+			"It needs no quorum, and exits 0 whenever a node answers.",
+		Args: cobra.NoArgs,
+	}
+	flags := addClusterFlags(cmd)
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		return flags.callAdmin(cmd, func(ctx context.Context, client wire.AdminClient) error {
+			cluster, err := client.Status(ctx, &wire.ClusterStatusRequest{})
+			if err != nil {
+				return err
+			}
+			if flags.output == outputJSON {
+				return printJSON(cmd.OutOrStdout(), cluster)
+			}
+			return printStatus(cmd.OutOrStdout(), cluster)
+		})
+	}
+	return cmd
+}
+
+func printStatus(w io.Writer, cluster *wire.ClusterStatus) error {
+	if err := printNodes(w, cluster.Nodes); err != nil {
+		return err
+	}
+	fmt.Fprintln(w)
+	shown := cluster.Ranges
+	if len(shown) > statusRanges {
+		shown = slices.DeleteFunc(slices.Clone(shown), func(r *wire.RangeSummary) bool { return r.Problem == "" && r.Activity == "" })
+		shown = shown[:min(len(shown), statusRanges)]
+	}
+	if err := printRanges(w, shown); err != nil {
+		return err
+	}
+	if len(shown) < len(cluster.Ranges) {
+		fmt.Fprintf(w, "%d ranges in all; `flotilla range list` shows every one.\n", len(cluster.Ranges))
+	}
+	if err := printRepairs(w, cluster.Repairs); err != nil {
+		return err
+	}
+	if len(cluster.LostKeys) > 0 {
+		fmt.Fprintln(w, "\nLost keys:")
+	}
+	for _, key := range cluster.LostKeys {
+		fmt.Fprintln(w, " ", admin.QuoteKey(key))
+	}
+	if len(cluster.Problems) == 0 {
+		fmt.Fprintln(w, "\nThe cluster is healthy.")
+	} else {
+		fmt.Fprintln(w, "\nProblems:")
+	}
+	for _, problem := range cluster.Problems {
+		fmt.Fprintln(w, " ", printable(problem))
+	}
+	return nil
+}
+
+func printNodes(w io.Writer, nodes []*wire.NodeSummary) error {
+	var rows [][]string
+	for _, n := range nodes {
+		state := "down"
+		if n.Up {
+			state = "up"
+		}
+		if n.Leader {
+			state += ", leader"
+		}
+		if n.Membership != "active" {
+			state += ", " + n.Membership
+		}
+		rows = append(rows, []string{
+			n.Name, n.Id, state, cmp.Or(n.Zone, "-"), cmp.Or(n.PeerAddress, "-"),
+			fmt.Sprint(n.Replicas), fmt.Sprint(n.Leaders), humanize.IBytes(n.Bytes), cmp.Or(n.Version, "-"),
+		})
+	}
+	return printTable(w, []string{"NODE", "ID", "STATE", "ZONE", "PEER", "REPLICAS", "LEADS", "SIZE", "VERSION"}, rows)
+}
+
+func printRepairs(w io.Writer, repairs []*wire.RepairSummary) error {
+	if len(repairs) == 0 {
+		return nil
+	}
+	var rows [][]string
+	for i, r := range repairs {
+		when := "running"
+		if !r.Running {
+			when = humanize.Time(time.Unix(r.Repair.GetStartedAt(), 0))
+		}
+		if r.Running || i < statusRepairs {
+			rows = append(rows, []string{
+				r.Kind, when, r.Node, fmt.Sprint(r.Repair.GetRangeId()), cmp.Or(r.Source, "-"),
+				fmt.Sprint(r.Repair.GetRecords()), humanize.IBytes(r.Repair.GetBytes()), r.Repair.GetReason(),
+			})
+		}
+	}
+	fmt.Fprintln(w)
+	return printTable(w, []string{"REPAIR", "WHEN", "NODE", "RANGE", "FROM", "RECORDS", "RECEIVED", "WHY"}, rows)
+}

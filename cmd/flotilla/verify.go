@@ -1,0 +1,100 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"time"
+
+	"github.com/dustin/go-humanize"
+	"github.com/spf13/cobra"
+	"google.golang.org/grpc"
+
+	"github.com/flotilla-kv/flotilla/transport/wire"
+)
+
+const verifyProgressInterval = 2 * time.Second
+
+// verifyResult is the output of `verify --output json`.
+type verifyResult struct {
+	OK       bool     `json:"ok"`
+	Ranges   uint32   `json:"ranges"`
+	Records  uint64   `json:"records"`
+	Bytes    uint64   `json:"bytes"`
+	Mended   uint64   `json:"mended"`
+	Problems []string `json:"problems"`
+}
+
+func verifyCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "verify",
+		Short: "Scrub and compare every replica now",
+		Long: "Reread every record of every replica, mend what is damaged, and compare the replicas.\n" +
+			"Exits 0 only if every range has all its voters and they agree.",
+		Args: cobra.NoArgs,
+	}
+	flags := addClusterFlags(cmd)
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		return flags.callAdmin(cmd, func(ctx context.Context, client wire.AdminClient) error {
+			stream, err := client.Verify(ctx, &wire.VerifyRequest{})
+			if err != nil {
+				return err
+			}
+			v, err := followVerification(stream, cmd.ErrOrStderr())
+			if err != nil {
+				return err
+			}
+			result := verifyResult{len(v.Problems) == 0, v.Ranges, v.Records, v.Bytes, v.Mended, append([]string{}, v.Problems...)}
+			if flags.output == outputJSON {
+				err = printJSON(cmd.OutOrStdout(), result)
+			} else {
+				printVerification(cmd.OutOrStdout(), result)
+			}
+			if !result.OK {
+				return errors.New("verification failed")
+			}
+			return err
+		})
+	}
+	return cmd
+}
+
+// followVerification returns the stream's result, and prints progress while it takes long.
+func followVerification(stream grpc.ServerStreamingClient[wire.Verification], progress io.Writer) (*wire.Verification, error) {
+	type message struct {
+		*wire.Verification
+		err error
+	}
+	messages := make(chan message)
+	go func() {
+		for more := true; more; {
+			v, err := stream.Recv()
+			more = err == nil && !v.Finished
+			messages <- message{v, err}
+		}
+	}()
+	ticker := time.NewTicker(verifyProgressInterval)
+	defer ticker.Stop()
+	var latest message
+	for start := time.Now(); latest.err == nil && !latest.GetFinished(); {
+		select {
+		case latest = <-messages:
+		case <-ticker.C:
+			fmt.Fprintf(progress, "%v: %d of %d ranges done, %s reread\n",
+				time.Since(start).Round(time.Second), latest.GetRangesDone(), latest.GetRanges(), humanize.IBytes(latest.GetBytes()))
+		}
+	}
+	return latest.Verification, latest.err
+}
+
+func printVerification(w io.Writer, result verifyResult) {
+	fmt.Fprintf(w, "Ranges: %d. Records reread: %s (%s). Mended: %d.\n",
+		result.Ranges, humanize.Comma(int64(result.Records)), humanize.IBytes(result.Bytes), result.Mended)
+	for _, problem := range result.Problems {
+		fmt.Fprintln(w, printable(problem))
+	}
+	if result.OK {
+		fmt.Fprintln(w, "Every range has all its voters, and they agree.")
+	}
+}

@@ -1,0 +1,114 @@
+// Package admin is what operators call: a gRPC service and a read-only status
+// page, both on the client port.
+//
+// Invariants:
+//   - With auth on, nothing is shown or done for a caller without the root role.
+//   - Status is made from the reports of whichever nodes answer, and needs no quorum.
+package admin
+
+import (
+	"context"
+	"net/http"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/flotilla-kv/flotilla/raftstore/placement"
+	"github.com/flotilla-kv/flotilla/transport/wire"
+)
+
+// maxBoundary bounds a boundary made by hand, which every report and route carries.
+const maxBoundary = 4096
+
+// Steward knows and changes where ranges live.
+type Steward interface {
+	Survey(context.Context) ([]*wire.NodeReport, []*placement.Range)
+	Merge(ctx context.Context, key []byte) error
+	Move(context.Context, *wire.ReplicaMove) error
+}
+
+// Splitter starts a new range at a key.
+type Splitter interface {
+	Split(ctx context.Context, key []byte, manual bool) error
+}
+
+// Verifier scrubs and compares the replicas of one range.
+type Verifier interface {
+	Verify(context.Context, *wire.Descriptor) *wire.RangeVerdict
+}
+
+// Auth judges the caller that a context names.
+type Auth interface {
+	RequireRoot(context.Context) error
+	Authenticate(context.Context, *pb.AuthenticateRequest) (*pb.AuthenticateResponse, error)
+}
+
+// Options are the parts of a node that operators reach.
+type Options struct {
+	Steward  Steward
+	Splitter Splitter
+	Verifier Verifier
+	Auth     Auth
+}
+
+// Port is the client port.
+type Port interface {
+	grpc.ServiceRegistrar
+	Handle(pattern string, handler http.Handler)
+}
+
+// Register adds the service and the status page to a port that is not serving yet.
+func Register(port Port, opts Options) {
+	s := &service{opts: opts}
+	wire.RegisterAdminServer(port, s)
+	port.Handle("GET /status", http.HandlerFunc(s.servePage))
+}
+
+type service struct {
+	wire.UnimplementedAdminServer
+	opts Options
+}
+
+func (s *service) survey(ctx context.Context) *survey { return newSurvey(s.opts.Steward.Survey(ctx)) }
+
+func (s *service) Status(ctx context.Context, _ *wire.ClusterStatusRequest) (*wire.ClusterStatus, error) {
+	if err := s.opts.Auth.RequireRoot(ctx); err != nil {
+		return nil, err
+	}
+	return s.survey(ctx).status(), nil
+}
+
+func (s *service) Split(ctx context.Context, req *wire.BoundaryRequest) (*wire.AdminDone, error) {
+	if err := s.opts.Auth.RequireRoot(ctx); err != nil {
+		return nil, err
+	}
+	if len(req.Key) == 0 || len(req.Key) > maxBoundary {
+		return nil, status.Errorf(codes.InvalidArgument, "expected a key of 1 to %d bytes, got %d", maxBoundary, len(req.Key))
+	}
+	return &wire.AdminDone{}, s.opts.Splitter.Split(ctx, req.Key, true)
+}
+
+func (s *service) Merge(ctx context.Context, req *wire.BoundaryRequest) (*wire.AdminDone, error) {
+	if err := s.opts.Auth.RequireRoot(ctx); err != nil {
+		return nil, err
+	}
+	return &wire.AdminDone{}, s.opts.Steward.Merge(ctx, req.Key)
+}
+
+func (s *service) Move(ctx context.Context, req *wire.MoveRequest) (*wire.AdminDone, error) {
+	if err := s.opts.Auth.RequireRoot(ctx); err != nil {
+		return nil, err
+	}
+	cluster := s.survey(ctx)
+	from, err := cluster.storeCalled(req.From)
+	if err != nil {
+		return nil, err
+	}
+	to, err := cluster.storeCalled(req.To)
+	if err != nil {
+		return nil, err
+	}
+	return &wire.AdminDone{}, s.opts.Steward.Move(ctx, &wire.ReplicaMove{RangeId: req.RangeId, FromStore: uint64(from), ToStore: uint64(to)})
+}

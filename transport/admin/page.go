@@ -1,0 +1,94 @@
+package admin
+
+import (
+	"context"
+	_ "embed"
+	"html/template"
+	"net/http"
+	"time"
+
+	"github.com/dustin/go-humanize"
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/status"
+
+	"github.com/flotilla-kv/flotilla/transport/wire"
+)
+
+//go:embed page.html
+var pageSource string
+
+var pageTemplate = template.Must(template.New("page").Funcs(template.FuncMap{
+	"key":   QuoteKey,
+	"size":  humanize.IBytes,
+	"count": func(n uint64) string { return humanize.Comma(int64(n)) },
+	"ago":   func(unix int64) string { return humanize.Time(time.Unix(unix, 0)) },
+	"replicaOn": func(r *wire.RangeSummary, n *wire.NodeSummary) *wire.ReplicaSummary {
+		for _, replica := range r.Replicas {
+			if replica.NodeId == n.Id {
+				return replica
+			}
+		}
+		return nil
+	},
+}).Parse(pageSource))
+
+// page is what the template shows.
+type page struct {
+	*wire.ClusterStatus
+	Taken time.Time
+	// Bytes and Keys are totals, counting each range once.
+	Bytes, Keys uint64
+	// These scale the bars.
+	LargestRange, LargestNode uint64
+}
+
+func (s *service) servePage(w http.ResponseWriter, r *http.Request) {
+	header := w.Header()
+	header.Set("Cache-Control", "no-store")
+	header.Set("X-Content-Type-Options", "nosniff")
+	header.Set("Content-Security-Policy", "default-src 'none'; style-src 'unsafe-inline'; img-src data:; frame-ancestors 'none'")
+	if err := s.admit(r); err != nil {
+		code := http.StatusUnauthorized
+		if c := status.Code(err); c == codes.Unavailable || c == codes.DeadlineExceeded || c == codes.ResourceExhausted {
+			code = http.StatusServiceUnavailable
+		} else {
+			header.Set("WWW-Authenticate", `Basic realm="Flotilla", charset="UTF-8"`)
+		}
+		http.Error(w, "This page needs a user with the root role: "+status.Convert(err).Message(), code)
+		return
+	}
+
+	p := page{ClusterStatus: s.survey(r.Context()).status(), Taken: time.Now().UTC()}
+	for _, rng := range p.Ranges {
+		p.Bytes, p.Keys, p.LargestRange = p.Bytes+rng.Bytes, p.Keys+rng.Keys, max(p.LargestRange, rng.Bytes)
+	}
+	for _, n := range p.Nodes {
+		p.LargestNode = max(p.LargestNode, n.Bytes)
+	}
+	header.Set("Content-Type", "text/html; charset=utf-8")
+	_ = pageTemplate.Execute(w, p) // it fails only if the browser has gone
+}
+
+// admit lets in what the service would, and also a browser's user name and password.
+func (s *service) admit(r *http.Request) error {
+	name, password, basic := r.BasicAuth()
+	if !basic {
+		return s.opts.Auth.RequireRoot(r.Context())
+	}
+	// The header is not a token. A certificate may still name the caller, or auth be off.
+	if ctx := metadata.NewIncomingContext(r.Context(), nil); s.opts.Auth.RequireRoot(ctx) == nil {
+		return nil
+	}
+	return s.admitUser(r.Context(), name, password)
+}
+
+func (s *service) admitUser(ctx context.Context, name, password string) error {
+	login, err := s.opts.Auth.Authenticate(ctx, &pb.AuthenticateRequest{Name: name, Password: password})
+	if err != nil {
+		return err
+	}
+	return s.opts.Auth.RequireRoot(metadata.NewIncomingContext(ctx, metadata.Pairs(rpctypes.TokenFieldNameGRPC, login.Token)))
+}

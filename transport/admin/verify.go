@@ -1,0 +1,142 @@
+package admin
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"slices"
+	"strings"
+	"sync"
+
+	"golang.org/x/sync/errgroup"
+	"google.golang.org/grpc"
+
+	"github.com/flotilla-kv/flotilla/raftstore/placement"
+	"github.com/flotilla-kv/flotilla/transport/wire"
+)
+
+const (
+	verifiedAtOnce = 4
+	// verifyPasses bounds how often keys are verified again because their range changed meanwhile.
+	verifyPasses = 4
+)
+
+// fault is a range that failed verification.
+type fault struct {
+	desc *wire.Descriptor
+	why  string
+}
+
+// verification is one run of Verify.
+type verification struct {
+	verifier Verifier
+	stream   grpc.ServerStreamingServer[wire.Verification]
+	seen     map[wire.RangeID]bool
+
+	mu                     sync.Mutex
+	ranges, done           int
+	records, bytes, mended uint64
+}
+
+func (s *service) Verify(_ *wire.VerifyRequest, stream grpc.ServerStreamingServer[wire.Verification]) error {
+	ctx := stream.Context()
+	if err := s.opts.Auth.RequireRoot(ctx); err != nil {
+		return err
+	}
+	v := &verification{verifier: s.opts.Verifier, stream: stream, seen: map[wire.RangeID]bool{}}
+	cluster := s.survey(ctx)
+	// A split or merge in progress can make one survey incomplete.
+	for tries := 1; tries < verifyPasses && !placement.Whole(cluster.ranges); tries++ {
+		cluster = s.survey(ctx)
+	}
+	var problems []string
+	if !placement.Whole(cluster.ranges) {
+		problems = append(problems, missingRanges)
+	}
+	var faults []fault
+	for pass, todo := 1, cluster.ranges; len(todo) > 0; pass++ {
+		found, err := v.run(ctx, cluster, todo)
+		if err != nil {
+			return err
+		}
+		if faults, todo = append(faults, found...), nil; pass < verifyPasses {
+			cluster = s.survey(ctx)
+			faults, todo = v.outdate(faults, cluster.ranges)
+		}
+	}
+	slices.SortFunc(faults, func(a, b fault) int { return cmp.Compare(a.desc.RangeId, b.desc.RangeId) })
+	for _, f := range faults {
+		problems = append(problems, fmt.Sprintf("range %d: %s", f.desc.RangeId, f.why))
+	}
+	result := v.progress()
+	result.Finished, result.Problems = true, problems
+	return stream.Send(result)
+}
+
+// outdate drops the faults of ranges that have since split, merged or moved,
+// and returns the ranges that now hold their keys, and any that are new.
+func (v *verification) outdate(faults []fault, ranges []*placement.Range) (standing []fault, again []*placement.Range) {
+	if !placement.Whole(ranges) {
+		return faults, nil
+	}
+	var outdated []fault
+	for _, f := range faults {
+		if placement.Owner(ranges, f.desc.Start).Desc.Generation > f.desc.Generation {
+			outdated = append(outdated, f)
+		} else {
+			standing = append(standing, f)
+		}
+	}
+	for _, r := range ranges {
+		if !v.seen[r.Desc.ID()] || slices.ContainsFunc(outdated, func(f fault) bool { return f.desc.Overlaps(r.Desc) }) {
+			again = append(again, r)
+		}
+	}
+	return standing, again
+}
+
+// run verifies ranges, and sends its progress at the start and after each.
+func (v *verification) run(ctx context.Context, cluster *survey, ranges []*placement.Range) (faults []fault, err error) {
+	v.ranges += len(ranges)
+	if err := v.stream.Send(v.progress()); err != nil {
+		return nil, err
+	}
+	group, ctx := errgroup.WithContext(ctx)
+	group.SetLimit(verifiedAtOnce)
+	for _, r := range ranges {
+		v.seen[r.Desc.ID()] = true
+		group.Go(func() error {
+			if err := ctx.Err(); err != nil {
+				return err
+			}
+			verdict := v.verifier.Verify(ctx, r.Desc)
+			v.mu.Lock()
+			defer v.mu.Unlock()
+			if why := cmp.Or(cluster.explain(verdict), cluster.shortfall(r)); why != "" {
+				faults = append(faults, fault{r.Desc, why})
+			}
+			v.done++
+			for _, replica := range verdict.Replicas {
+				v.records, v.bytes, v.mended = v.records+replica.Records, v.bytes+replica.Bytes, v.mended+replica.Mended
+			}
+			return v.stream.Send(v.progress())
+		})
+	}
+	err = group.Wait()
+	return faults, err
+}
+
+func (v *verification) progress() *wire.Verification {
+	return &wire.Verification{Ranges: uint32(v.ranges), RangesDone: uint32(v.done), Records: v.records, Bytes: v.bytes, Mended: v.mended}
+}
+
+// explain returns a verdict's problem, in terms of nodes where it can.
+func (s *survey) explain(verdict *wire.RangeVerdict) string {
+	var whys []string
+	for _, replica := range verdict.Replicas {
+		if replica.Problem != "" {
+			whys = append(whys, fmt.Sprintf("on %s: %s", s.name(wire.StoreID(replica.StoreId)), replica.Problem))
+		}
+	}
+	return cmp.Or(strings.Join(whys, "; "), verdict.Problem)
+}
