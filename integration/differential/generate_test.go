@@ -1,6 +1,7 @@
 package differential
 
 import (
+	"bytes"
 	"fmt"
 	"math"
 
@@ -132,7 +133,25 @@ func (p *pair) txnRequest(depth int) *pb.TxnRequest {
 	}
 	readOnly := p.oneIn(6)
 	r.Success, r.Failure = p.ops(depth, readOnly), p.ops(depth, readOnly)
+	if mayCrashEtcd(r) {
+		return p.txnRequest(depth)
+	}
 	return r
+}
+
+// mayCrashEtcd reports whether a Txn might delete a key and then put it with ignore_value or ignore_lease.
+// etcd's check for repeated keys misses open-ended deletes, and it panics when it finds the key gone.
+func mayCrashEtcd(r *pb.TxnRequest) bool {
+	var deletesOnward, keeps bool
+	walk(r, func(part proto.Message) {
+		switch part := part.(type) {
+		case *pb.DeleteRangeRequest:
+			deletesOnward = deletesOnward || bytes.Equal(part.RangeEnd, everything)
+		case *pb.PutRequest:
+			keeps = keeps || part.IgnoreValue || part.IgnoreLease
+		}
+	})
+	return deletesOnward && keeps
 }
 
 func (p *pair) ops(depth int, readOnly bool) (ops []*pb.RequestOp) {

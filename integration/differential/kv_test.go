@@ -7,7 +7,11 @@ import (
 	"testing"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
+
+	"github.com/flotilla-kv/flotilla/integration/cluster"
 )
 
 var rangeStream = sibling(&pb.RangeRequest{}, "RangeStream")
@@ -40,7 +44,23 @@ func TestKVEdges(t *testing.T) {
 		sizeLimits(p)
 		longListings(p)
 		p.compareContents()
+		if cluster.SystemUnderTest() != cluster.Etcd {
+			keepingADeletedKey(p)
+		}
 	})
+}
+
+// keepingADeletedKey sends what mayCrashEtcd describes to the system under test alone, which must refuse it whole.
+func keepingADeletedKey(p *pair) {
+	key := []byte("b/1")
+	p.do(put("b/1", "kept", 0))
+	for _, keep := range []*pb.PutRequest{{Key: key, IgnoreValue: true}, {Key: key, IgnoreLease: true}} {
+		request := txn(del("a", "\x00"), keep)
+		if err := p.call(p.routes().got, methodFor(request), request).err; status.Code(err) != codes.InvalidArgument {
+			p.Errorf("Txn {%v}: %v, want InvalidArgument", request, err)
+		}
+		p.compareContents()
+	}
 }
 
 func malformedRequests(p *pair) {
