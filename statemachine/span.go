@@ -66,3 +66,15 @@ func yieldSpans(txn *pb.TxnRequest, yield func(key, rangeEnd []byte) bool) bool 
 func successor(key []byte) []byte {
 	return append(key[:len(key):len(key)], 0)
 }
+
+// AnyPut reports whether either branch of txn, or a nested one, has a put that matches.
+func AnyPut(txn *pb.TxnRequest, matches func(*pb.PutRequest) bool) bool {
+	for _, branch := range [][]*pb.RequestOp{txn.GetSuccess(), txn.GetFailure()} {
+		for _, op := range branch {
+			if put := op.GetRequestPut(); put != nil && matches(put) || AnyPut(op.GetRequestTxn(), matches) {
+				return true
+			}
+		}
+	}
+	return false
+}

@@ -80,8 +80,8 @@ type Location struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Desc  *Descriptor            `protobuf:"bytes,1,opt,name=desc,proto3" json:"desc,omitempty"`
 	Term  uint64                 `protobuf:"varint,2,opt,name=term,proto3" json:"term,omitempty"`
-	// Zero when no leader is known.
-	LeaderStore   uint64 `protobuf:"varint,3,opt,name=leader_store,json=leaderStore,proto3" json:"leader_store,omitempty"`
+	// The replica serves as the range's leader.
+	Serving       bool `protobuf:"varint,3,opt,name=serving,proto3" json:"serving,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -130,11 +130,11 @@ func (x *Location) GetTerm() uint64 {
 	return 0
 }
 
-func (x *Location) GetLeaderStore() uint64 {
+func (x *Location) GetServing() bool {
 	if x != nil {
-		return x.LeaderStore
+		return x.Serving
 	}
-	return 0
+	return false
 }
 
 type Locations struct {
@@ -502,7 +502,7 @@ type ReadRequest_Changes struct {
 }
 
 type ReadRequest_Hash struct {
-	// Asks for the hash of the history up to this revision.
+	// Asks for the hash of the history that a compaction at this revision keeps.
 	Hash int64 `protobuf:"varint,9,opt,name=hash,proto3,oneof"`
 }
 
@@ -1312,11 +1312,11 @@ var File_flotilla_keyspace_proto protoreflect.FileDescriptor
 
 const file_flotilla_keyspace_proto_rawDesc = "" +
 	"\n" +
-	"\x17flotilla/keyspace.proto\x12\vflotilla.v1\x1a\x16flotilla/command.proto\x1a\x14flotilla/range.proto\x1a\x14flotilla/stamp.proto\x1a\x14flotilla/state.proto\x1a\trpc.proto\"n\n" +
+	"\x17flotilla/keyspace.proto\x12\vflotilla.v1\x1a\x16flotilla/command.proto\x1a\x14flotilla/range.proto\x1a\x14flotilla/stamp.proto\x1a\x14flotilla/state.proto\x1a\trpc.proto\"e\n" +
 	"\bLocation\x12+\n" +
 	"\x04desc\x18\x01 \x01(\v2\x17.flotilla.v1.DescriptorR\x04desc\x12\x12\n" +
-	"\x04term\x18\x02 \x01(\x04R\x04term\x12!\n" +
-	"\fleader_store\x18\x03 \x01(\x04R\vleaderStore\"@\n" +
+	"\x04term\x18\x02 \x01(\x04R\x04term\x12\x18\n" +
+	"\aserving\x18\x03 \x01(\bR\aserving\"@\n" +
 	"\tLocations\x123\n" +
 	"\tlocations\x18\x01 \x03(\v2\x15.flotilla.v1.LocationR\tlocations\"\x94\x01\n" +
 	"\fFlushRequest\x12+\n" +

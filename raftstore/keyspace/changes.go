@@ -1,0 +1,101 @@
+package keyspace
+
+import (
+	"context"
+	"errors"
+
+	"github.com/flotilla-kv/flotilla/statemachine"
+	"github.com/flotilla-kv/flotilla/transport/wire"
+)
+
+// minChangesBytes is the least that one range is asked for when many share a limit.
+const minChangesBytes = 16 << 10
+
+// Changes returns what happened to a span of keys, over all its ranges. The
+// reply may end before r.Through, but covers at least one revision if the
+// store has one after r.After. A Through of zero is the newest that this node knows.
+func (k *Keyspace) Changes(ctx context.Context, r *wire.ChangesRequest) (*wire.Changes, error) {
+	v, err := k.reaching(ctx, r.After+1)
+	if err != nil {
+		return nil, err
+	}
+	through := v.revision
+	if r.Through > 0 {
+		through = min(through, r.Through)
+	}
+	span := statemachine.Span{Start: r.Start, End: r.End}
+	if through <= r.After || span.Empty() {
+		return &wire.Changes{Through: max(through, r.After)}, nil
+	}
+	query := &wire.ReadRequest{Revision: through, Query: &wire.ReadRequest_Changes{Changes: r}}
+	if r.MaxBytes > 0 {
+		routes, _, _ := k.routes.over(span)
+		busy := int64(0)
+		for _, route := range routes {
+			if !v.unchanged(route, query) {
+				busy++
+			}
+		}
+		share := max(r.MaxBytes/max(busy, 1), min(r.MaxBytes, minChangesBytes))
+		query.Query = &wire.ReadRequest_Changes{Changes: &wire.ChangesRequest{After: r.After, MaxBytes: share, PrevKv: r.PrevKv}}
+	}
+	answers, err := v.gather(ctx, span, query)
+	if err != nil {
+		return nil, err
+	}
+	if len(answers) == 0 {
+		return &wire.Changes{Through: through}, nil
+	}
+	parts := make([]*wire.Changes, len(answers))
+	for i, answer := range answers {
+		parts[i] = answer.Changes
+	}
+	return statemachine.MergeChanges(parts), nil
+}
+
+// known returns the newest view that needs no call.
+func (k *Keyspace) known() *view {
+	m, _ := k.clock.last()
+	if _, state := k.local(wire.FirstRange); state != nil && !state.Clocked() && state.Revision() >= m.revision {
+		return k.denseView(state)
+	}
+	return k.clockView(m)
+}
+
+// reaching returns a view at or above revision, or else a fresh one.
+func (k *Keyspace) reaching(ctx context.Context, revision int64) (*view, error) {
+	if v := k.known(); v.revision >= revision {
+		return v, nil
+	}
+	return k.now(ctx)
+}
+
+// WaitRevision returns the store's revision once it is above after.
+func (k *Keyspace) WaitRevision(ctx context.Context, after int64) (int64, error) {
+	for {
+		if v := k.known(); v.revision > after {
+			return v.revision, nil
+		}
+		var passed bool
+		err := k.persist(ctx, nil, requestTimeout, func(ctx context.Context) (err error) {
+			passed, err = k.awaitRevision(ctx, after)
+			return err
+		})
+		if err == nil && passed {
+			_, err = k.reaching(ctx, after+1)
+		}
+		if err != nil && (ctx.Err() != nil || !gaveUp(err)) {
+			return 0, err
+		}
+	}
+}
+
+// awaitRevision waits a while for a sign that the revision has passed after.
+func (k *Keyspace) awaitRevision(ctx context.Context, after int64) (passed bool, _ error) {
+	if replica, state := k.local(wire.FirstRange); state != nil && !state.Clocked() && replica.Leadership().Leader != 0 {
+		state = await(ctx, replica, awaitLimit, func(s *statemachine.State) bool { return s.Revision() > after })
+		return state != nil, errors.Join(ctx.Err(), k.ctx.Err())
+	}
+	answer, err := ask(ctx, k.routes.first.outlet.Load(), Peer.AwaitRevision, &wire.AwaitRequest{After: after})
+	return answer.GetPassed(), err
+}

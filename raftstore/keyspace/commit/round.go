@@ -1,0 +1,163 @@
+package commit
+
+import (
+	"bytes"
+	"context"
+	"slices"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/mvccpb"
+
+	"github.com/flotilla-kv/flotilla/statemachine"
+	"github.com/flotilla-kv/flotilla/transport/wire"
+)
+
+// firstRange is a span that range 1 always owns.
+var firstRange = statemachine.Span{End: []byte{0}}
+
+// Needs returns the spans that a round must hold to evaluate c. first is range
+// 1's state; the answer is only sure once the round holds that range.
+func Needs(c *wire.Command, first *statemachine.State) (spans []statemachine.Span) {
+	leased := false
+	switch op := c.Op.(type) {
+	case *wire.Command_Put:
+		spans, leased = append(spans, statemachine.SpanOf(op.Put.Key, nil)), op.Put.Lease != 0
+	case *wire.Command_DeleteRange:
+		spans = append(spans, statemachine.SpanOf(op.DeleteRange.Key, op.DeleteRange.RangeEnd))
+	case *wire.Command_Txn:
+		for key, rangeEnd := range statemachine.TxnSpans(op.Txn) {
+			spans = append(spans, statemachine.SpanOf(key, rangeEnd))
+		}
+		leased = statemachine.AnyPut(op.Txn, func(p *pb.PutRequest) bool { return p.Lease != 0 })
+	case *wire.Command_RevokeLease:
+		for _, s := range first.Lease(op.RevokeLease.Id).GetSpans() {
+			spans = append(spans, statemachine.Span{Start: s.Start, End: s.End})
+		}
+		leased = true
+	}
+	if leased {
+		// Unlocked, range 1 could revoke the lease before the decision registers it.
+		spans = append(spans, firstRange)
+	}
+	return slices.DeleteFunc(spans, statemachine.Span.Empty)
+}
+
+// Round is one cross-range commit, up to its decision.
+type Round struct {
+	ID *wire.Round
+	// held is in key order.
+	held []*wire.Descriptor
+}
+
+// Hold notes that a range has applied the round's lock, with this descriptor.
+func (r *Round) Hold(desc *wire.Descriptor) {
+	r.held = slices.Insert(r.held, r.after(desc.Start), desc)
+}
+
+func (r *Round) after(key []byte) int {
+	i, found := slices.BinarySearchFunc(r.held, key, func(d *wire.Descriptor, key []byte) int { return bytes.Compare(d.Start, key) })
+	if found {
+		i++
+	}
+	return i
+}
+
+// Held returns the ranges that the round holds, in key order.
+func (r *Round) Held() []*wire.Descriptor { return r.held }
+
+// Covers reports whether the round holds every key of the spans.
+func (r *Round) Covers(spans []statemachine.Span) bool {
+	for _, span := range spans {
+		for key := span.Start; ; {
+			i := r.after(key) - 1
+			if i < 0 || !r.held[i].Contains(key) {
+				return false
+			}
+			if key = r.held[i].End; len(key) == 0 || !span.Contains(key) {
+				break
+			}
+		}
+	}
+	return true
+}
+
+// Store is the held ranges, at the revision before the round's first.
+type Store interface {
+	statemachine.Source
+	LeaseKeys(context.Context, *wire.Lease) ([][]byte, error)
+}
+
+// Evaluate works out commands that the round covers, each at a revision of its
+// own. After an error, which is trouble in reading, the round must be aborted.
+func (r *Round) Evaluate(ctx context.Context, store Store, first *statemachine.State, commands []*wire.Command) (*wire.Decision, []*wire.Result, error) {
+	e := evaluation{store: store, first: first, series: statemachine.NewSeries(store)}
+	results := make([]*wire.Result, len(commands))
+	// Revocations go first, since the store knows nothing of the keys that this round attaches.
+	for _, revocations := range []bool{true, false} {
+		for i, c := range commands {
+			if (c.GetRevokeLease() != nil) != revocations {
+				continue
+			}
+			results[i] = &wire.Result{Revision: e.series.Revision()}
+			changes, err := e.run(ctx, c, results[i])
+			if err != nil {
+				return nil, nil, err
+			}
+			e.series.Add(changes)
+		}
+	}
+	return &wire.Decision{
+		Round: r.ID, Revision: e.series.Revision(), Participants: r.held, Changes: e.series.Changes(), RevokedLeases: e.revoked,
+	}, results, nil
+}
+
+// CanMerge reports whether the round holds just two ranges, and they can be merged.
+func (r *Round) CanMerge() bool {
+	return len(r.held) == 2 && statemachine.Mergeable(r.held[0], r.held[1])
+}
+
+// Merge returns the decision to merge the two held ranges at a revision.
+func (r *Round) Merge(revision int64) *wire.Decision {
+	return &wire.Decision{Round: r.ID, Revision: revision, Participants: r.held, Merge: true}
+}
+
+type evaluation struct {
+	store   Store
+	first   *statemachine.State
+	series  *statemachine.Series
+	revoked []int64
+}
+
+func (e *evaluation) run(ctx context.Context, c *wire.Command, res *wire.Result) ([]*wire.Change, error) {
+	if revoke := c.GetRevokeLease(); revoke != nil {
+		return e.revoke(ctx, revoke.Id, res)
+	}
+	if c.AccessEpoch != 0 && c.AccessEpoch < e.first.Access().Epoch {
+		res.Failure = wire.Failure_STALE_ACCESS
+		return nil, nil
+	}
+	return statemachine.Evaluation{
+		Source:     e.series,
+		Next:       e.series.Revision() + 1,
+		CheckLease: func(id int64, _ []byte) error { return e.first.CheckLease(id) },
+	}.Run(ctx, c, res)
+}
+
+// revoke finishes what range 1 began by stopping the lease's renewals. If the
+// lease is not in that state, somebody else has finished it.
+func (e *evaluation) revoke(ctx context.Context, id int64, res *wire.Result) (changes []*wire.Change, _ error) {
+	lease := e.first.Lease(id)
+	if !lease.GetRevoking() || slices.Contains(e.revoked, id) {
+		return nil, nil
+	}
+	keys, err := e.store.LeaseKeys(ctx, lease)
+	if err != nil {
+		return nil, err
+	}
+	e.revoked = append(e.revoked, id)
+	for op, key := range keys {
+		res.Revision = e.series.Revision() + 1
+		changes = append(changes, &wire.Change{Op: uint32(op), Kv: &mvccpb.KeyValue{Key: key, ModRevision: res.Revision}})
+	}
+	return changes, nil
+}

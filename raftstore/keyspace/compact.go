@@ -1,0 +1,158 @@
+package keyspace
+
+import (
+	"context"
+	"errors"
+	"iter"
+	"slices"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+
+	"github.com/flotilla-kv/flotilla/statemachine"
+	"github.com/flotilla-kv/flotilla/transport/wire"
+)
+
+const (
+	upkeepInterval = 250 * time.Millisecond
+	// sweepDelay lets live watchers pass a compaction point before its history goes.
+	sweepDelay = 500 * time.Millisecond
+	// retentionSamples is how often per retention period history is compacted.
+	retentionSamples = 10
+	maxRetentionStep = time.Hour
+)
+
+// Compact moves the compaction point of the whole store at once. Each range's
+// leader then removes the history in steps; Physical waits for that.
+func (k *Keyspace) Compact(ctx context.Context, r *pb.CompactionRequest) (*pb.CompactionResponse, error) {
+	if err := k.WaitOpen(ctx); err != nil {
+		return nil, err
+	}
+	v, err := k.now(ctx)
+	if err != nil {
+		return nil, err
+	}
+	if r.Revision > v.revision {
+		return nil, rpctypes.ErrGRPCFutureRev
+	}
+	result, err := k.Submit(ctx, &wire.Command{Op: &wire.Command_Compact{Compact: r}})
+	if err == nil && r.Physical {
+		err = k.waitSwept(ctx, r.Revision)
+	}
+	if err != nil {
+		return nil, err
+	}
+	return &pb.CompactionResponse{Header: k.Header(result.Revision)}, nil
+}
+
+func (k *Keyspace) waitSwept(ctx context.Context, point int64) error {
+	for {
+		v, err := k.now(ctx)
+		if err != nil {
+			return err
+		}
+		answers, err := v.gather(ctx, statemachine.Span{}, &wire.ReadRequest{Revision: v.revision, Query: &wire.ReadRequest_Swept{Swept: point}})
+		if err != nil || !slices.ContainsFunc(answers, func(a *wire.ReadResponse) bool { return !a.Swept }) {
+			return err
+		}
+		if !sleep(ctx, maxPause) {
+			return ctx.Err()
+		}
+	}
+}
+
+// HashKV hashes the history up to a revision, from this node's replicas where it has them.
+func (k *Keyspace) HashKV(ctx context.Context, r *pb.HashKVRequest) (*pb.HashKVResponse, error) {
+	for {
+		v, err := k.now(ctx)
+		if err != nil {
+			return nil, err
+		}
+		revision := r.Revision
+		switch {
+		case revision == 0:
+			revision = v.revision
+		case revision > v.revision:
+			return nil, rpctypes.ErrGRPCFutureRev
+		case revision < v.compacted || revision < 0:
+			return nil, rpctypes.ErrGRPCCompacted
+		}
+		answers, err := v.gather(ctx, statemachine.Span{}, &wire.ReadRequest{Revision: revision, Query: &wire.ReadRequest_Hash{Hash: v.compacted}})
+		if errors.Is(err, rpctypes.ErrGRPCCompacted) {
+			continue
+		}
+		if err != nil {
+			return nil, err
+		}
+		var sum uint64
+		for _, answer := range answers {
+			sum += answer.Hash
+		}
+		return &pb.HashKVResponse{Header: k.Header(v.revision), Hash: uint32(sum ^ sum>>32), CompactRevision: v.compacted, HashRevision: revision}, nil
+	}
+}
+
+// led yields the ranges that this node leads.
+func (k *Keyspace) led() iter.Seq2[*outlet, *statemachine.State] {
+	return func(yield func(*outlet, *statemachine.State) bool) {
+		for _, r := range *k.routes.table.Load() {
+			if o := r.leader(); o != nil && o.replica != nil {
+				if state, err := o.replica.State(); err == nil && !yield(o, state) {
+					return
+				}
+			}
+		}
+	}
+}
+
+// sweep has the ranges that this node leads remove their compacted history,
+// one step at a time, so that clients' writes go in between (A1).
+func (k *Keyspace) sweep() {
+	for {
+		point := k.knownCompaction()
+		if !sleep(k.ctx, sweepDelay) {
+			return
+		}
+		step := []*wire.Command{{Op: &wire.Command_Sweep{Sweep: &wire.Sweep{Target: point}}}}
+		for stepped := true; stepped; {
+			stepped = false
+			for o, state := range k.led() {
+				if !state.Locked() && state.NeedsSweep(point) {
+					// A step that fails is tried again after the next delay.
+					_, err := o.try(o.ctx, step, nil)
+					stepped = stepped || err == nil
+				}
+			}
+		}
+	}
+}
+
+// retain compacts what is older than retention, while this node leads range 1
+// (J3). Every node takes samples, so a new leader need not start from nothing.
+func (k *Keyspace) retain(retention time.Duration) {
+	type sample struct {
+		at       time.Time
+		revision int64
+	}
+	var samples []sample
+	for sleep(k.ctx, min(max(retention/retentionSamples, upkeepInterval), maxRetentionStep)) {
+		_, _, leading := k.Leading()
+		// Any revision known by now is old enough once retention has passed.
+		if revision, _, err := k.Revision(k.ctx, leading); err == nil {
+			samples = append(samples, sample{time.Now(), revision})
+		}
+		var due int64
+		for len(samples) > 0 && time.Since(samples[0].at) >= retention {
+			due, samples = max(due, samples[0].revision), samples[1:]
+		}
+		if !leading || due <= max(k.knownCompaction(), 1) {
+			continue
+		}
+		if _, err := k.Compact(k.ctx, &pb.CompactionRequest{Revision: due}); err == nil {
+			k.log.Info("compacted history by age", "revision", due)
+		} else if k.ctx.Err() == nil && !errors.Is(err, rpctypes.ErrGRPCCompacted) {
+			k.log.Warn("cannot compact history by age", "revision", due, "error", err)
+		}
+	}
+}

@@ -1,0 +1,184 @@
+package keyspace
+
+import (
+	"context"
+	"sync"
+	"sync/atomic"
+
+	"google.golang.org/protobuf/proto"
+
+	"github.com/flotilla-kv/flotilla/transport/wire"
+)
+
+const (
+	// A batch closes at either limit.
+	maxBatchCommands = 1024
+	maxBatchBytes    = 1 << 20
+	// While one batch is in flight the next only grows, unless it is already
+	// large enough that its fixed costs do not matter.
+	eagerCommands = 128
+	eagerBytes    = 256 << 10
+	maxInFlight   = 4
+
+	budgetBytes = 128 << 20
+	// commandOverhead is roughly what a waiting request costs besides its command.
+	commandOverhead = 4 << 10
+)
+
+// budget counts the bytes that wait in queues or are in flight.
+type budget struct{ used atomic.Int64 }
+
+// take always admits one request, however large, into an empty budget.
+func (b *budget) take(bytes int) bool {
+	if used := b.used.Add(int64(bytes)); used > budgetBytes && used != int64(bytes) {
+		b.give(bytes)
+		return false
+	}
+	return true
+}
+
+func (b *budget) give(bytes int) { b.used.Add(-int64(bytes)) }
+
+// job is commands that stay together in one entry, or a control.
+type job struct {
+	ctx      context.Context
+	commands []*wire.Command
+	control  *wire.Control
+	bytes    int
+
+	done chan struct{}
+	// reply and err are set when done is closed. With an error the outcome is unknown.
+	reply wire.Results
+	err   error
+}
+
+func (j *job) cost() int { return j.bytes + commandOverhead*max(len(j.commands), 1) }
+
+// lane turns waiting jobs into entries, first come first served. It has no
+// goroutine and no timer: whoever adds a job or finishes a batch sends the next.
+type lane struct {
+	budget *budget
+	// send must not block. It is called for one batch at a time, and must see it finished.
+	send func(*batch)
+
+	mu              sync.Mutex
+	waiting         []*job
+	commands, bytes int
+	inFlight        int
+	sending, closed bool
+}
+
+// batch is the jobs that travel as one entry.
+type batch struct {
+	lane  *lane
+	jobs  []*job
+	entry *wire.Entry
+}
+
+// submit returns once the commands or the control have been applied or refused, or ctx ends.
+func (l *lane) submit(ctx context.Context, commands []*wire.Command, control *wire.Control) (*wire.Results, error) {
+	j := &job{ctx: ctx, commands: commands, control: control, done: make(chan struct{})}
+	for _, c := range commands {
+		j.bytes += proto.Size(c)
+	}
+	if control != nil {
+		j.bytes = proto.Size(control)
+	}
+	if !l.budget.take(j.cost()) {
+		return &wire.Results{Refusal: wire.Failure_OVERLOADED}, nil
+	}
+	l.mu.Lock()
+	l.waiting = append(l.waiting, j)
+	l.commands, l.bytes = l.commands+len(commands), l.bytes+j.bytes
+	l.pump()
+	select {
+	case <-j.done:
+		return &j.reply, j.err
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	}
+}
+
+// close refuses the jobs that have not been sent, and all later ones.
+func (l *lane) close() {
+	l.mu.Lock()
+	l.closed = true
+	l.pump()
+}
+
+// pump sends what it may, and releases the lock.
+func (l *lane) pump() {
+	defer l.mu.Unlock()
+	if l.closed {
+		for len(l.waiting) > 0 {
+			l.refuse(l.pop())
+		}
+	}
+	if l.sending {
+		return
+	}
+	l.sending = true
+	for len(l.waiting) > 0 && (l.inFlight == 0 || l.inFlight < maxInFlight && (l.commands >= eagerCommands || l.bytes >= eagerBytes)) {
+		if b := l.take(); len(b.jobs) > 0 {
+			l.inFlight++
+			l.mu.Unlock()
+			l.send(b)
+			l.mu.Lock()
+		}
+	}
+	l.sending = false
+}
+
+func (l *lane) take() *batch {
+	b := &batch{lane: l, jobs: make([]*job, 0, len(l.waiting)), entry: &wire.Entry{}}
+	e := b.entry
+	e.Commands = make([]*wire.Command, 0, min(l.commands, maxBatchCommands))
+	for bytes := 0; len(l.waiting) > 0 && e.Control == nil && len(e.Commands) < maxBatchCommands && bytes < maxBatchBytes; {
+		if l.waiting[0].control != nil && len(b.jobs) > 0 {
+			break
+		}
+		j := l.pop()
+		if j.ctx.Err() != nil {
+			l.refuse(j)
+			continue
+		}
+		b.jobs, bytes = append(b.jobs, j), bytes+j.bytes
+		e.Commands, e.Control = append(e.Commands, j.commands...), j.control
+	}
+	return b
+}
+
+func (l *lane) pop() *job {
+	j := l.waiting[0]
+	l.waiting[0] = nil
+	l.waiting = l.waiting[1:]
+	l.commands, l.bytes = l.commands-len(j.commands), l.bytes-j.bytes
+	return j
+}
+
+func (l *lane) refuse(j *job) {
+	j.reply.Refusal = wire.Failure_NOT_LEADER
+	l.end(j)
+}
+
+func (l *lane) end(j *job) {
+	l.budget.give(j.cost())
+	close(j.done)
+}
+
+// finish hands each job its share of the results, or the error of an unknown outcome.
+func (b *batch) finish(reply *wire.Results, err error) {
+	results := reply.GetResults()
+	for _, j := range b.jobs {
+		j.reply.Refusal, j.reply.Control, j.err = reply.GetRefusal(), reply.GetControl(), err
+		if n := len(j.commands); n <= len(results) {
+			j.reply.Results, results = results[:n:n], results[n:]
+		}
+		b.lane.end(j)
+	}
+	b.lane.mu.Lock()
+	b.lane.inFlight--
+	b.lane.pump()
+}
+
+func (b *batch) refuse(why wire.Failure) { b.finish(&wire.Results{Refusal: why}, nil) }

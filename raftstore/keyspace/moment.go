@@ -1,0 +1,145 @@
+package keyspace
+
+import (
+	"context"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/flotilla-kv/flotilla/raftstore/keyspace/clock"
+	"github.com/flotilla-kv/flotilla/transport/wire"
+)
+
+// moment is the state of the whole store that a read sees.
+type moment struct {
+	revision, compacted int64
+	accessEpoch         uint64
+}
+
+// clockClient keeps one call to the clock in flight. Whoever comes meanwhile
+// joins the next: an answer is only fresh for those who asked before it was sent.
+type clockClient struct {
+	k    *Keyspace
+	work chan struct{}
+	// accessEpoch is that of the newest answer.
+	accessEpoch atomic.Uint64
+
+	mu      sync.Mutex
+	next    *clockCall
+	stopped bool
+	marks   clock.Marks
+	// latest is the newest answer, and asked when its call was sent.
+	latest moment
+	asked  time.Time
+}
+
+type clockCall struct {
+	request wire.ClockRequest
+	// granted has a function for each ask.
+	granted []func(*wire.Stamp)
+
+	done     chan struct{}
+	moment   moment
+	answered bool
+}
+
+func (c *clockClient) init(k *Keyspace) {
+	c.k, c.work, c.latest.compacted = k, make(chan struct{}, 1), -1
+}
+
+// join returns the next call, or nil after Close. The caller holds the lock.
+func (c *clockClient) join() *clockCall {
+	if c.next == nil && !c.stopped {
+		c.next = &clockCall{done: make(chan struct{})}
+		c.work <- struct{}{}
+	}
+	return c.next
+}
+
+// askBlock calls granted with a stamp, or with nil if the clock did not answer.
+// The calls come in the order of the grants.
+func (c *clockClient) askBlock(id wire.RangeID, count int, granted func(*wire.Stamp)) {
+	c.mu.Lock()
+	call := c.join()
+	if call != nil {
+		call.request.Asks = append(call.request.Asks, &wire.ClockRequest_Ask{RangeId: uint64(id), Count: uint32(count)})
+		call.granted = append(call.granted, granted)
+	}
+	c.mu.Unlock()
+	if call == nil {
+		granted(nil)
+	}
+}
+
+// now returns a moment after the call, or errAgain.
+func (c *clockClient) now(ctx context.Context) (moment, error) {
+	c.mu.Lock()
+	call := c.join()
+	c.mu.Unlock()
+	if call == nil {
+		return moment{}, errAgain
+	}
+	select {
+	case <-call.done:
+	case <-ctx.Done():
+		return moment{}, ctx.Err()
+	}
+	if !call.answered {
+		return moment{}, errAgain
+	}
+	return call.moment, nil
+}
+
+// last returns the newest answer, and a time that it is no older than.
+func (c *clockClient) last() (moment, time.Time) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.latest, c.asked
+}
+
+func (c *clockClient) mark(id wire.RangeID) (mark int64, granted bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.marks.Of(id)
+}
+
+func (c *clockClient) run() {
+	for stopped := false; !stopped; {
+		select {
+		case <-c.work:
+		case <-c.k.ctx.Done():
+			stopped = true
+		}
+		c.mu.Lock()
+		call, since := c.next, c.marks.Since()
+		c.next, c.stopped = nil, stopped
+		c.mu.Unlock()
+		if call != nil {
+			call.request.Since = since
+			c.send(call)
+		}
+	}
+}
+
+func (c *clockClient) send(call *clockCall) {
+	defer close(call.done)
+	asked := time.Now()
+	answer, err := ask(c.k.ctx, c.k.routes.first.outlet.Load(), Peer.Clock, &call.request)
+	if err != nil {
+		c.k.routes.discover(nil)
+		for _, granted := range call.granted {
+			granted(nil)
+		}
+		return
+	}
+	call.moment, call.answered = moment{answer.Revision, answer.Compaction, answer.AccessEpoch}, true
+	c.accessEpoch.Store(answer.AccessEpoch)
+	c.mu.Lock()
+	c.marks.Update(answer)
+	c.latest, c.asked = call.moment, asked
+	c.mu.Unlock()
+	c.k.show(answer.Revision)
+	for i, stamp := range clock.Stamps(&call.request, answer) {
+		call.granted[i](stamp)
+	}
+}
