@@ -59,7 +59,7 @@ func serveCommand() *cobra.Command {
 func serve(ctx context.Context, cfg config.Config, log *slog.Logger) error {
 	defer runtime.KeepAlive(tuneCollector())
 
-	log.Info("starting", "version", version(), "name", cfg.Name, "data_dir", cfg.DataDir)
+	log.Info("starting", "version", flotilla.Version(), "name", cfg.Name, "data_dir", cfg.DataDir)
 	node, err := flotilla.Start(cfg, log)
 	if err != nil {
 		return err
@@ -68,9 +68,13 @@ func serve(ctx context.Context, cfg config.Config, log *slog.Logger) error {
 	case err := <-node.Failed():
 		return errors.Join(err, node.Stop())
 	case <-ctx.Done():
-		log.Info("stopping")
-		return node.Stop()
 	}
+	log.Info("stopping")
+	if err := node.Stop(); err != nil {
+		return err
+	}
+	log.Info("stopped")
+	return nil
 }
 
 func newLogger(w io.Writer, cfg config.Log) *slog.Logger {

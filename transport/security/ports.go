@@ -63,15 +63,14 @@ var ErrLoopbackOnly = errors.New("this node serves only loopback callers until c
 // a connection is open. authEnabled must say false when it does not know.
 func (p *Ports) Admit(authEnabled func() bool) func(remote net.Addr) error {
 	return func(remote net.Addr) error {
-		if p.needsAuth && !IsLoopback(remote) && !authEnabled() {
+		if p.needsAuth && !isLoopback(remote) && !authEnabled() {
 			return ErrLoopbackOnly
 		}
 		return nil
 	}
 }
 
-// IsLoopback reports whether a connection came from this host's loopback.
-func IsLoopback(remote net.Addr) bool {
+func isLoopback(remote net.Addr) bool {
 	address, ok := remote.(*net.TCPAddr)
 	return ok && address.IP.IsLoopback()
 }

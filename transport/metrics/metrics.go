@@ -1,0 +1,85 @@
+// Package metrics shows a node to Prometheus, and serves the optional port for
+// probes.
+//
+// A metric has etcd's name only where it means the same, so etcd's dashboards
+// show the truth or nothing. No label holds a key, a user or a range, so the
+// number of series does not grow with the data and a scrape reveals none of it.
+package metrics
+
+import (
+	"context"
+	"net/http"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/collectors"
+	"github.com/prometheus/client_golang/prometheus/promauto"
+	"github.com/prometheus/client_golang/prometheus/promhttp"
+
+	"github.com/flotilla-kv/flotilla/raftstore"
+	"github.com/flotilla-kv/flotilla/transport/wire"
+)
+
+const maxScrapes = 8
+
+// Metrics counts what a node does. It is safe for concurrent use.
+type Metrics struct {
+	registry      *prometheus.Registry
+	calls         *calls
+	journalSyncs  prometheus.Histogram
+	storeCommits  prometheus.Histogram
+	leaderChanges prometheus.Counter
+}
+
+// New returns metrics with nothing counted.
+func New() *Metrics {
+	registry := prometheus.NewRegistry()
+	registry.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+	with := promauto.With(registry)
+	return &Metrics{
+		registry: registry,
+		calls:    newCalls(with),
+		journalSyncs: with.NewHistogram(prometheus.HistogramOpts{
+			Name:    "etcd_disk_wal_fsync_duration_seconds",
+			Help:    "Time to sync the journal. Every write waits for this.",
+			Buckets: latencyBuckets(),
+		}),
+		storeCommits: with.NewHistogram(prometheus.HistogramOpts{
+			Name:    "etcd_disk_backend_commit_duration_seconds",
+			Help:    "Time to commit to store.db, in the background.",
+			Buckets: latencyBuckets(),
+		}),
+		leaderChanges: with.NewCounter(prometheus.CounterOpts{
+			Name: "etcd_server_leader_changes_seen_total",
+			Help: "New leaders of range 1 that this node's replica has seen.",
+		}),
+	}
+}
+
+// latencyBuckets run from 125 µs to 8 s, and include all of etcd's for syncs.
+func latencyBuckets() []float64 { return prometheus.ExponentialBuckets(0.000125, 2, 17) }
+
+// Handler serves what has been counted, and the state of node at each scrape.
+// Call it once.
+func (m *Metrics) Handler(node Node) http.Handler {
+	m.registry.MustRegister(node)
+	return promhttp.HandlerFor(m.registry, promhttp.HandlerOpts{MaxRequestsInFlight: maxScrapes})
+}
+
+// CountLeaderChanges runs until ctx ends.
+func (m *Metrics) CountLeaderChanges(ctx context.Context, replicas *raftstore.Store) {
+	var counted uint64 // the term
+	for {
+		changed := replicas.LeaderChanges()
+		if first := replicas.Replica(wire.FirstRange); first != nil {
+			if now := first.Leadership(); now.Leader != 0 && now.Term > counted {
+				counted = now.Term
+				m.leaderChanges.Inc()
+			}
+		}
+		select {
+		case <-changed:
+		case <-ctx.Done():
+			return
+		}
+	}
+}

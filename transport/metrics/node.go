@@ -1,0 +1,162 @@
+package metrics
+
+import (
+	"context"
+	"slices"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+
+	"github.com/flotilla-kv/flotilla/raftstore"
+	"github.com/flotilla-kv/flotilla/raftstore/keyspace/watch"
+	"github.com/flotilla-kv/flotilla/raftstore/storage"
+	"github.com/flotilla-kv/flotilla/transport/wire"
+)
+
+// statusTimeout lets a scrape report the rest of a node whose Raft loop is stuck.
+const statusTimeout = 2 * time.Second
+
+// Node is what a scrape reads. Reading wakes no range and calls no other node.
+type Node struct {
+	Disk     *storage.Store
+	Replicas *raftstore.Store
+	Peers    interface {
+		Stores() []wire.StoreID
+		Up(wire.StoreID) bool
+	}
+	HasLeader    func() bool
+	Watches      func() watch.Stats
+	Alarms       func() []pb.AlarmType
+	Certificates func() map[string]time.Time // expiry by port
+}
+
+// Describe implements prometheus.Collector. It is empty because the set of
+// metrics varies: a node with no replica of range 1 reports fewer.
+func (Node) Describe(chan<- *prometheus.Desc) {}
+
+// Collect implements prometheus.Collector.
+func (n Node) Collect(metrics chan<- prometheus.Metric) {
+	out := scrape(metrics)
+	n.collectStorage(out)
+	n.collectContents(out)
+	n.collectMembership(out)
+	n.collectWatches(out)
+
+	ctx, cancel := context.WithTimeout(context.Background(), statusTimeout)
+	defer cancel()
+	if statuses, err := n.Replicas.Statuses(ctx); err == nil {
+		collectReplicas(out, statuses)
+	}
+	alarms := n.Alarms()
+	for _, alarm := range []pb.AlarmType{pb.AlarmType_NOSPACE, pb.AlarmType_CORRUPT} {
+		out.labelled("flotilla_alarm", "1 while this node raises the alarm.", "alarm", alarm.String(), oneIf(slices.Contains(alarms, alarm)))
+	}
+	for port, expiry := range n.Certificates() {
+		out.labelled("flotilla_certificate_expiry_timestamp_seconds", "When the port's certificate expires.", "port", port, expiry.Unix())
+	}
+}
+
+func (n Node) collectStorage(out scrape) {
+	usage := n.Disk.Usage()
+	out.gauge("etcd_mvcc_db_total_size_in_bytes", "Size of store.db.", usage.FileSize)
+	out.gauge("etcd_mvcc_db_total_size_in_use_in_bytes", "The part of store.db that defragmenting would keep.", usage.InUse)
+	out.gauge("flotilla_disk_free_bytes", "Free space on the data directory's file system.", usage.DiskFree)
+	out.gauge("flotilla_index_bytes", "Estimated memory taken by the key indexes.", usage.IndexBytes)
+	out.send("flotilla_disk_stalled_seconds", "Age of the journal write in progress.", prometheus.GaugeValue, n.Disk.Stalled().Seconds(), nil)
+}
+
+func (n Node) collectContents(out scrape) {
+	var keys, lost, bytes, revision, compacted int64
+	start, end := storage.Span(&wire.Descriptor{})
+	for _, replica := range n.Replicas.Replicas() {
+		state, err := replica.State()
+		if err != nil {
+			continue // counted by collectReplicas
+		}
+		totals := state.View().Tree().SpanTotals(start, end)
+		keys, lost, bytes = keys+totals.Live, lost+totals.Lost, bytes+totals.Bytes
+		revision, compacted = max(revision, state.Revision()), max(compacted, state.Compacted())
+		if replica.RangeID() == wire.FirstRange {
+			out.gauge("flotilla_leases", "Leases in the cluster.", int64(state.LeaseCount()))
+		}
+	}
+	out.gauge("etcd_debugging_mvcc_keys_total", "Live keys in this node's replicas.", keys)
+	out.gauge("etcd_debugging_mvcc_current_revision", "The highest revision that this node has applied.", revision)
+	out.gauge("etcd_debugging_mvcc_compact_revision", "The highest compaction point that this node has applied.", compacted)
+	out.gauge("flotilla_data_bytes", "Keys and values in this node's replicas, with their history.", bytes)
+	out.gauge("flotilla_lost_keys", "Keys in this node's replicas whose value no replica holds.", lost)
+}
+
+func (n Node) collectMembership(out scrape) {
+	first := n.Replicas.Replica(wire.FirstRange)
+	out.gauge("etcd_server_has_leader", "1 if this node knows a leader of range 1.", oneIf(n.HasLeader()))
+	out.gauge("etcd_server_is_leader", "1 if this node leads range 1.", oneIf(first != nil && first.Leadership().Leader == n.Replicas.ID()))
+
+	var down int64
+	peers := n.Peers.Stores()
+	for _, store := range peers {
+		down += oneIf(!n.Peers.Up(store))
+	}
+	out.gauge("flotilla_peers", "Other members that this node knows.", int64(len(peers)))
+	out.gauge("flotilla_peers_unreachable", "Other members that this node cannot reach.", down)
+}
+
+func (n Node) collectWatches(out scrape) {
+	watches := n.Watches()
+	out.gauge("etcd_debugging_mvcc_watch_stream_total", "Open watch streams.", int64(watches.Streams))
+	out.gauge("etcd_debugging_mvcc_watcher_total", "Watchers.", int64(watches.Watchers))
+	out.gauge("etcd_debugging_mvcc_slow_watcher_total", "Watchers that are reading history.", int64(watches.Watchers-watches.Live))
+}
+
+func collectReplicas(out scrape, statuses []*wire.ReplicaStatus) {
+	count := func(name, help string, is func(*wire.ReplicaStatus) bool) {
+		var n int64
+		for _, s := range statuses {
+			n += oneIf(is(s))
+		}
+		out.gauge(name, help, n)
+	}
+	type status = *wire.ReplicaStatus
+	out.gauge("flotilla_replicas", "Replicas on this node.", int64(len(statuses)))
+	count("flotilla_replicas_leading", "Replicas that lead their range.", func(s status) bool { return s.Serving })
+	count("flotilla_replicas_asleep", "Idle replicas that do not tick.", func(s status) bool { return s.Asleep })
+	count("flotilla_replicas_pulling", "Replicas that are pulling another's state.", func(s status) bool { return s.Pulling })
+	count("flotilla_replicas_wrong", "Replicas that serve nothing until repaired.", func(s status) bool { return s.Wrong != "" })
+	count("flotilla_replicas_leaderless", "Replicas that know no leader of their range.", func(s status) bool {
+		return s.Desc != nil && s.LeaderStore == 0 && !s.Asleep
+	})
+	count("flotilla_ranges_degraded", "Ranges led here with a voter that is down or behind.", func(s status) bool {
+		return s.Serving && slices.ContainsFunc(s.Desc.Voters(), func(r *wire.Replica) bool {
+			return !slices.Contains(s.CaughtUpStores, r.StoreId)
+		})
+	})
+
+	var unapplied uint64
+	for _, s := range statuses {
+		unapplied += s.CommitIndex - s.AppliedIndex
+	}
+	out.gauge("flotilla_entries_unapplied", "Committed log entries that this node has yet to apply.", int64(unapplied))
+}
+
+// scrape takes the values of one scrape.
+type scrape chan<- prometheus.Metric
+
+func (s scrape) send(name, help string, kind prometheus.ValueType, value float64, labels prometheus.Labels) {
+	s <- prometheus.MustNewConstMetric(prometheus.NewDesc(name, help, nil, labels), kind, value)
+}
+
+func (s scrape) gauge(name, help string, value int64) {
+	s.send(name, help, prometheus.GaugeValue, float64(value), nil)
+}
+
+func (s scrape) labelled(name, help, label, text string, value int64) {
+	s.send(name, help, prometheus.GaugeValue, float64(value), prometheus.Labels{label: text})
+}
+
+func oneIf(condition bool) int64 {
+	if condition {
+		return 1
+	}
+	return 0
+}
