@@ -19,7 +19,7 @@ func entryKey(id wire.RangeID, index, term uint64) []byte {
 func (r *raftState) capture() (*wire.StoredRaft, map[string]*pb.Entry) {
 	slots := map[wire.RangeID][]slot{}
 	r.mu.Lock()
-	stored := &wire.StoredRaft{Salt: r.salt, Sequence: r.sequence, Identity: r.identity, Tombstones: maps.Clone(r.tombstones)}
+	stored := &wire.StoredRaft{Salt: r.salt, Sequence: r.sequence, Serial: r.serial, Identity: r.identity, Tombstones: maps.Clone(r.tombstones)}
 	for id, l := range r.logs {
 		l.mu.RLock()
 		stored.Logs = append(stored.Logs, &wire.StoredLog{
@@ -93,7 +93,7 @@ type damagedEntries map[*pb.Entry]bool
 // restore is the inverse of capture. The entries are the bodies that passed their checksums.
 func restore(stored *wire.StoredRaft, entries map[string][]byte, damaged damagedEntries) *raftState {
 	r := &raftState{
-		salt: stored.Salt, sequence: stored.Sequence, identity: stored.Identity,
+		salt: stored.Salt, sequence: stored.Sequence, serial: stored.Serial, identity: stored.Identity,
 		logs: map[wire.RangeID]*raftLog{}, tombstones: map[uint64]uint64{},
 	}
 	maps.Copy(r.tombstones, stored.Tombstones)

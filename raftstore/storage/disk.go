@@ -30,11 +30,11 @@ type File interface {
 	Sync() error
 }
 
-type realDisk struct{}
+type RealDisk struct{}
 
-func (realDisk) Commit(commit func() error) error { return commit() }
+func (RealDisk) Commit(commit func() error) error { return commit() }
 
-func (realDisk) Open(path string) (File, error) {
+func (RealDisk) Open(path string) (File, error) {
 	f, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE, 0o600)
 	if err != nil {
 		return nil, err

@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"maps"
-	"sync"
 	"sync/atomic"
 	"time"
 
@@ -28,7 +27,7 @@ type flusher struct {
 	wake, urgent  signal
 	checkpointDue atomic.Bool
 
-	mu     sync.Mutex // held across commits
+	mu     gate // held across commits
 	ranges map[wire.RangeID]write
 	graves graveyard
 	newest progress // of the last commit
@@ -208,6 +207,9 @@ func (f *flusher) writeState(purged int) error {
 		}
 	}
 	b = append(f.graves.plan(b, purged), sealedNumber(manifestPrefix, manifestOf(f.ranges)))
+	if f.taken.serial > 0 {
+		b = append(b, sealedNumber(serialPrefix, f.taken.serial))
+	}
 	keys := make([]byte, 0, len(s.flushing)*locationSize)
 	for _, changes := range f.changes { // They are nearly in order already, unlike s.flushing.
 		for _, c := range changes {

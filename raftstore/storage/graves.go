@@ -6,8 +6,8 @@ import (
 )
 
 const (
-	graveSize = 4096 // records in one grave
-	purgeSize = 8    // graves purged by one commit
+	graveSize = 4096          // records in one grave
+	purgeSize = 8 * graveSize // records purged by one commit
 )
 
 // grave lists records that are on disk but not live: removed ones, which older
@@ -70,8 +70,9 @@ func (y *graveyard) holds(at location) bool { return y.buried[at] != nil }
 // due returns how many of the oldest graves the next commit may purge. A dirty
 // one waits a commit, so that no record is both written and deleted by one.
 func (y *graveyard) due(h horizon) (n int) {
-	for _, g := range y.graves[:min(len(y.graves), purgeSize)] {
-		if g.dirty || g.serial > h.serial || g.dug.After(h.time) {
+	records := 0
+	for _, g := range y.graves {
+		if records += len(g.records); records > purgeSize || g.dirty || g.serial > h.serial || g.dug.After(h.time) {
 			break
 		}
 		n++

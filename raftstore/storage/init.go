@@ -102,6 +102,9 @@ func (inv *inventory) stateOf(id wire.RangeID, replica wire.ReplicaID) *wire.Ran
 // reconcile returns the writes that make each log agree with its replica's
 // state (L1), and drops the damaged entries that the state has made needless.
 func reconcile(raft *raftState, inv *inventory, damaged damagedEntries) ([]*wire.JournalOp, error) {
+	if inv.numbers[serialPrefix] < raft.serial {
+		return nil, fmt.Errorf("%w: %s is older than the journal", ErrUnreadable, storeName)
+	}
 	var ops []*wire.JournalOp
 	for id, l := range raft.logs {
 		state := inv.stateOf(id, l.replica)
@@ -138,9 +141,10 @@ func reconcile(raft *raftState, inv *inventory, damaged damagedEntries) ([]*wire
 func (s *Store) adopt(inv *inventory) {
 	f := s.flusher
 	f.ranges, f.graves = inv.sealed, inv.graves
-	f.newest = progress{applied: map[*raftLog]uint64{}, sequence: inv.raft.Sequence}
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	s.serial = inv.numbers[serialPrefix]
+	f.newest = progress{serial: s.serial, applied: map[*raftLog]uint64{}, sequence: inv.raft.Sequence}
 	s.raft.mu.Lock()
 	for id, l := range s.raft.logs {
 		s.replicas[id] = s.newReplica(id, l)
@@ -154,7 +158,7 @@ func (s *Store) adopt(inv *inventory) {
 			f.takenRanges[id] = rangeWrite(id, nil)
 			continue
 		}
-		r.latest = &View{replica: r, state: stored.State, tree: tree, tally: Tally{stored.Versions, stored.Sum}}
+		r.latest = &View{replica: r, state: stored.State, tree: tree, serial: s.serial, tally: Tally{stored.Versions, stored.Sum}}
 		r.view.Store(r.latest)
 		f.newest.applied[r.log] = stored.State.AppliedIndex
 		if found := tallyOf(tree.Totals()); found != r.latest.tally {

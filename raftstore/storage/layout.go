@@ -28,6 +28,7 @@ const (
 	rangePrefix    = 'd' // range: wire.StoredRange
 	gravePrefix    = 'g' // number: the locations of records that are not live
 	manifestPrefix = 'm' // the sum of the seals of all wire.StoredRange
+	serialPrefix   = 'n' // the serial number of the last change flushed
 	recordPrefix   = 'r' // location: a Record outside the bucket KV
 	versionPrefix  = 'v' // location: a Record of the bucket KV
 )

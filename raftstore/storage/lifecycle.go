@@ -63,7 +63,9 @@ func (s *Store) Bootstrap(cluster wire.ClusterID, treeSeed uint64, state *wire.R
 		return nil, err
 	}
 	join := func(id *wire.Identity) { id.ClusterId, id.TreeSeed = uint64(cluster), treeSeed }
-	if err := s.updateIdentity(join, logOp(wire.JournalOp_CREATE, r.rangeID, replica), alignOp(replica, state)); err != nil {
+	create := logOp(wire.JournalOp_CREATE, r.rangeID, replica)
+	create.Serial = view.serial
+	if err := s.updateIdentity(join, create, alignOp(replica, state)); err != nil {
 		return nil, err
 	}
 	s.mu.Lock()
@@ -113,7 +115,7 @@ func (s *Store) forget(r *Replica) {
 // safely durable (C2), brings the logs in line (C3, and D1 for the absorbed),
 // and then shows the views. In the other order, a crash would leave a log that
 // starts after its state, or make Open delete the keys that a merge took over (L8).
-func (s *Store) conclude(views []*View, absorbed []*Replica) error {
+func (s *Store) conclude(serial uint64, views []*View, absorbed []*Replica) error {
 	if err := s.Flush(context.Background()); err != nil {
 		return err
 	}
@@ -123,6 +125,9 @@ func (s *Store) conclude(views []*View, absorbed []*Replica) error {
 	}
 	for _, r := range absorbed {
 		ops = append(ops, logOp(wire.JournalOp_ABSORB, r.rangeID, r.ID()))
+	}
+	for _, op := range ops {
+		op.Serial = serial
 	}
 	if err := s.journal.do(ops...); err != nil {
 		return err
@@ -195,7 +200,7 @@ func (s *Store) split(b *Batch) (*View, error) {
 		s.enqueue(changes, left, right)
 	}
 	s.mu.Unlock()
-	return view, s.conclude(born, nil)
+	return view, s.conclude(view.serial, born, nil)
 }
 
 // heir returns the replica that takes the right half of a split, creating it if
@@ -239,5 +244,5 @@ func (s *Store) merge(b *Batch) (*View, error) {
 	s.forget(right)
 	s.enqueue(removalsOutside(b.changes, right.rangeID, current.tree.View, start, end), left, right)
 	s.mu.Unlock()
-	return view, s.conclude(nil, []*Replica{right})
+	return view, s.conclude(view.serial, nil, []*Replica{right})
 }

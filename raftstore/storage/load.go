@@ -21,7 +21,7 @@ type loadedRange struct {
 
 // inventory is what one pass over the store's file finds.
 type inventory struct {
-	numbers   map[byte]uint64 // the format and the manifest, by prefix
+	numbers   map[byte]uint64 // the format, manifest and serial number, by prefix
 	raft      *wire.StoredRaft
 	entries   map[string][]byte
 	ranges    map[wire.RangeID]*loadedRange
@@ -71,7 +71,7 @@ func (inv *inventory) visit(key, value []byte) error {
 		return fmt.Errorf("%w: key %q fails its checksum", errBadPage, key)
 	}
 	switch key[0] {
-	case formatPrefix, manifestPrefix:
+	case formatPrefix, manifestPrefix, serialPrefix:
 		inv.numbers[key[0]] = le.Uint64(body)
 	case checkpointPrefix:
 		inv.raft = new(wire.StoredRaft)

@@ -31,7 +31,7 @@ func NewLoader(dir string) (*Loader, error) {
 	}
 	var l *Loader
 	if err == nil {
-		l, err = newLoader(realDisk{}, d)
+		l, err = newLoader(RealDisk{}, d)
 	}
 	if err != nil {
 		return nil, errors.Join(err, d.unlock())

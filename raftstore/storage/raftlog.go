@@ -154,6 +154,7 @@ type raftState struct {
 
 	mu       sync.Mutex // held while a frame is applied, so that a checkpoint falls between two
 	sequence uint64
+	serial   uint64 // the state bucket had reached this, or it has been replaced by an older one
 	identity *wire.Identity
 	logs     map[wire.RangeID]*raftLog
 	// tombstones holds the lowest replica ID that may be created. C1 raises it
@@ -165,6 +166,7 @@ type raftState struct {
 func (r *raftState) apply(op *wire.JournalOp, entries []*pb.Entry) error {
 	id := wire.RangeID(op.RangeId)
 	l := r.logs[id]
+	r.serial = max(r.serial, op.Serial)
 	switch {
 	case op.Kind == wire.JournalOp_IDENTITY:
 		r.identity = op.Identity

@@ -188,7 +188,7 @@ func (f *flusher) salvage(cause error) error {
 func (s *Store) Defragment(ctx context.Context) (err error) {
 	select {
 	case s.defragmenting <- struct{}{}:
-		defer func() { <-s.defragmenting }()
+		defer s.defragmenting.Unlock()
 	case <-ctx.Done():
 		return ctx.Err()
 	}

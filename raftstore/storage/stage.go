@@ -203,7 +203,7 @@ func (st *Stage) Install(ctx context.Context) (*View, error) {
 	}
 	s.enqueue(changes, slices.Collect(maps.Keys(st.sources))...)
 	s.mu.Unlock()
-	if err := s.conclude([]*View{view}, st.absorbed); err != nil {
+	if err := s.conclude(view.serial, []*View{view}, st.absorbed); err != nil {
 		return nil, err
 	}
 	r.wrong.CompareAndSwap(wrong, nil) // Only now has the view that was wrong been replaced.

@@ -36,6 +36,13 @@ type limits struct {
 	journalFile    int64         // how much is written to one file before the other takes over
 }
 
+// gate is a mutex for waits that span I/O. Unlike one on a sync.Mutex, such a
+// wait can be called off, and lets a simulated clock go on.
+type gate chan struct{}
+
+func (g gate) Lock()   { g <- struct{}{} }
+func (g gate) Unlock() { <-g }
+
 // Store is an open data directory. It is safe for concurrent use.
 //
 // Locks are taken in this order: shape, flusher.mu, mu, raft.mu, a log's mu.
@@ -57,12 +64,12 @@ type Store struct {
 	failed        chan error
 	running       sync.WaitGroup
 	closing       sync.Once
-	defragmenting chan struct{}
+	defragmenting gate
 
-	identityMu sync.Mutex
+	identityMu gate
 	identity   atomic.Pointer[wire.Identity]
 
-	shape sync.Mutex // held through each step of a replica's life cycle, with its syncs
+	shape gate // held through each step of a replica's life cycle, with its syncs
 
 	mu        sync.RWMutex // never held across I/O
 	replicas  map[wire.RangeID]*Replica
@@ -93,14 +100,15 @@ func open(dir string, opts Options, limits limits) (*Store, error) {
 		return nil, err
 	}
 	s := &Store{
-		log: cmp.Or(opts.Log, slog.New(slog.DiscardHandler)), disk: cmp.Or[Disk](opts.Disk, realDisk{}), mend: opts.Mend,
-		limits: limits, dir: d, failed: make(chan error, 1), defragmenting: make(chan struct{}, 1),
+		log: cmp.Or(opts.Log, slog.New(slog.DiscardHandler)), disk: cmp.Or[Disk](opts.Disk, RealDisk{}), mend: opts.Mend,
+		limits: limits, dir: d, failed: make(chan error, 1),
+		defragmenting: make(gate, 1), identityMu: make(gate, 1), shape: make(gate, 1),
 		replicas: map[wire.RangeID]*Replica{}, stages: map[*Stage]struct{}{}, pins: map[*pin]struct{}{},
 		committed: make(chan struct{}),
 	}
 	s.alive, s.stop = context.WithCancelCause(context.Background())
 	s.journal = &journal{store: s, wake: newSignal()}
-	s.flusher = &flusher{store: s, wake: newSignal(), urgent: newSignal()}
+	s.flusher = &flusher{store: s, wake: newSignal(), urgent: newSignal(), mu: make(gate, 1)}
 	s.flusher.resetTaken()
 	if err := s.init(); err != nil {
 		return nil, errors.Join(fmt.Errorf("open %s: %w", dir, err), s.release())
@@ -147,8 +155,8 @@ func (f *flusher) finish() error {
 func (s *Store) release() (err error) {
 	s.stop(ErrClosed)
 	s.running.Wait()
-	s.defragmenting <- struct{}{} // Waits for one that is under way to remove its copy.
-	defer func() { <-s.defragmenting }()
+	s.defragmenting.Lock() // Waits for one that is under way to remove its copy.
+	defer s.defragmenting.Unlock()
 	if s.file != nil {
 		err = s.file.close()
 	}

@@ -181,7 +181,9 @@ type StoredRaft struct {
 	Identity *Identity    `protobuf:"bytes,3,opt,name=identity,proto3" json:"identity,omitempty"`
 	Logs     []*StoredLog `protobuf:"bytes,4,rep,name=logs,proto3" json:"logs,omitempty"`
 	// By range: the lowest replica ID that may still be created.
-	Tombstones    map[uint64]uint64 `protobuf:"bytes,5,rep,name=tombstones,proto3" json:"tombstones,omitempty" protobuf_key:"varint,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
+	Tombstones map[uint64]uint64 `protobuf:"bytes,5,rep,name=tombstones,proto3" json:"tombstones,omitempty" protobuf_key:"varint,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
+	// The highest JournalOp.serial.
+	Serial        uint64 `protobuf:"varint,6,opt,name=serial,proto3" json:"serial,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -249,6 +251,13 @@ func (x *StoredRaft) GetTombstones() map[uint64]uint64 {
 		return x.Tombstones
 	}
 	return nil
+}
+
+func (x *StoredRaft) GetSerial() uint64 {
+	if x != nil {
+		return x.Serial
+	}
+	return 0
 }
 
 type StoredLog struct {
@@ -450,16 +459,18 @@ func (x *JournalGroup) GetOps() []*JournalOp {
 }
 
 type JournalOp struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Kind          JournalOp_Kind         `protobuf:"varint,1,opt,name=kind,proto3,enum=flotilla.v1.JournalOp_Kind" json:"kind,omitempty"`
-	RangeId       uint64                 `protobuf:"varint,2,opt,name=range_id,json=rangeId,proto3" json:"range_id,omitempty"`
-	ReplicaId     uint64                 `protobuf:"varint,3,opt,name=replica_id,json=replicaId,proto3" json:"replica_id,omitempty"`
-	Term          uint64                 `protobuf:"varint,4,opt,name=term,proto3" json:"term,omitempty"`
-	Vote          uint64                 `protobuf:"varint,5,opt,name=vote,proto3" json:"vote,omitempty"`
-	Commit        uint64                 `protobuf:"varint,6,opt,name=commit,proto3" json:"commit,omitempty"`
-	Index         uint64                 `protobuf:"varint,7,opt,name=index,proto3" json:"index,omitempty"`
-	Entries       []*JournalEntry        `protobuf:"bytes,8,rep,name=entries,proto3" json:"entries,omitempty"`
-	Identity      *Identity              `protobuf:"bytes,9,opt,name=identity,proto3" json:"identity,omitempty"`
+	state     protoimpl.MessageState `protogen:"open.v1"`
+	Kind      JournalOp_Kind         `protobuf:"varint,1,opt,name=kind,proto3,enum=flotilla.v1.JournalOp_Kind" json:"kind,omitempty"`
+	RangeId   uint64                 `protobuf:"varint,2,opt,name=range_id,json=rangeId,proto3" json:"range_id,omitempty"`
+	ReplicaId uint64                 `protobuf:"varint,3,opt,name=replica_id,json=replicaId,proto3" json:"replica_id,omitempty"`
+	Term      uint64                 `protobuf:"varint,4,opt,name=term,proto3" json:"term,omitempty"`
+	Vote      uint64                 `protobuf:"varint,5,opt,name=vote,proto3" json:"vote,omitempty"`
+	Commit    uint64                 `protobuf:"varint,6,opt,name=commit,proto3" json:"commit,omitempty"`
+	Index     uint64                 `protobuf:"varint,7,opt,name=index,proto3" json:"index,omitempty"`
+	Entries   []*JournalEntry        `protobuf:"bytes,8,rep,name=entries,proto3" json:"entries,omitempty"`
+	Identity  *Identity              `protobuf:"bytes,9,opt,name=identity,proto3" json:"identity,omitempty"`
+	// This change relies on the state bucket having reached this serial number.
+	Serial        uint64 `protobuf:"varint,10,opt,name=serial,proto3" json:"serial,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -557,6 +568,13 @@ func (x *JournalOp) GetIdentity() *Identity {
 	return nil
 }
 
+func (x *JournalOp) GetSerial() uint64 {
+	if x != nil {
+		return x.Serial
+	}
+	return 0
+}
+
 type JournalEntry struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Term          uint64                 `protobuf:"varint,1,opt,name=term,proto3" json:"term,omitempty"`
@@ -637,7 +655,7 @@ const file_flotilla_record_proto_rawDesc = "" +
 	"\ttree_seed\x18\x03 \x01(\x06R\btreeSeed\x12\x1a\n" +
 	"\bversions\x18\x04 \x01(\x03R\bversions\x12\x10\n" +
 	"\x03sum\x18\x05 \x01(\x06R\x03sum\x12\x14\n" +
-	"\x05wrong\x18\x06 \x01(\tR\x05wrong\"\xa3\x02\n" +
+	"\x05wrong\x18\x06 \x01(\tR\x05wrong\"\xbb\x02\n" +
 	"\n" +
 	"StoredRaft\x12\x12\n" +
 	"\x04salt\x18\x01 \x01(\x06R\x04salt\x12\x1a\n" +
@@ -646,7 +664,8 @@ const file_flotilla_record_proto_rawDesc = "" +
 	"\x04logs\x18\x04 \x03(\v2\x16.flotilla.v1.StoredLogR\x04logs\x12G\n" +
 	"\n" +
 	"tombstones\x18\x05 \x03(\v2'.flotilla.v1.StoredRaft.TombstonesEntryR\n" +
-	"tombstones\x1a=\n" +
+	"tombstones\x12\x16\n" +
+	"\x06serial\x18\x06 \x01(\x04R\x06serial\x1a=\n" +
 	"\x0fTombstonesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\x04R\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\x04R\x05value:\x028\x01\"\xff\x01\n" +
@@ -664,7 +683,7 @@ const file_flotilla_record_proto_rawDesc = "" +
 	"\x04term\x18\x01 \x01(\x04R\x04term\x12\x18\n" +
 	"\aentries\x18\x02 \x01(\x04R\aentries\"8\n" +
 	"\fJournalGroup\x12(\n" +
-	"\x03ops\x18\x01 \x03(\v2\x16.flotilla.v1.JournalOpR\x03ops\"\x85\x03\n" +
+	"\x03ops\x18\x01 \x03(\v2\x16.flotilla.v1.JournalOpR\x03ops\"\x9d\x03\n" +
 	"\tJournalOp\x12/\n" +
 	"\x04kind\x18\x01 \x01(\x0e2\x1b.flotilla.v1.JournalOp.KindR\x04kind\x12\x19\n" +
 	"\brange_id\x18\x02 \x01(\x04R\arangeId\x12\x1d\n" +
@@ -675,7 +694,9 @@ const file_flotilla_record_proto_rawDesc = "" +
 	"\x06commit\x18\x06 \x01(\x04R\x06commit\x12\x14\n" +
 	"\x05index\x18\a \x01(\x04R\x05index\x123\n" +
 	"\aentries\x18\b \x03(\v2\x19.flotilla.v1.JournalEntryR\aentries\x121\n" +
-	"\bidentity\x18\t \x01(\v2\x15.flotilla.v1.IdentityR\bidentity\"O\n" +
+	"\bidentity\x18\t \x01(\v2\x15.flotilla.v1.IdentityR\bidentity\x12\x16\n" +
+	"\x06serial\x18\n" +
+	" \x01(\x04R\x06serial\"O\n" +
 	"\x04Kind\x12\n" +
 	"\n" +
 	"\x06APPEND\x10\x00\x12\n" +
