@@ -19,9 +19,6 @@ func (s *State) Compacted() int64 { return s.header.Compaction.GetPoint() }
 // Swept returns the compaction point up to which history has been removed.
 func (s *State) Swept() int64 { return s.header.Compaction.GetSwept() }
 
-// SweepDue reports whether compacted history is still to be removed.
-func (s *State) SweepDue() bool { return s.Swept() < s.Compacted() }
-
 // Hash sums the digests of the versions up to revision that a compaction at
 // the given point keeps. It does not depend on how far the sweep has come, and
 // the hashes of ranges add up to that of the store.

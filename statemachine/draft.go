@@ -27,15 +27,6 @@ type drafted struct {
 	inSource bool
 }
 
-// After returns src as it will be once changes, the output of one Evaluation,
-// are applied. The result is not safe for concurrent use.
-func After(src Source, changes []*wire.Change) Source {
-	if len(changes) == 0 {
-		return src
-	}
-	return &draft{Source: src, next: changes[0].Kv.ModRevision, changes: changes}
-}
-
 // Revision implements Source.
 func (d *draft) Revision() int64 {
 	if len(d.changes) > 0 {
@@ -49,15 +40,15 @@ func (d *draft) add(kv *mvccpb.KeyValue) {
 	d.changes = append(d.changes, &wire.Change{Op: uint32(len(d.changes)), Kv: kv})
 }
 
-// Part implements Source.
+// Part implements Source, for the latest revision only.
 func (d *draft) Part(ctx context.Context, r *pb.RangeRequest) (*pb.RangeResponse, error) {
-	if len(d.changes) == 0 || r.Revision > 0 && r.Revision < d.next {
+	if len(d.changes) == 0 {
 		return d.Source.Part(ctx, r)
 	}
 	changed := d.within(r.Key, r.RangeEnd)
 	// Each changed key may hide one of the source's.
 	wider := cloneRange(r)
-	wider.Revision, wider.Limit = 0, widen(r.Limit, int64(len(changed)))
+	wider.Limit = widen(r.Limit, int64(len(changed)))
 	resp, err := d.Source.Part(ctx, wider)
 	if err != nil || len(changed) == 0 {
 		return resp, err

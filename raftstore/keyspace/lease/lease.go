@@ -79,7 +79,6 @@ func (s *Service) Renew(ctx context.Context, ids []int64) ([]*pb.LeaseKeepAliveR
 	if err != nil {
 		return nil, err
 	}
-	header.Revision = max(header.Revision, res.Revision)
 	replies := make([]*pb.LeaseKeepAliveResponse, len(ids))
 	for i, id := range ids {
 		replies[i] = &pb.LeaseKeepAliveResponse{Header: header, ID: id, TTL: res.Ttls[i]}
