@@ -4,9 +4,11 @@ import (
 	"bytes"
 	"context"
 	"fmt"
+	"math/rand/v2"
 	"sync"
 
 	"github.com/flotilla-kv/flotilla/raftstore/storage"
+	"github.com/flotilla-kv/flotilla/statemachine"
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
 
@@ -195,4 +197,22 @@ func (s *Store) collectable(stored *storage.Replica, evidence *wire.Descriptor) 
 		}
 	}
 	return true
+}
+
+// Found starts a new cluster, with this store as the one voter of range 1.
+func (s *Store) Found() error {
+	cluster := wire.ClusterID(max(rand.Uint64(), 1))
+	s.log.Info("founding a cluster", "cluster", cluster)
+	state := &wire.RangeState{
+		Desc:         wire.FirstDescriptor(s.id),
+		AppliedIndex: wire.InitialIndex,
+		AppliedTerm:  wire.InitialTerm,
+		Machine:      statemachine.Genesis(),
+	}
+	return s.withClaim(s.ctx, wire.FirstRange, waitTurn, func(context.Context) error {
+		return s.restart(wire.FirstRange, func() error {
+			_, err := s.disk.Bootstrap(cluster, rand.Uint64(), state)
+			return err
+		})
+	})
 }

@@ -11,6 +11,8 @@ import (
 	"syscall"
 
 	"github.com/spf13/cobra"
+
+	"github.com/flotilla-kv/flotilla"
 )
 
 func main() {
@@ -29,7 +31,7 @@ func rootCommand() *cobra.Command {
 		Short: "A replicated key-value store that speaks etcd's v3 API",
 		Long: "Flotilla is a replicated key-value store that speaks etcd's v3 API.\n" +
 			"Try it with `flotilla dev`. Read and write keys with etcdctl or any etcd client.",
-		Version:       version(),
+		Version:       flotilla.Version(),
 		SilenceUsage:  true,
 		SilenceErrors: true,
 	}

@@ -53,8 +53,8 @@ type Options struct {
 	Seeds   []string
 	// Veteran is true if the node once had data, so that it founds no cluster.
 	Veteran bool
-	// ServerTLS and ClientTLS are both nil on a plain network.
-	ServerTLS, ClientTLS *tls.Config
+	// TLS serves both for listening and for dialling. It is nil on a plain network.
+	TLS *tls.Config
 	// Dial, if set, stands in for TCP.
 	Dial func(ctx context.Context, address string) (net.Conn, error)
 	Log  *slog.Logger
@@ -135,7 +135,7 @@ func New(disk Disk, opts Options) (*Network, error) {
 
 func newServer(opts Options, extra ...grpc.ServerOption) *grpc.Server {
 	return grpc.NewServer(append(extra,
-		grpc.Creds(transportCredentials(opts.ServerTLS)),
+		grpc.Creds(transportCredentials(opts.TLS)),
 		grpc.MaxRecvMsgSize(math.MaxInt32),
 		grpc.StaticStreamWindowSize(windowBytes),
 		grpc.StaticConnWindowSize(4*windowBytes),
@@ -150,7 +150,7 @@ func newServer(opts Options, extra ...grpc.ServerOption) *grpc.Server {
 
 func dial(opts Options, address string) (*grpc.ClientConn, error) {
 	options := []grpc.DialOption{
-		grpc.WithTransportCredentials(transportCredentials(opts.ClientTLS)),
+		grpc.WithTransportCredentials(transportCredentials(opts.TLS)),
 		grpc.WithNoProxy(),
 		grpc.WithDisableRetry(),
 		grpc.WithIdleTimeout(0),

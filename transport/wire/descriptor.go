@@ -2,6 +2,14 @@ package wire
 
 import "bytes"
 
+// FirstDescriptor describes range 1 of a cluster that store founds.
+func FirstDescriptor(store StoreID) *Descriptor {
+	return &Descriptor{
+		RangeId: uint64(FirstRange), Generation: 1, NextReplicaId: 2,
+		Replicas: []*Replica{{ReplicaId: 1, StoreId: uint64(store)}},
+	}
+}
+
 // ID returns the range's ID.
 func (d *Descriptor) ID() RangeID { return RangeID(d.GetRangeId()) }
 

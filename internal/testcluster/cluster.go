@@ -1,0 +1,200 @@
+// Package testcluster runs whole clusters inside one test process: the real
+// nodes on real files, with a network in memory and disks that can fail. It
+// works inside and outside a testing/synctest bubble.
+package testcluster
+
+import (
+	"context"
+	"fmt"
+	"net"
+	"net/netip"
+	"path/filepath"
+	"slices"
+	"testing"
+	"time"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.uber.org/zap"
+	"google.golang.org/grpc"
+
+	"github.com/flotilla-kv/flotilla/config"
+	"github.com/flotilla-kv/flotilla/transport/wire"
+)
+
+// Patience is how long a test waits for anything that must happen.
+const Patience = 60 * time.Second
+
+// clientHost is where clients call from.
+var clientHost = netip.MustParseAddr("127.0.0.1")
+
+// Options describe a cluster.
+type Options struct {
+	// Nodes is the number of seeds; three if zero.
+	Nodes int
+	// Configure, if set, edits each node's config before its first start.
+	Configure func(*config.Config)
+}
+
+// Cluster is a set of nodes. Only the test's own goroutine may start, stop or add them.
+type Cluster struct {
+	Nodes   []*Node
+	Network *Network
+
+	t     testing.TB
+	opts  Options
+	dir   string
+	seeds []string
+	logs  *logs
+}
+
+// Start starts a cluster and waits until every node serves and range 1 has all
+// its voters. The test's end stops it, and shows its log if the test has failed.
+func Start(t testing.TB, opts Options) *Cluster {
+	t.Helper()
+	c := New(t, opts)
+	for _, n := range c.Nodes {
+		n.Start()
+	}
+	c.WaitReady()
+	return c
+}
+
+// New returns a cluster whose nodes have not been started.
+func New(t testing.TB, opts Options) *Cluster {
+	if opts.Nodes == 0 {
+		opts.Nodes = 3
+	}
+	c := &Cluster{Network: newNetwork(), t: t, opts: opts, dir: t.TempDir(), logs: &logs{}}
+	t.Cleanup(func() {
+		for _, n := range c.Nodes {
+			n.disconnect()
+		}
+		for _, n := range c.Nodes {
+			n.Stop()
+		}
+		c.Network.close()
+		if t.Failed() {
+			t.Logf("the end of the cluster's log:\n%s", c.logs.tail())
+		}
+	})
+	for i := range opts.Nodes {
+		c.seeds = append(c.seeds, address(host(i), peerPort))
+	}
+	for range opts.Nodes {
+		c.NewNode()
+	}
+	return c
+}
+
+const (
+	clientPort = 2379
+	peerPort   = 2380
+)
+
+func host(i int) netip.Addr { return netip.AddrFrom4([4]byte{127, 0, 1, byte(i + 1)}) }
+
+func address(host netip.Addr, port uint16) string { return netip.AddrPortFrom(host, port).String() }
+
+// NewNode adds a node with the cluster's seeds, and does not start it.
+func (c *Cluster) NewNode() *Node {
+	n := &Node{Config: config.Default(), Host: host(len(c.Nodes)), cluster: c}
+	n.Config.Name = fmt.Sprintf("n%d", len(c.Nodes)+1)
+	n.Config.DataDir = filepath.Join(c.dir, n.Config.Name)
+	n.Config.Client.Listen, n.Config.Peer.Listen = address(n.Host, clientPort), address(n.Host, peerPort)
+	n.Config.Cluster.Seeds = c.seeds
+	if c.opts.Configure != nil {
+		c.opts.Configure(&n.Config)
+	}
+	c.Nodes = append(c.Nodes, n)
+	return n
+}
+
+// AddNode starts one more node, and waits until it serves.
+func (c *Cluster) AddNode() *Node {
+	c.t.Helper()
+	n := c.NewNode()
+	n.Start()
+	n.WaitReady()
+	return n
+}
+
+// Running returns the nodes that have been started and not stopped, apart from those given.
+func (c *Cluster) Running(except ...*Node) (running []*Node) {
+	for _, n := range c.Nodes {
+		if n.node != nil && !slices.Contains(except, n) {
+			running = append(running, n)
+		}
+	}
+	return running
+}
+
+// WaitReady waits until every running node serves.
+func (c *Cluster) WaitReady() {
+	c.t.Helper()
+	for _, n := range c.Running() {
+		n.WaitReady()
+	}
+}
+
+// Leader waits for the node that serves as a range's leader.
+func (c *Cluster) Leader(id wire.RangeID, except ...*Node) (leader *Node) {
+	c.t.Helper()
+	Eventually(c.t, func() error {
+		for _, leader = range c.Running(except...) {
+			if r := leader.Replica(id); r != nil && r.Leadership().Serving {
+				return nil
+			}
+		}
+		return fmt.Errorf("range %d has no leader", id)
+	})
+	return leader
+}
+
+// Client returns a client of the given nodes, or of all that are running. The test's end closes it.
+func (c *Cluster) Client(nodes ...*Node) *clientv3.Client {
+	c.t.Helper()
+	return c.Connect(c.ClientConfig(nodes...))
+}
+
+// ClientConfig returns what Client connects with.
+func (c *Cluster) ClientConfig(nodes ...*Node) clientv3.Config {
+	if len(nodes) == 0 {
+		nodes = c.Running()
+	}
+	cfg := clientv3.Config{Logger: zap.NewNop(), DialOptions: []grpc.DialOption{grpc.WithContextDialer(c.Dial)}}
+	for _, n := range nodes {
+		cfg.Endpoints = append(cfg.Endpoints, n.Config.Client.Listen)
+	}
+	return cfg
+}
+
+// Connect returns a client that the test's end closes.
+func (c *Cluster) Connect(cfg clientv3.Config) *clientv3.Client {
+	c.t.Helper()
+	client, err := clientv3.New(cfg)
+	if err != nil {
+		c.t.Fatal(err)
+	}
+	c.t.Cleanup(func() { _ = client.Close() }) // It reports its own cancellation.
+	return client
+}
+
+// Dial connects to an address as a client, which no partition between nodes affects.
+func (c *Cluster) Dial(ctx context.Context, address string) (net.Conn, error) {
+	return c.Network.dial(ctx, clientHost, address)
+}
+
+// Logged reports whether any node has logged a line that holds text.
+func (c *Cluster) Logged(text string) bool { return c.logs.contains(text) }
+
+// Eventually waits until check returns nil, and fails the test with its last error otherwise.
+func Eventually(t testing.TB, check func() error) {
+	t.Helper()
+	deadline := time.Now().Add(Patience)
+	for err := check(); err != nil; err = check() {
+		if time.Now().After(deadline) {
+			t.Fatalf("after %v: %v", Patience, err)
+		}
+		time.Sleep(10 * time.Millisecond)
+	}
+}

@@ -1,0 +1,141 @@
+package testcluster
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"net"
+	"net/netip"
+	"sync/atomic"
+	"time"
+
+	"github.com/flotilla-kv/flotilla"
+	"github.com/flotilla-kv/flotilla/config"
+	"github.com/flotilla-kv/flotilla/raftstore"
+	"github.com/flotilla-kv/flotilla/raftstore/storage/storagetest"
+	"github.com/flotilla-kv/flotilla/transport/wire"
+)
+
+// Node is one host of a cluster, running or not.
+type Node struct {
+	// Config may be changed while the node is stopped.
+	Config config.Config
+	Host   netip.Addr
+	// Disk is that of the current run.
+	Disk *storagetest.Disk
+
+	cluster *Cluster
+	node    *flotilla.Node
+	parts   atomic.Pointer[flotilla.Parts]
+}
+
+// Start starts the node on whatever its directory holds, and does not wait for it to serve.
+func (n *Node) Start() {
+	n.cluster.t.Helper()
+	if err := n.StartOn(&storagetest.Disk{}); err != nil {
+		n.cluster.t.Fatalf("start %s: %v", n.Config.Name, err)
+	}
+}
+
+// StartOn is Start with a disk that the test has prepared.
+func (n *Node) StartOn(disk *storagetest.Disk) (err error) {
+	c, host := n.cluster, n.Host
+	n.Disk = disk
+	c.Network.setDown(host, false)
+	n.node, err = flotilla.Environment{
+		Listen: c.Network.listen,
+		Dial:   func(ctx context.Context, address string) (net.Conn, error) { return c.Network.dial(ctx, host, address) },
+		Disk:   disk,
+		Opened: n.parts.Store,
+	}.Start(n.Config, slog.New(slog.NewTextHandler(c.logs, &slog.HandlerOptions{Level: n.Config.Log.Level})).With("node", n.Config.Name))
+	return err
+}
+
+// Stop stops the node cleanly, if it runs.
+func (n *Node) Stop() {
+	if n.node == nil {
+		return
+	}
+	if err := n.node.Stop(); err != nil && !n.Disk.Failed() {
+		n.cluster.t.Errorf("stop %s: %v", n.Config.Name, err)
+	}
+	n.node = nil
+	n.parts.Store(nil)
+}
+
+// Crash cuts the node's power: its connections close, and it loses what it has not synced.
+func (n *Node) Crash() {
+	n.Disk.CutPower()
+	n.disconnect()
+	n.Stop()
+}
+
+func (n *Node) disconnect() { n.cluster.Network.setDown(n.Host, true) }
+
+// Failed delivers the error that has stopped the running node by itself.
+func (n *Node) Failed() <-chan error { return n.node.Failed() }
+
+// Move gives a stopped node a new address.
+func (n *Node) Move() {
+	octets := n.Host.As4()
+	octets[2]++
+	n.Host = netip.AddrFrom4(octets)
+	n.Config.Client.Listen, n.Config.Peer.Listen = address(n.Host, clientPort), address(n.Host, peerPort)
+}
+
+// Isolate silently cuts the node off from all others. Clients still reach it.
+func (n *Node) Isolate() { n.block(true) }
+
+// Reconnect undoes Isolate.
+func (n *Node) Reconnect() { n.block(false) }
+
+func (n *Node) block(blocked bool) {
+	for _, other := range n.cluster.Nodes {
+		if other != n {
+			n.cluster.Network.Block(n.Host, other.Host, blocked)
+			n.cluster.Network.Block(other.Host, n.Host, blocked)
+		}
+	}
+}
+
+// Parts returns the node's insides as of its last opening, or nil if it is stopped or has never opened.
+func (n *Node) Parts() *flotilla.Parts { return n.parts.Load() }
+
+// ID returns the ID of the node's store, or zero.
+func (n *Node) ID() wire.StoreID {
+	if p := n.Parts(); p != nil {
+		return p.Store.ID()
+	}
+	return 0
+}
+
+// Replica returns the node's replica of a range, or nil.
+func (n *Node) Replica(id wire.RangeID) *raftstore.Replica {
+	if p := n.Parts(); p != nil {
+		return p.Store.Replica(id)
+	}
+	return nil
+}
+
+// WaitReady waits until the node is a member of an open cluster, and answers a linearizable read.
+func (n *Node) WaitReady() {
+	n.cluster.t.Helper()
+	Eventually(n.cluster.t, func() error {
+		p := n.Parts()
+		if p == nil {
+			return errors.New(n.Config.Name + " has not opened its store")
+		}
+		ctx, cancel := context.WithTimeout(context.Background(), time.Second)
+		defer cancel()
+		cluster, err := p.Keyspace.Cluster(ctx, true)
+		if err != nil {
+			return err
+		}
+		for _, m := range cluster.Members {
+			if cluster.Open && wire.StoreID(m.StoreId) == p.Store.ID() {
+				return nil
+			}
+		}
+		return errors.New(n.Config.Name + " is not a member of an open cluster")
+	})
+}

@@ -1,0 +1,108 @@
+// Package flotilla builds one node from a config, and stops it. It holds wiring
+// only: each package below declares what it needs, and gets it here.
+package flotilla
+
+import (
+	"context"
+	"log/slog"
+	"net"
+	"runtime/debug"
+
+	"github.com/flotilla-kv/flotilla/config"
+	"github.com/flotilla-kv/flotilla/raftstore/storage"
+	"github.com/flotilla-kv/flotilla/transport/peer"
+	"github.com/flotilla-kv/flotilla/transport/security"
+)
+
+// Node is a running member of a cluster, or one that waits to become one.
+type Node struct {
+	cfg   config.Config
+	env   Environment
+	log   *slog.Logger
+	ports *security.Ports
+
+	stop   context.CancelFunc
+	ended  chan struct{}
+	failed chan error
+	// err is set before ended is closed.
+	err error
+}
+
+// Environment stands in for the machine, so that a whole cluster can run in one
+// test process. Whatever is left out is the real thing.
+type Environment struct {
+	Listen func(address string) (net.Listener, error)
+	Dial   func(ctx context.Context, address string) (net.Conn, error)
+	Disk   storage.Disk
+	// Opened is called with the node's parts each time it has opened its store.
+	Opened func(*Parts)
+}
+
+// Start opens the data directory and returns once the node listens. Joining or
+// founding a cluster goes on in the background, and clients wait for it.
+func Start(cfg config.Config, log *slog.Logger) (*Node, error) {
+	return Environment{}.Start(cfg, log)
+}
+
+// Start starts a node in the environment.
+func (env Environment) Start(cfg config.Config, log *slog.Logger) (*Node, error) {
+	if err := cfg.Resolve(); err != nil {
+		return nil, err
+	}
+	ports, err := security.Load(cfg, log)
+	if err != nil {
+		return nil, err
+	}
+	if env.Listen == nil {
+		env.Listen = func(address string) (net.Listener, error) { return net.Listen("tcp", address) }
+	}
+	if env.Disk == nil {
+		env.Disk = storage.RealDisk{}
+	}
+	n := &Node{cfg: cfg, env: env, log: log, ports: ports, ended: make(chan struct{}), failed: make(chan error, 1)}
+	first, err := n.nextPhase()
+	if err != nil {
+		return nil, err
+	}
+	ctx, stop := context.WithCancel(context.Background())
+	n.stop = stop
+	go func() {
+		defer close(n.ended)
+		if err := n.live(ctx, first); ctx.Err() == nil {
+			n.failed <- err
+		} else {
+			n.err = err
+		}
+	}()
+	return n, nil
+}
+
+// Failed delivers the error that has stopped the node by itself.
+func (n *Node) Failed() <-chan error { return n.failed }
+
+// Stop hands leadership over, lets accepted requests finish, and closes the data directory.
+func (n *Node) Stop() error {
+	n.stop()
+	<-n.ended
+	return n.err
+}
+
+// Version returns the tag or commit that the go command stamped into the binary.
+func Version() string {
+	if info, ok := debug.ReadBuildInfo(); ok && info.Main.Version != "" {
+		return info.Main.Version
+	}
+	return "(devel)"
+}
+
+func (n *Node) peerOptions() peer.Options {
+	return peer.Options{
+		Name:    n.cfg.Name,
+		Address: n.cfg.Peer.Advertise,
+		Seeds:   n.cfg.Cluster.Seeds,
+		Veteran: storage.HasSetAside(n.cfg.DataDir),
+		TLS:     n.ports.Peer,
+		Dial:    n.env.Dial,
+		Log:     n.log,
+	}
+}

@@ -1,0 +1,198 @@
+package flotilla
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/http"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+
+	"github.com/flotilla-kv/flotilla/antientropy"
+	"github.com/flotilla-kv/flotilla/antientropy/mst"
+	"github.com/flotilla-kv/flotilla/raftstore"
+	"github.com/flotilla-kv/flotilla/raftstore/keyspace"
+	"github.com/flotilla-kv/flotilla/raftstore/keyspace/lease"
+	"github.com/flotilla-kv/flotilla/raftstore/placement/steward"
+	"github.com/flotilla-kv/flotilla/raftstore/storage"
+	"github.com/flotilla-kv/flotilla/transport/admin"
+	"github.com/flotilla-kv/flotilla/transport/etcdapi"
+	"github.com/flotilla-kv/flotilla/transport/metrics"
+	"github.com/flotilla-kv/flotilla/transport/peer"
+	"github.com/flotilla-kv/flotilla/transport/wire"
+)
+
+// Parts is everything that a node builds on one opening of its store.
+type Parts struct {
+	Disk     *storage.Store
+	Network  *peer.Network
+	Store    *raftstore.Store
+	Keyspace *keyspace.Keyspace
+	Repair   *antientropy.Service
+	Steward  *steward.Steward
+
+	node      *Node
+	leases    *lease.Service
+	metrics   *metrics.Metrics
+	clients   *etcdapi.Server
+	probes    *http.Server
+	listeners listeners
+}
+
+// listeners are a node's ports. probes is nil unless it is configured.
+type listeners struct{ client, peer, probes net.Listener }
+
+// open opens the store and the ports, and builds the parts on them. Nothing is served yet.
+func (n *Node) open() (_ *Parts, err error) {
+	p := &Parts{node: n, metrics: metrics.New()}
+	p.Disk, err = storage.Open(n.cfg.DataDir, storage.Options{
+		Log:  n.log,
+		Disk: p.metrics.TimeDisk(n.env.Disk),
+		Mend: func(ctx context.Context, view *storage.View, key string, v mst.Version) (storage.Record, error) {
+			return p.Repair.Mend(ctx, view, key, v)
+		},
+	})
+	if err != nil {
+		return nil, err
+	}
+	defer func() {
+		if err != nil {
+			p.listeners.close()
+			err = errors.Join(err, p.Disk.Close())
+		}
+	}()
+	if err := n.checkStanding(p.Disk.Identity()); err != nil {
+		return nil, err
+	}
+	if err := p.listeners.open(n); err != nil {
+		return nil, err
+	}
+	if p.Network, err = peer.New(p.Disk, n.peerOptions()); err != nil {
+		return nil, err
+	}
+	p.buildCore()
+	p.buildPorts()
+	if n.env.Opened != nil {
+		n.env.Opened(p)
+	}
+	return p, nil
+}
+
+func (l *listeners) open(n *Node) (err error) {
+	if l.client, err = n.env.Listen(n.cfg.Client.Listen); err != nil {
+		return fmt.Errorf("client.listen: %w", err)
+	}
+	if l.peer, err = n.env.Listen(n.cfg.Peer.Listen); err != nil {
+		return fmt.Errorf("peer.listen: %w", err)
+	}
+	if n.cfg.Metrics.Listen != "" {
+		if l.probes, err = n.env.Listen(n.cfg.Metrics.Listen); err != nil {
+			return fmt.Errorf("metrics.listen: %w", err)
+		}
+	}
+	return nil
+}
+
+func (l *listeners) close() {
+	for _, listener := range []net.Listener{l.client, l.peer, l.probes} {
+		if listener != nil {
+			_ = listener.Close() // Its server may have closed it already.
+		}
+	}
+}
+
+func (p *Parts) buildCore() {
+	cfg, log := p.node.cfg, p.node.log
+	p.Store = raftstore.New(p.Disk, p.Network, log)
+	p.Keyspace = keyspace.New(keyspace.Options{
+		Cluster:   func() wire.ClusterID { return wire.ClusterID(p.Disk.Identity().ClusterId) },
+		Store:     keyspace.Local(p.Store),
+		Peers:     peer.Forwarding(p.Network),
+		Retention: cfg.History.Retention,
+		Log:       log,
+	})
+	p.leases = lease.New(p.Keyspace)
+	p.Repair = antientropy.New(antientropy.Options{
+		Store:    p.Store,
+		Peers:    peer.Reconciling(p.Network),
+		Gossip:   peer.Gossiping(p.Network),
+		MarkLost: p.Keyspace.MarkLost,
+		Config:   cfg.Repair,
+		Log:      log,
+	})
+	p.Steward = steward.New(steward.Options{
+		Config:   cfg,
+		Version:  Version(),
+		Store:    p.Store,
+		Keyspace: p.Keyspace,
+		Peers:    p.Network,
+		Alarms:   p.alarms,
+		Repairs:  p.Repair.Report,
+		Log:      log,
+	})
+}
+
+func (p *Parts) buildPorts() {
+	cfg, log, ports := p.node.cfg, p.node.log, p.node.ports
+	peer.ServeForwarding(p.Network, p.Keyspace.Service())
+	peer.ServeReconcile(p.Network, p.Repair)
+	peer.ServePlacement(p.Network, p.Steward)
+
+	p.clients = etcdapi.New(etcdapi.Options{
+		Store:            p.Keyspace,
+		Auth:             p.Keyspace.Gate(),
+		Leases:           p.leases,
+		Steward:          p.Steward,
+		Node:             localNode{p},
+		ProgressInterval: cfg.Watch.ProgressInterval,
+		TLS:              ports.Client,
+		PeerTLS:          ports.Peer != nil,
+		Admit:            ports.Admit(p.authEnabled),
+		Observe:          p.metrics.ObserveCall,
+		Log:              log,
+	})
+	admin.Register(p.clients, admin.Options{Steward: p.Steward, Splitter: p.Keyspace, Verifier: p.Repair, Auth: p.Keyspace.Gate()})
+	scrape := p.metrics.Handler(metrics.Node{
+		Disk:         p.Disk,
+		Replicas:     p.Store,
+		Peers:        p.Network,
+		HasLeader:    func() bool { leader, _ := p.Keyspace.Leader(); return leader != 0 },
+		Watches:      p.clients.WatchStats,
+		Alarms:       p.alarms,
+		Certificates: ports.Expiries,
+	})
+	p.clients.Handle("/metrics", scrape)
+	p.probes = metrics.NewProbeServer(p.clients.Probes(), scrape, cfg.Metrics.Pprof, log)
+}
+
+func (p *Parts) authEnabled() bool {
+	access, err := p.Keyspace.Access(context.Background(), false)
+	return err == nil && access.GetAuthEnabled()
+}
+
+// alarms returns those that the node raises by itself. Each ends with its cause.
+func (p *Parts) alarms() (alarms []pb.AlarmType) {
+	if p.Repair.Alarmed() {
+		alarms = append(alarms, pb.AlarmType_CORRUPT)
+	}
+	return alarms
+}
+
+// localNode is what the client port may ask about this node alone.
+type localNode struct{ parts *Parts }
+
+func (l localNode) FirstRange() *wire.ReplicaStatus {
+	if r := l.parts.Store.Replica(wire.FirstRange); r != nil {
+		return r.Status()
+	}
+	return nil
+}
+
+func (l localNode) Usage() (fileBytes, usedBytes, freeDiskBytes int64) {
+	usage := l.parts.Disk.Usage()
+	return usage.FileSize, usage.InUse, usage.DiskFree
+}
+
+func (l localNode) Defragment(ctx context.Context) error { return l.parts.Disk.Defragment(ctx) }
+func (l localNode) Alarms() []pb.AlarmType               { return l.parts.alarms() }

@@ -1,0 +1,108 @@
+package flotilla
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/flotilla-kv/flotilla/raftstore"
+	"github.com/flotilla-kv/flotilla/raftstore/storage"
+	"github.com/flotilla-kv/flotilla/transport/peer"
+	"github.com/flotilla-kv/flotilla/transport/wire"
+)
+
+// A phase is one stretch of a node's life on one data directory. It has its
+// listeners already, and runs until ctx ends or the next phase must begin,
+// which it signals by returning nil.
+type phase func(ctx context.Context) error
+
+// live runs phases until the node is stopped or cannot go on.
+func (n *Node) live(ctx context.Context, next phase) error {
+	for {
+		err := next(ctx)
+		if ctx.Err() != nil && (err == nil || errors.Is(err, context.Canceled)) {
+			return nil
+		}
+		if err != nil {
+			return err
+		}
+		if next, err = n.nextPhase(); err != nil {
+			return err
+		}
+	}
+}
+
+// nextPhase opens the data directory, and decides whether the node may serve from it.
+func (n *Node) nextPhase() (phase, error) {
+	parts, err := n.open()
+	switch {
+	case errors.Is(err, storage.ErrUnreadable) || errors.Is(err, errDisqualified):
+		return n.standBy(err)
+	case err != nil:
+		return nil, err
+	}
+	return func(ctx context.Context) error {
+		fault := parts.run(ctx)
+		verdict := n.judge(parts.Disk, fault)
+		if err := parts.Disk.Close(); fault == nil {
+			return err
+		}
+		return verdict
+	}, nil
+}
+
+var errDisqualified = errors.New("this store must not vote again")
+
+// checkStanding refuses a store that an earlier phase has judged.
+func (n *Node) checkStanding(id *wire.Identity) error {
+	switch {
+	case id.Removed:
+		return n.errRemoved()
+	case id.Disqualified != "":
+		return fmt.Errorf("%w: %s", errDisqualified, id.Disqualified)
+	default:
+		return nil
+	}
+}
+
+func (n *Node) errRemoved() error {
+	return fmt.Errorf("%w; empty %s to let it join again", peer.ErrRemoved, n.cfg.DataDir)
+}
+
+// judge records what a fault means for the store, since its witness may be down
+// at the next start. It returns nil if the node can recover by itself.
+func (n *Node) judge(disk *storage.Store, fault error) error {
+	switch {
+	case errors.Is(fault, peer.ErrRemoved):
+		return errors.Join(n.errRemoved(), disk.UpdateIdentity(func(id *wire.Identity) { id.Removed = true }))
+	case errors.Is(fault, peer.ErrRolledBack), errors.Is(fault, peer.ErrReplaced), errors.Is(fault, raftstore.ErrLostWrites):
+		return disk.UpdateIdentity(func(id *wire.Identity) { id.Disqualified = fault.Error() })
+	case errors.Is(fault, storage.ErrUnreadable):
+		n.log.Error("the store is damaged, and is opened again", "error", fault)
+		return nil
+	default:
+		return fault
+	}
+}
+
+// standBy is the phase of a node whose store must not vote (A8). Once the
+// cluster is seen to work without it, its files are set aside, and the next
+// phase joins under a new store ID.
+func (n *Node) standBy(cause error) (phase, error) {
+	listener, err := n.env.Listen(n.cfg.Peer.Listen)
+	if err != nil {
+		return nil, fmt.Errorf("peer.listen: %w", err)
+	}
+	n.log.Error("this node cannot use its data, and will join again as a new member", "because", cause)
+	return func(ctx context.Context) error {
+		if err := peer.StandBy(ctx, listener, n.peerOptions()); err != nil {
+			return err
+		}
+		folder, err := storage.SetAside(n.cfg.DataDir)
+		if err != nil {
+			return err
+		}
+		n.log.Warn("the old files were set aside; delete them when they are no longer wanted", "folder", folder)
+		return nil
+	}, nil
+}

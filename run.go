@@ -1,0 +1,93 @@
+package flotilla
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"time"
+
+	"github.com/flotilla-kv/flotilla/transport/peer"
+	"github.com/flotilla-kv/flotilla/transport/wire"
+)
+
+const (
+	handOverTimeout = 3 * time.Second
+	drainTimeout    = 5 * time.Second
+)
+
+// run serves until ctx ends or a part fails, and stops every part but the disk.
+// It returns the failure, if there was one.
+func (p *Parts) run(ctx context.Context) (fault error) {
+	failed := make(chan error, 3)
+	var servers, chores sync.WaitGroup
+	serve := func(name string, serve func() error) {
+		servers.Go(func() {
+			if err := serve(); err != nil {
+				failed <- fmt.Errorf("%s: %w", name, err)
+			}
+		})
+	}
+	p.Store.Start(p.Repair)
+	p.Network.Serve(p.listeners.peer, p.Store)
+	serve("client.listen", func() error { return p.clients.Serve(p.listeners.client) })
+	if p.listeners.probes != nil {
+		serve("metrics.listen", func() error { return p.probes.Serve(p.listeners.probes) })
+	}
+
+	ctx, stopChores := context.WithCancel(ctx)
+	chores.Go(func() {
+		if err := p.Network.Join(ctx, p.Store.Found); err != nil {
+			failed <- err
+			return
+		}
+		p.Network.Connect()
+		p.node.log.Info("serving", "client", p.node.cfg.Client.URL(), "peer", p.node.cfg.Peer.Advertise,
+			"store", p.Store.ID(), "cluster", wire.ClusterID(p.Disk.Identity().ClusterId))
+		chores.Go(func() { p.Steward.Run(ctx) })
+		chores.Go(func() { p.Repair.Run(ctx) })
+		chores.Go(func() { p.leases.Run(ctx) })
+		chores.Go(func() { p.metrics.CountLeaderChanges(ctx, p.Store) })
+	})
+
+	select {
+	case <-ctx.Done():
+	case fault = <-failed:
+	case fault = <-p.Disk.Failed():
+	case fault = <-p.Network.Failed():
+	case fault = <-p.Store.Failed():
+	}
+	if ctx.Err() != nil {
+		fault = nil
+	}
+	// The steward goes first, or it would send leadership back here.
+	stopChores()
+	p.stop(fault == nil || errors.Is(fault, peer.ErrRemoved))
+	chores.Wait()
+	servers.Wait()
+	return fault
+}
+
+// stop ends the parts from the outside in. After a fault it waits for nothing:
+// the store must not answer anyone again.
+func (p *Parts) stop(gently bool) {
+	within := func(limit time.Duration, step func(context.Context)) {
+		if !gently {
+			limit = 0
+		}
+		ctx, cancel := context.WithTimeout(context.Background(), limit)
+		defer cancel()
+		step(ctx)
+	}
+	within(handOverTimeout, p.Store.HandOver)
+	within(drainTimeout, func(ctx context.Context) {
+		if err := p.clients.Shutdown(ctx); err != nil && gently {
+			p.node.log.Warn("some clients were cut off", "error", err)
+		}
+	})
+	_ = p.probes.Close() // It only reports its listener's closing.
+	p.Keyspace.Close()
+	p.Network.Close()
+	p.Store.Close()
+	p.listeners.close()
+}
