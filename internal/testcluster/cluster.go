@@ -11,6 +11,7 @@ import (
 	"path/filepath"
 	"slices"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
@@ -197,4 +198,15 @@ func Eventually(t testing.TB, check func() error) {
 		}
 		time.Sleep(10 * time.Millisecond)
 	}
+}
+
+// Simulate runs test on a simulated clock, on which waiting costs no real time.
+// It fails if a goroutine is left behind.
+func Simulate(t *testing.T, test func(*testing.T)) {
+	t.Helper()
+	synctest.Test(t, func(t *testing.T) {
+		// memberlist's probes run out their timeouts after it has shut down.
+		t.Cleanup(func() { time.Sleep(time.Minute) })
+		test(t)
+	})
 }
