@@ -45,7 +45,7 @@ dist:
 	rm -rf dist
 	set -e; for arch in amd64 arm64; do \
 		name=flotilla-$(VERSION)-linux-$$arch; \
-		CGO_ENABLED=0 GOOS=linux GOARCH=$$arch go build -trimpath -ldflags=-s -o dist/$$name/flotilla ./cmd/flotilla; \
+		CGO_ENABLED=0 GOOS=linux GOARCH=$$arch go build -buildvcs=auto -trimpath -ldflags=-s -o dist/$$name/flotilla ./cmd/flotilla; \
 		cp -R README.md deploy docs dist/$$name; \
 		COPYFILE_DISABLE=1 tar -C dist -czf dist/$$name.tar.gz $$name; \
 		rm -r dist/$$name; \

@@ -26,6 +26,11 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.instance }} has damaged replicas that it has not been able to repair. Run flotilla status."
+      - alert: FlotillaDamageRepaired
+        expr: increase(flotilla_repair_records_mended_total[1h]) + increase(flotilla_repair_replicas_replaced_total[1h]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} found and repaired damaged data. Check its disk and memory."
       - alert: FlotillaKeysLost
         expr: flotilla_lost_keys > 0
         labels: {severity: critical}

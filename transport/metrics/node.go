@@ -28,6 +28,7 @@ type Node struct {
 	HasLeader    func() bool
 	Watches      func() watch.Stats
 	Alarms       func() []pb.AlarmType
+	Repairs      func() *wire.RepairReport
 	Certificates func() map[string]time.Time // expiry by port
 }
 
@@ -42,6 +43,9 @@ func (n Node) Collect(metrics chan<- prometheus.Metric) {
 	n.collectContents(out)
 	n.collectMembership(out)
 	n.collectWatches(out)
+	if n.Repairs != nil {
+		collectRepairs(out, n.Repairs())
+	}
 
 	ctx, cancel := context.WithTimeout(context.Background(), statusTimeout)
 	defer cancel()
@@ -109,6 +113,12 @@ func (n Node) collectWatches(out scrape) {
 	out.gauge("etcd_debugging_mvcc_slow_watcher_total", "Watchers that are reading history.", int64(watches.Watchers-watches.Live))
 }
 
+func collectRepairs(out scrape, report *wire.RepairReport) {
+	out.counter("flotilla_repair_records_mended_total", "Damaged records fetched again from other replicas.", report.MendedRecords)
+	out.counter("flotilla_repair_replicas_replaced_total", "Wrong replicas replaced by a healthy state.", report.ReplacedReplicas)
+	out.gauge("flotilla_repair_scrubbed_timestamp_seconds", "When every record was last reread; 0 if not since the start.", report.ScrubbedAt)
+}
+
 func collectReplicas(out scrape, statuses []*wire.ReplicaStatus) {
 	count := func(name, help string, is func(*wire.ReplicaStatus) bool) {
 		var n int64
@@ -148,6 +158,10 @@ func (s scrape) send(name, help string, kind prometheus.ValueType, value float64
 
 func (s scrape) gauge(name, help string, value int64) {
 	s.send(name, help, prometheus.GaugeValue, float64(value), nil)
+}
+
+func (s scrape) counter(name, help string, value uint64) {
+	s.send(name, help, prometheus.CounterValue, float64(value), nil)
 }
 
 func (s scrape) labelled(name, help, label, text string, value int64) {
