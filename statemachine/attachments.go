@@ -14,7 +14,7 @@ type attachment struct {
 
 var firstAttachment = attachment{lease: math.MinInt64}
 
-func (a attachment) less(b attachment) bool {
+func (a attachment) Less(b attachment) bool {
 	return a.lease < b.lease || a.lease == b.lease && a.treeKey < b.treeKey
 }
 

@@ -30,7 +30,7 @@ type leaseSlot struct {
 
 var firstSlot = leaseSlot{rank: math.MinInt64, id: math.MinInt64}
 
-func (a leaseSlot) less(b leaseSlot) bool { return a.rank < b.rank || a.rank == b.rank && a.id < b.id }
+func (a leaseSlot) Less(b leaseSlot) bool { return a.rank < b.rank || a.rank == b.rank && a.id < b.id }
 
 // leaseTable indexes range 1's lease records.
 type leaseTable struct{ byID, byDeadline sharedSet[leaseSlot] }

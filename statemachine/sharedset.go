@@ -8,7 +8,7 @@ import (
 
 // sharedSet is an ordered set that successive states share. A state holds a
 // frozen one, whose first change copies it lazily. The zero value is empty.
-type sharedSet[T interface{ less(T) bool }] struct {
+type sharedSet[T interface{ Less(T) bool }] struct {
 	tree  *btree.BTreeG[T]
 	owned bool
 }
@@ -17,7 +17,7 @@ func (s *sharedSet[T]) own() *btree.BTreeG[T] {
 	switch {
 	case s.owned:
 	case s.tree == nil:
-		s.tree = btree.NewG(8, func(a, b T) bool { return a.less(b) })
+		s.tree = btree.NewG(8, func(a, b T) bool { return a.Less(b) })
 	default:
 		s.tree = s.tree.Clone()
 	}
