@@ -9,6 +9,7 @@ import (
 	"runtime/debug"
 
 	"github.com/flotilla-kv/flotilla/config"
+	"github.com/flotilla-kv/flotilla/raftstore/headroom"
 	"github.com/flotilla-kv/flotilla/raftstore/storage"
 	"github.com/flotilla-kv/flotilla/transport/peer"
 	"github.com/flotilla-kv/flotilla/transport/security"
@@ -34,6 +35,8 @@ type Environment struct {
 	Listen func(address string) (net.Listener, error)
 	Dial   func(ctx context.Context, address string) (net.Conn, error)
 	Disk   storage.Disk
+	// Memory is how many bytes the node may use.
+	Memory int64
 	// Opened is called with the node's parts each time it has opened its store.
 	Opened func(*Parts)
 }
@@ -55,6 +58,9 @@ func (env Environment) Start(cfg config.Config, log *slog.Logger) (*Node, error)
 	}
 	if env.Listen == nil {
 		env.Listen = func(address string) (net.Listener, error) { return net.Listen("tcp", address) }
+	}
+	if env.Memory == 0 {
+		env.Memory = headroom.MemoryLimit()
 	}
 	if env.Disk == nil {
 		env.Disk = storage.RealDisk{}

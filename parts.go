@@ -12,6 +12,7 @@ import (
 	"github.com/flotilla-kv/flotilla/antientropy"
 	"github.com/flotilla-kv/flotilla/antientropy/mst"
 	"github.com/flotilla-kv/flotilla/raftstore"
+	"github.com/flotilla-kv/flotilla/raftstore/headroom"
 	"github.com/flotilla-kv/flotilla/raftstore/keyspace"
 	"github.com/flotilla-kv/flotilla/raftstore/keyspace/lease"
 	"github.com/flotilla-kv/flotilla/raftstore/placement/steward"
@@ -33,6 +34,7 @@ type Parts struct {
 	Steward  *steward.Steward
 
 	node      *Node
+	room      *headroom.Guard
 	leases    *lease.Service
 	metrics   *metrics.Metrics
 	clients   *etcdapi.Server
@@ -68,7 +70,10 @@ func (n *Node) open() (_ *Parts, err error) {
 	if err := p.listeners.open(n); err != nil {
 		return nil, err
 	}
-	if p.Network, err = peer.New(p.Disk, n.peerOptions()); err != nil {
+	p.room = headroom.New(p.Disk.Usage, n.env.Memory, n.log)
+	options := n.peerOptions()
+	options.Full = p.room.Full
+	if p.Network, err = peer.New(p.Disk, options); err != nil {
 		return nil, err
 	}
 	p.buildCore()
@@ -109,6 +114,7 @@ func (p *Parts) buildCore() {
 		Cluster:   func() wire.ClusterID { return wire.ClusterID(p.Disk.Identity().ClusterId) },
 		Store:     keyspace.Local(p.Store),
 		Peers:     peer.Forwarding(p.Network),
+		NoSpace:   p.Network.Full,
 		Retention: cfg.History.Retention,
 		Log:       log,
 	})
@@ -173,6 +179,9 @@ func (p *Parts) authEnabled() bool {
 
 // alarms returns those that the node raises by itself. Each ends with its cause.
 func (p *Parts) alarms() (alarms []pb.AlarmType) {
+	if p.room.Full() {
+		alarms = append(alarms, pb.AlarmType_NOSPACE)
+	}
 	if p.Repair.Alarmed() {
 		alarms = append(alarms, pb.AlarmType_CORRUPT)
 	}

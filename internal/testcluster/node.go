@@ -21,6 +21,8 @@ type Node struct {
 	// Config may be changed while the node is stopped.
 	Config config.Config
 	Host   netip.Addr
+	// Memory, if set, is how many bytes the node believes it may use.
+	Memory int64
 	// Disk is that of the current run.
 	Disk *storagetest.Disk
 
@@ -46,6 +48,7 @@ func (n *Node) StartOn(disk *storagetest.Disk) (err error) {
 		Listen: c.Network.listen,
 		Dial:   func(ctx context.Context, address string) (net.Conn, error) { return c.Network.dial(ctx, host, address) },
 		Disk:   disk,
+		Memory: n.Memory,
 		Opened: n.parts.Store,
 	}.Start(n.Config, slog.New(slog.NewTextHandler(c.logs, &slog.HandlerOptions{Level: n.Config.Log.Level})).With("node", n.Config.Name))
 	return err

@@ -22,8 +22,8 @@ type Options struct {
 	Peers   Peers
 	// Retention is how long history is kept while this node leads range 1 (J3). Zero keeps it all.
 	Retention time.Duration
-	// NoSpace, if set, reports that the node must refuse writes that add data. It is called for each.
-	NoSpace func() bool
+	// NoSpace, if set, reports that a store has no room, so that its ranges refuse writes that add data.
+	NoSpace func(wire.StoreID) bool
 	Log     *slog.Logger
 }
 
@@ -33,7 +33,7 @@ type Keyspace struct {
 	self    wire.StoreID
 	store   Store
 	peers   Peers
-	noSpace func() bool
+	noSpace func(wire.StoreID) bool
 	log     *slog.Logger
 	started time.Time
 

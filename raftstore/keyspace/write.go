@@ -5,6 +5,7 @@ import (
 	"errors"
 	"slices"
 
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 
 	"github.com/flotilla-kv/flotilla/statemachine"
@@ -37,7 +38,7 @@ func (k *Keyspace) SubmitAll(ctx context.Context, commands []*wire.Command) ([]*
 			return nil, err
 		}
 	}
-	if k.noSpace != nil && slices.ContainsFunc(commands, addsData) && k.noSpace() {
+	if k.noSpace != nil && slices.ContainsFunc(commands, k.lacksRoom) {
 		return nil, rpctypes.ErrGRPCNoSpace
 	}
 	results, err := k.write(ctx, commands)
@@ -55,6 +56,21 @@ func (k *Keyspace) SubmitAll(ctx context.Context, commands []*wire.Command) ([]*
 		k.show(result.Revision)
 	}
 	return results, nil
+}
+
+// lacksRoom reports whether c adds data to a range that has a replica on a full store.
+func (k *Keyspace) lacksRoom(c *wire.Command) bool {
+	full := func(key []byte) bool {
+		r := k.routes.find(key)
+		return r != nil && slices.ContainsFunc(r.desc.Replicas, func(on *wire.Replica) bool { return k.noSpace(on.Store()) })
+	}
+	if !addsData(c) {
+		return false
+	}
+	if txn := c.GetTxn(); txn != nil {
+		return statemachine.AnyPut(txn, func(put *pb.PutRequest) bool { return full(put.Key) })
+	}
+	return full(statemachine.FirstKey(c))
 }
 
 // write sends commands to the range that owns the first one's keys.

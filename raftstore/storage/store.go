@@ -250,7 +250,9 @@ func (s *Store) Usage() Usage {
 	for _, r := range s.Replicas() {
 		if v := r.View(); v != nil {
 			t := v.tree.Totals()
-			u.IndexBytes += t.Keys*perKey + t.Versions*perVersion
+			// A key that is only a tombstone at the compaction point is left out: no client can
+			// remove it without a later write, which a full node would refuse.
+			u.IndexBytes += min(t.Keys, t.Live+t.Versions-t.Keys)*perKey + t.Versions*perVersion
 		}
 	}
 	return u

@@ -43,6 +43,7 @@ type link struct {
 
 	session atomic.Pointer[session]
 	up      atomic.Bool
+	full    atomic.Bool
 	// silence counts the ping intervals since the store was last heard.
 	silence atomic.Int32
 
@@ -184,7 +185,7 @@ func (l *link) connect(address string) (greeted bool, err error) {
 	for {
 		messages := l.dequeue()
 		// Read after the messages, the sequence covers every write that they acknowledge.
-		if err := stream.Send(&wire.Envelope{Sequence: n.disk.Sequence(), Messages: messages}); err != nil {
+		if err := stream.Send(&wire.Envelope{Sequence: n.disk.Sequence(), Full: n.opts.Full(), Messages: messages}); err != nil {
 			return true, err
 		}
 		select {
@@ -236,6 +237,7 @@ func (l *link) listen(stream wire.Meeting_LinkServer, greeting *wire.Greeting) e
 			l.network.raft.PeerClosed(l.store)
 			return err
 		}
+		l.full.Store(envelope.Full)
 		if l.silence.Swap(0) >= silentPings {
 			l.review()
 		}

@@ -53,6 +53,8 @@ type Options struct {
 	Seeds   []string
 	// Veteran is true if the node once had data, so that it founds no cluster.
 	Veteran bool
+	// Full, if set, reports that this node has no room for more data.
+	Full func() bool
 	// TLS serves both for listening and for dialling. It is nil on a plain network.
 	TLS *tls.Config
 	// Dial, if set, stands in for TCP.
@@ -118,6 +120,9 @@ const (
 func New(disk Disk, opts Options) (*Network, error) {
 	if err := disk.UpdateIdentity(func(id *wire.Identity) { recordStart(id, disk.RecoveredSequence()) }); err != nil {
 		return nil, err
+	}
+	if opts.Full == nil {
+		opts.Full = func() bool { return false }
 	}
 	n := &Network{
 		opts:    opts,
@@ -236,6 +241,15 @@ func (n *Network) Stores() []wire.StoreID {
 func (n *Network) Up(store wire.StoreID) bool {
 	l := n.link(store)
 	return store == n.id || l != nil && l.up.Load()
+}
+
+// Full reports whether a store is up and says that it has no room for more data.
+func (n *Network) Full(store wire.StoreID) bool {
+	if store == n.id {
+		return n.opts.Full()
+	}
+	l := n.link(store)
+	return l != nil && l.full.Load() && l.up.Load()
 }
 
 // Changed returns a channel that is closed when Up next changes for any store.

@@ -301,8 +301,10 @@ type Envelope struct {
 	state    protoimpl.MessageState `protogen:"open.v1"`
 	Greeting *Greeting              `protobuf:"bytes,1,opt,name=greeting,proto3" json:"greeting,omitempty"`
 	// The sender's durable journal sequence.
-	Sequence      uint64         `protobuf:"varint,2,opt,name=sequence,proto3" json:"sequence,omitempty"`
-	Messages      []*RaftMessage `protobuf:"bytes,3,rep,name=messages,proto3" json:"messages,omitempty"`
+	Sequence uint64         `protobuf:"varint,2,opt,name=sequence,proto3" json:"sequence,omitempty"`
+	Messages []*RaftMessage `protobuf:"bytes,3,rep,name=messages,proto3" json:"messages,omitempty"`
+	// The sender has no room for more data.
+	Full          bool `protobuf:"varint,4,opt,name=full,proto3" json:"full,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -356,6 +358,13 @@ func (x *Envelope) GetMessages() []*RaftMessage {
 		return x.Messages
 	}
 	return nil
+}
+
+func (x *Envelope) GetFull() bool {
+	if x != nil {
+		return x.Full
+	}
+	return false
 }
 
 type RaftMessage struct {
@@ -594,11 +603,12 @@ const file_flotilla_peer_proto_rawDesc = "" +
 	"\aRefusal\x12\b\n" +
 	"\x04NONE\x10\x00\x12\v\n" +
 	"\aREMOVED\x10\x01\x12\f\n" +
-	"\bREPLACED\x10\x02\"\x8f\x01\n" +
+	"\bREPLACED\x10\x02\"\xa3\x01\n" +
 	"\bEnvelope\x121\n" +
 	"\bgreeting\x18\x01 \x01(\v2\x15.flotilla.v1.GreetingR\bgreeting\x12\x1a\n" +
 	"\bsequence\x18\x02 \x01(\x04R\bsequence\x124\n" +
-	"\bmessages\x18\x03 \x03(\v2\x18.flotilla.v1.RaftMessageR\bmessages\"\x8a\x01\n" +
+	"\bmessages\x18\x03 \x03(\v2\x18.flotilla.v1.RaftMessageR\bmessages\x12\x12\n" +
+	"\x04full\x18\x04 \x01(\bR\x04full\"\x8a\x01\n" +
 	"\vRaftMessage\x12\x19\n" +
 	"\brange_id\x18\x01 \x01(\x04R\arangeId\x12)\n" +
 	"\amessage\x18\x02 \x01(\v2\x0f.raftpb.MessageR\amessage\x12\x1f\n" +
