@@ -104,7 +104,7 @@ func userStep(p *pair) {
 		key, end := p.span()
 		p.replay(&pb.WatchCreateRequest{Key: key, RangeEnd: end}, 0)
 	case 2:
-		p.doMethod(rangeStream, p.rangeRequest())
+		p.doMethod(rangeStream, p.streamRequest())
 	default:
 		p.do(p.kvOrLeaseRequest())
 	}

@@ -38,7 +38,12 @@ func (p *pair) span() (key, end []byte) {
 		prefix := pick(p, "a", "b/", "c/", "a/1")
 		return []byte(prefix), []byte(clientv3.GetPrefixRangeEnd(prefix))
 	case 5, 6, 7:
-		return p.key(), p.key()
+		key, end = p.key(), p.key()
+		// Whether etcd permits a span that holds no key depends on the shape of its tree of permissions.
+		if p.user != "" && p.user != "root" && bytes.Compare(key, end) >= 0 && !bytes.Equal(end, everything) {
+			return key, nil
+		}
+		return key, end
 	case 8:
 		return p.key(), everything
 	}
@@ -86,6 +91,15 @@ func (p *pair) lease() int64 {
 		return 404
 	}
 	return 0
+}
+
+// streamRequest never has a sort target without an order: etcd then sorts each chunk, and skips or repeats keys.
+func (p *pair) streamRequest() *pb.RangeRequest {
+	r := p.rangeRequest()
+	if r.SortOrder == pb.RangeRequest_NONE {
+		r.SortTarget = pb.RangeRequest_KEY
+	}
+	return r
 }
 
 func (p *pair) rangeRequest() *pb.RangeRequest {

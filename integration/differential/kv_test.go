@@ -24,7 +24,7 @@ func TestKV(t *testing.T) {
 			case p.oneIn(60):
 				p.compact()
 			case p.oneIn(12):
-				p.doMethod(rangeStream, p.rangeRequest())
+				p.doMethod(rangeStream, p.streamRequest())
 			default:
 				p.do(p.kvRequest())
 			}

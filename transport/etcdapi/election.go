@@ -24,12 +24,12 @@ type electionService struct {
 }
 
 func (s electionService) Campaign(ctx context.Context, r *electionpb.CampaignRequest) (*electionpb.CampaignResponse, error) {
-	t, header, err := s.acquire(ctx, r.Name, r.Lease, r.Value)
+	t, _, err := s.acquire(ctx, r.Name, r.Lease, r.Value)
 	if err != nil {
-		return nil, err
+		return nil, asEtcd(err)
 	}
 	return &electionpb.CampaignResponse{
-		Header: header,
+		Header: t.joined,
 		Leader: &electionpb.LeaderKey{Name: r.Name, Key: t.key, Rev: t.revision, Lease: t.lease},
 	}, nil
 }
@@ -44,7 +44,7 @@ func (s electionService) Proclaim(ctx context.Context, r *electionpb.ProclaimReq
 	}
 	header, err := s.proclaim(ctx, ticketOf(r.Leader), r.Value)
 	if err != nil {
-		return nil, err
+		return nil, asEtcd(err)
 	}
 	return &electionpb.ProclaimResponse{Header: header}, nil
 }
@@ -55,7 +55,7 @@ func (s electionService) Resign(ctx context.Context, r *electionpb.ResignRequest
 	}
 	header, err := s.leave(ctx, ticketOf(r.Leader))
 	if err != nil {
-		return nil, err
+		return nil, asEtcd(err)
 	}
 	return &electionpb.ResignResponse{Header: header}, nil
 }
@@ -63,7 +63,7 @@ func (s electionService) Resign(ctx context.Context, r *electionpb.ResignRequest
 func (s electionService) Leader(ctx context.Context, r *electionpb.LeaderRequest) (*electionpb.LeaderResponse, error) {
 	first, err := s.kv.Range(ctx, oneOf(r.Name, pb.RangeRequest_ASCEND))
 	if err != nil {
-		return nil, err
+		return nil, asEtcd(err)
 	}
 	if len(first.Kvs) == 0 {
 		return nil, errNobodyElected
@@ -74,7 +74,7 @@ func (s electionService) Leader(ctx context.Context, r *electionpb.LeaderRequest
 func (s electionService) Observe(r *electionpb.LeaderRequest, client electionpb.Election_ObserveServer) error {
 	for {
 		if err := s.observeTerm(r.Name, client); err != nil {
-			return err
+			return asEtcd(err)
 		}
 	}
 }

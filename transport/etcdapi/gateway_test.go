@@ -15,7 +15,7 @@ func TestGatewayCalls(t *testing.T) {
 	w.want("POST", "/v3/kv/nothing", `{}`, 404, `{"code":5,"message":"Not Found"}`)
 	w.want("GET", "/v3/kv/range", ``, 501, `"code":12`)
 	w.want("POST", "/v3/election/resign", `{}`, 500, `field must be provided`)
-	w.want("POST", "/v3/lock/unlock", `{}`, 400, `key is not provided`)
+	w.want("POST", "/v3/lock/unlock", `{}`, 500, `key is not provided`)
 	w.want("POST", "/v3/kv/put", `{"key":"`+strings.Repeat("A", maxJSONBytes)+`"}`, 429, "larger than")
 	w.header.Set("Origin", "http://example.test")
 	w.want("POST", "/v3/kv/put", `{"key":"aw=="}`, 403, "web pages")

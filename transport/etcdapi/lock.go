@@ -16,7 +16,7 @@ type lockService struct {
 func (s lockService) Lock(ctx context.Context, r *lockpb.LockRequest) (*lockpb.LockResponse, error) {
 	t, header, err := s.acquire(ctx, r.Name, r.Lease, nil)
 	if err != nil {
-		return nil, err
+		return nil, asEtcd(err)
 	}
 	return &lockpb.LockResponse{Header: header, Key: t.key}, nil
 }
@@ -24,7 +24,7 @@ func (s lockService) Lock(ctx context.Context, r *lockpb.LockRequest) (*lockpb.L
 func (s lockService) Unlock(ctx context.Context, r *lockpb.UnlockRequest) (*lockpb.UnlockResponse, error) {
 	deleted, err := s.kv.DeleteRange(ctx, &pb.DeleteRangeRequest{Key: r.Key})
 	if err != nil {
-		return nil, err
+		return nil, asEtcd(err)
 	}
 	return &lockpb.UnlockResponse{Header: deleted.Header}, nil
 }

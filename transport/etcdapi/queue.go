@@ -9,6 +9,8 @@ import (
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 )
 
 const (
@@ -32,11 +34,21 @@ type queues struct {
 	stopping context.Context
 }
 
+// asEtcd takes the code off a store's error, as etcd's lock and election
+// services do, unless the code tells the client to try another node.
+func asEtcd(err error) error {
+	if failure, ok := status.FromError(err); ok && failure.Code() != codes.Unavailable {
+		return errors.New(failure.Message())
+	}
+	return err
+}
+
 // ticket is a place in a queue.
 type ticket struct {
 	key      []byte
 	revision int64 // the key's create revision
 	lease    int64
+	joined   *pb.ResponseHeader
 }
 
 // held compares true while the ticket's key is the one that it created.
@@ -60,15 +72,17 @@ func oneOf(name []byte, order pb.RangeRequest_SortOrder) *pb.RangeRequest {
 	}
 }
 
-// acquire joins a queue, or finds the lease's place in it, and waits to be first.
+// acquire joins a queue, or finds the lease's place in it, and waits to be
+// first. The header is that of the reply which showed that it is.
 func (q *queues) acquire(ctx context.Context, name []byte, lease int64, value []byte) (ticket, *pb.ResponseHeader, error) {
 	ctx, release := endingWith(ctx, q.stopping)
 	defer release()
-	t, header, first, err := q.join(ctx, name, lease, value)
+	t, first, err := q.join(ctx, name, lease, value)
 	if err != nil || first {
-		return t, header, causeOr(ctx, err)
+		return t, t.joined, causeOr(ctx, err)
 	}
-	if header, err = q.awaitTurn(ctx, name, t); err != nil {
+	header, err := q.awaitTurn(ctx, name, t)
+	if err != nil {
 		// Left in the queue, the caller would come to hold the lock without knowing.
 		cleanup, cancel := context.WithTimeout(context.WithoutCancel(ctx), leaveTimeout)
 		defer cancel()
@@ -77,11 +91,11 @@ func (q *queues) acquire(ctx context.Context, name []byte, lease int64, value []
 	return t, header, causeOr(ctx, err)
 }
 
-func (q *queues) join(ctx context.Context, name []byte, lease int64, value []byte) (t ticket, header *pb.ResponseHeader, first bool, err error) {
+func (q *queues) join(ctx context.Context, name []byte, lease int64, value []byte) (t ticket, first bool, err error) {
 	if lease == 0 {
 		granted, err := q.leases.LeaseGrant(ctx, &pb.LeaseGrantRequest{TTL: sessionTTL})
 		if err != nil {
-			return t, nil, false, err
+			return t, false, err
 		}
 		lease = granted.ID
 	}
@@ -93,19 +107,20 @@ func (q *queues) join(ctx context.Context, name []byte, lease int64, value []byt
 		Failure: []*pb.RequestOp{head, rangeOp(&pb.RangeRequest{Key: t.key})},
 	})
 	if err != nil {
-		return t, nil, false, err
+		return t, false, err
 	}
+	t.joined = joined.Header
 	ahead := joined.Responses[0].GetResponseRange().Kvs
 	if joined.Succeeded {
 		t.revision = joined.Header.Revision
-		return t, joined.Header, len(ahead) == 0, nil
+		return t, len(ahead) == 0, nil
 	}
 	own := joined.Responses[1].GetResponseRange().Kvs[0]
 	t.revision = own.CreateRevision
 	if !slices.Equal(own.Value, value) {
 		_, err = q.proclaim(ctx, t, value)
 	}
-	return t, joined.Header, ahead[0].CreateRevision == t.revision, err
+	return t, ahead[0].CreateRevision == t.revision, err
 }
 
 // awaitTurn watches only the key just ahead, so that a release wakes one waiter.

@@ -1,7 +1,6 @@
 package etcdapi
 
 import (
-	"bytes"
 	"slices"
 	"sort"
 	"strings"
@@ -138,7 +137,7 @@ type writes struct {
 // writesOf refuses a branch that puts a key twice, or puts a key that it
 // deletes. It has etcd's blind spots, since clients may rely on them: a delete
 // is not compared with the puts of nested Txns before it, and one that runs to
-// the end of the key space counts only for its first key.
+// the end of the key space counts for nothing.
 func writesOf(branch []*pb.RequestOp) (writes, error) {
 	var direct deletions
 	for _, op := range branch {
@@ -195,13 +194,13 @@ func (w *writes) addPut(key string) error {
 	return nil
 }
 
-// deletion is the keys in [start, end).
+// deletion is the keys in [start, end), which may be none.
 type deletion struct{ start, end string }
 
 type deletions []deletion
 
 func deletionOf(r *pb.DeleteRangeRequest) deletion {
-	if bytes.Compare(r.RangeEnd, r.Key) <= 0 {
+	if len(r.RangeEnd) == 0 {
 		return deletion{string(r.Key), string(r.Key) + "\x00"}
 	}
 	return deletion{string(r.Key), string(r.RangeEnd)}

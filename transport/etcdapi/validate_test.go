@@ -52,6 +52,7 @@ func TestCheckTxn(t *testing.T) {
 		"put, then delete":         {ops{put("b"), del("a", "c")}, rpctypes.ErrGRPCDuplicateKey},
 		"put at a delete's end":    {ops{put("c"), del("a", "c")}, nil},
 		"put in a covering delete": {ops{del("a", "z"), del("b", "c"), put("d")}, rpctypes.ErrGRPCDuplicateKey},
+		"open-ended delete":        {ops{del("a", "\x00"), put("a")}, nil},
 		"two deletes":              {ops{del("a", ""), del("a", "c")}, nil},
 		"both arms":                {ops{nest(ops{put("a")}, ops{put("a")})}, nil},
 		"put or delete":            {ops{nest(ops{put("a")}, ops{del("a", "")})}, nil},
