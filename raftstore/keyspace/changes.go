@@ -1,6 +1,7 @@
 package keyspace
 
 import (
+	"cmp"
 	"context"
 	"errors"
 
@@ -84,7 +85,10 @@ func (k *Keyspace) WaitRevision(ctx context.Context, after int64) (int64, error)
 		if err == nil && passed {
 			_, err = k.reaching(ctx, after+1)
 		}
-		if err != nil && (ctx.Err() != nil || !gaveUp(err)) {
+		if gaveUp(err) {
+			err = nil
+		}
+		if err = cmp.Or(ctx.Err(), k.ctx.Err(), err); err != nil {
 			return 0, err
 		}
 	}
