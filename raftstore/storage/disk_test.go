@@ -91,6 +91,7 @@ func TestDefragmentUnderWrites(t *testing.T) {
 		check(t, n.apply(r, "", func(b *storage.Batch) {
 			appendVersion(b, keys[rev], rev, 0)
 			b.DropOldest(kv(keys[rev]), 1)
+			b.SetRecord(storage.Key("own", []byte(keys[rev])), []byte("lands in the part already copied"))
 		}))
 		check(t, n.Flush(ctx))
 		select {
