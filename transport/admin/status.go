@@ -195,7 +195,7 @@ func (s *survey) shortfall(r *placement.Range) string {
 }
 
 func (s *survey) repairs() []*wire.RepairSummary {
-	var running, done []*wire.RepairSummary
+	var running, mended, copied []*wire.RepairSummary
 	for _, n := range s.nodes {
 		summarize := func(repair *wire.Repair, running bool) *wire.RepairSummary {
 			kind := strings.ReplaceAll(strings.ToLower(repair.Kind.String()), "_", "-")
@@ -210,9 +210,17 @@ func (s *survey) repairs() []*wire.RepairSummary {
 			running = append(running, summarize(repair, true))
 		}
 		for _, repair := range report.GetRecent() {
-			done = append(done, summarize(repair, false))
+			if repair.Kind == wire.Repair_CATCH_UP {
+				copied = append(copied, summarize(repair, false))
+			} else {
+				mended = append(mended, summarize(repair, false))
+			}
 		}
 	}
-	slices.SortStableFunc(done, func(a, b *wire.RepairSummary) int { return cmp.Compare(b.Repair.StartedAt, a.Repair.StartedAt) })
+	newestFirst := func(a, b *wire.RepairSummary) int { return cmp.Compare(b.Repair.StartedAt, a.Repair.StartedAt) }
+	slices.SortStableFunc(mended, newestFirst)
+	slices.SortStableFunc(copied, newestFirst)
+	// Routine copies must not push news of damage off the list.
+	done := append(mended, copied...)
 	return append(running, done[:min(len(done), maxRepairsShown)]...)
 }

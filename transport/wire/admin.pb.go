@@ -67,7 +67,7 @@ type ClusterStatus struct {
 	Ranges []*RangeSummary `protobuf:"bytes,3,rep,name=ranges,proto3" json:"ranges,omitempty"`
 	// Those in force: the settings of range 1's leader.
 	Settings map[string]string `protobuf:"bytes,4,rep,name=settings,proto3" json:"settings,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
-	// Those under way, then the newest that are done.
+	// Those under way, then the newest repairs of damage, then the newest copies.
 	Repairs []*RepairSummary `protobuf:"bytes,5,rep,name=repairs,proto3" json:"repairs,omitempty"`
 	// The first of the keys whose current value no replica holds.
 	LostKeys      [][]byte `protobuf:"bytes,6,rep,name=lost_keys,json=lostKeys,proto3" json:"lost_keys,omitempty"`

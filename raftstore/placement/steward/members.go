@@ -116,7 +116,8 @@ func (r *reign) remove(ctx context.Context, store wire.StoreID, retry bool) erro
 		case members.find(store).GetState() == wire.Member_REMOVED:
 			return nil
 		case !pause.wait(ctx):
-			return status.Errorf(codes.DeadlineExceeded,
+			// etcd's client would retry DeadlineExceeded, and never show these words.
+			return status.Errorf(codes.Aborted,
 				"member %v is still handing its replicas over, and will be removed when that is done; `flotilla status` shows the progress", store)
 		}
 	}
