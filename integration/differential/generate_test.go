@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"fmt"
 	"math"
+	"slices"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
@@ -40,7 +41,7 @@ func (p *pair) span() (key, end []byte) {
 	case 5, 6, 7:
 		key, end = p.key(), p.key()
 		// Whether etcd permits a span that holds no key depends on the shape of its tree of permissions.
-		if p.user != "" && p.user != "root" && bytes.Compare(key, end) >= 0 && !bytes.Equal(end, everything) {
+		if p.user != "" && p.user != "root" && inverted(key, end) && !bytes.Equal(end, everything) {
 			return key, nil
 		}
 		return key, end
@@ -147,26 +148,34 @@ func (p *pair) txnRequest(depth int) *pb.TxnRequest {
 	}
 	readOnly := p.oneIn(6)
 	r.Success, r.Failure = p.ops(depth, readOnly), p.ops(depth, readOnly)
-	if mayCrashEtcd(r) {
+	if upsetsEtcd(r) {
 		return p.txnRequest(depth)
 	}
 	return r
 }
 
-// mayCrashEtcd reports whether a Txn might delete a key and then put it with ignore_value or ignore_lease.
-// etcd's check for repeated keys misses open-ended deletes, and it panics when it finds the key gone.
-func mayCrashEtcd(r *pb.TxnRequest) bool {
-	var deletesOnward, keeps bool
+// upsetsEtcd reports whether a Txn might meet one of two faults in etcd's check for repeated keys, which takes an
+// open-ended delete for an inverted interval. etcd panics if a put with ignore_value or ignore_lease then finds its
+// key gone. And whether it refuses a put at such an interval's start depends on the shape of a search tree.
+func upsetsEtcd(r *pb.TxnRequest) bool {
+	var invertedAt []string
+	var puts []*pb.PutRequest
 	walk(r, func(part proto.Message) {
 		switch part := part.(type) {
 		case *pb.DeleteRangeRequest:
-			deletesOnward = deletesOnward || bytes.Equal(part.RangeEnd, everything)
+			if inverted(part.Key, part.RangeEnd) {
+				invertedAt = append(invertedAt, string(part.Key))
+			}
 		case *pb.PutRequest:
-			keeps = keeps || part.IgnoreValue || part.IgnoreLease
+			puts = append(puts, part)
 		}
 	})
-	return deletesOnward && keeps
+	return len(invertedAt) > 0 && slices.ContainsFunc(puts, func(put *pb.PutRequest) bool {
+		return put.IgnoreValue || put.IgnoreLease || slices.Contains(invertedAt, string(put.Key))
+	})
 }
+
+func inverted(key, end []byte) bool { return len(end) > 0 && bytes.Compare(end, key) <= 0 }
 
 func (p *pair) ops(depth int, readOnly bool) (ops []*pb.RequestOp) {
 	for range p.IntN(5 - depth) {

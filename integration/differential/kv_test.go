@@ -50,7 +50,7 @@ func TestKVEdges(t *testing.T) {
 	})
 }
 
-// keepingADeletedKey sends what mayCrashEtcd describes to the system under test alone, which must refuse it whole.
+// keepingADeletedKey sends what makes etcd panic to the system under test alone, which must refuse it whole.
 func keepingADeletedKey(p *pair) {
 	key := []byte("b/1")
 	p.do(put("b/1", "kept", 0))
