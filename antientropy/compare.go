@@ -68,15 +68,12 @@ func (s *Service) compare(ctx context.Context, view *storage.View) error {
 	result, majority := judge(state.Desc, self, roots)
 	s.care(id, func(c *rangeCare) {
 		switch {
-		case result == disputed:
-			dispute := "the replicas disagree, and none has a majority: " + listRoots(roots, req.Index)
-			if c.dispute == "" {
-				s.log.Error("the replicas disagree, and none has a majority; nothing is overwritten", "range", id, "roots", listRoots(roots, req.Index))
-			}
-			c.dispute = dispute
+		case result == disputed && c.dispute == "":
+			c.dispute, c.disputedAt = "the replicas disagree, and none has a majority: "+listRoots(roots, req.Index), req.Index
+			s.log.Error("the range cannot be repaired, and nothing is overwritten", "range", id, "reason", c.dispute)
 		case result == outvoted:
 			c.majority = majority
-		case c.dispute != "" && (result == upheld || !unsure):
+		case c.dispute != "" && req.Index >= c.disputedAt && (result == upheld || result == unopposed && !unsure):
 			s.log.Info("the replica's root is no longer in dispute", "range", id)
 			c.dispute = ""
 		}
@@ -102,9 +99,10 @@ func (s *Service) disputed(id wire.RangeID) (inDispute bool) {
 
 // review follows up what gossip has heard, or an open dispute.
 func (s *Service) review(ctx context.Context, r *raftstore.Replica) {
-	var indexes []uint64
-	s.care(r.RangeID(), func(c *rangeCare) { indexes, c.suspect = append(indexes, c.suspect), 0 })
-	if indexes[0] == 0 {
+	var suspect uint64
+	s.care(r.RangeID(), func(c *rangeCare) { suspect, c.suspect = c.suspect, 0 })
+	indexes := []uint64{suspect}
+	if suspect == 0 {
 		// A peer that has restarted holds no checks, and one that is busy has no other index in common.
 		indexes[0] = r.Storage().View().State().AppliedIndex
 		if check := r.LastCheck(); check != nil && check.State().AppliedIndex != indexes[0] {

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/flotilla-kv/flotilla/antientropy/mst"
+	"github.com/flotilla-kv/flotilla/raftstore"
 	"github.com/flotilla-kv/flotilla/raftstore/storage"
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
@@ -26,7 +27,7 @@ var (
 func (s *Service) Mend(ctx context.Context, view *storage.View, key string, v mst.Version) (storage.Record, error) {
 	s.hastenScrub() // Damage seldom comes alone.
 	for {
-		record, err := s.fetch(ctx, view, key, v, true)
+		record, err := s.fetch(ctx, view, key, v, raftstore.Applying(ctx))
 		if errors.Is(err, errOvertaken) {
 			// Applying without the value could give another outcome than the peer's.
 			return nil, errors.Join(err, s.markWrong(view.Replica(), "it cannot apply without "+describe(key, v)))

@@ -95,8 +95,10 @@ type rangeCare struct {
 
 	// suspect is an index at which another store has announced a different root, or 0.
 	suspect uint64
-	// dispute says how the replicas disagree with no majority.
-	dispute string
+	// dispute says how the replicas disagree with no majority. Agreement before
+	// disputedAt does not settle it.
+	dispute    string
+	disputedAt uint64
 	// majority is the stores that outvoted the replica.
 	majority []wire.StoreID
 
