@@ -166,6 +166,7 @@ func (p *Parts) buildPorts() {
 		HasLeader:    func() bool { leader, _ := p.Keyspace.Leader(); return leader != 0 },
 		Watches:      p.clients.WatchStats,
 		Alarms:       p.alarms,
+		Repairs:      p.Repair.Report,
 		Certificates: ports.Expiries,
 	})
 	p.clients.Handle("/metrics", scrape)

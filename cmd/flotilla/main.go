@@ -5,6 +5,7 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"os/signal"
@@ -13,7 +14,11 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/flotilla-kv/flotilla"
+	"github.com/flotilla-kv/flotilla/transport/peer"
 )
+
+// exitRemoved tells a supervisor that starting the node again is of no use.
+const exitRemoved = 3
 
 func main() {
 	ctx, restoreSignals := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
@@ -21,6 +26,9 @@ func main() {
 	context.AfterFunc(ctx, restoreSignals)
 	if err := rootCommand().ExecuteContext(ctx); err != nil {
 		fmt.Fprintln(os.Stderr, "flotilla:", err)
+		if errors.Is(err, peer.ErrRemoved) {
+			os.Exit(exitRemoved)
+		}
 		os.Exit(1)
 	}
 }

@@ -43,9 +43,7 @@ func (n Node) Collect(metrics chan<- prometheus.Metric) {
 	n.collectContents(out)
 	n.collectMembership(out)
 	n.collectWatches(out)
-	if n.Repairs != nil {
-		collectRepairs(out, n.Repairs())
-	}
+	collectRepairs(out, n.Repairs())
 
 	ctx, cancel := context.WithTimeout(context.Background(), statusTimeout)
 	defer cancel()
