@@ -1,4 +1,4 @@
-package faults
+package resilience
 
 import (
 	"context"
