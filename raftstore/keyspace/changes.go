@@ -1,9 +1,11 @@
 package keyspace
 
 import (
-	"cmp"
 	"context"
 	"errors"
+	"time"
+
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 
 	"github.com/flotilla-kv/flotilla/statemachine"
 	"github.com/flotilla-kv/flotilla/transport/wire"
@@ -73,33 +75,43 @@ func (k *Keyspace) reaching(ctx context.Context, revision int64) (*view, error) 
 
 // WaitRevision returns the store's revision once it is above after.
 func (k *Keyspace) WaitRevision(ctx context.Context, after int64) (int64, error) {
-	for {
+	for ctx.Err() == nil {
 		if v := k.known(); v.revision > after {
 			return v.revision, nil
 		}
-		var passed bool
-		err := k.persist(ctx, nil, requestTimeout, func(ctx context.Context) (err error) {
-			passed, err = k.awaitRevision(ctx, after)
-			return err
-		})
-		if err == nil && passed {
+		err := k.awaitRevision(ctx, after)
+		if err == nil {
 			_, err = k.reaching(ctx, after+1)
 		}
-		if gaveUp(err) {
-			err = nil
-		}
-		if err = cmp.Or(ctx.Err(), k.ctx.Err(), err); err != nil {
+		if err != nil && !gaveUp(err) {
 			return 0, err
 		}
 	}
+	return 0, ctx.Err()
 }
 
-// awaitRevision waits a while for a sign that the revision has passed after.
-func (k *Keyspace) awaitRevision(ctx context.Context, after int64) (passed bool, _ error) {
-	if replica, state := k.local(wire.FirstRange); state != nil && !state.Clocked() && replica.Leadership().Leader != 0 {
-		state = await(ctx, replica, awaitLimit, func(s *statemachine.State) bool { return s.Revision() > after })
-		return state != nil, errors.Join(ctx.Err(), k.ctx.Err())
+// awaitRevision waits for a sign that the revision has passed after. It does not wake range 1.
+func (k *Keyspace) awaitRevision(ctx context.Context, after int64) error {
+	replica, state := k.local(wire.FirstRange)
+	if state != nil && !state.Clocked() && replica.Leadership().Leader != 0 && k.ctx.Err() == nil {
+		if await(ctx, replica, awaitLimit, func(s *statemachine.State) bool { return s.Revision() > after || s.Clocked() }) == nil {
+			return rpctypes.ErrGRPCTimeout
+		}
+		return nil
 	}
-	answer, err := ask(ctx, k.routes.first.outlet.Load(), Peer.AwaitRevision, &wire.AwaitRequest{After: after})
-	return answer.GetPassed(), err
+	for {
+		news := k.routes.news.wait()
+		_, err := ask(ctx, k.routes.first.outlet.Load(), Peer.AwaitRevision, &wire.AwaitRequest{After: after})
+		if !errors.Is(err, errAgain) {
+			return err
+		}
+		select {
+		case <-news:
+		case <-time.After(maxPause):
+		case <-ctx.Done():
+			return ctx.Err()
+		case <-k.ctx.Done():
+			return rpctypes.ErrGRPCStopped
+		}
+	}
 }

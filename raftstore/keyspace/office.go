@@ -131,8 +131,8 @@ func (f *office) answer(ctx context.Context, request *wire.ClockRequest) (answer
 	return answer
 }
 
-// awaitRevision reports whether the clock passes after within awaitLimit.
-func (f *office) awaitRevision(ctx context.Context, after int64) bool {
+// awaitRevision refuses unless the clock passes after within awaitLimit.
+func (f *office) awaitRevision(ctx context.Context, after int64) *wire.AwaitResponse {
 	timeout := time.After(awaitLimit)
 	for {
 		granted := f.granted.wait()
@@ -140,17 +140,16 @@ func (f *office) awaitRevision(ctx context.Context, after int64) bool {
 		revision := f.clock.Revision()
 		f.mu.Unlock()
 		if revision > after {
-			return true
+			return &wire.AwaitResponse{}
 		}
 		select {
 		case <-granted:
+			continue
 		case <-timeout:
-			return false
 		case <-f.log.ctx.Done():
-			return false
 		case <-ctx.Done():
-			return false
 		}
+		return &wire.AwaitResponse{Refusal: wire.Failure_BEHIND}
 	}
 }
 

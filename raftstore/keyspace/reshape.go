@@ -6,6 +6,7 @@ import (
 	"errors"
 	"slices"
 
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"golang.org/x/sync/errgroup"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -22,24 +23,29 @@ func (k *Keyspace) Split(ctx context.Context, key []byte, manual bool) error {
 	if len(key) == 0 {
 		return errEmptyBoundary
 	}
-	allocated, err := k.control(ctx, nil, &wire.Control{Kind: &wire.Control_AllocateRangeId{AllocateRangeId: true}})
-	if err != nil {
-		return err
-	}
-	split := &wire.Control{Kind: &wire.Control_Split{Split: &wire.Split{Key: key, RightRangeId: allocated.RangeId, Manual: manual}}}
 	var halves []*wire.Descriptor
-	// After an unknown outcome the ID may be in use, so there is no second try.
-	err = k.persist(ctx, key, requestTimeout, func(ctx context.Context) error {
-		reply, err := k.routes.find(key).leader().try(ctx, nil, split)
-		if err == nil {
-			halves = slices.DeleteFunc([]*wire.Descriptor{reply.Control.Desc, reply.Control.Right}, func(d *wire.Descriptor) bool { return d == nil })
+	var split *wire.Split
+	err := k.persist(ctx, key, requestTimeout, func(ctx context.Context) error {
+		if split == nil {
+			allocated, err := k.control(ctx, nil, &wire.Control{Kind: &wire.Control_AllocateRangeId{AllocateRangeId: true}})
+			if err != nil {
+				return err
+			}
+			split = &wire.Split{Key: key, RightRangeId: allocated.RangeId, Manual: manual}
 		}
+		reply, err := k.routes.find(key).leader().try(ctx, nil, &wire.Control{Kind: &wire.Control_Split{Split: split}})
+		if errors.Is(err, rpctypes.ErrGRPCLeaderChanged) {
+			// A second split at the key does no harm, but this one's ID may be in use.
+			split = nil
+			return errAgain
+		}
+		halves = []*wire.Descriptor{reply.GetControl().GetDesc(), reply.GetControl().GetRight()}
 		return err
 	})
 	if err != nil {
 		return err
 	}
-	return k.Publish(ctx, halves)
+	return k.Publish(ctx, slices.DeleteFunc(halves, func(d *wire.Descriptor) bool { return d == nil }))
 }
 
 // Merge removes the boundary at key. The two ranges must have their replicas

@@ -80,7 +80,9 @@ func (s *service) Read(ctx context.Context, request *wire.ReadRequest) (*wire.Re
 	if state == nil {
 		return &wire.ReadResponse{Refusal: wire.Failure_WRONG_RANGE}, nil
 	}
-	settled := func(s *statemachine.State) bool { return s.Final(request) || !s.Desc().Contains(request.Span.GetStart()) }
+	settled := func(s *statemachine.State) bool {
+		return s.Final(request) || !s.Desc().Contains(request.Span.GetStart())
+	}
 	if !settled(state) && await(ctx, replica, nudgeDelay, settled) == nil && state.Clocked() && request.Round == nil {
 		// The mark's block was lost, or an earlier clock's may have been. If
 		// this entry fails too, the answer says that the replica is behind.
@@ -156,10 +158,13 @@ func (s *service) AwaitRevision(ctx context.Context, request *wire.AwaitRequest)
 		return &wire.AwaitResponse{Refusal: wire.Failure_NOT_LEADER}, nil
 	}
 	if f := s.k.officeOf(o); f != nil {
-		return &wire.AwaitResponse{Passed: f.awaitRevision(ctx, request.After)}, nil
+		return f.awaitRevision(ctx, request.After), nil
 	}
 	state := await(ctx, o.replica, awaitLimit, func(s *statemachine.State) bool { return s.Revision() > request.After || s.Clocked() })
-	return &wire.AwaitResponse{Passed: state != nil}, nil
+	if state == nil {
+		return &wire.AwaitResponse{Refusal: wire.Failure_BEHIND}, nil
+	}
+	return &wire.AwaitResponse{}, nil
 }
 
 func (s *service) Commit(ctx context.Context, request *wire.CommitRequest) (*wire.Results, error) {

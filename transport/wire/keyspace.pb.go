@@ -991,10 +991,9 @@ func (x *AwaitRequest) GetAfter() int64 {
 }
 
 type AwaitResponse struct {
-	state   protoimpl.MessageState `protogen:"open.v1"`
-	Refusal Failure                `protobuf:"varint,1,opt,name=refusal,proto3,enum=flotilla.v1.Failure" json:"refusal,omitempty"`
-	// False if the wait was cut short.
-	Passed        bool `protobuf:"varint,2,opt,name=passed,proto3" json:"passed,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// BEHIND if the revision did not pass within a few seconds.
+	Refusal       Failure `protobuf:"varint,1,opt,name=refusal,proto3,enum=flotilla.v1.Failure" json:"refusal,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1034,13 +1033,6 @@ func (x *AwaitResponse) GetRefusal() Failure {
 		return x.Refusal
 	}
 	return Failure_NO_FAILURE
-}
-
-func (x *AwaitResponse) GetPassed() bool {
-	if x != nil {
-		return x.Passed
-	}
-	return false
 }
 
 // CommitRequest holds either commands or a merge.
@@ -1395,10 +1387,9 @@ const file_flotilla_keyspace_proto_rawDesc = "" +
 	"\brange_id\x18\x01 \x01(\x04R\arangeId\x12\x1a\n" +
 	"\brevision\x18\x02 \x01(\x03R\brevision\"$\n" +
 	"\fAwaitRequest\x12\x14\n" +
-	"\x05after\x18\x01 \x01(\x03R\x05after\"W\n" +
+	"\x05after\x18\x01 \x01(\x03R\x05after\"?\n" +
 	"\rAwaitResponse\x12.\n" +
-	"\arefusal\x18\x01 \x01(\x0e2\x14.flotilla.v1.FailureR\arefusal\x12\x16\n" +
-	"\x06passed\x18\x02 \x01(\bR\x06passed\"p\n" +
+	"\arefusal\x18\x01 \x01(\x0e2\x14.flotilla.v1.FailureR\arefusal\"p\n" +
 	"\rCommitRequest\x120\n" +
 	"\bcommands\x18\x01 \x03(\v2\x14.flotilla.v1.CommandR\bcommands\x12-\n" +
 	"\x05merge\x18\x02 \x03(\v2\x17.flotilla.v1.DescriptorR\x05merge\"g\n" +
