@@ -1,0 +1,171 @@
+package clustertest
+
+import (
+	"context"
+	"fmt"
+	"testing"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/flotilla-kv/flotilla/internal/testcluster"
+	"github.com/flotilla-kv/flotilla/transport/wire"
+)
+
+const leasedPrefix = "leased/"
+
+// wholeAndSplit runs test on one range, and on three that divide the leased keys.
+func wholeAndSplit(t *testing.T, test func(*testing.T, *testcluster.Cluster)) {
+	for name, boundaries := range map[string][]string{"whole": nil, "split": {leasedPrefix + "3", leasedPrefix + "6"}} {
+		t.Run(name, func(t *testing.T) {
+			testcluster.Simulate(t, func(t *testing.T) {
+				c := testcluster.Start(t, testcluster.Options{})
+				for _, key := range boundaries {
+					noError(t, c.Nodes[0].Parts().Keyspace.Split(t.Context(), []byte(key), true))
+				}
+				test(t, c)
+			})
+		})
+	}
+}
+
+func countLeased(t *testing.T, client *clientv3.Client) int64 {
+	t.Helper()
+	resp, err := client.Get(t.Context(), leasedPrefix, clientv3.WithPrefix(), clientv3.WithCountOnly())
+	noError(t, err)
+	return resp.Count
+}
+
+// watchKey does without clientv3's watcher, which stops simulated time.
+func watchKey(t *testing.T, client *clientv3.Client, key string) (_ pb.Watch_WatchClient, created *pb.WatchResponse) {
+	t.Helper()
+	stream, err := pb.NewWatchClient(client.ActiveConnection()).Watch(t.Context())
+	noError(t, err)
+	noError(t, stream.Send(&pb.WatchRequest{RequestUnion: &pb.WatchRequest_CreateRequest{CreateRequest: &pb.WatchCreateRequest{Key: []byte(key)}}}))
+	created, err = stream.Recv()
+	noError(t, err)
+	return stream, created
+}
+
+// attachKeys puts keys 0 to n-1, each with the lease that leaseOf gives it.
+func attachKeys(t *testing.T, client *clientv3.Client, n int, leaseOf func(i int) clientv3.LeaseID) {
+	t.Helper()
+	var puts []clientv3.Op
+	for i := range n {
+		puts = append(puts, clientv3.OpPut(fmt.Sprint(leasedPrefix, i), "", clientv3.WithLease(leaseOf(i))))
+		if len(puts) == 128 || i == n-1 {
+			_, err := client.Txn(t.Context()).Then(puts...).Commit()
+			noError(t, err)
+			puts = nil
+		}
+	}
+}
+
+func TestLeaseEndsThroughLeaderChanges(t *testing.T) {
+	wholeAndSplit(t, func(t *testing.T, c *testcluster.Cluster) {
+		client, start := c.Client(), time.Now()
+		dropped, err := client.Grant(t.Context(), 6)
+		noError(t, err)
+		kept, err := client.Grant(t.Context(), 6)
+		noError(t, err)
+		_, err = client.KeepAlive(t.Context(), kept.ID)
+		noError(t, err)
+		attachKeys(t, client, 10, func(i int) clientv3.LeaseID { return []clientv3.LeaseID{dropped.ID, kept.ID}[i%2] })
+
+		for turn := range 10 {
+			time.Sleep(time.Until(start.Add(time.Duration(turn)*2*time.Second + 1900*time.Millisecond)))
+			left, age := countLeased(t, client), time.Since(start)
+			if age < 6*time.Second && left != 10 || age > 11*time.Second && left != 5 {
+				t.Fatalf("%d keys are left after %v", left, age)
+			}
+			leader := c.Leader(wire.FirstRange)
+			noError(t, leader.Replica(wire.FirstRange).TransferLeader(t.Context(), c.Running(leader)[0].ID()))
+		}
+	})
+}
+
+func TestLeaseOutlastsAnOutage(t *testing.T) {
+	wholeAndSplit(t, func(t *testing.T, c *testcluster.Cluster) {
+		client := c.Client()
+		lease, err := client.Grant(t.Context(), 20)
+		noError(t, err)
+		attachKeys(t, client, 10, func(int) clientv3.LeaseID { return lease.ID })
+		time.Sleep(5 * time.Second)
+		for _, n := range c.Nodes {
+			n.Crash()
+		}
+		time.Sleep(time.Minute)
+		for _, n := range c.Nodes {
+			n.Start()
+		}
+		c.WaitReady()
+
+		client = c.Client()
+		left, err := client.TimeToLive(t.Context(), lease.ID, clientv3.WithAttachedKeys())
+		noError(t, err)
+		if left.TTL < 10 || left.TTL > 15 || len(left.Keys) != 10 {
+			t.Fatalf("%d s and %d keys are left", left.TTL, len(left.Keys))
+		}
+		time.Sleep(17 * time.Second)
+		if left := countLeased(t, client); left != 0 {
+			t.Fatalf("%d keys outlived their lease", left)
+		}
+	})
+}
+
+func TestHundredThousandLeasesExpireTogether(t *testing.T) {
+	wholeAndSplit(t, func(t *testing.T, c *testcluster.Cluster) {
+		const leases, ttl = 100_000, 5
+		client, store := c.Client(), c.Leader(wire.FirstRange).Parts().Keyspace
+		var grants []*wire.Command
+		for id := int64(1); id <= leases; id++ {
+			grants = append(grants, &wire.Command{Op: &wire.Command_GrantLease{GrantLease: &pb.LeaseGrantRequest{ID: id, TTL: ttl}}})
+			if len(grants) == 1000 {
+				_, err := store.SubmitAll(t.Context(), grants)
+				noError(t, err)
+				grants = nil
+			}
+		}
+		attachKeys(t, client, leases, func(i int) clientv3.LeaseID { return clientv3.LeaseID(i + 1) })
+
+		// Other requests are served between the first expiry and the last.
+		ctx, cancel := context.WithTimeout(t.Context(), 3*ttl*time.Second)
+		defer cancel()
+		first, _ := watchKey(t, client, leasedPrefix+"0")
+		_, err := first.Recv()
+		noError(t, err)
+		served := 0
+		for ; countLeased(t, client) > 0; served++ {
+			_, err := client.Put(ctx, "other", "")
+			noError(t, err)
+			if served >= 3 {
+				time.Sleep(100 * time.Millisecond)
+			}
+		}
+		if served == 0 {
+			t.Fatal("nothing was served until all had expired")
+		}
+	})
+}
+
+func TestRevokeLeaseWithHundredThousandKeys(t *testing.T) {
+	wholeAndSplit(t, func(t *testing.T, c *testcluster.Cluster) {
+		const keys = 100_000
+		client := c.Client()
+		lease, err := client.Grant(t.Context(), 600)
+		noError(t, err)
+		attachKeys(t, client, keys, func(int) clientv3.LeaseID { return lease.ID })
+		others := startLedger(t, client, 2)
+		revoked, err := client.Revoke(t.Context(), lease.ID)
+		noError(t, err)
+		others.advance(2)
+		others.audit(client)
+
+		before, err := client.Get(t.Context(), leasedPrefix, clientv3.WithPrefix(), clientv3.WithCountOnly(), clientv3.WithRev(revoked.Header.Revision-1))
+		noError(t, err)
+		if after := countLeased(t, client); before.Count != keys || after != 0 || len(others.errors) > 0 {
+			t.Fatalf("%d keys before the revocation and %d after; others got %v", before.Count, after, others.errors)
+		}
+	})
+}
