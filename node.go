@@ -37,6 +37,8 @@ type Environment struct {
 	Disk   storage.Disk
 	// Memory is how many bytes the node may use.
 	Memory int64
+	// Inbox, if set, stands between the peers and the replicas, to lose and reorder their messages.
+	Inbox func(peer.Raft) peer.Raft
 	// Opened is called with the node's parts each time it has opened its store.
 	Opened func(*Parts)
 }
@@ -61,6 +63,9 @@ func (env Environment) Start(cfg config.Config, log *slog.Logger) (*Node, error)
 	}
 	if env.Memory == 0 {
 		env.Memory = headroom.MemoryLimit()
+	}
+	if env.Inbox == nil {
+		env.Inbox = func(replicas peer.Raft) peer.Raft { return replicas }
 	}
 	if env.Disk == nil {
 		env.Disk = storage.RealDisk{}

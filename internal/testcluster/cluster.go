@@ -6,6 +6,7 @@ package testcluster
 import (
 	"context"
 	"fmt"
+	"io"
 	"net"
 	"net/netip"
 	"path/filepath"
@@ -34,6 +35,8 @@ type Options struct {
 	Nodes int
 	// Configure, if set, edits each node's config before its first start.
 	Configure func(*config.Config)
+	// Log, if set, takes the nodes' log in place of the test's.
+	Log io.Writer
 }
 
 // Cluster is a set of nodes. Only the test's own goroutine may start, stop or add them.
@@ -74,7 +77,7 @@ func New(t testing.TB, opts Options) *Cluster {
 			n.Stop()
 		}
 		c.Network.close()
-		if t.Failed() {
+		if t.Failed() && opts.Log == nil {
 			t.Logf("the end of the cluster's log:\n%s", c.logs.tail())
 		}
 	})

@@ -6,6 +6,7 @@ import (
 	"net"
 	"net/netip"
 	"sync"
+	"time"
 )
 
 // Network joins hosts by pipes in memory, so it needs no ports and works under
@@ -19,6 +20,7 @@ type Network struct {
 	// changed is closed when blocked changes.
 	changed chan struct{}
 	relays  sync.WaitGroup
+	weather Weather
 }
 
 type route struct{ from, to netip.Addr }
@@ -46,6 +48,26 @@ func (n *Network) Block(from, to netip.Addr, blocked bool) {
 	n.blocked[route{from, to}] = blocked
 	close(n.changed)
 	n.changed = make(chan struct{})
+}
+
+// Heal resumes every route.
+func (n *Network) Heal() {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	clear(n.blocked)
+	close(n.changed)
+	n.changed = make(chan struct{})
+}
+
+// Reset closes the connections that one host has made to another.
+func (n *Network) Reset(from, to netip.Addr) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	for c := range n.wires {
+		if c.route == (route{from, to}) {
+			c.close()
+		}
+	}
 }
 
 // setDown closes a host's connections and refuses new ones, as the end of its process would.
@@ -154,6 +176,7 @@ func (n *Network) relay(c *connection, r route, from, to net.Conn) {
 	buffer := make([]byte, 64<<10)
 	for {
 		size, err := from.Read(buffer)
+		time.Sleep(n.latency())
 		if !n.open(r, c.closed) || err != nil {
 			break
 		}

@@ -1,8 +1,10 @@
 package testcluster
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"io"
 	"log/slog"
 	"net"
 	"net/netip"
@@ -13,6 +15,7 @@ import (
 	"github.com/flotilla-kv/flotilla/config"
 	"github.com/flotilla-kv/flotilla/raftstore"
 	"github.com/flotilla-kv/flotilla/raftstore/storage/storagetest"
+	"github.com/flotilla-kv/flotilla/transport/peer"
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
 
@@ -43,14 +46,16 @@ func (n *Node) Start() {
 func (n *Node) StartOn(disk *storagetest.Disk) (err error) {
 	c, host := n.cluster, n.Host
 	n.Disk = disk
+	log := cmp.Or[io.Writer](c.opts.Log, c.logs)
 	c.Network.setDown(host, false)
 	n.node, err = flotilla.Environment{
 		Listen: c.Network.listen,
 		Dial:   func(ctx context.Context, address string) (net.Conn, error) { return c.Network.dial(ctx, host, address) },
 		Disk:   disk,
 		Memory: n.Memory,
+		Inbox:  func(replicas peer.Raft) peer.Raft { return inbox{replicas, c.Network} },
 		Opened: n.parts.Store,
-	}.Start(n.Config, slog.New(slog.NewTextHandler(c.logs, &slog.HandlerOptions{Level: n.Config.Log.Level})).With("node", n.Config.Name))
+	}.Start(n.Config, slog.New(slog.NewTextHandler(log, &slog.HandlerOptions{Level: n.Config.Log.Level})).With("node", n.Config.Name))
 	return err
 }
 
@@ -68,9 +73,14 @@ func (n *Node) Stop() {
 
 // Crash cuts the node's power: its connections close, and it loses what it has not synced.
 func (n *Node) Crash() {
+	n.CutPower()
+	n.Stop()
+}
+
+// CutPower is the part of Crash that takes no time, so that several nodes can go at once. Stop must follow.
+func (n *Node) CutPower() {
 	n.Disk.CutPower()
 	n.disconnect()
-	n.Stop()
 }
 
 func (n *Node) disconnect() { n.cluster.Network.setDown(n.Host, true) }

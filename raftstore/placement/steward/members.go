@@ -54,8 +54,10 @@ func (ms roster) leaving(store wire.StoreID) bool {
 // replaces a namesake is decided here, once: a namesake that is alive now must
 // not be thrown out when it next restarts.
 func (r *reign) enrol(ctx context.Context, member *wire.Member) error {
-	r.membership.Lock()
-	defer r.membership.Unlock()
+	if err := r.membership.Acquire(ctx, 1); err != nil {
+		return status.FromContextError(err).Err()
+	}
+	defer r.membership.Release(1)
 	members, _, ok := r.roll()
 	if !ok {
 		return errNotSteward
@@ -124,8 +126,10 @@ func (r *reign) remove(ctx context.Context, store wire.StoreID, retry bool) erro
 }
 
 func (r *reign) drain(ctx context.Context, store wire.StoreID, retry bool) error {
-	r.membership.Lock()
-	defer r.membership.Unlock()
+	if err := r.membership.Acquire(ctx, 1); err != nil {
+		return status.FromContextError(err).Err()
+	}
+	defer r.membership.Release(1)
 	members, _, ok := r.roll()
 	switch member := members.find(store); {
 	case !ok:

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"golang.org/x/sync/semaphore"
 
 	"github.com/flotilla-kv/flotilla/raftstore/placement"
 	"github.com/flotilla-kv/flotilla/transport/wire"
@@ -34,7 +35,7 @@ type reign struct {
 	// events asks for a round soon.
 	events chan struct{}
 	// membership is held from judging a change of the member list until it is made.
-	membership sync.Mutex
+	membership *semaphore.Weighted
 
 	// Only run uses these.
 	published map[wire.RangeID]uint64 // generations that the directory holds
@@ -56,15 +57,16 @@ type presence struct {
 
 func newReign(ctx context.Context, s *Steward, term uint64) *reign {
 	r := &reign{
-		Steward:   s,
-		term:      term,
-		events:    make(chan struct{}, 1),
-		removedAt: map[wire.StoreID]time.Time{},
-		presence:  map[wire.StoreID]presence{},
-		doing:     map[wire.RangeID]placement.Action{},
-		setbacks:  map[wire.RangeID]setback{},
-		pinned:    map[wire.RangeID]time.Time{},
-		chores:    map[wire.StoreID]*chores{},
+		Steward:    s,
+		term:       term,
+		events:     make(chan struct{}, 1),
+		membership: semaphore.NewWeighted(1),
+		removedAt:  map[wire.StoreID]time.Time{},
+		presence:   map[wire.StoreID]presence{},
+		doing:      map[wire.RangeID]placement.Action{},
+		setbacks:   map[wire.RangeID]setback{},
+		pinned:     map[wire.RangeID]time.Time{},
+		chores:     map[wire.StoreID]*chores{},
 	}
 	r.ctx, r.cancel = context.WithCancel(ctx)
 	return r

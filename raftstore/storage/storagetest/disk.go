@@ -9,6 +9,7 @@ import (
 	"os"
 	"sync"
 	"syscall"
+	"time"
 
 	"github.com/flotilla-kv/flotilla/raftstore/storage"
 )
@@ -24,6 +25,8 @@ var ErrPowerCut = errors.New("the power is off")
 type Disk struct {
 	// Tear, if set, chooses sectors of the interrupted write that reach the file all the same.
 	Tear *rand.Rand
+	// Latency, if set, says how long the next step takes. Calls do not overlap.
+	Latency func() time.Duration
 
 	mu      sync.Mutex
 	steps   int
@@ -84,6 +87,12 @@ func (d *Disk) Stall() (resume func()) {
 // lock meanwhile, so that nothing reaches the files after CutPower has returned.
 func (d *Disk) step(do func(cut bool) error) error {
 	d.mu.Lock()
+	if d.Latency != nil {
+		latency := d.Latency()
+		d.mu.Unlock()
+		time.Sleep(latency)
+		d.mu.Lock()
+	}
 	if resumed := d.resumed; resumed != nil {
 		d.mu.Unlock()
 		<-resumed

@@ -1,0 +1,84 @@
+package faults
+
+import (
+	"encoding/binary"
+	"errors"
+	"hash/fnv"
+	"math/rand/v2"
+	"os"
+	"path/filepath"
+)
+
+const storeFile = "store.db"
+
+// Rot flips a few bits in one file of a data directory, in places that hold something.
+func Rot(random *rand.Rand, dir string) (file string, _ error) {
+	file = Pick(random, []string{storeFile, storeFile, storeFile, "journal.0", "journal.1"})
+	return file, edit(filepath.Join(dir, file), func(data []byte) (flips map[int]byte) {
+		var used []int
+		for at, b := range data {
+			if b != 0 && b != ' ' {
+				used = append(used, at)
+			}
+		}
+		flips = map[int]byte{}
+		for range min(len(used), 1+random.IntN(8)) {
+			flips[Pick(random, used)] = 1 << random.IntN(8)
+		}
+		return flips
+	})
+}
+
+// The layout of bbolt's two meta pages.
+const (
+	pageSize     = 4096
+	metaStart    = 16
+	metaTxID     = metaStart + 48
+	metaChecksum = metaStart + 56
+)
+
+// LoseCommit spoils the newest meta page of a stopped node, so that bbolt opens
+// the commit before. It does nothing if a meta page is spoilt already.
+func LoseCommit(dir string) error {
+	return edit(filepath.Join(dir, storeFile), func(data []byte) map[int]byte {
+		newest := 0
+		for _, page := range []int{0, pageSize} {
+			sum := fnv.New64a()
+			sum.Write(data[page+metaStart : page+metaChecksum])
+			if sum.Sum64() != binary.NativeEndian.Uint64(data[page+metaChecksum:]) {
+				return nil
+			}
+			if binary.NativeEndian.Uint64(data[page+metaTxID:]) > binary.NativeEndian.Uint64(data[newest+metaTxID:]) {
+				newest = page
+			}
+		}
+		return map[int]byte{newest + metaChecksum: 1}
+	})
+}
+
+// edit flips bits in place, so that a running node sees them. A file that is not there yet is left alone.
+func edit(path string, choose func(data []byte) (flips map[int]byte)) error {
+	data, err := os.ReadFile(path)
+	if errors.Is(err, os.ErrNotExist) {
+		return nil
+	} else if err != nil {
+		return err
+	}
+	f, err := os.OpenFile(path, os.O_WRONLY, 0)
+	if err != nil {
+		return err
+	}
+	for at, bits := range choose(data) {
+		_, writeErr := f.WriteAt([]byte{data[at] ^ bits}, int64(at))
+		err = errors.Join(err, writeErr)
+	}
+	return errors.Join(err, f.Close())
+}
+
+// Replace makes one directory a copy of another.
+func Replace(dir, source string) error {
+	if err := os.RemoveAll(dir); err != nil {
+		return err
+	}
+	return os.CopyFS(dir, os.DirFS(source))
+}

@@ -1,0 +1,245 @@
+package simulation
+
+import (
+	"context"
+	"errors"
+	"os"
+	"slices"
+	"syscall"
+	"testing/synctest"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+
+	"github.com/flotilla-kv/flotilla/integration/faults"
+	"github.com/flotilla-kv/flotilla/internal/testcluster"
+	"github.com/flotilla-kv/flotilla/transport/wire"
+)
+
+type fault struct {
+	name   string
+	weight int
+	do     func(*world, *host)
+}
+
+// A fault lasts until a later one undoes it, so they overlap.
+var catalogue = []fault{
+	{"cut the power", 6, (*world).cutPower},
+	{"cut the power during a write", 5, func(w *world, h *host) { h.Disk.CutPowerAfter(w.random.IntN(20)) }},
+	{"cut the power during a start", 2, (*world).falseStart},
+	{"cut all power", 2, (*world).blackout},
+	{"restart", 2, func(w *world, h *host) { w.stop(h); w.start(h) }},
+	{"fail the disk", 1, func(_ *world, h *host) { h.Disk.Fail(syscall.EIO) }},
+	{"stall the disk", 3, func(_ *world, h *host) { h.resume(); h.resume = h.Disk.Stall() }},
+	{"fill the disk", 1, func(_ *world, h *host) { h.Disk.SetFull(true) }},
+	{"isolate", 5, func(_ *world, h *host) { h.Isolate() }},
+	{"block some routes", 5, (*world).blockRoutes},
+	{"reset connections", 3, (*world).resetConnections},
+	{"storm", 4, (*world).storm},
+	{"rot", 3, (*world).rot},
+	{"wipe", 2, (*world).wipe},
+	{"roll back", 2, (*world).rollBack},
+	{"join", 1, (*world).join},
+	{"leave", 2, (*world).leave},
+}
+
+// inflict leaves out some kinds of fault, so that the others meet more often.
+func (w *world) inflict(count int) {
+	var deck []fault
+	for i, f := range catalogue {
+		if i == 0 || !w.oneIn(3) {
+			deck = append(deck, slices.Repeat([]fault{f}, f.weight)...)
+		}
+	}
+	for range count {
+		f, h := faults.Pick(w.random, deck), w.victim()
+		w.logf("fault: %s (%s)", f.name, h.Config.Name)
+		f.do(w, h)
+		w.pause(faultPause / 2)
+		w.reap()
+		switch w.random.IntN(4) {
+		case 0:
+			w.revive()
+		case 1:
+			w.heal()
+			w.pause(faultPause * 2)
+		}
+	}
+}
+
+func (w *world) pause(mean time.Duration) {
+	time.Sleep(time.Duration(w.random.ExpFloat64() * float64(mean)))
+}
+
+// victim favours the node that runs the clock.
+func (w *world) victim() *host {
+	victim, clock := faults.Pick(w.random, w.hosts), w.oneIn(3)
+	for _, h := range w.hosts {
+		if r := h.Replica(wire.FirstRange); clock && r != nil && r.Leadership().Serving {
+			return h
+		}
+	}
+	return victim
+}
+
+func (w *world) cutPower(h *host) {
+	if w.oneIn(3) {
+		h.Isolate() // Its peers hear nothing of it.
+	}
+	h.CutPower()
+	w.afterPowerCut(h)
+}
+
+func (w *world) afterPowerCut(h *host) {
+	w.stop(h)
+	// After rot, the commit before may be damaged too.
+	if w.oneIn(3) && !w.damaged {
+		w.logf("%s loses its last commit", h.Config.Name)
+		must(w.t, faults.LoseCommit(h.Config.DataDir))
+	}
+}
+
+func (w *world) falseStart(h *host) {
+	w.cutPower(h)
+	disk := w.newDisk()
+	disk.CutPowerAfter(w.random.IntN(8))
+	w.startOn(h, disk)
+}
+
+func (w *world) blackout(*host) {
+	for _, h := range w.hosts {
+		h.CutPower()
+	}
+	for _, h := range w.hosts {
+		w.afterPowerCut(h)
+	}
+	w.revive()
+}
+
+func (w *world) blockRoutes(h *host) {
+	for _, other := range w.hosts {
+		if other != h {
+			w.cluster.Network.Block(h.Host, other.Host, w.oneIn(2))
+			w.cluster.Network.Block(other.Host, h.Host, w.oneIn(2))
+		}
+	}
+}
+
+func (w *world) resetConnections(h *host) {
+	for _, other := range w.hosts {
+		if w.oneIn(2) {
+			w.cluster.Network.Reset(h.Host, other.Host)
+		} else {
+			w.cluster.Network.Reset(other.Host, h.Host)
+		}
+	}
+}
+
+func (w *world) fairWeather() {
+	w.cluster.Network.SetWeather(testcluster.Weather{Random: w.fork(), Latency: time.Millisecond})
+}
+
+func (w *world) storm(*host) {
+	w.cluster.Network.SetWeather(testcluster.Weather{
+		Random:   w.fork(),
+		Latency:  faults.Pick(w.random, []time.Duration{time.Millisecond, 10 * time.Millisecond, 50 * time.Millisecond}),
+		Loss:     faults.Pick(w.random, []float64{0, 0.02, 0.2}),
+		Late:     faults.Pick(w.random, []float64{0.02, 0.3}),
+		Lateness: faults.Pick(w.random, []time.Duration{10 * time.Millisecond, 2 * time.Second}),
+	})
+}
+
+// mayDamage waits until the cluster can spare what the host holds, and reports whether it is still a member.
+func (w *world) mayDamage(h *host) bool {
+	if w.damaged || slices.ContainsFunc(w.hosts, func(h *host) bool { return h.leaving }) {
+		w.settle()
+	}
+	w.damaged = true
+	return slices.Contains(w.hosts, h)
+}
+
+// rot spares the files of a crash, in which a damaged last write cannot be told from a torn one.
+func (w *world) rot(h *host) {
+	if !w.mayDamage(h) {
+		return
+	}
+	w.settle()
+	w.damaged = true
+	running := w.oneIn(2)
+	if running {
+		synctest.Wait()
+	} else {
+		w.stop(h)
+	}
+	file, err := faults.Rot(w.random, h.Config.DataDir)
+	must(w.t, err)
+	w.logf("rot in %s of %s, running %v", file, h.Config.Name, running)
+	if running {
+		// Only a start reads all of the files, and there is no knowing that they are sound until then.
+		w.pause(2 * faultPause)
+		w.stop(h)
+	}
+	w.start(h)
+}
+
+func (w *world) wipe(h *host) {
+	if !w.mayDamage(h) {
+		return
+	}
+	h.CutPower()
+	w.stop(h)
+	must(w.t, os.RemoveAll(h.Config.DataDir))
+}
+
+// rollBack happens on a whole cluster, where every peer is a witness.
+func (w *world) rollBack(h *host) {
+	if h.backup == "" {
+		w.stop(h)
+		if _, err := os.Stat(h.Config.DataDir); err != nil {
+			return
+		}
+		h.backup = w.t.TempDir()
+		must(w.t, faults.Replace(h.backup, h.Config.DataDir))
+	}
+	w.settle()
+	if !w.mayDamage(h) {
+		return
+	}
+	time.Sleep(time.Second)
+	h.CutPower()
+	w.stop(h)
+	must(w.t, faults.Replace(h.Config.DataDir, h.backup))
+	w.logf("%s goes back to its copy", h.Config.Name)
+	w.settle()
+}
+
+func (w *world) join(*host) {
+	if len(w.hosts) < 6 {
+		w.adopt(w.cluster.NewNode())
+	}
+}
+
+func (w *world) leave(h *host) {
+	// With two seeds left, a wiped one still finds the cluster.
+	seeds := slices.DeleteFunc(slices.Clone(w.hosts), func(other *host) bool {
+		return other == h || !slices.Contains(h.Config.Cluster.Seeds, other.Config.Peer.Listen)
+	})
+	if len(w.hosts) <= 3 || len(seeds) < 2 || w.damaged || slices.ContainsFunc(w.hosts, func(h *host) bool { return h.leaving }) {
+		return
+	}
+	h.leaving = true
+	ctx, cancel := context.WithTimeout(context.Background(), 100*time.Millisecond)
+	defer cancel()
+	w.logf("%v", w.finishLeaving(ctx))
+}
+
+// finishLeaving asks for the removal of the node that is leaving, and returns nil if there is none.
+func (w *world) finishLeaving(ctx context.Context) error {
+	i := slices.IndexFunc(w.hosts, func(h *host) bool { return h.leaving })
+	if i < 0 {
+		return nil
+	}
+	leaver, other := w.hosts[i], w.hosts[(i+1)%len(w.hosts)]
+	_, err := pb.NewClusterClient(other.conn).MemberRemove(ctx, &pb.MemberRemoveRequest{ID: uint64(leaver.ID())})
+	return errors.Join(errors.New(leaver.Config.Name+" has not left yet"), err)
+}

@@ -1,0 +1,225 @@
+package simulation
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"log/slog"
+	"math/rand/v2"
+	"os"
+	"slices"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/backoff"
+	"google.golang.org/grpc/credentials/insecure"
+
+	"github.com/flotilla-kv/flotilla/config"
+	"github.com/flotilla-kv/flotilla/integration/faults"
+	"github.com/flotilla-kv/flotilla/integration/workload"
+	"github.com/flotilla-kv/flotilla/internal/testcluster"
+	"github.com/flotilla-kv/flotilla/raftstore/storage/storagetest"
+	"github.com/flotilla-kv/flotilla/transport/peer"
+)
+
+const (
+	faultsPerSeed = 24
+	faultPause    = 700 * time.Millisecond
+	clientPause   = 25 * time.Millisecond
+)
+
+// world is a cluster, and what has been done to it.
+type world struct {
+	t       *testing.T
+	random  *rand.Rand
+	log     *slog.Logger
+	cluster *testcluster.Cluster
+	hosts   []*host
+	// members is for other goroutines.
+	members atomic.Pointer[[]workload.Node]
+	// damaged is true from when a node loses data until the cluster is next whole.
+	damaged bool
+}
+
+// host is a member, up or down.
+type host struct {
+	*testcluster.Node
+	conn *grpc.ClientConn
+	up   bool
+	// resume ends a stall of the disk.
+	resume func()
+	// backup is a directory with an earlier copy of the node's.
+	backup string
+	// leaving is true once the node's removal has been asked for.
+	leaving bool
+}
+
+func simulate(t *testing.T, seed uint64, dir string, log io.Writer) {
+	w := &world{t: t, random: rand.New(rand.NewPCG(seed, 0)), log: slog.New(slog.NewTextHandler(log, nil)).With("node", "test")}
+	oneRange, calm := w.oneIn(5), w.oneIn(12)
+	splitSize := faults.Pick(w.random, []int64{64 << 10, 512 << 20})
+	deadAfter := faults.Pick(w.random, []time.Duration{3 * time.Second, time.Hour})
+	w.cluster = testcluster.New(t, testcluster.Options{Nodes: 3 + w.random.IntN(3), Log: log, Configure: func(c *config.Config) {
+		c.Ranges.DeadAfter, c.Repair.CheckInterval = deadAfter, 2*time.Second
+		if !oneRange {
+			c.Ranges.SplitSize = splitSize
+		}
+	}})
+	w.logf("%d nodes, one range %v, calm %v, split size %d, dead after %v", len(w.cluster.Nodes), oneRange, calm, splitSize, deadAfter)
+	t.Cleanup(w.mendDisks)
+	w.fairWeather()
+	for _, n := range w.cluster.Nodes {
+		w.adopt(n)
+	}
+	w.settle()
+
+	round, err := (&workload.Workload{Nodes: w.nodes, Pause: clientPause, Seed: seed}).Begin()
+	must(t, err)
+	defer round.Abandon()
+	stopOperator := faults.Operator{Nodes: w.nodes, Random: w.fork(), Pause: 400 * time.Millisecond, OneRange: oneRange, Logf: w.logf}.Start()
+	defer stopOperator()
+	if calm {
+		time.Sleep(faultsPerSeed * faultPause / 2)
+	} else {
+		w.inflict(faultsPerSeed)
+	}
+	stopOperator()
+	w.settle()
+	summary, err := round.End(dir)
+	t.Logf("%+v", summary)
+	must(t, err)
+	if calm && summary.Failed > 0 {
+		t.Errorf("R6: %d requests failed with no fault", summary.Failed)
+	}
+	w.settle()
+}
+
+func (w *world) logf(format string, args ...any) { w.log.Info(fmt.Sprintf(format, args...)) }
+func (w *world) oneIn(n int) bool                { return w.random.IntN(n) == 0 }
+func (w *world) nodes() []workload.Node          { return *w.members.Load() }
+
+// fork returns a source for another goroutine.
+func (w *world) fork() *rand.Rand { return rand.New(rand.NewPCG(w.random.Uint64(), 0)) }
+
+func (w *world) adopt(n *testcluster.Node) {
+	conn, err := grpc.NewClient("passthrough:///"+n.Config.Client.Listen,
+		grpc.WithContextDialer(w.cluster.Dial), grpc.WithTransportCredentials(insecure.NewCredentials()),
+		grpc.WithConnectParams(grpc.ConnectParams{
+			Backoff: backoff.Config{BaseDelay: 50 * time.Millisecond, Multiplier: 1, MaxDelay: 50 * time.Millisecond}, MinConnectTimeout: time.Second,
+		}))
+	must(w.t, err)
+	w.t.Cleanup(func() { must(w.t, conn.Close()) })
+	h := &host{Node: n, conn: conn, resume: func() {}}
+	w.setHosts(append(w.hosts, h))
+	w.start(h)
+}
+
+func (w *world) setHosts(hosts []*host) {
+	var members []workload.Node
+	for _, h := range hosts {
+		members = append(members, workload.Node{Name: h.Config.Name, Conn: h.conn})
+	}
+	w.hosts = hosts
+	w.members.Store(&members)
+}
+
+func (w *world) newDisk() *storagetest.Disk {
+	random, mean := w.fork(), faults.Pick(w.random, []time.Duration{100 * time.Microsecond, time.Millisecond, 5 * time.Millisecond})
+	return &storagetest.Disk{Tear: w.fork(), Latency: func() time.Duration { return time.Duration(random.ExpFloat64() * float64(mean)) }}
+}
+
+func (w *world) start(h *host) { w.startOn(h, w.newDisk()) }
+
+func (w *world) startOn(h *host, disk *storagetest.Disk) {
+	if h.up {
+		return
+	}
+	w.logf("start %s", h.Config.Name)
+	if err := h.StartOn(disk); err != nil {
+		w.excuse(h, err)
+	} else {
+		h.up = true
+	}
+}
+
+func (w *world) stop(h *host) {
+	h.resume()
+	h.Stop()
+	h.up = false
+}
+
+// reap finds the nodes that have stopped by themselves.
+func (w *world) reap() {
+	for _, h := range w.hosts {
+		if !h.up {
+			continue
+		}
+		select {
+		case err := <-h.Failed():
+			w.stop(h)
+			w.excuse(h, err)
+		default:
+		}
+	}
+}
+
+// excuse fails the test unless the node had a reason to stop.
+func (w *world) excuse(h *host, err error) {
+	w.logf("%s has stopped: %v", h.Config.Name, err)
+	switch {
+	case h.leaving && errors.Is(err, peer.ErrRemoved):
+		w.dismiss(h)
+	case !h.Disk.Failed():
+		w.t.Fatalf("%s stopped by itself: %v", h.Config.Name, err)
+	}
+}
+
+func (w *world) dismiss(h *host) {
+	w.setHosts(slices.DeleteFunc(slices.Clone(w.hosts), func(other *host) bool { return other == h }))
+	must(w.t, os.RemoveAll(h.Config.DataDir))
+}
+
+func (w *world) mendDisks() {
+	for _, h := range w.hosts {
+		h.resume()
+		h.Disk.SetFull(false)
+	}
+}
+
+// heal ends every fault. A disk that is about to lose power still will.
+func (w *world) heal() {
+	w.logf("heal")
+	w.cluster.Network.Heal()
+	w.fairWeather()
+	w.mendDisks()
+	w.revive()
+}
+
+func (w *world) revive() {
+	w.reap()
+	for _, h := range w.hosts {
+		w.start(h)
+	}
+}
+
+// settle heals the cluster, and fails the test unless it then becomes whole.
+func (w *world) settle() {
+	w.heal()
+	for deadline := time.Now().Add(testcluster.Patience); ; w.revive() {
+		time.Sleep(300 * time.Millisecond)
+		ctx, cancel := context.WithTimeout(context.Background(), 20*time.Second)
+		err := errors.Join(w.finishLeaving(ctx), faults.Whole(ctx, w.nodes()))
+		cancel()
+		if err == nil {
+			break
+		}
+		if time.Now().After(deadline) {
+			w.t.Fatalf("stuck: %v after the last fault: %v", testcluster.Patience, err)
+		}
+	}
+	w.logf("whole")
+	w.damaged = false
+}
