@@ -141,6 +141,10 @@ func (a *Applier) grantLease(r *pb.LeaseGrantRequest, res *wire.Result) {
 	}
 }
 
+// renewalGrace is the extra milliseconds given to a lease that is renewed more
+// often than this, so that its next renewals need not rewrite its record.
+func renewalGrace(ttl int64) int64 { return min(ttl*1000/16, 1000) }
+
 // renewLeases also saves a lease that is past its deadline, if its expiry has
 // not been logged: the log alone decides which came first.
 func (a *Applier) renewLeases(ids []int64, res *wire.Result) {
@@ -151,9 +155,14 @@ func (a *Applier) renewLeases(ids []int64, res *wire.Result) {
 			continue
 		}
 		res.Ttls[i] = l.Ttl
-		if deadline := a.deadline(l.Ttl); deadline > l.Deadline {
-			a.setLease(&wire.Lease{Id: id, Ttl: l.Ttl, Deadline: deadline, Spans: l.Spans})
+		deadline := a.deadline(l.Ttl)
+		if deadline <= l.Deadline {
+			continue
 		}
+		if grace := renewalGrace(l.Ttl); deadline-l.Deadline < grace {
+			deadline += grace
+		}
+		a.setLease(&wire.Lease{Id: id, Ttl: l.Ttl, Deadline: deadline, Spans: l.Spans})
 	}
 }
 

@@ -123,3 +123,21 @@ func TestImageSurvivesRestore(t *testing.T) {
 		t.Fatal("restored a name that is not UTF-8")
 	}
 }
+
+func TestQuickRenewalsShareOneDeadline(t *testing.T) {
+	const ttl = 16
+	r := machinetest.New(t)
+	logAt(r, 2, 1, grant(7, ttl))
+	deadlines := map[int64]bool{}
+	for now := int64(10); now <= 3000; now += 10 {
+		logAt(r, 2, 1+now, renew(7))
+		deadline := r.State().Lease(7).Deadline
+		if left := deadline - now; left < ttl*1000 || left > (ttl+1)*1000 {
+			t.Fatalf("a renewal at %d leaves %d ms", now, left)
+		}
+		deadlines[deadline] = true
+	}
+	if len(deadlines) > 3 {
+		t.Errorf("the record was written %d times in 3 s", len(deadlines))
+	}
+}

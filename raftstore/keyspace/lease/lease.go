@@ -95,7 +95,7 @@ func (s *Service) LeaseTimeToLive(ctx context.Context, r *pb.LeaseTimeToLiveRequ
 	resp := &pb.LeaseTimeToLiveResponse{ID: r.ID, TTL: -1}
 	if lease != nil {
 		// The lease clock may be a tick behind, and the answer must not promise too much.
-		resp.TTL, resp.GrantedTTL = max(0, lease.Deadline-now-tick.Milliseconds())/1000, lease.Ttl
+		resp.TTL, resp.GrantedTTL = min(max(0, lease.Deadline-now-tick.Milliseconds())/1000, lease.Ttl), lease.Ttl
 		if r.Keys {
 			if resp.Keys, err = s.store.LeaseKeys(ctx, r.ID); err != nil {
 				return nil, err
