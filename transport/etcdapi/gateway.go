@@ -30,6 +30,7 @@ var (
 // in the request's own goroutine and context, so they see the real caller.
 type gateway struct {
 	calls  *interceptor
+	memory *replyMemory
 	routes map[string]http.HandlerFunc // by path below /v3/
 }
 
@@ -99,6 +100,8 @@ func (g *gateway) unary(impl any, handler grpc.MethodHandler) http.HandlerFunc {
 			writeError(w, err)
 			return
 		}
+		// The reply and its longer JSON form both live until the client has read it.
+		defer g.memory.hold(3 * proto.Size(reply.(proto.Message)))()
 		writeJSON(w, http.StatusOK, reply.(proto.Message))
 	}
 }

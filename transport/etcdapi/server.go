@@ -107,7 +107,7 @@ func New(options Options) *Server {
 	memory := newReplyMemory()
 	s.grpc, s.http = newGRPCServer(calls, memory), s.newHTTPServer()
 
-	json := &gateway{calls: calls, routes: map[string]http.HandlerFunc{}}
+	json := &gateway{calls: calls, memory: memory, routes: map[string]http.HandlerFunc{}}
 	s.registerServices(options, memory, s.grpc, json)
 	healthpb.RegisterHealthServer(s.grpc, s.health)
 	registerReflection(s.grpc)
