@@ -40,6 +40,8 @@ const (
 	retryInterval = 500 * time.Millisecond
 	// askTimeout bounds a question whose answer takes no reading to speak of.
 	askTimeout = 5 * time.Second
+	// minRate lets a pull's calls be answered before they time out.
+	minRate = batchBytes
 )
 
 // Peer is the Service of a store, which may be this one.
@@ -117,7 +119,7 @@ func New(opts Options) *Service {
 		opts:      opts,
 		store:     opts.Store,
 		log:       opts.Log,
-		pace:      rate.NewLimiter(rate.Limit(opts.Config.Rate), batchBytes),
+		pace:      rate.NewLimiter(rate.Limit(max(opts.Config.Rate, minRate)), batchBytes),
 		ledger:    ledger{log: opts.Log, mendLines: rate.Sometimes{First: 20, Interval: time.Second}},
 		scrubSoon: make(chan struct{}, 1),
 		lost:      make(chan *wire.MarkLost, 1024),
