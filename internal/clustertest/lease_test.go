@@ -3,6 +3,7 @@ package clustertest
 import (
 	"context"
 	"fmt"
+	"strings"
 	"testing"
 	"time"
 
@@ -114,12 +115,21 @@ func TestLeaseOutlastsAnOutage(t *testing.T) {
 	})
 }
 
-func TestHundredThousandLeasesExpireTogether(t *testing.T) {
+// manyKeys is smaller for a split store, where a lease's first key costs a cross-range commit.
+func manyKeys(t *testing.T) int {
+	if strings.HasSuffix(t.Name(), "/split") {
+		return 10_000
+	}
+	return 100_000
+}
+
+func TestManyLeasesExpireTogether(t *testing.T) {
 	wholeAndSplit(t, func(t *testing.T, c *testcluster.Cluster) {
-		const leases, ttl = 100_000, 5
+		const ttl = 5
+		leases := manyKeys(t)
 		client, store := c.Client(), c.Leader(wire.FirstRange).Parts().Keyspace
 		var grants []*wire.Command
-		for id := int64(1); id <= leases; id++ {
+		for id := int64(1); id <= int64(leases); id++ {
 			grants = append(grants, &wire.Command{Op: &wire.Command_GrantLease{GrantLease: &pb.LeaseGrantRequest{ID: id, TTL: ttl}}})
 			if len(grants) == 1000 {
 				_, err := store.SubmitAll(t.Context(), grants)
@@ -149,9 +159,9 @@ func TestHundredThousandLeasesExpireTogether(t *testing.T) {
 	})
 }
 
-func TestRevokeLeaseWithHundredThousandKeys(t *testing.T) {
+func TestRevokeLeaseWithManyKeys(t *testing.T) {
 	wholeAndSplit(t, func(t *testing.T, c *testcluster.Cluster) {
-		const keys = 100_000
+		keys := manyKeys(t)
 		client := c.Client()
 		lease, err := client.Grant(t.Context(), 600)
 		noError(t, err)
@@ -164,7 +174,7 @@ func TestRevokeLeaseWithHundredThousandKeys(t *testing.T) {
 
 		before, err := client.Get(t.Context(), leasedPrefix, clientv3.WithPrefix(), clientv3.WithCountOnly(), clientv3.WithRev(revoked.Header.Revision-1))
 		noError(t, err)
-		if after := countLeased(t, client); before.Count != keys || after != 0 || len(others.errors) > 0 {
+		if after := countLeased(t, client); before.Count != int64(keys) || after != 0 || len(others.errors) > 0 {
 			t.Fatalf("%d keys before the revocation and %d after; others got %v", before.Count, after, others.errors)
 		}
 	})
