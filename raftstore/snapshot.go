@@ -22,18 +22,18 @@ func (g *group) offeredSnapshot(from wire.StoreID, offer *wire.RaftMessage) {
 	}
 	r, s := g.replica, g.store
 	r.offer = heldMessage{from, offer}
-	select {
-	case s.pulls <- struct{}{}:
-	default:
-		return // The leader offers again.
-	}
 	if !r.pulling.CompareAndSwap(false, true) {
-		<-s.pulls
 		return
 	}
 	s.spawn(func() {
-		defer func() { <-s.pulls }()
 		defer r.pulling.Store(false)
+		// Waiting beats the leader's next offer by far, and each replica waits only once.
+		select {
+		case s.pulls <- struct{}{}:
+			defer func() { <-s.pulls }()
+		case <-s.ctx.Done():
+			return
+		}
 		err := r.replace(s.ctx, m.GetTerm(), func(ctx context.Context) (*storage.Stage, error) {
 			return s.puller.Pull(ctx, r.stored, from, m.GetTerm())
 		})
@@ -65,31 +65,33 @@ func (r *Replica) Replace(ctx context.Context, epoch uint64, pull func(context.C
 }
 
 func (r *Replica) replace(ctx context.Context, epoch uint64, pull func(context.Context) (*storage.Stage, error)) error {
+	return r.store.withClaim(ctx, r.RangeID(), waitTurn, func(ctx context.Context) error { return r.replaceClaimed(ctx, epoch, pull) })
+}
+
+func (r *Replica) replaceClaimed(ctx context.Context, epoch uint64, pull func(context.Context) (*storage.Stage, error)) error {
 	s := r.store
-	return s.withClaim(ctx, r.RangeID(), waitTurn, func(ctx context.Context) error {
-		if s.Replica(r.RangeID()) != r {
-			return ErrUnavailable
+	if s.Replica(r.RangeID()) != r {
+		return ErrUnavailable
+	}
+	applier := r.applier
+	applier.pause()
+	defer func() {
+		if r.applier == applier && s.Replica(r.RangeID()) == r {
+			applier.resume()
 		}
-		applier := r.applier
-		applier.pause()
-		defer func() {
-			if r.applier == applier && s.Replica(r.RangeID()) == r {
-				applier.resume()
-			}
-		}()
-		stage, err := pull(ctx)
-		if err != nil {
-			return err
-		}
-		defer stage.Abort()
-		if term := r.Leadership().Term; term > epoch {
-			return fmt.Errorf("%w: the state comes from epoch %d, and the replica is at %d", ErrStaleEpoch, epoch, term)
-		}
-		return s.restart(r.RangeID(), func() error {
-			// First, because installing makes the replica sound while its old state may be wrong.
-			r.forget()
-			return s.install(ctx, stage, stage.Absorbed())
-		})
+	}()
+	stage, err := pull(ctx)
+	if err != nil {
+		return err
+	}
+	defer stage.Abort()
+	if term := r.Leadership().Term; term > epoch {
+		return fmt.Errorf("%w: the state comes from epoch %d, and the replica is at %d", ErrStaleEpoch, epoch, term)
+	}
+	return s.restart(r.RangeID(), func() error {
+		// First, because installing makes the replica sound while its old state may be wrong.
+		r.forget()
+		return s.install(ctx, stage, stage.Absorbed())
 	})
 }
 

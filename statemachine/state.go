@@ -25,8 +25,10 @@ type State struct {
 
 // Genesis returns the header of a new cluster's first range.
 func Genesis() []byte {
-	return encode(&wire.Header{Revision: 1, Compaction: &wire.Compaction{Point: -1, Target: -1, Swept: -1}})
+	return encode(&wire.Header{Revision: 1, Compaction: neverCompacted()})
 }
+
+func neverCompacted() *wire.Compaction { return &wire.Compaction{Point: -1, Target: -1, Swept: -1} }
 
 // Open reads a range's state, and rebuilds the indexes that are not stored.
 func Open(ctx context.Context, view *storage.View) (*State, error) {

@@ -53,6 +53,7 @@ func rootCommand() *cobra.Command {
 		statusCommand(),
 		verifyCommand(),
 		rangeCommand(),
+		recoverCommand(),
 		versionCommand(),
 	)
 	return root

@@ -27,11 +27,11 @@ func (k *Keyspace) Split(ctx context.Context, key []byte, manual bool) error {
 	var split *wire.Split
 	err := k.persist(ctx, key, requestTimeout, func(ctx context.Context) error {
 		if split == nil {
-			allocated, err := k.control(ctx, nil, &wire.Control{Kind: &wire.Control_AllocateRangeId{AllocateRangeId: true}})
+			id, err := k.NewRangeID(ctx)
 			if err != nil {
 				return err
 			}
-			split = &wire.Split{Key: key, RightRangeId: allocated.RangeId, Manual: manual}
+			split = &wire.Split{Key: key, RightRangeId: uint64(id), Manual: manual}
 		}
 		reply, err := k.routes.find(key).leader().try(ctx, nil, &wire.Control{Kind: &wire.Control_Split{Split: split}})
 		if errors.Is(err, rpctypes.ErrGRPCLeaderChanged) {
@@ -46,6 +46,12 @@ func (k *Keyspace) Split(ctx context.Context, key []byte, manual bool) error {
 		return err
 	}
 	return k.Publish(ctx, slices.DeleteFunc(halves, func(d *wire.Descriptor) bool { return d == nil }))
+}
+
+// NewRangeID returns an ID that no range has had.
+func (k *Keyspace) NewRangeID(ctx context.Context) (wire.RangeID, error) {
+	allocated, err := k.control(ctx, nil, &wire.Control{Kind: &wire.Control_AllocateRangeId{AllocateRangeId: true}})
+	return wire.RangeID(allocated.GetRangeId()), err
 }
 
 // Merge removes the boundary at key. The two ranges must have their replicas

@@ -27,6 +27,8 @@ type Steward interface {
 	Survey(context.Context) ([]*wire.NodeReport, []*placement.Range)
 	Merge(ctx context.Context, key []byte) error
 	Move(context.Context, *wire.ReplicaMove) error
+	PlanRecovery(context.Context) (*wire.RecoveryPlan, error)
+	Recover(ctx context.Context, approved *wire.RecoveryPlan) error
 }
 
 // Splitter starts a new range at a key.
@@ -111,4 +113,18 @@ func (s *service) Move(ctx context.Context, req *wire.MoveRequest) (*wire.AdminD
 		return nil, err
 	}
 	return &wire.AdminDone{}, s.opts.Steward.Move(ctx, &wire.ReplicaMove{RangeId: req.RangeId, FromStore: uint64(from), ToStore: uint64(to)})
+}
+
+func (s *service) PlanRecovery(ctx context.Context, _ *wire.ClusterStatusRequest) (*wire.RecoveryPlan, error) {
+	if err := s.opts.Auth.RequireRoot(ctx); err != nil {
+		return nil, err
+	}
+	return s.opts.Steward.PlanRecovery(ctx)
+}
+
+func (s *service) Recover(ctx context.Context, approved *wire.RecoveryPlan) (*wire.AdminDone, error) {
+	if err := s.opts.Auth.RequireRoot(ctx); err != nil {
+		return nil, err
+	}
+	return &wire.AdminDone{}, s.opts.Steward.Recover(ctx, approved)
 }

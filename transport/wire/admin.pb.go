@@ -840,7 +840,7 @@ var File_flotilla_admin_proto protoreflect.FileDescriptor
 
 const file_flotilla_admin_proto_rawDesc = "" +
 	"\n" +
-	"\x14flotilla/admin.proto\x12\vflotilla.v1\x1a\x18flotilla/reconcile.proto\"\x16\n" +
+	"\x14flotilla/admin.proto\x12\vflotilla.v1\x1a\x18flotilla/reconcile.proto\x1a\x17flotilla/recovery.proto\"\x16\n" +
 	"\x14ClusterStatusRequest\"\xe4\x02\n" +
 	"\rClusterStatus\x12\x1a\n" +
 	"\bproblems\x18\x01 \x03(\tR\bproblems\x12.\n" +
@@ -912,13 +912,15 @@ const file_flotilla_admin_proto_rawDesc = "" +
 	"\brange_id\x18\x01 \x01(\x04R\arangeId\x12\x12\n" +
 	"\x04from\x18\x02 \x01(\tR\x04from\x12\x0e\n" +
 	"\x02to\x18\x03 \x01(\tR\x02to\"\v\n" +
-	"\tAdminDone2\xcb\x02\n" +
+	"\tAdminDone2\xd7\x03\n" +
 	"\x05Admin\x12G\n" +
 	"\x06Status\x12!.flotilla.v1.ClusterStatusRequest\x1a\x1a.flotilla.v1.ClusterStatus\x12A\n" +
 	"\x06Verify\x12\x1a.flotilla.v1.VerifyRequest\x1a\x19.flotilla.v1.Verification0\x01\x12=\n" +
 	"\x05Split\x12\x1c.flotilla.v1.BoundaryRequest\x1a\x16.flotilla.v1.AdminDone\x12=\n" +
 	"\x05Merge\x12\x1c.flotilla.v1.BoundaryRequest\x1a\x16.flotilla.v1.AdminDone\x128\n" +
-	"\x04Move\x12\x18.flotilla.v1.MoveRequest\x1a\x16.flotilla.v1.AdminDoneB0Z.github.com/flotilla-kv/flotilla/transport/wireb\x06proto3"
+	"\x04Move\x12\x18.flotilla.v1.MoveRequest\x1a\x16.flotilla.v1.AdminDone\x12L\n" +
+	"\fPlanRecovery\x12!.flotilla.v1.ClusterStatusRequest\x1a\x19.flotilla.v1.RecoveryPlan\x12<\n" +
+	"\aRecover\x12\x19.flotilla.v1.RecoveryPlan\x1a\x16.flotilla.v1.AdminDoneB0Z.github.com/flotilla-kv/flotilla/transport/wireb\x06proto3"
 
 var (
 	file_flotilla_admin_proto_rawDescOnce sync.Once
@@ -947,6 +949,7 @@ var file_flotilla_admin_proto_goTypes = []any{
 	(*AdminDone)(nil),            // 10: flotilla.v1.AdminDone
 	nil,                          // 11: flotilla.v1.ClusterStatus.SettingsEntry
 	(*Repair)(nil),               // 12: flotilla.v1.Repair
+	(*RecoveryPlan)(nil),         // 13: flotilla.v1.RecoveryPlan
 }
 var file_flotilla_admin_proto_depIdxs = []int32{
 	2,  // 0: flotilla.v1.ClusterStatus.nodes:type_name -> flotilla.v1.NodeSummary
@@ -960,13 +963,17 @@ var file_flotilla_admin_proto_depIdxs = []int32{
 	8,  // 8: flotilla.v1.Admin.Split:input_type -> flotilla.v1.BoundaryRequest
 	8,  // 9: flotilla.v1.Admin.Merge:input_type -> flotilla.v1.BoundaryRequest
 	9,  // 10: flotilla.v1.Admin.Move:input_type -> flotilla.v1.MoveRequest
-	1,  // 11: flotilla.v1.Admin.Status:output_type -> flotilla.v1.ClusterStatus
-	7,  // 12: flotilla.v1.Admin.Verify:output_type -> flotilla.v1.Verification
-	10, // 13: flotilla.v1.Admin.Split:output_type -> flotilla.v1.AdminDone
-	10, // 14: flotilla.v1.Admin.Merge:output_type -> flotilla.v1.AdminDone
-	10, // 15: flotilla.v1.Admin.Move:output_type -> flotilla.v1.AdminDone
-	11, // [11:16] is the sub-list for method output_type
-	6,  // [6:11] is the sub-list for method input_type
+	0,  // 11: flotilla.v1.Admin.PlanRecovery:input_type -> flotilla.v1.ClusterStatusRequest
+	13, // 12: flotilla.v1.Admin.Recover:input_type -> flotilla.v1.RecoveryPlan
+	1,  // 13: flotilla.v1.Admin.Status:output_type -> flotilla.v1.ClusterStatus
+	7,  // 14: flotilla.v1.Admin.Verify:output_type -> flotilla.v1.Verification
+	10, // 15: flotilla.v1.Admin.Split:output_type -> flotilla.v1.AdminDone
+	10, // 16: flotilla.v1.Admin.Merge:output_type -> flotilla.v1.AdminDone
+	10, // 17: flotilla.v1.Admin.Move:output_type -> flotilla.v1.AdminDone
+	13, // 18: flotilla.v1.Admin.PlanRecovery:output_type -> flotilla.v1.RecoveryPlan
+	10, // 19: flotilla.v1.Admin.Recover:output_type -> flotilla.v1.AdminDone
+	13, // [13:20] is the sub-list for method output_type
+	6,  // [6:13] is the sub-list for method input_type
 	6,  // [6:6] is the sub-list for extension type_name
 	6,  // [6:6] is the sub-list for extension extendee
 	0,  // [0:6] is the sub-list for field type_name
@@ -978,6 +985,7 @@ func file_flotilla_admin_proto_init() {
 		return
 	}
 	file_flotilla_reconcile_proto_init()
+	file_flotilla_recovery_proto_init()
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{

@@ -19,11 +19,13 @@ import (
 const _ = grpc.SupportPackageIsVersion9
 
 const (
-	Admin_Status_FullMethodName = "/flotilla.v1.Admin/Status"
-	Admin_Verify_FullMethodName = "/flotilla.v1.Admin/Verify"
-	Admin_Split_FullMethodName  = "/flotilla.v1.Admin/Split"
-	Admin_Merge_FullMethodName  = "/flotilla.v1.Admin/Merge"
-	Admin_Move_FullMethodName   = "/flotilla.v1.Admin/Move"
+	Admin_Status_FullMethodName       = "/flotilla.v1.Admin/Status"
+	Admin_Verify_FullMethodName       = "/flotilla.v1.Admin/Verify"
+	Admin_Split_FullMethodName        = "/flotilla.v1.Admin/Split"
+	Admin_Merge_FullMethodName        = "/flotilla.v1.Admin/Merge"
+	Admin_Move_FullMethodName         = "/flotilla.v1.Admin/Move"
+	Admin_PlanRecovery_FullMethodName = "/flotilla.v1.Admin/PlanRecovery"
+	Admin_Recover_FullMethodName      = "/flotilla.v1.Admin/Recover"
 )
 
 // AdminClient is the client API for Admin service.
@@ -41,6 +43,9 @@ type AdminClient interface {
 	Split(ctx context.Context, in *BoundaryRequest, opts ...grpc.CallOption) (*AdminDone, error)
 	Merge(ctx context.Context, in *BoundaryRequest, opts ...grpc.CallOption) (*AdminDone, error)
 	Move(ctx context.Context, in *MoveRequest, opts ...grpc.CallOption) (*AdminDone, error)
+	// These need no quorum. Recover takes the plan back as the operator's approval.
+	PlanRecovery(ctx context.Context, in *ClusterStatusRequest, opts ...grpc.CallOption) (*RecoveryPlan, error)
+	Recover(ctx context.Context, in *RecoveryPlan, opts ...grpc.CallOption) (*AdminDone, error)
 }
 
 type adminClient struct {
@@ -110,6 +115,26 @@ func (c *adminClient) Move(ctx context.Context, in *MoveRequest, opts ...grpc.Ca
 	return out, nil
 }
 
+func (c *adminClient) PlanRecovery(ctx context.Context, in *ClusterStatusRequest, opts ...grpc.CallOption) (*RecoveryPlan, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(RecoveryPlan)
+	err := c.cc.Invoke(ctx, Admin_PlanRecovery_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *adminClient) Recover(ctx context.Context, in *RecoveryPlan, opts ...grpc.CallOption) (*AdminDone, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(AdminDone)
+	err := c.cc.Invoke(ctx, Admin_Recover_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // AdminServer is the server API for Admin service.
 // All implementations must embed UnimplementedAdminServer
 // for forward compatibility.
@@ -125,6 +150,9 @@ type AdminServer interface {
 	Split(context.Context, *BoundaryRequest) (*AdminDone, error)
 	Merge(context.Context, *BoundaryRequest) (*AdminDone, error)
 	Move(context.Context, *MoveRequest) (*AdminDone, error)
+	// These need no quorum. Recover takes the plan back as the operator's approval.
+	PlanRecovery(context.Context, *ClusterStatusRequest) (*RecoveryPlan, error)
+	Recover(context.Context, *RecoveryPlan) (*AdminDone, error)
 	mustEmbedUnimplementedAdminServer()
 }
 
@@ -149,6 +177,12 @@ func (UnimplementedAdminServer) Merge(context.Context, *BoundaryRequest) (*Admin
 }
 func (UnimplementedAdminServer) Move(context.Context, *MoveRequest) (*AdminDone, error) {
 	return nil, status.Error(codes.Unimplemented, "method Move not implemented")
+}
+func (UnimplementedAdminServer) PlanRecovery(context.Context, *ClusterStatusRequest) (*RecoveryPlan, error) {
+	return nil, status.Error(codes.Unimplemented, "method PlanRecovery not implemented")
+}
+func (UnimplementedAdminServer) Recover(context.Context, *RecoveryPlan) (*AdminDone, error) {
+	return nil, status.Error(codes.Unimplemented, "method Recover not implemented")
 }
 func (UnimplementedAdminServer) mustEmbedUnimplementedAdminServer() {}
 func (UnimplementedAdminServer) testEmbeddedByValue()               {}
@@ -254,6 +288,42 @@ func _Admin_Move_Handler(srv interface{}, ctx context.Context, dec func(interfac
 	return interceptor(ctx, in, info, handler)
 }
 
+func _Admin_PlanRecovery_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ClusterStatusRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(AdminServer).PlanRecovery(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Admin_PlanRecovery_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(AdminServer).PlanRecovery(ctx, req.(*ClusterStatusRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Admin_Recover_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(RecoveryPlan)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(AdminServer).Recover(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Admin_Recover_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(AdminServer).Recover(ctx, req.(*RecoveryPlan))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // Admin_ServiceDesc is the grpc.ServiceDesc for Admin service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -276,6 +346,14 @@ var Admin_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "Move",
 			Handler:    _Admin_Move_Handler,
+		},
+		{
+			MethodName: "PlanRecovery",
+			Handler:    _Admin_PlanRecovery_Handler,
+		},
+		{
+			MethodName: "Recover",
+			Handler:    _Admin_Recover_Handler,
 		},
 	},
 	Streams: []grpc.StreamDesc{

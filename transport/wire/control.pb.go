@@ -357,8 +357,11 @@ type PlacementOrder struct {
 	// Stores that may not connect any more.
 	RemovedStores  []uint64 `protobuf:"varint,5,rep,packed,name=removed_stores,json=removedStores,proto3" json:"removed_stores,omitempty"`
 	ReplacedStores []uint64 `protobuf:"varint,6,rep,packed,name=replaced_stores,json=replacedStores,proto3" json:"replaced_stores,omitempty"`
-	unknownFields  protoimpl.UnknownFields
-	sizeCache      protoimpl.SizeCache
+	// These two come from `flotilla recover`, and go to a survivor of the range.
+	Settle        *Settlement `protobuf:"bytes,7,opt,name=settle,proto3" json:"settle,omitempty"`
+	Revive        *Revival    `protobuf:"bytes,8,opt,name=revive,proto3" json:"revive,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *PlacementOrder) Reset() {
@@ -429,6 +432,20 @@ func (x *PlacementOrder) GetRemovedStores() []uint64 {
 func (x *PlacementOrder) GetReplacedStores() []uint64 {
 	if x != nil {
 		return x.ReplacedStores
+	}
+	return nil
+}
+
+func (x *PlacementOrder) GetSettle() *Settlement {
+	if x != nil {
+		return x.Settle
+	}
+	return nil
+}
+
+func (x *PlacementOrder) GetRevive() *Revival {
+	if x != nil {
+		return x.Revive
 	}
 	return nil
 }
@@ -735,7 +752,7 @@ var File_flotilla_control_proto protoreflect.FileDescriptor
 
 const file_flotilla_control_proto_rawDesc = "" +
 	"\n" +
-	"\x16flotilla/control.proto\x12\vflotilla.v1\x1a\x14flotilla/range.proto\x1a\x18flotilla/reconcile.proto\x1a\x14flotilla/state.proto\x1a\trpc.proto\"\x80\x01\n" +
+	"\x16flotilla/control.proto\x12\vflotilla.v1\x1a\x14flotilla/range.proto\x1a\x18flotilla/reconcile.proto\x1a\x17flotilla/recovery.proto\x1a\x14flotilla/state.proto\x1a\trpc.proto\"\x80\x01\n" +
 	"\rReportRequest\x12\x19\n" +
 	"\brange_id\x18\x01 \x01(\x04R\arangeId\x12\x1d\n" +
 	"\n" +
@@ -771,7 +788,7 @@ const file_flotilla_control_proto_rawDesc = "" +
 	"\x04keys\x18\x03 \x01(\x04R\x04keys\x12\x1b\n" +
 	"\tsplit_key\x18\x04 \x01(\fR\bsplitKey\x12\x1f\n" +
 	"\vbytes_below\x18\x05 \x01(\x04R\n" +
-	"bytesBelow\"\xfe\x01\n" +
+	"bytesBelow\"\xdd\x02\n" +
 	"\x0ePlacementOrder\x12\x19\n" +
 	"\brange_id\x18\x01 \x01(\x04R\arangeId\x122\n" +
 	"\x06change\x18\x02 \x01(\v2\x1a.flotilla.v1.ReplicaChangeR\x06change\x12\x1d\n" +
@@ -779,7 +796,9 @@ const file_flotilla_control_proto_rawDesc = "" +
 	"heir_store\x18\x03 \x01(\x04R\theirStore\x12.\n" +
 	"\agarbage\x18\x04 \x03(\v2\x14.flotilla.v1.GarbageR\agarbage\x12%\n" +
 	"\x0eremoved_stores\x18\x05 \x03(\x04R\rremovedStores\x12'\n" +
-	"\x0freplaced_stores\x18\x06 \x03(\x04R\x0ereplacedStores\"x\n" +
+	"\x0freplaced_stores\x18\x06 \x03(\x04R\x0ereplacedStores\x12/\n" +
+	"\x06settle\x18\a \x01(\v2\x17.flotilla.v1.SettlementR\x06settle\x12,\n" +
+	"\x06revive\x18\b \x01(\v2\x14.flotilla.v1.RevivalR\x06revive\"x\n" +
 	"\aGarbage\x12\x19\n" +
 	"\brange_id\x18\x01 \x01(\x04R\arangeId\x12\x1d\n" +
 	"\n" +
@@ -835,7 +854,9 @@ var file_flotilla_control_proto_goTypes = []any{
 	(*RepairReport)(nil),        // 13: flotilla.v1.RepairReport
 	(*ReplicaStatus)(nil),       // 14: flotilla.v1.ReplicaStatus
 	(*ReplicaChange)(nil),       // 15: flotilla.v1.ReplicaChange
-	(*Descriptor)(nil),          // 16: flotilla.v1.Descriptor
+	(*Settlement)(nil),          // 16: flotilla.v1.Settlement
+	(*Revival)(nil),             // 17: flotilla.v1.Revival
+	(*Descriptor)(nil),          // 18: flotilla.v1.Descriptor
 }
 var file_flotilla_control_proto_depIdxs = []int32{
 	3,  // 0: flotilla.v1.NodeReport.replicas:type_name -> flotilla.v1.ReplicaReport
@@ -849,20 +870,22 @@ var file_flotilla_control_proto_depIdxs = []int32{
 	14, // 8: flotilla.v1.ReplicaReport.status:type_name -> flotilla.v1.ReplicaStatus
 	15, // 9: flotilla.v1.PlacementOrder.change:type_name -> flotilla.v1.ReplicaChange
 	5,  // 10: flotilla.v1.PlacementOrder.garbage:type_name -> flotilla.v1.Garbage
-	16, // 11: flotilla.v1.Garbage.evidence:type_name -> flotilla.v1.Descriptor
-	12, // 12: flotilla.v1.PlacementPetition.register:type_name -> flotilla.v1.Member
-	7,  // 13: flotilla.v1.PlacementPetition.move:type_name -> flotilla.v1.ReplicaMove
-	0,  // 14: flotilla.v1.Placement.Report:input_type -> flotilla.v1.ReportRequest
-	4,  // 15: flotilla.v1.Placement.Order:input_type -> flotilla.v1.PlacementOrder
-	6,  // 16: flotilla.v1.Placement.Petition:input_type -> flotilla.v1.PlacementPetition
-	1,  // 17: flotilla.v1.Placement.Report:output_type -> flotilla.v1.NodeReport
-	8,  // 18: flotilla.v1.Placement.Order:output_type -> flotilla.v1.PlacementDone
-	8,  // 19: flotilla.v1.Placement.Petition:output_type -> flotilla.v1.PlacementDone
-	17, // [17:20] is the sub-list for method output_type
-	14, // [14:17] is the sub-list for method input_type
-	14, // [14:14] is the sub-list for extension type_name
-	14, // [14:14] is the sub-list for extension extendee
-	0,  // [0:14] is the sub-list for field type_name
+	16, // 11: flotilla.v1.PlacementOrder.settle:type_name -> flotilla.v1.Settlement
+	17, // 12: flotilla.v1.PlacementOrder.revive:type_name -> flotilla.v1.Revival
+	18, // 13: flotilla.v1.Garbage.evidence:type_name -> flotilla.v1.Descriptor
+	12, // 14: flotilla.v1.PlacementPetition.register:type_name -> flotilla.v1.Member
+	7,  // 15: flotilla.v1.PlacementPetition.move:type_name -> flotilla.v1.ReplicaMove
+	0,  // 16: flotilla.v1.Placement.Report:input_type -> flotilla.v1.ReportRequest
+	4,  // 17: flotilla.v1.Placement.Order:input_type -> flotilla.v1.PlacementOrder
+	6,  // 18: flotilla.v1.Placement.Petition:input_type -> flotilla.v1.PlacementPetition
+	1,  // 19: flotilla.v1.Placement.Report:output_type -> flotilla.v1.NodeReport
+	8,  // 20: flotilla.v1.Placement.Order:output_type -> flotilla.v1.PlacementDone
+	8,  // 21: flotilla.v1.Placement.Petition:output_type -> flotilla.v1.PlacementDone
+	19, // [19:22] is the sub-list for method output_type
+	16, // [16:19] is the sub-list for method input_type
+	16, // [16:16] is the sub-list for extension type_name
+	16, // [16:16] is the sub-list for extension extendee
+	0,  // [0:16] is the sub-list for field type_name
 }
 
 func init() { file_flotilla_control_proto_init() }
@@ -872,6 +895,7 @@ func file_flotilla_control_proto_init() {
 	}
 	file_flotilla_range_proto_init()
 	file_flotilla_reconcile_proto_init()
+	file_flotilla_recovery_proto_init()
 	file_flotilla_state_proto_init()
 	file_flotilla_control_proto_msgTypes[6].OneofWrappers = []any{
 		(*PlacementPetition_Register)(nil),

@@ -90,8 +90,12 @@ func (s *Steward) Obey(ctx context.Context, order *wire.PlacementOrder) error {
 	}
 	switch replica := s.opts.Store.Replica(wire.RangeID(order.RangeId)); {
 	case order.RangeId == 0:
+	case order.Revive != nil:
+		failures = append(failures, s.opts.Store.Revive(ctx, order.Revive))
 	case replica == nil:
 		failures = append(failures, raftstore.ErrUnavailable)
+	case order.Settle != nil:
+		failures = append(failures, replica.Settle(ctx, order.Settle.CommitLog))
 	case order.Change != nil:
 		failures = append(failures, replica.ChangeReplicas(ctx, order.Change))
 	default:

@@ -36,6 +36,7 @@ type Keyspace interface {
 	Submit(context.Context, *wire.Command) (*wire.Result, error)
 	Split(ctx context.Context, key []byte, manual bool) error
 	Merge(ctx context.Context, key []byte) error
+	NewRangeID(context.Context) (wire.RangeID, error)
 	Directory(context.Context) ([]*wire.Descriptor, error)
 	Publish(context.Context, []*wire.Descriptor) error
 }
@@ -47,6 +48,7 @@ type Peers interface {
 	Placement(wire.StoreID) (wire.PlacementClient, error)
 	// Changed returns a channel that is closed when a link next comes up or goes down.
 	Changed() <-chan struct{}
+	Fence(ctx context.Context, to wire.StoreID, req *wire.FenceRequest) (*wire.FenceResponse, error)
 	Retire(store wire.StoreID, replaced bool) error
 }
 

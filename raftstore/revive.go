@@ -1,0 +1,89 @@
+package raftstore
+
+import (
+	"context"
+	"slices"
+
+	pb "go.etcd.io/raft/v3/raftpb"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/flotilla-kv/flotilla/raftstore/storage"
+	"github.com/flotilla-kv/flotilla/statemachine"
+	"github.com/flotilla-kv/flotilla/transport/wire"
+)
+
+// This file sets consensus aside on an operator's word. Its methods are safe
+// only once the stores that are missing can never come back.
+
+// indexJump takes a revived range past every index that its lost replicas reached.
+const indexJump = 1 << 32
+
+// Settle declares a wrong replica sound as it is. With commitLog it also takes
+// its whole log for committed, and waits until it has applied all that it can.
+func (r *Replica) Settle(ctx context.Context, commitLog bool) error {
+	if !r.sound() {
+		if err := r.rewrite(ctx, func(*wire.RangeState) error { return nil }); err != nil {
+			return err
+		}
+	}
+	if !commitLog {
+		return nil
+	}
+	var last uint64
+	err := r.store.withClaim(ctx, r.RangeID(), interrupt, func(context.Context) error {
+		return r.store.restart(r.RangeID(), func() error {
+			hard, stored := r.stored.HardState(), make(chan struct{})
+			last = r.stored.LastIndex()
+			r.stored.Append(&pb.HardState{Term: hard.Term, Vote: hard.Vote, Commit: &last}, nil, func() { close(stored) })
+			_, err := await(r.store.ctx, r.store, stored)
+			return err
+		})
+	})
+	if err != nil {
+		return err
+	}
+	return r.until(ctx, func() bool { return !r.sound() || r.stored.View().State().AppliedIndex >= last })
+}
+
+// Revive starts a range again with this store as its only voter.
+func (s *Store) Revive(ctx context.Context, revival *wire.Revival) error {
+	id := revival.Desc.ID()
+	s.create(id, revival.Desc.On(s.id).ID())
+	r := s.Replica(id)
+	if r == nil {
+		return ErrUnavailable
+	}
+	r.log.Warn("reviving the range from this replica alone", "epoch", revival.Term)
+	return r.rewrite(ctx, func(state *wire.RangeState) (err error) {
+		// No log holds this index and term, so every survivor drops its own (C3).
+		state.Desc, state.AppliedIndex, state.AppliedTerm = revival.Desc, state.AppliedIndex+indexJump, revival.Term
+		state.Epochs = append(slices.Clip(state.Epochs), &wire.EpochStart{Epoch: state.AppliedTerm, Index: state.AppliedIndex})
+		state.Machine, err = statemachine.Revive(state.Machine, revival)
+		return err
+	})
+}
+
+// rewrite installs the replica's own records under a state that edit may change.
+func (r *Replica) rewrite(ctx context.Context, edit func(*wire.RangeState) error) error {
+	const anyEpoch = ^uint64(0)
+	return r.store.withClaim(ctx, r.RangeID(), interrupt, func(ctx context.Context) error {
+		return r.replaceClaimed(ctx, anyEpoch, func(context.Context) (*storage.Stage, error) {
+			state := &wire.RangeState{}
+			if view := r.stored.View(); view != nil {
+				state = proto.CloneOf(view.State())
+			}
+			if err := edit(state); err != nil {
+				return nil, err
+			}
+			stage, err := r.stored.Stage(state.Desc)
+			if err != nil {
+				return nil, err
+			}
+			if err := stage.Seal(state, storage.RootOf(stage.Tree().Root(), state)); err != nil {
+				stage.Abort()
+				return nil, err
+			}
+			return stage, nil
+		})
+	})
+}

@@ -1,0 +1,39 @@
+package statemachine
+
+import (
+	"fmt"
+
+	"google.golang.org/protobuf/proto"
+
+	"github.com/flotilla-kv/flotilla/transport/wire"
+)
+
+// RevisionJump is how far a revived range 1 skips, to pass every revision that the lost replicas gave out.
+const RevisionJump = 1_000_000_000
+
+// Revive returns the header with which a range starts again after losing its
+// quorum. An empty header stands for a range of which nothing is left.
+func Revive(machine []byte, revival *wire.Revival) ([]byte, error) {
+	header := &wire.Header{}
+	if len(machine) == 0 {
+		header = &wire.Header{Compaction: neverCompacted(), Sharding: &wire.Sharding{Clocked: true}}
+	} else if err := proto.Unmarshal(machine, header); err != nil {
+		return nil, fmt.Errorf("decode range header: %w", err)
+	}
+	if revival.Desc.ID() != wire.FirstRange {
+		return encode(header), nil
+	}
+	now := max(header.Revision, header.Sharding.GetCeiling()) + RevisionJump
+	// The survivor may have missed the first split.
+	if header.Sharding.GetClocked() || len(revival.Desc.End) > 0 {
+		header.Sharding = &wire.Sharding{
+			Clocked: true, Lock: header.Sharding.GetLock(), Ceiling: now,
+			LastRangeId: max(header.Sharding.GetLastRangeId(), revival.LastRangeId),
+		}
+	} else {
+		header.Revision = now
+	}
+	// Clients that saw a lost write must list again, and a compaction tells them so.
+	header.Compaction.Point = now
+	return encode(header), nil
+}
