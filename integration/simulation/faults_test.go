@@ -160,11 +160,10 @@ func (w *world) mayDamage(h *host) bool {
 
 // rot spares the files of a crash, in which a damaged last write cannot be told from a torn one.
 func (w *world) rot(h *host) {
+	w.settle()
 	if !w.mayDamage(h) {
 		return
 	}
-	w.settle()
-	w.damaged = true
 	running := w.oneIn(2)
 	if running {
 		synctest.Wait()

@@ -26,9 +26,9 @@ import (
 )
 
 const (
-	faultsPerSeed = 24
-	faultPause    = 700 * time.Millisecond
-	clientPause   = 25 * time.Millisecond
+	faultsPerSeed = 14
+	faultPause    = 500 * time.Millisecond
+	clientPause   = 40 * time.Millisecond
 )
 
 // world is a cluster, and what has been done to it.

@@ -119,7 +119,7 @@ func (s *Stream) step(ctx context.Context, watchers []*watcher) error {
 	err := h.replay(ctx, watchers, newest)
 	if errors.Is(err, rpctypes.ErrGRPCCompacted) {
 		at, failure := h.source.Position(ctx)
-		if failure == nil && s.dismiss(watchers, at.Compacted-1, Reply{CompactRevision: at.Compacted}) {
+		if failure == nil && s.passCompaction(watchers, at.Compacted) {
 			return nil
 		}
 	}
@@ -134,6 +134,19 @@ func (s *Stream) step(ctx context.Context, watchers []*watcher) error {
 		}
 	}
 	return nil
+}
+
+// passCompaction cancels the watchers that need compacted history, and reports
+// whether there were any. One that starts later needs none, and skips it.
+func (s *Stream) passCompaction(watchers []*watcher, compacted int64) bool {
+	s.hub.mu.Lock()
+	for _, w := range watchers {
+		if w.start >= compacted {
+			w.through = max(w.through, compacted-1)
+		}
+	}
+	s.hub.mu.Unlock()
+	return s.dismiss(watchers, compacted-1, Reply{CompactRevision: compacted})
 }
 
 // dismiss cancels the watchers that are short of a revision, and reports whether there were any.

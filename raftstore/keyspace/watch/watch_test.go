@@ -412,3 +412,22 @@ func TestJoiningLateLeavesNoGap(t *testing.T) {
 		}
 	})
 }
+
+// TestCompactionBelowItsStartSparesAWatcher guards R4, for a watcher made on a node that is far behind.
+func TestCompactionBelowItsStartSparesAWatcher(t *testing.T) {
+	simulate(t, func(t *testing.T, store *memory, hub *Hub) {
+		c := connect(t, hub, false)
+		c.watch(&pb.WatchCreateRequest{Key: []byte("k"), StartRevision: 6})
+		c.take()
+		held := make(chan struct{})
+		store.change(func() { store.held, store.at.Compacted = held, 5 })
+		for range 5 {
+			store.put("k")
+		}
+		close(held)
+		time.Sleep(time.Second)
+		if got := c.take(); len(got) != 1 || got[0].Revision != 6 || len(got[0].Events) != 1 {
+			t.Fatalf("got %+v, want the event of revision 6", got)
+		}
+	})
+}
