@@ -50,7 +50,7 @@ func askSeed(ctx context.Context, opts Options, seed string) (*wire.HelloRespons
 	if err != nil {
 		return nil, err
 	}
-	defer conn.Close() //nolint:errcheck // It fails only if closed twice.
+	defer conn.Close()
 	hello, err := wire.NewMeetingClient(conn).Hello(ctx, &wire.HelloRequest{})
 	if err == nil && hello.Protocol != Protocol {
 		return nil, fmt.Errorf("it speaks protocol %d, and this node speaks %d", hello.Protocol, Protocol)

@@ -3,6 +3,7 @@ package peer
 import (
 	"context"
 	"net"
+	"sync"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -84,12 +85,10 @@ func (b bystander) Link(wire.Meeting_LinkServer) error {
 func StandBy(ctx context.Context, listener net.Listener, opts Options) error {
 	server := newServer(opts)
 	wire.RegisterMeetingServer(server, bystander{opts: opts})
-	served := make(chan error, 1)
-	go func() { served <- server.Serve(listener) }()
-	defer func() {
-		server.Stop()
-		<-served
-	}()
+	var serving sync.WaitGroup
+	defer serving.Wait()
+	defer server.Stop()
+	serving.Go(func() { _ = server.Serve(listener) }) // Seeds that get no answer wait, just as they do for a veteran.
 	return pollSeeds(ctx, opts, func(answers []answer) (waitingFor string, err error) {
 		for _, a := range answers {
 			if a.GetHasLeader() {

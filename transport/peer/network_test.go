@@ -193,7 +193,7 @@ func TestStrangersAreRefused(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	defer conn.Close() //nolint:errcheck // It fails only if closed twice.
+	defer conn.Close()
 
 	const byName = `node "n1" belongs to cluster a, not to cluster b`
 	_, err = wire.NewFencingClient(&session{ClientConn: conn, caller: stranger.caller(a.id)}).Fence(t.Context(), &wire.FenceRequest{})
