@@ -84,7 +84,7 @@ func (s *State) Records(ctx context.Context, r *wire.RecordsRequest) (_ *wire.Re
 	switch r.Kind {
 	case wire.RecordsRequest_SETTINGS:
 		answer.Cluster, answer.Compaction = s.cluster, s.Compacted()
-		if s.access.Epoch > r.KnownAccessEpoch {
+		if s.access.Epoch != r.KnownAccessEpoch {
 			answer.Access = s.access
 		}
 	case wire.RecordsRequest_LEASE:
