@@ -1,8 +1,13 @@
-# Everything but test-clients needs only Go and make.
+# Everything but test-clients and power-loss needs only Go and make.
 
 # Arguments for `make run` and `make bench`, as in: make run DEV="--nodes 5"
 DEV ?=
 BENCH ?=
+
+# For `make simulate`, which runs the SEEDS seeds after SEED, and for `make soak` and `make power-loss`.
+SEED ?= 0
+SEEDS ?= 100
+DURATION ?= 5m
 
 PREFIX ?= /usr/local
 VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo dev)
@@ -10,7 +15,7 @@ VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo dev)
 # The linter is pinned in a module of its own: it has hundreds of dependencies.
 LINT = "$$(go -C $(CURDIR)/tools/lint tool -n golangci-lint)" run --config $(CURDIR)/.golangci.yml
 
-.PHONY: build run test test-clients lint generate bench install dist
+.PHONY: build run test test-clients simulate soak power-loss lint generate bench install dist
 
 build:
 	go build -o bin/flotilla ./cmd/flotilla
@@ -22,9 +27,25 @@ run: build
 test:
 	go test ./...
 	cd integration && go test -count=1 ./...
+ifeq ($(shell go env CGO_ENABLED),1)
+	cd integration && go test -count=1 -race ./simulation -run TestSeeds -seed 100 -seeds 4
+else
+	@echo "The race detector needs a C compiler, so its seeds were left out."
+endif
 
 test-clients:
 	cd integration && go test -count=1 -tags clients ./clients/...
+
+# The simulated disk decides what survives, so real syncs would only cost time.
+simulate:
+	cd integration && TMPDIR=$(firstword $(wildcard /dev/shm) /tmp) go test -count=1 -timeout 0 ./simulation -run TestSeeds -seed $(SEED) -seeds $(SEEDS)
+
+soak:
+	cd integration && go test -count=1 -timeout 0 -v ./soak -run TestSoak -seed $(SEED) -duration $(DURATION)
+
+# Needs root, loop devices and mkfs.ext4.
+power-loss:
+	cd integration && go test -count=1 -timeout 0 -v -tags powerloss ./soak -run TestPowerLoss -seed $(SEED) -duration $(DURATION)
 
 lint:
 	$(LINT) ./...

@@ -17,7 +17,7 @@ const (
 	hotStride = 7
 	// A client that waits outlasts the server's own timeouts. Most give up sooner, to keep the load going.
 	longTimeout  = 10 * time.Second
-	shortTimeout = time.Second
+	shortTimeout = 500 * time.Millisecond
 )
 
 // Key returns one of the clients' keys.
@@ -50,19 +50,29 @@ func (c *client) rest(ctx context.Context, pauses float64) bool {
 
 func (c *client) oneIn(n int) bool { return c.random.IntN(n) == 0 }
 
-func (c *client) node() Node {
+// node leans away from nodes that keep calls waiting, or a dead one would soon hold every client.
+func (c *client) node() (n Node) {
 	nodes := c.workload.Nodes()
-	return nodes[c.random.IntN(len(nodes))]
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for range 10 {
+		if n = nodes[c.random.IntN(len(nodes))]; c.waiting[n.Name] < 2 {
+			break
+		}
+	}
+	return n
 }
 
 // ask makes and times one call.
 func (c *client) ask(n Node, do func(context.Context) error) call {
 	timeout := shortTimeout
-	if c.oneIn(8) || c.id == 0 {
+	if c.oneIn(15) || c.id == 0 {
 		timeout = longTimeout
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), timeout)
 	defer cancel()
+	c.note(func() { c.waiting[n.Name]++ })
+	defer c.note(func() { c.waiting[n.Name]-- })
 	made := call{client: c.id, node: n.Name, began: c.now()}
 	made.err = do(ctx)
 	made.returned = c.now()

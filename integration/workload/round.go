@@ -53,6 +53,8 @@ type Round struct {
 	mu sync.Mutex
 	history
 	clock time.Duration
+	// waiting counts the open calls to each node.
+	waiting map[string]int
 	// newest is the highest revision of any reply, and followed is how far events is complete.
 	newest, followed int64
 }
@@ -60,7 +62,7 @@ type Round struct {
 // Begin starts the clients, on a cluster that serves. End or Abandon must follow.
 func (w *Workload) Begin() (*Round, error) {
 	w.rounds++
-	r := &Round{workload: w, began: time.Now()}
+	r := &Round{workload: w, began: time.Now(), waiting: map[string]int{}}
 	first, err := r.client(0).insist(w.Nodes()[0], single(step{verb: get, keys: everything}))
 	if err != nil {
 		return nil, err
