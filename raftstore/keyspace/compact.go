@@ -3,7 +3,6 @@ package keyspace
 import (
 	"context"
 	"errors"
-	"iter"
 	"slices"
 	"time"
 
@@ -18,6 +17,8 @@ const (
 	upkeepInterval = 250 * time.Millisecond
 	// sweepDelay lets live watchers pass a compaction point before its history goes.
 	sweepDelay = 500 * time.Millisecond
+	// sweepRecheck is how soon a swept point is looked at again, for a new leader's range or a late write.
+	sweepRecheck = 3 * time.Second
 	// retentionSamples is how often per retention period history is compacted.
 	retentionSamples = 10
 	maxRetentionStep = time.Hour
@@ -93,39 +94,34 @@ func (k *Keyspace) HashKV(ctx context.Context, r *pb.HashKVRequest) (*pb.HashKVR
 	}
 }
 
-// led yields the ranges that this node leads.
-func (k *Keyspace) led() iter.Seq2[*outlet, *statemachine.State] {
-	return func(yield func(*outlet, *statemachine.State) bool) {
-		for _, r := range *k.routes.table.Load() {
-			if o := r.leader(); o != nil && o.replica != nil {
-				if state, err := o.replica.State(); err == nil && !yield(o, state) {
-					return
-				}
-			}
-		}
-	}
-}
-
 // sweep has the ranges that this node leads remove their compacted history,
 // one step at a time, so that clients' writes go in between (A1).
 func (k *Keyspace) sweep() {
+	swept, checked := int64(-1), time.Now()
 	for {
 		point := k.knownCompaction()
 		if !sleep(k.ctx, sweepDelay) {
 			return
 		}
-		step := []*wire.Command{{Op: &wire.Command_Sweep{Sweep: &wire.Sweep{Target: point}}}}
-		for stepped := true; stepped; {
-			stepped = false
-			for o, state := range k.led() {
-				if !state.Locked() && state.NeedsSweep(point) {
-					// A step that fails is tried again after the next delay.
-					_, err := o.try(o.ctx, step, nil)
-					stepped = stepped || err == nil
-				}
+		if (point > swept || time.Since(checked) > sweepRecheck) && k.sweepTo(point) {
+			swept, checked = point, time.Now()
+		}
+	}
+}
+
+// sweepTo takes steps while any succeeds, and reports whether none is left.
+func (k *Keyspace) sweepTo(point int64) (done bool) {
+	step := []*wire.Command{{Op: &wire.Command_Sweep{Sweep: &wire.Sweep{Target: point}}}}
+	for stepped := true; stepped; {
+		stepped, done = false, true
+		for o, state := range k.routes.led() {
+			if state.NeedsSweep(point) {
+				_, err := o.try(o.ctx, step, nil)
+				stepped, done = stepped || err == nil, false
 			}
 		}
 	}
+	return done
 }
 
 // retain compacts what is older than retention, while this node leads range 1

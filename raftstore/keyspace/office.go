@@ -82,16 +82,28 @@ func (f *office) attend() {
 		case <-f.k.ctx.Done():
 			return
 		case <-ticker.C:
-			f.mu.Lock()
-			rounds := f.delivered
-			f.delivered = nil
-			f.mu.Unlock()
-			if len(rounds) > 0 {
-				// If this fails, the next office delivers them again and forgets them.
-				f.k.spawn(func() { _, _ = f.log.submit(f.log.ctx, nil, forget(rounds...)) })
-			}
+			f.k.spawn(f.forgetDelivered)
 		}
 	}
+}
+
+func (f *office) forgetDelivered() {
+	f.mu.Lock()
+	rounds := f.delivered
+	f.delivered = nil
+	f.mu.Unlock()
+	if len(rounds) == 0 {
+		return
+	}
+	if _, err := f.log.try(f.log.ctx, nil, forget(rounds...)); err != nil {
+		f.noteDelivered(rounds...)
+	}
+}
+
+func (f *office) noteDelivered(rounds ...*wire.Round) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.delivered = append(f.delivered, rounds...)
 }
 
 func forget(rounds ...*wire.Round) *wire.Control {

@@ -3,6 +3,7 @@ package keyspace
 import (
 	"context"
 	"errors"
+	"sync/atomic"
 	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
@@ -16,9 +17,9 @@ const (
 	// deposedGrace is how long a write sent to a former leader may still be
 	// answered. After a transfer it is, at once; after a hang it never is.
 	deposedGrace = time.Second
-	// lockPatience is how long a batch waits for its range to be unlocked
-	// before its senders check whether the range still exists.
-	lockPatience = 250 * time.Millisecond
+	// lockPatience is how long a batch waits for its range to be unlocked. Then
+	// the range asks why, and the senders check whether it still exists.
+	lockPatience = 100 * time.Millisecond
 )
 
 // outlet is the way to one range's leader in one term. On the leader's own
@@ -33,6 +34,7 @@ type outlet struct {
 	// ordered takes the entries that the clock orders. The others must not wait
 	// behind them, since one of those may be the outcome that they wait for.
 	ordered, unordered lane
+	resolving          atomic.Bool
 
 	// ctx ends when another leader, or none, is known.
 	ctx    context.Context
@@ -138,6 +140,7 @@ func (o *outlet) stamp(b *batch) {
 
 func (o *outlet) stampUnlocked(b *batch) {
 	if await(o.ctx, o.replica, lockPatience, func(s *statemachine.State) bool { return !s.Locked() }) == nil {
+		o.resolve()
 		b.refuse(wire.Failure_LOCKED)
 		return
 	}

@@ -194,8 +194,10 @@ func (k *Keyspace) pollSettings() {
 	answer, err := ask(ctx, o, Peer.Records, &wire.RecordsRequest{KnownAccessEpoch: k.settings.access.Load().GetEpoch()})
 	if err == nil {
 		k.settings.update(answer)
-		return
+	} else {
+		k.routes.forget(k.routes.first, o)
 	}
-	k.routes.forget(k.routes.first, o)
-	k.routes.discover(nil)
+	if err != nil || answer.Term != o.term {
+		k.routes.discover(nil)
+	}
 }

@@ -43,19 +43,19 @@ func (k *Keyspace) persist(ctx context.Context, key []byte, limit time.Duration,
 		case <-k.ctx.Done():
 			return rpctypes.ErrGRPCStopped
 		}
-		if err = limited.Err(); err == nil {
-			news = k.routes.news.wait()
-			err = try(limited)
+		if limited.Err() != nil {
+			break
 		}
+		news = k.routes.news.wait()
+		err = try(limited)
 	}
+	refused := errors.Is(err, errAgain)
 	switch {
-	case err == nil || limited.Err() == nil:
+	case !refused && !errors.Is(err, context.DeadlineExceeded):
 		return err
 	case ctx.Err() != nil:
 		return ctx.Err()
-	case !errors.Is(err, context.DeadlineExceeded):
-		return err
-	case k.routes.find(key).leader() == nil:
+	case refused && k.routes.find(key).leader() == nil:
 		return rpctypes.ErrGRPCNoLeader
 	}
 	return rpctypes.ErrGRPCTimeout

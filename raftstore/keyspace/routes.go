@@ -3,6 +3,7 @@ package keyspace
 import (
 	"bytes"
 	"context"
+	"iter"
 	"slices"
 	"sort"
 	"sync"
@@ -265,7 +266,7 @@ func (rs *routes) locate(q question, span *wire.KeySpan) {
 		rs.enter(l.Desc)
 		// Only a leader's own word counts: it also shows that it can be reached.
 		g := rs.groups[l.Desc.ID()]
-		if g != nil && l.Serving && (l.Term > g.term.Load() || g.outlet.Load() == nil || l.Term > g.outlet.Load().term) {
+		if g != nil && l.Serving && (g.outlet.Load() == nil || l.Term > g.outlet.Load().term) {
 			rs.setLeader(g, q.store, l.Term)
 		}
 	}
@@ -282,4 +283,23 @@ func (rs *routes) outletOf(id wire.RangeID) *outlet {
 		return g.outlet.Load()
 	}
 	return nil
+}
+
+// led yields the ranges that this node leads.
+func (rs *routes) led() iter.Seq2[*outlet, *statemachine.State] {
+	var outlets []*outlet
+	rs.mu.Lock()
+	defer rs.mu.Unlock()
+	for _, g := range rs.groups {
+		if o := g.outlet.Load(); o != nil && o.replica != nil {
+			outlets = append(outlets, o)
+		}
+	}
+	return func(yield func(*outlet, *statemachine.State) bool) {
+		for _, o := range outlets {
+			if state, err := o.replica.State(); err == nil && !yield(o, state) {
+				return
+			}
+		}
+	}
 }

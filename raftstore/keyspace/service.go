@@ -36,6 +36,7 @@ func (k *Keyspace) leading(ctx context.Context, id wire.RangeID) *outlet {
 		if o := k.routes.outletOf(id); o != nil && o.replica != nil {
 			return o
 		}
+		changed := k.store.LeaderChanges()
 		if replica := k.store.Replica(id); replica == nil || replica.Leadership().Leader != k.self {
 			return nil
 		}
@@ -44,6 +45,7 @@ func (k *Keyspace) leading(ctx context.Context, id wire.RangeID) *outlet {
 		}
 		select {
 		case <-news:
+		case <-changed:
 		case <-timeout:
 			return nil
 		case <-ctx.Done():
@@ -126,7 +128,11 @@ func (s *service) Records(ctx context.Context, request *wire.RecordsRequest) (_ 
 	if state == nil || err != nil || replica.Leadership().Leader == 0 {
 		return &wire.RecordsResponse{Refusal: wire.Failure_NOT_LEADER}, nil
 	}
-	return state.Records(ctx, request)
+	answer, err := state.Records(ctx, request)
+	if err == nil {
+		answer.Term = replica.Leadership().Term
+	}
+	return answer, err
 }
 
 // Clock answers only after a ReadIndex that began after the call arrived, and

@@ -102,8 +102,8 @@ func (w *workload) call(k *keyspace.Keyspace) error {
 }
 
 // straggle is a leader's batch that is long on its way from the clock to the log.
-func (w *workload) straggle() {
-	op := w.putOp(w.intN(simKeys), 0)
+func (w *workload) straggle(key int, dawdle func()) {
+	op := w.putOp(key, 0)
 	var leader simHandle
 	var term uint64
 	var clockNode *keyspace.Keyspace
@@ -125,7 +125,7 @@ func (w *workload) straggle() {
 		if err != nil || answer.Refusal != wire.Failure_NO_FAILURE {
 			return nil, errNoAnswer
 		}
-		w.sleep(time.Duration(w.intN(20_000)) * time.Microsecond)
+		dawdle()
 		done := make(chan *wire.Results, 1)
 		entry := &wire.Entry{Stamp: clock.Stamps(ask, answer)[0], Commands: []*wire.Command{{Op: &wire.Command_Txn{Txn: request}}}}
 		leader.Propose(term, entry, func(results *wire.Results, _ error) { done <- results })
@@ -134,6 +134,18 @@ func (w *workload) straggle() {
 		}
 		return nil, errNoAnswer
 	})
+}
+
+// straddle has a batch get its block just after a range's lock, and reach the log just after the outcome.
+func (w *workload) straddle(g *simGroup) {
+	for _, key := range w.random.Perm(simKeys) {
+		if g.tip().Desc().Contains(simKey(key)) {
+			w.tasks.Go(func() {
+				w.straggle(key, func() { w.until(w.ctx, func() bool { return !g.tip().Locked() }) })
+			})
+			return
+		}
+	}
 }
 
 // follow reads the changes after a revision, as a watcher does, and returns how far it got.
@@ -227,7 +239,7 @@ func (s *sim) disturb() {
 // settle ends the faults, and checks that nothing of a round is left.
 func (w *workload) settle() {
 	w.t.Helper()
-	w.locked(func() { w.hostile, w.step = false, nil })
+	w.locked(func() { w.hostile, w.step, w.locking = false, nil, nil })
 	var left string
 	if !w.until(w.ctx, func() bool {
 		left = ""
@@ -259,7 +271,7 @@ func TestRandomFaults(t *testing.T) {
 }
 
 func runRandomFaults(w *workload) {
-	w.locked(func() { w.hostile = true })
+	w.locked(func() { w.hostile, w.locking = true, w.straddle })
 	ctx, stop := context.WithTimeout(w.ctx, 4*time.Second)
 	defer stop()
 	var all sync.WaitGroup
@@ -276,12 +288,15 @@ func runRandomFaults(w *workload) {
 	for range 2 {
 		after := int64(1)
 		every(10, func() { after = w.follow(ctx, w.anyNode(), after) })
-		every(10, w.straggle)
+		every(10, func() {
+			w.straggle(w.intN(simKeys), func() { w.sleep(time.Duration(w.intN(20_000)) * time.Microsecond) })
+		})
 	}
 	every(50, func() { w.administer(w.anyNode()) })
 	every(120, w.disturb)
 	all.Wait()
 	w.settle()
+	w.sleep(time.Second)
 	w.history.check()
 	if len(w.history.replies) < 50 {
 		w.t.Errorf("only %d calls succeeded", len(w.history.replies))

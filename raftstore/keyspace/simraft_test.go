@@ -42,7 +42,9 @@ type sim struct {
 	// hostile turns on random delays and losses.
 	hostile bool
 	// step, if set, is called before and after each call between nodes and each commit.
-	step      func()
+	step func()
+	// locking, if set, is called when a range's lock has been stamped.
+	locking   func(*simGroup)
 	proposals int
 	changed   chan struct{}
 }
@@ -418,7 +420,11 @@ func (r simHandle) Propose(term uint64, entry *wire.Entry, done func(*wire.Resul
 		return
 	}
 	entry = proto.CloneOf(entry)
-	s.locked(func() { s.proposals++ })
+	s.locked(func() {
+		if s.proposals++; entry.Control.GetLock() != nil && s.locking != nil {
+			s.locking(r.group)
+		}
+	})
 	s.tasks.Go(func() {
 		s.travel()
 		var results *wire.Results

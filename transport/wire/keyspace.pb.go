@@ -707,8 +707,9 @@ type RecordsResponse struct {
 	LeaseClock int64                  `protobuf:"varint,6,opt,name=lease_clock,json=leaseClock,proto3" json:"lease_clock,omitempty"`
 	LeaseIds   []int64                `protobuf:"varint,7,rep,packed,name=lease_ids,json=leaseIds,proto3" json:"lease_ids,omitempty"`
 	Directory  []*Descriptor          `protobuf:"bytes,8,rep,name=directory,proto3" json:"directory,omitempty"`
-	// Of the replica that answered.
+	// These two are of the replica that answered.
 	AppliedIndex  uint64 `protobuf:"varint,9,opt,name=applied_index,json=appliedIndex,proto3" json:"applied_index,omitempty"`
+	Term          uint64 `protobuf:"varint,10,opt,name=term,proto3" json:"term,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -802,6 +803,13 @@ func (x *RecordsResponse) GetDirectory() []*Descriptor {
 func (x *RecordsResponse) GetAppliedIndex() uint64 {
 	if x != nil {
 		return x.AppliedIndex
+	}
+	return 0
+}
+
+func (x *RecordsResponse) GetTerm() uint64 {
+	if x != nil {
+		return x.Term
 	}
 	return 0
 }
@@ -1354,7 +1362,7 @@ const file_flotilla_keyspace_proto_rawDesc = "" +
 	"\bSETTINGS\x10\x00\x12\t\n" +
 	"\x05LEASE\x10\x01\x12\r\n" +
 	"\tLEASE_IDS\x10\x02\x12\r\n" +
-	"\tDIRECTORY\x10\x03\"\x82\x03\n" +
+	"\tDIRECTORY\x10\x03\"\x96\x03\n" +
 	"\x0fRecordsResponse\x12.\n" +
 	"\arefusal\x18\x01 \x01(\x0e2\x14.flotilla.v1.FailureR\arefusal\x12.\n" +
 	"\acluster\x18\x02 \x01(\v2\x14.flotilla.v1.ClusterR\acluster\x12+\n" +
@@ -1367,7 +1375,9 @@ const file_flotilla_keyspace_proto_rawDesc = "" +
 	"leaseClock\x12\x1b\n" +
 	"\tlease_ids\x18\a \x03(\x03R\bleaseIds\x125\n" +
 	"\tdirectory\x18\b \x03(\v2\x17.flotilla.v1.DescriptorR\tdirectory\x12#\n" +
-	"\rapplied_index\x18\t \x01(\x04R\fappliedIndex\"\x8f\x01\n" +
+	"\rapplied_index\x18\t \x01(\x04R\fappliedIndex\x12\x12\n" +
+	"\x04term\x18\n" +
+	" \x01(\x04R\x04term\"\x8f\x01\n" +
 	"\fClockRequest\x121\n" +
 	"\x04asks\x18\x01 \x03(\v2\x1d.flotilla.v1.ClockRequest.AskR\x04asks\x12\x14\n" +
 	"\x05since\x18\x02 \x01(\x03R\x05since\x1a6\n" +

@@ -1,0 +1,66 @@
+package commit
+
+import (
+	"testing"
+
+	"go.etcd.io/etcd/api/v3/mvccpb"
+
+	"github.com/flotilla-kv/flotilla/statemachine"
+	"github.com/flotilla-kv/flotilla/transport/wire"
+)
+
+func desc(id uint64, start, end string) *wire.Descriptor {
+	return &wire.Descriptor{RangeId: id, Start: []byte(start), End: []byte(end)}
+}
+
+func TestLedgerSpeaksOnlyOfEndedRounds(t *testing.T) {
+	l := NewLedger(5)
+	ended := l.Begin()
+	l.End(ended)
+	for id, want := range map[*wire.Round]bool{
+		{Term: 4, Number: 99}: true,
+		ended.ID:              true,
+		l.Begin().ID:          false,
+		{Term: 6, Number: 1}:  false,
+	} {
+		if got := l.Ended(id); got != want {
+			t.Errorf("Ended(%v) = %v", id, got)
+		}
+	}
+}
+
+func TestCovers(t *testing.T) {
+	r := NewLedger(1).Begin()
+	for _, d := range []*wire.Descriptor{desc(4, "t", ""), desc(2, "c", "f"), desc(3, "f", "m")} {
+		r.Hold(d)
+	}
+	for span, want := range map[[2]string]bool{
+		{"c", "m"}: true, {"e", "g"}: true, {"t", ""}: true,
+		{"b", "d"}: false, {"c", "m0"}: false, {"m", "n"}: false, {"g", ""}: false,
+	} {
+		if got := r.Covers([]statemachine.Span{{Start: []byte(span[0]), End: []byte(span[1])}}); got != want {
+			t.Errorf("Covers(%q) = %v", span, got)
+		}
+	}
+}
+
+// L8: the absorbed range stays frozen. A range that the round did not hold is released with an abort.
+func TestOutcome(t *testing.T) {
+	id := &wire.Round{Term: 1, Number: 1}
+	d := &wire.Decision{
+		Round: id, Revision: 9, Participants: []*wire.Descriptor{desc(1, "", "m"), desc(2, "m", "t")},
+		Changes: []*wire.Change{{Kv: &mvccpb.KeyValue{Key: []byte("a")}}},
+	}
+	for locked, want := range map[wire.RangeID]int{1: 1, 2: 0} {
+		if got := Outcome(id, d, locked).Commit; got.GetRevision() != 9 || len(got.Changes) != want {
+			t.Errorf("range %d gets %v", locked, got)
+		}
+	}
+	if late, undecided := Outcome(id, d, 3), Outcome(id, nil, 1); late.Commit != nil || undecided.Commit != nil {
+		t.Errorf("a late lock gets %v, and a round with no decision %v", late, undecided)
+	}
+	d.Merge = true
+	if left, right := Outcome(id, d, 1), Outcome(id, d, 2); !left.Commit.GetMerge() || right != nil {
+		t.Errorf("a merge gives the left range %v and the right one %v", left, right)
+	}
+}

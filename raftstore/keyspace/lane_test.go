@@ -1,0 +1,90 @@
+package keyspace
+
+import (
+	"context"
+	"errors"
+	"sync"
+	"testing"
+	"testing/synctest"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+
+	"github.com/flotilla-kv/flotilla/transport/wire"
+)
+
+func putOf(value []byte) []*wire.Command {
+	return []*wire.Command{{Op: &wire.Command_Put{Put: &pb.PutRequest{Key: []byte("key"), Value: value}}}}
+}
+
+func TestLaneBatchesWhatArrivesMeanwhile(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		sent := make(chan *batch, 10)
+		l := &lane{budget: &budget{}, send: func(b *batch) { sent <- b }}
+		abandoned, abandon := context.WithCancel(t.Context())
+		var clients sync.WaitGroup
+		for i := range 6 {
+			ctx := t.Context()
+			if i == 3 {
+				ctx = abandoned
+			}
+			clients.Go(func() {
+				reply, err := l.submit(ctx, putOf([]byte{byte(i)}), nil)
+				if i != 3 && (err != nil || reply.Results[0].Revision != int64(i)) {
+					t.Errorf("client %d got %v, %v", i, reply, err)
+				}
+			})
+			synctest.Wait()
+		}
+		abandon()
+		for _, want := range []int{1, 4} {
+			b, reply := <-sent, &wire.Results{}
+			for _, c := range b.entry.Commands {
+				reply.Results = append(reply.Results, &wire.Result{Revision: int64(c.GetPut().Value[0])})
+			}
+			if len(reply.Results) != want || len(sent) > 0 {
+				t.Errorf("a batch of %d with %d behind it, want one of %d alone", len(reply.Results), len(sent), want)
+			}
+			b.finish(reply, nil)
+		}
+		clients.Wait()
+	})
+}
+
+// R6: past the budget a write gets "too many requests", and only what was never sent is refused.
+func TestLaneIsBounded(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		sent := make(chan *batch, 2*maxInFlight)
+		l := &lane{budget: &budget{}, send: func(b *batch) { sent <- b }}
+		const fit, extra = 127, 5
+		value, outcomes := make([]byte, budgetBytes/(fit+1)), make(chan error, fit+extra)
+		for range fit + extra {
+			go func() {
+				reply, err := l.submit(t.Context(), putOf(value), nil)
+				outcomes <- errors.Join(err, refusalError(reply.Refusal))
+			}()
+			synctest.Wait()
+		}
+		expect := func(count int, want error) {
+			t.Helper()
+			if synctest.Wait(); len(outcomes) != count {
+				t.Fatalf("%d writes have ended, want %d with %v", len(outcomes), count, want)
+			}
+			for range count {
+				if err := <-outcomes; !errors.Is(err, want) {
+					t.Errorf("got %v, want %v", err, want)
+				}
+			}
+		}
+		expect(extra, rpctypes.ErrGRPCRequestTooManyRequests)
+		l.close()
+		expect(fit-maxInFlight, errAgain)
+		for range maxInFlight {
+			(<-sent).finish(nil, rpctypes.ErrGRPCLeaderChanged)
+		}
+		expect(maxInFlight, rpctypes.ErrGRPCLeaderChanged)
+		if used := l.budget.used.Load(); used != 0 {
+			t.Errorf("%d bytes are still counted", used)
+		}
+	})
+}
