@@ -11,6 +11,8 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
@@ -29,6 +31,8 @@ type memory struct {
 	starts []string
 	// slow makes reads take up to a few milliseconds, so that writes overtake them.
 	slow bool
+	// lost is a revision that cannot be read.
+	lost int64
 	// held keeps the next read waiting until it is closed.
 	held chan struct{}
 }
@@ -109,6 +113,11 @@ func (m *memory) Changes(ctx context.Context, r *wire.ChangesRequest) (*wire.Cha
 		return nil, rpctypes.ErrGRPCCompacted
 	}
 	reply, size := &wire.Changes{Through: min(r.Through, r.After+page)}, int64(0)
+	if m.lost == r.After+1 {
+		return nil, status.Error(codes.DataLoss, "lost")
+	} else if m.lost > r.After {
+		reply.Through = min(reply.Through, m.lost-1)
+	}
 	first, _ := slices.BinarySearchFunc(history, r.After+1, func(c *wire.Change, revision int64) int { return int(c.Kv.ModRevision - revision) })
 	for _, c := range history[first:] {
 		if c.Kv.ModRevision > reply.Through {

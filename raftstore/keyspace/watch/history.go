@@ -10,6 +10,8 @@ import (
 	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 )
 
 // leaderPatience is how long a watcher that requires a leader waits for an
@@ -32,20 +34,28 @@ func bySpan(watchers []*watcher, revision int64) map[span][]*watcher {
 	return groups
 }
 
+// rearmost returns the lowest revision that any of the watchers has got to.
+// The hub's mutex is held.
+func rearmost(watchers []*watcher) int64 {
+	lowest := int64(math.MaxInt64 - 1)
+	for _, w := range watchers {
+		if w.phase != ended {
+			lowest = min(lowest, w.through)
+		}
+	}
+	return lowest
+}
+
 // replay makes one read of history, no further than through, for watchers of
 // one span that are not live. Those whose stream is full get nothing.
 func (h *Hub) replay(ctx context.Context, watchers []*watcher, through int64) error {
-	after, prevKV := through, false
 	h.mu.Lock()
-	for _, w := range watchers {
-		if w.phase != ended {
-			after, prevKV = min(after, w.through), prevKV || w.prevKV
-		}
-	}
+	after := rearmost(watchers)
 	h.mu.Unlock()
-	if after == through {
+	if after >= through {
 		return nil
 	}
+	prevKV := slices.ContainsFunc(watchers, func(w *watcher) bool { return w.prevKV })
 	read, err := h.source.Changes(ctx, changesRequest(watchers[0].span, after, through, prevKV))
 	if err != nil {
 		return err
@@ -114,7 +124,7 @@ func (s *Stream) awaitWork(ctx context.Context) bool {
 func (s *Stream) step(ctx context.Context, watchers []*watcher) error {
 	h := s.hub
 	h.mu.Lock()
-	newest := h.newest
+	newest, last := h.newest, rearmost(watchers)
 	h.mu.Unlock()
 	err := h.replay(ctx, watchers, newest)
 	if errors.Is(err, rpctypes.ErrGRPCCompacted) {
@@ -122,6 +132,11 @@ func (s *Stream) step(ctx context.Context, watchers []*watcher) error {
 		if failure == nil && s.passCompaction(watchers, at.Compacted) {
 			return nil
 		}
+	}
+	if status.Code(err) == codes.DataLoss {
+		// The very next change has lost its value, and must not be skipped.
+		s.dismiss(watchers, last+1, Reply{CancelReason: status.Convert(err).Message()})
+		return nil
 	}
 	if err != nil {
 		return err

@@ -29,6 +29,12 @@ const (
 	// hubPatience is how long one range may hold up the watchers of the others.
 	hubPatience = time.Second
 	retryDelay  = 100 * time.Millisecond
+
+	// A message costs far more than one more event in it. So after waking a
+	// crowd of watchers, the hub lets changes gather before it does so again.
+	crowd          = 64
+	restPerWatcher = 5 * time.Microsecond
+	maxRest        = 3 * time.Millisecond
 )
 
 // Position is where the store's history ends and begins.
@@ -44,7 +50,8 @@ type Source interface {
 	// WaitPast returns the store's revision once it is above revision.
 	WaitPast(ctx context.Context, revision int64) (int64, error)
 	// Changes covers at least one revision, or fails; with
-	// rpctypes.ErrGRPCCompacted if that part of history is gone.
+	// rpctypes.ErrGRPCCompacted if that part of history is gone, and with the
+	// code DataLoss if the first revision asked for has lost a value.
 	Changes(ctx context.Context, request *wire.ChangesRequest) (*wire.Changes, error)
 	// RangeStarts lists, in order, the keys at which ranges are thought to start.
 	RangeStarts() []string
@@ -128,7 +135,9 @@ func (h *Hub) run(ctx context.Context) {
 	for ctx.Err() == nil {
 		h.wait(ctx)
 		h.admit(ctx)
-		h.advance(ctx)
+		if woken := h.advance(ctx); woken >= crowd {
+			pause(ctx, min(time.Duration(woken)*restPerWatcher, maxRest))
+		}
 	}
 }
 
@@ -193,16 +202,18 @@ func (h *Hub) admit(ctx context.Context) {
 	h.wakeAwaiting()
 }
 
-// advance reads the next changes and hands them to the live watchers.
-func (h *Hub) advance(ctx context.Context) {
+// advance reads the next changes and hands them to the live watchers. It
+// returns how many got some, or zero if it had to leave changes unread.
+func (h *Hub) advance(ctx context.Context) (woken int) {
 	h.mu.Lock()
-	after, through, prevKV := h.revision, h.newest, h.wantPrevKV > 0
+	after, newest, prevKV := h.revision, h.newest, h.wantPrevKV > 0
 	cover := h.currentCover()
 	h.mu.Unlock()
-	if len(cover) == 0 || after >= through {
-		return
+	if len(cover) == 0 || after >= newest {
+		return 0
 	}
 
+	through := newest
 	var parts [][]*wire.Change
 	var unreadable []span
 	for _, s := range cover {
@@ -222,10 +233,14 @@ func (h *Hub) advance(ctx context.Context) {
 		h.dropOverlapping(s)
 	}
 	for _, part := range parts {
-		h.fanOut(part, through)
+		woken += h.fanOut(part, through)
 	}
 	h.revision = through
 	h.wakeAwaiting()
+	if through < newest {
+		return 0
+	}
+	return woken
 }
 
 func changesRequest(s span, after, through int64, prevKV bool) *wire.ChangesRequest {
@@ -262,7 +277,7 @@ func (h *Hub) dropOverlapping(s span) {
 }
 
 // fanOut delivers the changes of one span of the cover, up to a revision.
-func (h *Hub) fanOut(changes []*wire.Change, through int64) {
+func (h *Hub) fanOut(changes []*wire.Change, through int64) (woken int) {
 	var touched []*group
 	for _, c := range changes {
 		if c.Kv.ModRevision > through {
@@ -282,6 +297,7 @@ func (h *Hub) fanOut(changes []*wire.Change, through int64) {
 	for _, g := range touched {
 		matched := new(g.matched)
 		g.matched = run{}
+		woken += len(g.watchers)
 		for w := range g.watchers {
 			if w.stream.hasRoomFor(matched) {
 				w.stream.enqueue(w, matched)
@@ -290,6 +306,7 @@ func (h *Hub) fanOut(changes []*wire.Change, through int64) {
 			}
 		}
 	}
+	return woken
 }
 
 // position returns the revision up to which w's changes are sent or pending.

@@ -97,6 +97,19 @@ func TestCompactionPoint(t *testing.T) {
 	})
 }
 
+func TestLostValueCancelsItsWatcher(t *testing.T) {
+	simulate(t, func(t *testing.T, store *memory, hub *Hub) {
+		store.put("a")
+		store.lost = store.put("a")
+		store.put("a")
+		c := connect(t, hub, false)
+		c.watch(keys("a", "", 2))
+		c.want("0@4 created", "0@2 a", "0@0 canceled lost")
+		c.watch(keys("a", "", 4))
+		c.want("1@4 created", "1@4 a")
+	})
+}
+
 func TestLargeRepliesEndBetweenRevisionsUnlessFragmented(t *testing.T) {
 	simulate(t, func(t *testing.T, store *memory, hub *Hub) {
 		large := make([]byte, replyBytes*2/5)
@@ -211,7 +224,7 @@ func TestStalledClientHoldsBoundedMemory(t *testing.T) {
 			value := make([]byte, 100<<10)
 			for range writes {
 				store.write(value, "a")
-				synctest.Wait()
+				time.Sleep(time.Second)
 			}
 			if stats := hub.Stats(); stats.Live != 0 || c.pendingMemory > maxPendingMemory+readBytes {
 				t.Fatalf("%+v with %d bytes pending", stats, c.pendingMemory)
