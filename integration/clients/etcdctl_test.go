@@ -53,6 +53,7 @@ func testEtcdctl(t *testing.T, path string) {
 		ctl.want("revoked", "lease", "revoke", lease)
 		ctl.want("2", "del", "--prefix", "fruit/")
 		watch.prints("PUT fruit/cherry dark PUT fruit/banana ripe DELETE fruit/banana DELETE fruit/apple DELETE fruit/cherry")
+		watch.Kill() // it has no credentials, so it would be cancelled once auth is on
 		ctl.want("held", "lock", "lock", "echo", "held")
 		ctl.background("elect", "--listen", "chair").prints("first")
 

@@ -11,9 +11,10 @@ import (
 
 const (
 	leaderCheckInterval = 250 * time.Millisecond
-	// New calls are refused after this many checks in a row find no leader, so
-	// that a handover goes unnoticed.
-	checksToRefuse = 2
+	// New calls are refused after this many checks in a row find no leader.
+	// A refusal ends a clientv3 watch for good, so one that reconnects during
+	// an election, or to a node that has just started, must not meet it.
+	checksToRefuse = 6
 	// Open streams are ended after this many: 3 s, as in etcd.
 	checksToEnd = 12
 )
@@ -30,7 +31,6 @@ type leaderMonitor struct {
 
 func newLeaderMonitor(hasLeader func() bool) *leaderMonitor {
 	m := &leaderMonitor{hasLeader: hasLeader}
-	m.misses.Store(checksToRefuse)
 	m.ctx, m.end = context.WithCancelCause(context.Background())
 	return m
 }

@@ -17,7 +17,6 @@ import (
 var (
 	errNoDowngrade = status.Error(codes.Unimplemented,
 		"flotilla: Downgrade does not apply; to go back to etcd, save a snapshot and restore it with etcdutl")
-	errNoBackup     = status.Error(codes.Unimplemented, "flotilla: this node does not make snapshots")
 	errUnknownAlarm = status.Error(codes.InvalidArgument, "flotilla: unknown alarm action or type")
 )
 
@@ -147,9 +146,6 @@ func (s maintenanceService) MoveLeader(ctx context.Context, r *pb.MoveLeaderRequ
 func (s maintenanceService) Snapshot(_ *pb.SnapshotRequest, client pb.Maintenance_SnapshotServer) error {
 	if err := s.Auth.RequireRoot(client.Context()); err != nil {
 		return err
-	}
-	if s.Backup == nil {
-		return errNoBackup
 	}
 	return s.Backup(client.Context(), client.Send)
 }

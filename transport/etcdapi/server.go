@@ -47,7 +47,7 @@ type Options struct {
 	Leases  Leases
 	Steward Steward
 	Node    Node
-	// Backup streams a snapshot file. Without it, Snapshot is unimplemented.
+	// Backup streams a snapshot file.
 	Backup func(ctx context.Context, send func(*pb.SnapshotResponse) error) error
 
 	// ProgressInterval is how often quiet watchers that ask for it are told the revision.

@@ -126,6 +126,9 @@ func TestRequireLeader(t *testing.T) {
 	strict := metadata.AppendToOutgoingContext(t.Context(), rpctypes.MetadataRequireLeaderKey, rpctypes.MetadataHasLeader)
 	ending, patient := must(watchFrom(strict, conn, 0)), must(watchFrom(t.Context(), conn, 0))
 	store.leaderless.Store(true)
+	if _, err := watchFrom(strict, conn, 0); err != nil {
+		t.Errorf("a watch made at the start of an election: %v", err)
+	}
 
 	_, ended := ending.Recv()
 	_, refusedCall := pb.NewKVClient(conn).Range(strict, anyKey)
