@@ -36,8 +36,17 @@ func (c *claims) set(byRange map[wire.RangeID][]*wire.RootClaim) {
 // would cost much hashing, and no other replica would have that index (A3).
 func (s *Service) announce(ctx context.Context) {
 	var before map[wire.RangeID]uint64
+	// made spares an idle range the hashing of its state each time.
+	var made map[*storage.View]*wire.RootClaim
 	for sleep(ctx, claimInterval) {
 		applied, byRange := map[wire.RangeID]uint64{}, map[wire.RangeID][]*wire.RootClaim{}
+		kept := make(map[*storage.View]*wire.RootClaim, len(made))
+		claim := func(id wire.RangeID, view *storage.View) {
+			if kept[view] = made[view]; kept[view] == nil {
+				kept[view] = claimOf(view)
+			}
+			byRange[id] = append(byRange[id], kept[view])
+		}
 		for _, r := range s.store.Replicas() {
 			id, view := r.RangeID(), soundView(r.Storage())
 			if view == nil || ctx.Err() != nil {
@@ -45,13 +54,13 @@ func (s *Service) announce(ctx context.Context) {
 			}
 			check := r.LastCheck()
 			if check != nil {
-				byRange[id] = append(byRange[id], claimOf(check))
+				claim(id, check)
 			}
 			if applied[id] = view.State().AppliedIndex; applied[id] == before[id] && view != check {
-				byRange[id] = append(byRange[id], claimOf(view))
+				claim(id, view)
 			}
 		}
-		before = applied
+		before, made = applied, kept
 		s.claims.set(byRange)
 	}
 }

@@ -36,6 +36,8 @@ const (
 	maxJobs = 4
 	// reviewInterval is the mean time between looks for work.
 	reviewInterval = 200 * time.Millisecond
+	// reviewPerReplica is added for each replica, so that many idle ones cost little.
+	reviewPerReplica = time.Millisecond
 	// retryInterval is the mean time between attempts at a repair or a dispute.
 	retryInterval = 500 * time.Millisecond
 	// askTimeout bounds a question whose answer takes no reading to speak of.
@@ -146,10 +148,12 @@ func (s *Service) Run(ctx context.Context) {
 	tasks.Go(func() { s.markLost(ctx) })
 
 	jobs := make(chan struct{}, maxJobs)
-	for sleep(ctx, jitter(reviewInterval)) {
+	var replicas []*raftstore.Replica
+	for sleep(ctx, jitter(reviewInterval+time.Duration(len(replicas))*reviewPerReplica)) {
 		s.pins.expire()
 		s.forgetDeleted()
-		for _, r := range s.store.Replicas() {
+		replicas = s.store.Replicas()
+		for _, r := range replicas {
 			job := s.nextJob(r)
 			if job == nil {
 				continue

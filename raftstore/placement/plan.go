@@ -10,9 +10,11 @@ import (
 
 const (
 	// maxActions bounds the ranges that are being changed at once.
-	maxActions = 16
-	// maxArrivals bounds the replicas that one node is receiving at once.
+	maxActions = 32
+	// maxArrivals bounds the replicas that one node is receiving at once, not
+	// counting those under smallRange bytes, which cost round trips and little else.
 	maxArrivals = 4
+	smallRange  = 1 << 20
 	// emptyWeight is what a range weighs besides its bytes, so that empty ones spread too.
 	emptyWeight = 512
 )
@@ -92,7 +94,9 @@ func (p *planner) account(r *Range, action Action) {
 		}
 		if to := p.sites[a.To]; to != nil && !slices.Contains(voters, a.To) {
 			to.weight += r.weight()
-			to.arrivals++
+			if r.Bytes >= smallRange {
+				to.arrivals++
+			}
 		}
 	case Lead:
 		if to := p.sites[a.To]; to != nil && r.Leader != 0 {

@@ -11,7 +11,7 @@ import (
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
 
-const testSplitSize = 1 << 20
+const testSplitSize = 2 * smallRange
 
 // world is a cluster that obeys plans one Raft step at a time, in random order,
 // and fails the test when a step is unsafe.
