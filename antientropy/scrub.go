@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"math"
 	"time"
 
 	"golang.org/x/time/rate"
@@ -28,10 +29,17 @@ const (
 // keepScrubbing rereads every record after the start, and then at the set interval (A7).
 func (s *Service) keepScrubbing(ctx context.Context) {
 	pace := rate.NewLimiter(s.pace.Limit()/backgroundShare, scrubBytes)
-	for sleep(ctx, jitter(scrubPause)) {
+	// The first scrub is for what lay on disk while the node was down. What has just been written can wait.
+	var through int64
+	for _, r := range s.store.Replicas() {
+		if view := r.Storage().View(); view != nil {
+			through = max(through, view.Tree().Totals().MaxRev)
+		}
+	}
+	for ; sleep(ctx, jitter(scrubPause)); through = math.MaxInt64 {
 		wait := s.opts.Config.ScrubInterval
 		for _, r := range s.store.Replicas() {
-			err := s.scrub(ctx, r.Storage(), pace, &wire.ReplicaVerdict{})
+			err := s.scrub(ctx, r.Storage(), through, pace, &wire.ReplicaVerdict{})
 			if ctx.Err() != nil {
 				return
 			}
@@ -63,16 +71,16 @@ type scrubCursor struct {
 	version mst.Version
 }
 
-// scrub rereads a replica's records and mends the damaged ones. It adds its
+// scrub rereads a replica's records through a revision, and mends the damaged ones. It adds its
 // counts to tally, and returns the first damage that it could not mend. Each
 // batch is read from the newest view, so that a slow scrub pins nothing.
-func (s *Service) scrub(ctx context.Context, r *storage.Replica, pace *rate.Limiter, tally *wire.ReplicaVerdict) (unmended error) {
+func (s *Service) scrub(ctx context.Context, r *storage.Replica, through int64, pace *rate.Limiter, tally *wire.ReplicaVerdict) (unmended error) {
 	for at := (scrubCursor{}); ; {
 		view := soundView(r)
 		if view == nil || r.Phase() == storage.Deleted {
 			return raftstore.ErrUnavailable
 		}
-		batch, size := versionsAfter(view.Tree(), at)
+		batch, size := versionsAfter(view.Tree(), at, through)
 		if len(batch) == 0 {
 			return unmended
 		}
@@ -96,13 +104,13 @@ func (s *Service) scrub(ctx context.Context, r *storage.Replica, pace *rate.Limi
 }
 
 // versionsAfter returns the next batch of a scrub, and its bytes.
-func versionsAfter(tree mst.Tree, at scrubCursor) (batch []scrubCursor, size int) {
+func versionsAfter(tree mst.Tree, at scrubCursor, through int64) (batch []scrubCursor, size int) {
 	for item := range tree.Ascend(at.key, "") {
 		i := 0
 		if item.Key() == at.key {
 			i = indexAfter(item, at.version)
 		}
-		for ; i < item.Len(); i++ {
+		for ; i < item.Len() && item.Index(i).Rev <= through; i++ {
 			batch = append(batch, scrubCursor{item.Key(), item.Index(i)})
 			if size += int(item.Index(i).Size); size >= scrubBytes {
 				return batch, size

@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"slices"
 	"time"
 
@@ -84,7 +85,7 @@ func (s *Service) Inspect(ctx context.Context, req *wire.RootRequest) (*wire.Rep
 	}
 	root, lost := view.Root(), view.Tree().Totals().Lost
 	verdict := &wire.ReplicaVerdict{StoreId: uint64(s.store.ID()), Root: root[:]}
-	err = s.scrub(ctx, r.Storage(), s.pace, verdict)
+	err = s.scrub(ctx, r.Storage(), math.MaxInt64, s.pace, verdict)
 	switch wrong := r.Storage().Wrong(); {
 	case wrong != "":
 		verdict.Problem = "the replica awaits repair: " + wrong
