@@ -11,6 +11,7 @@ import (
 
 	"github.com/flotilla-kv/flotilla/antientropy"
 	"github.com/flotilla-kv/flotilla/antientropy/mst"
+	"github.com/flotilla-kv/flotilla/backup"
 	"github.com/flotilla-kv/flotilla/raftstore"
 	"github.com/flotilla-kv/flotilla/raftstore/headroom"
 	"github.com/flotilla-kv/flotilla/raftstore/keyspace"
@@ -144,6 +145,8 @@ func (p *Parts) buildPorts() {
 	peer.ServeForwarding(p.Network, p.Keyspace.Service())
 	peer.ServeReconcile(p.Network, p.Repair)
 	peer.ServePlacement(p.Network, p.Steward)
+	snapshots := backup.New(backup.Options{Store: p.Store, Cut: p.Keyspace.Cut, Remote: peer.Exporting(p.Network), Log: log})
+	peer.ServeBackup(p.Network, snapshots)
 
 	p.clients = etcdapi.New(etcdapi.Options{
 		Store:            p.Keyspace,
@@ -151,6 +154,7 @@ func (p *Parts) buildPorts() {
 		Leases:           p.leases,
 		Steward:          p.Steward,
 		Node:             localNode{p},
+		Backup:           snapshots.Save,
 		ProgressInterval: cfg.Watch.ProgressInterval,
 		TLS:              ports.Client,
 		PeerTLS:          ports.Peer != nil,

@@ -53,6 +53,8 @@ func rootCommand() *cobra.Command {
 		statusCommand(),
 		verifyCommand(),
 		rangeCommand(),
+		restoreCommand(),
+		importCommand(),
 		recoverCommand(),
 		versionCommand(),
 	)

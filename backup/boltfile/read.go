@@ -1,0 +1,170 @@
+package boltfile
+
+import (
+	"bytes"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"io"
+	"slices"
+)
+
+// ErrDamaged is in every error that the file's contents cause.
+var ErrDamaged = errors.New("damaged or not a snapshot")
+
+const (
+	minPageSize, maxPageSize = 512, 64 << 10
+	maxDepth                 = 32
+	// maxPathBytes is far above the few largest values that share a leaf.
+	maxPathBytes = 256 << 20
+)
+
+func damaged(format string, args ...any) error {
+	return fmt.Errorf("%w: %s", ErrDamaged, fmt.Sprintf(format, args...))
+}
+
+// Read passes every row of every bucket to visit, in order of bucket and key.
+// key and value are valid only during the call.
+func Read(file io.ReaderAt, size int64, visit func(bucket string, key, value []byte) error) error {
+	m, err := newestMeta(file, size)
+	if err != nil {
+		return err
+	}
+	if m.Pages > uint64(size)/uint64(m.PageSize) {
+		return damaged("it ends after %d of its %d pages", size/int64(m.PageSize), m.Pages)
+	}
+	r := &reader{file: file, meta: m, unread: m.Pages}
+	return r.walk(m.Root, ascending(func(flags uint32, name, value []byte) error {
+		if flags != bucketFlag || len(value) < bucketSize {
+			return damaged("%.40q is not a bucket", name)
+		}
+		bucket := string(name)
+		row := ascending(func(flags uint32, key, value []byte) error {
+			if flags != 0 {
+				return damaged("bucket %.40q holds another", bucket)
+			}
+			return visit(bucket, key, value)
+		})
+		if top := le.Uint64(value); top != 0 {
+			return r.walk(top, row)
+		}
+		return r.scan(value[bucketSize:], row)
+	}))
+}
+
+func newestMeta(file io.ReaderAt, size int64) (newest meta, _ error) {
+	data := make([]byte, min(size, maxPageSize+pageHeaderSize+metaSize))
+	if _, err := io.ReadFull(io.NewSectionReader(file, 0, size), data); err != nil {
+		return meta{}, err
+	}
+	// The second copy is one page in, and only a valid copy tells a page's size.
+	for at := 0; at+pageHeaderSize+metaSize <= len(data); at = max(2*at, minPageSize) {
+		var m meta
+		body := data[at+pageHeaderSize:]
+		if _, err := binary.Decode(body, le, &m); err != nil {
+			return meta{}, err
+		}
+		valid := m.Magic == magic && m.Version == version && m.Checksum == metaChecksum(body) &&
+			m.PageSize >= minPageSize && m.PageSize <= maxPageSize && (at == 0 || at == int(m.PageSize))
+		if valid && (newest.Magic == 0 || m.Commit > newest.Commit) {
+			newest = m
+		}
+		if newest.Magic != 0 && at >= int(newest.PageSize) {
+			break
+		}
+	}
+	if newest.Magic == 0 {
+		return meta{}, damaged("it has no bbolt header")
+	}
+	return newest, nil
+}
+
+type rowFunc func(flags uint32, key, value []byte) error
+
+// ascending refuses keys that are out of order.
+func ascending(row rowFunc) rowFunc {
+	var previous []byte
+	return func(flags uint32, key, value []byte) error {
+		if bytes.Compare(key, previous) <= 0 {
+			return damaged("key %.40q follows %.40q", key, previous)
+		}
+		previous = append(previous[:0], key...)
+		return row(flags, key, value)
+	}
+}
+
+type reader struct {
+	file io.ReaderAt
+	meta
+	// unread falls with each page read, so that a cycle ends.
+	unread uint64
+	// path has a buffer for each page from the root down. The first depth are in use, and hold pathBytes.
+	path      [maxDepth][]byte
+	depth     int
+	pathBytes uint64
+}
+
+func (r *reader) walk(id uint64, row rowFunc) error {
+	if r.depth == maxDepth {
+		return damaged("page %d is in a cycle", id)
+	}
+	page, err := r.load(r.path[r.depth][:0], id, 1)
+	if err != nil {
+		return err
+	}
+	if le.Uint64(page) != id {
+		return damaged("page %d is missing", id)
+	}
+	if page, err = r.load(page, id+1, uint64(le.Uint32(page[12:]))); err != nil {
+		return err
+	}
+	r.path[r.depth] = page
+	r.depth, r.pathBytes = r.depth+1, r.pathBytes+uint64(len(page))
+	err = r.scan(page, row)
+	r.depth, r.pathBytes = r.depth-1, r.pathBytes-uint64(len(page))
+	return err
+}
+
+// load appends count pages, starting at id, to buffer.
+func (r *reader) load(buffer []byte, id, count uint64) ([]byte, error) {
+	size := count * uint64(r.PageSize)
+	if id > r.Pages || count > min(r.Pages-id, r.unread) || r.pathBytes+size > maxPathBytes {
+		return nil, damaged("page %d is out of bounds", id)
+	}
+	r.unread -= count
+	start := len(buffer)
+	buffer = slices.Grow(buffer, int(size))[:start+int(size)]
+	if size == 0 {
+		return buffer, nil
+	}
+	_, err := r.file.ReadAt(buffer[start:], int64(id)*int64(r.PageSize))
+	return buffer, err
+}
+
+func (r *reader) scan(page []byte, row rowFunc) error {
+	if len(page) < pageHeaderSize {
+		return damaged("a bucket is cut short")
+	}
+	id, kind, count := le.Uint64(page), le.Uint16(page[8:]), int(le.Uint16(page[10:]))
+	if kind != leafPage && kind != branchPage || pageHeaderSize+count*elementSize > len(page) {
+		return damaged("page %d is not part of a tree", id)
+	}
+	for i := range count {
+		var err error
+		if element := page[pageHeaderSize+i*elementSize:]; kind == branchPage {
+			err = r.walk(le.Uint64(element[8:]), row)
+		} else {
+			key := uint64(le.Uint32(element[4:]))
+			value := key + uint64(le.Uint32(element[8:]))
+			end := value + uint64(le.Uint32(element[12:]))
+			if end > uint64(len(element)) {
+				return damaged("a row lies outside page %d", id)
+			}
+			err = row(le.Uint32(element), element[key:value], element[value:end])
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}

@@ -1,0 +1,135 @@
+package backup
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"iter"
+	"maps"
+	"slices"
+	"time"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/encoding/protowire"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/flotilla-kv/flotilla/raftstore"
+	"github.com/flotilla-kv/flotilla/raftstore/storage"
+	"github.com/flotilla-kv/flotilla/statemachine"
+	"github.com/flotilla-kv/flotilla/transport/wire"
+)
+
+const (
+	// catchUpPatience is how long a replica may take to apply what a backup needs.
+	catchUpPatience = time.Second
+	// longestHold is when a hold expires whatever its reader does (A1).
+	longestHold = 24 * time.Hour
+	// changeOverhead is roughly what a change takes in memory besides its key and value.
+	changeOverhead = 256
+)
+
+var (
+	errNoReplica = errors.New("the node has no replica of the range")
+	errBehind    = errors.New("the replica is behind")
+	errMovedOn   = errors.New("the range has been split, merged or compacted meanwhile")
+	errUnwanted  = errors.New("the reader has stopped")
+)
+
+// Pages is one range's part of a backup: an empty page once a state of it is
+// held, then the summary, then the changes. An error is the last thing yielded.
+type Pages = iter.Seq2[*wire.ExportPage, error]
+
+// Export reads the local replica. Whatever happens to the range later, the
+// state that it holds stays readable until the iteration ends.
+func (s *Service) Export(ctx context.Context, r *wire.ExportRequest) Pages {
+	return func(yield func(*wire.ExportPage, error) bool) {
+		err := s.export(ctx, r, func(page *wire.ExportPage) error {
+			if !yield(page, nil) {
+				return errUnwanted
+			}
+			return ctx.Err()
+		})
+		if errors.Is(err, storage.ErrLost) {
+			err = status.Errorf(codes.DataLoss, "flotilla: no snapshot: %v; put or delete the key, and then compact", err)
+		}
+		if err != nil && !errors.Is(err, errUnwanted) {
+			yield(nil, err)
+		}
+	}
+}
+
+func (s *Service) export(ctx context.Context, r *wire.ExportRequest, send func(*wire.ExportPage) error) error {
+	state, err := caughtUp(ctx, s.Store.Replica(r.Desc.ID()), r)
+	if err != nil {
+		return err
+	}
+	defer state.View().Pin(longestHold)()
+	history, whole := state.History(r.Compacted, r.Revision)
+	if desc := state.Desc(); !whole || !bytes.Equal(desc.Start, r.Desc.Start) || !bytes.Equal(desc.End, r.Desc.End) {
+		return errMovedOn
+	}
+	if err := send(&wire.ExportPage{}); err != nil {
+		return err
+	}
+	if err := send(&wire.ExportPage{Summary: summarize(state, history)}); err != nil {
+		return err
+	}
+	page, size := &wire.ExportPage{}, 0
+	err = history.Replay(ctx, func(c *wire.Change) error {
+		page.Changes, size = append(page.Changes, c), size+changeOverhead+len(c.Kv.Key)+len(c.Kv.Value)
+		if int64(size) < r.PageBytes {
+			return nil
+		}
+		full := page
+		page, size = &wire.ExportPage{}, 0
+		return send(full)
+	})
+	if err != nil || len(page.Changes) == 0 {
+		return err
+	}
+	return send(page)
+}
+
+func caughtUp(ctx context.Context, replica *raftstore.Replica, r *wire.ExportRequest) (*statemachine.State, error) {
+	if replica == nil {
+		return nil, errNoReplica
+	}
+	for timeout := time.After(catchUpPatience); ; {
+		changed := replica.Changed()
+		state, err := replica.State()
+		if err != nil {
+			return nil, err
+		}
+		if state.Revision() >= r.Applied && state.Desc().Generation >= r.Desc.Generation && state.View().State().AppliedIndex >= r.RecordsIndex {
+			return state, nil
+		}
+		select {
+		case <-changed:
+		case <-timeout:
+			return nil, errBehind
+		case <-ctx.Done():
+			return nil, ctx.Err()
+		}
+	}
+}
+
+func summarize(state *statemachine.State, history statemachine.History) *wire.ExportSummary {
+	s, attached := &wire.ExportSummary{}, map[int64]bool{}
+	for o := range history.Outlines() {
+		s.Changes++
+		s.Bytes += int64(proto.Size(o.KV) + 1 + protowire.SizeBytes(o.ValueSize)) // with the value's tag
+		if o.Newest && o.KV.Lease != 0 {
+			attached[o.KV.Lease] = true
+		}
+	}
+	s.Attached = slices.Collect(maps.Keys(attached))
+	if state.Desc().ID() == wire.FirstRange {
+		image := state.Image()
+		s.AuthEnabled, s.AuthRevision, s.Users, s.Roles = image.AuthEnabled, image.AuthRevision, image.Users, image.Roles
+		for _, l := range image.Leases {
+			s.Leases = append(s.Leases, &wire.SnapshotLease{Id: l.ID, Ttl: l.TTL, Remaining: l.Remaining})
+		}
+	}
+	return s
+}

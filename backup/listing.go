@@ -1,0 +1,108 @@
+package backup
+
+import (
+	"bufio"
+	"cmp"
+	"errors"
+	"fmt"
+	"io"
+
+	"github.com/go-json-experiment/json"
+	"github.com/go-json-experiment/json/jsontext"
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
+)
+
+// maxEntryBytes is well above the JSON of the largest key and value that a cluster takes.
+const maxEntryBytes = 16 << 20
+
+var errNotListing = errors.New("expected the output of `etcdctl get --write-out json`")
+
+// listing reads one or more outputs of `etcdctl get --write-out json`.
+type listing struct {
+	*jsontext.Decoder
+	// allowance is how much more may be read for the current entry.
+	allowance io.LimitedReader
+	visit     func(*pb.PutRequest) error
+	// partial says that some output was cut off by --limit.
+	partial bool
+}
+
+// readListing passes each key to visit, in the order of the input.
+func readListing(in io.Reader, visit func(*pb.PutRequest) error) (partial bool, err error) {
+	l := &listing{visit: visit}
+	text := transform.NewReader(bufio.NewReaderSize(in, 1<<20), unicode.BOMOverride(transform.Nop))
+	l.allowance = io.LimitedReader{R: text, N: maxEntryBytes}
+	l.Decoder = jsontext.NewDecoder(&l.allowance)
+	for first := true; err == nil; first = false {
+		if err = l.expect('{'); err == nil {
+			err = l.document()
+		} else if errors.Is(err, io.EOF) && l.allowance.N > 0 && !first {
+			return l.partial, nil
+		}
+	}
+	if l.allowance.N == 0 {
+		err = fmt.Errorf("an entry is longer than %d bytes", maxEntryBytes)
+	} else if errors.Is(err, io.EOF) {
+		err = errNotListing
+	}
+	return l.partial, fmt.Errorf("after byte %d of the input: %w", l.InputOffset(), err)
+}
+
+func (l *listing) expect(kind jsontext.Kind) error {
+	token, err := l.ReadToken()
+	if err == nil && token.Kind() != kind {
+		return errNotListing
+	}
+	return err
+}
+
+func (l *listing) document() error {
+	if l.PeekKind() == '}' {
+		return errNotListing
+	}
+	for l.PeekKind() != '}' {
+		name, err := l.ReadToken()
+		if err != nil {
+			return err
+		}
+		switch name.String() {
+		case "kvs":
+			err = l.entries()
+		case "more":
+			var more bool
+			err = json.UnmarshalDecode(l.Decoder, &more)
+			l.partial = l.partial || more
+		case "header", "count":
+			err = l.SkipValue()
+		default:
+			err = errNotListing
+		}
+		if err != nil {
+			return err
+		}
+	}
+	l.allowance.N = maxEntryBytes
+	return l.expect('}')
+}
+
+func (l *listing) entries() error {
+	err := l.expect('[')
+	for err == nil && l.PeekKind() != ']' {
+		var entry struct {
+			Key   []byte `json:"key"`
+			Value []byte `json:"value"`
+			Lease int64  `json:"lease"`
+		}
+		if err = json.UnmarshalDecode(l.Decoder, &entry); err != nil || len(entry.Key) == 0 {
+			return cmp.Or(err, errors.New("an entry has no key"))
+		}
+		l.allowance.N = maxEntryBytes
+		err = l.visit(&pb.PutRequest{Key: entry.Key, Value: entry.Value, Lease: entry.Lease})
+	}
+	if err != nil {
+		return err
+	}
+	return l.expect(']')
+}

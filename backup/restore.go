@@ -1,0 +1,158 @@
+package backup
+
+import (
+	"bytes"
+	"context"
+	"crypto/rand"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	mathrand "math/rand/v2"
+	"os"
+	"path/filepath"
+
+	"github.com/flotilla-kv/flotilla/antientropy/mst"
+	"github.com/flotilla-kv/flotilla/backup/boltfile"
+	"github.com/flotilla-kv/flotilla/raftstore/storage"
+	"github.com/flotilla-kv/flotilla/statemachine"
+	"github.com/flotilla-kv/flotilla/transport/wire"
+)
+
+// sector divides the size of every bbolt file, which tells whether a digest follows.
+const sector = 512
+
+// ErrNoDigest refuses a file that is cut short, or was copied from etcd's data directory.
+var ErrNoDigest = errors.New("it does not end in a digest")
+
+// RestoreOptions change what Restore does.
+type RestoreOptions struct {
+	// Bump is added to the revision, and history is compacted to the result.
+	Bump int64
+	// SkipDigest takes the file's bytes on trust. Its structure is still checked.
+	SkipDigest bool
+}
+
+// Restored says what a restored store holds.
+type Restored struct {
+	statemachine.Image
+	Versions int64
+}
+
+// Restore makes dir, which must hold no store, the only member of a new cluster
+// with the contents of a snapshot. After an error dir is as it was.
+func Restore(ctx context.Context, file *io.SectionReader, dir string, options RestoreOptions) (_ Restored, err error) {
+	if options.Bump < 0 || options.Bump > maxRevision {
+		return Restored{}, fmt.Errorf("expected a bump of 0 to %d, got %d", int64(maxRevision), options.Bump)
+	}
+	made := missingFolders(dir)
+	defer func() {
+		for i := 0; err != nil && i < len(made); i++ {
+			_ = os.Remove(made[i]) // It stays if it is not empty.
+		}
+	}()
+	loader, err := storage.NewLoader(dir)
+	if err != nil {
+		return Restored{}, err
+	}
+	defer func() { err = errors.Join(err, loader.Abort()) }()
+	if !options.SkipDigest {
+		if err := checkDigest(ctx, file); err != nil {
+			return Restored{}, err
+		}
+	}
+	restored, err := readSnapshot(file, func(c *wire.Change) error {
+		if err := ctx.Err(); err != nil {
+			return err
+		}
+		return loader.AppendVersion(storage.Key(storage.KV, c.Kv.Key), versionOf(c), c.Kv.Value)
+	})
+	if err != nil {
+		return Restored{}, err
+	}
+	if options.Bump > 0 {
+		if restored.Revision += options.Bump; restored.Revision > maxRevision {
+			return Restored{}, fmt.Errorf("the bump takes the revision past %d", int64(maxRevision))
+		}
+		restored.Compacted = restored.Revision
+	}
+	header, err := restored.Restore([]byte(rand.Text()+rand.Text()), loader.SetRecord)
+	if err != nil {
+		return Restored{}, err
+	}
+	return restored, loader.Finish(wire.ClusterID(max(mathrand.Uint64(), 1)), mathrand.Uint64(), &wire.RangeState{
+		Desc: wire.FirstDescriptor(loader.StoreID()), AppliedIndex: wire.InitialIndex, AppliedTerm: wire.InitialTerm, Machine: header,
+	})
+}
+
+// missingFolders returns dir and its parents, as far as they do not exist.
+func missingFolders(dir string) (missing []string) {
+	for dir = filepath.Clean(dir); dir != filepath.Dir(dir); dir = filepath.Dir(dir) {
+		if _, err := os.Lstat(dir); !errors.Is(err, fs.ErrNotExist) {
+			break
+		}
+		missing = append(missing, dir)
+	}
+	return missing
+}
+
+func checkDigest(ctx context.Context, file *io.SectionReader) error {
+	if file.Size()%sector != sha256.Size {
+		return fmt.Errorf("%w: %w", boltfile.ErrDamaged, ErrNoDigest)
+	}
+	size, digest, stored := file.Size()-sha256.Size, sha256.New(), make([]byte, sha256.Size)
+	const step = 64 << 20
+	for at := int64(0); at < size; at += step {
+		if _, err := io.Copy(digest, io.NewSectionReader(file, at, min(step, size-at))); err != nil || ctx.Err() != nil {
+			return errors.Join(err, ctx.Err())
+		}
+	}
+	if _, err := file.ReadAt(stored, size); err != nil {
+		return err
+	}
+	if !bytes.Equal(digest.Sum(nil), stored) {
+		return fmt.Errorf("%w: its digest does not match", boltfile.ErrDamaged)
+	}
+	return nil
+}
+
+// readSnapshot passes the changes to visit, by revision and op, and returns the rest.
+func readSnapshot(file *io.SectionReader, visit func(*wire.Change) error) (Restored, error) {
+	r := Restored{Image: statemachine.Image{Revision: 1, Compacted: -1}}
+	var previous []byte
+	recognised := false
+	err := boltfile.Read(file, file.Size(), func(bucket string, key, value []byte) (err error) {
+		recognised = recognised || bucket == keyBucket || bucket == metaBucket || bucket == authBucket
+		var c *wire.Change
+		if bucket != keyBucket {
+			err = parseRecord(&r.Image, bucket, key, value)
+		} else if c, err = parseRow(key, value); err == nil && bytes.Equal(key[:positionSize], previous) {
+			err = errors.New("both a put and a deletion")
+		}
+		if err != nil {
+			return fmt.Errorf("%w: row %.40q of bucket %s: %w", boltfile.ErrDamaged, key, bucket, err)
+		}
+		if c == nil {
+			return nil
+		}
+		if r.Revision, previous = c.Kv.ModRevision, append(previous[:0], key[:positionSize]...); len(c.Kv.Key) == 0 {
+			return nil
+		}
+		r.Versions++
+		return visit(c)
+	})
+	if err == nil && !recognised {
+		err = fmt.Errorf("%w: it has none of etcd's buckets", boltfile.ErrDamaged)
+	}
+	r.Revision = max(r.Revision, r.Compacted)
+	return r, err
+}
+
+func versionOf(c *wire.Change) mst.Version {
+	v := mst.Version{Rev: c.Kv.ModRevision, Op: c.Op, Create: c.Kv.CreateRevision, Count: c.Kv.Version, Lease: c.Kv.Lease}
+	if statemachine.IsDeletion(c.Kv) {
+		v.Kind = mst.Tombstone
+	}
+	return v
+}

@@ -1,0 +1,166 @@
+package backup
+
+import (
+	"context"
+	"crypto/sha256"
+	"fmt"
+	"log/slog"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/flotilla-kv/flotilla/backup/boltfile"
+	"github.com/flotilla-kv/flotilla/raftstore"
+	"github.com/flotilla-kv/flotilla/transport/wire"
+)
+
+const (
+	maxSaves  = 4
+	blobBytes = 256 << 10
+	// stallLimit drops a reader that takes nothing, since its holds keep compacted records on disk.
+	stallLimit = 5 * time.Minute
+)
+
+var (
+	errBusy    = status.Errorf(codes.ResourceExhausted, "flotilla: this node is making %d snapshots already; try later, or on another node", maxSaves)
+	errStalled = status.Errorf(codes.DeadlineExceeded, "flotilla: the snapshot was not read for %v", stallLimit)
+)
+
+// Options are what a Service works with.
+type Options struct {
+	Store *raftstore.Store
+	// Cut divides the current revision into ranges, range 1 first.
+	Cut func(context.Context) ([]*wire.ExportRequest, error)
+	// Remote is Export on another node.
+	Remote func(context.Context, wire.StoreID, *wire.ExportRequest) Pages
+	Log    *slog.Logger
+}
+
+// Service makes snapshots, and helps other nodes make theirs.
+type Service struct {
+	Options
+	// saves has a place for each snapshot that is being made.
+	saves chan struct{}
+}
+
+// New returns a service, which needs no closing.
+func New(options Options) *Service { return &Service{options, make(chan struct{}, maxSaves)} }
+
+// Save is etcd's Snapshot call: it sends the file in pieces, and then its digest.
+func (s *Service) Save(ctx context.Context, send func(*pb.SnapshotResponse) error) error {
+	select {
+	case s.saves <- struct{}{}:
+	default:
+		return errBusy
+	}
+	ctx, cancel := context.WithTimeout(ctx, longestHold)
+	defer cancel()
+	// send can block for ever, so another goroutine holds the ranges.
+	out := &blobWriter{ctx: ctx, blobs: make(chan *pb.SnapshotResponse, 2)}
+	var failure error
+	go func() {
+		defer close(out.blobs)
+		defer func() { <-s.saves }()
+		if failure = s.write(ctx, out); failure != nil {
+			s.Log.Warn("a snapshot was not completed", "error", failure)
+		}
+	}()
+	digest := sha256.New()
+	var unsent error
+	for blob := range out.blobs {
+		if unsent != nil {
+			continue
+		}
+		digest.Write(blob.Blob)
+		if unsent = send(blob); unsent != nil {
+			cancel()
+		}
+	}
+	switch {
+	case unsent != nil:
+		return unsent
+	case failure != nil:
+		return failure
+	}
+	return send(&pb.SnapshotResponse{Header: out.header, Blob: digest.Sum(nil)})
+}
+
+func (s *Service) write(ctx context.Context, out *blobWriter) error {
+	began := time.Now()
+	held, err := s.hold(ctx)
+	if err != nil {
+		return err
+	}
+	defer held.release()
+	total, err := held.summarize()
+	if err != nil {
+		return err
+	}
+	revision, compacted := held[0].request.Revision, held[0].request.Compacted
+	buckets, err := recordBuckets(total, compacted)
+	if err != nil {
+		return fmt.Errorf("encode leases and users: %w", err)
+	}
+	const keySize = positionSize + 1
+	buckets = append(buckets, boltfile.Bucket{
+		Name: keyBucket, Rows: total.Changes + 1, Bytes: total.Bytes + (total.Changes+1)*keySize, KeySize: keySize,
+		Fill: func(put func(key, value []byte) error) error { return held.putRows(revision, put) },
+	})
+	size := boltfile.Size(buckets)
+	out.header, out.remaining = &pb.ResponseHeader{Revision: revision}, size
+	if err := boltfile.Write(out, buckets); err != nil {
+		return err
+	}
+	s.Log.Info("sent a snapshot", "revision", revision, "bytes", size, "took", time.Since(began).Round(time.Millisecond))
+	return nil
+}
+
+func (ps parts) putRows(revision int64, put func(key, value []byte) error) error {
+	var key, value []byte
+	last := int64(1)
+	err := ps.merge(func(c *wire.Change) (err error) {
+		if key, value, err = appendRow(key[:0], value[:0], c); err != nil {
+			return err
+		}
+		last = c.Kv.ModRevision
+		return put(key, value)
+	})
+	if err != nil || last >= revision {
+		return err
+	}
+	// etcd takes its revision from the last row, and clients have seen this one.
+	return put(appendPosition(nil, revision, 0), nil)
+}
+
+// blobWriter cuts a file of known size into replies.
+type blobWriter struct {
+	ctx       context.Context
+	blobs     chan *pb.SnapshotResponse
+	header    *pb.ResponseHeader
+	remaining int64
+	blob      []byte
+}
+
+func (w *blobWriter) Write(data []byte) (int, error) {
+	for rest := data; len(rest) > 0; {
+		if w.blob == nil {
+			w.blob = make([]byte, 0, blobBytes)
+		}
+		n := min(len(rest), blobBytes-len(w.blob))
+		w.blob, rest, w.remaining = append(w.blob, rest[:n]...), rest[n:], w.remaining-int64(n)
+		if len(w.blob) < blobBytes && w.remaining > 0 {
+			continue
+		}
+		select {
+		case w.blobs <- &pb.SnapshotResponse{Header: w.header, RemainingBytes: uint64(w.remaining), Blob: w.blob}:
+			w.blob = nil
+		case <-time.After(stallLimit):
+			return 0, errStalled
+		case <-w.ctx.Done():
+			return 0, w.ctx.Err()
+		}
+	}
+	return len(data), nil
+}

@@ -1,0 +1,85 @@
+package peer
+
+import (
+	"context"
+	"errors"
+	"io"
+
+	"github.com/flotilla-kv/flotilla/backup"
+	"github.com/flotilla-kv/flotilla/transport/wire"
+)
+
+// ServeBackup lets members read this node's replicas for their snapshots. It must come before Serve.
+func ServeBackup(n *Network, service *backup.Service) {
+	wire.RegisterBackupServer(n, backupServer{service: service})
+}
+
+type backupServer struct {
+	wire.UnsafeBackupServer
+	service *backup.Service
+}
+
+// Export sends a page only when asked. Flow control alone would let each of many ranges fill a window.
+func (s backupServer) Export(stream wire.Backup_ExportServer) error {
+	request, err := stream.Recv()
+	if err != nil {
+		return err
+	}
+	for page, err := range s.service.Export(stream.Context(), request) {
+		if err == nil {
+			err = stream.Send(page)
+		}
+		if err == nil {
+			_, err = stream.Recv()
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// Exporting returns the way to other members' replicas.
+func Exporting(n *Network) func(context.Context, wire.StoreID, *wire.ExportRequest) backup.Pages {
+	return func(ctx context.Context, store wire.StoreID, request *wire.ExportRequest) backup.Pages {
+		return func(yield func(*wire.ExportPage, error) bool) {
+			err := n.export(ctx, store, request, func(page *wire.ExportPage) bool { return yield(page, nil) })
+			if err != nil && !errors.Is(err, io.EOF) {
+				yield(nil, err)
+			}
+		}
+	}
+}
+
+func (n *Network) export(ctx context.Context, store wire.StoreID, request *wire.ExportRequest, visit func(*wire.ExportPage) bool) error {
+	conn, err := n.Conn(store)
+	if err != nil {
+		return err
+	}
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	stream, err := wire.NewBackupClient(conn).Export(ctx)
+	if err != nil {
+		return err
+	}
+	ask := func(r *wire.ExportRequest) { _ = stream.Send(r) } // Recv reports why a stream has ended.
+	ask(request)
+	for {
+		page, err := stream.Recv()
+		if err != nil {
+			return err
+		}
+		// Changes are read a page ahead. The steps before them scan the whole
+		// index, which a node should not do for all its ranges at once.
+		ahead := len(page.Changes) > 0
+		if ahead {
+			ask(&wire.ExportRequest{})
+		}
+		if !visit(page) {
+			return nil
+		}
+		if !ahead {
+			ask(&wire.ExportRequest{})
+		}
+	}
+}
