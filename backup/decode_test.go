@@ -1,0 +1,118 @@
+package backup
+
+import (
+	"bytes"
+	"errors"
+	"io"
+	"slices"
+	"strings"
+	"testing"
+
+	"go.etcd.io/etcd/api/v3/authpb"
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/mvccpb"
+
+	"github.com/flotilla-kv/flotilla/backup/boltfile"
+	"github.com/flotilla-kv/flotilla/statemachine"
+	"github.com/flotilla-kv/flotilla/transport/wire"
+)
+
+const oneKey = `{"header":{"cluster_id":14841639068965178418,"revision":2},"kvs":[{"key":"YQ==","create_revision":2,"value":"Yg=="}],"count":1}`
+
+func listed(input string) (keys string, partial bool, err error) {
+	partial, err = readListing(strings.NewReader(input), func(put *pb.PutRequest) error {
+		keys += string(put.Key) + "=" + string(put.Value) + ";"
+		return nil
+	})
+	return keys, partial, err
+}
+
+func TestListings(t *testing.T) {
+	for input, want := range map[string]string{
+		oneKey:                              "a=b;",
+		"\ufeff" + oneKey + "\r\n" + oneKey: "a=b;a=b;",
+		`{"header":{}}`:                     "",
+		`{"kvs":[{"key":"YQ=="}]}`:          "a=;",
+	} {
+		if got, partial, err := listed(input); got != want || partial || err != nil {
+			t.Errorf("%s: got %q, %v, %v", input, got, partial, err)
+		}
+	}
+	if _, partial, err := listed(`{"header":{},"more":true}`); !partial || err != nil {
+		t.Errorf("a limited listing: got %v, %v", partial, err)
+	}
+	bad := []string{
+		"a\nb\n", "[]", "{}", `{"other":1}`, oneKey + "x", `{"kvs":[{"value":"YQ=="}]}`, `{"kvs":[{"key":"a!"}]}`, `{"kvs":[null]}`,
+		`{"kvs":[{"key":"` + strings.Repeat("A", maxEntryBytes) + `"}]}`, oneKey + strings.Repeat(" ", maxEntryBytes) + oneKey,
+	}
+	for end := range len(oneKey) {
+		bad = append(bad, oneKey[:end], oneKey+oneKey[:max(end, 1)])
+	}
+	for _, input := range bad {
+		if _, _, err := listed(input); err == nil {
+			t.Errorf("%.200s is accepted", input)
+		}
+	}
+}
+
+func FuzzListing(f *testing.F) {
+	f.Add(oneKey + oneKey)
+	f.Fuzz(func(t *testing.T, input string) {
+		_, _ = readListing(strings.NewReader(input), func(put *pb.PutRequest) error { // Most inputs are errors.
+			if len(put.Key) == 0 {
+				t.Error("an empty key")
+			}
+			return nil
+		})
+	})
+}
+
+func readBuckets(t *testing.T, buckets []boltfile.Bucket) (Restored, error) {
+	var file bytes.Buffer
+	if err := boltfile.Write(&file, buckets); err != nil {
+		t.Fatal(err)
+	}
+	return readSnapshot(io.NewSectionReader(bytes.NewReader(file.Bytes()), 0, int64(file.Len())), func(c *wire.Change) error {
+		if kv := c.Kv; len(kv.Key) == 0 || kv.ModRevision < max(kv.CreateRevision, 1) {
+			t.Errorf("got %v", kv)
+		}
+		return nil
+	})
+}
+
+func TestLeaseThatHasJustEndedStillEndsItsKeys(t *testing.T) {
+	buckets, err := recordBuckets(&wire.ExportSummary{Attached: []int64{1, 2}, Leases: []*wire.SnapshotLease{{Id: 2, Ttl: 60, Remaining: 30}}}, -1)
+	if err != nil {
+		t.Fatal(err)
+	}
+	want := []statemachine.LeaseImage{{ID: 1, TTL: 1}, {ID: 2, TTL: 60, Remaining: 30}}
+	if got, err := readBuckets(t, buckets); err != nil || !slices.Equal(got.Leases, want) {
+		t.Fatalf("got %v, %v", got.Leases, err)
+	}
+}
+
+// FuzzSnapshotRow goes behind the page format, which has a target of its own.
+func FuzzSnapshotRow(f *testing.F) {
+	buckets, err := recordBuckets(&wire.ExportSummary{
+		Attached: []int64{1}, Users: []*authpb.User{{Name: []byte("ann")}}, Roles: []*authpb.Role{{Name: []byte("web")}},
+	}, 5)
+	key, value, rowErr := appendRow(nil, nil, &wire.Change{Kv: &mvccpb.KeyValue{Key: []byte("k"), CreateRevision: 2, ModRevision: 3, Version: 2}})
+	err = errors.Join(err, rowErr)
+	for _, b := range append(buckets, boltfile.BucketOf(keyBucket, map[string][]byte{string(key): value, string(key) + "t": value})) {
+		err = errors.Join(err, b.Fill(func(key, value []byte) error { f.Add(b.Name, key, value); return nil }))
+	}
+	if err != nil {
+		f.Fatal(err)
+	}
+	f.Fuzz(func(t *testing.T, bucket string, key, value []byte) {
+		if bucket == "" || len(bucket) > 100 || len(key) == 0 {
+			return
+		}
+		r, err := readBuckets(t, []boltfile.Bucket{boltfile.BucketOf(bucket, map[string][]byte{string(key): value})})
+		if err == nil {
+			_, _ = r.Restore([]byte("token key"), func(string, []byte) {}) // It may refuse, but not panic.
+		} else if !errors.Is(err, boltfile.ErrDamaged) {
+			t.Fatal(err)
+		}
+	})
+}
