@@ -125,7 +125,7 @@ func (e *Editor) own(n *node, room int) *node {
 	}
 	c := allocNode(size)
 	c.entries = append(c.entries, n.entries...)
-	c.first, c.shared, c.level, c.totals, c.owner = n.first, n.shared, n.level, n.totals, e.owner
+	c.first, c.shared, c.tail, c.level, c.totals, c.owner = n.first, n.shared, n.tail, n.level, n.totals, e.owner
 	return c
 }
 

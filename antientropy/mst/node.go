@@ -28,6 +28,7 @@ type node struct {
 	first   string // the lowest key below the node
 	shared  uint32 // length of the prefix that the entries' keys share
 	level   uint8
+	tail    uint64 // tailOf that prefix
 	owner   *owner // the editor that may still change the node
 	totals  Totals
 	hash    [2]atomic.Uint64 // not yet computed while hash[0] is zero
@@ -132,7 +133,7 @@ func (n *node) recount() {
 
 func (n *node) abbreviate() {
 	shared := commonPrefix(n.first, n.key(len(n.entries)-1))
-	n.shared = uint32(shared)
+	n.shared, n.tail = uint32(shared), tailOf(n.first[:shared])
 	for i := range n.entries {
 		n.entries[i].head = headOf(n.key(i)[shared:])
 	}
@@ -164,14 +165,27 @@ func headOf(s string) uint64 {
 // find returns the last entry whose key is at or below key, or -1, and
 // whether the two are equal.
 func (n *node) find(key string) (i int, equal bool) {
-	prefix := n.first[:n.shared]
-	if !strings.HasPrefix(key, prefix) {
+	if prefix := n.first[:n.shared]; !strings.HasPrefix(key, prefix) {
 		if key < prefix {
 			return -1, false
 		}
 		return len(n.entries) - 1, false
 	}
-	head := headOf(key[len(prefix):])
+	return n.findPrefixed(key)
+}
+
+// tailOf returns the last 8 bytes of s.
+func tailOf(s string) uint64 { return headOf(s[max(0, len(s)-8):]) }
+
+// prefixes reports whether key is sure to have the node's shared prefix, given
+// that it has the first known bytes of it. It spares a cache miss on n.first.
+func (n *node) prefixes(key string, known uint32) bool {
+	return n.shared <= known+8 && int(n.shared) <= len(key) && tailOf(key[:n.shared]) == n.tail
+}
+
+// findPrefixed is find for a key that has the node's shared prefix.
+func (n *node) findPrefixed(key string) (i int, equal bool) {
+	head := headOf(key[n.shared:])
 	lo := 0
 	for lo < len(n.entries) && n.entries[lo].head < head {
 		lo++
