@@ -31,6 +31,8 @@ type group struct {
 	applied, appliedTerm uint64
 	// spent is the index through which no replica needs the log.
 	spent uint64
+	// acked is the last append that this run has acknowledged.
+	acked logPosition
 	// reign is non-nil while the RawNode leads.
 	reign *reign
 	reads readRounds
@@ -41,6 +43,8 @@ type group struct {
 	// backlogged stops appends to a replica that has too much left to apply.
 	backlogged bool
 }
+
+type logPosition struct{ term, index uint64 }
 
 const (
 	maxMessageBytes     = 1 << 20
@@ -184,7 +188,19 @@ func (g *group) append(m *pb.Message, voteRequests []*pb.Message) {
 	if m.Term != nil {
 		hard = &pb.HardState{Term: m.Term, Vote: m.Vote, Commit: m.Commit}
 	}
-	waiting := append(voteRequests, m.Responses...)
+	waiting := voteRequests
+	for _, response := range m.Responses {
+		if response.GetType() == pb.MsgAppResp && !response.GetReject() {
+			// News of a commit needs no answer that only repeats the last one. A leader
+			// that has missed that one asks again, with no such news.
+			ack := logPosition{response.GetTerm(), response.GetIndex()}
+			if ack == g.acked && hard != nil {
+				continue
+			}
+			g.acked = ack
+		}
+		waiting = append(waiting, response)
+	}
 	if len(waiting) == 0 {
 		g.stored.Append(hard, m.Entries, nil)
 		return
