@@ -41,17 +41,18 @@ func From(ctx context.Context) wire.StoreID {
 	return from
 }
 
-// admit lets members through. Meeting makes its own checks.
+// admit lets members through. Meeting makes its own checks. A refusal is
+// Unavailable, so that the caller tries elsewhere and its client is not blamed.
 func (n *Network) admit(ctx context.Context, method string) error {
 	if strings.HasPrefix(method, "/flotilla.v1.Meeting/") {
 		return nil
 	}
 	cluster, from, to := callerOf(ctx)
 	if err := n.checkAddressee(cluster, to); err != nil {
-		return err
+		return status.Error(codes.Unavailable, status.Convert(err).Message())
 	}
 	if n.refusal(from) != wire.Greeting_NONE {
-		return status.Errorf(codes.PermissionDenied, "store %v is no longer a member", from)
+		return status.Errorf(codes.Unavailable, "store %v is no longer a member", from)
 	}
 	return nil
 }

@@ -14,6 +14,9 @@ import (
 	pb "go.etcd.io/raft/v3/raftpb"
 	"google.golang.org/protobuf/proto"
 
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
 
@@ -197,7 +200,7 @@ func TestStrangersAreRefused(t *testing.T) {
 
 	const byName = `node "n1" belongs to cluster a, not to cluster b`
 	_, err = wire.NewFencingClient(&session{ClientConn: conn, caller: stranger.caller(a.id)}).Fence(t.Context(), &wire.FenceRequest{})
-	if err == nil || !strings.Contains(err.Error(), byName) {
+	if status.Code(err) != codes.Unavailable || !strings.Contains(err.Error(), byName) {
 		t.Errorf("call from another cluster: %v", err)
 	}
 	newer := a.greeting(a.id)
