@@ -40,7 +40,8 @@ func startProcess(t T, cmd *exec.Cmd, logFile string) *Process {
 	defer func() { _ = log.Close() }()
 	cmd.Stdout, cmd.Stderr = log, log
 	if cmd.SysProcAttr == nil {
-		cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
+		// A paused process in the test's own group would get it SIGHUP when the shell that started it exits.
+		cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL, Setpgid: true}
 	}
 	p := &Process{t: t, cmd: cmd, logFile: logFile, exited: make(chan struct{})}
 	started := make(chan error)

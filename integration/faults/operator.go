@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"slices"
+	"strconv"
 	"sync"
 	"time"
 
@@ -17,8 +18,8 @@ import (
 
 const (
 	maxRanges = 6
-	// commandTimeout is short, so that commands overlap and are abandoned halfway.
-	commandTimeout = 3 * time.Second
+	// commandTimeout is short, so that commands are abandoned halfway.
+	commandTimeout = 2 * time.Second
 )
 
 // Operator splits, merges and moves ranges, moves the leader, and defragments.
@@ -41,7 +42,10 @@ func (o Operator) Start() (stop func()) {
 		for {
 			select {
 			case <-time.After(time.Duration(o.Random.ExpFloat64() * float64(o.Pause))):
-				o.command(ctx)
+				// One command that waits for a dead node must not hold up the next.
+				command := o
+				command.Random = rand.New(rand.NewPCG(o.Random.Uint64(), 0))
+				running.Go(func() { command.give(ctx) })
 			case <-ctx.Done():
 				return
 			}
@@ -56,11 +60,11 @@ func (o Operator) Start() (stop func()) {
 // Pick returns one of some choices.
 func Pick[T any](random *rand.Rand, choices []T) T { return choices[random.IntN(len(choices))] }
 
-func (o Operator) command(ctx context.Context) {
+func (o Operator) give(ctx context.Context) {
 	ctx, cancel := context.WithTimeout(ctx, commandTimeout)
 	defer cancel()
 	n := Pick(o.Random, o.Nodes())
-	admin, maintenance := wire.NewAdminClient(n.Conn), pb.NewMaintenanceClient(n.Conn)
+	admin := wire.NewAdminClient(n.Conn)
 	status, err := admin.Status(ctx, &wire.ClusterStatusRequest{})
 	if err != nil || len(status.Ranges) == 0 || len(status.Nodes) == 0 {
 		return
@@ -81,18 +85,18 @@ func (o Operator) command(ctx context.Context) {
 		_, err = admin.Move(ctx, &wire.MoveRequest{RangeId: r.Id, From: from.NodeId, To: target.Id})
 	case choice < 9:
 		what = "move the leader to " + target.Name
-		_, err = maintenance.MoveLeader(ctx, &pb.MoveLeaderRequest{TargetID: MemberID(target)})
+		for _, leader := range o.Nodes() {
+			if leader.Name == status.Ranges[0].Leader {
+				n = leader
+			}
+		}
+		id, _ := strconv.ParseUint(target.Id, 16, 64) // An ID of zero is refused.
+		_, err = pb.NewMaintenanceClient(n.Conn).MoveLeader(ctx, &pb.MoveLeaderRequest{TargetID: id})
 	default:
 		what = "defragment"
-		_, err = maintenance.Defragment(ctx, &pb.DefragmentRequest{})
+		_, err = pb.NewMaintenanceClient(n.Conn).Defragment(ctx, &pb.DefragmentRequest{})
 	}
 	o.Logf("through %s, %s: %v", n.Name, what, err)
-}
-
-// MemberID returns a node's ID as etcd's calls take it.
-func MemberID(n *wire.NodeSummary) (id uint64) {
-	_, _ = fmt.Sscanf(n.Id, "%x", &id) // An ID of zero is refused.
-	return id
 }
 
 // Whole returns nil if exactly these nodes are members, nothing is amiss, and

@@ -51,16 +51,22 @@ func (w *world) inflict(count int) {
 			deck = append(deck, slices.Repeat([]fault{f}, f.weight)...)
 		}
 	}
+	// Faults that pile up soon stop the cluster. One at a time, they let it move on without their victim.
+	singly := w.oneIn(2)
 	for range count {
 		f, h := faults.Pick(w.random, deck), w.victim()
 		w.logf("fault: %s (%s)", f.name, h.Config.Name)
 		f.do(w, h)
 		w.pause(faultPause / 2)
 		w.reap()
-		switch w.random.IntN(4) {
-		case 0:
+		switch choice := w.random.IntN(4); {
+		case singly:
+			w.pause(faultPause * 2)
+			w.heal()
+			w.pause(faultPause / 2)
+		case choice == 0:
 			w.revive()
-		case 1:
+		case choice == 1:
 			w.heal()
 			w.pause(faultPause * 2)
 		}

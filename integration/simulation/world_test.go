@@ -26,7 +26,7 @@ import (
 )
 
 const (
-	faultsPerSeed = 14
+	faultsPerSeed = 12
 	faultPause    = 500 * time.Millisecond
 	clientPause   = 40 * time.Millisecond
 )
@@ -79,7 +79,8 @@ func simulate(t *testing.T, seed uint64, dir string, log io.Writer) {
 	round, err := (&workload.Workload{Nodes: w.nodes, Pause: clientPause, Seed: seed}).Begin()
 	must(t, err)
 	defer round.Abandon()
-	stopOperator := faults.Operator{Nodes: w.nodes, Random: w.fork(), Pause: 400 * time.Millisecond, OneRange: oneRange, Logf: w.logf}.Start()
+	haste := faults.Pick(w.random, []time.Duration{80 * time.Millisecond, 300 * time.Millisecond})
+	stopOperator := faults.Operator{Nodes: w.nodes, Random: w.fork(), Pause: haste, OneRange: oneRange, Logf: w.logf}.Start()
 	defer stopOperator()
 	if calm {
 		time.Sleep(faultsPerSeed * faultPause / 2)
