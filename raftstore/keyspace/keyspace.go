@@ -52,6 +52,9 @@ type Keyspace struct {
 	// this node may answer from its own state.
 	opened, settled chan struct{}
 
+	// couriers maps a wire.StoreID to its *courier.
+	couriers sync.Map
+
 	officeMu sync.Mutex
 	// office is that of the last term in which this node led a clocked store.
 	office *office

@@ -55,24 +55,26 @@ type job struct {
 func (j *job) cost() int { return j.bytes + commandOverhead*max(len(j.commands), 1) }
 
 // lane turns waiting jobs into entries, first come first served. It has no
-// goroutine and no timer: whoever adds a job or finishes a batch sends the next.
+// goroutine and no timer: whoever adds a job or finishes a batch announces the next.
 type lane struct {
 	budget *budget
-	// send must not block. It is called for one batch at a time, and must see it finished.
-	send func(*batch)
+	// ready announces a batch, and must not block. One call of take must follow,
+	// as late as possible: the batch grows until then.
+	ready func(l *lane, large bool)
 
-	mu              sync.Mutex
-	waiting         []*job
-	commands, bytes int
-	inFlight        int
-	sending, closed bool
+	mu                sync.Mutex
+	waiting           []*job
+	commands, bytes   int
+	inFlight          int
+	announced, closed bool
 }
 
 // batch is the jobs that travel as one entry.
 type batch struct {
-	lane  *lane
-	jobs  []*job
-	entry *wire.Entry
+	lane     *lane
+	jobs     []*job
+	entry    *wire.Entry
+	finished atomic.Bool
 }
 
 // submit returns once the commands or the control have been applied or refused, or ctx ends.
@@ -90,7 +92,7 @@ func (l *lane) submit(ctx context.Context, commands []*wire.Command, control *wi
 	l.mu.Lock()
 	l.waiting = append(l.waiting, j)
 	l.commands, l.bytes = l.commands+len(commands), l.bytes+j.bytes
-	l.pump()
+	l.announce()
 	select {
 	case <-j.done:
 		return &j.reply, j.err
@@ -103,33 +105,29 @@ func (l *lane) submit(ctx context.Context, commands []*wire.Command, control *wi
 func (l *lane) close() {
 	l.mu.Lock()
 	l.closed = true
-	l.pump()
+	l.announce()
 }
 
-// pump sends what it may, and releases the lock.
-func (l *lane) pump() {
-	defer l.mu.Unlock()
-	if l.closed {
-		for len(l.waiting) > 0 {
-			l.refuse(l.pop())
-		}
+// announce calls ready if a batch is due, and releases the lock.
+func (l *lane) announce() {
+	for l.closed && len(l.waiting) > 0 {
+		l.refuse(l.pop())
 	}
-	if l.sending {
-		return
+	large := l.commands >= eagerCommands || l.bytes >= eagerBytes
+	due := !l.announced && len(l.waiting) > 0 && (l.inFlight == 0 || large && l.inFlight < maxInFlight)
+	l.announced = l.announced || due
+	l.mu.Unlock()
+	if due {
+		l.ready(l, large)
 	}
-	l.sending = true
-	for len(l.waiting) > 0 && (l.inFlight == 0 || l.inFlight < maxInFlight && (l.commands >= eagerCommands || l.bytes >= eagerBytes)) {
-		if b := l.take(); len(b.jobs) > 0 {
-			l.inFlight++
-			l.mu.Unlock()
-			l.send(b)
-			l.mu.Lock()
-		}
-	}
-	l.sending = false
 }
 
+// take closes the announced batch, which the caller must see finished. It
+// returns nil if all the jobs have gone meanwhile.
 func (l *lane) take() *batch {
+	l.mu.Lock()
+	defer l.announce()
+	l.announced = false
 	b := &batch{lane: l, jobs: make([]*job, 0, len(l.waiting)), entry: &wire.Entry{}}
 	e := b.entry
 	e.Commands = make([]*wire.Command, 0, min(l.commands, maxBatchCommands))
@@ -145,6 +143,10 @@ func (l *lane) take() *batch {
 		b.jobs, bytes = append(b.jobs, j), bytes+j.bytes
 		e.Commands, e.Control = append(e.Commands, j.commands...), j.control
 	}
+	if len(b.jobs) == 0 {
+		return nil
+	}
+	l.inFlight++
 	return b
 }
 
@@ -167,7 +169,11 @@ func (l *lane) end(j *job) {
 }
 
 // finish hands each job its share of the results, or the error of an unknown outcome.
+// Only the first call counts, and a nil batch ignores it.
 func (b *batch) finish(reply *wire.Results, err error) {
+	if b == nil || b.finished.Swap(true) {
+		return
+	}
 	results := reply.GetResults()
 	for _, j := range b.jobs {
 		j.reply.Refusal, j.reply.Control, j.err = reply.GetRefusal(), reply.GetControl(), err
@@ -178,7 +184,7 @@ func (b *batch) finish(reply *wire.Results, err error) {
 	}
 	b.lane.mu.Lock()
 	b.lane.inFlight--
-	b.lane.pump()
+	b.lane.announce()
 }
 
 func (b *batch) refuse(why wire.Failure) { b.finish(&wire.Results{Refusal: why}, nil) }

@@ -20,7 +20,7 @@ func putOf(value []byte) []*wire.Command {
 func TestLaneBatchesWhatArrivesMeanwhile(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		sent := make(chan *batch, 10)
-		l := &lane{budget: &budget{}, send: func(b *batch) { sent <- b }}
+		l := &lane{budget: &budget{}, ready: func(l *lane, _ bool) { sent <- l.take() }}
 		abandoned, abandon := context.WithCancel(t.Context())
 		var clients sync.WaitGroup
 		for i := range 6 {
@@ -55,7 +55,7 @@ func TestLaneBatchesWhatArrivesMeanwhile(t *testing.T) {
 func TestLaneIsBounded(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		sent := make(chan *batch, 2*maxInFlight)
-		l := &lane{budget: &budget{}, send: func(b *batch) { sent <- b }}
+		l := &lane{budget: &budget{}, ready: func(l *lane, _ bool) { sent <- l.take() }}
 		const fit, extra = 127, 5
 		value, outcomes := make([]byte, budgetBytes/(fit+1)), make(chan error, fit+extra)
 		for range fit + extra {

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/flotilla-kv/flotilla/raftstore/keyspace/clock"
+	"github.com/flotilla-kv/flotilla/statemachine"
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
 
@@ -34,9 +35,8 @@ type clockClient struct {
 }
 
 type clockCall struct {
-	request wire.ClockRequest
-	// granted has a function for each ask.
-	granted []func(*wire.Stamp)
+	// stamping holds the outlets whose ordered lanes have announced a batch.
+	stamping []*outlet
 
 	done     chan struct{}
 	moment   moment
@@ -56,18 +56,16 @@ func (c *clockClient) join() *clockCall {
 	return c.next
 }
 
-// askBlock calls granted with a stamp, or with nil if the clock did not answer.
-// The calls come in the order of the grants.
-func (c *clockClient) askBlock(id wire.RangeID, count int, granted func(*wire.Stamp)) {
+// askBlock has the next call stamp and propose the batch that o has announced.
+func (c *clockClient) askBlock(o *outlet) {
 	c.mu.Lock()
 	call := c.join()
 	if call != nil {
-		call.request.Asks = append(call.request.Asks, &wire.ClockRequest_Ask{RangeId: uint64(id), Count: uint32(count)})
-		call.granted = append(call.granted, granted)
+		call.stamping = append(call.stamping, o)
 	}
 	c.mu.Unlock()
 	if call == nil {
-		granted(nil)
+		o.ordered.take().refuse(wire.Failure_NOT_LEADER)
 	}
 }
 
@@ -115,20 +113,25 @@ func (c *clockClient) run() {
 		c.next, c.stopped = nil, stopped
 		c.mu.Unlock()
 		if call != nil {
-			call.request.Since = since
-			c.send(call)
+			c.send(call, since)
 		}
 	}
 }
 
-func (c *clockClient) send(call *clockCall) {
+// send closes the batches first, since a write's revision must be granted after
+// it arrived (R1), and then proposes them in the order of their blocks.
+func (c *clockClient) send(call *clockCall, since int64) {
 	defer close(call.done)
+	request, batches := &wire.ClockRequest{Since: since}, takeAll(call.stamping)
+	for _, b := range batches {
+		request.Asks = append(request.Asks, &wire.ClockRequest_Ask{RangeId: uint64(b.to.id), Count: uint32(statemachine.BlockSize(b.entry))})
+	}
 	asked := time.Now()
-	answer, err := ask(c.k.ctx, c.k.routes.first.outlet.Load(), Peer.Clock, &call.request)
+	answer, err := ask(c.k.ctx, c.k.routes.first.outlet.Load(), Peer.Clock, request)
 	if err != nil {
 		c.k.routes.discover(nil)
-		for _, granted := range call.granted {
-			granted(nil)
+		for _, b := range batches {
+			b.refuse(wire.Failure_STALE_BLOCK)
 		}
 		return
 	}
@@ -139,7 +142,8 @@ func (c *clockClient) send(call *clockCall) {
 	c.latest, c.asked = call.moment, asked
 	c.mu.Unlock()
 	c.k.show(answer.Revision)
-	for i, stamp := range clock.Stamps(&call.request, answer) {
-		call.granted[i](stamp)
+	for i, stamp := range clock.Stamps(request, answer) {
+		batches[i].entry.Stamp = stamp
+		batches[i].to.propose(batches[i].batch)
 	}
 }

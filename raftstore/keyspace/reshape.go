@@ -23,6 +23,10 @@ func (k *Keyspace) Split(ctx context.Context, key []byte, manual bool) error {
 	if len(key) == 0 {
 		return errEmptyBoundary
 	}
+	if r := k.routes.find(key); r != nil {
+		// A split flushes the store while its range waits, so leave it little to write.
+		_ = k.flushAll(ctx, nil, r.desc, nil)
+	}
 	var halves []*wire.Descriptor
 	var split *wire.Split
 	err := k.persist(ctx, key, requestTimeout, func(ctx context.Context) error {
@@ -131,11 +135,11 @@ func (k *Keyspace) ranges(ctx context.Context, span statemachine.Span) (ranges [
 	return ranges, nil
 }
 
-// flushAll returns nil if every store has both ranges, and the right one flushed: frozen by round, if that is set.
+// flushAll returns nil if every store has the ranges, and the right one flushed: frozen by round, if that is set.
 func (k *Keyspace) flushAll(ctx context.Context, left, right *wire.Descriptor, round *wire.Round) error {
 	ctx, cancel := context.WithTimeout(ctx, 3*flushPatience)
 	defer cancel()
-	group, ctx := errgroup.WithContext(ctx)
+	var group errgroup.Group
 	for _, replica := range right.Replicas {
 		group.Go(func() error {
 			peer, err := k.peer(replica.Store())

@@ -72,10 +72,6 @@ func (s *service) Locate(_ context.Context, span *wire.KeySpan) (*wire.Locations
 	return answer, nil
 }
 
-func (s *service) Propose(ctx context.Context, request *wire.ProposeRequest) (*wire.Results, error) {
-	return s.k.leading(ctx, wire.RangeID(request.RangeId)).submit(ctx, request.Entry.GetCommands(), request.Entry.GetControl())
-}
-
 func (s *service) Read(ctx context.Context, request *wire.ReadRequest) (*wire.ReadResponse, error) {
 	id := wire.RangeID(request.RangeId)
 	replica, state := s.k.local(id)
@@ -154,7 +150,12 @@ func (s *service) Clock(ctx context.Context, request *wire.ClockRequest) (*wire.
 			return refused, nil
 		}
 	}
-	answer.AccessEpoch, answer.Compaction = state.Access().Epoch, state.Compacted()
+	// The compaction point must be no newer than the revision, and the permissions no older.
+	answer.Compaction = state.Compacted()
+	if state, err = o.replica.State(); err != nil {
+		return refused, nil
+	}
+	answer.AccessEpoch = state.Access().Epoch
 	return answer, nil
 }
 
@@ -204,8 +205,8 @@ func (s *service) Flush(ctx context.Context, request *wire.FlushRequest) (*wire.
 		}
 		return replica
 	}
-	left, right := reaches(request.Left, nil), reaches(request.Right, request.Round)
-	if left == nil || right == nil || right.Flush(ctx) != nil {
+	right := reaches(request.Right, request.Round)
+	if right == nil || request.Left != nil && reaches(request.Left, nil) == nil || right.Flush(ctx) != nil {
 		return &wire.FlushResponse{Refusal: wire.Failure_BEHIND}, nil
 	}
 	return &wire.FlushResponse{}, nil

@@ -454,3 +454,29 @@ func TestDeadRangeFailsOnlyItsOwnRequests(t *testing.T) {
 		w.history.check()
 	})
 }
+
+// Ranges that one node leads share the calls to it, but not each other's delays.
+func TestSlowRangeHoldsUpNoOther(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		w := &workload{sim: newSim(t, 1)}
+		k := w.nodes[simNodes-1].serving()
+		for i := 1; i < 4; i++ {
+			check(t, k.Split(w.ctx, simKey(i), true))
+		}
+		check(t, w.readAll(k))
+		w.locked(func() { w.groups[2].slowness = time.Second })
+		var clients sync.WaitGroup
+		for key := range 4 {
+			clients.Go(func() {
+				for began := time.Now(); time.Since(began) < 1500*time.Millisecond; {
+					sent := time.Now()
+					if err := w.do(k, w.putOp(key, 0)); err != nil || key != 1 && time.Since(sent) > 100*time.Millisecond {
+						t.Errorf("a put of %s took %v of simulated time, and got %v", simKey(key), time.Since(sent), err)
+					}
+				}
+			})
+		}
+		clients.Wait()
+		w.history.check()
+	})
+}

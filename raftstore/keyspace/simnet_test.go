@@ -79,8 +79,16 @@ func (l simLink) Flush(ctx context.Context, r *wire.FlushRequest) (*wire.FlushRe
 	return call(ctx, l, keyspace.Peer.Flush, r)
 }
 
-func (l simLink) Propose(ctx context.Context, r *wire.ProposeRequest) (*wire.Results, error) {
-	return call(ctx, l, keyspace.Peer.Propose, r)
+func (l simLink) Propose(ctx context.Context, r *wire.ProposeRequest, deliver func(*wire.ProposeResponse) error) error {
+	_, err := call(ctx, l, func(p keyspace.Peer, served context.Context, r *wire.ProposeRequest) (*wire.ProposeResponse, error) {
+		return nil, p.Propose(served, r, func(reply *wire.ProposeResponse) error {
+			if l.from.sim.travel(); l.from.sim.unlucky(150) || !l.up() || ctx.Err() != nil {
+				return errNoAnswer
+			}
+			return deliver(proto.CloneOf(reply))
+		})
+	}, r)
+	return err
 }
 
 func (l simLink) Read(ctx context.Context, r *wire.ReadRequest) (*wire.ReadResponse, error) {

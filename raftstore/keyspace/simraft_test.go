@@ -62,6 +62,8 @@ type simGroup struct {
 	log    []simEntry
 	// absorbed is set once the range has been merged away.
 	absorbed bool
+	// slowness delays every commit.
+	slowness time.Duration
 }
 
 type simEntry struct {
@@ -420,12 +422,15 @@ func (r simHandle) Propose(term uint64, entry *wire.Entry, done func(*wire.Resul
 		return
 	}
 	entry = proto.CloneOf(entry)
+	var slowness time.Duration
 	s.locked(func() {
+		slowness = r.group.slowness
 		if s.proposals++; entry.Control.GetLock() != nil && s.locking != nil {
 			s.locking(r.group)
 		}
 	})
 	s.tasks.Go(func() {
+		s.sleep(slowness)
 		s.travel()
 		var results *wire.Results
 		lost := s.unlucky(60)

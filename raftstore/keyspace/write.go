@@ -130,16 +130,27 @@ func (k *Keyspace) commitUnfinished(ctx context.Context, commands []*wire.Comman
 	})
 }
 
+// askCoordinator returns errAgain only after a definite refusal.
 func (k *Keyspace) askCoordinator(ctx context.Context, request *wire.CommitRequest) (*wire.Results, error) {
 	o := k.routes.first.outlet.Load()
 	if o == nil {
 		return nil, errAgain
 	}
-	reply, err := send(ctx, o, Peer.Commit, request)
+	peer, err := k.peer(o.leader)
 	if err != nil {
-		return nil, err
+		return nil, errAgain
 	}
-	return reply, refusalError(reply.Refusal)
+	limited, cancel := context.WithTimeout(ctx, requestTimeout)
+	defer cancel()
+	defer o.whenDeposed(limited, cancel)()
+	reply, err := peer.Commit(limited, request)
+	switch {
+	case err == nil:
+		return reply, refusalError(reply.Refusal)
+	case ctx.Err() != nil:
+		return nil, ctx.Err()
+	}
+	return nil, unknownOutcome(errors.Is(limited.Err(), context.DeadlineExceeded))
 }
 
 // control logs a control, which must be safe to repeat, in the range that owns key.

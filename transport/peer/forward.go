@@ -2,6 +2,8 @@ package peer
 
 import (
 	"context"
+	"errors"
+	"io"
 
 	"github.com/flotilla-kv/flotilla/raftstore/keyspace"
 	"github.com/flotilla-kv/flotilla/transport/wire"
@@ -9,10 +11,16 @@ import (
 
 // ServeForwarding lets members call this node's keyspace. It must come before Serve.
 func ServeForwarding(n *Network, service keyspace.Peer) {
-	wire.RegisterKeyspaceServer(n, struct {
-		keyspace.Peer
-		wire.UnsafeKeyspaceServer
-	}{Peer: service})
+	wire.RegisterKeyspaceServer(n, keyspaceServer{Peer: service})
+}
+
+type keyspaceServer struct {
+	keyspace.Peer
+	wire.UnsafeKeyspaceServer
+}
+
+func (s keyspaceServer) Propose(r *wire.ProposeRequest, stream wire.Keyspace_ProposeServer) error {
+	return s.Peer.Propose(stream.Context(), r, stream.Send)
 }
 
 // Forwarding returns the other nodes' keyspaces.
@@ -38,8 +46,18 @@ func (c keyspaceClient) Flush(ctx context.Context, r *wire.FlushRequest) (*wire.
 	return c.client.Flush(ctx, r)
 }
 
-func (c keyspaceClient) Propose(ctx context.Context, r *wire.ProposeRequest) (*wire.Results, error) {
-	return c.client.Propose(ctx, r)
+func (c keyspaceClient) Propose(ctx context.Context, r *wire.ProposeRequest, deliver func(*wire.ProposeResponse) error) error {
+	stream, err := c.client.Propose(ctx, r)
+	for err == nil {
+		var reply *wire.ProposeResponse
+		if reply, err = stream.Recv(); err == nil {
+			err = deliver(reply)
+		}
+	}
+	if errors.Is(err, io.EOF) {
+		return nil
+	}
+	return err
 }
 
 func (c keyspaceClient) Read(ctx context.Context, r *wire.ReadRequest) (*wire.ReadResponse, error) {

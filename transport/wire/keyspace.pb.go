@@ -72,7 +72,7 @@ func (x RecordsRequest_Kind) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use RecordsRequest_Kind.Descriptor instead.
 func (RecordsRequest_Kind) EnumDescriptor() ([]byte, []int) {
-	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{7, 0}
+	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{8, 0}
 }
 
 // Location is what one replica knows of where its range is.
@@ -181,7 +181,7 @@ func (x *Locations) GetLocations() []*Location {
 	return nil
 }
 
-// FlushRequest asks a store to make ready for a merge.
+// FlushRequest asks a store to make ready for a merge, or for a split of right.
 type FlushRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Left  *Descriptor            `protobuf:"bytes,1,opt,name=left,proto3" json:"left,omitempty"`
@@ -287,11 +287,10 @@ func (x *FlushResponse) GetRefusal() Failure {
 	return Failure_NO_FAILURE
 }
 
+// ProposeRequest holds entries for any of the ranges that the receiver leads.
 type ProposeRequest struct {
-	state   protoimpl.MessageState `protogen:"open.v1"`
-	RangeId uint64                 `protobuf:"varint,1,opt,name=range_id,json=rangeId,proto3" json:"range_id,omitempty"`
-	// The leader adds the stamp, and may join the commands with others.
-	Entry         *Entry `protobuf:"bytes,2,opt,name=entry,proto3" json:"entry,omitempty"`
+	state         protoimpl.MessageState     `protogen:"open.v1"`
+	Proposals     []*ProposeRequest_Proposal `protobuf:"bytes,1,rep,name=proposals,proto3" json:"proposals,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -326,16 +325,54 @@ func (*ProposeRequest) Descriptor() ([]byte, []int) {
 	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{4}
 }
 
-func (x *ProposeRequest) GetRangeId() uint64 {
+func (x *ProposeRequest) GetProposals() []*ProposeRequest_Proposal {
 	if x != nil {
-		return x.RangeId
+		return x.Proposals
 	}
-	return 0
+	return nil
 }
 
-func (x *ProposeRequest) GetEntry() *Entry {
+// ProposeResponse answers all the proposals at once, unless some are slow.
+type ProposeResponse struct {
+	state         protoimpl.MessageState    `protogen:"open.v1"`
+	Answers       []*ProposeResponse_Answer `protobuf:"bytes,1,rep,name=answers,proto3" json:"answers,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ProposeResponse) Reset() {
+	*x = ProposeResponse{}
+	mi := &file_flotilla_keyspace_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ProposeResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ProposeResponse) ProtoMessage() {}
+
+func (x *ProposeResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_flotilla_keyspace_proto_msgTypes[5]
 	if x != nil {
-		return x.Entry
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ProposeResponse.ProtoReflect.Descriptor instead.
+func (*ProposeResponse) Descriptor() ([]byte, []int) {
+	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *ProposeResponse) GetAnswers() []*ProposeResponse_Answer {
+	if x != nil {
+		return x.Answers
 	}
 	return nil
 }
@@ -367,7 +404,7 @@ type ReadRequest struct {
 
 func (x *ReadRequest) Reset() {
 	*x = ReadRequest{}
-	mi := &file_flotilla_keyspace_proto_msgTypes[5]
+	mi := &file_flotilla_keyspace_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -379,7 +416,7 @@ func (x *ReadRequest) String() string {
 func (*ReadRequest) ProtoMessage() {}
 
 func (x *ReadRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_keyspace_proto_msgTypes[5]
+	mi := &file_flotilla_keyspace_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -392,7 +429,7 @@ func (x *ReadRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReadRequest.ProtoReflect.Descriptor instead.
 func (*ReadRequest) Descriptor() ([]byte, []int) {
-	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{5}
+	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *ReadRequest) GetRangeId() uint64 {
@@ -543,7 +580,7 @@ type ReadResponse struct {
 
 func (x *ReadResponse) Reset() {
 	*x = ReadResponse{}
-	mi := &file_flotilla_keyspace_proto_msgTypes[6]
+	mi := &file_flotilla_keyspace_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -555,7 +592,7 @@ func (x *ReadResponse) String() string {
 func (*ReadResponse) ProtoMessage() {}
 
 func (x *ReadResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_keyspace_proto_msgTypes[6]
+	mi := &file_flotilla_keyspace_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -568,7 +605,7 @@ func (x *ReadResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReadResponse.ProtoReflect.Descriptor instead.
 func (*ReadResponse) Descriptor() ([]byte, []int) {
-	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{6}
+	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *ReadResponse) GetRefusal() Failure {
@@ -641,7 +678,7 @@ type RecordsRequest struct {
 
 func (x *RecordsRequest) Reset() {
 	*x = RecordsRequest{}
-	mi := &file_flotilla_keyspace_proto_msgTypes[7]
+	mi := &file_flotilla_keyspace_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -653,7 +690,7 @@ func (x *RecordsRequest) String() string {
 func (*RecordsRequest) ProtoMessage() {}
 
 func (x *RecordsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_keyspace_proto_msgTypes[7]
+	mi := &file_flotilla_keyspace_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -666,7 +703,7 @@ func (x *RecordsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RecordsRequest.ProtoReflect.Descriptor instead.
 func (*RecordsRequest) Descriptor() ([]byte, []int) {
-	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{7}
+	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *RecordsRequest) GetKind() RecordsRequest_Kind {
@@ -716,7 +753,7 @@ type RecordsResponse struct {
 
 func (x *RecordsResponse) Reset() {
 	*x = RecordsResponse{}
-	mi := &file_flotilla_keyspace_proto_msgTypes[8]
+	mi := &file_flotilla_keyspace_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -728,7 +765,7 @@ func (x *RecordsResponse) String() string {
 func (*RecordsResponse) ProtoMessage() {}
 
 func (x *RecordsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_keyspace_proto_msgTypes[8]
+	mi := &file_flotilla_keyspace_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -741,7 +778,7 @@ func (x *RecordsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RecordsResponse.ProtoReflect.Descriptor instead.
 func (*RecordsResponse) Descriptor() ([]byte, []int) {
-	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{8}
+	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *RecordsResponse) GetRefusal() Failure {
@@ -825,7 +862,7 @@ type ClockRequest struct {
 
 func (x *ClockRequest) Reset() {
 	*x = ClockRequest{}
-	mi := &file_flotilla_keyspace_proto_msgTypes[9]
+	mi := &file_flotilla_keyspace_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -837,7 +874,7 @@ func (x *ClockRequest) String() string {
 func (*ClockRequest) ProtoMessage() {}
 
 func (x *ClockRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_keyspace_proto_msgTypes[9]
+	mi := &file_flotilla_keyspace_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -850,7 +887,7 @@ func (x *ClockRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ClockRequest.ProtoReflect.Descriptor instead.
 func (*ClockRequest) Descriptor() ([]byte, []int) {
-	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{9}
+	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *ClockRequest) GetAsks() []*ClockRequest_Ask {
@@ -884,7 +921,7 @@ type ClockResponse struct {
 
 func (x *ClockResponse) Reset() {
 	*x = ClockResponse{}
-	mi := &file_flotilla_keyspace_proto_msgTypes[10]
+	mi := &file_flotilla_keyspace_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -896,7 +933,7 @@ func (x *ClockResponse) String() string {
 func (*ClockResponse) ProtoMessage() {}
 
 func (x *ClockResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_keyspace_proto_msgTypes[10]
+	mi := &file_flotilla_keyspace_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -909,7 +946,7 @@ func (x *ClockResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ClockResponse.ProtoReflect.Descriptor instead.
 func (*ClockResponse) Descriptor() ([]byte, []int) {
-	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{10}
+	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *ClockResponse) GetRefusal() Failure {
@@ -963,7 +1000,7 @@ type AwaitRequest struct {
 
 func (x *AwaitRequest) Reset() {
 	*x = AwaitRequest{}
-	mi := &file_flotilla_keyspace_proto_msgTypes[11]
+	mi := &file_flotilla_keyspace_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -975,7 +1012,7 @@ func (x *AwaitRequest) String() string {
 func (*AwaitRequest) ProtoMessage() {}
 
 func (x *AwaitRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_keyspace_proto_msgTypes[11]
+	mi := &file_flotilla_keyspace_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -988,7 +1025,7 @@ func (x *AwaitRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AwaitRequest.ProtoReflect.Descriptor instead.
 func (*AwaitRequest) Descriptor() ([]byte, []int) {
-	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{11}
+	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *AwaitRequest) GetAfter() int64 {
@@ -1008,7 +1045,7 @@ type AwaitResponse struct {
 
 func (x *AwaitResponse) Reset() {
 	*x = AwaitResponse{}
-	mi := &file_flotilla_keyspace_proto_msgTypes[12]
+	mi := &file_flotilla_keyspace_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1020,7 +1057,7 @@ func (x *AwaitResponse) String() string {
 func (*AwaitResponse) ProtoMessage() {}
 
 func (x *AwaitResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_keyspace_proto_msgTypes[12]
+	mi := &file_flotilla_keyspace_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1033,7 +1070,7 @@ func (x *AwaitResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AwaitResponse.ProtoReflect.Descriptor instead.
 func (*AwaitResponse) Descriptor() ([]byte, []int) {
-	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{12}
+	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *AwaitResponse) GetRefusal() Failure {
@@ -1055,7 +1092,7 @@ type CommitRequest struct {
 
 func (x *CommitRequest) Reset() {
 	*x = CommitRequest{}
-	mi := &file_flotilla_keyspace_proto_msgTypes[13]
+	mi := &file_flotilla_keyspace_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1067,7 +1104,7 @@ func (x *CommitRequest) String() string {
 func (*CommitRequest) ProtoMessage() {}
 
 func (x *CommitRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_keyspace_proto_msgTypes[13]
+	mi := &file_flotilla_keyspace_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1080,7 +1117,7 @@ func (x *CommitRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CommitRequest.ProtoReflect.Descriptor instead.
 func (*CommitRequest) Descriptor() ([]byte, []int) {
-	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{13}
+	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *CommitRequest) GetCommands() []*Command {
@@ -1108,7 +1145,7 @@ type ResolveRequest struct {
 
 func (x *ResolveRequest) Reset() {
 	*x = ResolveRequest{}
-	mi := &file_flotilla_keyspace_proto_msgTypes[14]
+	mi := &file_flotilla_keyspace_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1120,7 +1157,7 @@ func (x *ResolveRequest) String() string {
 func (*ResolveRequest) ProtoMessage() {}
 
 func (x *ResolveRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_keyspace_proto_msgTypes[14]
+	mi := &file_flotilla_keyspace_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1133,7 +1170,7 @@ func (x *ResolveRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResolveRequest.ProtoReflect.Descriptor instead.
 func (*ResolveRequest) Descriptor() ([]byte, []int) {
-	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{14}
+	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *ResolveRequest) GetRound() *Round {
@@ -1161,7 +1198,7 @@ type ResolveResponse struct {
 
 func (x *ResolveResponse) Reset() {
 	*x = ResolveResponse{}
-	mi := &file_flotilla_keyspace_proto_msgTypes[15]
+	mi := &file_flotilla_keyspace_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1173,7 +1210,7 @@ func (x *ResolveResponse) String() string {
 func (*ResolveResponse) ProtoMessage() {}
 
 func (x *ResolveResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_keyspace_proto_msgTypes[15]
+	mi := &file_flotilla_keyspace_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1186,7 +1223,7 @@ func (x *ResolveResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResolveResponse.ProtoReflect.Descriptor instead.
 func (*ResolveResponse) Descriptor() ([]byte, []int) {
-	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{15}
+	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *ResolveResponse) GetRefusal() Failure {
@@ -1203,6 +1240,122 @@ func (x *ResolveResponse) GetOutcome() *Outcome {
 	return nil
 }
 
+type ProposeRequest_Proposal struct {
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	RangeId uint64                 `protobuf:"varint,1,opt,name=range_id,json=rangeId,proto3" json:"range_id,omitempty"`
+	// The leader adds the stamp, and may join the commands with others.
+	Entry         *Entry `protobuf:"bytes,2,opt,name=entry,proto3" json:"entry,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ProposeRequest_Proposal) Reset() {
+	*x = ProposeRequest_Proposal{}
+	mi := &file_flotilla_keyspace_proto_msgTypes[17]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ProposeRequest_Proposal) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ProposeRequest_Proposal) ProtoMessage() {}
+
+func (x *ProposeRequest_Proposal) ProtoReflect() protoreflect.Message {
+	mi := &file_flotilla_keyspace_proto_msgTypes[17]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ProposeRequest_Proposal.ProtoReflect.Descriptor instead.
+func (*ProposeRequest_Proposal) Descriptor() ([]byte, []int) {
+	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{4, 0}
+}
+
+func (x *ProposeRequest_Proposal) GetRangeId() uint64 {
+	if x != nil {
+		return x.RangeId
+	}
+	return 0
+}
+
+func (x *ProposeRequest_Proposal) GetEntry() *Entry {
+	if x != nil {
+		return x.Entry
+	}
+	return nil
+}
+
+type ProposeResponse_Answer struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The proposal's place in the request.
+	Index uint32 `protobuf:"varint,1,opt,name=index,proto3" json:"index,omitempty"`
+	// Absent if the outcome is unknown.
+	Results *Results `protobuf:"bytes,2,opt,name=results,proto3" json:"results,omitempty"`
+	// The outcome is unknown for lack of time, not through a change of leader.
+	TimedOut      bool `protobuf:"varint,3,opt,name=timed_out,json=timedOut,proto3" json:"timed_out,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ProposeResponse_Answer) Reset() {
+	*x = ProposeResponse_Answer{}
+	mi := &file_flotilla_keyspace_proto_msgTypes[18]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ProposeResponse_Answer) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ProposeResponse_Answer) ProtoMessage() {}
+
+func (x *ProposeResponse_Answer) ProtoReflect() protoreflect.Message {
+	mi := &file_flotilla_keyspace_proto_msgTypes[18]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ProposeResponse_Answer.ProtoReflect.Descriptor instead.
+func (*ProposeResponse_Answer) Descriptor() ([]byte, []int) {
+	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{5, 0}
+}
+
+func (x *ProposeResponse_Answer) GetIndex() uint32 {
+	if x != nil {
+		return x.Index
+	}
+	return 0
+}
+
+func (x *ProposeResponse_Answer) GetResults() *Results {
+	if x != nil {
+		return x.Results
+	}
+	return nil
+}
+
+func (x *ProposeResponse_Answer) GetTimedOut() bool {
+	if x != nil {
+		return x.TimedOut
+	}
+	return false
+}
+
 type ClockRequest_Ask struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	RangeId uint64                 `protobuf:"varint,1,opt,name=range_id,json=rangeId,proto3" json:"range_id,omitempty"`
@@ -1214,7 +1367,7 @@ type ClockRequest_Ask struct {
 
 func (x *ClockRequest_Ask) Reset() {
 	*x = ClockRequest_Ask{}
-	mi := &file_flotilla_keyspace_proto_msgTypes[16]
+	mi := &file_flotilla_keyspace_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1226,7 +1379,7 @@ func (x *ClockRequest_Ask) String() string {
 func (*ClockRequest_Ask) ProtoMessage() {}
 
 func (x *ClockRequest_Ask) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_keyspace_proto_msgTypes[16]
+	mi := &file_flotilla_keyspace_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1239,7 +1392,7 @@ func (x *ClockRequest_Ask) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ClockRequest_Ask.ProtoReflect.Descriptor instead.
 func (*ClockRequest_Ask) Descriptor() ([]byte, []int) {
-	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{9, 0}
+	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{10, 0}
 }
 
 func (x *ClockRequest_Ask) GetRangeId() uint64 {
@@ -1266,7 +1419,7 @@ type ClockResponse_Mark struct {
 
 func (x *ClockResponse_Mark) Reset() {
 	*x = ClockResponse_Mark{}
-	mi := &file_flotilla_keyspace_proto_msgTypes[17]
+	mi := &file_flotilla_keyspace_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1278,7 +1431,7 @@ func (x *ClockResponse_Mark) String() string {
 func (*ClockResponse_Mark) ProtoMessage() {}
 
 func (x *ClockResponse_Mark) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_keyspace_proto_msgTypes[17]
+	mi := &file_flotilla_keyspace_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1291,7 +1444,7 @@ func (x *ClockResponse_Mark) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ClockResponse_Mark.ProtoReflect.Descriptor instead.
 func (*ClockResponse_Mark) Descriptor() ([]byte, []int) {
-	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{10, 0}
+	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{11, 0}
 }
 
 func (x *ClockResponse_Mark) GetRangeId() uint64 {
@@ -1324,10 +1477,18 @@ const file_flotilla_keyspace_proto_rawDesc = "" +
 	"\x05right\x18\x02 \x01(\v2\x17.flotilla.v1.DescriptorR\x05right\x12(\n" +
 	"\x05round\x18\x03 \x01(\v2\x12.flotilla.v1.RoundR\x05round\"?\n" +
 	"\rFlushResponse\x12.\n" +
-	"\arefusal\x18\x01 \x01(\x0e2\x14.flotilla.v1.FailureR\arefusal\"U\n" +
-	"\x0eProposeRequest\x12\x19\n" +
+	"\arefusal\x18\x01 \x01(\x0e2\x14.flotilla.v1.FailureR\arefusal\"\xa5\x01\n" +
+	"\x0eProposeRequest\x12B\n" +
+	"\tproposals\x18\x01 \x03(\v2$.flotilla.v1.ProposeRequest.ProposalR\tproposals\x1aO\n" +
+	"\bProposal\x12\x19\n" +
 	"\brange_id\x18\x01 \x01(\x04R\arangeId\x12(\n" +
-	"\x05entry\x18\x02 \x01(\v2\x12.flotilla.v1.EntryR\x05entry\"\x85\x03\n" +
+	"\x05entry\x18\x02 \x01(\v2\x12.flotilla.v1.EntryR\x05entry\"\xbd\x01\n" +
+	"\x0fProposeResponse\x12=\n" +
+	"\aanswers\x18\x01 \x03(\v2#.flotilla.v1.ProposeResponse.AnswerR\aanswers\x1ak\n" +
+	"\x06Answer\x12\x14\n" +
+	"\x05index\x18\x01 \x01(\rR\x05index\x12.\n" +
+	"\aresults\x18\x02 \x01(\v2\x14.flotilla.v1.ResultsR\aresults\x12\x1b\n" +
+	"\ttimed_out\x18\x03 \x01(\bR\btimedOut\"\x85\x03\n" +
 	"\vReadRequest\x12\x19\n" +
 	"\brange_id\x18\x01 \x01(\x04R\arangeId\x12(\n" +
 	"\x04span\x18\x02 \x01(\v2\x14.flotilla.v1.KeySpanR\x04span\x12\x1a\n" +
@@ -1408,11 +1569,11 @@ const file_flotilla_keyspace_proto_rawDesc = "" +
 	"\x04desc\x18\x02 \x01(\v2\x17.flotilla.v1.DescriptorR\x04desc\"q\n" +
 	"\x0fResolveResponse\x12.\n" +
 	"\arefusal\x18\x01 \x01(\x0e2\x14.flotilla.v1.FailureR\arefusal\x12.\n" +
-	"\aoutcome\x18\x02 \x01(\v2\x14.flotilla.v1.OutcomeR\aoutcome2\xcd\x04\n" +
+	"\aoutcome\x18\x02 \x01(\v2\x14.flotilla.v1.OutcomeR\aoutcome2\xd7\x04\n" +
 	"\bKeyspace\x126\n" +
 	"\x06Locate\x12\x14.flotilla.v1.KeySpan\x1a\x16.flotilla.v1.Locations\x12>\n" +
-	"\x05Flush\x12\x19.flotilla.v1.FlushRequest\x1a\x1a.flotilla.v1.FlushResponse\x12<\n" +
-	"\aPropose\x12\x1b.flotilla.v1.ProposeRequest\x1a\x14.flotilla.v1.Results\x12;\n" +
+	"\x05Flush\x12\x19.flotilla.v1.FlushRequest\x1a\x1a.flotilla.v1.FlushResponse\x12F\n" +
+	"\aPropose\x12\x1b.flotilla.v1.ProposeRequest\x1a\x1c.flotilla.v1.ProposeResponse0\x01\x12;\n" +
 	"\x04Read\x12\x18.flotilla.v1.ReadRequest\x1a\x19.flotilla.v1.ReadResponse\x12D\n" +
 	"\aRecords\x12\x1b.flotilla.v1.RecordsRequest\x1a\x1c.flotilla.v1.RecordsResponse\x12>\n" +
 	"\x05Clock\x12\x19.flotilla.v1.ClockRequest\x1a\x1a.flotilla.v1.ClockResponse\x12F\n" +
@@ -1433,7 +1594,7 @@ func file_flotilla_keyspace_proto_rawDescGZIP() []byte {
 }
 
 var file_flotilla_keyspace_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_flotilla_keyspace_proto_msgTypes = make([]protoimpl.MessageInfo, 18)
+var file_flotilla_keyspace_proto_msgTypes = make([]protoimpl.MessageInfo, 21)
 var file_flotilla_keyspace_proto_goTypes = []any{
 	(RecordsRequest_Kind)(0),           // 0: flotilla.v1.RecordsRequest.Kind
 	(*Location)(nil),                   // 1: flotilla.v1.Location
@@ -1441,90 +1602,96 @@ var file_flotilla_keyspace_proto_goTypes = []any{
 	(*FlushRequest)(nil),               // 3: flotilla.v1.FlushRequest
 	(*FlushResponse)(nil),              // 4: flotilla.v1.FlushResponse
 	(*ProposeRequest)(nil),             // 5: flotilla.v1.ProposeRequest
-	(*ReadRequest)(nil),                // 6: flotilla.v1.ReadRequest
-	(*ReadResponse)(nil),               // 7: flotilla.v1.ReadResponse
-	(*RecordsRequest)(nil),             // 8: flotilla.v1.RecordsRequest
-	(*RecordsResponse)(nil),            // 9: flotilla.v1.RecordsResponse
-	(*ClockRequest)(nil),               // 10: flotilla.v1.ClockRequest
-	(*ClockResponse)(nil),              // 11: flotilla.v1.ClockResponse
-	(*AwaitRequest)(nil),               // 12: flotilla.v1.AwaitRequest
-	(*AwaitResponse)(nil),              // 13: flotilla.v1.AwaitResponse
-	(*CommitRequest)(nil),              // 14: flotilla.v1.CommitRequest
-	(*ResolveRequest)(nil),             // 15: flotilla.v1.ResolveRequest
-	(*ResolveResponse)(nil),            // 16: flotilla.v1.ResolveResponse
-	(*ClockRequest_Ask)(nil),           // 17: flotilla.v1.ClockRequest.Ask
-	(*ClockResponse_Mark)(nil),         // 18: flotilla.v1.ClockResponse.Mark
-	(*Descriptor)(nil),                 // 19: flotilla.v1.Descriptor
-	(*Round)(nil),                      // 20: flotilla.v1.Round
-	(Failure)(0),                       // 21: flotilla.v1.Failure
-	(*Entry)(nil),                      // 22: flotilla.v1.Entry
-	(*KeySpan)(nil),                    // 23: flotilla.v1.KeySpan
-	(*etcdserverpb.RangeRequest)(nil),  // 24: etcdserverpb.RangeRequest
-	(*ChangesRequest)(nil),             // 25: flotilla.v1.ChangesRequest
-	(*etcdserverpb.RangeResponse)(nil), // 26: etcdserverpb.RangeResponse
-	(*Changes)(nil),                    // 27: flotilla.v1.Changes
-	(*Cluster)(nil),                    // 28: flotilla.v1.Cluster
-	(*Access)(nil),                     // 29: flotilla.v1.Access
-	(*Lease)(nil),                      // 30: flotilla.v1.Lease
-	(*Command)(nil),                    // 31: flotilla.v1.Command
-	(*Outcome)(nil),                    // 32: flotilla.v1.Outcome
-	(*Results)(nil),                    // 33: flotilla.v1.Results
+	(*ProposeResponse)(nil),            // 6: flotilla.v1.ProposeResponse
+	(*ReadRequest)(nil),                // 7: flotilla.v1.ReadRequest
+	(*ReadResponse)(nil),               // 8: flotilla.v1.ReadResponse
+	(*RecordsRequest)(nil),             // 9: flotilla.v1.RecordsRequest
+	(*RecordsResponse)(nil),            // 10: flotilla.v1.RecordsResponse
+	(*ClockRequest)(nil),               // 11: flotilla.v1.ClockRequest
+	(*ClockResponse)(nil),              // 12: flotilla.v1.ClockResponse
+	(*AwaitRequest)(nil),               // 13: flotilla.v1.AwaitRequest
+	(*AwaitResponse)(nil),              // 14: flotilla.v1.AwaitResponse
+	(*CommitRequest)(nil),              // 15: flotilla.v1.CommitRequest
+	(*ResolveRequest)(nil),             // 16: flotilla.v1.ResolveRequest
+	(*ResolveResponse)(nil),            // 17: flotilla.v1.ResolveResponse
+	(*ProposeRequest_Proposal)(nil),    // 18: flotilla.v1.ProposeRequest.Proposal
+	(*ProposeResponse_Answer)(nil),     // 19: flotilla.v1.ProposeResponse.Answer
+	(*ClockRequest_Ask)(nil),           // 20: flotilla.v1.ClockRequest.Ask
+	(*ClockResponse_Mark)(nil),         // 21: flotilla.v1.ClockResponse.Mark
+	(*Descriptor)(nil),                 // 22: flotilla.v1.Descriptor
+	(*Round)(nil),                      // 23: flotilla.v1.Round
+	(Failure)(0),                       // 24: flotilla.v1.Failure
+	(*KeySpan)(nil),                    // 25: flotilla.v1.KeySpan
+	(*etcdserverpb.RangeRequest)(nil),  // 26: etcdserverpb.RangeRequest
+	(*ChangesRequest)(nil),             // 27: flotilla.v1.ChangesRequest
+	(*etcdserverpb.RangeResponse)(nil), // 28: etcdserverpb.RangeResponse
+	(*Changes)(nil),                    // 29: flotilla.v1.Changes
+	(*Cluster)(nil),                    // 30: flotilla.v1.Cluster
+	(*Access)(nil),                     // 31: flotilla.v1.Access
+	(*Lease)(nil),                      // 32: flotilla.v1.Lease
+	(*Command)(nil),                    // 33: flotilla.v1.Command
+	(*Outcome)(nil),                    // 34: flotilla.v1.Outcome
+	(*Entry)(nil),                      // 35: flotilla.v1.Entry
+	(*Results)(nil),                    // 36: flotilla.v1.Results
 }
 var file_flotilla_keyspace_proto_depIdxs = []int32{
-	19, // 0: flotilla.v1.Location.desc:type_name -> flotilla.v1.Descriptor
+	22, // 0: flotilla.v1.Location.desc:type_name -> flotilla.v1.Descriptor
 	1,  // 1: flotilla.v1.Locations.locations:type_name -> flotilla.v1.Location
-	19, // 2: flotilla.v1.FlushRequest.left:type_name -> flotilla.v1.Descriptor
-	19, // 3: flotilla.v1.FlushRequest.right:type_name -> flotilla.v1.Descriptor
-	20, // 4: flotilla.v1.FlushRequest.round:type_name -> flotilla.v1.Round
-	21, // 5: flotilla.v1.FlushResponse.refusal:type_name -> flotilla.v1.Failure
-	22, // 6: flotilla.v1.ProposeRequest.entry:type_name -> flotilla.v1.Entry
-	23, // 7: flotilla.v1.ReadRequest.span:type_name -> flotilla.v1.KeySpan
-	20, // 8: flotilla.v1.ReadRequest.round:type_name -> flotilla.v1.Round
-	24, // 9: flotilla.v1.ReadRequest.part:type_name -> etcdserverpb.RangeRequest
-	25, // 10: flotilla.v1.ReadRequest.changes:type_name -> flotilla.v1.ChangesRequest
-	21, // 11: flotilla.v1.ReadResponse.refusal:type_name -> flotilla.v1.Failure
-	19, // 12: flotilla.v1.ReadResponse.desc:type_name -> flotilla.v1.Descriptor
-	26, // 13: flotilla.v1.ReadResponse.part:type_name -> etcdserverpb.RangeResponse
-	27, // 14: flotilla.v1.ReadResponse.changes:type_name -> flotilla.v1.Changes
-	0,  // 15: flotilla.v1.RecordsRequest.kind:type_name -> flotilla.v1.RecordsRequest.Kind
-	21, // 16: flotilla.v1.RecordsResponse.refusal:type_name -> flotilla.v1.Failure
-	28, // 17: flotilla.v1.RecordsResponse.cluster:type_name -> flotilla.v1.Cluster
-	29, // 18: flotilla.v1.RecordsResponse.access:type_name -> flotilla.v1.Access
-	30, // 19: flotilla.v1.RecordsResponse.lease:type_name -> flotilla.v1.Lease
-	19, // 20: flotilla.v1.RecordsResponse.directory:type_name -> flotilla.v1.Descriptor
-	17, // 21: flotilla.v1.ClockRequest.asks:type_name -> flotilla.v1.ClockRequest.Ask
-	21, // 22: flotilla.v1.ClockResponse.refusal:type_name -> flotilla.v1.Failure
-	18, // 23: flotilla.v1.ClockResponse.marks:type_name -> flotilla.v1.ClockResponse.Mark
-	21, // 24: flotilla.v1.AwaitResponse.refusal:type_name -> flotilla.v1.Failure
-	31, // 25: flotilla.v1.CommitRequest.commands:type_name -> flotilla.v1.Command
-	19, // 26: flotilla.v1.CommitRequest.merge:type_name -> flotilla.v1.Descriptor
-	20, // 27: flotilla.v1.ResolveRequest.round:type_name -> flotilla.v1.Round
-	19, // 28: flotilla.v1.ResolveRequest.desc:type_name -> flotilla.v1.Descriptor
-	21, // 29: flotilla.v1.ResolveResponse.refusal:type_name -> flotilla.v1.Failure
-	32, // 30: flotilla.v1.ResolveResponse.outcome:type_name -> flotilla.v1.Outcome
-	23, // 31: flotilla.v1.Keyspace.Locate:input_type -> flotilla.v1.KeySpan
-	3,  // 32: flotilla.v1.Keyspace.Flush:input_type -> flotilla.v1.FlushRequest
-	5,  // 33: flotilla.v1.Keyspace.Propose:input_type -> flotilla.v1.ProposeRequest
-	6,  // 34: flotilla.v1.Keyspace.Read:input_type -> flotilla.v1.ReadRequest
-	8,  // 35: flotilla.v1.Keyspace.Records:input_type -> flotilla.v1.RecordsRequest
-	10, // 36: flotilla.v1.Keyspace.Clock:input_type -> flotilla.v1.ClockRequest
-	12, // 37: flotilla.v1.Keyspace.AwaitRevision:input_type -> flotilla.v1.AwaitRequest
-	14, // 38: flotilla.v1.Keyspace.Commit:input_type -> flotilla.v1.CommitRequest
-	15, // 39: flotilla.v1.Keyspace.Resolve:input_type -> flotilla.v1.ResolveRequest
-	2,  // 40: flotilla.v1.Keyspace.Locate:output_type -> flotilla.v1.Locations
-	4,  // 41: flotilla.v1.Keyspace.Flush:output_type -> flotilla.v1.FlushResponse
-	33, // 42: flotilla.v1.Keyspace.Propose:output_type -> flotilla.v1.Results
-	7,  // 43: flotilla.v1.Keyspace.Read:output_type -> flotilla.v1.ReadResponse
-	9,  // 44: flotilla.v1.Keyspace.Records:output_type -> flotilla.v1.RecordsResponse
-	11, // 45: flotilla.v1.Keyspace.Clock:output_type -> flotilla.v1.ClockResponse
-	13, // 46: flotilla.v1.Keyspace.AwaitRevision:output_type -> flotilla.v1.AwaitResponse
-	33, // 47: flotilla.v1.Keyspace.Commit:output_type -> flotilla.v1.Results
-	16, // 48: flotilla.v1.Keyspace.Resolve:output_type -> flotilla.v1.ResolveResponse
-	40, // [40:49] is the sub-list for method output_type
-	31, // [31:40] is the sub-list for method input_type
-	31, // [31:31] is the sub-list for extension type_name
-	31, // [31:31] is the sub-list for extension extendee
-	0,  // [0:31] is the sub-list for field type_name
+	22, // 2: flotilla.v1.FlushRequest.left:type_name -> flotilla.v1.Descriptor
+	22, // 3: flotilla.v1.FlushRequest.right:type_name -> flotilla.v1.Descriptor
+	23, // 4: flotilla.v1.FlushRequest.round:type_name -> flotilla.v1.Round
+	24, // 5: flotilla.v1.FlushResponse.refusal:type_name -> flotilla.v1.Failure
+	18, // 6: flotilla.v1.ProposeRequest.proposals:type_name -> flotilla.v1.ProposeRequest.Proposal
+	19, // 7: flotilla.v1.ProposeResponse.answers:type_name -> flotilla.v1.ProposeResponse.Answer
+	25, // 8: flotilla.v1.ReadRequest.span:type_name -> flotilla.v1.KeySpan
+	23, // 9: flotilla.v1.ReadRequest.round:type_name -> flotilla.v1.Round
+	26, // 10: flotilla.v1.ReadRequest.part:type_name -> etcdserverpb.RangeRequest
+	27, // 11: flotilla.v1.ReadRequest.changes:type_name -> flotilla.v1.ChangesRequest
+	24, // 12: flotilla.v1.ReadResponse.refusal:type_name -> flotilla.v1.Failure
+	22, // 13: flotilla.v1.ReadResponse.desc:type_name -> flotilla.v1.Descriptor
+	28, // 14: flotilla.v1.ReadResponse.part:type_name -> etcdserverpb.RangeResponse
+	29, // 15: flotilla.v1.ReadResponse.changes:type_name -> flotilla.v1.Changes
+	0,  // 16: flotilla.v1.RecordsRequest.kind:type_name -> flotilla.v1.RecordsRequest.Kind
+	24, // 17: flotilla.v1.RecordsResponse.refusal:type_name -> flotilla.v1.Failure
+	30, // 18: flotilla.v1.RecordsResponse.cluster:type_name -> flotilla.v1.Cluster
+	31, // 19: flotilla.v1.RecordsResponse.access:type_name -> flotilla.v1.Access
+	32, // 20: flotilla.v1.RecordsResponse.lease:type_name -> flotilla.v1.Lease
+	22, // 21: flotilla.v1.RecordsResponse.directory:type_name -> flotilla.v1.Descriptor
+	20, // 22: flotilla.v1.ClockRequest.asks:type_name -> flotilla.v1.ClockRequest.Ask
+	24, // 23: flotilla.v1.ClockResponse.refusal:type_name -> flotilla.v1.Failure
+	21, // 24: flotilla.v1.ClockResponse.marks:type_name -> flotilla.v1.ClockResponse.Mark
+	24, // 25: flotilla.v1.AwaitResponse.refusal:type_name -> flotilla.v1.Failure
+	33, // 26: flotilla.v1.CommitRequest.commands:type_name -> flotilla.v1.Command
+	22, // 27: flotilla.v1.CommitRequest.merge:type_name -> flotilla.v1.Descriptor
+	23, // 28: flotilla.v1.ResolveRequest.round:type_name -> flotilla.v1.Round
+	22, // 29: flotilla.v1.ResolveRequest.desc:type_name -> flotilla.v1.Descriptor
+	24, // 30: flotilla.v1.ResolveResponse.refusal:type_name -> flotilla.v1.Failure
+	34, // 31: flotilla.v1.ResolveResponse.outcome:type_name -> flotilla.v1.Outcome
+	35, // 32: flotilla.v1.ProposeRequest.Proposal.entry:type_name -> flotilla.v1.Entry
+	36, // 33: flotilla.v1.ProposeResponse.Answer.results:type_name -> flotilla.v1.Results
+	25, // 34: flotilla.v1.Keyspace.Locate:input_type -> flotilla.v1.KeySpan
+	3,  // 35: flotilla.v1.Keyspace.Flush:input_type -> flotilla.v1.FlushRequest
+	5,  // 36: flotilla.v1.Keyspace.Propose:input_type -> flotilla.v1.ProposeRequest
+	7,  // 37: flotilla.v1.Keyspace.Read:input_type -> flotilla.v1.ReadRequest
+	9,  // 38: flotilla.v1.Keyspace.Records:input_type -> flotilla.v1.RecordsRequest
+	11, // 39: flotilla.v1.Keyspace.Clock:input_type -> flotilla.v1.ClockRequest
+	13, // 40: flotilla.v1.Keyspace.AwaitRevision:input_type -> flotilla.v1.AwaitRequest
+	15, // 41: flotilla.v1.Keyspace.Commit:input_type -> flotilla.v1.CommitRequest
+	16, // 42: flotilla.v1.Keyspace.Resolve:input_type -> flotilla.v1.ResolveRequest
+	2,  // 43: flotilla.v1.Keyspace.Locate:output_type -> flotilla.v1.Locations
+	4,  // 44: flotilla.v1.Keyspace.Flush:output_type -> flotilla.v1.FlushResponse
+	6,  // 45: flotilla.v1.Keyspace.Propose:output_type -> flotilla.v1.ProposeResponse
+	8,  // 46: flotilla.v1.Keyspace.Read:output_type -> flotilla.v1.ReadResponse
+	10, // 47: flotilla.v1.Keyspace.Records:output_type -> flotilla.v1.RecordsResponse
+	12, // 48: flotilla.v1.Keyspace.Clock:output_type -> flotilla.v1.ClockResponse
+	14, // 49: flotilla.v1.Keyspace.AwaitRevision:output_type -> flotilla.v1.AwaitResponse
+	36, // 50: flotilla.v1.Keyspace.Commit:output_type -> flotilla.v1.Results
+	17, // 51: flotilla.v1.Keyspace.Resolve:output_type -> flotilla.v1.ResolveResponse
+	43, // [43:52] is the sub-list for method output_type
+	34, // [34:43] is the sub-list for method input_type
+	34, // [34:34] is the sub-list for extension type_name
+	34, // [34:34] is the sub-list for extension extendee
+	0,  // [0:34] is the sub-list for field type_name
 }
 
 func init() { file_flotilla_keyspace_proto_init() }
@@ -1536,7 +1703,7 @@ func file_flotilla_keyspace_proto_init() {
 	file_flotilla_range_proto_init()
 	file_flotilla_stamp_proto_init()
 	file_flotilla_state_proto_init()
-	file_flotilla_keyspace_proto_msgTypes[5].OneofWrappers = []any{
+	file_flotilla_keyspace_proto_msgTypes[6].OneofWrappers = []any{
 		(*ReadRequest_Part)(nil),
 		(*ReadRequest_Changes)(nil),
 		(*ReadRequest_Hash)(nil),
@@ -1549,7 +1716,7 @@ func file_flotilla_keyspace_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_flotilla_keyspace_proto_rawDesc), len(file_flotilla_keyspace_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   18,
+			NumMessages:   21,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

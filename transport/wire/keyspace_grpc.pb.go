@@ -41,7 +41,7 @@ type KeyspaceClient interface {
 	Locate(ctx context.Context, in *KeySpan, opts ...grpc.CallOption) (*Locations, error)
 	Flush(ctx context.Context, in *FlushRequest, opts ...grpc.CallOption) (*FlushResponse, error)
 	// To a range's leader.
-	Propose(ctx context.Context, in *ProposeRequest, opts ...grpc.CallOption) (*Results, error)
+	Propose(ctx context.Context, in *ProposeRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[ProposeResponse], error)
 	Read(ctx context.Context, in *ReadRequest, opts ...grpc.CallOption) (*ReadResponse, error)
 	// To range 1's leader.
 	Records(ctx context.Context, in *RecordsRequest, opts ...grpc.CallOption) (*RecordsResponse, error)
@@ -79,15 +79,24 @@ func (c *keyspaceClient) Flush(ctx context.Context, in *FlushRequest, opts ...gr
 	return out, nil
 }
 
-func (c *keyspaceClient) Propose(ctx context.Context, in *ProposeRequest, opts ...grpc.CallOption) (*Results, error) {
+func (c *keyspaceClient) Propose(ctx context.Context, in *ProposeRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[ProposeResponse], error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
-	out := new(Results)
-	err := c.cc.Invoke(ctx, Keyspace_Propose_FullMethodName, in, out, cOpts...)
+	stream, err := c.cc.NewStream(ctx, &Keyspace_ServiceDesc.Streams[0], Keyspace_Propose_FullMethodName, cOpts...)
 	if err != nil {
 		return nil, err
 	}
-	return out, nil
+	x := &grpc.GenericClientStream[ProposeRequest, ProposeResponse]{ClientStream: stream}
+	if err := x.ClientStream.SendMsg(in); err != nil {
+		return nil, err
+	}
+	if err := x.ClientStream.CloseSend(); err != nil {
+		return nil, err
+	}
+	return x, nil
 }
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type Keyspace_ProposeClient = grpc.ServerStreamingClient[ProposeResponse]
 
 func (c *keyspaceClient) Read(ctx context.Context, in *ReadRequest, opts ...grpc.CallOption) (*ReadResponse, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
@@ -160,7 +169,7 @@ type KeyspaceServer interface {
 	Locate(context.Context, *KeySpan) (*Locations, error)
 	Flush(context.Context, *FlushRequest) (*FlushResponse, error)
 	// To a range's leader.
-	Propose(context.Context, *ProposeRequest) (*Results, error)
+	Propose(*ProposeRequest, grpc.ServerStreamingServer[ProposeResponse]) error
 	Read(context.Context, *ReadRequest) (*ReadResponse, error)
 	// To range 1's leader.
 	Records(context.Context, *RecordsRequest) (*RecordsResponse, error)
@@ -184,8 +193,8 @@ func (UnimplementedKeyspaceServer) Locate(context.Context, *KeySpan) (*Locations
 func (UnimplementedKeyspaceServer) Flush(context.Context, *FlushRequest) (*FlushResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method Flush not implemented")
 }
-func (UnimplementedKeyspaceServer) Propose(context.Context, *ProposeRequest) (*Results, error) {
-	return nil, status.Error(codes.Unimplemented, "method Propose not implemented")
+func (UnimplementedKeyspaceServer) Propose(*ProposeRequest, grpc.ServerStreamingServer[ProposeResponse]) error {
+	return status.Error(codes.Unimplemented, "method Propose not implemented")
 }
 func (UnimplementedKeyspaceServer) Read(context.Context, *ReadRequest) (*ReadResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method Read not implemented")
@@ -262,23 +271,16 @@ func _Keyspace_Flush_Handler(srv interface{}, ctx context.Context, dec func(inte
 	return interceptor(ctx, in, info, handler)
 }
 
-func _Keyspace_Propose_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
-	in := new(ProposeRequest)
-	if err := dec(in); err != nil {
-		return nil, err
+func _Keyspace_Propose_Handler(srv interface{}, stream grpc.ServerStream) error {
+	m := new(ProposeRequest)
+	if err := stream.RecvMsg(m); err != nil {
+		return err
 	}
-	if interceptor == nil {
-		return srv.(KeyspaceServer).Propose(ctx, in)
-	}
-	info := &grpc.UnaryServerInfo{
-		Server:     srv,
-		FullMethod: Keyspace_Propose_FullMethodName,
-	}
-	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
-		return srv.(KeyspaceServer).Propose(ctx, req.(*ProposeRequest))
-	}
-	return interceptor(ctx, in, info, handler)
+	return srv.(KeyspaceServer).Propose(m, &grpc.GenericServerStream[ProposeRequest, ProposeResponse]{ServerStream: stream})
 }
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type Keyspace_ProposeServer = grpc.ServerStreamingServer[ProposeResponse]
 
 func _Keyspace_Read_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(ReadRequest)
@@ -404,10 +406,6 @@ var Keyspace_ServiceDesc = grpc.ServiceDesc{
 			Handler:    _Keyspace_Flush_Handler,
 		},
 		{
-			MethodName: "Propose",
-			Handler:    _Keyspace_Propose_Handler,
-		},
-		{
 			MethodName: "Read",
 			Handler:    _Keyspace_Read_Handler,
 		},
@@ -432,6 +430,12 @@ var Keyspace_ServiceDesc = grpc.ServiceDesc{
 			Handler:    _Keyspace_Resolve_Handler,
 		},
 	},
-	Streams:  []grpc.StreamDesc{},
+	Streams: []grpc.StreamDesc{
+		{
+			StreamName:    "Propose",
+			Handler:       _Keyspace_Propose_Handler,
+			ServerStreams: true,
+		},
+	},
 	Metadata: "flotilla/keyspace.proto",
 }
