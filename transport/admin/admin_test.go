@@ -9,6 +9,8 @@ import (
 	"testing"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 
 	"github.com/flotilla-kv/flotilla/config"
 	"github.com/flotilla-kv/flotilla/internal/testcluster"
@@ -51,6 +53,8 @@ func callEverything(ctx context.Context, client *clientv3.Client) map[string]err
 	_, errs["Split"] = service.Split(ctx, &wire.BoundaryRequest{Key: []byte("k")})
 	_, errs["Merge"] = service.Merge(ctx, &wire.BoundaryRequest{Key: []byte("k")})
 	_, errs["Move"] = service.Move(ctx, &wire.MoveRequest{RangeId: 1, From: "n1", To: "n2"})
+	_, errs["PlanRecovery"] = service.PlanRecovery(ctx, &wire.ClusterStatusRequest{})
+	_, errs["Recover"] = service.Recover(ctx, &wire.RecoveryPlan{})
 	stream, err := service.Verify(ctx, &wire.VerifyRequest{})
 	if err == nil {
 		_, err = stream.Recv()
@@ -88,8 +92,8 @@ func TestEverythingNeedsRoot(t *testing.T) {
 			}
 		}
 		for method, err := range callEverything(ctx, as("root")) {
-			// Either node may have founded the cluster, so the move may be from the wrong one.
-			if err != nil && !strings.Contains(err.Error(), "has no voter") {
+			// The move may be from the wrong node, and there is nothing to recover.
+			if err != nil && status.Code(err) != codes.FailedPrecondition {
 				t.Errorf("%s as root: %v", method, err)
 			}
 		}

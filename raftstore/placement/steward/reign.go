@@ -20,7 +20,7 @@ const (
 	idlePause         = time.Second
 	idlePausePerRange = 5 * time.Millisecond
 	// busyPauses is how many times closer together rounds may be after an event.
-	busyPauses = 100
+	busyPauses = 50
 	// freshFor keeps leadership from a node that may yet go again.
 	freshFor = 3 * time.Second
 )
