@@ -1,9 +1,12 @@
 package main
 
 import (
+	"encoding/json"
+	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
+	"strings"
 	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
@@ -12,51 +15,86 @@ import (
 )
 
 func backup(t *trial) {
-	const keys, valueSize = 256 << 10, 1024
-	dir, etcdctl := cluster.Dir(t, "backup"), cluster.Etcdctl(t)
+	valueSize := max(1<<10, (t.backupMiB<<20+keyCount-1)/keyCount)
+	keys, dir := t.backupMiB<<20/valueSize, cluster.Dir(t, "backup")
 	snapshot, listing := filepath.Join(dir, "snapshot.db"), filepath.Join(dir, "keys.json")
-	timed := func(m measure, step func()) {
-		start := time.Now()
-		step()
-		t.record(m, time.Since(start).Seconds())
-	}
-	command := func(program string, args ...string) {
-		_, err := cluster.Run(program, args...)
-		t.must(err)
-	}
+	options := cluster.Options{System: t.system, Config: t.config, EtcdFlags: []string{"--quota-backend-bytes", fmt.Sprint(4 * t.backupMiB << 20)}}
 
-	source := t.start(cluster.Options{})
+	source := t.start(options)
 	t.fill(keys, valueSize)
-	timed(saving, func() { command(etcdctl, "--endpoints", t.endpoints[0], "snapshot", "save", snapshot) })
-	keysAsJSON, err := cluster.Output(exec.Command(etcdctl, "--endpoints", t.endpoints[0], "--command-timeout", "5m", "get", "", "--prefix", "--write-out", "json"))
-	t.must(err)
-	t.must(os.WriteFile(listing, []byte(keysAsJSON), 0o600))
+	t.wantKeys(keys)
+	server, save := source.Nodes[0].PID(), exec.Command(cluster.Etcdctl(t), "--endpoints", t.endpoints[0], "snapshot", "save", snapshot)
+	began, before := time.Now(), anonymousMiB(server)
+	peak := t.runWatching(save, func() int { return server })
+	t.record(saving, time.Since(began).Seconds())
+	t.record(savingMemory, max(peak-before, 0.1))
+	if t.system == cluster.Flotilla {
+		t.list(listing)
+	}
 	source.Kill()
 
-	restored := cluster.New(t, cluster.Options{System: t.system, Nodes: 1, Config: t.config})
-	n, etcdutl := restored.Nodes[0], cluster.Etcdutl(t)
-	timed(restoring, func() {
-		if t.system == cluster.Etcd {
-			peer := "http://" + n.PeerAddr
-			command(etcdutl, "snapshot", "restore", snapshot, "--data-dir", n.DataDir, "--name", n.Name,
-				"--initial-cluster", n.Name+"="+peer, "--initial-advertise-peer-urls", peer)
-		} else {
-			command(t.system.Binary(t), "restore", snapshot, "--config", n.WriteConfig())
-		}
-		n.Restart()
-	})
+	options.Nodes = 1
+	restored := cluster.New(t, options)
+	restore := restored.Nodes[0].RestoreCommand(snapshot)
+	began = time.Now()
+	peak = t.runWatching(restore, func() int { return restore.Process.Pid })
+	restored.Nodes[0].Restart()
+	t.record(restoring, time.Since(began).Seconds())
+	t.record(restoringMemory, peak)
 	t.clients = []*clientv3.Client{restored.Client()}
 	t.wantKeys(keys)
 	restored.Kill()
 
-	empty := t.start(cluster.Options{})
-	timed(importing, func() {
-		if t.system == cluster.Etcd {
-			t.fill(keys, valueSize)
-			return
-		}
-		_, err := empty.Run("import", listing)
-		t.must(err)
-	})
+	options.Nodes = 0
+	t.start(options)
+	began = time.Now()
+	if t.system == cluster.Etcd {
+		t.fill(keys, valueSize)
+	} else {
+		load := exec.Command(t.system.Binary(t), "import", listing, "--endpoints", strings.Join(t.endpoints, ","))
+		t.record(importingMemory, t.runWatching(load, func() int { return load.Process.Pid }))
+	}
+	t.record(importing, time.Since(began).Seconds())
 	t.wantKeys(keys)
+}
+
+// list writes every key to a file, as a series of `etcdctl get --write-out json` would.
+func (t *trial) list(path string) {
+	file, err := os.Create(path)
+	t.must(err)
+	for from, more := "\x00", true; more; {
+		page, err := t.clients[0].Get(t.ctx, from, clientv3.WithFromKey(), clientv3.WithLimit(8192))
+		t.must(err)
+		from, more, page.More = string(page.Kvs[len(page.Kvs)-1].Key)+"\x00", page.More, false
+		t.must(json.NewEncoder(file).Encode(page))
+	}
+	t.must(file.Close())
+}
+
+// runWatching runs a command, and returns the most memory that some process had meanwhile.
+func (t *trial) runWatching(cmd *exec.Cmd, pid func() int) (peakMiB float64) {
+	var output strings.Builder
+	cmd.Stderr = &output
+	t.must(cmd.Start())
+	ended := make(chan error, 1)
+	go func() { ended <- cmd.Wait() }()
+	for {
+		select {
+		case <-time.After(10 * time.Millisecond):
+			peakMiB = max(peakMiB, anonymousMiB(pid()))
+		case err := <-ended:
+			if err != nil {
+				t.Fatalf("%s: %v: %s", cmd, err, &output)
+			}
+			return peakMiB
+		}
+	}
+}
+
+// anonymousMiB leaves out mapped files, and is zero for a process that has ended.
+func anonymousMiB(pid int) (kib float64) {
+	status, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
+	_, rest, _ := strings.Cut(string(status), "RssAnon:")
+	_, _ = fmt.Sscan(rest, &kib)
+	return kib / 1024
 }

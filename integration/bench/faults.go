@@ -28,10 +28,10 @@ func restart(t *trial) {
 func (t *trial) measureRestart(c *cluster.Cluster, keys int) {
 	t.wantKeys(keys)
 	c.Kill()
-	start := time.Now()
-	c.Start()
-	c.WaitReady()
-	t.record(elapsed, time.Since(start).Seconds())
+	t.timed(elapsed, func() {
+		c.Start()
+		c.WaitReady()
+	})
 	t.wantKeys(keys)
 	var anonymous int64
 	for _, n := range c.Nodes {
@@ -134,11 +134,11 @@ func heal(t *trial) {
 		victim := c.Followers()[0]
 		t.must(victim.Stop())
 		t.must(damage(victim.DataDir))
-		start := time.Now()
-		victim.Start()
-		victim.WaitReady()
-		cluster.Eventually(t, "verify to pass", verify)
-		t.record(m, time.Since(start).Seconds())
+		t.timed(m, func() {
+			victim.Start()
+			victim.WaitReady()
+			cluster.Eventually(t, "verify to pass", verify)
+		})
 	}
 	measureHealing(healFlips, flipValueBits)
 	measureHealing(healWipe, os.RemoveAll)

@@ -1,5 +1,7 @@
 package main
 
+import "slices"
+
 // load is one thing to measure.
 type load struct {
 	name, about  string
@@ -31,9 +33,14 @@ var (
 	healWipe   = measure{"wiped node", "s"}
 	idleCPU    = measure{"CPU per node", "%"}
 	busiestCPU = measure{"6 nodes to 3", "%"}
+	choreTime  = measure{"chore", "s"}
 	saving     = measure{"save", "s"}
 	restoring  = measure{"restore", "s"}
 	importing  = measure{"import", "s"}
+
+	savingMemory    = measure{"save growth", "MiB"}
+	restoringMemory = measure{"restore memory", "MiB"}
+	importingMemory = measure{"import memory", "MiB"}
 )
 
 // target is a least ratio against etcd or, where that is 0, a figure to stay below.
@@ -46,7 +53,9 @@ type targets map[measure]target
 
 var noWorse = target{Ratio: 1}
 
-var loads = []load{
+var loads = slices.Concat(mainLoads, wideLoads())
+
+var mainLoads = []load{
 	{
 		name: "put", about: "256 clients put 256-byte values at random keys",
 		run: puts(256, 256, 1), ceiling: true,
@@ -61,7 +70,7 @@ var loads = []load{
 		targets: targets{median: {Ratio: 1.3}, p99: noWorse},
 	}, {
 		name: "get", about: "256 clients make linearizable reads among 100,000 keys",
-		run: gets(1), ceiling: true,
+		run: gets(100_000, 1), ceiling: true,
 		targets: targets{rate: {Ratio: 2}, p99: noWorse},
 	}, {
 		name: "put-16", about: "put, over 16 ranges",
@@ -69,7 +78,7 @@ var loads = []load{
 		targets: targets{rate: {Ratio: 2}, p99: noWorse},
 	}, {
 		name: "get-16", about: "get, over 16 ranges",
-		run:     gets(16),
+		run:     gets(100_000, 16),
 		targets: targets{rate: {Ratio: 2}, p99: noWorse},
 	}, {
 		name: "cas", about: "128 clients compare and swap 1 KiB values",
@@ -128,7 +137,7 @@ var loads = []load{
 		run: grow, slow: true, flotillaOnly: true, optional: true,
 		targets: targets{busiestCPU: {Below: 100}},
 	}, {
-		name: "backup", about: "saves, restores and imports 256 MiB; etcd imports by Txns of 128 puts",
+		name: "backup", about: "saves, restores and imports -backup-mib; etcd imports by Txns of 128 puts",
 		run: backup, slow: true, optional: true,
 	}, {
 		name: "1gib", about: "put and restart with 1 GiB stored in 4 KiB values",

@@ -1,8 +1,9 @@
 // Bench runs each load on three etcd processes and on three of Flotilla, in turn, at their default settings,
-// and prints the ratios. A ratio above 1 favours Flotilla.
+// and prints the ratios as a Markdown table. A ratio above 1 favours Flotilla.
 //
 //	go run ./bench                                  # the default loads
 //	go run ./bench -systems flotilla -rounds 1 put  # one load on one system
+//	go run ./bench -from run.json -chart run.svg    # the table and chart of a run saved with -json
 //	go run ./bench -h                               # every flag and load
 package main
 
@@ -25,6 +26,7 @@ type settings struct {
 	rounds      int
 	duration    time.Duration
 	connections int
+	backupMiB   int
 	config      map[string]any
 	verbose     bool
 }
@@ -48,22 +50,34 @@ func run() error {
 	flag.IntVar(&s.rounds, "rounds", 0, "rounds of each load (default 3, and 1 for slow ones)")
 	flag.DurationVar(&s.duration, "duration", 3*time.Second, "measured time of a timed load, after a warm-up a third as long")
 	flag.IntVar(&s.connections, "connections", 1, "connections to each node, which the clients share")
+	flag.IntVar(&s.backupMiB, "backup-mib", 256, "MiB of values in the backup load")
 	flag.Func("set", "a Flotilla setting, as `key=value`; may be repeated", s.setConfig)
 	flag.BoolVar(&s.verbose, "v", false, "show each round's processes and figures")
 	jsonFile := flag.String("json", "", "also write every round's figures to this `file`")
+	chartFile := flag.String("chart", "", "also draw the headline ratios in this SVG `file`")
+	var rows []row
+	flag.Func("from", "start from the figures in this JSON `file`, and run only the loads named; may be repeated", func(file string) (err error) {
+		rows, err = readRows(rows, file)
+		return err
+	})
 	flag.Usage = usage
 	flag.Parse()
-	if s.rounds < 0 || s.duration <= 0 || s.connections <= 0 {
-		return errors.New("-rounds, -duration and -connections must be positive")
+	if s.rounds < 0 || s.duration <= 0 || s.connections <= 0 || s.backupMiB <= 0 {
+		return errors.New("-rounds, -duration, -connections and -backup-mib must be positive")
 	}
 	chosen, err := choose(flag.Args())
 	if err != nil {
 		return err
 	}
+	if len(rows) > 0 && flag.NArg() == 0 {
+		chosen = nil
+	}
 
-	var rows []row
 	var failures error
 	printHeading()
+	for _, r := range rows {
+		r.print()
+	}
 	for _, l := range chosen {
 		measured, err := s.measure(l)
 		for _, r := range measured {
@@ -75,7 +89,21 @@ func run() error {
 		text, err := json.MarshalIndent(rows, "", "  ")
 		failures = errors.Join(failures, err, os.WriteFile(*jsonFile, text, 0o644))
 	}
+	if *chartFile != "" {
+		failures = errors.Join(failures, os.WriteFile(*chartFile, chart(rows), 0o644))
+	}
 	return failures
+}
+
+// readRows adds a file's rows to the earlier ones.
+func readRows(earlier []row, file string) ([]row, error) {
+	text, err := os.ReadFile(file)
+	if err != nil {
+		return nil, err
+	}
+	var rows []row
+	err = json.Unmarshal(text, &rows)
+	return append(earlier, rows...), err
 }
 
 func (s *settings) setSystems(list string) error {

@@ -38,20 +38,23 @@ func addFigures(rows []row, l load, system cluster.System, figures []figure) []r
 }
 
 func printLine(cells ...any) {
-	fmt.Println(strings.TrimRight(fmt.Sprintf("%-10s %-13s %11s %11s %11s  %-22s %-10s %s", cells...), " "))
+	fmt.Printf("| %-11s | %-12s | %10s | %10s | %9s | %-20s | %-8s | %-7s |\n", cells...)
 }
 
 func printHeading() {
-	printLine("load", "measure", "etcd", "flotilla", "no-op", "ratio (spread)", "target", "")
+	printLine("load", "measure", "etcd", "flotilla", "no-op", "ratio (spread)", "target", "verdict")
+	printLine("---", "---", "--:", "--:", "--:", "---", "---", "---")
+}
+
+// figure is a system's median, or empty if it did not run.
+func (r row) figure(system cluster.System) string {
+	if len(r.Rounds[system]) == 0 {
+		return ""
+	}
+	return format(middle(r.Rounds[system]), r.Unit)
 }
 
 func (r row) print() {
-	cell := func(system cluster.System) string {
-		if len(r.Rounds[system]) == 0 {
-			return ""
-		}
-		return format(middle(r.Rounds[system]), r.Unit)
-	}
 	var ratio, goal string
 	if len(r.Ratios) > 0 {
 		ratio = fmt.Sprintf("%.2fx", middle(r.Ratios))
@@ -64,7 +67,7 @@ func (r row) print() {
 	} else if r.Target.Below > 0 {
 		goal = "< " + format(r.Target.Below, r.Unit)
 	}
-	printLine(r.Load, r.Measure, cell(cluster.Etcd), cell(cluster.Flotilla), cell(noop), ratio, goal, r.verdict())
+	printLine(r.Load, r.Measure, r.figure(cluster.Etcd), r.figure(cluster.Flotilla), r.figure(noop), ratio, goal, r.verdict())
 }
 
 // verdict judges a ratio by its median, and a limit by the worst round.

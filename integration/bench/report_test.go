@@ -1,6 +1,7 @@
 package main
 
 import (
+	"encoding/xml"
 	"slices"
 	"testing"
 
@@ -17,5 +18,20 @@ func TestVerdicts(t *testing.T) {
 	got := []string{rows[0].verdict(), rows[1].verdict(), rows[2].verdict()}
 	if want := []string{"met", "MISSED", "MISSED"}; !slices.Equal(got, want) {
 		t.Errorf("verdicts %q, want %q, for %+v", got, want, rows)
+	}
+}
+
+func TestChartShowsTheHeadlinesThatHaveRatios(t *testing.T) {
+	rows := addFigures(nil, load{name: "put"}, cluster.Etcd, []figure{{rate, 100}, {p99, 10}})
+	rows = addFigures(rows, load{name: "put"}, cluster.Flotilla, []figure{{rate, 350}, {p99, 5}})
+	rows = append(rows, addFigures(nil, load{name: "get"}, cluster.Flotilla, []figure{{rate, 1}})...)
+	var svg struct {
+		Figures []string `xml:"text>tspan"`
+	}
+	if err := xml.Unmarshal(chart(rows), &svg); err != nil {
+		t.Fatal(err)
+	}
+	if want := []string{"3.5x", "350 /s against 100 /s"}; !slices.Equal(svg.Figures, want) {
+		t.Errorf("the chart says %q, want %q", svg.Figures, want)
 	}
 }

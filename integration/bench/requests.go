@@ -47,22 +47,23 @@ func onePut(t *trial) {
 	}))
 }
 
-func gets(ranges int) func(*trial) {
-	const keys = 100_000
+func gets(keys, ranges int) func(*trial) {
 	return func(t *trial) {
 		t.startRanges(ranges)
 		t.fill(keys, 256)
 		t.recordThroughput(t.drive(256, func(i int) operation {
 			client := t.client(i)
-			return func() error {
-				reply, err := client.Get(t.ctx, randomKey(keys))
-				if err == nil && len(reply.Kvs) != 1 {
-					return errors.New("a stored key is missing")
-				}
-				return err
-			}
+			return func() error { return t.getStored(client, randomKey(keys)) }
 		}), 1)
 	}
+}
+
+func (t *trial) getStored(client *clientv3.Client, key string) error {
+	reply, err := client.Get(t.ctx, key)
+	if err == nil && len(reply.Kvs) != 1 {
+		return errors.New("a stored key is missing")
+	}
+	return err
 }
 
 // compareAndSwap updates as Kubernetes does. Each client owns its keys, so every swap must succeed.

@@ -38,6 +38,12 @@ func (f figure) String() string { return f.name + " " + format(f.value, f.unit) 
 
 func (t *trial) record(m measure, value float64) { t.figures = append(t.figures, figure{m, value}) }
 
+func (t *trial) timed(m measure, step func()) {
+	start := time.Now()
+	step()
+	t.record(m, time.Since(start).Seconds())
+}
+
 const trialLimit = 30 * time.Minute
 
 func (t *trial) run(load func(*trial)) (ok bool) {
@@ -94,12 +100,13 @@ func (t *trial) must(err error) {
 
 // start runs the system and connects to it. For noop, it returns nil.
 func (t *trial) start(options cluster.Options) (c *cluster.Cluster) {
+	var config clientv3.Config
 	if t.system == noop {
 		t.startNoop()
 	} else {
 		options.System, options.Config = t.system, t.config
 		c = cluster.Start(t, options)
-		t.endpoints = c.Endpoints()
+		t.endpoints, config.TLS = c.Endpoints(), c.TLS()
 		t.processes = func() (running []*cluster.Process) {
 			for _, n := range c.Running() {
 				running = append(running, n.Process)
@@ -107,16 +114,21 @@ func (t *trial) start(options cluster.Options) (c *cluster.Cluster) {
 			return running
 		}
 	}
-	t.clients = nil
-	for range t.connections {
-		for _, endpoint := range t.endpoints {
-			t.clients = append(t.clients, cluster.NewClient(t, clientv3.Config{Endpoints: []string{endpoint}}))
-		}
-	}
+	t.connect(config)
 	for i, process := range t.processes() {
 		t.verbosef("process %d serves %s", process.PID(), t.endpoints[i])
 	}
 	return c
+}
+
+func (t *trial) connect(config clientv3.Config) {
+	t.clients = nil
+	for range t.connections {
+		for _, endpoint := range t.endpoints {
+			config.Endpoints = []string{endpoint}
+			t.clients = append(t.clients, cluster.NewClient(t, config))
+		}
+	}
 }
 
 // startRanges starts the system with its keys divided evenly among ranges.

@@ -1,6 +1,7 @@
 package cluster
 
 import (
+	"crypto/tls"
 	"math"
 	"time"
 
@@ -8,6 +9,7 @@ import (
 	"go.uber.org/zap"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/backoff"
+	"google.golang.org/grpc/credentials"
 	"google.golang.org/grpc/credentials/insecure"
 )
 
@@ -28,11 +30,15 @@ func NewClient(t T, config clientv3.Config) *clientv3.Client {
 	return client
 }
 
-// Dial returns a bare connection, with none of clientv3's retries or limits. It is closed when the test ends.
-func Dial(t T, addr string) *grpc.ClientConn {
+// dial returns a bare connection, with none of clientv3's retries or limits. It is closed when the test ends.
+func dial(t T, addr string, config *tls.Config) *grpc.ClientConn {
 	t.Helper()
+	security := insecure.NewCredentials()
+	if config != nil {
+		security = credentials.NewTLS(config)
+	}
 	conn, err := grpc.NewClient(addr, quickReconnect,
-		grpc.WithTransportCredentials(insecure.NewCredentials()),
+		grpc.WithTransportCredentials(security),
 		grpc.WithDefaultCallOptions(grpc.WaitForReady(true), grpc.MaxCallRecvMsgSize(math.MaxInt32)))
 	must(t, err)
 	t.Cleanup(func() { _ = conn.Close() })

@@ -8,6 +8,7 @@ package cluster
 
 import (
 	"context"
+	"crypto/tls"
 	"errors"
 	"fmt"
 	"maps"
@@ -17,7 +18,9 @@ import (
 	"sync"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/client/pkg/v3/transport"
 	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.uber.org/zap"
 )
 
 // Options describes a cluster.
@@ -27,6 +30,7 @@ type Options struct {
 	Config    map[string]any // Flotilla settings by dotted name, such as "ranges.split_size"
 	EtcdFlags []string
 	Proxy     bool // put a proxy before each peer port, for PeerBytes and Isolate
+	TLS       bool // serve clients over TLS. Run and Etcdctl do not follow.
 }
 
 // Cluster is a set of nodes that share their seeds.
@@ -37,6 +41,9 @@ type Cluster struct {
 	options Options
 	dir     string
 	seeds   []string
+
+	certificate transport.TLSInfo
+	clientTLS   *tls.Config // nil for plain text
 
 	mu sync.Mutex // guards the growth of Nodes, and their processes, against the proxies
 }
@@ -60,11 +67,25 @@ func New(t T, options Options) *Cluster {
 		options.Nodes = 3
 	}
 	c := &Cluster{t: t, options: options, dir: Dir(t, string(options.System))}
+	if options.TLS {
+		c.makeCertificate()
+	}
 	for range options.Nodes {
 		c.seeds = append(c.seeds, c.NewNode().AdvertiseAddr)
 	}
 	return c
 }
+
+func (c *Cluster) makeCertificate() {
+	var err error
+	c.certificate, err = transport.SelfCert(zap.NewNop(), c.dir, []string{"127.0.0.1:0"}, 1)
+	must(c.t, err)
+	c.clientTLS, err = transport.TLSInfo{TrustedCAFile: c.certificate.CertFile}.ClientConfig()
+	must(c.t, err)
+}
+
+// TLS returns what a client needs to trust the nodes, or nil if they speak plain text.
+func (c *Cluster) TLS() *tls.Config { return c.clientTLS }
 
 // System says what the nodes run.
 func (c *Cluster) System() System { return c.options.System }
@@ -177,7 +198,7 @@ func (c *Cluster) Endpoints(nodes ...*Node) []string {
 // Client returns a new client of the given nodes, or of all nodes. It is closed when the test ends.
 func (c *Cluster) Client(nodes ...*Node) *clientv3.Client {
 	c.t.Helper()
-	return NewClient(c.t, clientv3.Config{Endpoints: c.Endpoints(nodes...)})
+	return NewClient(c.t, clientv3.Config{Endpoints: c.Endpoints(nodes...), TLS: c.clientTLS})
 }
 
 // Run runs `flotilla ARGS --endpoints REACHABLE` and returns its standard output, also after a failure.

@@ -62,7 +62,7 @@ func (n *Node) Readdress() {
 	if n.cluster.options.Proxy {
 		n.AdvertiseAddr = startProxy(n)
 	}
-	n.conn = Dial(t, n.ClientAddr)
+	n.conn = dial(t, n.ClientAddr, n.cluster.clientTLS)
 }
 
 // Start starts the node's process, and does not wait for it to serve.
@@ -129,7 +129,12 @@ func (n *Node) Resume() {
 func (n *Node) Conn() *grpc.ClientConn { return n.conn }
 
 // URL returns the HTTP address of a path on the node's client port.
-func (n *Node) URL(path string) string { return "http://" + n.ClientAddr + path }
+func (n *Node) URL(path string) string {
+	if n.cluster.options.TLS {
+		return "https://" + n.ClientAddr + path
+	}
+	return "http://" + n.ClientAddr + path
+}
 
 // WriteConfig writes the node's Flotilla configuration and returns the file's path. Start calls it.
 func (n *Node) WriteConfig() string {
@@ -144,6 +149,9 @@ func (n *Node) WriteConfig() string {
 	}
 	if n.AdvertiseAddr != n.PeerAddr {
 		settings["peer.advertise"] = n.AdvertiseAddr
+	}
+	if c := n.cluster; c.options.TLS {
+		settings["client.tls.cert"], settings["client.tls.key"] = c.certificate.CertFile, c.certificate.KeyFile
 	}
 	maps.Copy(settings, n.Config)
 	text, err := yaml.Marshal(nest(settings))
@@ -184,6 +192,8 @@ func (n *Node) etcdFlags() []string {
 		"--data-dir", n.DataDir,
 		"--listen-client-urls", n.URL(""),
 		"--advertise-client-urls", n.URL(""),
+		"--cert-file", c.certificate.CertFile,
+		"--key-file", c.certificate.KeyFile,
 		"--listen-peer-urls", "http://" + n.PeerAddr,
 		"--initial-advertise-peer-urls", "http://" + n.AdvertiseAddr,
 		"--initial-cluster", strings.Join(members, ","),

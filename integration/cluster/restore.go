@@ -1,22 +1,21 @@
 package cluster
 
-import "slices"
+import (
+	"os/exec"
+	"slices"
+)
 
-// Restore fills a cluster that has not been started from a snapshot file, with
-// the system's own tool and the given flags.
-func (c *Cluster) Restore(snapshot string, flags ...string) {
+// RestoreCommand returns the system's own command that fills the node's empty
+// directory from a snapshot. etcd needs it on every node, and Flotilla on one.
+func (n *Node) RestoreCommand(snapshot string) *exec.Cmd {
+	c := n.cluster
 	c.t.Helper()
 	if c.System() == Flotilla {
-		_, err := Run(Flotilla.Binary(c.t), append([]string{"restore", snapshot, "--config", c.Nodes[0].WriteConfig()}, flags...)...)
-		must(c.t, err)
-		return
+		return exec.Command(Flotilla.Binary(c.t), "restore", snapshot, "--config", n.WriteConfig())
 	}
-	for _, n := range c.Nodes {
-		args, own := []string{"snapshot", "restore", snapshot}, n.etcdFlags()
-		for _, flag := range []string{"--name", "--data-dir", "--initial-cluster", "--initial-advertise-peer-urls"} {
-			args = append(args, flag, own[slices.Index(own, flag)+1])
-		}
-		_, err := Run(Etcdutl(c.t), append(args, flags...)...)
-		must(c.t, err)
+	args, own := []string{"snapshot", "restore", snapshot}, n.etcdFlags()
+	for _, flag := range []string{"--name", "--data-dir", "--initial-cluster", "--initial-advertise-peer-urls"} {
+		args = append(args, flag, own[slices.Index(own, flag)+1])
 	}
+	return exec.Command(Etcdutl(c.t), args...)
 }

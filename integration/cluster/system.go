@@ -61,9 +61,9 @@ func Etcdutl(t T) string { return built(t, etcdutlBinary) }
 
 var (
 	flotillaBinary = sync.OnceValues(buildFlotilla)
-	etcdBinary     = tool("go.etcd.io/etcd/server/v3")
-	etcdctlBinary  = tool("go.etcd.io/etcd/etcdctl/v3")
-	etcdutlBinary  = tool("go.etcd.io/etcd/etcdutl/v3")
+	etcdBinary     = tool("go.etcd.io/etcd/server/v3", "INTEGRATION_ETCD")
+	etcdctlBinary  = tool("go.etcd.io/etcd/etcdctl/v3", "INTEGRATION_ETCDCTL")
+	etcdutlBinary  = tool("go.etcd.io/etcd/etcdutl/v3", "INTEGRATION_ETCDUTL")
 )
 
 func built(t T, build func() (string, error)) string {
@@ -73,8 +73,12 @@ func built(t T, build func() (string, error)) string {
 	return path
 }
 
-func tool(name string) func() (string, error) {
+// tool builds a pinned program, unless the variable names another.
+func tool(name, variable string) func() (string, error) {
 	return sync.OnceValues(func() (string, error) {
+		if path := os.Getenv(variable); path != "" {
+			return path, nil
+		}
 		path, err := Output(exec.Command("go", "tool", "-n", name))
 		return strings.TrimSpace(path), err
 	})
