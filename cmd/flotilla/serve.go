@@ -64,6 +64,8 @@ func serve(ctx context.Context, cfg config.Config, log *slog.Logger) error {
 	if err != nil {
 		return err
 	}
+	// Building the index leaves more garbage than index, which a quiet node would keep for minutes.
+	go debug.FreeOSMemory()
 	select {
 	case err := <-node.Failed():
 		return errors.Join(err, node.Stop())
