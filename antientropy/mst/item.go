@@ -155,6 +155,9 @@ func (it *Item) totals() Totals {
 		t.Bytes += h.bytes
 		t.Sum += h.sum
 	}
+	if t.Live > 0 || t.Versions > 1 {
+		t.KeyBytes = int64(len(it.key))
+	}
 	return t
 }
 

@@ -31,6 +31,9 @@ func (m model) insert(key string, v Version) {
 func (m model) totals(start, end string) (t Totals) {
 	for _, key := range m.keys(start, end) {
 		t.Keys++
+		if len(m[key]) > 1 || m[key][0].Kind != Tombstone {
+			t.KeyBytes += int64(len(key))
+		}
 		for i, v := range m[key] {
 			t.Versions++
 			t.Bytes += int64(v.Size)

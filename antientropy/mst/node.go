@@ -215,6 +215,7 @@ type Totals struct {
 	Lost     int64  // live keys whose latest version is lost
 	Versions int64  // of all keys
 	Bytes    int64  // the sum of the versions' sizes
+	KeyBytes int64  // the sum of the keys' lengths, but for keys that are a tombstone and nothing more
 	Sum      uint64 // the wrapping sum of the versions' digests
 	MaxRev   int64  // the highest revision, or 0
 }
@@ -225,11 +226,12 @@ func (t *Totals) add(u Totals) {
 	t.Lost += u.Lost
 	t.Versions += u.Versions
 	t.Bytes += u.Bytes
+	t.KeyBytes += u.KeyBytes
 	t.Sum += u.Sum
 	t.MaxRev = max(t.MaxRev, u.MaxRev)
 }
 
 // subtract leaves MaxRev alone: it cannot be undone.
 func (t *Totals) subtract(u Totals) {
-	t.add(Totals{-u.Keys, -u.Live, -u.Lost, -u.Versions, -u.Bytes, -u.Sum, math.MinInt64})
+	t.add(Totals{-u.Keys, -u.Live, -u.Lost, -u.Versions, -u.Bytes, -u.KeyBytes, -u.Sum, math.MinInt64})
 }

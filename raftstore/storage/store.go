@@ -252,7 +252,7 @@ func (s *Store) Usage() Usage {
 			t := v.tree.Totals()
 			// A key that is only a tombstone at the compaction point is left out: no client can
 			// remove it without a later write, which a full node would refuse.
-			u.IndexBytes += min(t.Keys, t.Live+t.Versions-t.Keys)*perKey + t.Versions*perVersion
+			u.IndexBytes += min(t.Keys, t.Live+t.Versions-t.Keys)*perKey + t.KeyBytes + t.Versions*perVersion
 		}
 	}
 	return u
