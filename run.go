@@ -14,6 +14,7 @@ import (
 const (
 	handOverTimeout = 3 * time.Second
 	drainTimeout    = 5 * time.Second
+	stopTimeout     = handOverTimeout + drainTimeout + 5*time.Second
 )
 
 // run serves until ctx ends or a part fails, and stops every part but the disk.
@@ -61,6 +62,11 @@ func (p *Parts) run(ctx context.Context) (fault error) {
 	if ctx.Err() != nil {
 		fault = nil
 	}
+	// On a full disk a part may wait for a write for ever. Closing the store fails that write.
+	giveUp := time.AfterFunc(stopTimeout, func() {
+		p.node.log.Warn("closing the store before every part has stopped", "error", p.Disk.Close())
+	})
+	defer giveUp.Stop()
 	// The steward goes first, or it would send leadership back here.
 	stopChores()
 	p.stop(fault == nil || errors.Is(fault, peer.ErrRemoved))

@@ -239,6 +239,13 @@ func (a *applier) applyBatch(ctx context.Context, entries []*pb.Entry) (int, err
 	}
 	machine.Close()
 	last := applied[len(applied)-1]
+	if last.kind == kindChange {
+		// Once the change shows, a removed replica may be deleted. Forgetting in a
+		// crash that it was committed would leave this one waiting for that vote.
+		if err := r.stored.SyncCommit(ctx, last.GetIndex()); err != nil {
+			return 0, err
+		}
+	}
 	view, err := r.commit(ctx, batch, machine)
 	if err != nil {
 		return 0, err

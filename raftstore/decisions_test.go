@@ -67,9 +67,29 @@ func TestLogOrDifference(t *testing.T) {
 		"a follower that is pulling":     {true, 100 * mib, 0, true},
 		"a follower that never keeps up": {true, 300 * mib, 300 * mib, false},
 	} {
-		if got := worthKeeping(tc.answers, tc.log, tc.grown, absentLimit); got != tc.want {
+		if got := worthKeeping(tc.answers, tc.log, tc.grown, holdLimit(tc.answers, false, 1)); got != tc.want {
 			t.Errorf("%s: keeps the log: %v, want %v", name, got, tc.want)
 		}
+	}
+	for _, replicas := range []int{1, 20, 1000} {
+		if total := holdLimit(true, true, replicas) * int64(replicas); total > logBudget {
+			t.Errorf("%d ranges may keep %d bytes for a hung follower", replicas, total)
+		}
+	}
+}
+
+// TestAnotherLeadersEntryIsNotOurProposal guards A1. A follower's proposal waits
+// for its refusal while the leader's entry with the same term and ID is applied.
+func TestAnotherLeadersEntryIsNotOurProposal(t *testing.T) {
+	r, waiting := new(Replica), &proposal{term: 5}
+	r.proposals.add(waiting)
+	data, err := encodeEntry(kindCommands, waiting.id, &wire.Entry{Commands: []*wire.Command{{}}})
+	if err != nil {
+		t.Fatal(err)
+	}
+	e, err := r.decode(&pb.Entry{Term: &waiting.term, Data: data})
+	if err != nil || e.proposal != nil || len(e.commands.GetCommands()) != 1 {
+		t.Fatalf("decoded as %+v, %v", e, err)
 	}
 }
 

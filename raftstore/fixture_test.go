@@ -41,6 +41,7 @@ type node struct {
 	group   *group
 	id      wire.StoreID
 	replica wire.ReplicaID
+	dir     string
 	device  *storagetest.Disk
 	disk    *storage.Store
 	network *peer.Network
@@ -57,8 +58,8 @@ func newGroup(t *testing.T, size int, prepare ...func(*group)) *group {
 	var peers []*wire.Peer
 	var listeners []net.Listener
 	for i := range size {
-		n := &node{group: g, replica: wire.ReplicaID(i + 1), device: &storagetest.Disk{}, resume: func() {}}
-		n.disk = must(storage.Open(t.TempDir(), storage.Options{Disk: n.device}))
+		n := &node{group: g, replica: wire.ReplicaID(i + 1), dir: t.TempDir(), device: &storagetest.Disk{}, resume: func() {}}
+		n.disk = must(storage.Open(n.dir, storage.Options{Disk: n.device}))
 		n.id = wire.StoreID(n.disk.Identity().StoreId)
 		listeners = append(listeners, must(net.Listen("tcp", "127.0.0.1:0")))
 		peers = append(peers, &wire.Peer{StoreId: uint64(n.id), Address: listeners[i].Addr().String()})

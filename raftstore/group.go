@@ -101,10 +101,10 @@ func (g *group) stop() {
 	if !g.running() {
 		return
 	}
+	g.endReign() // First, since it wakes a sleeper.
 	delete(g.scheduler.groups, g.rangeID)
 	delete(g.scheduler.awake, g)
 	g.scheduler.held[g.rangeID] = g.scheduler.held[g.rangeID]
-	g.endReign()
 	g.failReads(ErrUnavailable)
 	g.replica.publish(Leadership{Term: g.term()})
 	g.node = nil
@@ -206,11 +206,13 @@ func (g *group) append(m *pb.Message, voteRequests []*pb.Message) {
 		return
 	}
 	g.stored.Append(hard, m.Entries, func() {
-		g.post(func() {
+		// A vote is sent even if this run has ended: a split ends the new range's first run in mid-election.
+		g.scheduler.post(func() {
 			for _, response := range waiting {
-				if wire.ReplicaID(response.GetTo()) == g.id {
+				switch own := wire.ReplicaID(response.GetTo()) == g.id; {
+				case own && g.running():
 					g.step(response)
-				} else {
+				case !own && (g.running() || response.GetType() == pb.MsgVoteResp):
 					g.send(response)
 				}
 			}

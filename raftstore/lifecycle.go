@@ -163,7 +163,7 @@ func (s *Store) create(id wire.RangeID, replica wire.ReplicaID) {
 func (s *Store) Collect(ctx context.Context, id wire.RangeID, replica wire.ReplicaID, evidence *wire.Descriptor) error {
 	if r := s.Replica(id); r == nil || r.stored.ID() != replica {
 		return nil
-	} else if !s.collectable(r.stored, evidence) {
+	} else if !s.collectable(ctx, r.stored, evidence) {
 		return fmt.Errorf("%w: range %d may still need replica %d", ErrChangeRefused, id, replica)
 	}
 	return s.withClaim(ctx, id, interrupt, func(context.Context) error {
@@ -176,7 +176,7 @@ func (s *Store) Collect(ctx context.Context, id wire.RangeID, replica wire.Repli
 	})
 }
 
-func (s *Store) collectable(stored *storage.Replica, evidence *wire.Descriptor) bool {
+func (s *Store) collectable(ctx context.Context, stored *storage.Replica, evidence *wire.Descriptor) bool {
 	if evidence.ID() == stored.RangeID() {
 		return evidence.Removed(stored.ID())
 	}
@@ -189,14 +189,23 @@ func (s *Store) collectable(stored *storage.Replica, evidence *wire.Descriptor) 
 		return false
 	}
 	// The range was merged away, but the left neighbour here may have yet to apply that (L8).
-	for _, other := range s.disk.Replicas() {
-		if view := other.View(); view != nil {
-			if left := view.State().Desc; bytes.Equal(left.End, desc.Start) && left.Generation < evidence.Generation && other.Wrong() == "" {
-				return false
+	for _, other := range s.Replicas() {
+		if view := other.stored.View(); view != nil {
+			if left := view.State().Desc; bytes.Equal(left.End, desc.Start) && left.Generation < evidence.Generation && other.sound() {
+				// If the boundary has been made anew, a neighbour that is past the merge looks the same.
+				return bytes.Equal(evidence.Start, desc.Start) && other.current(ctx)
 			}
 		}
 	}
 	return true
+}
+
+// current reports whether the replica soon proves to have applied all that was committed.
+func (r *Replica) current(ctx context.Context) bool {
+	ctx, cancel := context.WithTimeout(ctx, resendTicks*tickInterval)
+	defer cancel()
+	_, err := r.ReadIndex(ctx)
+	return err == nil
 }
 
 // Found starts a new cluster, with this store as the one voter of range 1.

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"google.golang.org/protobuf/proto"
@@ -51,6 +52,9 @@ type outcome struct {
 // proposal is an entry whose proposer waits. A term has one leader, so term and id identify it.
 type proposal struct {
 	term, id uint64
+	// ours is set once this replica is known to lead in term. Until then an entry
+	// with the same term and id is another leader's.
+	ours atomic.Bool
 	// commands saves the proposer from decoding its own entry.
 	commands *wire.Entry
 	deadline time.Time
@@ -80,7 +84,7 @@ func (ps *proposals) find(term, id uint64) *proposal {
 	ps.mu.Lock()
 	defer ps.mu.Unlock()
 	for _, p := range ps.pending {
-		if p.term == term && p.id == id {
+		if p.term == term && p.id == id && p.ours.Load() {
 			return p
 		}
 	}
@@ -158,6 +162,7 @@ func (r *Replica) propose(p *proposal, kind entryKind, body proto.Message, appen
 		err := ErrNotLeader
 		if g := r.group(); g != nil {
 			if g.wake(); g.serves(p.term) {
+				p.ours.Store(true)
 				err = appendTo(g, data)
 			}
 		}

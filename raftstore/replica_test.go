@@ -2,6 +2,7 @@ package raftstore_test
 
 import (
 	"context"
+	"os"
 	"sync/atomic"
 	"testing"
 
@@ -185,4 +186,53 @@ func TestRemovedReplicaIsCollectedOnlyOnEvidence(t *testing.T) {
 		t.Fatal("the replica is still there")
 	}
 	leader.put("k")
+}
+
+func TestSleepingLeaderCanBeRestarted(t *testing.T) {
+	g := newGroup(t, 1)
+	r := g.leader().first()
+	check(t, r.Replace(t.Context(), r.Leadership().Term, func(context.Context) (*storage.Stage, error) {
+		eventually(t, "sleep", func() bool { return r.Status().Asleep })
+		view := r.Storage().View()
+		stage := must(r.Storage().Stage(view.State().Desc))
+		return stage, stage.Seal(view.State(), view.Root())
+	}))
+	g.leader().put("k")
+	eventually(t, "more ticks", func() bool { return r.Status().Asleep })
+}
+
+// TestAppliedRemovalSurvivesAPowerCut keeps the last voter from waiting for one that has been deleted.
+func TestAppliedRemovalSurvivesAPowerCut(t *testing.T) {
+	g := newGroup(t, 2)
+	leader := g.leader()
+	change := &wire.ReplicaChange{Generation: 1, RemoveStore: uint64(g.others(leader)[0].id)}
+	check(t, leader.first().ChangeReplicas(t.Context(), change))
+	leader.stall()
+	image := t.TempDir()
+	check(t, os.CopyFS(image, os.DirFS(leader.dir)))
+	disk := must(storage.Open(image, storage.Options{}))
+	defer func() { check(t, disk.Close()) }()
+	if got, want := disk.Replica(wire.FirstRange).HardState().GetCommit(), leader.first().Status().AppliedIndex; got < want {
+		t.Fatalf("the commit index is back at %d, and the removal is at %d", got, want)
+	}
+}
+
+// TestLastMessageDoesNotUndoFailover has both reach the scheduler in one turn.
+func TestLastMessageDoesNotUndoFailover(t *testing.T) {
+	g := newGroup(t, 3)
+	old := g.leader()
+	follower, term := g.others(old)[0], old.leadership().Term
+	eventually(t, "sleep", func() bool { return follower.first().Status().Asleep })
+	g.isolate(old)
+	// The refusal comes on the scheduler's goroutine.
+	follower.first().Propose(term, &wire.Entry{}, func(*wire.Results, error) {
+		follower.inject(old, &pb.Message{Type: pb.MsgHeartbeat.Enum(), Term: &term})
+		follower.PeerClosed(old.id)
+	})
+	for range 4 { // Each takes a turn of its own.
+		follower.first().Status()
+	}
+	if follower.leadership().Leader == old.id {
+		t.Fatal("the follower still waits for the leader whose connection has closed")
+	}
 }

@@ -38,6 +38,8 @@ type scheduler struct {
 	held map[wire.RangeID][]heldMessage
 	// readRound numbers ReadIndex requests across all groups and their runs.
 	readRound uint64
+	// crowded is true while the logs that are kept for followers exceed the store's budget.
+	crowded bool
 	// leaving makes the store give away any leadership that it has or gets.
 	leaving bool
 }
@@ -45,6 +47,8 @@ type scheduler struct {
 type delivery struct {
 	from     wire.StoreID
 	messages []*wire.RaftMessage
+	// closed marks the end of the sender's connection.
+	closed bool
 }
 
 func (s *scheduler) init(store *Store) {
@@ -58,13 +62,16 @@ func (s *scheduler) init(store *Store) {
 
 // Receive takes Raft messages from a peer. It never blocks.
 func (s *Store) Receive(from wire.StoreID, messages []*wire.RaftMessage) {
-	sch := &s.scheduler
-	sch.mu.Lock()
-	if len(sch.inbox) < maxInbox {
-		sch.inbox = append(sch.inbox, delivery{from, messages})
+	s.scheduler.deliver(delivery{from: from, messages: messages})
+}
+
+func (s *scheduler) deliver(d delivery) {
+	s.mu.Lock()
+	if len(s.inbox) < maxInbox {
+		s.inbox = append(s.inbox, d)
 	}
-	sch.mu.Unlock()
-	sch.notify()
+	s.mu.Unlock()
+	s.notify()
 }
 
 // post has the scheduler run call, in order, and reports false if it has stopped.
@@ -130,11 +137,15 @@ func (s *scheduler) run() {
 			for _, m := range d.messages {
 				s.route(d.from, m)
 			}
+			if d.closed {
+				s.failOver(d.from)
+			}
 		}
 		clear(calls)
 		clear(inbox)
 		// Ticks come after messages, so that a turn that was merely late starts no election.
 		if tick {
+			s.weighLogs()
 			for g := range s.awake {
 				g.tick()
 			}

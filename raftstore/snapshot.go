@@ -2,11 +2,14 @@ package raftstore
 
 import (
 	"context"
+	"errors"
 	"fmt"
 
 	"github.com/flotilla-kv/flotilla/raftstore/storage"
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
+
+var errOfferOvertaken = errors.New("the snapshot offer is out of date")
 
 // offeredSnapshot takes a leader's word that this replica is behind its log (A6).
 // The RawNode sees the offer only once the replica has caught up with it, and
@@ -35,9 +38,14 @@ func (g *group) offeredSnapshot(from wire.StoreID, offer *wire.RaftMessage) {
 			return
 		}
 		err := r.replace(s.ctx, m.GetTerm(), func(ctx context.Context) (*storage.Stage, error) {
+			// The wait may have been long. A needless pull could even set the replica back.
+			view := r.stored.View()
+			if r.Leadership().Term > m.GetTerm() || view != nil && view.State().AppliedIndex >= m.GetSnapshot().GetMetadata().GetIndex() {
+				return nil, errOfferOvertaken
+			}
 			return s.puller.Pull(ctx, r.stored, from, m.GetTerm())
 		})
-		if err != nil && s.ctx.Err() == nil {
+		if err != nil && !errors.Is(err, errOfferOvertaken) && s.ctx.Err() == nil {
 			r.log.Info("catching up did not succeed, and will be tried again", "from", from, "error", err)
 		}
 	})

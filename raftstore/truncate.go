@@ -7,9 +7,9 @@ import (
 )
 
 const (
-	// A store keeps at most absentBudget of log for followers that are away, and absentLimit for one range.
-	absentBudget = 512 << 20
-	absentLimit  = 64 << 20
+	// A store keeps at most logBudget of log for followers, and absentLimit of one range's for one that is away.
+	logBudget   = 512 << 20
+	absentLimit = 64 << 20
 	// smallLog is less than any walk of the tree is worth.
 	smallLog = 1 << 20
 	// A difference is clearly cheaper once the log is this many times its records.
@@ -24,20 +24,36 @@ type logHold struct {
 	rangeBytes int64
 }
 
+// holdLimit is the most log that one range keeps for a follower. One that answers
+// may exceed the range's share while the store has room: a hung disk answers too.
+func holdLimit(answers, crowded bool, replicas int) int64 {
+	if answers && !crowded {
+		return maxBacklogBytes
+	}
+	return min(absentLimit, logBudget/int64(max(1, replicas)))
+}
+
+// weighLogs adds up the applied log that the store still keeps. A follower that
+// lags and answers keeps its range awake.
+func (s *scheduler) weighLogs() {
+	var kept int64
+	for g := range s.awake {
+		kept += int64(g.stored.LogBytes(g.spent)) - int64(g.stored.LogBytes(g.applied))
+	}
+	s.crowded = kept > logBudget
+}
+
 // worthKeeping chooses between the log and the difference for one follower. The
 // difference is about what the range has grown by, which is far less than the
 // log once overwritten versions have been compacted.
 func worthKeeping(answers bool, logBytes, grownBytes, limit int64) bool {
-	if answers {
-		return logBytes <= maxBacklogBytes
-	}
-	return logBytes <= limit && (logBytes <= smallLog || logBytes <= clearlyCheaper*grownBytes)
+	return logBytes <= limit && (answers || logBytes <= smallLog || logBytes <= clearlyCheaper*grownBytes)
 }
 
 // spendLog cuts a leader's log as far as its followers allow.
 func (g *group) spendLog() {
 	spent, truncated, rangeBytes := g.applied, g.truncated(), g.rangeBytes()
-	limit := min(absentLimit, absentBudget/int64(max(1, g.store.replicaCount())))
+	replicas := g.store.replicaCount()
 	g.eachFollower(func(member *wire.Replica, f *follower, progress tracker.Progress) {
 		if member.ID() == g.id {
 			return
@@ -50,6 +66,7 @@ func (g *group) spendLog() {
 			// If it is behind the log it is pulling, and will need what is there now.
 			f.hold.after = max(f.hold.after, truncated)
 		}
+		limit := holdLimit(answers, g.scheduler.crowded, replicas)
 		if f.hold.after >= truncated && worthKeeping(answers, int64(g.stored.LogBytes(f.hold.after)), rangeBytes-f.hold.rangeBytes, limit) {
 			spent = min(spent, f.hold.after)
 		}

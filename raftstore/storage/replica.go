@@ -153,6 +153,21 @@ func (r *Replica) Append(hard *pb.HardState, entries []*pb.Entry, done func()) {
 	r.store.journal.submit(q)
 }
 
+// SyncCommit waits until a crash can no longer take the commit index below index.
+func (r *Replica) SyncCommit(ctx context.Context, index uint64) error {
+	op, done := logOp(wire.JournalOp_APPEND, r.rangeID, r.ID()), make(chan struct{})
+	op.Commit = index
+	r.store.journal.submit(request{op: op, sync: true, done: func() { close(done) }})
+	select {
+	case <-done:
+		return nil
+	case <-ctx.Done():
+		return ctx.Err()
+	case <-r.store.alive.Done():
+		return r.store.err()
+	}
+}
+
 // Truncate allows the log to be cut through index. That happens only as the
 // state that covers the entries becomes safely durable (S4).
 func (r *Replica) Truncate(index uint64) {
