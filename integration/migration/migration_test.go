@@ -76,8 +76,9 @@ func describe(t *testing.T, client *clientv3.Client, compacted int64) (facts []s
 		slices.SortFunc(lease.Keys, slices.Compare)
 		note(l.ID, lease.GrantedTTL, lease.TTL > lease.GrantedTTL-600, lease.Keys)
 	}
-	auth := must(client.AuthStatus(ctx))
-	note(auth.Enabled, auth.AuthRevision)
+	// etcd 3.4 lacks AuthStatus, so a stranger's read tells whether auth is on.
+	_, err = cluster.NewClient(t, clientv3.Config{Endpoints: client.Endpoints()}).Get(ctx, "a")
+	note(fmt.Sprint(err))
 	for _, user := range must(client.UserList(ctx)).Users {
 		note(user, must(client.UserGet(ctx, user)).Roles)
 	}
@@ -96,7 +97,7 @@ func move(t *testing.T, from *cluster.Cluster, to cluster.Options, compacted int
 	from.Kill()
 
 	c := cluster.New(t, to)
-	c.Restore(snapshot)
+	must(cluster.Output(c.Nodes[0].RestoreCommand(snapshot)))
 	c.Start()
 	c.WaitReady()
 	root = login(t, c, "root")
