@@ -1,6 +1,7 @@
 package statemachine
 
 import (
+	"bytes"
 	"context"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -17,7 +18,7 @@ type draft struct {
 	changes []*wire.Change
 	// newest indexes changes[:indexed] by key. Most requests never read what
 	// they wrote, so it is filled only when one does.
-	newest  map[string]drafted
+	newest  sharedSet[drafted]
 	indexed int
 }
 
@@ -26,6 +27,8 @@ type drafted struct {
 	// inSource says whether the key was live before the request.
 	inSource bool
 }
+
+func (a drafted) Less(b drafted) bool { return bytes.Compare(a.kv.Key, b.kv.Key) < 0 }
 
 // Revision implements Source.
 func (d *draft) Revision() int64 {
@@ -55,7 +58,7 @@ func (d *draft) Part(ctx context.Context, r *pb.RangeRequest) (*pb.RangeResponse
 	}
 	kept := resp.Kvs[:0]
 	for _, kv := range resp.Kvs {
-		if _, hidden := d.newest[string(kv.Key)]; !hidden {
+		if _, hidden := d.newest.get(drafted{kv: kv}); !hidden {
 			kept = append(kept, kv)
 		}
 	}
@@ -79,32 +82,21 @@ func (d *draft) Part(ctx context.Context, r *pb.RangeRequest) (*pb.RangeResponse
 // within returns the newest change of each key that key and rangeEnd cover.
 func (d *draft) within(key, rangeEnd []byte) (changed []drafted) {
 	d.index()
-	if len(rangeEnd) == 0 {
-		if c, ok := d.newest[string(key)]; ok {
-			changed = append(changed, c)
-		}
-		return changed
-	}
 	span := SpanOf(key, rangeEnd)
-	for _, c := range d.newest {
-		if span.Contains(c.kv.Key) {
-			changed = append(changed, c)
+	for c := range d.newest.from(drafted{kv: &mvccpb.KeyValue{Key: key}}) {
+		if !span.Contains(c.kv.Key) {
+			break
 		}
+		changed = append(changed, c)
 	}
 	return changed
 }
 
 func (d *draft) index() {
-	if d.newest == nil {
-		d.newest = make(map[string]drafted, len(d.changes))
-	}
 	for _, c := range d.changes[d.indexed:] {
-		entry, seen := d.newest[string(c.Kv.Key)]
-		if !seen {
-			entry.inSource = c.Kv.Version != 1
+		if earlier, seen := d.newest.put(drafted{c.Kv, c.Kv.Version != 1}); seen {
+			d.newest.put(drafted{c.Kv, earlier.inSource})
 		}
-		entry.kv = c.Kv
-		d.newest[string(c.Kv.Key)] = entry
 	}
 	d.indexed = len(d.changes)
 }
