@@ -54,9 +54,11 @@ type accessEdit struct {
 	changed bool
 }
 
-func editAccess(old *wire.Access) *accessEdit {
+// editAccess puts the term in the epoch, so that a change after a recovery
+// outranks the lost ones, which other nodes may still hold.
+func editAccess(old *wire.Access, term uint64) *accessEdit {
 	return &accessEdit{Access: &wire.Access{
-		Epoch:        old.Epoch + 1,
+		Epoch:        max(old.Epoch, term<<32) + 1,
 		AuthEnabled:  old.AuthEnabled,
 		AuthRevision: old.AuthRevision,
 		TokenKey:     old.TokenKey,

@@ -78,15 +78,14 @@ func narrow(r *pb.RangeRequest, span Span) *pb.RangeRequest {
 	return r
 }
 
-// Records answers a read of the cluster's own records, in range 1.
+// Records answers a read of the cluster's own records, in range 1. Every answer
+// has the settings, so that the reader's permissions are as new as what it read (R1).
 func (s *State) Records(ctx context.Context, r *wire.RecordsRequest) (_ *wire.RecordsResponse, err error) {
-	answer := &wire.RecordsResponse{AppliedIndex: s.view.State().AppliedIndex}
+	answer := &wire.RecordsResponse{AppliedIndex: s.view.State().AppliedIndex, Cluster: s.cluster, Compaction: s.Compacted()}
+	if s.access.Epoch != r.KnownAccessEpoch {
+		answer.Access = s.access
+	}
 	switch r.Kind {
-	case wire.RecordsRequest_SETTINGS:
-		answer.Cluster, answer.Compaction = s.cluster, s.Compacted()
-		if s.access.Epoch != r.KnownAccessEpoch {
-			answer.Access = s.access
-		}
 	case wire.RecordsRequest_LEASE:
 		answer.Lease, answer.LeaseClock = s.Lease(r.LeaseId), s.LeaseTime()
 	case wire.RecordsRequest_LEASE_IDS:

@@ -111,12 +111,12 @@ func (a *Applier) applyCommand(ctx context.Context, term uint64, c *wire.Command
 	case *wire.Command_RevokeLease:
 		a.revokeLease(term, op.RevokeLease, res)
 	case *wire.Command_Auth:
-		edit := editAccess(a.state.access)
+		edit := editAccess(a.state.access, term)
 		if res.Failure = edit.auth(op.Auth); res.Failure == wire.Failure_NO_FAILURE {
 			res.Failure = a.saveAccess(edit)
 		}
 	case *wire.Command_Alarm:
-		edit := editAccess(a.state.access)
+		edit := editAccess(a.state.access, term)
 		res.Alarm = edit.alarm(op.Alarm)
 		res.Failure = a.saveAccess(edit)
 	case *wire.Command_RegisterMember:

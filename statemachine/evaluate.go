@@ -10,6 +10,10 @@ import (
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
 
+// maxWriteReply is the size of a write's reply past which nothing more is read
+// for it. It is built while applying, where no meter can make it wait.
+const maxWriteReply = 256 << 20
+
 // Evaluation works out what a Put, DeleteRange or Txn changes and answers,
 // and writes nothing. A range and the cross-range coordinator both use it.
 type Evaluation struct {
@@ -20,6 +24,9 @@ type Evaluation struct {
 	CheckLease func(id int64, key []byte) error
 	// SkipReply leaves out the reads that only the reply needs.
 	SkipReply bool
+
+	// readOnly leaves the size of the reply to the caller's meter.
+	readOnly bool
 }
 
 // Run evaluates c into res, and returns its changes in order. A failure of the
@@ -48,7 +55,7 @@ func (e Evaluation) Run(ctx context.Context, c *wire.Command, res *wire.Result) 
 		// Replicas that skip the reply apply the changes, so this one must too.
 		res.PrevKv, res.DeleteRange, res.Txn = nil, nil, nil
 		err = fail(res, v.replyLost)
-		if len(v.draft.changes) > 0 {
+		if len(v.draft.changes) > 0 && isLost(v.replyLost) {
 			res.Failure = wire.Failure_REPLY_LOST
 		}
 	}
@@ -58,7 +65,7 @@ func (e Evaluation) Run(ctx context.Context, c *wire.Command, res *wire.Result) 
 // ReadTxn answers a Txn that holds no Put and no DeleteRange.
 func ReadTxn(ctx context.Context, src Source, txn *pb.TxnRequest) (*pb.TxnResponse, error) {
 	var res wire.Result
-	if _, err := (Evaluation{Source: src}).Run(ctx, &wire.Command{Op: &wire.Command_Txn{Txn: txn}}, &res); err != nil {
+	if _, err := (Evaluation{Source: src, readOnly: true}).Run(ctx, &wire.Command{Op: &wire.Command_Txn{Txn: txn}}, &res); err != nil {
 		return nil, err
 	}
 	return res.Txn, Err(&res)
@@ -68,7 +75,8 @@ type evaluator struct {
 	Evaluation
 	draft draft
 	// replyLost is the error of a read that only the reply needed.
-	replyLost error
+	replyLost  error
+	replyBytes int
 }
 
 func (v *evaluator) header() *pb.ResponseHeader {
@@ -139,12 +147,19 @@ func (v *evaluator) rangeKeys(ctx context.Context, r *pb.RangeRequest) (*pb.Rang
 
 // readForReply returns nil if no reply is wanted, or none can be given.
 func (v *evaluator) readForReply(ctx context.Context, src Source, r *pb.RangeRequest) (*pb.RangeResponse, error) {
+	if v.replyBytes > maxWriteReply && !v.readOnly {
+		v.replyLost = errReplyTooLarge
+	}
 	if v.SkipReply || v.replyLost != nil {
 		return nil, nil
 	}
 	resp, err := Range(ctx, src, r)
 	if isLost(err) {
-		v.replyLost, err = err, nil
+		v.replyLost = err
+		return nil, nil
+	}
+	for _, kv := range resp.GetKvs() {
+		v.replyBytes += keyOverhead + len(kv.Key) + len(kv.Value)
 	}
 	return resp, err
 }

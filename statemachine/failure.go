@@ -26,6 +26,7 @@ var (
 	errUnknownCommand    = status.Error(codes.Unimplemented, "flotilla: unknown command")
 	errLeaseUnregistered = errors.New("the lease is not registered for the key")
 	errAccessTooLarge    = status.Error(codes.ResourceExhausted, "flotilla: users and roles would exceed 8 MiB")
+	errReplyTooLarge     = status.Error(codes.ResourceExhausted, "flotilla: the reply to a Txn that can write would exceed 256 MiB; its writes took effect")
 )
 
 var failureErrors = map[wire.Failure]error{
@@ -49,6 +50,7 @@ var failureErrors = map[wire.Failure]error{
 	wire.Failure_PERMISSION_NOT_GRANTED: rpctypes.ErrGRPCPermissionNotGranted,
 	wire.Failure_INVALID_AUTH_CHANGE:    rpctypes.ErrGRPCInvalidAuthMgmt,
 	wire.Failure_ACCESS_TOO_LARGE:       errAccessTooLarge,
+	wire.Failure_REPLY_TOO_LARGE:        errReplyTooLarge,
 
 	wire.Failure_UNKNOWN_COMMAND:    errUnknownCommand,
 	wire.Failure_WRONG_RANGE:        ErrWrongRange,

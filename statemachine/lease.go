@@ -1,10 +1,13 @@
 package statemachine
 
 import (
+	"bytes"
 	"context"
 	"encoding/binary"
 	"iter"
 	"math"
+	"slices"
+	"sort"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 
@@ -166,6 +169,15 @@ func (a *Applier) renewLeases(ids []int64, res *wire.Result) {
 	}
 }
 
+// MayDelete reports whether the caller of a revocation may write all the keys.
+func MayDelete(r *wire.RevokeLease, keys [][]byte) bool {
+	spans := r.Writable.GetSpans()
+	return r.Writable == nil || !slices.ContainsFunc(keys, func(key []byte) bool {
+		i := sort.Search(len(spans), func(i int) bool { return bytes.Compare(spans[i].Start, key) > 0 }) - 1
+		return i < 0 || !Span{spans[i].Start, spans[i].End}.Contains(key)
+	})
+}
+
 func (a *Applier) revokeLease(term uint64, r *wire.RevokeLease, res *wire.Result) {
 	l := a.state.Lease(r.Id)
 	switch {
@@ -173,6 +185,11 @@ func (a *Applier) revokeLease(term uint64, r *wire.RevokeLease, res *wire.Result
 		res.Failure = wire.Failure_LEASE_NOT_FOUND
 	case r.ExpiredInEpoch != 0 && (r.ExpiredInEpoch != term || !a.state.Expired(l)):
 		res.Failure = wire.Failure_NOT_EXPIRED
+	case r.Writable != nil && !MayDelete(r, a.state.LeaseKeys(l.Id)):
+		res.Failure = wire.Failure_STALE_ACCESS
+	case len(l.Spans) > 0 && r.Writable != nil:
+		// Only the round sees all the keys. If it refuses, the lease must live on.
+		res.Failure = wire.Failure_LEASE_SPANS_RANGES
 	case len(l.Spans) > 0:
 		// A deadline in the past has expiry finish the job if this caller does not.
 		a.setLease(&wire.Lease{Id: l.Id, Ttl: l.Ttl, Deadline: min(l.Deadline, a.state.LeaseTime()), Spans: l.Spans, Revoking: true})

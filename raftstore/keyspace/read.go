@@ -29,8 +29,15 @@ var errOvertaken = errors.New("overtaken by compaction")
 // keys yields the key and range_end of everything that a request reads.
 type keys = iter.Seq2[[]byte, []byte]
 
-// read calls do with a view of the store. The caller was let in under accessEpoch.
-func (k *Keyspace) read(ctx context.Context, accessEpoch uint64, serializable bool, touched keys, do func(*view) error) error {
+// read calls use with a view of the store. The caller was let in under accessEpoch.
+func (k *Keyspace) read(ctx context.Context, accessEpoch uint64, serializable bool, touched keys, use func(*view) error) error {
+	// Even a serializable read must not see what was written after its caller lost the permission.
+	do := func(v *view) error {
+		if accessEpoch != 0 && accessEpoch < v.accessEpoch {
+			return statemachine.ErrStaleAccess
+		}
+		return use(v)
+	}
 	if serializable {
 		// Only a fresh answer may call a revision future.
 		if err := k.readRecent(ctx, touched, do); !errors.Is(err, rpctypes.ErrGRPCFutureRev) && !errors.Is(err, errOvertaken) {
@@ -41,9 +48,6 @@ func (k *Keyspace) read(ctx context.Context, accessEpoch uint64, serializable bo
 		v, err := k.now(ctx)
 		if err != nil {
 			return err
-		}
-		if accessEpoch != 0 && accessEpoch < v.accessEpoch {
-			return statemachine.ErrStaleAccess
 		}
 		if err := do(v); !errors.Is(err, errOvertaken) {
 			return err

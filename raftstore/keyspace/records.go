@@ -43,6 +43,7 @@ func (s *settings) update(answer *wire.RecordsResponse) {
 
 // records reads range 1's records, from the local replica if that has a leader.
 func (k *Keyspace) records(ctx context.Context, request *wire.RecordsRequest) (answer *wire.RecordsResponse, err error) {
+	request.KnownAccessEpoch = k.settings.access.Load().GetEpoch()
 	err = k.persist(ctx, nil, requestTimeout, func(ctx context.Context) (err error) {
 		if replica, _ := k.local(wire.FirstRange); replica == nil || replica.Leadership().Leader == 0 {
 			answer, err = ask(ctx, k.routes.first.outlet.Load(), Peer.Records, request)
@@ -51,14 +52,14 @@ func (k *Keyspace) records(ctx context.Context, request *wire.RecordsRequest) (a
 		}
 		return err
 	})
+	if err == nil {
+		k.settings.update(answer)
+	}
 	return answer, err
 }
 
 func (k *Keyspace) fetchSettings(ctx context.Context, linearizable bool) error {
-	answer, err := k.records(ctx, &wire.RecordsRequest{Linearizable: linearizable, KnownAccessEpoch: k.settings.access.Load().GetEpoch()})
-	if err == nil {
-		k.settings.update(answer)
-	}
+	_, err := k.records(ctx, &wire.RecordsRequest{Linearizable: linearizable})
 	return err
 }
 

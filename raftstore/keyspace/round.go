@@ -1,8 +1,6 @@
 package keyspace
 
 import (
-	"slices"
-
 	"github.com/flotilla-kv/flotilla/raftstore/keyspace/clock"
 	"github.com/flotilla-kv/flotilla/raftstore/keyspace/commit"
 	"github.com/flotilla-kv/flotilla/transport/wire"
@@ -66,17 +64,20 @@ func (f *office) commandRound(requests []*request) (later []*request) {
 	var decision *wire.Decision
 	defer func() { f.conclude(round, decision, tried) }()
 
+	// In this order, range 1 holds every lease and permission acknowledged before any of the requests.
+	planned := len(requests)
+	requests = f.fill(requests)
 	if first, err = f.log.replica.State(); err != nil {
 		failAll(requests, wire.Failure_ABORTED)
 		return nil
 	}
 	var served []*request
 	var commands []*wire.Command
-	for i, r := range f.fill(slices.Clip(requests)) {
+	for i, r := range requests {
 		switch {
 		case round.Covers(commit.Needs(r.command, first)):
 			served, commands = append(served, r), append(commands, r.command)
-		case i < len(requests):
+		case i < planned:
 			r.finish(&wire.Result{Failure: wire.Failure_ABORTED})
 		default:
 			later = append(later, r)

@@ -43,7 +43,9 @@ type Verifier interface {
 
 // Auth judges the caller that a context names.
 type Auth interface {
+	// RequireRoot works without a quorum, and ConfirmRoot is for calls that need one.
 	RequireRoot(context.Context) error
+	ConfirmRoot(context.Context) error
 	Authenticate(context.Context, *pb.AuthenticateRequest) (*pb.AuthenticateResponse, error)
 }
 
@@ -83,7 +85,7 @@ func (s *service) Status(ctx context.Context, _ *wire.ClusterStatusRequest) (*wi
 }
 
 func (s *service) Split(ctx context.Context, req *wire.BoundaryRequest) (*wire.AdminDone, error) {
-	if err := s.opts.Auth.RequireRoot(ctx); err != nil {
+	if err := s.opts.Auth.ConfirmRoot(ctx); err != nil {
 		return nil, err
 	}
 	if len(req.Key) == 0 || len(req.Key) > maxBoundary {
@@ -93,14 +95,14 @@ func (s *service) Split(ctx context.Context, req *wire.BoundaryRequest) (*wire.A
 }
 
 func (s *service) Merge(ctx context.Context, req *wire.BoundaryRequest) (*wire.AdminDone, error) {
-	if err := s.opts.Auth.RequireRoot(ctx); err != nil {
+	if err := s.opts.Auth.ConfirmRoot(ctx); err != nil {
 		return nil, err
 	}
 	return &wire.AdminDone{}, s.opts.Steward.Merge(ctx, req.Key)
 }
 
 func (s *service) Move(ctx context.Context, req *wire.MoveRequest) (*wire.AdminDone, error) {
-	if err := s.opts.Auth.RequireRoot(ctx); err != nil {
+	if err := s.opts.Auth.ConfirmRoot(ctx); err != nil {
 		return nil, err
 	}
 	cluster := s.survey(ctx)

@@ -9,7 +9,9 @@ import (
 // Auth is the Auth service, and the checks for calls that the store does not check itself.
 type Auth interface {
 	RequireUser(context.Context) error
+	// RequireRoot works without a quorum, and ConfirmRoot is for calls that need one.
 	RequireRoot(context.Context) error
+	ConfirmRoot(context.Context) error
 	// PermitWatch checks a new watch, and returns the check for its later deliveries.
 	PermitWatch(ctx context.Context, key, rangeEnd []byte) (func(context.Context) error, error)
 

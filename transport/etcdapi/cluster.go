@@ -40,7 +40,7 @@ func (s clusterService) MemberList(ctx context.Context, r *pb.MemberListRequest)
 }
 
 func (s clusterService) MemberRemove(ctx context.Context, r *pb.MemberRemoveRequest) (*pb.MemberRemoveResponse, error) {
-	if err := s.auth.RequireRoot(ctx); err != nil {
+	if err := s.auth.ConfirmRoot(ctx); err != nil {
 		return nil, err
 	}
 	if err := s.steward.RemoveMember(ctx, wire.StoreID(r.ID)); err != nil {

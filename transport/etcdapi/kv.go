@@ -61,7 +61,7 @@ func (s *kvService) Txn(ctx context.Context, r *pb.TxnRequest) (*pb.TxnResponse,
 }
 
 func (s *kvService) Compact(ctx context.Context, r *pb.CompactionRequest) (*pb.CompactionResponse, error) {
-	if err := s.auth.RequireRoot(ctx); err != nil {
+	if err := s.auth.ConfirmRoot(ctx); err != nil {
 		return nil, err
 	}
 	return s.store.Compact(ctx, r)

@@ -69,7 +69,7 @@ func (s maintenanceService) Alarm(ctx context.Context, r *pb.AlarmRequest) (*pb.
 	if r.Action == pb.AlarmRequest_GET {
 		return s.listAlarms(ctx, r.Alarm)
 	}
-	if err := s.Auth.RequireRoot(ctx); err != nil {
+	if err := s.Auth.ConfirmRoot(ctx); err != nil {
 		return nil, err
 	}
 	if pb.AlarmRequest_AlarmAction_name[int32(r.Action)] == "" || pb.AlarmType_name[int32(r.Alarm)] == "" {
@@ -105,7 +105,7 @@ func (s maintenanceService) listAlarms(ctx context.Context, only pb.AlarmType) (
 }
 
 func (s maintenanceService) HashKV(ctx context.Context, r *pb.HashKVRequest) (*pb.HashKVResponse, error) {
-	if err := s.Auth.RequireRoot(ctx); err != nil {
+	if err := s.Auth.ConfirmRoot(ctx); err != nil {
 		return nil, err
 	}
 	return s.Store.HashKV(ctx, r)
@@ -144,7 +144,7 @@ func (s maintenanceService) MoveLeader(ctx context.Context, r *pb.MoveLeaderRequ
 }
 
 func (s maintenanceService) Snapshot(_ *pb.SnapshotRequest, client pb.Maintenance_SnapshotServer) error {
-	if err := s.Auth.RequireRoot(client.Context()); err != nil {
+	if err := s.Auth.ConfirmRoot(client.Context()); err != nil {
 		return err
 	}
 	return s.Backup(client.Context(), client.Send)

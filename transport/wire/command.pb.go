@@ -54,6 +54,8 @@ const (
 	Failure_PERMISSION_NOT_GRANTED Failure = 20
 	Failure_INVALID_AUTH_CHANGE    Failure = 21
 	Failure_ACCESS_TOO_LARGE       Failure = 22
+	// The command took effect, but its reply would be too large.
+	Failure_REPLY_TOO_LARGE Failure = 23
 	// For the node that sent the command.
 	Failure_UNKNOWN_COMMAND Failure = 32
 	// A key lies outside the range, or the command belongs in range 1.
@@ -61,7 +63,8 @@ const (
 	Failure_STALE_ACCESS Failure = 34
 	// An expiry from another term, or of a lease that is not due.
 	Failure_NOT_EXPIRED Failure = 35
-	// The lease is marked as revoking; its keys must be deleted in a cross-range commit.
+	// The lease's keys must be deleted in a cross-range commit. It is marked as
+	// revoking, unless that commit may still refuse the caller.
 	Failure_LEASE_SPANS_RANGES Failure = 36
 	// The entry's block does not lie above the last one applied, or it has none.
 	Failure_STALE_BLOCK Failure = 48
@@ -105,6 +108,7 @@ var (
 		20: "PERMISSION_NOT_GRANTED",
 		21: "INVALID_AUTH_CHANGE",
 		22: "ACCESS_TOO_LARGE",
+		23: "REPLY_TOO_LARGE",
 		32: "UNKNOWN_COMMAND",
 		33: "WRONG_RANGE",
 		34: "STALE_ACCESS",
@@ -143,6 +147,7 @@ var (
 		"PERMISSION_NOT_GRANTED": 20,
 		"INVALID_AUTH_CHANGE":    21,
 		"ACCESS_TOO_LARGE":       22,
+		"REPLY_TOO_LARGE":        23,
 		"UNKNOWN_COMMAND":        32,
 		"WRONG_RANGE":            33,
 		"STALE_ACCESS":           34,
@@ -777,8 +782,11 @@ type RevokeLease struct {
 	// Set for an expiry, which is refused in any other term, and for a lease
 	// that is not past its deadline.
 	ExpiredInEpoch uint64 `protobuf:"varint,2,opt,name=expired_in_epoch,json=expiredInEpoch,proto3" json:"expired_in_epoch,omitempty"`
-	unknownFields  protoimpl.UnknownFields
-	sizeCache      protoimpl.SizeCache
+	// Set for a caller who may not write every key. A key can join the lease
+	// after the caller was let in, so the keys are checked again as they go.
+	Writable      *Writable `protobuf:"bytes,3,opt,name=writable,proto3" json:"writable,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *RevokeLease) Reset() {
@@ -825,6 +833,59 @@ func (x *RevokeLease) GetExpiredInEpoch() uint64 {
 	return 0
 }
 
+func (x *RevokeLease) GetWritable() *Writable {
+	if x != nil {
+		return x.Writable
+	}
+	return nil
+}
+
+// Writable is the keys that a caller may write.
+type Writable struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// In order, and without overlaps.
+	Spans         []*KeySpan `protobuf:"bytes,1,rep,name=spans,proto3" json:"spans,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Writable) Reset() {
+	*x = Writable{}
+	mi := &file_flotilla_command_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Writable) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Writable) ProtoMessage() {}
+
+func (x *Writable) ProtoReflect() protoreflect.Message {
+	mi := &file_flotilla_command_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Writable.ProtoReflect.Descriptor instead.
+func (*Writable) Descriptor() ([]byte, []int) {
+	return file_flotilla_command_proto_rawDescGZIP(), []int{7}
+}
+
+func (x *Writable) GetSpans() []*KeySpan {
+	if x != nil {
+		return x.Spans
+	}
+	return nil
+}
+
 // AuthChange is one change to users, roles or the auth switch.
 type AuthChange struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -848,7 +909,7 @@ type AuthChange struct {
 
 func (x *AuthChange) Reset() {
 	*x = AuthChange{}
-	mi := &file_flotilla_command_proto_msgTypes[7]
+	mi := &file_flotilla_command_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -860,7 +921,7 @@ func (x *AuthChange) String() string {
 func (*AuthChange) ProtoMessage() {}
 
 func (x *AuthChange) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_command_proto_msgTypes[7]
+	mi := &file_flotilla_command_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -873,7 +934,7 @@ func (x *AuthChange) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AuthChange.ProtoReflect.Descriptor instead.
 func (*AuthChange) Descriptor() ([]byte, []int) {
-	return file_flotilla_command_proto_rawDescGZIP(), []int{7}
+	return file_flotilla_command_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *AuthChange) GetChange() isAuthChange_Change {
@@ -1065,7 +1126,7 @@ type SetMemberState struct {
 
 func (x *SetMemberState) Reset() {
 	*x = SetMemberState{}
-	mi := &file_flotilla_command_proto_msgTypes[8]
+	mi := &file_flotilla_command_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1077,7 +1138,7 @@ func (x *SetMemberState) String() string {
 func (*SetMemberState) ProtoMessage() {}
 
 func (x *SetMemberState) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_command_proto_msgTypes[8]
+	mi := &file_flotilla_command_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1090,7 +1151,7 @@ func (x *SetMemberState) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetMemberState.ProtoReflect.Descriptor instead.
 func (*SetMemberState) Descriptor() ([]byte, []int) {
-	return file_flotilla_command_proto_rawDescGZIP(), []int{8}
+	return file_flotilla_command_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *SetMemberState) GetStoreId() uint64 {
@@ -1116,7 +1177,7 @@ type OpenCluster struct {
 
 func (x *OpenCluster) Reset() {
 	*x = OpenCluster{}
-	mi := &file_flotilla_command_proto_msgTypes[9]
+	mi := &file_flotilla_command_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1128,7 +1189,7 @@ func (x *OpenCluster) String() string {
 func (*OpenCluster) ProtoMessage() {}
 
 func (x *OpenCluster) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_command_proto_msgTypes[9]
+	mi := &file_flotilla_command_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1141,7 +1202,7 @@ func (x *OpenCluster) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OpenCluster.ProtoReflect.Descriptor instead.
 func (*OpenCluster) Descriptor() ([]byte, []int) {
-	return file_flotilla_command_proto_rawDescGZIP(), []int{9}
+	return file_flotilla_command_proto_rawDescGZIP(), []int{10}
 }
 
 type Results struct {
@@ -1157,7 +1218,7 @@ type Results struct {
 
 func (x *Results) Reset() {
 	*x = Results{}
-	mi := &file_flotilla_command_proto_msgTypes[10]
+	mi := &file_flotilla_command_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1169,7 +1230,7 @@ func (x *Results) String() string {
 func (*Results) ProtoMessage() {}
 
 func (x *Results) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_command_proto_msgTypes[10]
+	mi := &file_flotilla_command_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1182,7 +1243,7 @@ func (x *Results) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Results.ProtoReflect.Descriptor instead.
 func (*Results) Descriptor() ([]byte, []int) {
-	return file_flotilla_command_proto_rawDescGZIP(), []int{10}
+	return file_flotilla_command_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *Results) GetRefusal() Failure {
@@ -1228,7 +1289,7 @@ type Result struct {
 
 func (x *Result) Reset() {
 	*x = Result{}
-	mi := &file_flotilla_command_proto_msgTypes[11]
+	mi := &file_flotilla_command_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1240,7 +1301,7 @@ func (x *Result) String() string {
 func (*Result) ProtoMessage() {}
 
 func (x *Result) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_command_proto_msgTypes[11]
+	mi := &file_flotilla_command_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1253,7 +1314,7 @@ func (x *Result) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Result.ProtoReflect.Descriptor instead.
 func (*Result) Descriptor() ([]byte, []int) {
-	return file_flotilla_command_proto_rawDescGZIP(), []int{11}
+	return file_flotilla_command_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Result) GetFailure() Failure {
@@ -1357,10 +1418,13 @@ const file_flotilla_command_proto_rawDesc = "" +
 	"\brevision\x18\x02 \x01(\x03R\brevision\x12\x0e\n" +
 	"\x02op\x18\x03 \x01(\rR\x02op\"\x1f\n" +
 	"\vRenewLeases\x12\x10\n" +
-	"\x03ids\x18\x01 \x03(\x03R\x03ids\"G\n" +
+	"\x03ids\x18\x01 \x03(\x03R\x03ids\"z\n" +
 	"\vRevokeLease\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x03R\x02id\x12(\n" +
-	"\x10expired_in_epoch\x18\x02 \x01(\x04R\x0eexpiredInEpoch\"\xf9\x05\n" +
+	"\x10expired_in_epoch\x18\x02 \x01(\x04R\x0eexpiredInEpoch\x121\n" +
+	"\bwritable\x18\x03 \x01(\v2\x15.flotilla.v1.WritableR\bwritable\"6\n" +
+	"\bWritable\x12*\n" +
+	"\x05spans\x18\x01 \x03(\v2\x14.flotilla.v1.KeySpanR\x05spans\"\xf9\x05\n" +
 	"\n" +
 	"AuthChange\x12\x18\n" +
 	"\x06enable\x18\x01 \x01(\fH\x00R\x06enable\x12<\n" +
@@ -1396,7 +1460,7 @@ const file_flotilla_command_proto_rawDesc = "" +
 	"\x03txn\x18\x05 \x01(\v2\x19.etcdserverpb.TxnResponseR\x03txn\x12\x12\n" +
 	"\x04ttls\x18\x06 \x03(\x03R\x04ttls\x12/\n" +
 	"\x05alarm\x18\a \x01(\v2\x19.etcdserverpb.AlarmMemberR\x05alarm\x12\x12\n" +
-	"\x04lost\x18\b \x01(\tR\x04lost*\xc3\x05\n" +
+	"\x04lost\x18\b \x01(\tR\x04lost*\xd8\x05\n" +
 	"\aFailure\x12\x0e\n" +
 	"\n" +
 	"NO_FAILURE\x10\x00\x12\r\n" +
@@ -1425,6 +1489,7 @@ const file_flotilla_command_proto_rawDesc = "" +
 	"\x16PERMISSION_NOT_GRANTED\x10\x14\x12\x17\n" +
 	"\x13INVALID_AUTH_CHANGE\x10\x15\x12\x14\n" +
 	"\x10ACCESS_TOO_LARGE\x10\x16\x12\x13\n" +
+	"\x0fREPLY_TOO_LARGE\x10\x17\x12\x13\n" +
 	"\x0fUNKNOWN_COMMAND\x10 \x12\x0f\n" +
 	"\vWRONG_RANGE\x10!\x12\x10\n" +
 	"\fSTALE_ACCESS\x10\"\x12\x0f\n" +
@@ -1456,7 +1521,7 @@ func file_flotilla_command_proto_rawDescGZIP() []byte {
 }
 
 var file_flotilla_command_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_flotilla_command_proto_msgTypes = make([]protoimpl.MessageInfo, 12)
+var file_flotilla_command_proto_msgTypes = make([]protoimpl.MessageInfo, 13)
 var file_flotilla_command_proto_goTypes = []any{
 	(Failure)(0),                                         // 0: flotilla.v1.Failure
 	(*Header)(nil),                                       // 1: flotilla.v1.Header
@@ -1466,84 +1531,88 @@ var file_flotilla_command_proto_goTypes = []any{
 	(*MarkLost)(nil),                                     // 5: flotilla.v1.MarkLost
 	(*RenewLeases)(nil),                                  // 6: flotilla.v1.RenewLeases
 	(*RevokeLease)(nil),                                  // 7: flotilla.v1.RevokeLease
-	(*AuthChange)(nil),                                   // 8: flotilla.v1.AuthChange
-	(*SetMemberState)(nil),                               // 9: flotilla.v1.SetMemberState
-	(*OpenCluster)(nil),                                  // 10: flotilla.v1.OpenCluster
-	(*Results)(nil),                                      // 11: flotilla.v1.Results
-	(*Result)(nil),                                       // 12: flotilla.v1.Result
-	(*Compaction)(nil),                                   // 13: flotilla.v1.Compaction
-	(*LeaseClock)(nil),                                   // 14: flotilla.v1.LeaseClock
-	(*Sharding)(nil),                                     // 15: flotilla.v1.Sharding
-	(*Stamp)(nil),                                        // 16: flotilla.v1.Stamp
-	(*Control)(nil),                                      // 17: flotilla.v1.Control
-	(*etcdserverpb.PutRequest)(nil),                      // 18: etcdserverpb.PutRequest
-	(*etcdserverpb.DeleteRangeRequest)(nil),              // 19: etcdserverpb.DeleteRangeRequest
-	(*etcdserverpb.TxnRequest)(nil),                      // 20: etcdserverpb.TxnRequest
-	(*etcdserverpb.CompactionRequest)(nil),               // 21: etcdserverpb.CompactionRequest
-	(*etcdserverpb.LeaseGrantRequest)(nil),               // 22: etcdserverpb.LeaseGrantRequest
-	(*etcdserverpb.AlarmRequest)(nil),                    // 23: etcdserverpb.AlarmRequest
-	(*Member)(nil),                                       // 24: flotilla.v1.Member
-	(*etcdserverpb.AuthDisableRequest)(nil),              // 25: etcdserverpb.AuthDisableRequest
-	(*User)(nil),                                         // 26: flotilla.v1.User
-	(*etcdserverpb.AuthUserDeleteRequest)(nil),           // 27: etcdserverpb.AuthUserDeleteRequest
-	(*etcdserverpb.AuthUserGrantRoleRequest)(nil),        // 28: etcdserverpb.AuthUserGrantRoleRequest
-	(*etcdserverpb.AuthUserRevokeRoleRequest)(nil),       // 29: etcdserverpb.AuthUserRevokeRoleRequest
-	(*etcdserverpb.AuthRoleAddRequest)(nil),              // 30: etcdserverpb.AuthRoleAddRequest
-	(*etcdserverpb.AuthRoleDeleteRequest)(nil),           // 31: etcdserverpb.AuthRoleDeleteRequest
-	(*etcdserverpb.AuthRoleGrantPermissionRequest)(nil),  // 32: etcdserverpb.AuthRoleGrantPermissionRequest
-	(*etcdserverpb.AuthRoleRevokePermissionRequest)(nil), // 33: etcdserverpb.AuthRoleRevokePermissionRequest
-	(Member_State)(0),                                    // 34: flotilla.v1.Member.State
-	(*ControlResult)(nil),                                // 35: flotilla.v1.ControlResult
-	(*mvccpb.KeyValue)(nil),                              // 36: mvccpb.KeyValue
-	(*etcdserverpb.DeleteRangeResponse)(nil),             // 37: etcdserverpb.DeleteRangeResponse
-	(*etcdserverpb.TxnResponse)(nil),                     // 38: etcdserverpb.TxnResponse
-	(*etcdserverpb.AlarmMember)(nil),                     // 39: etcdserverpb.AlarmMember
+	(*Writable)(nil),                                     // 8: flotilla.v1.Writable
+	(*AuthChange)(nil),                                   // 9: flotilla.v1.AuthChange
+	(*SetMemberState)(nil),                               // 10: flotilla.v1.SetMemberState
+	(*OpenCluster)(nil),                                  // 11: flotilla.v1.OpenCluster
+	(*Results)(nil),                                      // 12: flotilla.v1.Results
+	(*Result)(nil),                                       // 13: flotilla.v1.Result
+	(*Compaction)(nil),                                   // 14: flotilla.v1.Compaction
+	(*LeaseClock)(nil),                                   // 15: flotilla.v1.LeaseClock
+	(*Sharding)(nil),                                     // 16: flotilla.v1.Sharding
+	(*Stamp)(nil),                                        // 17: flotilla.v1.Stamp
+	(*Control)(nil),                                      // 18: flotilla.v1.Control
+	(*etcdserverpb.PutRequest)(nil),                      // 19: etcdserverpb.PutRequest
+	(*etcdserverpb.DeleteRangeRequest)(nil),              // 20: etcdserverpb.DeleteRangeRequest
+	(*etcdserverpb.TxnRequest)(nil),                      // 21: etcdserverpb.TxnRequest
+	(*etcdserverpb.CompactionRequest)(nil),               // 22: etcdserverpb.CompactionRequest
+	(*etcdserverpb.LeaseGrantRequest)(nil),               // 23: etcdserverpb.LeaseGrantRequest
+	(*etcdserverpb.AlarmRequest)(nil),                    // 24: etcdserverpb.AlarmRequest
+	(*Member)(nil),                                       // 25: flotilla.v1.Member
+	(*KeySpan)(nil),                                      // 26: flotilla.v1.KeySpan
+	(*etcdserverpb.AuthDisableRequest)(nil),              // 27: etcdserverpb.AuthDisableRequest
+	(*User)(nil),                                         // 28: flotilla.v1.User
+	(*etcdserverpb.AuthUserDeleteRequest)(nil),           // 29: etcdserverpb.AuthUserDeleteRequest
+	(*etcdserverpb.AuthUserGrantRoleRequest)(nil),        // 30: etcdserverpb.AuthUserGrantRoleRequest
+	(*etcdserverpb.AuthUserRevokeRoleRequest)(nil),       // 31: etcdserverpb.AuthUserRevokeRoleRequest
+	(*etcdserverpb.AuthRoleAddRequest)(nil),              // 32: etcdserverpb.AuthRoleAddRequest
+	(*etcdserverpb.AuthRoleDeleteRequest)(nil),           // 33: etcdserverpb.AuthRoleDeleteRequest
+	(*etcdserverpb.AuthRoleGrantPermissionRequest)(nil),  // 34: etcdserverpb.AuthRoleGrantPermissionRequest
+	(*etcdserverpb.AuthRoleRevokePermissionRequest)(nil), // 35: etcdserverpb.AuthRoleRevokePermissionRequest
+	(Member_State)(0),                                    // 36: flotilla.v1.Member.State
+	(*ControlResult)(nil),                                // 37: flotilla.v1.ControlResult
+	(*mvccpb.KeyValue)(nil),                              // 38: mvccpb.KeyValue
+	(*etcdserverpb.DeleteRangeResponse)(nil),             // 39: etcdserverpb.DeleteRangeResponse
+	(*etcdserverpb.TxnResponse)(nil),                     // 40: etcdserverpb.TxnResponse
+	(*etcdserverpb.AlarmMember)(nil),                     // 41: etcdserverpb.AlarmMember
 }
 var file_flotilla_command_proto_depIdxs = []int32{
-	13, // 0: flotilla.v1.Header.compaction:type_name -> flotilla.v1.Compaction
-	14, // 1: flotilla.v1.Header.lease_clock:type_name -> flotilla.v1.LeaseClock
-	15, // 2: flotilla.v1.Header.sharding:type_name -> flotilla.v1.Sharding
+	14, // 0: flotilla.v1.Header.compaction:type_name -> flotilla.v1.Compaction
+	15, // 1: flotilla.v1.Header.lease_clock:type_name -> flotilla.v1.LeaseClock
+	16, // 2: flotilla.v1.Header.sharding:type_name -> flotilla.v1.Sharding
 	3,  // 3: flotilla.v1.Entry.commands:type_name -> flotilla.v1.Command
-	16, // 4: flotilla.v1.Entry.stamp:type_name -> flotilla.v1.Stamp
-	17, // 5: flotilla.v1.Entry.control:type_name -> flotilla.v1.Control
-	18, // 6: flotilla.v1.Command.put:type_name -> etcdserverpb.PutRequest
-	19, // 7: flotilla.v1.Command.delete_range:type_name -> etcdserverpb.DeleteRangeRequest
-	20, // 8: flotilla.v1.Command.txn:type_name -> etcdserverpb.TxnRequest
-	21, // 9: flotilla.v1.Command.compact:type_name -> etcdserverpb.CompactionRequest
+	17, // 4: flotilla.v1.Entry.stamp:type_name -> flotilla.v1.Stamp
+	18, // 5: flotilla.v1.Entry.control:type_name -> flotilla.v1.Control
+	19, // 6: flotilla.v1.Command.put:type_name -> etcdserverpb.PutRequest
+	20, // 7: flotilla.v1.Command.delete_range:type_name -> etcdserverpb.DeleteRangeRequest
+	21, // 8: flotilla.v1.Command.txn:type_name -> etcdserverpb.TxnRequest
+	22, // 9: flotilla.v1.Command.compact:type_name -> etcdserverpb.CompactionRequest
 	4,  // 10: flotilla.v1.Command.sweep:type_name -> flotilla.v1.Sweep
 	5,  // 11: flotilla.v1.Command.mark_lost:type_name -> flotilla.v1.MarkLost
-	22, // 12: flotilla.v1.Command.grant_lease:type_name -> etcdserverpb.LeaseGrantRequest
+	23, // 12: flotilla.v1.Command.grant_lease:type_name -> etcdserverpb.LeaseGrantRequest
 	6,  // 13: flotilla.v1.Command.renew_leases:type_name -> flotilla.v1.RenewLeases
 	7,  // 14: flotilla.v1.Command.revoke_lease:type_name -> flotilla.v1.RevokeLease
-	8,  // 15: flotilla.v1.Command.auth:type_name -> flotilla.v1.AuthChange
-	23, // 16: flotilla.v1.Command.alarm:type_name -> etcdserverpb.AlarmRequest
-	24, // 17: flotilla.v1.Command.register_member:type_name -> flotilla.v1.Member
-	9,  // 18: flotilla.v1.Command.set_member_state:type_name -> flotilla.v1.SetMemberState
-	10, // 19: flotilla.v1.Command.open_cluster:type_name -> flotilla.v1.OpenCluster
-	25, // 20: flotilla.v1.AuthChange.disable:type_name -> etcdserverpb.AuthDisableRequest
-	26, // 21: flotilla.v1.AuthChange.add_user:type_name -> flotilla.v1.User
-	26, // 22: flotilla.v1.AuthChange.change_password:type_name -> flotilla.v1.User
-	27, // 23: flotilla.v1.AuthChange.delete_user:type_name -> etcdserverpb.AuthUserDeleteRequest
-	28, // 24: flotilla.v1.AuthChange.grant_role:type_name -> etcdserverpb.AuthUserGrantRoleRequest
-	29, // 25: flotilla.v1.AuthChange.revoke_role:type_name -> etcdserverpb.AuthUserRevokeRoleRequest
-	30, // 26: flotilla.v1.AuthChange.add_role:type_name -> etcdserverpb.AuthRoleAddRequest
-	31, // 27: flotilla.v1.AuthChange.delete_role:type_name -> etcdserverpb.AuthRoleDeleteRequest
-	32, // 28: flotilla.v1.AuthChange.grant_permission:type_name -> etcdserverpb.AuthRoleGrantPermissionRequest
-	33, // 29: flotilla.v1.AuthChange.revoke_permission:type_name -> etcdserverpb.AuthRoleRevokePermissionRequest
-	34, // 30: flotilla.v1.SetMemberState.state:type_name -> flotilla.v1.Member.State
-	0,  // 31: flotilla.v1.Results.refusal:type_name -> flotilla.v1.Failure
-	12, // 32: flotilla.v1.Results.results:type_name -> flotilla.v1.Result
-	35, // 33: flotilla.v1.Results.control:type_name -> flotilla.v1.ControlResult
-	0,  // 34: flotilla.v1.Result.failure:type_name -> flotilla.v1.Failure
-	36, // 35: flotilla.v1.Result.prev_kv:type_name -> mvccpb.KeyValue
-	37, // 36: flotilla.v1.Result.delete_range:type_name -> etcdserverpb.DeleteRangeResponse
-	38, // 37: flotilla.v1.Result.txn:type_name -> etcdserverpb.TxnResponse
-	39, // 38: flotilla.v1.Result.alarm:type_name -> etcdserverpb.AlarmMember
-	39, // [39:39] is the sub-list for method output_type
-	39, // [39:39] is the sub-list for method input_type
-	39, // [39:39] is the sub-list for extension type_name
-	39, // [39:39] is the sub-list for extension extendee
-	0,  // [0:39] is the sub-list for field type_name
+	9,  // 15: flotilla.v1.Command.auth:type_name -> flotilla.v1.AuthChange
+	24, // 16: flotilla.v1.Command.alarm:type_name -> etcdserverpb.AlarmRequest
+	25, // 17: flotilla.v1.Command.register_member:type_name -> flotilla.v1.Member
+	10, // 18: flotilla.v1.Command.set_member_state:type_name -> flotilla.v1.SetMemberState
+	11, // 19: flotilla.v1.Command.open_cluster:type_name -> flotilla.v1.OpenCluster
+	8,  // 20: flotilla.v1.RevokeLease.writable:type_name -> flotilla.v1.Writable
+	26, // 21: flotilla.v1.Writable.spans:type_name -> flotilla.v1.KeySpan
+	27, // 22: flotilla.v1.AuthChange.disable:type_name -> etcdserverpb.AuthDisableRequest
+	28, // 23: flotilla.v1.AuthChange.add_user:type_name -> flotilla.v1.User
+	28, // 24: flotilla.v1.AuthChange.change_password:type_name -> flotilla.v1.User
+	29, // 25: flotilla.v1.AuthChange.delete_user:type_name -> etcdserverpb.AuthUserDeleteRequest
+	30, // 26: flotilla.v1.AuthChange.grant_role:type_name -> etcdserverpb.AuthUserGrantRoleRequest
+	31, // 27: flotilla.v1.AuthChange.revoke_role:type_name -> etcdserverpb.AuthUserRevokeRoleRequest
+	32, // 28: flotilla.v1.AuthChange.add_role:type_name -> etcdserverpb.AuthRoleAddRequest
+	33, // 29: flotilla.v1.AuthChange.delete_role:type_name -> etcdserverpb.AuthRoleDeleteRequest
+	34, // 30: flotilla.v1.AuthChange.grant_permission:type_name -> etcdserverpb.AuthRoleGrantPermissionRequest
+	35, // 31: flotilla.v1.AuthChange.revoke_permission:type_name -> etcdserverpb.AuthRoleRevokePermissionRequest
+	36, // 32: flotilla.v1.SetMemberState.state:type_name -> flotilla.v1.Member.State
+	0,  // 33: flotilla.v1.Results.refusal:type_name -> flotilla.v1.Failure
+	13, // 34: flotilla.v1.Results.results:type_name -> flotilla.v1.Result
+	37, // 35: flotilla.v1.Results.control:type_name -> flotilla.v1.ControlResult
+	0,  // 36: flotilla.v1.Result.failure:type_name -> flotilla.v1.Failure
+	38, // 37: flotilla.v1.Result.prev_kv:type_name -> mvccpb.KeyValue
+	39, // 38: flotilla.v1.Result.delete_range:type_name -> etcdserverpb.DeleteRangeResponse
+	40, // 39: flotilla.v1.Result.txn:type_name -> etcdserverpb.TxnResponse
+	41, // 40: flotilla.v1.Result.alarm:type_name -> etcdserverpb.AlarmMember
+	41, // [41:41] is the sub-list for method output_type
+	41, // [41:41] is the sub-list for method input_type
+	41, // [41:41] is the sub-list for extension type_name
+	41, // [41:41] is the sub-list for extension extendee
+	0,  // [0:41] is the sub-list for field type_name
 }
 
 func init() { file_flotilla_command_proto_init() }
@@ -1569,7 +1638,7 @@ func file_flotilla_command_proto_init() {
 		(*Command_SetMemberState)(nil),
 		(*Command_OpenCluster)(nil),
 	}
-	file_flotilla_command_proto_msgTypes[7].OneofWrappers = []any{
+	file_flotilla_command_proto_msgTypes[8].OneofWrappers = []any{
 		(*AuthChange_Enable)(nil),
 		(*AuthChange_Disable)(nil),
 		(*AuthChange_AddUser)(nil),
@@ -1588,7 +1657,7 @@ func file_flotilla_command_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_flotilla_command_proto_rawDesc), len(file_flotilla_command_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   12,
+			NumMessages:   13,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -82,6 +82,22 @@ func (g *Gate) Submit(ctx context.Context, need Need, c *wire.Command) (res *wir
 	return res, err
 }
 
+// RevokeLease submits a revocation that can delete only keys which the caller may write.
+func (g *Gate) RevokeLease(ctx context.Context, id int64) (res *wire.Result, err error) {
+	var writable *wire.Writable
+	need := func(ctx context.Context, c caller) error {
+		writable = c.writable()
+		return toRevokeLease(id)(ctx, c)
+	}
+	err = g.Do(ctx, need, func(epoch uint64) (err error) {
+		revoke := &wire.RevokeLease{Id: id, Writable: writable}
+		writable = nil // a check with auth off does not call need
+		res, err = g.store.Submit(ctx, &wire.Command{AccessEpoch: epoch, Op: &wire.Command_RevokeLease{RevokeLease: revoke}})
+		return err
+	})
+	return res, err
+}
+
 // Check is for a caller that has just made a linearizable read, after which
 // the node's record is as new as that read.
 func (g *Gate) Check(ctx context.Context, need Need) error {
@@ -93,6 +109,13 @@ func (g *Gate) RequireUser(ctx context.Context) error { return g.require(ctx, An
 
 // RequireRoot returns an error if auth is on and the caller lacks the root role.
 func (g *Gate) RequireRoot(ctx context.Context) error { return g.require(ctx, rootRole) }
+
+// ConfirmRoot is RequireRoot for a call that needs a quorum anyway, and so goes
+// only by the newest record: the quorum may be back by the time that it acts.
+func (g *Gate) ConfirmRoot(ctx context.Context) error {
+	_, err := g.inspect(ctx, rootRole)
+	return err
+}
 
 // require goes by the node's own record when there is no quorum, which is just
 // when operators need Status and its like.

@@ -96,8 +96,8 @@ func ToGrantLease(ctx context.Context, c caller) error {
 	return cmp.Or(AnyUser(ctx, c), c.alarmed(true))
 }
 
-// ToRevokeLease needs write permission for the lease's keys.
-func ToRevokeLease(id int64) Need {
+// toRevokeLease needs write permission for the lease's keys.
+func toRevokeLease(id int64) Need {
 	return func(ctx context.Context, c caller) error {
 		if err := cmp.Or(AnyUser(ctx, c), c.alarmed(false)); err != nil {
 			return err
@@ -154,6 +154,20 @@ func (c caller) read(key, rangeEnd []byte) error {
 
 func (c caller) write(key, rangeEnd []byte) error {
 	return c.granted(func(g *grants) bool { return g.write.covers(key, rangeEnd) })
+}
+
+// writable returns nil for a caller who may write every key.
+func (c caller) writable() *wire.Writable {
+	if c.unrestricted() {
+		return nil
+	}
+	writable := &wire.Writable{}
+	if c.user != nil {
+		for _, s := range c.grantsOf(c.user).write {
+			writable.Spans = append(writable.Spans, &wire.KeySpan{Start: s.Start, End: s.End})
+		}
+	}
+	return writable
 }
 
 func (c caller) granted(suffice func(*grants) bool) error {

@@ -1,11 +1,14 @@
 package commit
 
 import (
+	"context"
 	"testing"
 
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
 
 	"github.com/flotilla-kv/flotilla/statemachine"
+	"github.com/flotilla-kv/flotilla/statemachine/machinetest"
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
 
@@ -62,5 +65,21 @@ func TestOutcome(t *testing.T) {
 	d.Merge = true
 	if left, right := Outcome(id, d, 1), Outcome(id, d, 2); !left.Commit.GetMerge() || right != nil {
 		t.Errorf("a merge gives the left range %v and the right one %v", left, right)
+	}
+}
+
+type emptyStore struct{ statemachine.Source }
+
+func (emptyStore) LeaseKeys(context.Context, *wire.Lease) ([][]byte, error) { return nil, nil }
+
+func TestNoKeyJoinsALeaseThatItsRoundRevokes(t *testing.T) {
+	first := machinetest.New(t)
+	first.Do(&wire.Command{Op: &wire.Command_GrantLease{GrantLease: &pb.LeaseGrantRequest{ID: 7, TTL: 60}}})
+	d, results, err := NewLedger(1).Begin().Evaluate(t.Context(), emptyStore{first.State().At(1)}, first.State(), []*wire.Command{
+		{Op: &wire.Command_Put{Put: &pb.PutRequest{Key: []byte("a"), Lease: 7}}},
+		{Op: &wire.Command_RevokeLease{RevokeLease: &wire.RevokeLease{Id: 7, Writable: &wire.Writable{}}}},
+	})
+	if err != nil || results[0].Failure != wire.Failure_LEASE_NOT_FOUND || len(d.RevokedLeases) != 1 || len(d.Changes) != 0 {
+		t.Errorf("the round decided %v with %v, %v", d, results, err)
 	}
 }

@@ -7,6 +7,7 @@ import (
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 
 	"github.com/flotilla-kv/flotilla/statemachine"
 	"github.com/flotilla-kv/flotilla/transport/wire"
@@ -129,32 +130,54 @@ type evaluation struct {
 }
 
 func (e *evaluation) run(ctx context.Context, c *wire.Command, res *wire.Result) ([]*wire.Change, error) {
-	if revoke := c.GetRevokeLease(); revoke != nil {
-		return e.revoke(ctx, revoke.Id, res)
-	}
-	if c.AccessEpoch != 0 && c.AccessEpoch < e.first.Access().Epoch {
+	revoke := c.GetRevokeLease()
+	switch {
+	case revoke != nil && revoke.Writable == nil:
+		// Range 1 has begun it by stopping the lease's renewals. If the lease is
+		// not in that state, somebody else has finished it.
+		if !e.lease(revoke.Id).GetRevoking() {
+			return nil, nil
+		}
+		return e.revoke(ctx, revoke, res)
+	case c.AccessEpoch != 0 && c.AccessEpoch < e.first.Access().Epoch:
 		res.Failure = wire.Failure_STALE_ACCESS
 		return nil, nil
+	case revoke != nil:
+		return e.revoke(ctx, revoke, res)
 	}
-	return statemachine.Evaluation{
-		Source:     e.series,
-		Next:       e.series.Revision() + 1,
-		CheckLease: func(id int64, _ []byte) error { return e.first.CheckLease(id) },
-	}.Run(ctx, c, res)
+	return statemachine.Evaluation{Source: e.series, Next: e.series.Revision() + 1, CheckLease: e.checkLease}.Run(ctx, c, res)
 }
 
-// revoke finishes what range 1 began by stopping the lease's renewals. If the
-// lease is not in that state, somebody else has finished it.
-func (e *evaluation) revoke(ctx context.Context, id int64, res *wire.Result) (changes []*wire.Change, _ error) {
-	lease := e.first.Lease(id)
-	if !lease.GetRevoking() || slices.Contains(e.revoked, id) {
+// lease returns nil also for one that this round has revoked.
+func (e *evaluation) lease(id int64) *wire.Lease {
+	if slices.Contains(e.revoked, id) {
+		return nil
+	}
+	return e.first.Lease(id)
+}
+
+func (e *evaluation) checkLease(id int64, _ []byte) error {
+	if e.lease(id) == nil {
+		return rpctypes.ErrGRPCLeaseNotFound
+	}
+	return e.first.CheckLease(id)
+}
+
+func (e *evaluation) revoke(ctx context.Context, r *wire.RevokeLease, res *wire.Result) (changes []*wire.Change, _ error) {
+	lease := e.lease(r.Id)
+	if lease == nil {
+		res.Failure = wire.Failure_LEASE_NOT_FOUND
 		return nil, nil
 	}
 	keys, err := e.store.LeaseKeys(ctx, lease)
 	if err != nil {
 		return nil, err
 	}
-	e.revoked = append(e.revoked, id)
+	if !statemachine.MayDelete(r, keys) {
+		res.Failure = wire.Failure_STALE_ACCESS
+		return nil, nil
+	}
+	e.revoked = append(e.revoked, r.Id)
 	for op, key := range keys {
 		res.Revision = e.series.Revision() + 1
 		changes = append(changes, &wire.Change{Op: uint32(op), Kv: &mvccpb.KeyValue{Key: key, ModRevision: res.Revision}})

@@ -87,7 +87,7 @@ func due(state *statemachine.State, term uint64, spanning bool, skip int) (comma
 			continue
 		}
 		if skip--; skip < 0 {
-			commands = append(commands, revoke(l.Id, term))
+			commands = append(commands, expire(l.Id, term))
 		}
 	}
 	return commands

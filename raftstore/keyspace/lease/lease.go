@@ -63,7 +63,7 @@ func (s *Service) LeaseGrant(ctx context.Context, r *pb.LeaseGrantRequest) (*pb.
 
 // LeaseRevoke ends a lease, and deletes its keys at one revision.
 func (s *Service) LeaseRevoke(ctx context.Context, r *pb.LeaseRevokeRequest) (*pb.LeaseRevokeResponse, error) {
-	res, err := s.gate.Submit(ctx, auth.ToRevokeLease(r.ID), revoke(r.ID, 0))
+	res, err := s.gate.RevokeLease(ctx, r.ID)
 	if err != nil {
 		return nil, err
 	}
@@ -132,6 +132,6 @@ func renew(ids []int64) *wire.Command {
 	return &wire.Command{Op: &wire.Command_RenewLeases{RenewLeases: &wire.RenewLeases{Ids: ids}}}
 }
 
-func revoke(id int64, expiredInEpoch uint64) *wire.Command {
-	return &wire.Command{Op: &wire.Command_RevokeLease{RevokeLease: &wire.RevokeLease{Id: id, ExpiredInEpoch: expiredInEpoch}}}
+func expire(id int64, term uint64) *wire.Command {
+	return &wire.Command{Op: &wire.Command_RevokeLease{RevokeLease: &wire.RevokeLease{Id: id, ExpiredInEpoch: term}}}
 }
