@@ -25,11 +25,15 @@ func (r *Replica) commit(ctx context.Context, batch *storage.Batch, machine *sta
 			return err
 		})
 	})
-	if err == nil && born != nil && r.Leadership().Leader == s.id {
-		// Without this the new range would wait out an election timeout.
+	if err == nil && born != nil {
+		// Without this the new range would wait out an election timeout. The others
+		// follow the leader, since it may have handed over while the split was applied.
+		leads := r.Leadership().Leader == s.id
 		s.scheduler.post(func() {
-			if g := s.scheduler.groups[right]; g != nil {
+			if g := s.scheduler.groups[right]; g != nil && leads {
 				g.campaignAfter(0, campaignStagger, campaignRounds)
+			} else if g != nil {
+				g.campaignInTurn(2*campaignStagger, 0)
 			}
 		})
 	}
