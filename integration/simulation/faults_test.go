@@ -57,6 +57,7 @@ func (w *world) inflict(count int) {
 		f, h := faults.Pick(w.random, deck), w.victim()
 		w.logf("fault: %s (%s)", f.name, h.Config.Name)
 		f.do(w, h)
+		w.startOperator()
 		w.pause(faultPause / 2)
 		w.reap()
 		switch choice := w.random.IntN(4); {

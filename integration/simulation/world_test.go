@@ -33,11 +33,14 @@ const (
 
 // world is a cluster, and what has been done to it.
 type world struct {
-	t       *testing.T
-	random  *rand.Rand
-	log     *slog.Logger
-	cluster *testcluster.Cluster
-	hosts   []*host
+	t        *testing.T
+	random   *rand.Rand
+	log      *slog.Logger
+	cluster  *testcluster.Cluster
+	hosts    []*host
+	operator faults.Operator
+	// endOperator is nil unless the operator is at work.
+	endOperator func()
 	// members is for other goroutines.
 	members atomic.Pointer[[]workload.Node]
 	// damaged is true from when a node loses data until the cluster is next whole.
@@ -76,25 +79,22 @@ func simulate(t *testing.T, seed uint64, dir string, log io.Writer) {
 	}
 	w.settle()
 
-	round, err := (&workload.Workload{Nodes: w.nodes, Pause: clientPause, Seed: seed}).Begin()
+	round, err := (&workload.Workload{Nodes: w.nodes, Pause: clientPause, Seed: seed, Calm: calm}).Begin()
 	must(t, err)
 	defer round.Abandon()
 	haste := faults.Pick(w.random, []time.Duration{80 * time.Millisecond, 300 * time.Millisecond})
-	stopOperator := faults.Operator{Nodes: w.nodes, Random: w.fork(), Pause: haste, OneRange: oneRange, Logf: w.logf}.Start()
-	defer stopOperator()
+	w.operator = faults.Operator{Nodes: w.nodes, Random: w.fork(), Pause: haste, OneRange: oneRange, Logf: w.logf}
+	defer w.stopOperator()
 	if calm {
+		w.startOperator()
 		time.Sleep(faultsPerSeed * faultPause / 2)
 	} else {
 		w.inflict(faultsPerSeed)
 	}
-	stopOperator()
 	w.settle()
 	summary, err := round.End(dir)
 	t.Logf("%+v", summary)
 	must(t, err)
-	if calm && summary.Failed > 0 {
-		t.Errorf("R6: %d requests failed with no fault", summary.Failed)
-	}
 	w.settle()
 }
 
@@ -104,6 +104,19 @@ func (w *world) nodes() []workload.Node          { return *w.members.Load() }
 
 // fork returns a source for another goroutine.
 func (w *world) fork() *rand.Rand { return rand.New(rand.NewPCG(w.random.Uint64(), 0)) }
+
+func (w *world) startOperator() {
+	if w.endOperator == nil {
+		w.endOperator = w.operator.Start()
+	}
+}
+
+func (w *world) stopOperator() {
+	if w.endOperator != nil {
+		w.endOperator()
+		w.endOperator = nil
+	}
+}
 
 func (w *world) adopt(n *testcluster.Node) {
 	conn, err := grpc.NewClient("passthrough:///"+n.Config.Client.Listen,
@@ -208,6 +221,7 @@ func (w *world) revive() {
 
 // settle heals the cluster, and fails the test unless it then becomes whole.
 func (w *world) settle() {
+	w.stopOperator()
 	w.heal()
 	for deadline := time.Now().Add(testcluster.Patience); ; w.revive() {
 		time.Sleep(300 * time.Millisecond)

@@ -1,4 +1,4 @@
-//go:build powerloss
+//go:build root
 
 package soak
 

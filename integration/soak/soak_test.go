@@ -2,6 +2,7 @@ package soak
 
 import (
 	"context"
+	"errors"
 	"flag"
 	"log"
 	"math/rand/v2"
@@ -13,6 +14,7 @@ import (
 	"github.com/flotilla-kv/flotilla/integration/cluster"
 	"github.com/flotilla-kv/flotilla/integration/faults"
 	"github.com/flotilla-kv/flotilla/integration/workload"
+	"github.com/flotilla-kv/flotilla/raftstore/storage"
 )
 
 var (
@@ -157,12 +159,20 @@ func (s *soak) damage(n *cluster.Node) (rotten bool) {
 		s.logf("roll %s back", n.Name)
 		n.Kill()
 		must(s.t, faults.Replace(n.DataDir, s.backups[n]))
-		s.settle() // Every peer must be there to witness it.
+		s.Start()
+		// Every peer must be there to witness it.
+		cluster.Eventually(s.t, n.Name+" to set its files aside", func(context.Context) error {
+			if !storage.HasSetAside(n.DataDir) {
+				return errors.New("it has not")
+			}
+			return nil
+		})
 	case choice == 2:
 		s.logf("copy the directory of %s", n.Name)
 		n.Kill()
 		s.backups[n] = n.DataDir + ".backup"
 		must(s.t, faults.Replace(s.backups[n], n.DataDir))
+		must(s.t, os.RemoveAll(filepath.Join(s.backups[n], "set-aside"))) // Its return is the sign of a rollback found out.
 	case choice == 3:
 		must(s.t, n.Stop())
 		file, err := faults.Rot(s.random, n.DataDir)

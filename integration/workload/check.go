@@ -142,7 +142,7 @@ func troubled(err error) bool {
 }
 
 func (c *checker) checkError(made call, what any) {
-	if made.err != nil && !troubled(made.err) {
+	if made.err != nil && (c.calm || !troubled(made.err)) {
 		c.fail("unexpected error: %v: %v", made, what)
 	}
 }

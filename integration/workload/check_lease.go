@@ -54,10 +54,16 @@ func (c *checker) checkLock(l *lease) {
 		return
 	}
 	key := l.lockKey()
+	gone, _ := c.timeline.goneAt(func(r record) bool { return r.key == key })
 	leave := single(step{verb: remove, keys: span{start: key}})
 	c.allow(*l.lock, single(step{verb: put, keys: span{start: key}, lease: l.id}))
 	if l.lock.err != nil {
-		if status.Code(l.lock.err) != codes.Unknown { // As in etcd, that is what the end of the lease gives.
+		// As in etcd, the end of the lease or the deletion of the key gives Unknown.
+		switch refused := status.Code(l.lock.err) == codes.Unknown; {
+		case refused && l.lock.returned >= l.earliestEnd():
+		case refused && gone > c.start.revision:
+			c.claim(*l.lock, awaited, gone, "lose "+key)
+		default:
 			c.checkError(*l.lock, "lock "+key)
 		}
 		c.allow(*l.lock, leave)
@@ -77,7 +83,7 @@ func (c *checker) checkLock(l *lease) {
 	}
 	c.checkError(*l.unlock, "unlock "+key)
 	c.allow(*l.unlock, leave)
-	if gone, _ := c.timeline.goneAt(func(r record) bool { return r.key == key }); l.unlock.err == nil {
+	if l.unlock.err == nil {
 		c.claim(*l.unlock, awaited, gone, "unlock "+key)
 	}
 }

@@ -84,13 +84,14 @@ func TestBadHistoriesFail(t *testing.T) {
 		"wrong serializable read": {"R2", func(h *history) {
 			h.operations[latestRead].request.serializable, h.operations[latestRead].revision = true, 12
 		}},
-		"wrong past":           {"R2", func(h *history) { h.operations[pastRead].request.then[0].revision = 13 }},
-		"revision not final":   {"revision 15 was shown", func(h *history) { h.watches[0].deliveries[2].at = 39 }},
-		"compacted, yet read":  {"compacted revision was read", func(h *history) { h.compactions[0].call = call{began: 46, returned: 47} }},
-		"compacted by nobody":  {"nobody compacted", func(h *history) { h.operations[pastRead].err = rpctypes.ErrGRPCCompacted }},
-		"shown, yet future":    {"unexpected error", func(h *history) { h.operations[pastRead].err = rpctypes.ErrGRPCFutureRev }},
-		"live lease not found": {"live lease", func(h *history) { h.operations[leasedPut].err = rpctypes.ErrGRPCLeaseNotFound }},
-		"early expiry":         {"no order", func(h *history) { h.leases[0].ttl = 200 }},
+		"wrong past":            {"R2", func(h *history) { h.operations[pastRead].request.then[0].revision = 13 }},
+		"revision not final":    {"revision 15 was shown", func(h *history) { h.watches[0].deliveries[2].at = 39 }},
+		"compacted, yet read":   {"compacted revision was read", func(h *history) { h.compactions[0].call = call{began: 46, returned: 47} }},
+		"compacted by nobody":   {"nobody compacted", func(h *history) { h.operations[pastRead].err = rpctypes.ErrGRPCCompacted }},
+		"shown, yet future":     {"unexpected error", func(h *history) { h.operations[pastRead].err = rpctypes.ErrGRPCFutureRev }},
+		"live lease not found":  {"live lease", func(h *history) { h.operations[leasedPut].err = rpctypes.ErrGRPCLeaseNotFound }},
+		"error without a fault": {"unexpected error", func(h *history) { h.calm = true }},
+		"early expiry":          {"no order", func(h *history) { h.leases[0].ttl = 200 }},
 		"expiry in two steps": {"nothing explains", func(h *history) {
 			h.events[6].mod, h.events[7].mod = 19, 20
 		}},

@@ -66,7 +66,7 @@ func (c *client) node() (n Node) {
 // ask makes and times one call.
 func (c *client) ask(n Node, do func(context.Context) error) call {
 	timeout := shortTimeout
-	if c.oneIn(15) || c.id == 0 {
+	if c.oneIn(15) || c.id == 0 || c.calm {
 		timeout = longTimeout
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), timeout)

@@ -29,6 +29,7 @@ func (c call) String() string {
 
 // history is all that one round's clients asked and were told.
 type history struct {
+	calm bool
 	// start is the store before the round.
 	start moment
 	// events is what the watch of every key delivered.

@@ -35,6 +35,8 @@ type Workload struct {
 	// Pause is a client's mean wait between two calls.
 	Pause time.Duration
 	Seed  uint64
+	// Calm promises that there will be no faults, so that no call may fail (R6).
+	Calm bool
 
 	rounds uint64
 	// left is what the last round left in the store.
@@ -70,6 +72,7 @@ func (w *Workload) Begin() (*Round, error) {
 	if found := state(first.reply.results[0].records); !slices.Equal(found, w.left) {
 		return nil, fmt.Errorf("the store holds %v, but was left with %v", found, w.left)
 	}
+	r.calm = w.Calm
 	r.start, r.newest, r.followed = moment{revision: first.revision, state: w.left}, first.revision, first.revision
 
 	whole, abandon := context.WithCancel(context.Background())

@@ -114,6 +114,11 @@ func wantRecovery(t *testing.T, n *node, allowed []string) {
 	}
 	wantEqual(t, "has a cluster ID", n.Identity().ClusterId != 0, n.Replica(1) != nil)
 	n.wantSound()
+	if n.Replica(4) == nil {
+		// Were D2 to come before D1, recovery would take the deletion for a merge, and bar the range.
+		_, err := n.Create(4, 3)
+		check(t, err)
+	}
 	n.crash()
 	check(t, os.RemoveAll(n.dir))
 }
