@@ -118,11 +118,11 @@ func (f *flusher) writeAll(grace time.Duration) error {
 		}
 	}
 	h, awaited := f.take(grace)
-	if purged := f.graves.due(h); purged > 0 || f.taken.serial > 0 {
-		if err := f.writeState(purged); err != nil {
+	if f.graves.anyDue(h) || f.taken.serial > 0 {
+		if err := f.writeState(f.purgeable(f.graves.doom(h))); err != nil {
 			return err
 		}
-		if f.graves.due(h) > 0 {
+		if f.graves.anyDue(h) {
 			f.urgent.raise()
 		}
 	}
@@ -134,6 +134,17 @@ func (f *flusher) writeAll(grace time.Duration) error {
 		}
 	}
 	return checkpointErr
+}
+
+// purgeable returns how many records the next commit should purge. Making room
+// takes room, so on a full disk it starts small and grows with the pages freed.
+func (f *flusher) purgeable(due []location) int {
+	if len(due) == 0 {
+		return 0
+	}
+	total, used := f.store.file.sizes()
+	free, _ := f.store.dir.free() // Unknown counts as none.
+	return affordable(f.store.file.snapshot, due, int(min((free+total-used)/8, purgeBytes)))
 }
 
 func (f *flusher) checkpoint() error {

@@ -6,8 +6,10 @@ import (
 )
 
 const (
-	graveSize = 4096          // records in one grave
-	purgeSize = 8 * graveSize // records purged by one commit
+	graveSize = 4096 // records in one grave
+	// One commit purges at most so many records, and rewrites at most so much around them.
+	purgeRecords = 8 * graveSize
+	purgeBytes   = 16 << 20
 )
 
 // grave lists records that are on disk but not live: removed ones, which older
@@ -27,6 +29,9 @@ type graveyard struct {
 	buried map[location]*grave
 	nextID uint64
 	open   *grave // takes records until the next commit
+	// The oldest doomed graves are being purged, and queue is what is left of them.
+	doomed int
+	queue  []location
 }
 
 // horizon says which graves nobody needs.
@@ -67,55 +72,103 @@ func (y *graveyard) add(id uint64, records []location) *grave {
 
 func (y *graveyard) holds(at location) bool { return y.buried[at] != nil }
 
-// due returns how many of the oldest graves the next commit may purge. A dirty
-// one waits a commit, so that no record is both written and deleted by one.
-func (y *graveyard) due(h horizon) (n int) {
-	records := 0
+// doom returns the records to purge next, in the order of the file, so that
+// each page is rewritten once. It takes up more graves when the last are gone.
+func (y *graveyard) doom(h horizon) []location {
+	if y.doomed > 0 {
+		return y.queue
+	}
 	for _, g := range y.graves {
-		if records += len(g.records); records > purgeSize || g.dirty || g.serial > h.serial || g.dug.After(h.time) {
+		if !g.dueBy(h) {
 			break
 		}
-		n++
+		y.doomed, y.queue = y.doomed+1, append(y.queue, g.records...)
 	}
-	return n
+	slices.SortFunc(y.queue, location.compare)
+	return y.queue
 }
 
-// plan adds to b the writes that purge the oldest graves and store the dirty ones.
+// anyDue reports whether there is a grave to purge.
+func (y *graveyard) anyDue(h horizon) bool {
+	return y.doomed > 0 || len(y.graves) > 0 && y.graves[0].dueBy(h)
+}
+
+// A dirty grave waits a commit, so that no record is both written and deleted by one.
+func (g *grave) dueBy(h horizon) bool {
+	return !g.dirty && g.serial <= h.serial && !g.dug.After(h.time)
+}
+
+// plan adds to b the writes that purge the first records that are due, and
+// store the dirty graves. The doomed graves go with their last record.
 func (y *graveyard) plan(b stateBatch, purged int) stateBatch {
+	keys := make([]byte, 0, purged*locationSize)
+	for _, at := range y.queue[:purged] {
+		if g := y.buried[at]; g != nil && g.id <= y.graves[y.doomed-1].id {
+			keys = at.appendTo(keys)
+			b = append(b, write{key: keys[len(keys)-locationSize:]})
+		}
+	}
 	for i, g := range y.graves {
-		if i >= purged && !g.dirty {
-			continue
-		}
-		g.records = slices.DeleteFunc(g.records, func(at location) bool { return y.buried[at] != g })
-		body := make([]byte, 0, len(g.records)*locationSize)
-		for _, at := range g.records {
-			body = at.appendTo(body)
-		}
-		key := diskKey(gravePrefix, g.id)
-		if i >= purged {
-			b = append(b, sealed(key, body))
-			continue
-		}
-		b = append(b, write{key: key})
-		for record := range slices.Chunk(body, locationSize) {
-			b = append(b, write{key: record})
+		if i < y.doomed && purged == len(y.queue) {
+			b = append(b, write{key: diskKey(gravePrefix, g.id)})
+		} else if g.dirty {
+			g.records = slices.DeleteFunc(g.records, func(at location) bool { return y.buried[at] != g })
+			body := make([]byte, 0, len(g.records)*locationSize)
+			for _, at := range g.records {
+				body = at.appendTo(body)
+			}
+			b = append(b, sealed(diskKey(gravePrefix, g.id), body))
 		}
 	}
 	return b
 }
 
-// committed notes that the writes of plan are durable.
+// committed notes that the writes of plan are durable. A purged record stays
+// in buried while a stored grave lists it, in case it is written again.
 func (y *graveyard) committed(purged int) {
-	for _, g := range y.graves[:purged] {
-		for _, at := range g.records {
-			delete(y.buried, at)
+	if y.queue = y.queue[purged:]; len(y.queue) == 0 {
+		for _, g := range y.graves[:y.doomed] {
+			for _, at := range g.records {
+				if y.buried[at] == g {
+					delete(y.buried, at)
+				}
+			}
 		}
+		y.graves, y.doomed, y.queue = slices.Delete(y.graves, 0, y.doomed), 0, nil
 	}
-	y.graves, y.open = slices.Delete(y.graves, 0, purged), nil
+	y.open = nil
 	y.setDirty(false)
 	if len(y.graves) == 0 {
 		y.buried = nil // A map never shrinks.
 	}
+}
+
+// affordable returns how many of the records one commit can purge. Deleting a
+// record writes what is left of its page to a new one, in memory and on disk.
+func affordable(file snapshot, records []location, budget int) (n int) {
+	records = records[:min(len(records), purgeRecords)]
+	err := guard(func() error {
+		var key [locationSize]byte
+		var last uint64
+		for ; n < len(records); n++ {
+			leaf, value, err := file.find(stateBucket, records[n].appendTo(key[:0]))
+			if err != nil {
+				return err
+			}
+			if leaf.id() != last {
+				if budget < 0 {
+					break
+				}
+				last, budget = leaf.id(), budget-len(leaf)
+			}
+			budget += len(value)
+		}
+		return nil
+	})
+	if err != nil {
+		return min(n+1, len(records)) // The commit meets the same damage, and has it salvaged.
+	}
+	return n
 }
 
 func (y *graveyard) setDirty(dirty bool) {

@@ -165,20 +165,26 @@ func (s snapshot) bucket(name string) (page, error) {
 
 // get returns the value of key, or nil.
 func (s snapshot) get(bucket string, key []byte) ([]byte, error) {
+	_, value, err := s.find(bucket, key)
+	return value, err
+}
+
+// find is get, and also returns the page where the key is or would be.
+func (s snapshot) find(bucket string, key []byte) (leaf page, value []byte, err error) {
 	p, err := s.bucket(bucket)
 	for depth := 0; err == nil && !p.isLeaf(); depth++ {
 		if depth > maxDepth {
-			return nil, fmt.Errorf("%w: page %d is in a cycle", errBadPage, p.id())
+			return nil, nil, fmt.Errorf("%w: page %d is in a cycle", errBadPage, p.id())
 		}
 		p, err = s.page(p.child(p.search(key)))
 	}
 	if err != nil || p.count() == 0 {
-		return nil, err
+		return p, nil, err
 	}
 	if i := p.search(key); bytes.Equal(p.key(i), key) {
-		return p.value(i), nil
+		return p, p.value(i), nil
 	}
-	return nil, nil
+	return p, nil, nil
 }
 
 // free returns the freelist's page, and the IDs in it, eight bytes each.

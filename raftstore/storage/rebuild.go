@@ -223,9 +223,9 @@ func (f *flusher) purge(ctx context.Context) error {
 		f.store.mu.Lock()
 		h := horizon{serial: f.store.oldestPin(began), time: began}
 		f.store.mu.Unlock()
-		left := f.graves.due(h)
+		left := f.graves.anyDue(h)
 		f.mu.Unlock()
-		if err != nil || left == 0 {
+		if err != nil || !left {
 			return err
 		}
 		select {

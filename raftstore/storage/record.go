@@ -1,6 +1,7 @@
 package storage
 
 import (
+	"cmp"
 	"encoding/binary"
 	"fmt"
 	"slices"
@@ -176,6 +177,11 @@ func (r Record) location() location {
 		at.prefix = versionPrefix
 	}
 	return at
+}
+
+// compare orders locations as their keys are in the file.
+func (at location) compare(other location) int {
+	return cmp.Or(cmp.Compare(at.prefix, other.prefix), cmp.Compare(at.major, other.major), cmp.Compare(at.op, other.op), cmp.Compare(at.digest, other.digest))
 }
 
 func (at location) appendTo(b []byte) []byte {
