@@ -15,7 +15,7 @@ VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo dev)
 # The linter is pinned in a module of its own: it has hundreds of dependencies.
 LINT = "$$(go -C $(CURDIR)/tools/lint tool -n golangci-lint)" run --config $(CURDIR)/.golangci.yml
 
-.PHONY: build run test test-clients simulate soak power-loss lint generate bench install dist
+.PHONY: build run test test-clients simulate soak power-loss lint generate bench install dist full-disk
 
 build:
 	go build -o bin/flotilla ./cmd/flotilla
@@ -45,7 +45,11 @@ soak:
 
 # Needs root, loop devices and mkfs.ext4.
 power-loss:
-	cd integration && go test -count=1 -timeout 0 -v -tags powerloss ./soak -run TestPowerLoss -seed $(SEED) -duration $(DURATION)
+	cd integration && go test -count=1 -timeout 0 -v -tags root ./soak -run TestPowerLoss -seed $(SEED) -duration $(DURATION)
+
+# Needs root, to mount small filesystems.
+full-disk:
+	cd integration && go test -count=1 -tags root ./resilience -run TestFullFilesystem
 
 lint:
 	$(LINT) ./...
