@@ -104,7 +104,9 @@ func (g *group) stop() {
 	g.endReign() // First, since it wakes a sleeper.
 	delete(g.scheduler.groups, g.rangeID)
 	delete(g.scheduler.awake, g)
-	g.scheduler.held[g.rangeID] = g.scheduler.held[g.rangeID]
+	if _, holding := g.scheduler.held[g.rangeID]; !holding {
+		g.scheduler.held[g.rangeID] = nil
+	}
 	g.failReads(ErrUnavailable)
 	g.replica.publish(Leadership{Term: g.term()})
 	g.node = nil

@@ -82,4 +82,4 @@ func (g *group) spend(index uint64) {
 	}
 }
 
-func (g *group) rangeBytes() int64 { return int64(g.stored.View().Tree().Totals().Bytes) }
+func (g *group) rangeBytes() int64 { return g.stored.View().Tree().Totals().Bytes }
