@@ -3,6 +3,7 @@ package statemachine
 import (
 	"context"
 	"encoding/binary"
+	"slices"
 
 	"google.golang.org/protobuf/proto"
 
@@ -65,7 +66,7 @@ func (a *Applier) lock(round *wire.Round) wire.Failure {
 // release applies an outcome. One for any other round than the lock's is a
 // repeat, or has overtaken its lock, and does nothing.
 func (a *Applier) release(ctx context.Context, outcome *wire.Outcome) error {
-	if !a.state.LockedBy(outcome.Round) {
+	if !a.state.LockedBy(outcome.Round) || !wellFormed(outcome.Commit) {
 		return nil
 	}
 	a.sharding().Lock = nil
@@ -89,7 +90,7 @@ func (a *Applier) release(ctx context.Context, outcome *wire.Outcome) error {
 // decide records a round's commit. A later clock aborts whatever it does not
 // find here, so a decision counts only in its own term.
 func (a *Applier) decide(term uint64, d *wire.Decision) wire.Failure {
-	if d.Round.GetTerm() != term || d.Merge && len(d.Participants) != 2 {
+	if d.Round.GetTerm() != term || !wellFormed(d) {
 		return wire.Failure_ABORTED
 	}
 	a.saveRecord(roundRecord(decisionBucket, d.Round), d)
@@ -98,6 +99,10 @@ func (a *Applier) decide(term uint64, d *wire.Decision) wire.Failure {
 	}
 	a.settleLeases(d, d.Participants)
 	return wire.Failure_NO_FAILURE
+}
+
+func wellFormed(d *wire.Decision) bool {
+	return (!d.GetMerge() || len(d.Participants) == 2) && !slices.ContainsFunc(d.GetChanges(), func(c *wire.Change) bool { return c.Kv == nil })
 }
 
 func (a *Applier) forget(rounds []*wire.Round) {

@@ -33,6 +33,8 @@ func Mergeable(left, right *wire.Descriptor) bool {
 
 func (a *Applier) split(s *wire.Split) wire.Failure {
 	switch {
+	case s.RightRangeId <= uint64(wire.FirstRange) || s.RightRangeId == a.desc.RangeId:
+		return wire.Failure_UNKNOWN_COMMAND
 	case !a.desc.Contains(s.Key) || len(s.Key) == 0:
 		return wire.Failure_WRONG_RANGE
 	case a.desc.Joint():

@@ -192,6 +192,9 @@ func (s *sim) spread() {
 					if born := s.groups[e.born]; born != nil {
 						n.replicas[e.born], again = &simReplica{node: n, group: born}, true
 					}
+					if right := n.replicas[e.absorbed]; right != nil && right.group.log[right.applied].state.Revision() != right.group.tip().Revision() {
+						s.t.Errorf("L8: a node merged range %d before its replica had caught up", e.absorbed)
+					}
 					delete(n.replicas, e.absorbed)
 				}
 				r.leadership = raftstore.Leadership{Term: g.term, Leader: g.leader.id, Serving: leads}
