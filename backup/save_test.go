@@ -40,10 +40,9 @@ func TestSlowReaderStallsNothingAndLosesNothing(t *testing.T) {
 		d := must(begin(t, c, late))
 		must(client.Compact(t.Context(), fill(t, client, keys, 0, 3), clientv3.WithCompactPhysical()))
 		split(t, c, key(100), key(400))
-		for _, n := range c.Nodes[:3] {
-			if n.Replica(wire.FirstRange) != nil && late.Replica(wire.FirstRange) == nil {
-				check(t, n.Parts().Steward.Move(t.Context(), &wire.ReplicaMove{RangeId: 1, FromStore: uint64(n.ID()), ToStore: uint64(late.ID())}))
-			}
+		if desc := must(c.Leader(wire.FirstRange).Replica(wire.FirstRange).State()).Desc(); desc.On(late.ID()) == nil {
+			// The first replica is the one being read.
+			check(t, late.Parts().Steward.Move(t.Context(), &wire.ReplicaMove{RangeId: 1, FromStore: desc.Replicas[0].StoreId, ToStore: uint64(late.ID())}))
 		}
 		for round := range 10 { // long enough for removed records to leave the disk
 			time.Sleep(3 * time.Second)

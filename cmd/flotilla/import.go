@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/dustin/go-humanize"
+	"github.com/dustin/go-humanize/english"
 	"github.com/spf13/cobra"
 
 	"github.com/flotilla-kv/flotilla/backup"
@@ -23,7 +24,7 @@ type importResult struct {
 }
 
 func (r importResult) String() string {
-	return fmt.Sprintf("%s keys (%s)", humanize.Comma(r.Keys), humanize.IBytes(uint64(r.Bytes)))
+	return fmt.Sprintf("%s %s (%s)", humanize.Comma(r.Keys), english.PluralWord(int(r.Keys), "key", ""), humanize.IBytes(uint64(r.Bytes)))
 }
 
 func importCommand() *cobra.Command {

@@ -147,7 +147,10 @@ func (s maintenanceService) Snapshot(_ *pb.SnapshotRequest, client pb.Maintenanc
 	if err := s.Auth.ConfirmRoot(client.Context()); err != nil {
 		return err
 	}
-	return s.Backup(client.Context(), client.Send)
+	return s.Backup(client.Context(), func(piece *pb.SnapshotResponse) error {
+		piece.Version = etcdMinorVersion
+		return client.Send(piece)
+	})
 }
 
 func (s maintenanceService) Downgrade(ctx context.Context, _ *pb.DowngradeRequest) (*pb.DowngradeResponse, error) {
