@@ -26,12 +26,14 @@ type Reader struct {
 	values    values
 	revision  int64
 	compacted int64
+	// state is nil while applying.
+	state *State
 }
 
 // At returns a reader that takes revision as the latest. With many ranges
 // that is the clock's, which may lie above or below the range's own.
 func (s *State) At(revision int64) *Reader {
-	return &Reader{index: s.view.Tree().View, values: s.view, revision: revision, compacted: s.Compacted()}
+	return &Reader{index: s.view.Tree().View, values: s.view, revision: revision, compacted: s.Compacted(), state: s}
 }
 
 // Revision implements Source.
@@ -65,7 +67,7 @@ func (rd *Reader) Part(ctx context.Context, r *pb.RangeRequest) (*pb.RangeRespon
 		return resp, nil
 	}
 	start, end := span.inTree()
-	if resp.Count = rd.index.CountAt(start, end, revision); resp.Count == 0 || r.CountOnly {
+	if resp.Count = rd.count(start, end, revision); resp.Count == 0 || r.CountOnly {
 		return resp, nil
 	}
 

@@ -3,6 +3,7 @@ package statemachine
 import (
 	"context"
 	"fmt"
+	"sync/atomic"
 
 	"google.golang.org/protobuf/proto"
 
@@ -16,6 +17,8 @@ type State struct {
 	header *wire.Header
 	// attached indexes the range's live keys by their lease.
 	attached sharedSet[attachment]
+	// lastCount is a cache, shared with the state's successors.
+	lastCount *atomic.Pointer[pastCount]
 
 	// Only range 1 has these.
 	cluster *wire.Cluster
@@ -37,6 +40,8 @@ func Open(ctx context.Context, view *storage.View) (*State, error) {
 		header:  &wire.Header{},
 		cluster: &wire.Cluster{},
 		access:  &wire.Access{Epoch: 1, AuthRevision: 1},
+
+		lastCount: new(atomic.Pointer[pastCount]),
 	}
 	if err := proto.Unmarshal(view.State().Machine, s.header); err != nil {
 		return nil, fmt.Errorf("decode range header: %w", err)
