@@ -38,9 +38,11 @@ func (d *draft) Revision() int64 {
 	return d.Source.Revision()
 }
 
-func (d *draft) add(kv *mvccpb.KeyValue) {
+func (d *draft) add(kv *mvccpb.KeyValue) *wire.Change {
 	kv.ModRevision = d.next
-	d.changes = append(d.changes, &wire.Change{Op: uint32(len(d.changes)), Kv: kv})
+	c := &wire.Change{Op: uint32(len(d.changes)), Kv: kv}
+	d.changes = append(d.changes, c)
+	return c
 }
 
 // Part implements Source, for the latest revision only.

@@ -223,8 +223,8 @@ func (v *evaluator) deleteRange(ctx context.Context, d *pb.DeleteRangeRequest) (
 	if err != nil {
 		return nil, err
 	}
-	for _, prev := range found {
-		v.draft.add(&mvccpb.KeyValue{Key: prev.Key})
+	for i, prev := range found {
+		v.draft.add(&mvccpb.KeyValue{Key: prev.Key}).Adjacent = i > 0
 	}
 	resp := &pb.DeleteRangeResponse{Header: v.header(), Deleted: int64(len(found))}
 	if d.PrevKv {

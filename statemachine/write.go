@@ -9,11 +9,31 @@ import (
 func (a *Applier) write(changes []*wire.Change) {
 	for _, c := range changes {
 		if kv := c.Kv; IsDeletion(kv) {
-			a.delete(treeKey(kv.Key), kv.ModRevision, c.Op)
+			key := treeKey(kv.Key)
+			a.delete(key, kv.ModRevision, c.Op)
+			for i, next := range a.liveAfter(key, int(c.Following)) {
+				a.delete(next, kv.ModRevision, c.Op+1+uint32(i))
+			}
 		} else {
 			a.put(treeKey(kv.Key), kv.Value, kv.Lease, kv.ModRevision, c.Op)
 		}
 	}
+}
+
+// liveAfter returns the tree keys of the n live keys that follow a deleted one.
+func (a *Applier) liveAfter(deleted string, n int) (keys []string) {
+	if n == 0 {
+		return nil
+	}
+	_, end := Span{}.inTree()
+	for item := range a.batch.Index().Ascend(deleted, end) {
+		if _, live := latestLive(item); live {
+			if keys = append(keys, item.Key()); len(keys) == n {
+				break
+			}
+		}
+	}
+	return keys
 }
 
 func (a *Applier) put(treeKey string, value []byte, lease, revision int64, op uint32) {

@@ -79,8 +79,12 @@ type Change struct {
 	// The place of the change among those of its revision, from zero.
 	Op uint32 `protobuf:"varint,1,opt,name=op,proto3" json:"op,omitempty"`
 	// A deletion holds only the key and mod_revision.
-	Kv            *mvccpb.KeyValue `protobuf:"bytes,2,opt,name=kv,proto3" json:"kv,omitempty"`
-	PrevKv        *mvccpb.KeyValue `protobuf:"bytes,3,opt,name=prev_kv,json=prevKv,proto3" json:"prev_kv,omitempty"`
+	Kv     *mvccpb.KeyValue `protobuf:"bytes,2,opt,name=kv,proto3" json:"kv,omitempty"`
+	PrevKv *mvccpb.KeyValue `protobuf:"bytes,3,opt,name=prev_kv,json=prevKv,proto3" json:"prev_kv,omitempty"`
+	// Set by an evaluation: this deletes the next live key after the one that the change before deletes.
+	Adjacent bool `protobuf:"varint,4,opt,name=adjacent,proto3" json:"adjacent,omitempty"`
+	// Set in a decision: this many of the next live keys are deleted too, by the next ops.
+	Following     uint32 `protobuf:"varint,5,opt,name=following,proto3" json:"following,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -134,6 +138,20 @@ func (x *Change) GetPrevKv() *mvccpb.KeyValue {
 		return x.PrevKv
 	}
 	return nil
+}
+
+func (x *Change) GetAdjacent() bool {
+	if x != nil {
+		return x.Adjacent
+	}
+	return false
+}
+
+func (x *Change) GetFollowing() uint32 {
+	if x != nil {
+		return x.Following
+	}
+	return 0
 }
 
 // ChangesRequest asks for the changes to [start, end) in the revisions
@@ -878,11 +896,13 @@ var File_flotilla_state_proto protoreflect.FileDescriptor
 const file_flotilla_state_proto_rawDesc = "" +
 	"\n" +
 	"\x14flotilla/state.proto\x12\vflotilla.v1\x1a\n" +
-	"auth.proto\x1a\bkv.proto\x1a\trpc.proto\"e\n" +
+	"auth.proto\x1a\bkv.proto\x1a\trpc.proto\"\x9f\x01\n" +
 	"\x06Change\x12\x0e\n" +
 	"\x02op\x18\x01 \x01(\rR\x02op\x12 \n" +
 	"\x02kv\x18\x02 \x01(\v2\x10.mvccpb.KeyValueR\x02kv\x12)\n" +
-	"\aprev_kv\x18\x03 \x01(\v2\x10.mvccpb.KeyValueR\x06prevKv\"\x9e\x01\n" +
+	"\aprev_kv\x18\x03 \x01(\v2\x10.mvccpb.KeyValueR\x06prevKv\x12\x1a\n" +
+	"\badjacent\x18\x04 \x01(\bR\badjacent\x12\x1c\n" +
+	"\tfollowing\x18\x05 \x01(\rR\tfollowing\"\x9e\x01\n" +
 	"\x0eChangesRequest\x12\x14\n" +
 	"\x05start\x18\x01 \x01(\fR\x05start\x12\x10\n" +
 	"\x03end\x18\x02 \x01(\fR\x03end\x12\x14\n" +

@@ -83,3 +83,18 @@ func TestNoKeyJoinsALeaseThatItsRoundRevokes(t *testing.T) {
 		t.Errorf("the round decided %v with %v, %v", d, results, err)
 	}
 }
+
+func TestDeleteRangeIsOneChangeInEachRange(t *testing.T) {
+	keys := machinetest.New(t)
+	for _, key := range []string{"a", "b", "c", "m", "n"} {
+		keys.Do(&wire.Command{Op: &wire.Command_Put{Put: &pb.PutRequest{Key: []byte(key)}}})
+	}
+	state, r := keys.State(), NewLedger(1).Begin()
+	r.Hold(desc(1, "", "m"))
+	r.Hold(desc(2, "m", ""))
+	all := &wire.Command{Op: &wire.Command_DeleteRange{DeleteRange: &pb.DeleteRangeRequest{Key: []byte("a"), RangeEnd: []byte{0}}}}
+	d, _, err := r.Evaluate(t.Context(), emptyStore{state.At(state.Revision())}, state, []*wire.Command{all})
+	if c := d.GetChanges(); err != nil || len(c) != 2 || c[0].Following != 2 || c[1].Op != 3 || c[1].Following != 1 {
+		t.Errorf("the round decided %v, %v", d, err)
+	}
+}

@@ -108,8 +108,21 @@ func (r *Round) Evaluate(ctx context.Context, store Store, first *statemachine.S
 		}
 	}
 	return &wire.Decision{
-		Round: r.ID, Revision: e.series.Revision(), Participants: r.held, Changes: e.series.Changes(), RevokedLeases: e.revoked,
+		Round: r.ID, Revision: e.series.Revision(), Participants: r.held, Changes: r.fold(e.series.Changes()), RevokedLeases: e.revoked,
 	}, results, nil
+}
+
+// fold makes one change of each range's part in a DeleteRange, so that a decision
+// is as small as its requests. A locked range holds just the keys that the round saw.
+func (r *Round) fold(changes []*wire.Change) (folded []*wire.Change) {
+	for _, c := range changes {
+		if last := len(folded) - 1; c.Adjacent && r.after(c.Kv.Key) == r.after(folded[last].Kv.Key) {
+			folded[last].Following++
+		} else {
+			folded = append(folded, c)
+		}
+	}
+	return folded
 }
 
 // CanMerge reports whether the round holds just two ranges, and they can be merged.
