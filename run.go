@@ -94,7 +94,8 @@ func (p *Parts) stop(gently bool) {
 	})
 	_ = p.probes.Close() // It only reports its listener's closing.
 	p.Keyspace.Close()
-	p.Network.Close()
+	// The store goes first: the network waits for its peers' calls, which may wait for a disk that has failed.
 	p.Store.Close()
+	p.Network.Close()
 	p.listeners.close()
 }
