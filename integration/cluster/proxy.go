@@ -63,13 +63,14 @@ type link []*Node
 func forward(ctx context.Context, in net.Conn, to *Node, target string) {
 	defer func() { _ = in.Close() }()
 	ends := link{to}
-	if from := to.cluster.caller(in); from != nil && from != to {
-		ends = append(ends, from)
-	}
 	ends.waitUntilUp(ctx)
 	out, err := net.Dial("tcp", target)
 	if err != nil {
 		return
+	}
+	// Finding the caller takes milliseconds, too long to spend on each attempt to reach a dead node.
+	if from := to.cluster.caller(in); from != nil && from != to {
+		ends = append(ends, from)
 	}
 	go ends.pump(ctx, in, out)
 	ends.pump(ctx, out, in)
@@ -99,6 +100,9 @@ func (l link) waitUntilUp(ctx context.Context) {
 // caller returns the node whose process holds the far end of conn, or nil.
 func (c *Cluster) caller(conn net.Conn) *Node {
 	socket := farSocket(conn)
+	if socket == "" {
+		return nil
+	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for _, n := range c.Running() {

@@ -171,6 +171,7 @@ func (w *world) rot(h *host) {
 	if !w.mayDamage(h) {
 		return
 	}
+	w.tampered = append(w.tampered, h.Config.Name)
 	running := w.oneIn(2)
 	if running {
 		synctest.Wait()
@@ -215,6 +216,7 @@ func (w *world) rollBack(h *host) {
 	h.CutPower()
 	w.stop(h)
 	must(w.t, faults.Replace(h.Config.DataDir, h.backup))
+	w.tampered = append(w.tampered, h.Config.Name)
 	w.logf("%s goes back to its copy", h.Config.Name)
 	w.settle()
 }

@@ -4,13 +4,14 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"log/slog"
 	"math/rand/v2"
 	"os"
 	"slices"
+	"strings"
 	"sync/atomic"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"google.golang.org/grpc"
@@ -23,6 +24,7 @@ import (
 	"github.com/flotilla-kv/flotilla/internal/testcluster"
 	"github.com/flotilla-kv/flotilla/raftstore/storage/storagetest"
 	"github.com/flotilla-kv/flotilla/transport/peer"
+	"github.com/flotilla-kv/flotilla/transport/wire"
 )
 
 const (
@@ -45,6 +47,8 @@ type world struct {
 	members atomic.Pointer[[]workload.Node]
 	// damaged is true from when a node loses data until the cluster is next whole.
 	damaged bool
+	// tampered names the nodes whose files have ever rotted or been rolled back.
+	tampered []string
 }
 
 // host is a member, up or down.
@@ -60,18 +64,19 @@ type host struct {
 	leaving bool
 }
 
-func simulate(t *testing.T, seed uint64, dir string, log io.Writer) {
+func simulate(t *testing.T, seed uint64, dir string, log *os.File) {
 	w := &world{t: t, random: rand.New(rand.NewPCG(seed, 0)), log: slog.New(slog.NewTextHandler(log, nil)).With("node", "test")}
 	oneRange, calm := w.oneIn(5), w.oneIn(12)
 	splitSize := faults.Pick(w.random, []int64{64 << 10, 512 << 20})
 	deadAfter := faults.Pick(w.random, []time.Duration{3 * time.Second, time.Hour})
+	replicas := faults.Pick(w.random, []int{3, 3, 3, 5})
 	w.cluster = testcluster.New(t, testcluster.Options{Nodes: 3 + w.random.IntN(3), Log: log, Configure: func(c *config.Config) {
-		c.Ranges.DeadAfter, c.Repair.CheckInterval = deadAfter, 2*time.Second
+		c.Ranges.Replicas, c.Ranges.DeadAfter, c.Repair.CheckInterval = replicas, deadAfter, 2*time.Second
 		if !oneRange {
 			c.Ranges.SplitSize = splitSize
 		}
 	}})
-	w.logf("%d nodes, one range %v, calm %v, split size %d, dead after %v", len(w.cluster.Nodes), oneRange, calm, splitSize, deadAfter)
+	w.logf("%d nodes, %d replicas, one range %v, calm %v, split size %d, dead after %v", len(w.cluster.Nodes), replicas, oneRange, calm, splitSize, deadAfter)
 	t.Cleanup(w.mendDisks)
 	w.fairWeather()
 	for _, n := range w.cluster.Nodes {
@@ -96,6 +101,16 @@ func simulate(t *testing.T, seed uint64, dir string, log io.Writer) {
 	t.Logf("%+v", summary)
 	must(t, err)
 	w.settle()
+	w.checkLog(log.Name())
+}
+
+func (w *world) checkLog(path string) {
+	text, err := os.ReadFile(path)
+	must(w.t, err)
+	for line := range strings.Lines(string(text)) {
+		tampered := slices.ContainsFunc(w.tampered, func(name string) bool { return strings.Contains(line, " node="+name+" ") })
+		must(w.t, faults.CheckLogLine(line, tampered))
+	}
 }
 
 func (w *world) logf(format string, args ...any) { w.log.Info(fmt.Sprintf(format, args...)) }
@@ -161,6 +176,11 @@ func (w *world) startOn(h *host, disk *storagetest.Disk) {
 
 func (w *world) stop(h *host) {
 	h.resume()
+	if p := h.Parts(); p != nil && h.Disk.Failed() {
+		// A node that has yet to notice would spend seconds on a clean stop, and never come back at once.
+		_ = p.Disk.UpdateIdentity(func(*wire.Identity) {})
+		synctest.Wait()
+	}
 	h.Stop()
 	h.up = false
 }

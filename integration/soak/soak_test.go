@@ -8,6 +8,7 @@ import (
 	"math/rand/v2"
 	"os"
 	"path/filepath"
+	"strings"
 	"testing"
 	"time"
 
@@ -35,13 +36,16 @@ type rig struct {
 	nodes    []workload.Node
 	workload *workload.Workload
 	dir      string
+	// tampered is the node, if any, whose files this round has spoilt.
+	tampered *cluster.Node
+	logRead  map[*cluster.Node]int
 	// logf writes beside the history, since an hour's faults are too many to show.
 	logf func(format string, args ...any)
 }
 
 func newRig(t *testing.T, c *cluster.Cluster) *rig {
 	t.Logf("seed %d", *seed)
-	r := &rig{Cluster: c, t: t, random: rand.New(rand.NewPCG(*seed, 0)), dir: cluster.Dir(t, "history")}
+	r := &rig{Cluster: c, t: t, random: rand.New(rand.NewPCG(*seed, 0)), dir: cluster.Dir(t, "history"), logRead: map[*cluster.Node]int{}}
 	file, err := os.Create(filepath.Join(r.dir, "faults.log"))
 	must(t, err)
 	t.Cleanup(func() { must(t, file.Close()) })
@@ -69,7 +73,19 @@ func (r *rig) round(trouble func()) workload.Summary {
 	summary, err := round.End(r.dir)
 	must(r.t, err)
 	r.settle()
+	r.checkLogs()
 	return summary
+}
+
+func (r *rig) checkLogs() {
+	for _, n := range r.Nodes {
+		text := n.Log()
+		for line := range strings.Lines(text[r.logRead[n]:]) {
+			must(r.t, faults.CheckLogLine(line, n == r.tampered))
+		}
+		r.logRead[n] = len(text)
+	}
+	r.tampered = nil
 }
 
 func (r *rig) settle() {
@@ -107,12 +123,12 @@ func (s *soak) mortal() *cluster.Node   { return faults.Pick(s.random, s.Nodes[1
 
 // trouble damages at most one directory, while the cluster is whole, and goes on to faults that pass.
 func (s *soak) trouble() {
-	rotten := s.damage(s.mortal())
+	s.damage(s.mortal())
 	for range faultsPerRound {
 		s.pause(faultPause)
 		switch n, choice := faults.Pick(s.random, s.Nodes), s.random.IntN(10); {
 		case choice < 3:
-			s.kill(s.mortal(), !rotten && s.random.IntN(3) == 0)
+			s.kill(s.mortal(), s.tampered == nil && s.random.IntN(3) == 0)
 		case choice < 4:
 			for _, n := range s.Nodes[1:] {
 				s.kill(n, false)
@@ -146,10 +162,10 @@ func (s *soak) heal() {
 		n.Resume()
 	}
 	s.Start()
+	s.WaitReady()
 }
 
-// damage reports whether it left rot in the node's files.
-func (s *soak) damage(n *cluster.Node) (rotten bool) {
+func (s *soak) damage(n *cluster.Node) {
 	switch choice := s.random.IntN(6); {
 	case choice == 0:
 		s.logf("wipe %s", n.Name)
@@ -157,6 +173,7 @@ func (s *soak) damage(n *cluster.Node) (rotten bool) {
 		must(s.t, os.RemoveAll(n.DataDir))
 	case choice == 1 && s.backups[n] != "":
 		s.logf("roll %s back", n.Name)
+		s.tampered = n
 		n.Kill()
 		must(s.t, faults.Replace(n.DataDir, s.backups[n]))
 		s.Start()
@@ -178,10 +195,9 @@ func (s *soak) damage(n *cluster.Node) (rotten bool) {
 		file, err := faults.Rot(s.random, n.DataDir)
 		must(s.t, err)
 		s.logf("rot in %s of %s", file, n.Name)
-		rotten = true
+		s.tampered = n
 	}
 	s.Start()
-	return rotten
 }
 
 func must(t *testing.T, err error) {
