@@ -27,12 +27,15 @@ func (a *Applier) checkLease(id int64, key []byte) error {
 	if a.desc.ID() == wire.FirstRange {
 		return a.state.CheckLease(id)
 	}
-	for _, s := range a.state.Lease(id).GetSpans() {
-		if (Span{s.Start, s.End}).Contains(key) {
-			return nil
-		}
+	if !a.state.Registered(id, key) {
+		return errLeaseUnregistered
 	}
-	return errLeaseUnregistered
+	return nil
+}
+
+// Registered reports whether a lease is registered for a span that holds key.
+func (s *State) Registered(id int64, key []byte) bool {
+	return slices.ContainsFunc(s.Lease(id).GetSpans(), func(span *wire.KeySpan) bool { return Span{span.Start, span.End}.Contains(key) })
 }
 
 // settleLeases drops the leases that a round revoked, and registers those that

@@ -78,7 +78,7 @@ func (k *Keyspace) write(ctx context.Context, commands []*wire.Command) (results
 	key := statemachine.FirstKey(commands[0])
 	err = k.persist(ctx, key, requestTimeout, func(ctx context.Context) error {
 		r := k.routes.find(key)
-		if r != nil && !statemachine.Owns(r.desc, commands[0]) {
+		if r != nil && (!statemachine.Owns(r.desc, commands[0]) || k.newLease(r, commands[0].GetPut())) {
 			results = []*wire.Result{{Failure: wire.Failure_WRONG_RANGE}}
 			return nil
 		}
@@ -92,6 +92,15 @@ func (k *Keyspace) write(ctx context.Context, commands []*wire.Command) (results
 		return nil
 	})
 	return results, err
+}
+
+// newLease reports whether the local replica shows that the range would only send the put on to a round.
+func (k *Keyspace) newLease(r *route, put *pb.PutRequest) bool {
+	if put.GetLease() == 0 || r.id == wire.FirstRange {
+		return false
+	}
+	_, state := k.local(r.id)
+	return state != nil && !state.Registered(put.Lease, put.Key)
 }
 
 // needsRound reports whether a command is still to be done by a cross-range commit.
