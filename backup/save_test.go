@@ -13,6 +13,7 @@ import (
 	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
+	"golang.org/x/sync/errgroup"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
@@ -80,6 +81,7 @@ func TestSnapshotIsOneRevision(t *testing.T) {
 				}
 			})
 		}
+		var splitting errgroup.Group
 		for round := range 10 {
 			time.Sleep(30 * time.Millisecond)
 			acknowledged := must(client.Put(ctx, "round", fmt.Sprint(round))).Header.Revision
@@ -91,12 +93,12 @@ func TestSnapshotIsOneRevision(t *testing.T) {
 			wantSame(t, keys, keysAt(t, client, d.revision))
 			must(client.Compact(ctx, d.revision))
 			if round >= 2 {
-				writers.Go(func() { _ = c.Nodes[0].Parts().Keyspace.Split(ctx, []byte(key(round*4)), true) }) // It only stirs things up.
+				// Each split races with the next snapshot, and ends before the one after.
+				check(t, splitting.Wait())
+				splitting.Go(func() error { return c.Nodes[0].Parts().Keyspace.Split(ctx, []byte(key(round*4)), true) })
 			}
 		}
-		if ranges := len(c.Nodes[0].Parts().Keyspace.RangeStarts()); ranges < 5 {
-			t.Fatalf("only %d ranges", ranges)
-		}
+		check(t, splitting.Wait())
 	})
 }
 

@@ -43,7 +43,7 @@ func digest(t *testing.T, list func(visit func(bucket string, key, value []byte)
 	t.Helper()
 	sum := sha256.New()
 	noError(t, list(func(bucket string, key, value []byte) error {
-		_, err := fmt.Fprintln(sum, bucket, key, len(value), value[max(len(value)-3, 0):])
+		_, err := fmt.Fprintf(sum, "%s %x %d %x\n", bucket, key, len(value), value[max(len(value)-3, 0):])
 		return err
 	}))
 	return string(sum.Sum(nil))

@@ -39,8 +39,8 @@ var (
 	importing  = measure{"import", "s"}
 
 	savingMemory    = measure{"save growth", "MiB"}
-	restoringMemory = measure{"restore memory", "MiB"}
-	importingMemory = measure{"import memory", "MiB"}
+	restoringMemory = measure{"restore RAM", "MiB"}
+	importingMemory = measure{"import RAM", "MiB"}
 )
 
 // target is a least ratio against etcd or, where that is 0, a figure to stay below.
