@@ -2,13 +2,16 @@ package cluster
 
 import (
 	"context"
+	"encoding/binary"
 	"fmt"
+	"math"
 	"net"
 	"os"
 	"path/filepath"
 	"slices"
-	"strings"
 	"time"
+
+	"golang.org/x/sys/unix"
 )
 
 // PeerBytes returns how many bytes the node has sent to and received from its peers. It needs Options.Proxy.
@@ -68,7 +71,6 @@ func forward(ctx context.Context, in net.Conn, to *Node, target string) {
 	if err != nil {
 		return
 	}
-	// Finding the caller takes milliseconds, too long to spend on each attempt to reach a dead node.
 	if from := to.cluster.caller(in); from != nil && from != to {
 		ends = append(ends, from)
 	}
@@ -116,20 +118,51 @@ func (c *Cluster) caller(conn net.Conn) *Node {
 	return nil
 }
 
-// farSocket names the other end of a loopback connection as /proc/PID/fd does, or returns "" if it has gone.
-func farSocket(conn net.Conn) string {
-	port := func(addr net.Addr) string { return fmt.Sprintf(":%04X", addr.(*net.TCPAddr).Port) }
-	far, near := port(conn.RemoteAddr()), port(conn.LocalAddr())
-	// The table is read in pieces, so a reading can miss a row while other sockets come and go.
-	for range 3 {
-		table, _ := os.ReadFile("/proc/net/tcp")
-		for row := range strings.Lines(string(table)) {
-			const local, remote, inode = 1, 2, 9
-			fields := strings.Fields(row)
-			if len(fields) > inode && strings.HasSuffix(fields[local], far) && strings.HasSuffix(fields[remote], near) {
-				return "socket:[" + fields[inode] + "]"
-			}
-		}
+// socketQuery and socketAnswer are the kernel's messages about one socket; see sock_diag(7).
+type (
+	socketQuery struct {
+		unix.NlMsghdr
+		Family, Protocol uint8
+		_                [6]byte
+		Ports            [4]byte
+		Source, Target   [16]byte
+		_                uint32
+		Cookie           uint64
 	}
-	return ""
+	socketAnswer struct {
+		unix.NlMsghdr
+		_     [68]byte
+		Inode uint32
+	}
+)
+
+// farSocket names the other end of a loopback connection as /proc/PID/fd does, or returns "" if it has gone.
+// Reading /proc/net/tcp instead can take seconds on a busy machine.
+func farSocket(conn net.Conn) string {
+	far, near := conn.RemoteAddr().(*net.TCPAddr), conn.LocalAddr().(*net.TCPAddr)
+	query := socketQuery{Family: unix.AF_INET, Protocol: unix.IPPROTO_TCP, Cookie: math.MaxUint64}
+	query.NlMsghdr = unix.NlMsghdr{Len: uint32(binary.Size(query)), Type: unix.SOCK_DIAG_BY_FAMILY, Flags: unix.NLM_F_REQUEST}
+	binary.BigEndian.PutUint32(query.Ports[:], uint32(far.Port<<16|near.Port))
+	copy(query.Source[:], far.IP.To4())
+	copy(query.Target[:], near.IP.To4())
+
+	fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, unix.NETLINK_SOCK_DIAG)
+	if err != nil {
+		return ""
+	}
+	kernel := os.NewFile(uintptr(fd), "sock_diag")
+	defer func() { _ = kernel.Close() }()
+	var answer socketAnswer
+	if binary.Write(kernel, binary.NativeEndian, query) != nil {
+		return ""
+	}
+	// One read takes the whole answer, whatever its length.
+	message := make([]byte, binary.Size(answer))
+	if _, err := kernel.Read(message); err != nil {
+		return ""
+	}
+	if _, err := binary.Decode(message, binary.NativeEndian, &answer); err != nil || answer.Type != unix.SOCK_DIAG_BY_FAMILY {
+		return ""
+	}
+	return fmt.Sprintf("socket:[%d]", answer.Inode)
 }
