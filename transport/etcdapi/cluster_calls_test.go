@@ -49,8 +49,9 @@ func TestLockQueue(t *testing.T) {
 		impatient, giveUp := context.WithCancel(ctx)
 		doomedLease, secondLease := must(client.Grant(ctx, 600)).ID, must(client.Grant(ctx, 600)).ID
 		gaveUp, doomed, second, third := lock(impatient, 0), lock(ctx, doomedLease), lock(ctx, secondLease), lock(ctx, 0)
-		giveUp()
+		// In this order: a waiter looks at its own key only when the one ahead goes.
 		must(client.Revoke(ctx, doomedLease))
+		giveUp()
 		if err := <-gaveUp; status.Code(err) != codes.Canceled {
 			t.Errorf("the caller that gave up got %v", err)
 		}
