@@ -3,6 +3,7 @@ package keyspace
 import (
 	"context"
 	"errors"
+	"sync/atomic"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
@@ -18,6 +19,7 @@ const (
 	firstChunkKeys = 10
 	maxChunkKeys   = 4096
 	chunkBytes     = 1 << 20
+	maxChunkBytes  = 8 << 20
 )
 
 // Put is etcd's call. Like the other KV calls, it takes a request that has
@@ -123,13 +125,31 @@ func (k *Keyspace) RangeStream(ctx context.Context, r *pb.RangeRequest, send fun
 		if err := send(&pb.RangeStreamResponse{RangeResponse: &pb.RangeResponse{Kvs: chunk.Kvs}}); err != nil {
 			return err
 		}
-		if chunk, err = statemachine.Range(ctx, from, page); errors.Is(err, errOvertaken) {
+		if chunk, err = readChunk(ctx, from, page); errors.Is(err, errOvertaken) {
 			return rpctypes.ErrGRPCCompacted
 		} else if err != nil {
 			return err
 		}
 	}
 	return send(&pb.RangeStreamResponse{RangeResponse: &pb.RangeResponse{Header: header, Kvs: chunk.Kvs, Count: count, More: more}})
+}
+
+var errChunkTooLarge = errors.New("the chunk is too large")
+
+// readChunk lowers the page's limit until its values fit: they may be far larger than the last chunk's.
+func readChunk(ctx context.Context, from *view, page *pb.RangeRequest) (*pb.RangeResponse, error) {
+	for ; ; page.Limit = max(page.Limit/8, 1) {
+		var size atomic.Int64
+		metered := statemachine.WithMeter(ctx, func(bytes int) error {
+			if size.Add(int64(bytes)) > maxChunkBytes && page.Limit > 1 {
+				return errChunkTooLarge
+			}
+			return nil
+		})
+		if chunk, err := statemachine.Range(metered, from, page); !errors.Is(err, errChunkTooLarge) {
+			return chunk, err
+		}
+	}
 }
 
 // submitAs submits c for the caller in ctx.
