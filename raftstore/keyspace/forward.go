@@ -20,11 +20,13 @@ const (
 	deposedGrace = time.Second
 )
 
-// courier takes the batches for all the ranges that one other node leads, one
-// call at a time. So they share a call to the clock and a sync of the journal
-// there, and many ranges cost little more than one.
+// courier takes the batches for all the ranges that one node leads, in one trip
+// at a time. So they share a call to the clock, Raft's messages and a sync of
+// the journal, and many ranges cost little more than one.
 type courier struct {
 	k *Keyspace
+	// trip returns once the outlets' batches are finished.
+	trip func([]*outlet)
 
 	mu sync.Mutex
 	// waiting holds the outlets whose ordered lanes have announced a batch.
@@ -33,7 +35,11 @@ type courier struct {
 }
 
 func (k *Keyspace) courierTo(store wire.StoreID) *courier {
-	c, _ := k.couriers.LoadOrStore(store, &courier{k: k})
+	trip := func(outlets []*outlet) { k.carry(takeAll(outlets)) }
+	if store == k.self {
+		trip = k.clock.stampAll
+	}
+	c, _ := k.couriers.LoadOrStore(store, &courier{k: k, trip: trip})
 	return c.(*courier)
 }
 
@@ -62,7 +68,7 @@ func (c *courier) start() {
 	c.k.spawn(c.run)
 }
 
-// run makes calls until nothing waits, or until one is so slow that a successor takes over.
+// run makes trips until nothing waits, or until one is so slow that a successor takes over.
 func (c *courier) run() {
 	for {
 		c.mu.Lock()
@@ -73,7 +79,7 @@ func (c *courier) run() {
 			return
 		}
 		successor := time.AfterFunc(callPatience, c.start)
-		c.k.carry(takeAll(outlets))
+		c.trip(outlets)
 		if !successor.Stop() {
 			return
 		}

@@ -39,6 +39,7 @@ type clockCall struct {
 	stamping []*outlet
 
 	done     chan struct{}
+	batches  []parcel
 	moment   moment
 	answered bool
 }
@@ -56,16 +57,35 @@ func (c *clockClient) join() *clockCall {
 	return c.next
 }
 
-// askBlock has the next call stamp and propose the batch that o has announced.
-func (c *clockClient) askBlock(o *outlet) {
+// askBlocks has the next call stamp and propose the batches that the outlets have
+// announced. It returns that call, or nil after Close.
+func (c *clockClient) askBlocks(outlets ...*outlet) *clockCall {
 	c.mu.Lock()
 	call := c.join()
 	if call != nil {
-		call.stamping = append(call.stamping, o)
+		call.stamping = append(call.stamping, outlets...)
 	}
 	c.mu.Unlock()
 	if call == nil {
-		o.ordered.take().refuse(wire.Failure_NOT_LEADER)
+		for _, b := range takeAll(outlets) {
+			b.refuse(wire.Failure_NOT_LEADER)
+		}
+	}
+	return call
+}
+
+// stampAll is askBlocks, and waits until the batches are finished.
+func (c *clockClient) stampAll(outlets []*outlet) {
+	call := c.askBlocks(outlets...)
+	if call == nil {
+		return
+	}
+	<-call.done
+	for _, b := range call.batches {
+		select {
+		case <-b.jobs[0].done:
+		case <-c.k.ctx.Done():
+		}
 	}
 }
 
@@ -123,6 +143,7 @@ func (c *clockClient) run() {
 func (c *clockClient) send(call *clockCall, since int64) {
 	defer close(call.done)
 	request, batches := &wire.ClockRequest{Since: since}, takeAll(call.stamping)
+	call.batches = batches
 	for _, b := range batches {
 		request.Asks = append(request.Asks, &wire.ClockRequest_Ask{RangeId: uint64(b.to.id), Count: uint32(statemachine.BlockSize(b.entry))})
 	}

@@ -24,7 +24,6 @@ type outlet struct {
 	term   uint64
 	// replica is nil unless this node is the leader.
 	replica Replica
-	// courier is nil if it is.
 	courier *courier
 	// ordered takes the entries that the clock orders. The others must not wait
 	// behind them, since one of those may be the outcome that they wait for.
@@ -37,9 +36,8 @@ type outlet struct {
 }
 
 func (k *Keyspace) newOutlet(id wire.RangeID, leader wire.StoreID, term uint64) *outlet {
-	o := &outlet{k: k, id: id, leader: leader, term: term}
+	o := &outlet{k: k, id: id, leader: leader, term: term, courier: k.courierTo(leader)}
 	if leader != k.self {
-		o.courier = k.courierTo(leader)
 		o.ordered.ready, o.unordered.ready = o.forward, o.forward
 	} else {
 		if o.replica = k.store.Replica(id); o.replica == nil {
@@ -79,15 +77,17 @@ func (o *outlet) try(ctx context.Context, commands []*wire.Command, control *wir
 }
 
 // stamp has the lane's next batch logged, with a block from the clock if the store has one.
-func (o *outlet) stamp(l *lane, _ bool) {
+func (o *outlet) stamp(l *lane, large bool) {
 	state, err := o.replica.State()
 	switch {
 	case err != nil:
 		l.take().refuse(wire.Failure_NOT_LEADER)
 	case !state.Clocked():
 		o.propose(l.take())
+	case !state.Locked() && large:
+		o.k.clock.askBlocks(o)
 	case !state.Locked():
-		o.k.clock.askBlock(o)
+		o.courier.add(o)
 	case !o.k.spawn(o.stampUnlocked):
 		l.take().refuse(wire.Failure_LOCKED)
 	}
@@ -99,7 +99,7 @@ func (o *outlet) stampUnlocked() {
 		o.ordered.take().refuse(wire.Failure_LOCKED)
 		return
 	}
-	o.k.clock.askBlock(o)
+	o.k.clock.askBlocks(o)
 }
 
 func (o *outlet) propose(b *batch) {
