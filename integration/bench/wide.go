@@ -19,8 +19,8 @@ func wideLoads() []load {
 		{name: "tls-auth", about: "256 clients put and get over TLS, as a user with a role", run: secured},
 		{name: "delete", about: "one DeleteRange of 200,000 keys", run: largeDelete(1)},
 		{name: "delete-16", about: "delete, over 16 ranges", run: largeDelete(16)},
-		{name: "leases", about: "256 clients grant 100,000 leases, and put a key under each", run: manyLeases(1)},
-		{name: "leases-16", about: "leases, over 16 ranges", run: manyLeases(16)},
+		{name: "leases", about: "256 clients grant 100,000 leases, and put a key under each", run: manyLeases(100_000, 1)},
+		{name: "leases-16", about: "the same with 20,000 leases, over 16 ranges", run: manyLeases(20_000, 16)},
 		{name: "compact", about: "put, while 200,000 old versions are compacted away", run: compactUnderLoad},
 		{name: "scrub", about: "put, while 200,000 keys are checked: by flotilla verify, or by HashKV on every etcd", run: scrubUnderLoad},
 		{name: "get-10x", about: "get, among 1,000,000 keys", run: gets(1_000_000, 1)},
@@ -103,11 +103,11 @@ func largeDelete(ranges int) func(*trial) {
 	}
 }
 
-func manyLeases(ranges int) func(*trial) {
+func manyLeases(leases, ranges int) func(*trial) {
 	return func(t *trial) {
 		t.startRanges(ranges)
 		t.timed(elapsed, func() {
-			t.each(100_000, 256, func(client *clientv3.Client, i int) error {
+			t.each(leases, 256, func(client *clientv3.Client, i int) error {
 				lease, err := client.Grant(t.ctx, 600)
 				if err == nil {
 					_, err = client.Put(t.ctx, key(i), value(i, 256), clientv3.WithLease(lease.ID))
