@@ -35,6 +35,8 @@ type Environment struct {
 	Listen func(address string) (net.Listener, error)
 	Dial   func(ctx context.Context, address string) (net.Conn, error)
 	Disk   storage.Disk
+	// JournalBytes, if small, makes checkpoints frequent.
+	JournalBytes int64
 	// Memory is how many bytes the node may use.
 	Memory int64
 	// Inbox, if set, stands between the peers and the replicas, to lose and reorder their messages.

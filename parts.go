@@ -50,8 +50,9 @@ type listeners struct{ client, peer, probes net.Listener }
 func (n *Node) open() (_ *Parts, err error) {
 	p := &Parts{node: n, metrics: metrics.New()}
 	p.Disk, err = storage.Open(n.cfg.DataDir, storage.Options{
-		Log:  n.log,
-		Disk: p.metrics.TimeDisk(n.env.Disk),
+		Log:          n.log,
+		Disk:         p.metrics.TimeDisk(n.env.Disk),
+		JournalBytes: n.env.JournalBytes,
 		Mend: func(ctx context.Context, view *storage.View, key string, v mst.Version) (storage.Record, error) {
 			return p.Repair.Mend(ctx, view, key, v)
 		},

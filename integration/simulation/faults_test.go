@@ -13,6 +13,7 @@ import (
 
 	"github.com/flotilla-kv/flotilla/integration/faults"
 	"github.com/flotilla-kv/flotilla/internal/testcluster"
+	"github.com/flotilla-kv/flotilla/raftstore"
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
 
@@ -37,6 +38,7 @@ var catalogue = []fault{
 	{"reset connections", 3, (*world).resetConnections},
 	{"storm", 4, (*world).storm},
 	{"rot", 3, (*world).rot},
+	{"condemn replicas", 4, (*world).condemn},
 	{"wipe", 2, (*world).wipe},
 	{"roll back", 2, (*world).rollBack},
 	{"join", 1, (*world).join},
@@ -55,6 +57,9 @@ func (w *world) inflict(count int) {
 	singly := w.oneIn(2)
 	for range count {
 		f, h := faults.Pick(w.random, deck), w.victim()
+		if w.oneIn(2) {
+			w.ambush()
+		}
 		w.logf("fault: %s (%s)", f.name, h.Config.Name)
 		f.do(w, h)
 		w.startOperator()
@@ -76,6 +81,30 @@ func (w *world) inflict(count int) {
 
 func (w *world) pause(mean time.Duration) {
 	time.Sleep(time.Duration(w.random.ExpFloat64() * float64(mean)))
+}
+
+// ambush waits a while for the moment when the first node has split, merged or moved a range.
+func (w *world) ambush() {
+	generations := func() (sum uint64) {
+		for _, h := range w.hosts {
+			for _, r := range h.replicas() {
+				if view := r.Storage().View(); view != nil {
+					sum += view.State().Desc.Generation
+				}
+			}
+		}
+		return sum
+	}
+	for before, began := generations(), time.Now(); generations() == before && time.Since(began) < faultPause; {
+		time.Sleep(time.Millisecond)
+	}
+}
+
+func (h *host) replicas() []*raftstore.Replica {
+	if p := h.Parts(); p != nil {
+		return p.Store.Replicas()
+	}
+	return nil
 }
 
 // victim favours the node that runs the clock.
@@ -187,6 +216,22 @@ func (w *world) rot(h *host) {
 		w.stop(h)
 	}
 	w.start(h)
+}
+
+// condemn does what finding a lost record does. Rot alone seldom gets that far.
+func (w *world) condemn(h *host) {
+	if h != w.condemned && !w.mayDamage(h) {
+		return
+	}
+	w.condemned = h
+	for _, r := range h.replicas() {
+		if !w.oneIn(3) {
+			go func() {
+				_ = r.Storage().MarkWrong("the test says so") // The disk may have failed.
+				r.Wake()
+			}()
+		}
+	}
 }
 
 func (w *world) wipe(h *host) {

@@ -47,6 +47,8 @@ type world struct {
 	members atomic.Pointer[[]workload.Node]
 	// damaged is true from when a node loses data until the cluster is next whole.
 	damaged bool
+	// condemned is the host, if any, with replicas that were called wrong in that time.
+	condemned *host
 	// tampered names the nodes whose files have ever rotted or been rolled back.
 	tampered []string
 }
@@ -70,7 +72,8 @@ func simulate(t *testing.T, seed uint64, dir string, log *os.File) {
 	splitSize := faults.Pick(w.random, []int64{64 << 10, 512 << 20})
 	deadAfter := faults.Pick(w.random, []time.Duration{3 * time.Second, time.Hour})
 	replicas := faults.Pick(w.random, []int{3, 3, 3, 5})
-	w.cluster = testcluster.New(t, testcluster.Options{Nodes: 3 + w.random.IntN(3), Log: log, Configure: func(c *config.Config) {
+	journal := faults.Pick(w.random, []int64{8 << 10, 64 << 10, 32 << 20})
+	w.cluster = testcluster.New(t, testcluster.Options{Nodes: 3 + w.random.IntN(3), Log: log, JournalBytes: journal, Configure: func(c *config.Config) {
 		c.Ranges.Replicas, c.Ranges.DeadAfter, c.Repair.CheckInterval = replicas, deadAfter, 2*time.Second
 		if !oneRange {
 			c.Ranges.SplitSize = splitSize
@@ -256,5 +259,5 @@ func (w *world) settle() {
 		}
 	}
 	w.logf("whole")
-	w.damaged = false
+	w.damaged, w.condemned = false, nil
 }

@@ -102,6 +102,10 @@ func (c *client) useKeys(context.Context) { c.send(c.node(), c.request()) }
 
 func (c *client) request() request {
 	switch n := c.random.IntN(100); {
+	case n < 1 && c.oneIn(2):
+		// The guard always holds. It fills a log and not the store, so that absent replicas catch up by difference.
+		key := c.key()
+		return request{guards: []guard{{span{start: Key(key) + strings.Repeat(" ", 1<<20)}, 1}}, then: []step{c.put(key)}}
 	case n < 30:
 		return single(c.put(c.key()))
 	case n < 50:
@@ -133,10 +137,6 @@ func (c *client) transaction() request {
 	}
 	for range c.random.IntN(3) {
 		r.guards = append(r.guards, guard{c.span(8), c.pastRevision()})
-	}
-	if c.oneIn(40) {
-		// This always holds. It fills the log and not the store, so that absent replicas catch up by difference.
-		r.guards = append(r.guards, guard{span{start: Key(first) + strings.Repeat(" ", 400<<10)}, 1})
 	}
 	return r
 }

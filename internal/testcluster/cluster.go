@@ -35,6 +35,8 @@ type Options struct {
 	Nodes int
 	// Configure, if set, edits each node's config before its first start.
 	Configure func(*config.Config)
+	// JournalBytes, if small, makes checkpoints frequent.
+	JournalBytes int64
 	// Log, if set, takes the nodes' log in place of the test's.
 	Log io.Writer
 }

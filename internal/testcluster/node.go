@@ -49,12 +49,13 @@ func (n *Node) StartOn(disk *storagetest.Disk) (err error) {
 	log := cmp.Or[io.Writer](c.opts.Log, c.logs)
 	c.Network.setDown(host, false)
 	n.node, err = flotilla.Environment{
-		Listen: c.Network.listen,
-		Dial:   func(ctx context.Context, address string) (net.Conn, error) { return c.Network.dial(ctx, host, address) },
-		Disk:   disk,
-		Memory: n.Memory,
-		Inbox:  func(replicas peer.Raft) peer.Raft { return inbox{replicas, c.Network} },
-		Opened: n.parts.Store,
+		Listen:       c.Network.listen,
+		Dial:         func(ctx context.Context, address string) (net.Conn, error) { return c.Network.dial(ctx, host, address) },
+		Disk:         disk,
+		JournalBytes: c.opts.JournalBytes,
+		Memory:       n.Memory,
+		Inbox:        func(replicas peer.Raft) peer.Raft { return inbox{replicas, c.Network} },
+		Opened:       n.parts.Store,
 	}.Start(n.Config, slog.New(slog.NewTextHandler(log, &slog.HandlerOptions{Level: n.Config.Log.Level})).With("node", n.Config.Name))
 	return err
 }

@@ -15,6 +15,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/flotilla-kv/flotilla/antientropy/mst"
+	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
 
@@ -22,6 +23,8 @@ import (
 type Options struct {
 	Log  *slog.Logger
 	Disk Disk
+	// JournalBytes is how much is written to one journal file between checkpoints.
+	JournalBytes int64
 	// Mend fetches from another replica a record that a reader of view found
 	// damaged (A4). It may block. It returns ErrLost if no replica holds the record.
 	Mend func(ctx context.Context, view *View, key string, v mst.Version) (Record, error)
@@ -90,7 +93,7 @@ type Store struct {
 func Open(dir string, opts Options) (*Store, error) {
 	return open(dir, opts, limits{
 		flushDelay: 200 * time.Millisecond, flushBytes: 8 << 20, unflushedBytes: 64 << 20,
-		grace: 3 * time.Second, journalFile: 32 << 20,
+		grace: 3 * time.Second, journalFile: cmp.Or(opts.JournalBytes, 32<<20),
 	})
 }
 
@@ -107,8 +110,8 @@ func open(dir string, opts Options, limits limits) (*Store, error) {
 		committed: make(chan struct{}),
 	}
 	s.alive, s.stop = context.WithCancelCause(context.Background())
-	s.journal = &journal{store: s, wake: newSignal()}
-	s.flusher = &flusher{store: s, wake: newSignal(), urgent: newSignal(), mu: make(gate, 1)}
+	s.journal = &journal{store: s, wake: wait.NewBell()}
+	s.flusher = &flusher{store: s, wake: wait.NewBell(), urgent: wait.NewBell(), mu: make(gate, 1)}
 	s.flusher.resetTaken()
 	if err := s.init(); err != nil {
 		return nil, errors.Join(fmt.Errorf("open %s: %w", dir, err), s.release())
