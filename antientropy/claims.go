@@ -6,6 +6,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/raftstore/storage"
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
@@ -38,7 +39,7 @@ func (s *Service) announce(ctx context.Context) {
 	var before map[wire.RangeID]uint64
 	// made spares an idle range the hashing of its state each time.
 	var made map[*storage.View]*wire.RootClaim
-	for sleep(ctx, claimInterval) {
+	for wait.Sleep(ctx, claimInterval) {
 		applied, byRange := map[wire.RangeID]uint64{}, map[wire.RangeID][]*wire.RootClaim{}
 		kept := make(map[*storage.View]*wire.RootClaim, len(made))
 		claim := func(id wire.RangeID, view *storage.View) {

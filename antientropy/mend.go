@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/flotilla-kv/flotilla/antientropy/mst"
+	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/raftstore"
 	"github.com/flotilla-kv/flotilla/raftstore/storage"
 	"github.com/flotilla-kv/flotilla/transport/wire"
@@ -35,7 +36,7 @@ func (s *Service) Mend(ctx context.Context, view *storage.View, key string, v ms
 		if !errors.Is(err, errUndecided) {
 			return record, err
 		}
-		if !sleep(ctx, mendRetry) {
+		if !wait.Sleep(ctx, mendRetry) {
 			return nil, ctx.Err()
 		}
 	}

@@ -10,6 +10,7 @@ import (
 	"golang.org/x/time/rate"
 
 	"github.com/flotilla-kv/flotilla/antientropy/mst"
+	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/raftstore"
 	"github.com/flotilla-kv/flotilla/raftstore/storage"
 	"github.com/flotilla-kv/flotilla/transport/wire"
@@ -36,8 +37,8 @@ func (s *Service) keepScrubbing(ctx context.Context) {
 			through = max(through, view.Tree().Totals().MaxRev)
 		}
 	}
-	for ; sleep(ctx, jitter(scrubPause)); through = math.MaxInt64 {
-		wait := s.opts.Config.ScrubInterval
+	for ; wait.Sleep(ctx, jitter(scrubPause)); through = math.MaxInt64 {
+		pause := s.opts.Config.ScrubInterval
 		for _, r := range s.store.Replicas() {
 			err := s.scrub(ctx, r.Storage(), through, pace, &wire.ReplicaVerdict{})
 			if ctx.Err() != nil {
@@ -46,12 +47,12 @@ func (s *Service) keepScrubbing(ctx context.Context) {
 			// A replica that is not sound yet gets its turn after its repair.
 			if err != nil && !errors.Is(err, raftstore.ErrUnavailable) {
 				s.log.Warn("the scrub has left damage unmended", "range", r.RangeID(), "error", err)
-				wait = min(wait, scrubRetry)
+				pause = min(pause, scrubRetry)
 			}
 		}
 		s.ledger.scrubbed()
 		select {
-		case <-time.After(jitter(wait)):
+		case <-time.After(jitter(pause)):
 		case <-s.scrubSoon:
 		case <-ctx.Done():
 		}
@@ -59,10 +60,7 @@ func (s *Service) keepScrubbing(ctx context.Context) {
 }
 
 func (s *Service) hastenScrub() {
-	select {
-	case s.scrubSoon <- struct{}{}:
-	default:
-	}
+	s.scrubSoon.Ring()
 }
 
 // scrubCursor is the last version that a scrub has read.

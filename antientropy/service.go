@@ -26,6 +26,7 @@ import (
 
 	"github.com/flotilla-kv/flotilla/antientropy/gossip"
 	"github.com/flotilla-kv/flotilla/config"
+	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/raftstore"
 	"github.com/flotilla-kv/flotilla/raftstore/storage"
 	"github.com/flotilla-kv/flotilla/transport/wire"
@@ -84,7 +85,7 @@ type Service struct {
 	ledger ledger
 
 	// scrubSoon brings the next scrub forward.
-	scrubSoon chan struct{}
+	scrubSoon wait.Bell
 	// lost holds values to be marked lost. If it is full, a later read or scrub finds them again.
 	lost chan *wire.MarkLost
 
@@ -123,7 +124,7 @@ func New(opts Options) *Service {
 		log:       opts.Log,
 		pace:      rate.NewLimiter(rate.Limit(max(opts.Config.Rate, minRate)), batchBytes),
 		ledger:    ledger{log: opts.Log, mendLines: rate.Sometimes{First: 20, Interval: time.Second}},
-		scrubSoon: make(chan struct{}, 1),
+		scrubSoon: wait.NewBell(),
 		lost:      make(chan *wire.MarkLost, 1024),
 		ranges:    map[wire.RangeID]*rangeCare{},
 	}
@@ -149,7 +150,7 @@ func (s *Service) Run(ctx context.Context) {
 
 	jobs := make(chan struct{}, maxJobs)
 	var replicas []*raftstore.Replica
-	for sleep(ctx, jitter(reviewInterval+time.Duration(len(replicas))*reviewPerReplica)) {
+	for wait.Sleep(ctx, jitter(reviewInterval+time.Duration(len(replicas))*reviewPerReplica)) {
 		s.pins.expire()
 		s.forgetDeleted()
 		replicas = s.store.Replicas()
@@ -257,13 +258,3 @@ func spend(ctx context.Context, limiter *rate.Limiter, bytes int) error {
 
 // jitter spreads a duration by a quarter either way, so that stores do not act in step.
 func jitter(d time.Duration) time.Duration { return d - d/4 + rand.N(d/2+1) }
-
-// sleep reports whether d passed before ctx ended.
-func sleep(ctx context.Context, d time.Duration) bool {
-	select {
-	case <-time.After(d):
-		return true
-	case <-ctx.Done():
-		return false
-	}
-}

@@ -10,6 +10,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
 
@@ -67,7 +68,7 @@ func (s *Service) checkAnywhere(ctx context.Context, desc *wire.Descriptor) (*wi
 				return a.reply, nil
 			}
 		}
-		if !sleep(ctx, reviewInterval) {
+		if !wait.Sleep(ctx, reviewInterval) {
 			return nil, err
 		}
 	}

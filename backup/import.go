@@ -15,6 +15,8 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
+
+	"github.com/flotilla-kv/flotilla/internal/wait"
 )
 
 const (
@@ -98,9 +100,7 @@ func (im *Importer) claim(key []byte) bool {
 func (im *Importer) put(ctx context.Context, puts []*pb.PutRequest) error {
 	err := im.send(ctx, puts)
 	for began := time.Now(); transient(err) && time.Since(began) < importPatience; err = im.send(ctx, puts) {
-		select {
-		case <-time.After(importPause):
-		case <-ctx.Done():
+		if !wait.Sleep(ctx, importPause) {
 			return ctx.Err()
 		}
 	}

@@ -11,6 +11,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
 
@@ -55,9 +56,7 @@ func (s *Service) hold(ctx context.Context) (parts, error) {
 		if err == nil || time.Since(began) > holdPatience {
 			return held, err
 		}
-		select {
-		case <-time.After(holdPause):
-		case <-ctx.Done():
+		if !wait.Sleep(ctx, holdPause) {
 			return nil, ctx.Err()
 		}
 	}

@@ -11,6 +11,7 @@ import (
 	pb "go.etcd.io/raft/v3/raftpb"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/raftstore/storage"
 	"github.com/flotilla-kv/flotilla/statemachine"
 	"github.com/flotilla-kv/flotilla/transport/wire"
@@ -24,7 +25,7 @@ const applyRetry = 200 * time.Millisecond
 type applier struct {
 	group   *group
 	replica *Replica
-	work    chan struct{}
+	work    wait.Bell
 
 	// cancel and paused belong to the holder of the range's claim.
 	cancel context.CancelFunc
@@ -44,10 +45,7 @@ func (a *applier) push(m *pb.Message) {
 	a.mu.Lock()
 	a.queue = append(a.queue, m)
 	a.mu.Unlock()
-	select {
-	case a.work <- struct{}{}:
-	default:
-	}
+	a.work.Ring()
 }
 
 func (a *applier) resume() {
@@ -140,8 +138,8 @@ func (r *Replica) open(ctx context.Context) error {
 		return fmt.Errorf("open state: %w", err)
 	}
 	r.state.Store(state)
-	r.changed.raise()
-	r.store.leaderChanges.raise()
+	r.changed.Raise()
+	r.store.leaderChanges.Raise()
 	return nil
 }
 
@@ -260,7 +258,7 @@ func (a *applier) applyBatch(ctx context.Context, entries []*pb.Entry) (int, err
 		})
 	}
 	r.state.Store(machine.State(view))
-	r.changed.raise()
+	r.changed.Raise()
 	for _, e := range applied {
 		if e.proposal != nil {
 			r.proposals.finish(e.proposal, e.outcome)

@@ -7,6 +7,7 @@ import (
 	"math/rand/v2"
 	"sync"
 
+	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/raftstore/storage"
 	"github.com/flotilla-kv/flotilla/statemachine"
 	"github.com/flotilla-kv/flotilla/transport/wire"
@@ -92,7 +93,7 @@ func (s *Store) restart(id wire.RangeID, change func() error) error {
 		delete(s.replicas, id)
 		s.mu.Unlock()
 		r.forget()
-		s.leaderChanges.raise()
+		s.leaderChanges.Raise()
 		r = nil
 	}
 	if stored != nil {
@@ -124,14 +125,14 @@ func (s *Store) startGroup(stored *storage.Replica, r *Replica) {
 		store: s, scheduler: &s.scheduler, replica: r, stored: stored, rangeID: stored.RangeID(), id: stored.ID(),
 		strangers: map[wire.ReplicaID]wire.StoreID{},
 	}
-	g.applier = &applier{group: g, replica: r, work: make(chan struct{}, 1)}
+	g.applier = &applier{group: g, replica: r, work: wait.NewBell()}
 	r.applier = g.applier
 	s.scheduler.post(g.start)
 	g.applier.resume()
 	s.mu.Lock()
 	s.replicas[g.rangeID] = r
 	s.mu.Unlock()
-	s.leaderChanges.raise()
+	s.leaderChanges.Raise()
 }
 
 // create makes an uninitialized replica (C1) because a peer has written to it.

@@ -6,6 +6,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/raftstore/storage"
 	"github.com/flotilla-kv/flotilla/statemachine"
 	"github.com/flotilla-kv/flotilla/transport/wire"
@@ -20,7 +21,7 @@ type Replica struct {
 	state      atomic.Pointer[statemachine.State]
 	leadership atomic.Pointer[Leadership]
 	pulling    atomic.Bool
-	changed    signal
+	changed    wait.Signal
 	proposals  proposals
 	checks     checks
 
@@ -61,7 +62,7 @@ func (r *Replica) State() (*statemachine.State, error) {
 func (r *Replica) sound() bool { return r.stored.Wrong() == "" }
 
 // Changed returns a channel that is closed when State or Leadership next changes.
-func (r *Replica) Changed() <-chan struct{} { return r.changed.wait() }
+func (r *Replica) Changed() <-chan struct{} { return r.changed.Next() }
 
 // Leadership returns who leads the range, as far as this replica knows.
 func (r *Replica) Leadership() Leadership { return *r.leadership.Load() }
@@ -71,8 +72,8 @@ func (r *Replica) publish(now Leadership) Leadership {
 	before := r.Leadership()
 	if now != before {
 		r.leadership.Store(new(now))
-		r.changed.raise()
-		r.store.leaderChanges.raise()
+		r.changed.Raise()
+		r.store.leaderChanges.Raise()
 	}
 	return before
 }
@@ -180,5 +181,5 @@ func (r *Replica) forget() {
 	r.state.Store(nil)
 	r.proposals.abandon()
 	r.checks.release()
-	r.changed.raise()
+	r.changed.Raise()
 }

@@ -5,6 +5,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
 
@@ -21,7 +22,7 @@ const (
 // everything that has arrived, so load makes batches and messages coalesce.
 type scheduler struct {
 	store *Store
-	work  chan struct{}
+	work  wait.Bell
 
 	mu sync.Mutex
 	// calls is bounded by its sources: proposals, appends and applies each have a quota.
@@ -53,7 +54,7 @@ type delivery struct {
 
 func (s *scheduler) init(store *Store) {
 	s.store = store
-	s.work = make(chan struct{}, 1)
+	s.work = wait.NewBell()
 	s.groups = map[wire.RangeID]*group{}
 	s.awake = map[*group]struct{}{}
 	s.outbox = map[wire.StoreID][]*wire.RaftMessage{}
@@ -71,7 +72,7 @@ func (s *scheduler) deliver(d delivery) {
 		s.inbox = append(s.inbox, d)
 	}
 	s.mu.Unlock()
-	s.notify()
+	s.work.Ring()
 }
 
 // post has the scheduler run call, in order, and reports false if it has stopped.
@@ -82,7 +83,7 @@ func (s *scheduler) post(call func()) bool {
 		s.calls = append(s.calls, call)
 	}
 	s.mu.Unlock()
-	s.notify()
+	s.work.Ring()
 	return !stopped
 }
 
@@ -102,13 +103,6 @@ func await[T any](ctx context.Context, s *Store, answer <-chan T) (value T, err 
 		err = ErrUnavailable
 	}
 	return value, err
-}
-
-func (s *scheduler) notify() {
-	select {
-	case s.work <- struct{}{}:
-	default:
-	}
 }
 
 func (s *scheduler) run() {

@@ -9,6 +9,7 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/raftstore/storage"
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
@@ -47,7 +48,7 @@ type Store struct {
 
 	claims        claims
 	scheduler     scheduler
-	leaderChanges signal
+	leaderChanges wait.Signal
 
 	mu       sync.RWMutex
 	replicas map[wire.RangeID]*Replica
@@ -128,7 +129,7 @@ func (s *Store) HasLeader() bool {
 
 // LeaderChanges returns a channel that is closed when any replica's Leadership
 // next changes, or a replica starts or is deleted.
-func (s *Store) LeaderChanges() <-chan struct{} { return s.leaderChanges.wait() }
+func (s *Store) LeaderChanges() <-chan struct{} { return s.leaderChanges.Next() }
 
 func (s *Store) replicaCount() int {
 	s.mu.RLock()

@@ -12,14 +12,14 @@ import (
 
 // These are for the node that sent a command, and never for a client.
 var (
-	// ErrWrongRange refuses a command whose keys the range does not own.
-	ErrWrongRange = errors.New("the range does not own the command's keys")
+	// errWrongRange refuses a command whose keys the range does not own.
+	errWrongRange = errors.New("the range does not own the command's keys")
 	// ErrStaleAccess refuses a command that was let in under an older Access record.
 	ErrStaleAccess = errors.New("permissions or alarms have changed")
-	// ErrNotExpired refuses an expiry from another term, or of a lease that is not due.
-	ErrNotExpired = errors.New("the lease has not expired")
-	// ErrLeaseSpansRanges means that a revocation must be finished by a cross-range commit.
-	ErrLeaseSpansRanges = errors.New("the lease has keys in other ranges")
+	// errNotExpired refuses an expiry from another term, or of a lease that is not due.
+	errNotExpired = errors.New("the lease has not expired")
+	// errLeaseSpansRanges means that a revocation must be finished by a cross-range commit.
+	errLeaseSpansRanges = errors.New("the lease has keys in other ranges")
 )
 
 var (
@@ -53,10 +53,10 @@ var failureErrors = map[wire.Failure]error{
 	wire.Failure_REPLY_TOO_LARGE:        errReplyTooLarge,
 
 	wire.Failure_UNKNOWN_COMMAND:    errUnknownCommand,
-	wire.Failure_WRONG_RANGE:        ErrWrongRange,
+	wire.Failure_WRONG_RANGE:        errWrongRange,
 	wire.Failure_STALE_ACCESS:       ErrStaleAccess,
-	wire.Failure_NOT_EXPIRED:        ErrNotExpired,
-	wire.Failure_LEASE_SPANS_RANGES: ErrLeaseSpansRanges,
+	wire.Failure_NOT_EXPIRED:        errNotExpired,
+	wire.Failure_LEASE_SPANS_RANGES: errLeaseSpansRanges,
 	wire.Failure_LEASE_UNREGISTERED: errLeaseUnregistered,
 }
 

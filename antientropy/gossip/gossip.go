@@ -18,6 +18,7 @@ import (
 	"github.com/hashicorp/memberlist"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
 
@@ -96,9 +97,7 @@ func (g *Gossip) Run(ctx context.Context) error {
 	}
 	for {
 		g.rejoin(list)
-		select {
-		case <-time.After(rejoinInterval):
-		case <-ctx.Done():
+		if !wait.Sleep(ctx, rejoinInterval) {
 			return list.Shutdown()
 		}
 	}

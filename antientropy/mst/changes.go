@@ -40,7 +40,7 @@ func (v View) Changes(start, end string, after, through int64, limit int) (chang
 		limit = math.MaxInt / 4
 	}
 	c := collector{after: after, through: through, limit: limit, trimAt: 2 * limit}
-	for it := range v.ChangedAfter(start, end, after) {
+	for it := range v.changedAfter(start, end, after) {
 		c.collect(it)
 	}
 	c.trim()

@@ -203,8 +203,8 @@ func TestSpanReads(t *testing.T) {
 			if got, want := w.editor.SpanTotals(start, end), w.model.totals(start, end); got != want {
 				t.Fatalf("SpanTotals(%q, %q) = %+v, want %+v", start, end, got, want)
 			}
-			if got := keysOf(slices.Collect(w.editor.ChangedAfter(start, end, rev))); !slices.Equal(got, changed) {
-				t.Fatalf("ChangedAfter(%q, %q, %d) = %q, want %q", start, end, rev, got, changed)
+			if got := keysOf(slices.Collect(w.editor.changedAfter(start, end, rev))); !slices.Equal(got, changed) {
+				t.Fatalf("changedAfter(%q, %q, %d) = %q, want %q", start, end, rev, got, changed)
 			}
 			if got := keysOf(slices.Collect(w.editor.Ascend(start, end))); !slices.Equal(got, keys) {
 				t.Fatalf("Ascend(%q, %q) = %q, want %q", start, end, got, keys)

@@ -82,12 +82,12 @@ func (s span) within(i, lo, hi int) span {
 
 // Ascend yields the items of a span in key order, deleted keys included.
 func (v View) Ascend(start, end string) iter.Seq[*Item] {
-	return v.ChangedAfter(start, end, math.MinInt64)
+	return v.changedAfter(start, end, math.MinInt64)
 }
 
-// ChangedAfter yields, in key order, the items of a span that have a version
+// changedAfter yields, in key order, the items of a span that have a version
 // above rev. It visits no subtree that has none.
-func (v View) ChangedAfter(start, end string, rev int64) iter.Seq[*Item] {
+func (v View) changedAfter(start, end string, rev int64) iter.Seq[*Item] {
 	return func(yield func(*Item) bool) { v.root.walk(span{start, end}, rev, false, yield) }
 }
 

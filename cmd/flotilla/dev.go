@@ -11,6 +11,8 @@ import (
 	"time"
 
 	"github.com/spf13/cobra"
+
+	"github.com/flotilla-kv/flotilla/internal/wait"
 )
 
 const (
@@ -122,10 +124,8 @@ func awaitHealthy(ctx context.Context, nodes []*devNode) bool {
 	defer client.CloseIdleConnections()
 	for _, n := range nodes {
 		for !isHealthy(client, n.client) {
-			select {
-			case <-ctx.Done():
+			if !wait.Sleep(ctx, 50*time.Millisecond) {
 				return false
-			case <-time.After(50 * time.Millisecond):
 			}
 		}
 	}

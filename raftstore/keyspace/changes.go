@@ -100,7 +100,7 @@ func (k *Keyspace) awaitRevision(ctx context.Context, after int64) error {
 		return nil
 	}
 	for {
-		news := k.routes.news.wait()
+		news := k.routes.news.Next()
 		_, err := ask(ctx, k.routes.first.outlet.Load(), Peer.AwaitRevision, &wire.AwaitRequest{After: after})
 		if !errors.Is(err, errAgain) {
 			return err

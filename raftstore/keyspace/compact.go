@@ -9,6 +9,7 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 
+	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/statemachine"
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
@@ -57,7 +58,7 @@ func (k *Keyspace) waitSwept(ctx context.Context, point int64) error {
 		if err != nil || !slices.ContainsFunc(answers, func(a *wire.ReadResponse) bool { return !a.Swept }) {
 			return err
 		}
-		if !sleep(ctx, maxPause) {
+		if !wait.Sleep(ctx, maxPause) {
 			return ctx.Err()
 		}
 	}
@@ -100,7 +101,7 @@ func (k *Keyspace) sweep() {
 	swept, checked := int64(-1), time.Now()
 	for {
 		point := k.knownCompaction()
-		if !sleep(k.ctx, sweepDelay) {
+		if !wait.Sleep(k.ctx, sweepDelay) {
 			return
 		}
 		if (point > swept || time.Since(checked) > sweepRecheck) && k.sweepTo(point) {
@@ -132,7 +133,7 @@ func (k *Keyspace) retain(retention time.Duration) {
 		revision int64
 	}
 	var samples []sample
-	for sleep(k.ctx, min(max(retention/retentionSamples, upkeepInterval), maxRetentionStep)) {
+	for wait.Sleep(k.ctx, min(max(retention/retentionSamples, upkeepInterval), maxRetentionStep)) {
 		_, _, leading := k.Leading()
 		// Any revision known by now is old enough once retention has passed.
 		if revision, _, err := k.Revision(k.ctx, leading); err == nil {

@@ -8,6 +8,7 @@ import (
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 
+	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
 
@@ -127,7 +128,7 @@ func (k *Keyspace) carry(parcels []parcel) {
 // whenDeposed calls giveUp once the leader has been gone for deposedGrace, unless ctx ends first.
 func (o *outlet) whenDeposed(ctx context.Context, giveUp func()) (stop func() bool) {
 	return context.AfterFunc(o.ctx, func() {
-		if sleep(ctx, deposedGrace) || o.k.ctx.Err() != nil {
+		if wait.Sleep(ctx, deposedGrace) || o.k.ctx.Err() != nil {
 			giveUp()
 		}
 	})

@@ -5,6 +5,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/raftstore/keyspace/clock"
 	"github.com/flotilla-kv/flotilla/raftstore/keyspace/commit"
 	"github.com/flotilla-kv/flotilla/transport/wire"
@@ -20,7 +21,7 @@ type office struct {
 	requests, merges chan *request
 	// vacated is closed once no further request will be taken up.
 	vacated chan struct{}
-	granted signal
+	granted wait.Signal
 
 	mu     sync.Mutex
 	clock  *clock.Clock
@@ -130,7 +131,7 @@ func (f *office) withRoom(ctx context.Context, count int64, grant func(*clock.Cl
 		f.mu.Unlock()
 	}
 	if count > 0 {
-		f.granted.raise()
+		f.granted.Raise()
 	}
 	return true
 }
@@ -147,7 +148,7 @@ func (f *office) answer(ctx context.Context, request *wire.ClockRequest) (answer
 func (f *office) awaitRevision(ctx context.Context, after int64) *wire.AwaitResponse {
 	timeout := time.After(awaitLimit)
 	for {
-		granted := f.granted.wait()
+		granted := f.granted.Next()
 		f.mu.Lock()
 		revision := f.clock.Revision()
 		f.mu.Unlock()

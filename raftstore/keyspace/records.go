@@ -161,7 +161,7 @@ func (k *Keyspace) followSettings() {
 	for open := false; k.ctx.Err() == nil; {
 		var applied, news <-chan struct{}
 		if !open {
-			news = k.routes.news.wait()
+			news = k.routes.news.Next()
 			if replica := k.store.Replica(wire.FirstRange); replica != nil {
 				applied = replica.Changed()
 			}

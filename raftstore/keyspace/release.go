@@ -5,6 +5,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/raftstore/keyspace/commit"
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
@@ -13,7 +14,7 @@ const lockScanInterval = time.Second
 
 // redeliver takes over the decisions of earlier terms.
 func (f *office) redeliver() {
-	for ; f.log.ctx.Err() == nil; sleep(f.log.ctx, upkeepInterval) {
+	for ; f.log.ctx.Err() == nil; wait.Sleep(f.log.ctx, upkeepInterval) {
 		state, err := f.log.replica.State()
 		if err != nil {
 			continue
@@ -38,7 +39,7 @@ func (f *office) deliver(d *wire.Decision) {
 		for _, desc := range d.Participants {
 			if outcome := commit.Outcome(d.Round, d, desc.ID()); outcome != nil {
 				all.Go(func() {
-					for f.k.release(ctx, desc, outcome) != nil && sleep(ctx, maxPause) {
+					for f.k.release(ctx, desc, outcome) != nil && wait.Sleep(ctx, maxPause) {
 					}
 				})
 			}
@@ -68,7 +69,7 @@ func (k *Keyspace) release(ctx context.Context, desc *wire.Descriptor, outcome *
 // the coordinator why. One that holds up a request asks sooner, by itself.
 func (k *Keyspace) resolveLocks() {
 	var before map[wire.RangeID]*wire.Round
-	for sleep(k.ctx, lockScanInterval) {
+	for wait.Sleep(k.ctx, lockScanInterval) {
 		// A new leader of range 1 must take over the decisions even if nobody calls it.
 		k.officeOf(k.routes.first.outlet.Load())
 		locks := map[wire.RangeID]*wire.Round{}

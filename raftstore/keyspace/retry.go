@@ -3,7 +3,6 @@ package keyspace
 import (
 	"context"
 	"errors"
-	"sync/atomic"
 	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
@@ -28,7 +27,7 @@ var errAgain = errors.New("try again")
 // persist calls try until it returns anything but errAgain, for at most limit.
 // In between it looks for the range that owns key, and for that range's leader.
 func (k *Keyspace) persist(ctx context.Context, key []byte, limit time.Duration, try func(context.Context) error) error {
-	began, news := time.Now(), k.routes.news.wait()
+	began, news := time.Now(), k.routes.news.Next()
 	err := try(ctx)
 	if !errors.Is(err, errAgain) {
 		return err
@@ -46,7 +45,7 @@ func (k *Keyspace) persist(ctx context.Context, key []byte, limit time.Duration,
 		if limited.Err() != nil {
 			break
 		}
-		news = k.routes.news.wait()
+		news = k.routes.news.Next()
 		err = try(limited)
 	}
 	refused := errors.Is(err, errAgain)
@@ -133,33 +132,5 @@ func await(ctx context.Context, replica Replica, limit time.Duration, ready func
 		case <-ctx.Done():
 			return nil
 		}
-	}
-}
-
-// sleep reports whether the time passed before ctx ended.
-func sleep(ctx context.Context, d time.Duration) bool {
-	select {
-	case <-time.After(d):
-		return true
-	case <-ctx.Done():
-		return false
-	}
-}
-
-// signal wakes everyone who waits on it. The zero value is ready.
-type signal struct{ next atomic.Pointer[chan struct{}] }
-
-func (s *signal) wait() <-chan struct{} {
-	for {
-		if next := s.next.Load(); next != nil {
-			return *next
-		}
-		s.next.CompareAndSwap(nil, new(make(chan struct{})))
-	}
-}
-
-func (s *signal) raise() {
-	if next := s.next.Swap(nil); next != nil {
-		close(*next)
 	}
 }

@@ -1,6 +1,7 @@
 package keyspace
 
 import (
+	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/raftstore/keyspace/clock"
 	"github.com/flotilla-kv/flotilla/raftstore/keyspace/commit"
 	"github.com/flotilla-kv/flotilla/transport/wire"
@@ -171,7 +172,7 @@ func (f *office) decide(d *wire.Decision, requests []*request, results []*wire.R
 // findDecision learns the fate of a proposal by following it with another. If
 // it cannot, the office ends, and the next one settles the round.
 func (f *office) findDecision(round *wire.Round) *wire.Decision {
-	for ; f.log.ctx.Err() == nil; sleep(f.log.ctx, maxPause) {
+	for ; f.log.ctx.Err() == nil; wait.Sleep(f.log.ctx, maxPause) {
 		if _, err := f.log.try(f.log.ctx, nil, forget()); err != nil {
 			continue
 		}

@@ -10,6 +10,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/raftstore"
 	"github.com/flotilla-kv/flotilla/statemachine"
 	"github.com/flotilla-kv/flotilla/transport/wire"
@@ -25,7 +26,7 @@ type routes struct {
 	table atomic.Pointer[[]*route]
 	first *group
 	// news is raised when a range or a leader changes.
-	news signal
+	news wait.Signal
 
 	mu     sync.Mutex
 	groups map[wire.RangeID]*group
@@ -191,7 +192,7 @@ func (rs *routes) enter(desc *wire.Descriptor) *route {
 	}
 	r := &route{desc: desc, group: g}
 	rs.table.Store(new(slices.Concat(table[:from], []*route{r}, table[to:])))
-	rs.news.raise()
+	rs.news.Raise()
 	return r
 }
 
@@ -207,7 +208,7 @@ func (rs *routes) setLeader(g *group, leader wire.StoreID, term uint64) {
 		next = rs.k.newOutlet(g.id, leader, term)
 	}
 	g.outlet.Store(next)
-	rs.news.raise()
+	rs.news.Raise()
 	if old != nil {
 		old.close()
 	}

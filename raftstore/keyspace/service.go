@@ -32,7 +32,7 @@ type service struct {
 func (k *Keyspace) leading(ctx context.Context, id wire.RangeID) *outlet {
 	var timeout <-chan time.Time
 	for {
-		news := k.routes.news.wait()
+		news := k.routes.news.Next()
 		if o := k.routes.outletOf(id); o != nil && o.replica != nil {
 			return o
 		}

@@ -12,8 +12,8 @@ import (
 // unseen is a generous bound on the terms, generations and IDs that lost replicas may have used.
 const unseen = 1000
 
-// ErrFirstRangeLost means that recovery has nothing to start from.
-var ErrFirstRangeLost = errors.New("no node that answers holds range 1, which has the members, leases and users; use `flotilla restore`")
+// errFirstRangeLost means that recovery has nothing to start from.
+var errFirstRangeLost = errors.New("no node that answers holds range 1, which has the members, leases and users; use `flotilla restore`")
 
 // Survivor is a replica on a node that answers.
 type Survivor struct {
@@ -26,7 +26,7 @@ type Survivor struct {
 // Rescues says what each range needs that cannot serve again by itself, in key order.
 func Rescues(ranges []*Range, survivors map[wire.RangeID][]Survivor) ([]*wire.RangeRescue, error) {
 	if len(ranges) == 0 || ranges[0].Desc.ID() != wire.FirstRange {
-		return nil, ErrFirstRangeLost
+		return nil, errFirstRangeLost
 	}
 	var rescues []*wire.RangeRescue
 	for i, r := range ranges {

@@ -71,9 +71,9 @@ func (s *Store) enqueue(changes []change, replicas ...*Replica) {
 	b.bytes += size
 	s.unflushed += size
 	if b.bytes >= s.limits.flushBytes {
-		s.flusher.urgent.raise()
+		s.flusher.urgent.Ring()
 	} else if idle {
-		s.flusher.wake.raise()
+		s.flusher.wake.Ring()
 	}
 }
 
@@ -148,6 +148,6 @@ func (s *Store) Flush(ctx context.Context) error {
 	serial := s.serial
 	s.awaited = serial
 	s.mu.Unlock()
-	s.flusher.urgent.raise()
+	s.flusher.urgent.Ring()
 	return s.await(ctx, func() bool { return s.settled >= serial })
 }

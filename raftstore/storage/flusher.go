@@ -7,6 +7,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
 
@@ -24,7 +25,7 @@ func (p progress) empty() bool { return p.serial == 0 && p.sequence == 0 && len(
 type flusher struct {
 	store *Store
 
-	wake, urgent  signal
+	wake, urgent  wait.Bell
 	checkpointDue atomic.Bool
 
 	mu     gate // held across commits
@@ -43,7 +44,7 @@ type flusher struct {
 
 func (f *flusher) requestCheckpoint() {
 	f.checkpointDue.Store(true)
-	f.urgent.raise()
+	f.urgent.Ring()
 }
 
 // run flushes a while after the first change, or at once when asked. With
@@ -52,7 +53,7 @@ func (f *flusher) run() {
 	s := f.store
 	timer := time.NewTimer(s.limits.flushDelay)
 	defer timer.Stop()
-	wake, urgent := signal(nil), f.urgent
+	wake, urgent := wait.Bell(nil), f.urgent
 	for s.alive.Err() == nil {
 		select {
 		case <-wake:
@@ -123,7 +124,7 @@ func (f *flusher) writeAll(grace time.Duration) error {
 			return err
 		}
 		if f.graves.anyDue(h) {
-			f.urgent.raise()
+			f.urgent.Ring()
 		}
 	}
 	// Under load the next flush is the commit that settles this one.

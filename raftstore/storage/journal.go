@@ -10,6 +10,7 @@ import (
 
 	pb "go.etcd.io/raft/v3/raftpb"
 
+	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
 
@@ -44,7 +45,7 @@ type journal struct {
 
 	mu    sync.Mutex
 	queue []request // bounded by Raft's limits on what is in flight
-	wake  signal
+	wake  wait.Bell
 
 	durable   atomic.Uint64 // the last sequence number synced
 	released  atomic.Uint64 // frames up to here are no longer needed
@@ -55,18 +56,6 @@ type journal struct {
 	active int
 	offset int64
 	buf    []byte
-}
-
-// signal wakes one goroutine, and remembers one call.
-type signal chan struct{}
-
-func newSignal() signal { return make(signal, 1) }
-
-func (s signal) raise() {
-	select {
-	case s <- struct{}{}:
-	default:
-	}
 }
 
 // createJournal writes two files that each hold an empty frame.
@@ -150,7 +139,7 @@ func (j *journal) submit(requests ...request) {
 	j.mu.Lock()
 	j.queue = append(j.queue, requests...)
 	j.mu.Unlock()
-	j.wake.raise()
+	j.wake.Ring()
 }
 
 // do makes ops durable and visible, all or none.

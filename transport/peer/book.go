@@ -10,6 +10,7 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
+	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
 
@@ -103,13 +104,13 @@ func (n *Network) learn(p *wire.Peer) *link {
 	if l == nil {
 		l = &link{
 			network: n, store: store, known: p, sequence: p.GetSeen().GetSequence(),
-			redial: make(chan struct{}, 1), wakeUp: make(chan struct{}, 1),
+			redial: wait.NewBell(), wakeUp: wait.NewBell(),
 		}
 		l.ctx, l.cancel = context.WithCancel(n.ctx)
 		l.silence.Store(silentPings)
 		n.links[store] = l
 		n.tasks.Go(l.keep)
-		poke(n.unsaved)
+		n.unsaved.Ring()
 		return l
 	}
 	l.mu.Lock()

@@ -8,6 +8,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
 
@@ -70,9 +71,7 @@ func pollSeeds(ctx context.Context, opts Options, decide func([]answer) (waiting
 			opts.Log.Warn("waiting to join a cluster", "because", waitingFor)
 			reported, remindAt = waitingFor, time.Now().Add(remindWait)
 		}
-		select {
-		case <-time.After(pause):
-		case <-ctx.Done():
+		if !wait.Sleep(ctx, pause) {
 			return ctx.Err()
 		}
 	}
@@ -179,9 +178,7 @@ func (n *Network) courtSeeds() {
 					"its_cluster", wire.ClusterID(theirs), "this_cluster", wire.ClusterID(ours))
 			}
 		}
-		select {
-		case <-time.After(maxSeedPause):
-		case <-n.ctx.Done():
+		if !wait.Sleep(n.ctx, maxSeedPause) {
 			return
 		}
 	}

@@ -11,6 +11,7 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
 
@@ -37,9 +38,9 @@ type link struct {
 	ctx     context.Context
 	cancel  context.CancelFunc
 	// redial cuts short the pause between attempts to connect.
-	redial chan struct{}
+	redial wait.Bell
 	// wakeUp makes the sender send, if only a ping.
-	wakeUp chan struct{}
+	wakeUp wait.Bell
 
 	session atomic.Pointer[session]
 	up      atomic.Bool
@@ -72,13 +73,6 @@ func (s *session) NewStream(ctx context.Context, desc *grpc.StreamDesc, method s
 	return s.ClientConn.NewStream(withCaller(ctx, s.caller), desc, method, opts...)
 }
 
-func poke(c chan<- struct{}) {
-	select {
-	case c <- struct{}{}:
-	default:
-	}
-}
-
 // entry returns the link's line in the address book.
 func (l *link) entry() *wire.Peer {
 	l.mu.Lock()
@@ -104,7 +98,7 @@ func (l *link) enqueue(messages []*wire.RaftMessage) {
 		l.queuedBytes += size
 	}
 	l.mu.Unlock()
-	poke(l.wakeUp)
+	l.wakeUp.Ring()
 }
 
 // dequeue takes one envelope's worth of messages.
@@ -120,7 +114,7 @@ func (l *link) dequeue() []*wire.RaftMessage {
 	if l.queue = l.queue[count:]; len(l.queue) == 0 {
 		l.queue = nil
 	} else {
-		poke(l.wakeUp)
+		l.wakeUp.Ring()
 	}
 	return taken
 }
@@ -257,8 +251,8 @@ func (l *link) introduce(self *wire.Peer) uint64 {
 	}
 	l.known = self
 	l.incoming++
-	poke(l.redial)
-	poke(l.network.unsaved)
+	l.redial.Ring()
+	l.network.unsaved.Ring()
 	return l.incoming
 }
 
@@ -277,7 +271,7 @@ func (l *link) review() {
 	n.changed = make(chan struct{})
 	n.mu.Unlock()
 	n.raft.PeerChanged(l.store)
-	poke(n.unsaved)
+	n.unsaved.Ring()
 	if up {
 		n.opts.Log.Info("peer is up", "name", name, "store", l.store)
 	} else if n.ctx.Err() == nil {
@@ -297,7 +291,7 @@ func (n *Network) watchLinks() {
 			return
 		}
 		for _, l := range n.allLinks() {
-			poke(l.wakeUp)
+			l.wakeUp.Ring()
 			silence := l.silence.Add(1)
 			if silence == silentPings {
 				l.review()

@@ -28,6 +28,7 @@ import (
 	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/keepalive"
 
+	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
 
@@ -35,8 +36,8 @@ import (
 const Protocol = 1
 
 var (
-	// ErrUnreachable means that the link to a store is down. Nothing was sent.
-	ErrUnreachable = errors.New("store is unreachable")
+	// errUnreachable means that the link to a store is down. Nothing was sent.
+	errUnreachable = errors.New("store is unreachable")
 	// ErrRemoved means that an operator has removed this store from its cluster.
 	ErrRemoved = errors.New("this node was removed from its cluster")
 	// ErrReplaced means that this store's node has since joined under another store ID.
@@ -100,7 +101,7 @@ type Network struct {
 	// connected is true once the stored address book, with its witnesses, has been loaded.
 	connected atomic.Bool
 	// unsaved asks for the address book to be stored soon.
-	unsaved chan struct{}
+	unsaved wait.Bell
 
 	mu    sync.RWMutex
 	links map[wire.StoreID]*link
@@ -129,7 +130,7 @@ func New(disk Disk, opts Options) (*Network, error) {
 		disk:    disk,
 		id:      wire.StoreID(disk.Identity().StoreId),
 		failed:  make(chan error, 1),
-		unsaved: make(chan struct{}, 1),
+		unsaved: wait.NewBell(),
 		links:   map[wire.StoreID]*link{},
 		changed: make(chan struct{}),
 	}
@@ -270,7 +271,7 @@ func (n *Network) Address(store wire.StoreID) string {
 	return ""
 }
 
-// Conn returns the connection to a store, or ErrUnreachable. Calls on it end
+// Conn returns the connection to a store, or errUnreachable. Calls on it end
 // when the store falls silent, so they need no deadline for that.
 func (n *Network) Conn(store wire.StoreID) (grpc.ClientConnInterface, error) {
 	if l := n.link(store); l != nil && l.up.Load() {
@@ -278,7 +279,7 @@ func (n *Network) Conn(store wire.StoreID) (grpc.ClientConnInterface, error) {
 			return s, nil
 		}
 	}
-	return nil, ErrUnreachable
+	return nil, errUnreachable
 }
 
 // Send queues Raft messages for a store, or drops them: Raft resends.

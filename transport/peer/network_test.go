@@ -141,7 +141,7 @@ func TestJoinersFindEveryMemberAlsoAtANewAddress(t *testing.T) {
 	if store := next(t, b.closed); store != c.id {
 		t.Fatalf("told that store %v closed, want %v", store, c.id)
 	}
-	if _, err := b.Conn(c.id); !errors.Is(err, ErrUnreachable) {
+	if _, err := b.Conn(c.id); !errors.Is(err, errUnreachable) {
 		t.Fatalf("Conn to a stopped store: %v", err)
 	}
 	c = startNode(t, c.disk.reopened())

@@ -88,7 +88,7 @@ func LoadAuthority(certificate, key []byte) (*Authority, error) {
 // IssueNode certifies key for both ports of a node that clients dial as any of hosts.
 func (a *Authority) IssueNode(key []byte, name string, hosts []string, expires time.Time) ([]byte, error) {
 	template := &x509.Certificate{
-		Subject:     pkix.Name{CommonName: name, OrganizationalUnit: []string{PeerUnit}},
+		Subject:     pkix.Name{CommonName: name, OrganizationalUnit: []string{peerUnit}},
 		NotAfter:    expires,
 		KeyUsage:    x509.KeyUsageDigitalSignature,
 		ExtKeyUsage: []x509.ExtKeyUsage{x509.ExtKeyUsageServerAuth, x509.ExtKeyUsageClientAuth},

@@ -13,8 +13,8 @@ import (
 	"github.com/flotilla-kv/flotilla/config"
 )
 
-// PeerUnit is the organizational unit (OU) that marks a node's certificate.
-const PeerUnit = "flotilla-peer"
+// peerUnit is the organizational unit (OU) that marks a node's certificate.
+const peerUnit = "flotilla-peer"
 
 // Ports holds the TLS settings of a node. A nil config means plain text.
 type Ports struct {
@@ -55,8 +55,8 @@ func (p *Ports) Expiries() map[string]time.Time {
 	return expiries
 }
 
-// ErrLoopbackOnly refuses a remote client that nothing would authenticate.
-var ErrLoopbackOnly = errors.New("this node serves only loopback callers until clients must prove who they are: " +
+// errLoopbackOnly refuses a remote client that nothing would authenticate.
+var errLoopbackOnly = errors.New("this node serves only loopback callers until clients must prove who they are: " +
 	"run `etcdctl auth enable` on its host, or set client.tls.ca, or set `insecure: true` on a network you trust")
 
 // Admit returns the check for each client request; auth can be turned off while
@@ -64,7 +64,7 @@ var ErrLoopbackOnly = errors.New("this node serves only loopback callers until c
 func (p *Ports) Admit(authEnabled func() bool) func(remote net.Addr) error {
 	return func(remote net.Addr) error {
 		if p.needsAuth && !isLoopback(remote) && !authEnabled() {
-			return ErrLoopbackOnly
+			return errLoopbackOnly
 		}
 		return nil
 	}
@@ -129,8 +129,8 @@ func verifyPeer(chain []*x509.Certificate, authorities *x509.CertPool) error {
 	if _, err := chain[0].Verify(options); err != nil {
 		return fmt.Errorf("certificate %q is not a valid one from peer.tls.ca: %w", subject.CommonName, err)
 	}
-	if !slices.Contains(subject.OrganizationalUnit, PeerUnit) {
-		return fmt.Errorf("certificate %q is not a node's: expected OU=%s in its subject, as `flotilla init` writes", subject.CommonName, PeerUnit)
+	if !slices.Contains(subject.OrganizationalUnit, peerUnit) {
+		return fmt.Errorf("certificate %q is not a node's: expected OU=%s in its subject, as `flotilla init` writes", subject.CommonName, peerUnit)
 	}
 	return nil
 }

@@ -190,8 +190,8 @@ func TestRemoteClientsMustBeAuthenticated(t *testing.T) {
 		auth   bool
 		want   error
 	}{
-		{"no auth", serverOnly, remote, false, ErrLoopbackOnly},
-		{"unknown address", serverOnly, nil, false, ErrLoopbackOnly},
+		{"no auth", serverOnly, remote, false, errLoopbackOnly},
+		{"unknown address", serverOnly, nil, false, errLoopbackOnly},
 		{"loopback", serverOnly, local, false, nil},
 		{"auth", serverOnly, remote, true, nil},
 		{"client certificates", mutual, remote, false, nil},

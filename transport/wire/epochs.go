@@ -11,8 +11,8 @@ const MaxEpochs = 1024
 var (
 	// ErrMalformedHistory means that a history's epochs or indexes do not increase.
 	ErrMalformedHistory = errors.New("malformed epoch history")
-	// ErrOversizedHistory means that a history has more than MaxEpochs steps.
-	ErrOversizedHistory = errors.New("oversized epoch history")
+	// errOversizedHistory means that a history has more than MaxEpochs steps.
+	errOversizedHistory = errors.New("oversized epoch history")
 )
 
 // History is a checked epoch history, oldest first.
@@ -21,7 +21,7 @@ type History []*EpochStart
 // DecodeHistory checks the history of any message that carries one (F5).
 func DecodeHistory(steps []*EpochStart) (History, error) {
 	if len(steps) > MaxEpochs {
-		return nil, fmt.Errorf("%w: %d epochs, and the limit is %d", ErrOversizedHistory, len(steps), MaxEpochs)
+		return nil, fmt.Errorf("%w: %d epochs, and the limit is %d", errOversizedHistory, len(steps), MaxEpochs)
 	}
 	var previous *EpochStart
 	for _, step := range steps {

@@ -52,7 +52,7 @@ func TestDecodeHistory(t *testing.T) {
 	}{
 		"empty":         {},
 		"at the limit":  {steps: rising(MaxEpochs)},
-		"too long":      {rising(MaxEpochs + 1), ErrOversizedHistory},
+		"too long":      {rising(MaxEpochs + 1), errOversizedHistory},
 		"epoch repeats": {append(rising(2), &EpochStart{Epoch: 2, Index: 99}), ErrMalformedHistory},
 		"index repeats": {append(rising(2), &EpochStart{Epoch: 3, Index: 20}), ErrMalformedHistory},
 		"missing step":  {append(rising(2), nil), ErrMalformedHistory},

@@ -14,6 +14,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
 
@@ -103,7 +104,7 @@ func (m *memory) Changes(ctx context.Context, r *wire.ChangesRequest) (*wire.Cha
 		<-held
 	}
 	if dead != nil && dead.overlaps(keys) {
-		pause(ctx, 7*time.Second)
+		wait.Sleep(ctx, 7*time.Second)
 		return nil, rpctypes.ErrGRPCNoLeader
 	}
 	if m.slow {

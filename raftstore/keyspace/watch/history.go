@@ -12,6 +12,8 @@ import (
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
+
+	"github.com/flotilla-kv/flotilla/internal/wait"
 )
 
 // leaderPatience is how long a watcher that requires a leader waits for an
@@ -97,7 +99,7 @@ func (s *Stream) catchUp(ctx context.Context) {
 			}
 		}
 		if failingSince = failing; len(failing) == len(groups) {
-			pause(ctx, retryDelay)
+			wait.Sleep(ctx, retryDelay)
 		}
 	}
 }

@@ -20,6 +20,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
 
@@ -136,7 +137,7 @@ func (h *Hub) run(ctx context.Context) {
 		h.wait(ctx)
 		h.admit(ctx)
 		if woken := h.advance(ctx); woken >= crowd {
-			pause(ctx, min(time.Duration(woken)*restPerWatcher, maxRest))
+			wait.Sleep(ctx, min(time.Duration(woken)*restPerWatcher, maxRest))
 		}
 	}
 }
@@ -157,7 +158,7 @@ func (h *Hub) wait(ctx context.Context) {
 	default:
 		newest, err := h.source.WaitPast(ctx, revision)
 		if err != nil {
-			pause(ctx, retryDelay)
+			wait.Sleep(ctx, retryDelay)
 			return
 		}
 		h.mu.Lock()
@@ -331,7 +332,7 @@ func (h *Hub) move(w *watcher, to phase) {
 	switch to {
 	case behind:
 		w.stream.behind[w] = struct{}{}
-		w.stream.mayCatchUp.raise()
+		w.stream.mayCatchUp.Ring()
 	case joining:
 		h.joining = append(h.joining, w)
 		h.interrupt()
@@ -352,25 +353,6 @@ func (h *Hub) countLive(w *watcher, delta int) {
 
 func (h *Hub) wakeAwaiting() {
 	for s := range h.awaiting {
-		s.maySend.raise()
-	}
-}
-
-// signal wakes one goroutine, now or when it next waits.
-type signal chan struct{}
-
-func newSignal() signal { return make(signal, 1) }
-
-func (s signal) raise() {
-	select {
-	case s <- struct{}{}:
-	default:
-	}
-}
-
-func pause(ctx context.Context, d time.Duration) {
-	select {
-	case <-time.After(d):
-	case <-ctx.Done():
+		s.maySend.Ring()
 	}
 }

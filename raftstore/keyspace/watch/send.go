@@ -91,7 +91,7 @@ func (s *Stream) collect(out *outbox, periodic bool) {
 	}
 	s.ready, s.pendingMemory, s.lastRun = emptied(s.ready), 0, nil
 	if len(s.behind) > 0 {
-		s.mayCatchUp.raise()
+		s.mayCatchUp.Ring()
 	}
 	out.progress = s.requestedProgress()
 	if periodic {
@@ -126,7 +126,7 @@ func (s *Stream) requestedProgress() []Reply {
 	if lastStart > reached {
 		return nil
 	}
-	return []Reply{{ID: NoID, Revision: reached}}
+	return []Reply{{ID: noID, Revision: reached}}
 }
 
 func (s *Stream) periodicProgress() []Reply {

@@ -7,10 +7,12 @@ import (
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+
+	"github.com/flotilla-kv/flotilla/internal/wait"
 )
 
-// NoID stands for no watcher in a refusal, and for all of them in a progress reply.
-const NoID = -1
+// noID stands for no watcher in a refusal, and for all of them in a progress reply.
+const noID = -1
 
 const (
 	// maxPendingMemory is how much may wait for one client before its watchers fall behind.
@@ -46,8 +48,8 @@ type Stream struct {
 	connection    string
 	requireLeader bool
 	answerSlots   chan struct{}
-	maySend       signal
-	mayCatchUp    signal
+	maySend       wait.Bell
+	mayCatchUp    wait.Bell
 
 	// The hub's mutex guards the rest.
 	closed   bool
@@ -79,8 +81,8 @@ func (h *Hub) Open(connection string, requireLeader bool) *Stream {
 		connection:    connection,
 		requireLeader: requireLeader,
 		answerSlots:   make(chan struct{}, maxAnswers),
-		maySend:       newSignal(),
-		mayCatchUp:    newSignal(),
+		maySend:       wait.NewBell(),
+		mayCatchUp:    wait.NewBell(),
 		watchers:      map[int64]*watcher{},
 		behind:        map[*watcher]struct{}{},
 	}
@@ -100,7 +102,7 @@ func (s *Stream) Create(ctx context.Context, r *pb.WatchCreateRequest, authorize
 	h := s.hub
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	refusal := Reply{ID: NoID, Revision: at.Revision, Created: true, Canceled: true}
+	refusal := Reply{ID: noID, Revision: at.Revision, Created: true, Canceled: true}
 	switch {
 	case s.closed:
 		return context.Canceled
@@ -112,7 +114,7 @@ func (s *Stream) Create(ctx context.Context, r *pb.WatchCreateRequest, authorize
 		refusal.CancelReason = reasonEmptyRange
 	case r.WatchId != 0 && s.watchers[r.WatchId] != nil:
 		refusal.CancelReason = reasonDuplicateID
-	case r.WatchId == NoID:
+	case r.WatchId == noID:
 		refusal.CancelReason = "flotilla: watch ID -1 is reserved"
 	case h.perConnection[s.connection] >= h.options.MaxPerConnection:
 		refusal.CancelReason = fmt.Sprintf("flotilla: this connection already has %d watches", h.options.MaxPerConnection)
@@ -190,7 +192,7 @@ func (s *Stream) RequestProgress(ctx context.Context) error {
 		}
 		s.progressWanted = at.Revision
 		s.hub.awaiting[s] = struct{}{}
-		s.maySend.raise()
+		s.maySend.Ring()
 	}
 	return nil
 }
@@ -224,7 +226,7 @@ func (h *Hub) locate(ctx context.Context) (Position, error) {
 
 func (s *Stream) answer(r Reply) {
 	s.answers = append(s.answers, r)
-	s.maySend.raise()
+	s.maySend.Ring()
 }
 
 // hasRoomFor is true for any run while the stream is under its limit: a
@@ -256,7 +258,7 @@ func (s *Stream) markReady(w *watcher) {
 	}
 	w.ready = true
 	if s.ready = append(s.ready, w); len(s.ready) == 1 {
-		s.maySend.raise()
+		s.maySend.Ring()
 	}
 }
 

@@ -352,11 +352,11 @@ func checkDelivery(t *testing.T, store *memory, requests []*pb.WatchCreateReques
 			}
 			due[r.ID] = due[r.ID][1:]
 		}
-		if highest = max(highest, r.Revision); r.ID == NoID && r.Revision < highest {
+		if highest = max(highest, r.Revision); r.ID == noID && r.Revision < highest {
 			t.Errorf("progress %d takes a watcher back from %d", r.Revision, highest)
 		}
 		for id, events := range due {
-			if (id == r.ID || r.ID == NoID) && !r.Fragment && len(events) > 0 && events[0].revision <= r.Revision {
+			if (id == r.ID || r.ID == noID) && !r.Fragment && len(events) > 0 && events[0].revision <= r.Revision {
 				t.Errorf("watcher %d was told %d before %v", id, r.Revision, events[0])
 			}
 		}

@@ -11,6 +11,7 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/raftstore/placement"
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
@@ -93,7 +94,7 @@ func (r *reign) enrol(ctx context.Context, member *wire.Member) error {
 // answers reports whether a store is alive, giving it namesakeWait to say so if patient.
 func (r *reign) answers(ctx context.Context, store wire.StoreID, patient bool) bool {
 	for start := time.Now(); len(r.survey(ctx, []wire.StoreID{store}, &wire.ReportRequest{})) == 0; {
-		if !patient || time.Since(start) > namesakeWait || !sleep(ctx, namesakeWait/20) {
+		if !patient || time.Since(start) > namesakeWait || !wait.Sleep(ctx, namesakeWait/20) {
 			return false
 		}
 	}
@@ -145,7 +146,7 @@ func (r *reign) drain(ctx context.Context, store wire.StoreID, retry bool) error
 		if placement.Whole(cluster.Ranges) && placement.CanLose(cluster, store) {
 			break
 		}
-		if tries == 3 || !sleep(ctx, 100*time.Millisecond) {
+		if tries == 3 || !wait.Sleep(ctx, 100*time.Millisecond) {
 			return rpctypes.ErrGRPCMemberNotEnoughStarted
 		}
 	}

@@ -8,6 +8,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
 
@@ -42,7 +43,7 @@ func (s *Steward) Merge(ctx context.Context, key []byte) error {
 func (s *Steward) register(ctx context.Context) {
 	for {
 		err := s.petition(ctx, &wire.PlacementPetition{Kind: &wire.PlacementPetition_Register{Register: s.self()}})
-		if err == nil || !sleep(ctx, 100*time.Millisecond) {
+		if err == nil || !wait.Sleep(ctx, 100*time.Millisecond) {
 			return
 		}
 		s.opts.Log.Debug("cannot register as a member yet", "error", err)

@@ -10,6 +10,7 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"golang.org/x/sync/semaphore"
 
+	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/raftstore/placement"
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
@@ -33,7 +34,7 @@ type reign struct {
 	cancel context.CancelFunc
 	tasks  sync.WaitGroup
 	// events asks for a round soon.
-	events chan struct{}
+	events wait.Bell
 	// membership is held from judging a change of the member list until it is made.
 	membership *semaphore.Weighted
 
@@ -59,7 +60,7 @@ func newReign(ctx context.Context, s *Steward, term uint64) *reign {
 	r := &reign{
 		Steward:    s,
 		term:       term,
-		events:     make(chan struct{}, 1),
+		events:     wait.NewBell(),
 		membership: semaphore.NewWeighted(1),
 		removedAt:  map[wire.StoreID]time.Time{},
 		presence:   map[wire.StoreID]presence{},
@@ -91,10 +92,7 @@ func (r *reign) end() {
 }
 
 func (r *reign) nudge() {
-	select {
-	case r.events <- struct{}{}:
-	default:
-	}
+	r.events.Ring()
 }
 
 // run holds a round after each event, and then at growing intervals: the
@@ -109,7 +107,7 @@ func (r *reign) run() {
 		}
 		longest := idlePause + time.Duration(r.round(members, open))*idlePausePerRange
 		shortest := longest / busyPauses
-		if !sleep(r.ctx, shortest) {
+		if !wait.Sleep(r.ctx, shortest) {
 			return
 		}
 		pause = min(2*pause+shortest, longest)

@@ -24,6 +24,7 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 
 	"github.com/flotilla-kv/flotilla/config"
+	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/raftstore"
 	"github.com/flotilla-kv/flotilla/statemachine"
 	"github.com/flotilla-kv/flotilla/transport/wire"
@@ -132,14 +133,5 @@ type backoff struct{ next, limit time.Duration }
 // wait reports false if ctx ended first.
 func (b *backoff) wait(ctx context.Context) bool {
 	defer func() { b.next = min(2*b.next, b.limit) }()
-	return sleep(ctx, b.next)
-}
-
-func sleep(ctx context.Context, d time.Duration) bool {
-	select {
-	case <-time.After(d):
-		return true
-	case <-ctx.Done():
-		return false
-	}
+	return wait.Sleep(ctx, b.next)
 }
