@@ -2,6 +2,7 @@ package storage
 
 import (
 	"bytes"
+	"errors"
 	"os"
 	"path/filepath"
 	"testing"
@@ -50,15 +51,7 @@ func FuzzJournal(f *testing.F) {
 
 // FuzzPages overwrites part of a small file, since no fuzzer would find a valid one.
 func FuzzPages(f *testing.F) {
-	dir := f.TempDir()
-	s, err := Open(dir, Options{})
-	if err == nil {
-		err = s.Close()
-	}
-	sound, readErr := os.ReadFile(filepath.Join(dir, storeName))
-	if err != nil || readErr != nil {
-		f.Fatal(err, readErr)
-	}
+	sound := emptyStoreFile(f)
 	m, _ := newestMeta(sound)
 	f.Add(uint8(m.root), uint16(8), []byte{1, 0, 255, 255})
 	f.Add(uint8(m.freelist), uint16(10), []byte{255, 255})
@@ -72,4 +65,39 @@ func FuzzPages(f *testing.F) {
 			t.Fatalf("a sound file has %d keys, but %d were scavenged", audited, scavenged)
 		}
 	})
+}
+
+// FuzzStoredRow goes behind the page format, to what start-up makes of one key and value.
+func FuzzStoredRow(f *testing.F) {
+	sound := emptyStoreFile(f)
+	m, _ := newestMeta(sound)
+	err := snapshot{m, sound[:m.pages*pageSize]}.audit(func(key, value []byte) error {
+		f.Add(key, value)
+		f.Add(key, value[:len(value)/2])
+		return nil
+	})
+	if err != nil {
+		f.Fatal(err)
+	}
+	f.Fuzz(func(t *testing.T, key, value []byte) {
+		if len(key) == 0 {
+			return
+		}
+		if err := newInventory().visit(key, value); err != nil && !errors.Is(err, errBadPage) {
+			t.Fatalf("got %v, want errBadPage", err)
+		}
+	})
+}
+
+func emptyStoreFile(f *testing.F) []byte {
+	dir := f.TempDir()
+	s, err := Open(dir, Options{})
+	if err == nil {
+		err = s.Close()
+	}
+	sound, readErr := os.ReadFile(filepath.Join(dir, storeName))
+	if err != nil || readErr != nil {
+		f.Fatal(err, readErr)
+	}
+	return sound
 }

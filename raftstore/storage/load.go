@@ -31,12 +31,16 @@ type inventory struct {
 	ownerless []change
 }
 
-// load reads a file. After errBadPage it is worth salvaging.
-func load(f *file) (*inventory, error) {
-	inv := &inventory{
+func newInventory() *inventory {
+	return &inventory{
 		numbers: map[byte]uint64{}, entries: map[string][]byte{},
 		ranges: map[wire.RangeID]*loadedRange{}, sealed: map[wire.RangeID]write{},
 	}
+}
+
+// load reads a file. After errBadPage it is worth salvaging.
+func load(f *file) (*inventory, error) {
+	inv := newInventory()
 	// The format comes first: what looks like damage may be a later version's doing.
 	_ = guard(func() error {
 		key := diskKey(formatPrefix)

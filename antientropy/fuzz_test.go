@@ -1,0 +1,57 @@
+package antientropy
+
+import (
+	"context"
+	"errors"
+	"testing"
+
+	"google.golang.org/protobuf/proto"
+
+	"github.com/flotilla-kv/flotilla/antientropy/mst"
+	"github.com/flotilla-kv/flotilla/transport/wire"
+)
+
+// parrot is a source that gives one answer to every request for versions.
+type parrot struct {
+	Peer
+	reply *wire.PullHistories
+	calls int
+}
+
+func (p *parrot) Versions(context.Context, *wire.PullWants) (*wire.PullHistories, error) {
+	p.calls++
+	return p.reply, nil
+}
+
+// FuzzPullReply checks that no reply keeps a pull going for ever, or answers what was not asked.
+func FuzzPullReply(f *testing.F) {
+	history := &wire.PullHistory{Listed: []*wire.VersionRef{refOf(mst.Version{Rev: 5})}}
+	for _, seed := range []*wire.PullHistories{
+		{Histories: []*wire.PullHistory{history, history}},
+		{Histories: []*wire.PullHistory{history}, More: true},
+		{Histories: []*wire.PullHistory{{}}, More: true},
+		{Histories: []*wire.PullHistory{history, history, history}},
+	} {
+		data, err := proto.Marshal(seed)
+		if err != nil {
+			f.Fatal(err)
+		}
+		f.Add(data, uint64(0))
+	}
+	f.Fuzz(func(t *testing.T, data []byte, limit uint64) {
+		source := &parrot{reply: &wire.PullHistories{}}
+		if proto.Unmarshal(data, source.reply) != nil {
+			return
+		}
+		wants := []*wire.PullWant{{Key: []byte("a"), Limit: limit}, {Key: []byte("b")}}
+		r := &remote{peer: source, offer: &wire.PullOffer{}, progress: &progress{}}
+		err := r.list(t.Context(), wants, func(want int, _ mst.Version) {
+			if want >= len(wants) || source.calls > 2*len(wants) {
+				t.Fatalf("call %d answers want %d of %d", source.calls, want, len(wants))
+			}
+		})
+		if err != nil && !errors.Is(err, errBadReply) {
+			t.Fatalf("got %v, want errBadReply", err)
+		}
+	})
+}
