@@ -134,7 +134,7 @@ func (h *Hub) Stats() Stats {
 func (h *Hub) run(ctx context.Context) {
 	defer close(h.stopped)
 	for ctx.Err() == nil {
-		h.wait(ctx)
+		h.awaitWork(ctx)
 		h.admit(ctx)
 		if woken := h.advance(ctx); woken >= crowd {
 			wait.Sleep(ctx, min(time.Duration(woken)*restPerWatcher, maxRest))
@@ -142,8 +142,8 @@ func (h *Hub) run(ctx context.Context) {
 	}
 }
 
-// wait returns when there may be something to do.
-func (h *Hub) wait(ctx context.Context) {
+// awaitWork returns when there may be something to do.
+func (h *Hub) awaitWork(ctx context.Context) {
 	ctx, interrupt := context.WithCancel(ctx)
 	defer interrupt()
 	h.mu.Lock()
