@@ -30,8 +30,8 @@ func grow(t *trial) {
 	busiestPerPut := func(nodes int) float64 {
 		c := t.start(cluster.Options{Nodes: nodes})
 		defer c.Kill()
-		c.Split(boundaries(16)...)
 		t.fill(100_000, 256)
+		c.Split(boundaries(16)...)
 		time.Sleep(settleTime)
 		s := t.drive(256, t.randomPuts(256))
 		return slices.Max(s.cpu).Seconds() / float64(len(s.latencies))
