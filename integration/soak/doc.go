@@ -2,5 +2,5 @@
 // seed kills, pauses and isolates them and damages their directories. One node
 // is never killed, so that a leak has time to show.
 //
-// With the build tag powerloss, it also cuts the power under a real file system.
+// With the build tag root, it also cuts the power under a real file system.
 package soak
