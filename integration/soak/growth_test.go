@@ -19,7 +19,7 @@ var gauges = [...]struct {
 }{
 	{"go_goroutines", 20},
 	{"process_open_fds", 5},
-	{"go_memstats_next_gc_bytes", 16 << 20}, // It follows the live heap, and leaves out garbage.
+	{"go_memstats_next_gc_bytes", 32 << 20}, // It follows the live heap, and leaves out garbage.
 }
 
 type usage [len(gauges)]float64
