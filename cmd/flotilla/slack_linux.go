@@ -1,0 +1,34 @@
+package main
+
+import (
+	"os"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+const (
+	kernelTimerSlack = 50 * time.Microsecond
+	nodeTimerSlack   = time.Millisecond
+)
+
+// While goroutines enter system calls, the Go runtime's monitor thread wakes
+// every 20 µs, which is two in five of a busy node's context switches. Timer
+// slack lets the kernel wake it less often. That thread exists before any Go
+// code runs, so the slack is set here, on the main thread, and the program starts
+// again to pass it on. Slack that an operator has chosen is left alone, and if
+// a step fails the node merely runs without.
+func init() {
+	hasSlack := func(want time.Duration) bool {
+		slack, err := unix.PrctlRetInt(unix.PR_GET_TIMERSLACK, 0, 0, 0, 0)
+		return err == nil && time.Duration(slack) == want
+	}
+	if len(os.Args) < 2 || os.Args[1] != "serve" || !hasSlack(kernelTimerSlack) {
+		return
+	}
+	self, err := os.Executable()
+	if err == nil && unix.Prctl(unix.PR_SET_TIMERSLACK, uintptr(nodeTimerSlack), 0, 0, 0) == nil && hasSlack(nodeTimerSlack) {
+		_ = syscall.Exec(self, os.Args, os.Environ())
+	}
+}
