@@ -50,11 +50,14 @@ func backup(t *trial) {
 	began = time.Now()
 	if t.system == cluster.Etcd {
 		t.fill(keys, valueSize)
+		t.record(importing, time.Since(began).Seconds())
 	} else {
 		load := exec.Command(t.system.Binary(t), "import", listing, "--endpoints", strings.Join(t.endpoints, ","))
-		t.record(importingMemory, t.runWatching(load, func() int { return load.Process.Pid }))
+		peak = t.runWatching(load, func() int { return load.Process.Pid })
+		// Rows are matched by position, so the figure that etcd lacks comes last.
+		t.record(importing, time.Since(began).Seconds())
+		t.record(importingMemory, peak)
 	}
-	t.record(importing, time.Since(began).Seconds())
 	t.wantKeys(keys)
 }
 
