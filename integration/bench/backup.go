@@ -54,7 +54,6 @@ func backup(t *trial) {
 	} else {
 		load := exec.Command(t.system.Binary(t), "import", listing, "--endpoints", strings.Join(t.endpoints, ","))
 		peak = t.runWatching(load, func() int { return load.Process.Pid })
-		// Rows are matched by position, so the figure that etcd lacks comes last.
 		t.record(importing, time.Since(began).Seconds())
 		t.record(importingMemory, peak)
 	}

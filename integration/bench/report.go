@@ -18,9 +18,12 @@ type row struct {
 	Target  target                       `json:"target,omitzero"`
 }
 
+// addFigures adds one round of one system to a load's rows. The systems need not record the same measures.
 func addFigures(rows []row, l load, system cluster.System, figures []figure) []row {
-	for i, f := range figures {
-		if i == len(rows) {
+	for _, f := range figures {
+		i := slices.IndexFunc(rows, func(r row) bool { return r.Measure == f.name })
+		if i < 0 {
+			i = len(rows)
 			rows = append(rows, row{Load: l.name, Measure: f.name, Unit: f.unit, Target: l.targets[f.measure], Rounds: map[cluster.System][]float64{}})
 		}
 		r := &rows[i]

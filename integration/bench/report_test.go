@@ -21,6 +21,14 @@ func TestVerdicts(t *testing.T) {
 	}
 }
 
+func TestFiguresAreMatchedByMeasure(t *testing.T) {
+	rows := addFigures(nil, load{}, cluster.Etcd, []figure{{importing, 6}})
+	rows = addFigures(rows, load{}, cluster.Flotilla, []figure{{importingMemory, 50}, {importing, 2}})
+	if len(rows) != 2 || !slices.Equal(rows[0].Ratios, []float64{3}) || rows[1].Ratios != nil {
+		t.Errorf("got %+v, want a ratio of 3 for the import and none for its memory", rows)
+	}
+}
+
 func TestChartShowsTheHeadlinesThatHaveRatios(t *testing.T) {
 	rows := addFigures(nil, load{name: "put"}, cluster.Etcd, []figure{{rate, 100}, {p99, 10}})
 	rows = addFigures(rows, load{name: "put"}, cluster.Flotilla, []figure{{rate, 350}, {p99, 5}})
