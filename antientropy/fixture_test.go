@@ -145,7 +145,7 @@ func (n *node) get(ctx context.Context, key string) (string, error) {
 func (n *node) diverge(id wire.RangeID, edit func(*storage.Stage)) {
 	n.t.Helper()
 	r := n.Replica(id)
-	check(n.t, r.Replace(n.t.Context(), r.Leadership().Term, func(context.Context) (*storage.Stage, error) {
+	check(n.t, r.Replace(n.t.Context(), func(context.Context) (*storage.Stage, error) {
 		state := r.Storage().View().State()
 		stage := must(r.Storage().Stage(state.Desc))
 		edit(stage)

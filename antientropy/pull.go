@@ -2,36 +2,44 @@ package antientropy
 
 import (
 	"context"
+	"errors"
 	"fmt"
 
 	"github.com/flotilla-kv/flotilla/antientropy/mst"
-	"github.com/flotilla-kv/flotilla/raftstore"
 	"github.com/flotilla-kv/flotilla/raftstore/storage"
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
 
+// ErrStaleEpoch means that a pull's target has seen a newer epoch than its source (F6).
+var ErrStaleEpoch = errors.New("epoch is out of date")
+
 // Pull returns a sealed stage that makes target equal to the replica on another
 // store. It serves snapshots, catching up and repair alike (A6). After an error
 // nothing has changed.
-func (s *Service) Pull(ctx context.Context, target *storage.Replica, from wire.StoreID, epoch uint64) (sealed *storage.Stage, err error) {
+func (s *Service) Pull(ctx context.Context, target *storage.Replica, from wire.StoreID) (sealed *storage.Stage, err error) {
 	progress := s.ledger.begin(target, from)
 	defer func() { s.ledger.end(progress, err == nil) }()
 
-	source, err := s.open(ctx, from, &wire.PullOpen{RangeId: uint64(target.RangeID())}, progress)
+	source, err := s.openFor(ctx, target, from, progress)
 	if err != nil {
 		return nil, err
 	}
 	defer source.close(ctx)
-	if err := acceptable(source.offer, target, epoch); err != nil {
-		return nil, err
-	}
 	state := source.offer.State
 	stage, err := target.Stage(state.Desc)
 	if err != nil {
 		return nil, err
 	}
 	p := puller{source, stage}
-	if err = source.diff(ctx, stage.Base(), func(batch []mst.Difference) error { return p.level(ctx, batch) }); err == nil {
+	err = source.diff(ctx, stage.Base(), func(batch []mst.Difference) error { return p.level(ctx, batch) })
+	if err == nil && source.offer.Epoch < target.HardState().GetTerm() {
+		// An election changes nothing that was applied, so the work stands if the source has seen it too.
+		var again *remote
+		if again, err = s.openFor(ctx, target, from, progress); err == nil {
+			again.close(ctx)
+		}
+	}
+	if err == nil {
 		err = stage.Seal(state, storage.RootOf(source.treeRoot, state))
 	}
 	if err != nil {
@@ -41,11 +49,24 @@ func (s *Service) Pull(ctx context.Context, target *storage.Replica, from wire.S
 	return stage, nil
 }
 
+// openFor is open for a state that target may take.
+func (s *Service) openFor(ctx context.Context, target *storage.Replica, from wire.StoreID, progress *progress) (*remote, error) {
+	source, err := s.open(ctx, from, &wire.PullOpen{RangeId: uint64(target.RangeID())}, progress)
+	if err != nil {
+		return nil, err
+	}
+	if err := acceptable(source.offer, target); err != nil {
+		source.close(ctx)
+		return nil, err
+	}
+	return source, nil
+}
+
 // acceptable says why target must not take the offered state, if so.
-func acceptable(offer *wire.PullOffer, target *storage.Replica, epoch uint64) error {
-	switch state := offer.State; {
+func acceptable(offer *wire.PullOffer, target *storage.Replica) error {
+	switch state, epoch := offer.State, target.HardState().GetTerm(); {
 	case offer.Epoch < epoch:
-		return fmt.Errorf("%w: the source is at epoch %d, and the replica at %d", raftstore.ErrStaleEpoch, offer.Epoch, epoch)
+		return fmt.Errorf("%w: the source is at epoch %d, and the replica at %d", ErrStaleEpoch, offer.Epoch, epoch)
 	case state.AppliedIndex+1 < target.FirstIndex():
 		return fmt.Errorf("the source has applied entry %d, and the replica's log starts at %d", state.AppliedIndex, target.FirstIndex())
 	case state.Desc.Replica(target.ID()) == nil:

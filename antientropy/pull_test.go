@@ -13,7 +13,6 @@ import (
 
 	"github.com/flotilla-kv/flotilla/antientropy"
 	"github.com/flotilla-kv/flotilla/antientropy/mst"
-	"github.com/flotilla-kv/flotilla/raftstore"
 	"github.com/flotilla-kv/flotilla/raftstore/storage"
 	"github.com/flotilla-kv/flotilla/transport/peer"
 	"github.com/flotilla-kv/flotilla/transport/wire"
@@ -25,9 +24,9 @@ func (n *node) pullFrom(source *node, via faultySource) (*wire.Repair, error) {
 	service := antientropy.New(antientropy.Options{
 		Store: n.Parts().Store, Peers: func(wire.StoreID) antientropy.Peer { return via }, Log: slog.New(slog.DiscardHandler),
 	})
-	r, epoch := n.first(), n.first().Leadership().Term
-	err := r.Replace(n.t.Context(), epoch, func(ctx context.Context) (*storage.Stage, error) {
-		return service.Pull(ctx, r.Storage(), source.ID(), epoch)
+	r := n.first()
+	err := r.Replace(n.t.Context(), func(ctx context.Context) (*storage.Stage, error) {
+		return service.Pull(ctx, r.Storage(), source.ID())
 	})
 	if err != nil {
 		return nil, err
@@ -170,7 +169,7 @@ func TestPullRefusesWhatItCannotProve(t *testing.T) {
 			faultySource
 			want error // nil for any
 		}{
-			"older epoch":    {faultySource{offer: func(o *wire.PullOffer) { o.Epoch-- }}, raftstore.ErrStaleEpoch},
+			"older epoch":    {faultySource{offer: func(o *wire.PullOffer) { o.Epoch-- }}, antientropy.ErrStaleEpoch},
 			"bad history":    {faultySource{offer: func(o *wire.PullOffer) { o.State.Epochs = []*wire.EpochStart{{}} }}, wire.ErrMalformedHistory},
 			"before the log": {faultySource{offer: func(o *wire.PullOffer) { o.State.AppliedIndex = 1 }}, nil},
 			"no state":       {faultySource{offer: func(o *wire.PullOffer) { o.State = nil }}, nil},
@@ -191,6 +190,33 @@ func TestPullRefusesWhatItCannotProve(t *testing.T) {
 			}
 		}
 		must(follower.pullFrom(leader, faultySource{}))
+	})
+}
+
+// TestPullOutlastsAnElection guards F6: the pull stands only if its source has reached the new epoch.
+func TestPullOutlastsAnElection(t *testing.T) {
+	simulate(t, 100, func(t *testing.T, c *cluster) {
+		_, follower, source := c.roles()
+		follower.diverge(wire.FirstRange, dropping(7))
+		elect := func(*wire.PullHistories) error {
+			leader, heir, other := c.roles()
+			if heir == follower {
+				heir = other
+			}
+			check(t, leader.first().TransferLeader(t.Context(), heir.ID()))
+			eventually(t, "all to be in the new epoch", func() bool {
+				epoch := heir.first().Leadership().Term
+				return follower.first().Storage().HardState().GetTerm() == epoch && source.first().Storage().HardState().GetTerm() == epoch
+			})
+			return nil
+		}
+		epoch := follower.first().Leadership().Term
+		deaf := faultySource{versions: elect, offer: func(o *wire.PullOffer) { o.Epoch = epoch }}
+		if _, err := follower.pullFrom(source, deaf); !errors.Is(err, antientropy.ErrStaleEpoch) || follower.holds(7) {
+			t.Fatalf("error = %v, want a source that missed the election to be refused", err)
+		}
+		must(follower.pullFrom(source, faultySource{versions: elect}))
+		c.wantHealed(100)
 	})
 }
 

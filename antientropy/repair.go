@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"math"
 	"slices"
 	"strings"
 	"time"
@@ -39,9 +38,8 @@ func (s *Service) repair(ctx context.Context, r *raftstore.Replica) {
 func (s *Service) replace(ctx context.Context, r *raftstore.Replica) error {
 	var failures []string
 	for _, from := range s.sources(r) {
-		epoch := r.Leadership().Term
-		err := r.Replace(ctx, epoch, func(ctx context.Context) (*storage.Stage, error) {
-			return s.Pull(ctx, r.Storage(), from, epoch)
+		err := r.Replace(ctx, func(ctx context.Context) (*storage.Stage, error) {
+			return s.Pull(ctx, r.Storage(), from)
 		})
 		if err == nil {
 			return nil
@@ -52,8 +50,7 @@ func (s *Service) replace(ctx context.Context, r *raftstore.Replica) error {
 		return errors.New("the range has no other replica; restore a backup, or run flotilla recover")
 	}
 	if view := r.Storage().View(); deficit(view).Versions > 0 {
-		// The replica proves this state itself, so no epoch can make it stale.
-		err := r.Replace(ctx, math.MaxUint64, func(ctx context.Context) (*storage.Stage, error) {
+		err := r.Replace(ctx, func(ctx context.Context) (*storage.Stage, error) {
 			return s.salvage(ctx, r.Storage())
 		})
 		if err == nil {

@@ -31,8 +31,6 @@ var (
 	ErrUnavailable = errors.New("replica is unavailable")
 	// ErrChangeRefused means that a replica change does not fit the range as it is now.
 	ErrChangeRefused = errors.New("replica change refused")
-	// ErrStaleEpoch means that the replica has seen a newer epoch than the caller's (F6).
-	ErrStaleEpoch = errors.New("epoch is out of date")
 	// ErrEpochAhead means that the replica has not reached the caller's epoch (F1).
 	ErrEpochAhead = errors.New("replica has not reached the epoch")
 	// ErrLostWrites means that a leader has shown this store to have lost part of its log (A8).

@@ -95,7 +95,7 @@ func newGroup(t *testing.T, size int, prepare ...func(*group)) *group {
 
 type noPuller struct{}
 
-func (noPuller) Pull(context.Context, *storage.Replica, wire.StoreID, uint64) (*storage.Stage, error) {
+func (noPuller) Pull(context.Context, *storage.Replica, wire.StoreID) (*storage.Stage, error) {
 	return nil, errors.New("this test pulls nothing")
 }
 

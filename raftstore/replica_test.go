@@ -137,11 +137,11 @@ func TestWrongReplicaKeepsItsLogAndVote(t *testing.T) {
 	}
 }
 
-// TestReplaceRefusesAnOlderEpoch guards F6, and A5: repair keeps the log and goes on from it.
-func TestReplaceRefusesAnOlderEpoch(t *testing.T) {
+// TestReplaceKeepsTheLog guards A5: repair goes on from the log.
+func TestReplaceKeepsTheLog(t *testing.T) {
 	g := newGroup(t, 3)
 	leader := g.leader()
-	follower, epoch := g.others(leader)[0].first(), leader.leadership().Term
+	follower := g.others(leader)[0].first()
 	g.settle(leader, g.nodes...)
 	check(t, follower.Storage().MarkWrong("test"))
 	leader.put("k")
@@ -150,12 +150,7 @@ func TestReplaceRefusesAnOlderEpoch(t *testing.T) {
 		stage := must(follower.Storage().Stage(view.State().Desc))
 		return stage, stage.Seal(view.State(), view.Root())
 	}
-
-	wantError(t, follower.Replace(t.Context(), epoch-1, ownState), raftstore.ErrStaleEpoch)
-	if follower.Storage().Wrong() == "" {
-		t.Fatal("a refused state was installed")
-	}
-	check(t, follower.Replace(t.Context(), epoch, ownState))
+	check(t, follower.Replace(t.Context(), ownState))
 	eventually(t, "the log to be applied", func() bool {
 		state, err := follower.State()
 		return err == nil && holds(state, "k")
@@ -191,7 +186,7 @@ func TestRemovedReplicaIsCollectedOnlyOnEvidence(t *testing.T) {
 func TestSleepingLeaderCanBeRestarted(t *testing.T) {
 	g := newGroup(t, 1)
 	r := g.leader().first()
-	check(t, r.Replace(t.Context(), r.Leadership().Term, func(context.Context) (*storage.Stage, error) {
+	check(t, r.Replace(t.Context(), func(context.Context) (*storage.Stage, error) {
 		eventually(t, "sleep", func() bool { return r.Status().Asleep })
 		view := r.Storage().View()
 		stage := must(r.Storage().Stage(view.State().Desc))

@@ -65,9 +65,8 @@ func (s *Store) Revive(ctx context.Context, revival *wire.Revival) error {
 
 // rewrite installs the replica's own records under a state that edit may change.
 func (r *Replica) rewrite(ctx context.Context, edit func(*wire.RangeState) error) error {
-	const anyEpoch = ^uint64(0)
 	return r.store.withClaim(ctx, r.RangeID(), interrupt, func(ctx context.Context) error {
-		return r.replaceClaimed(ctx, anyEpoch, func(context.Context) (*storage.Stage, error) {
+		return r.replaceClaimed(ctx, func(context.Context) (*storage.Stage, error) {
 			state := &wire.RangeState{}
 			if view := r.stored.View(); view != nil {
 				state = proto.CloneOf(view.State())

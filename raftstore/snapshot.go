@@ -37,13 +37,13 @@ func (g *group) offeredSnapshot(from wire.StoreID, offer *wire.RaftMessage) {
 		case <-s.ctx.Done():
 			return
 		}
-		err := r.replace(s.ctx, m.GetTerm(), func(ctx context.Context) (*storage.Stage, error) {
+		err := r.replace(s.ctx, func(ctx context.Context) (*storage.Stage, error) {
 			// The wait may have been long. A needless pull could even set the replica back.
 			view := r.stored.View()
 			if r.Leadership().Term > m.GetTerm() || view != nil && view.State().AppliedIndex >= m.GetSnapshot().GetMetadata().GetIndex() {
 				return nil, errOfferOvertaken
 			}
-			return s.puller.Pull(ctx, r.stored, from, m.GetTerm())
+			return s.puller.Pull(ctx, r.stored, from)
 		})
 		if err != nil && !errors.Is(err, errOfferOvertaken) && s.ctx.Err() == nil {
 			r.log.Info("catching up did not succeed, and will be tried again", "from", from, "error", err)
@@ -62,21 +62,20 @@ func (g *group) answerOffer() {
 
 // Replace stops applying, calls pull for a sealed stage, and installs that in
 // place of the replica's state. The replica appends and votes meanwhile (A5).
-// It returns ErrStaleEpoch if the replica has moved past epoch by then (F6).
-func (r *Replica) Replace(ctx context.Context, epoch uint64, pull func(context.Context) (*storage.Stage, error)) error {
+func (r *Replica) Replace(ctx context.Context, pull func(context.Context) (*storage.Stage, error)) error {
 	if !r.pulling.CompareAndSwap(false, true) {
 		return fmt.Errorf("%w: it is being replaced already", ErrBusy)
 	}
 	defer r.pulling.Store(false)
 	r.Wake()
-	return r.replace(ctx, epoch, pull)
+	return r.replace(ctx, pull)
 }
 
-func (r *Replica) replace(ctx context.Context, epoch uint64, pull func(context.Context) (*storage.Stage, error)) error {
-	return r.store.withClaim(ctx, r.RangeID(), waitTurn, func(ctx context.Context) error { return r.replaceClaimed(ctx, epoch, pull) })
+func (r *Replica) replace(ctx context.Context, pull func(context.Context) (*storage.Stage, error)) error {
+	return r.store.withClaim(ctx, r.RangeID(), waitTurn, func(ctx context.Context) error { return r.replaceClaimed(ctx, pull) })
 }
 
-func (r *Replica) replaceClaimed(ctx context.Context, epoch uint64, pull func(context.Context) (*storage.Stage, error)) error {
+func (r *Replica) replaceClaimed(ctx context.Context, pull func(context.Context) (*storage.Stage, error)) error {
 	s := r.store
 	if s.Replica(r.RangeID()) != r {
 		return ErrUnavailable
@@ -93,9 +92,6 @@ func (r *Replica) replaceClaimed(ctx context.Context, epoch uint64, pull func(co
 		return err
 	}
 	defer stage.Abort()
-	if term := r.Leadership().Term; term > epoch {
-		return fmt.Errorf("%w: the state comes from epoch %d, and the replica is at %d", ErrStaleEpoch, epoch, term)
-	}
 	return s.restart(r.RangeID(), func() error {
 		// First, because installing makes the replica sound while its old state may be wrong.
 		r.forget()

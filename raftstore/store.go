@@ -26,7 +26,8 @@ type Peers interface {
 // Puller fetches another replica's state for a follower that is behind the log.
 type Puller interface {
 	// Pull returns a sealed stage that makes target equal to the replica on from.
-	Pull(ctx context.Context, target *storage.Replica, from wire.StoreID, epoch uint64) (*storage.Stage, error)
+	// It refuses a source whose epoch is older than the target's (F6).
+	Pull(ctx context.Context, target *storage.Replica, from wire.StoreID) (*storage.Stage, error)
 }
 
 // Store is the set of replicas on this node.

@@ -24,8 +24,7 @@ func TestMergedRangeIsCollectedWhenItsBoundaryReturns(t *testing.T) {
 			waitStarts(t, n, "", "m")
 		}
 		left, right := late.Replica(wire.FirstRange), late.Parts().Store.Replicas()[1]
-		epoch := left.Leadership().Term
-		noError(t, left.Replace(ctx, epoch, func(ctx context.Context) (*storage.Stage, error) {
+		noError(t, left.Replace(ctx, func(ctx context.Context) (*storage.Stage, error) {
 			noError(t, keys.Merge(ctx, []byte("m")))
 			noError(t, keys.Split(ctx, []byte("m"), true))
 			noError(t, keys.Split(ctx, []byte("t"), true))
@@ -33,7 +32,7 @@ func TestMergedRangeIsCollectedWhenItsBoundaryReturns(t *testing.T) {
 			if right.Storage().Phase() == storage.Deleted {
 				t.Error("the right replica was deleted while the left one might have merged it")
 			}
-			return late.Parts().Repair.Pull(ctx, left.Storage(), leader.ID(), epoch)
+			return late.Parts().Repair.Pull(ctx, left.Storage(), leader.ID())
 		}))
 		waitStarts(t, late, "", "m", "t")
 	})

@@ -633,7 +633,7 @@ func TestSnapshotSkipsASplit(t *testing.T) {
 
 // pauseApplying keeps a replica from applying, as a repair that finds no source would.
 func pauseApplying(t *testing.T, r *raftstore.Replica, paused chan<- struct{}, resume <-chan struct{}) {
-	_ = r.Replace(t.Context(), r.Leadership().Term, func(context.Context) (*storage.Stage, error) {
+	_ = r.Replace(t.Context(), func(context.Context) (*storage.Stage, error) {
 		close(paused)
 		<-resume
 		return nil, errors.New("nothing to install")
