@@ -50,6 +50,7 @@ func (a *Applier) Apply(ctx context.Context, term uint64, e *wire.Entry, wantRes
 		return a.control(ctx, term, e.Control)
 	}
 
+	a.prefetch(e.Commands)
 	var reply *wire.Results
 	results := make([]wire.Result, 1)
 	if wantResults {

@@ -1,9 +1,26 @@
 package statemachine
 
 import (
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+
 	"github.com/flotilla-kv/flotilla/antientropy/mst"
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
+
+// prefetch warms the index for the keys that commands name.
+func (a *Applier) prefetch(commands []*wire.Command) {
+	keys := make([]string, 0, len(commands))
+	for _, c := range commands {
+		if put := c.GetPut(); put != nil {
+			keys = append(keys, treeKey(put.Key))
+		}
+		AnyPut(c.GetTxn(), func(put *pb.PutRequest) bool {
+			keys = append(keys, treeKey(put.Key))
+			return false
+		})
+	}
+	a.batch.Prefetch(keys)
+}
 
 // write stores the changes that an Evaluation made to this range's keys.
 func (a *Applier) write(changes []*wire.Change) {

@@ -3,7 +3,6 @@ package mst
 import (
 	"fmt"
 	"slices"
-	"strings"
 )
 
 // Editor derives new trees from an old one, which it leaves as it was. It
@@ -166,8 +165,9 @@ func (e *Editor) insert(n *node, p *path, item *Item, rank uint8) *node {
 // insertEntry adds an entry at i, which is not 0.
 func (n *node) insertEntry(i int, added entry, key string) {
 	n.entries = slices.Insert(n.entries, i, added)
-	if rest, ok := strings.CutPrefix(key, n.first[:n.shared]); ok {
-		n.entries[i].head = headOf(rest)
+	// A key between two others has the prefix that they share.
+	if i < len(n.entries)-1 || n.prefixes(key, 0) {
+		n.entries[i].head = headOf(key[n.shared:])
 	} else {
 		n.abbreviate()
 	}

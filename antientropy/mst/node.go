@@ -165,22 +165,31 @@ func headOf(s string) uint64 {
 // find returns the last entry whose key is at or below key, or -1, and
 // whether the two are equal.
 func (n *node) find(key string) (i int, equal bool) {
-	if prefix := n.first[:n.shared]; !strings.HasPrefix(key, prefix) {
-		if key < prefix {
-			return -1, false
-		}
-		return len(n.entries) - 1, false
+	i, equal, _ = n.step(key, 0)
+	return i, equal
+}
+
+// step is find on the way down. known is how many bytes key is sure to share
+// with n.first, and next is the same for the child.
+func (n *node) step(key string, known uint32) (i int, equal bool, next uint32) {
+	switch {
+	case n.prefixes(key, known):
+		i, equal = n.findPrefixed(key)
+		return i, equal, n.shared
+	case key < n.first:
+		return -1, false, 0
 	}
-	return n.findPrefixed(key)
+	return len(n.entries) - 1, false, 0
 }
 
 // tailOf returns the last 8 bytes of s.
 func tailOf(s string) uint64 { return headOf(s[max(0, len(s)-8):]) }
 
-// prefixes reports whether key is sure to have the node's shared prefix, given
-// that it has the first known bytes of it. It spares a cache miss on n.first.
+// prefixes reports whether key has the node's shared prefix, given that it has
+// the first known bytes of it. The tail mostly spares a cache miss on n.first.
 func (n *node) prefixes(key string, known uint32) bool {
-	return n.shared <= known+8 && int(n.shared) <= len(key) && tailOf(key[:n.shared]) == n.tail
+	return int(n.shared) <= len(key) && tailOf(key[:n.shared]) == n.tail &&
+		(n.shared <= known+8 || key[:n.shared] == n.first[:n.shared])
 }
 
 // findPrefixed is find for a key that has the node's shared prefix.

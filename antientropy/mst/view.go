@@ -3,7 +3,6 @@ package mst
 import (
 	"iter"
 	"math"
-	"strings"
 )
 
 // View reads a Tree or an Editor. The view of an editor, and any iteration
@@ -24,17 +23,10 @@ type path [maxLevel + 1]int32
 // descend returns the item with the given key, or nil. It fills in p, unless
 // the key is below all others.
 func (v View) descend(key string, p *path) *Item {
-	// known is how many bytes key is sure to share with n.first, as it did with the parent's prefix.
 	for n, known := v.root, uint32(0); n != nil; {
 		var i int
 		var equal bool
-		if n.prefixes(key, known) || strings.HasPrefix(key, n.first[:n.shared]) {
-			i, equal = n.findPrefixed(key)
-			known = n.shared
-		} else {
-			i, equal = n.find(key)
-			known = 0
-		}
+		i, equal, known = n.step(key, known)
 		p[n.level] = int32(i)
 		switch {
 		case n.level == 0 && equal:

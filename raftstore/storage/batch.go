@@ -50,6 +50,9 @@ func (b *Batch) Index() mst.View { return b.editor.View }
 // Tree returns the index so far, as a snapshot. Later writes copy the nodes that they change.
 func (b *Batch) Tree() mst.Tree { return b.editor.Tree() }
 
+// Prefetch makes the next writes to keys faster.
+func (b *Batch) Prefetch(keys []string) { b.editor.Prefetch(keys) }
+
 // Value does what View.Value does, and sees the batch's own writes.
 func (b *Batch) Value(ctx context.Context, key string, v mst.Version) ([]byte, error) {
 	if v.Kind != mst.Lost && (!isKV(key) || v.Rev >= b.lowestRev) {
