@@ -11,6 +11,7 @@ import (
 	"go.etcd.io/etcd/api/v3/authpb"
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
+	"google.golang.org/protobuf/proto"
 
 	"github.com/flotilla-kv/flotilla/backup/boltfile"
 	"github.com/flotilla-kv/flotilla/statemachine"
@@ -91,13 +92,41 @@ func TestLeaseThatHasJustEndedStillEndsItsKeys(t *testing.T) {
 	}
 }
 
+// FuzzRow checks that a row reads back within its bound, and that no part of one passes for a whole.
+func FuzzRow(f *testing.F) {
+	f.Add([]byte("k"), []byte{}, uint32(0), uint32(0), int64(0))
+	f.Add(bytes.Repeat([]byte("k"), 200), make([]byte, 300), uint32(1<<31), uint32(1<<31), int64(-1))
+	f.Fuzz(func(t *testing.T, name, content []byte, age, op uint32, lease int64) {
+		revision := int64(age) + 1
+		want := &wire.Change{Op: op, Kv: &mvccpb.KeyValue{
+			Key: append(name, 'k'), Value: content, CreateRevision: revision, ModRevision: revision, Version: revision, Lease: lease,
+		}}
+		row, err := appendRow(nil, want)
+		key, value, rest, cutErr := cutRow(row)
+		got, parseErr := parseRow(key, value)
+		if err := errors.Join(err, cutErr, parseErr); err != nil || len(rest) > 0 || !proto.Equal(got, want) {
+			t.Fatalf("got %v and %d more bytes, %v; want %v", got, len(rest), err, want)
+		}
+		bound := rowBound(statemachine.Outline{Version: versionOf(want), KeySize: len(want.Kv.Key), ValueSize: len(content)})
+		if size := int64(len(key) + len(value)); size > bound {
+			t.Errorf("the row takes %d bytes, over its bound of %d", size, bound)
+		}
+		for end := range row {
+			if _, _, _, err := cutRow(row[:end]); err == nil {
+				t.Errorf("%d of %d bytes pass for a row", end, len(row))
+			}
+		}
+	})
+}
+
 // FuzzSnapshotRow goes behind the page format, which has a target of its own.
 func FuzzSnapshotRow(f *testing.F) {
 	buckets, err := recordBuckets(&wire.ExportSummary{
 		Attached: []int64{1}, Users: []*authpb.User{{Name: []byte("ann")}}, Roles: []*authpb.Role{{Name: []byte("web")}},
 	}, 5)
-	key, value, rowErr := appendRow(nil, nil, &wire.Change{Kv: &mvccpb.KeyValue{Key: []byte("k"), CreateRevision: 2, ModRevision: 3, Version: 2}})
-	err = errors.Join(err, rowErr)
+	row, rowErr := appendRow(nil, &wire.Change{Kv: &mvccpb.KeyValue{Key: []byte("k"), CreateRevision: 2, ModRevision: 3, Version: 2}})
+	key, value, _, cutErr := cutRow(row)
+	err = errors.Join(err, rowErr, cutErr)
 	for _, b := range append(buckets, boltfile.BucketOf(keyBucket, map[string][]byte{string(key): value, string(key) + "t": value})) {
 		err = errors.Join(err, b.Fill(func(key, value []byte) error { f.Add(b.Name, key, value); return nil }))
 	}

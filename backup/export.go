@@ -11,8 +11,6 @@ import (
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
-	"google.golang.org/protobuf/encoding/protowire"
-	"google.golang.org/protobuf/proto"
 
 	"github.com/flotilla-kv/flotilla/raftstore"
 	"github.com/flotilla-kv/flotilla/raftstore/storage"
@@ -25,8 +23,6 @@ const (
 	catchUpPatience = time.Second
 	// longestHold is when a hold expires whatever its reader does (A1).
 	longestHold = 24 * time.Hour
-	// changeOverhead is roughly what a change takes in memory besides its key and value.
-	changeOverhead = 256
 )
 
 var (
@@ -37,7 +33,8 @@ var (
 )
 
 // Pages is one range's part of a backup: an empty page once a state of it is
-// held, then the summary, then the changes. An error is the last thing yielded.
+// held, then the summary, then the rows. A page is valid until the next is
+// asked for. An error is the last thing yielded.
 type Pages = iter.Seq2[*wire.ExportPage, error]
 
 // Export reads the local replica. Whatever happens to the range later, the
@@ -75,20 +72,19 @@ func (s *Service) export(ctx context.Context, r *wire.ExportRequest, send func(*
 	if err := send(&wire.ExportPage{Summary: summarize(state, history)}); err != nil {
 		return err
 	}
-	page, size := &wire.ExportPage{}, 0
-	err = history.Replay(ctx, func(c *wire.Change) error {
-		page.Changes, size = append(page.Changes, c), size+changeOverhead+len(c.Kv.Key)+len(c.Kv.Value)
-		if int64(size) < r.PageBytes {
-			return nil
+	var rows []byte
+	err = history.Replay(ctx, func(c *wire.Change) (err error) {
+		if rows, err = appendRow(rows, c); err != nil || int64(len(rows)) < r.PageBytes {
+			return err
 		}
-		full := page
-		page, size = &wire.ExportPage{}, 0
+		full := &wire.ExportPage{Rows: rows}
+		rows = rows[:0]
 		return send(full)
 	})
-	if err != nil || len(page.Changes) == 0 {
+	if err != nil || len(rows) == 0 {
 		return err
 	}
-	return send(page)
+	return send(&wire.ExportPage{Rows: rows})
 }
 
 func caughtUp(ctx context.Context, replica *raftstore.Replica, r *wire.ExportRequest) (*statemachine.State, error) {
@@ -117,10 +113,9 @@ func caughtUp(ctx context.Context, replica *raftstore.Replica, r *wire.ExportReq
 func summarize(state *statemachine.State, history statemachine.History) *wire.ExportSummary {
 	s, attached := &wire.ExportSummary{}, map[int64]bool{}
 	for o := range history.Outlines() {
-		s.Changes++
-		s.Bytes += int64(proto.Size(o.KV) + 1 + protowire.SizeBytes(o.ValueSize)) // with the value's tag
-		if o.Newest && o.KV.Lease != 0 {
-			attached[o.KV.Lease] = true
+		s.Rows, s.Bytes = s.Rows+1, s.Bytes+rowBound(o)
+		if o.Newest && o.Lease != 0 {
+			attached[o.Lease] = true
 		}
 	}
 	s.Attached = slices.Collect(maps.Keys(attached))

@@ -1,7 +1,7 @@
 package backup
 
 import (
-	"cmp"
+	"bytes"
 	"container/heap"
 	"context"
 	"errors"
@@ -31,12 +31,13 @@ type part struct {
 	store   wire.StoreID
 	pull    func() (*wire.ExportPage, error, bool)
 	release func()
-	// changes have arrived and are not merged yet; missing have not arrived.
-	changes []*wire.Change
-	missing int64
+	// key and value are the row to merge next. rest has arrived, and follows it.
+	key, value, rest []byte
+	// left counts the rows after that one, arrived or not.
+	left int64
 }
 
-// parts is a heap by next change while it is being merged.
+// parts is a heap by next row while it is being merged.
 type parts []*part
 
 func (ps parts) release() {
@@ -134,64 +135,62 @@ func (ps parts) summarize() (total *wire.ExportSummary, _ error) {
 			return nil, err
 		}
 		s := page.GetSummary()
-		if p.missing = s.GetChanges(); total == nil {
+		if p.left = s.GetRows(); total == nil {
 			total = s
 			continue
 		}
-		total.Changes, total.Bytes, total.Attached = total.Changes+s.GetChanges(), total.Bytes+s.GetBytes(), append(total.Attached, s.GetAttached()...)
+		total.Rows, total.Bytes, total.Attached = total.Rows+s.GetRows(), total.Bytes+s.GetBytes(), append(total.Attached, s.GetAttached()...)
 	}
 	return total, nil
 }
 
-// refill leaves changes empty only if no more are to come.
-func (p *part) refill() error {
-	for len(p.changes) == 0 && p.missing > 0 {
+// advance moves to the next row, and reports false if there is none.
+func (p *part) advance() (more bool, err error) {
+	if p.left == 0 {
+		return false, nil
+	}
+	if p.left--; len(p.rest) == 0 {
 		page, err := p.next()
 		if err != nil {
-			return err
+			return false, err
 		}
-		p.changes, p.missing = page.Changes, p.missing-int64(len(page.Changes))
+		p.rest = page.Rows
 	}
-	return nil
+	p.key, p.value, p.rest, err = cutRow(p.rest)
+	return true, err
 }
 
-// merge passes all changes to visit, by revision and op. It follows summarize.
-func (ps parts) merge(visit func(*wire.Change) error) error {
+// merge passes all rows to visit, in order. It follows summarize.
+func (ps parts) merge(visit func(key, value []byte) error) error {
 	var waiting parts
 	for _, p := range ps {
-		if err := p.refill(); err != nil {
+		if more, err := p.advance(); err != nil {
 			return err
-		}
-		if len(p.changes) > 0 {
+		} else if more {
 			heap.Push(&waiting, p)
 		}
 	}
 	for len(waiting) > 0 {
 		p := waiting[0]
-		if err := visit(p.changes[0]); err != nil {
+		if err := visit(p.key, p.value); err != nil {
 			return err
 		}
-		p.changes = p.changes[1:]
-		if err := p.refill(); err != nil {
+		switch more, err := p.advance(); {
+		case err != nil:
 			return err
-		}
-		if len(p.changes) == 0 {
-			heap.Pop(&waiting)
-		} else {
+		case more:
 			heap.Fix(&waiting, 0)
+		default:
+			heap.Pop(&waiting)
 		}
 	}
 	return nil
 }
 
-func (ps parts) Len() int      { return len(ps) }
-func (ps parts) Swap(i, j int) { ps[i], ps[j] = ps[j], ps[i] }
-func (ps *parts) Push(p any)   { *ps = append(*ps, p.(*part)) }
-
-func (ps parts) Less(i, j int) bool {
-	a, b := ps[i].changes[0], ps[j].changes[0]
-	return cmp.Or(cmp.Compare(a.Kv.ModRevision, b.Kv.ModRevision), cmp.Compare(a.Op, b.Op)) < 0
-}
+func (ps parts) Len() int           { return len(ps) }
+func (ps parts) Less(i, j int) bool { return bytes.Compare(ps[i].key, ps[j].key) < 0 }
+func (ps parts) Swap(i, j int)      { ps[i], ps[j] = ps[j], ps[i] }
+func (ps *parts) Push(p any)        { *ps = append(*ps, p.(*part)) }
 
 func (ps *parts) Pop() any {
 	last := (*ps)[len(*ps)-1]

@@ -1,6 +1,7 @@
 package backup
 
 import (
+	"bytes"
 	"context"
 	"crypto/sha256"
 	"fmt"
@@ -17,8 +18,9 @@ import (
 )
 
 const (
-	maxSaves  = 4
-	blobBytes = 256 << 10
+	maxSaves = 4
+	// The file is made up to blobsAhead pieces ahead of the one being sent.
+	blobBytes, blobsAhead = 256 << 10, 8
 	// stallLimit drops a reader that takes nothing, since its holds keep compacted records on disk.
 	stallLimit = 5 * time.Minute
 )
@@ -49,6 +51,7 @@ type Service struct {
 func New(options Options) *Service { return &Service{options, make(chan struct{}, maxSaves)} }
 
 // Save is etcd's Snapshot call: it sends the file in pieces, and then its digest.
+// send must not keep a piece.
 func (s *Service) Save(ctx context.Context, send func(*pb.SnapshotResponse) error) error {
 	select {
 	case s.saves <- struct{}{}:
@@ -58,7 +61,7 @@ func (s *Service) Save(ctx context.Context, send func(*pb.SnapshotResponse) erro
 	ctx, cancel := context.WithTimeout(ctx, longestHold)
 	defer cancel()
 	// send can block for ever, so another goroutine holds the ranges.
-	out := &blobWriter{ctx: ctx, blobs: make(chan *pb.SnapshotResponse, 2)}
+	out := &blobWriter{ctx: ctx, blobs: make(chan *pb.SnapshotResponse, blobsAhead), buffers: make([][]byte, blobsAhead+2)}
 	var failure error
 	go func() {
 		defer close(out.blobs)
@@ -103,9 +106,9 @@ func (s *Service) write(ctx context.Context, out *blobWriter) error {
 	if err != nil {
 		return fmt.Errorf("encode leases and users: %w", err)
 	}
-	const keySize = positionSize + 1
 	buckets = append(buckets, boltfile.Bucket{
-		Name: keyBucket, Rows: total.Changes + 1, Bytes: total.Bytes + (total.Changes+1)*keySize, KeySize: keySize,
+		// putRows may add a row with no value.
+		Name: keyBucket, Rows: total.Rows + 1, Bytes: total.Bytes + positionSize, KeySize: maxRowKeySize,
 		Fill: func(put func(key, value []byte) error) error { return held.putRows(revision, put) },
 	})
 	size := boltfile.Size(buckets)
@@ -118,20 +121,16 @@ func (s *Service) write(ctx context.Context, out *blobWriter) error {
 }
 
 func (ps parts) putRows(revision int64, put func(key, value []byte) error) error {
-	var key, value []byte
-	last := int64(1)
-	err := ps.merge(func(c *wire.Change) (err error) {
-		if key, value, err = appendRow(key[:0], value[:0], c); err != nil {
-			return err
-		}
-		last = c.Kv.ModRevision
+	// etcd takes its revision from the last row, or 1 if there is none, and clients have seen this one.
+	position, reached := appendPosition(nil, revision, 0), revision <= 1
+	err := ps.merge(func(key, value []byte) error {
+		reached = reached || bytes.Compare(key, position) >= 0
 		return put(key, value)
 	})
-	if err != nil || last >= revision {
+	if err != nil || reached {
 		return err
 	}
-	// etcd takes its revision from the last row, and clients have seen this one.
-	return put(appendPosition(nil, revision, 0), nil)
+	return put(position, nil)
 }
 
 // blobWriter cuts a file of known size into replies.
@@ -140,22 +139,25 @@ type blobWriter struct {
 	blobs     chan *pb.SnapshotResponse
 	header    *pb.ResponseHeader
 	remaining int64
-	blob      []byte
+	// buffers are used in turn: one is being filled, one is being sent, and the rest fit in blobs.
+	buffers [][]byte
+	turn    int
 }
 
 func (w *blobWriter) Write(data []byte) (int, error) {
 	for rest := data; len(rest) > 0; {
-		if w.blob == nil {
-			w.blob = make([]byte, 0, blobBytes)
+		blob := &w.buffers[w.turn]
+		if *blob == nil {
+			*blob = make([]byte, 0, blobBytes)
 		}
-		n := min(len(rest), blobBytes-len(w.blob))
-		w.blob, rest, w.remaining = append(w.blob, rest[:n]...), rest[n:], w.remaining-int64(n)
-		if len(w.blob) < blobBytes && w.remaining > 0 {
+		n := min(len(rest), blobBytes-len(*blob))
+		*blob, rest, w.remaining = append(*blob, rest[:n]...), rest[n:], w.remaining-int64(n)
+		if len(*blob) < blobBytes && w.remaining > 0 {
 			continue
 		}
 		select {
-		case w.blobs <- &pb.SnapshotResponse{Header: w.header, RemainingBytes: uint64(w.remaining), Blob: w.blob}:
-			w.blob = nil
+		case w.blobs <- &pb.SnapshotResponse{Header: w.header, RemainingBytes: uint64(w.remaining), Blob: *blob}:
+			*blob, w.turn = (*blob)[:0], (w.turn+1)%len(w.buffers)
 		case <-time.After(stallLimit):
 			return 0, errStalled
 		case <-w.ctx.Done():

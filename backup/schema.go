@@ -9,6 +9,7 @@ import (
 
 	"go.etcd.io/etcd/api/v3/authpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
+	"google.golang.org/protobuf/encoding/protowire"
 	"google.golang.org/protobuf/proto"
 
 	"github.com/flotilla-kv/flotilla/backup/boltfile"
@@ -32,8 +33,9 @@ const (
 	authRevision    = "authRevision"
 
 	// A position is a revision, an underscore and an op. A deletion's has a further byte.
-	positionSize = 17
-	deletionMark = 't'
+	positionSize  = 17
+	maxRowKeySize = positionSize + 1
+	deletionMark  = 't'
 
 	// maxRevision leaves room for 2^52 more below the 2^53 that R4 promises.
 	maxRevision = 1 << 52
@@ -55,19 +57,42 @@ func parsePosition(b []byte) (revision int64, op uint32, _ error) {
 	return int64(be.Uint64(b)), uint32(be.Uint64(b[9:])), nil
 }
 
-// appendRow appends the key and the value that store a change.
-func appendRow(key, value []byte, c *wire.Change) (_, _ []byte, err error) {
-	kv := c.Kv
-	if key = appendPosition(key, kv.ModRevision, c.Op); statemachine.IsDeletion(kv) {
+// appendRow appends the key and the value that store a change, each behind its length.
+func appendRow(rows []byte, c *wire.Change) ([]byte, error) {
+	kv, key := c.Kv, appendPosition(make([]byte, 0, maxRowKeySize), c.Kv.ModRevision, c.Op)
+	if statemachine.IsDeletion(kv) {
 		key, kv = append(key, deletionMark), &mvccpb.KeyValue{Key: kv.Key}
 	}
-	value, err = proto.MarshalOptions{}.MarshalAppend(value, kv)
-	return key, value, err
+	rows = protowire.AppendVarint(protowire.AppendBytes(rows, key), uint64(proto.Size(kv)))
+	return proto.MarshalOptions{UseCachedSize: true}.MarshalAppend(rows, kv)
 }
 
-// parseRow is the reverse of appendRow. A change with no key only raises the revision.
+// cutRow takes the first row off what appendRow has made.
+func cutRow(rows []byte) (key, value, rest []byte, _ error) {
+	key, n := protowire.ConsumeBytes(rows)
+	if n < 0 {
+		return nil, nil, nil, protowire.ParseError(n)
+	}
+	value, m := protowire.ConsumeBytes(rows[n:])
+	if m < 0 {
+		return nil, nil, nil, protowire.ParseError(m)
+	}
+	return key, value, rows[n+m:], nil
+}
+
+// rowBound returns the most that the key and the value of a version's row can take.
+func rowBound(o statemachine.Outline) int64 {
+	const tags = 6
+	size := maxRowKeySize + tags + protowire.SizeBytes(o.KeySize) + protowire.SizeBytes(o.ValueSize)
+	for _, number := range [...]int64{o.Create, o.Rev, o.Count, o.Lease} {
+		size += protowire.SizeVarint(uint64(number))
+	}
+	return int64(size)
+}
+
+// parseRow returns the change that a row stores. One with no key only raises the revision.
 func parseRow(key, value []byte) (*wire.Change, error) {
-	deletion := len(key) == positionSize+1 && key[positionSize] == deletionMark
+	deletion := len(key) == maxRowKeySize && key[positionSize] == deletionMark
 	if deletion {
 		key = key[:positionSize]
 	}

@@ -24,9 +24,8 @@ func (s *State) History(compacted, revision int64) (History, bool) {
 
 // Outline is what the index knows of a version.
 type Outline struct {
-	// KV has no value, and is overwritten for the next version.
-	KV        *mvccpb.KeyValue
-	ValueSize int
+	mst.Version
+	KeySize, ValueSize int
 	// Newest says that no later version of the key is in the history.
 	Newest bool
 }
@@ -34,13 +33,10 @@ type Outline struct {
 // Outlines yields every version in key order, and reads nothing from disk.
 func (h History) Outlines() iter.Seq[Outline] {
 	return func(yield func(Outline) bool) {
-		kv := &mvccpb.KeyValue{}
 		for item := range h.view.Tree().Ascend(Span{}.inTree()) {
-			key := append(kv.Key[:0], clientKey(item.Key())...)
 			for i, n := obsolete(item, h.compacted), item.Through(h.revision); i < n; i++ {
-				v := item.Index(i)
-				kv.Key, kv.CreateRevision, kv.ModRevision, kv.Version, kv.Lease = key, v.Create, v.Rev, v.Count, v.Lease
-				if !yield(Outline{kv, storage.ValueSize(item.Key(), v), i == n-1}) {
+				v, key := item.Index(i), item.Key()
+				if !yield(Outline{v, len(clientKey(key)), storage.ValueSize(key, v), i == n-1}) {
 					return
 				}
 			}
@@ -49,17 +45,22 @@ func (h History) Outlines() iter.Seq[Outline] {
 }
 
 // Replay passes every version to visit, in the order in which they were written.
+// The change and its bytes are overwritten for the next one.
 func (h History) Replay(ctx context.Context, visit func(*wire.Change) error) error {
+	var scratch storage.Record
+	kv := &mvccpb.KeyValue{}
+	change := &wire.Change{Kv: kv}
 	start, end := Span{}.inTree()
 	for c := range h.view.Tree().Replay(start, end, 0, h.revision) {
 		if c.Index < obsolete(c.Item, h.compacted) {
 			continue
 		}
 		v, key := c.Version(), c.Item.Key()
-		change := &wire.Change{Op: v.Op, Kv: &mvccpb.KeyValue{Key: []byte(clientKey(key)), CreateRevision: v.Create, ModRevision: v.Rev, Version: v.Count, Lease: v.Lease}}
+		change.Op, kv.Key, kv.Value = v.Op, append(kv.Key[:0], clientKey(key)...), nil
+		kv.CreateRevision, kv.ModRevision, kv.Version, kv.Lease = v.Create, v.Rev, v.Count, v.Lease
 		var err error
 		if v.Kind != mst.Tombstone {
-			change.Kv.Value, err = h.view.Value(ctx, key, v)
+			kv.Value, err = h.view.ValueIn(ctx, &scratch, key, v)
 		}
 		if err == nil {
 			err = visit(change)

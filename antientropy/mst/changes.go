@@ -2,7 +2,6 @@ package mst
 
 import (
 	"cmp"
-	"iter"
 	"math"
 	"slices"
 )
@@ -46,31 +45,6 @@ func (v View) Changes(start, end string, after, through int64, limit int) (chang
 	c.trim()
 	slices.SortFunc(c.changes, compareChanges)
 	return c.changes, c.through
-}
-
-const (
-	// A replay takes at most replayPages passes over its span, of at least
-	// minReplayPage versions each.
-	replayPages   = 8
-	minReplayPage = 16 << 10
-)
-
-// Replay yields every version of a span in (after, through], in the order of
-// Changes. It trades memory, a few bytes for each version of the span, for a
-// fixed number of passes.
-func (v View) Replay(start, end string, after, through int64) iter.Seq[Change] {
-	return func(yield func(Change) bool) {
-		limit := max(minReplayPage, int(v.SpanTotals(start, end).Versions/replayPages)+1)
-		for done := after; done < through; {
-			var page []Change
-			page, done = v.Changes(start, end, done, through, limit)
-			for _, c := range page {
-				if !yield(c) {
-					return
-				}
-			}
-		}
-	}
 }
 
 // collector keeps the lowest versions seen, by lowering through whenever it

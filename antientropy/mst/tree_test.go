@@ -285,15 +285,17 @@ func TestChanges(t *testing.T) {
 	})
 }
 
-func TestReplaySpansPages(t *testing.T) {
-	w := newWorld(1, 5000)
-	for i := range 3 * minReplayPage {
+func TestReplayIsInOrderOfWriting(t *testing.T) {
+	w := newWorld(1, 500)
+	for i := range 5000 {
 		key, v := w.key(), w.version(int64(i/7+1), uint32(i%7))
 		w.editor.Append(key, v)
 		w.model[key] = append(w.model[key], v)
 	}
-	got := keyedVersions(slices.Collect(w.editor.Replay("", "", 3, math.MaxInt64)))
-	if want := w.model.changes("", "", 3, math.MaxInt64); !slices.Equal(got, want) {
-		t.Fatalf("Replay yields %d versions, which are not the %d wanted", len(got), len(want))
+	for _, through := range []int64{3, 4, 100, math.MaxInt64} {
+		got := keyedVersions(slices.Collect(w.editor.Replay("", "", 3, through)))
+		if want := w.model.changes("", "", 3, through); !slices.Equal(got, want) {
+			t.Errorf("through %d, Replay yields %d versions, which are not the %d wanted", through, len(got), len(want))
+		}
 	}
 }

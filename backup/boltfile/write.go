@@ -86,8 +86,8 @@ func Write(out io.Writer, buckets []Bucket) error {
 		}
 		list.addRow(bucketFlag, []byte(b.Name), le.AppendUint64(le.AppendUint64(nil, top), 0))
 	}
-	for free := make([]byte, pageSize); w.next < w.root; {
-		if err := w.write(free); err != nil {
+	for ; w.next < w.root; w.next++ {
+		if _, err := out.Write(w.zeros[:]); err != nil {
 			return err
 		}
 	}
@@ -98,27 +98,24 @@ func Write(out io.Writer, buckets []Bucket) error {
 type writer struct {
 	out        io.Writer
 	next, root uint64
-	buffer     []byte
+	zeros      [pageSize]byte
 }
 
-func (w *writer) write(pages []byte) error {
-	if w.next += uint64(len(pages) / pageSize); w.next > w.root+1 {
+// page writes a header, elements and data, padded to whole pages.
+func (w *writer) page(kind uint16, elements, data []byte) error {
+	size := pageHeaderSize + len(elements) + len(data)
+	pages := (size + pageSize - 1) / pageSize
+	header := le.AppendUint16(le.AppendUint64(nil, w.next), kind)
+	header = le.AppendUint32(le.AppendUint16(header, uint16(len(elements)/elementSize)), uint32(pages-1))
+	if w.next += uint64(pages); w.next > w.root+1 {
 		return errors.New("the rows are larger than announced")
 	}
-	_, err := w.out.Write(pages)
-	return err
-}
-
-// page writes a header and its body, padded to whole pages.
-func (w *writer) page(kind uint16, count int, body ...[]byte) error {
-	b := le.AppendUint64(w.buffer[:0], w.next)
-	b = le.AppendUint32(le.AppendUint16(le.AppendUint16(b, kind), uint16(count)), 0)
-	for _, part := range body {
-		b = append(b, part...)
+	for _, part := range [][]byte{header, elements, data, w.zeros[:pages*pageSize-size]} {
+		if _, err := w.out.Write(part); err != nil {
+			return err
+		}
 	}
-	w.buffer = append(b, make([]byte, -len(b)&(pageSize-1))...)
-	le.PutUint32(w.buffer[12:], uint32(len(w.buffer)/pageSize-1))
-	return w.write(w.buffer)
+	return nil
 }
 
 func (w *writer) meta() error {
@@ -129,7 +126,7 @@ func (w *writer) meta() error {
 		return err
 	}
 	le.PutUint64(body[metaSize-8:], metaChecksum(body))
-	return w.page(metaPage, 0, body)
+	return w.page(metaPage, nil, body)
 }
 
 // child is a page that has been written, and its first key.
@@ -224,7 +221,7 @@ func (w *writer) node(n *node) (child, error) {
 		le.PutUint32(distance, le.Uint32(distance)+uint32(len(n.elements)-at))
 	}
 	written := child{n.first, w.next}
-	err := w.page(n.kind, len(n.elements)/elementSize, n.elements, n.data)
+	err := w.page(n.kind, n.elements, n.data)
 	n.elements, n.data, n.first = n.elements[:0], n.data[:0], nil
 	return written, err
 }

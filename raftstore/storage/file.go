@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"slices"
 	"sync"
 
 	bolt "go.etcd.io/bbolt"
@@ -163,8 +162,8 @@ func (f *file) update(bucket string, writes []write) (err error) {
 	return tx.Commit()
 }
 
-// record returns an unchecked copy of a record of known size, or nil if none can be read.
-func (f *file) record(at location, size uint32) (r Record, err error) {
+// record returns an unchecked copy of a record of known size, in buffer if it fits, or nil if none can be read.
+func (f *file) record(buffer []byte, at location, size uint32) (r Record, err error) {
 	f.mu.RLock()
 	defer f.mu.RUnlock()
 	if f.mapping == nil {
@@ -175,7 +174,7 @@ func (f *file) record(at location, size uint32) (r Record, err error) {
 		var key [locationSize]byte
 		value, err := f.get(stateBucket, at.appendTo(key[:0]))
 		if len(value) == int(size) {
-			r = slices.Clone(value)
+			r = append(buffer[:0], value...)
 		}
 		return err
 	})

@@ -74,6 +74,16 @@ func (v *View) Value(ctx context.Context, key string, version mst.Version) ([]by
 	return r.Value(), nil
 }
 
+// ValueIn is Value for a caller that reads many and keeps none: the result may lie in scratch, which it reuses.
+func (v *View) ValueIn(ctx context.Context, scratch *Record, key string, version mst.Version) ([]byte, error) {
+	r, err := v.replica.store.file.record(*scratch, locate(v.replica.rangeID, key, version), version.Size)
+	if err != nil || version.Kind == mst.Lost || !r.is(version) {
+		return v.Value(ctx, key, version)
+	}
+	*scratch = r
+	return r.Value(), nil
+}
+
 // Record returns the checked record of a version in the tree, which the caller
 // must not change. It asks no other replica. See ErrDamaged and ErrGone.
 func (v *View) Record(key string, version mst.Version) (Record, error) {
@@ -82,7 +92,7 @@ func (v *View) Record(key string, version mst.Version) (Record, error) {
 	if r := s.unflushedRecord(at); r != nil {
 		return r, nil
 	}
-	r, err := s.file.record(at, version.Size)
+	r, err := s.file.record(nil, at, version.Size)
 	if err != nil || r.is(version) {
 		return r, err
 	}

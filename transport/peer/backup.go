@@ -69,9 +69,9 @@ func (n *Network) export(ctx context.Context, store wire.StoreID, request *wire.
 		if err != nil {
 			return err
 		}
-		// Changes are read a page ahead. The steps before them scan the whole
+		// Rows are read a page ahead. The steps before them scan the whole
 		// index, which a node should not do for all its ranges at once.
-		ahead := len(page.Changes) > 0
+		ahead := len(page.Rows) > 0
 		if ahead {
 			ask(&wire.ExportRequest{})
 		}

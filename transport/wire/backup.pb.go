@@ -112,8 +112,8 @@ func (x *ExportRequest) GetRecordsIndex() uint64 {
 type ExportPage struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Summary *ExportSummary         `protobuf:"bytes,1,opt,name=summary,proto3" json:"summary,omitempty"`
-	// Ordered by revision, then op.
-	Changes       []*Change `protobuf:"bytes,2,rep,name=changes,proto3" json:"changes,omitempty"`
+	// Rows of etcd's key bucket, in order: each a key and a value, both behind their lengths as varints.
+	Rows          []byte `protobuf:"bytes,2,opt,name=rows,proto3" json:"rows,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -155,18 +155,18 @@ func (x *ExportPage) GetSummary() *ExportSummary {
 	return nil
 }
 
-func (x *ExportPage) GetChanges() []*Change {
+func (x *ExportPage) GetRows() []byte {
 	if x != nil {
-		return x.Changes
+		return x.Rows
 	}
 	return nil
 }
 
 type ExportSummary struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// How many changes follow, and the size of their encoded KeyValues.
-	Changes int64 `protobuf:"varint,1,opt,name=changes,proto3" json:"changes,omitempty"`
-	Bytes   int64 `protobuf:"varint,2,opt,name=bytes,proto3" json:"bytes,omitempty"`
+	// How many rows follow, and a bound on the size of their keys and values.
+	Rows  int64 `protobuf:"varint,1,opt,name=rows,proto3" json:"rows,omitempty"`
+	Bytes int64 `protobuf:"varint,2,opt,name=bytes,proto3" json:"bytes,omitempty"`
 	// The leases that the range's keys have at the revision.
 	Attached []int64 `protobuf:"varint,3,rep,packed,name=attached,proto3" json:"attached,omitempty"`
 	// Only range 1 has the rest.
@@ -209,9 +209,9 @@ func (*ExportSummary) Descriptor() ([]byte, []int) {
 	return file_flotilla_backup_proto_rawDescGZIP(), []int{2}
 }
 
-func (x *ExportSummary) GetChanges() int64 {
+func (x *ExportSummary) GetRows() int64 {
 	if x != nil {
-		return x.Changes
+		return x.Rows
 	}
 	return 0
 }
@@ -331,7 +331,7 @@ var File_flotilla_backup_proto protoreflect.FileDescriptor
 const file_flotilla_backup_proto_rawDesc = "" +
 	"\n" +
 	"\x15flotilla/backup.proto\x12\vflotilla.v1\x1a\n" +
-	"auth.proto\x1a\x14flotilla/range.proto\x1a\x14flotilla/state.proto\"\xd4\x01\n" +
+	"auth.proto\x1a\x14flotilla/range.proto\"\xd4\x01\n" +
 	"\rExportRequest\x12+\n" +
 	"\x04desc\x18\x01 \x01(\v2\x17.flotilla.v1.DescriptorR\x04desc\x12\x18\n" +
 	"\aapplied\x18\x02 \x01(\x03R\aapplied\x12\x1a\n" +
@@ -339,13 +339,13 @@ const file_flotilla_backup_proto_rawDesc = "" +
 	"\tcompacted\x18\x04 \x01(\x03R\tcompacted\x12\x1d\n" +
 	"\n" +
 	"page_bytes\x18\x05 \x01(\x03R\tpageBytes\x12#\n" +
-	"\rrecords_index\x18\x06 \x01(\x04R\frecordsIndex\"q\n" +
+	"\rrecords_index\x18\x06 \x01(\x04R\frecordsIndex\"V\n" +
 	"\n" +
 	"ExportPage\x124\n" +
-	"\asummary\x18\x01 \x01(\v2\x1a.flotilla.v1.ExportSummaryR\asummary\x12-\n" +
-	"\achanges\x18\x02 \x03(\v2\x13.flotilla.v1.ChangeR\achanges\"\x9f\x02\n" +
-	"\rExportSummary\x12\x18\n" +
-	"\achanges\x18\x01 \x01(\x03R\achanges\x12\x14\n" +
+	"\asummary\x18\x01 \x01(\v2\x1a.flotilla.v1.ExportSummaryR\asummary\x12\x12\n" +
+	"\x04rows\x18\x02 \x01(\fR\x04rows\"\x99\x02\n" +
+	"\rExportSummary\x12\x12\n" +
+	"\x04rows\x18\x01 \x01(\x03R\x04rows\x12\x14\n" +
 	"\x05bytes\x18\x02 \x01(\x03R\x05bytes\x12\x1a\n" +
 	"\battached\x18\x03 \x03(\x03R\battached\x122\n" +
 	"\x06leases\x18\x04 \x03(\v2\x1a.flotilla.v1.SnapshotLeaseR\x06leases\x12!\n" +
@@ -379,24 +379,22 @@ var file_flotilla_backup_proto_goTypes = []any{
 	(*ExportSummary)(nil), // 2: flotilla.v1.ExportSummary
 	(*SnapshotLease)(nil), // 3: flotilla.v1.SnapshotLease
 	(*Descriptor)(nil),    // 4: flotilla.v1.Descriptor
-	(*Change)(nil),        // 5: flotilla.v1.Change
-	(*authpb.User)(nil),   // 6: authpb.User
-	(*authpb.Role)(nil),   // 7: authpb.Role
+	(*authpb.User)(nil),   // 5: authpb.User
+	(*authpb.Role)(nil),   // 6: authpb.Role
 }
 var file_flotilla_backup_proto_depIdxs = []int32{
 	4, // 0: flotilla.v1.ExportRequest.desc:type_name -> flotilla.v1.Descriptor
 	2, // 1: flotilla.v1.ExportPage.summary:type_name -> flotilla.v1.ExportSummary
-	5, // 2: flotilla.v1.ExportPage.changes:type_name -> flotilla.v1.Change
-	3, // 3: flotilla.v1.ExportSummary.leases:type_name -> flotilla.v1.SnapshotLease
-	6, // 4: flotilla.v1.ExportSummary.users:type_name -> authpb.User
-	7, // 5: flotilla.v1.ExportSummary.roles:type_name -> authpb.Role
-	0, // 6: flotilla.v1.Backup.Export:input_type -> flotilla.v1.ExportRequest
-	1, // 7: flotilla.v1.Backup.Export:output_type -> flotilla.v1.ExportPage
-	7, // [7:8] is the sub-list for method output_type
-	6, // [6:7] is the sub-list for method input_type
-	6, // [6:6] is the sub-list for extension type_name
-	6, // [6:6] is the sub-list for extension extendee
-	0, // [0:6] is the sub-list for field type_name
+	3, // 2: flotilla.v1.ExportSummary.leases:type_name -> flotilla.v1.SnapshotLease
+	5, // 3: flotilla.v1.ExportSummary.users:type_name -> authpb.User
+	6, // 4: flotilla.v1.ExportSummary.roles:type_name -> authpb.Role
+	0, // 5: flotilla.v1.Backup.Export:input_type -> flotilla.v1.ExportRequest
+	1, // 6: flotilla.v1.Backup.Export:output_type -> flotilla.v1.ExportPage
+	6, // [6:7] is the sub-list for method output_type
+	5, // [5:6] is the sub-list for method input_type
+	5, // [5:5] is the sub-list for extension type_name
+	5, // [5:5] is the sub-list for extension extendee
+	0, // [0:5] is the sub-list for field type_name
 }
 
 func init() { file_flotilla_backup_proto_init() }
@@ -405,7 +403,6 @@ func file_flotilla_backup_proto_init() {
 		return
 	}
 	file_flotilla_range_proto_init()
-	file_flotilla_state_proto_init()
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
