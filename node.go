@@ -1,5 +1,10 @@
 // Package flotilla builds one node from a config, and stops it. It holds wiring
 // only: each package below declares what it needs, and gets it here.
+//
+// Invariants:
+//   - A store that must not vote again is marked so on disk, and is never served from (A8).
+//   - A node deletes no data: files that it cannot use are set aside.
+//   - Once Stop has returned, no goroutine, port or file of the node is left.
 package flotilla
 
 import (

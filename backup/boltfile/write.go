@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"maps"
 	"slices"
 )
 
@@ -32,13 +33,11 @@ type Bucket struct {
 // BucketOf returns a bucket of rows that are at hand.
 func BucketOf(name string, rows map[string][]byte) Bucket {
 	b := Bucket{Name: name, Rows: int64(len(rows))}
-	keys := make([]string, 0, len(rows))
 	for key, value := range rows {
-		keys, b.Bytes, b.KeySize = append(keys, key), b.Bytes+int64(len(key)+len(value)), max(b.KeySize, len(key))
+		b.Bytes, b.KeySize = b.Bytes+int64(len(key)+len(value)), max(b.KeySize, len(key))
 	}
-	slices.Sort(keys)
 	b.Fill = func(put func(key, value []byte) error) error {
-		for _, key := range keys {
+		for _, key := range slices.Sorted(maps.Keys(rows)) {
 			if err := put([]byte(key), rows[key]); err != nil {
 				return err
 			}

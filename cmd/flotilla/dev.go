@@ -7,7 +7,6 @@ import (
 	"io"
 	"net/http"
 	"strings"
-	"text/tabwriter"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -102,12 +101,11 @@ func runDev(ctx context.Context, out io.Writer, nodes []*devNode) error {
 }
 
 func printDevNodes(out io.Writer, nodes []*devNode) error {
-	table := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
-	fmt.Fprintln(table, "NODE\tPID\tCLIENT\tPEER\tLOG")
+	var rows [][]string
 	for _, n := range nodes {
-		fmt.Fprintf(table, "%s\t%d\t%s\t%s\t%s\n", n.name, n.process.Process.Pid, n.client, n.peer, n.logPath())
+		rows = append(rows, []string{n.name, fmt.Sprint(n.process.Process.Pid), n.client, n.peer, n.logPath()})
 	}
-	return table.Flush()
+	return printTable(out, []string{"NODE", "PID", "CLIENT", "PEER", "LOG"}, rows)
 }
 
 func devEndpoints(nodes []*devNode) string {

@@ -28,6 +28,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/flotilla-kv/flotilla/transport/security"
+	"github.com/flotilla-kv/flotilla/transport/wire"
 )
 
 // clusterFlags are the flags of every command that calls a running cluster.
@@ -55,6 +56,27 @@ func addClusterFlags(cmd *cobra.Command) *clusterFlags {
 	flags.DurationVar(&f.dialTimeout, "dial-timeout", 5*time.Second, "how long to wait for a node to answer")
 	flags.VarP(&f.output, "output", "o", "text or json")
 	return f
+}
+
+// callAdmin runs call against the cluster, and words its error for a terminal.
+func (f *clusterFlags) callAdmin(cmd *cobra.Command, call func(context.Context, wire.AdminClient) error) error {
+	conn, err := f.dial(cmd.Context())
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	err = call(cmd.Context(), wire.NewAdminClient(conn))
+	reply, fromServer := status.FromError(err)
+	switch message := printable(reply.Message()); {
+	case err == nil || !fromServer:
+		return err
+	case reply.Code() == codes.Unimplemented:
+		return fmt.Errorf("the server is not a Flotilla node of this version: %s", message)
+	case reply.Code() == codes.PermissionDenied || strings.HasSuffix(message, "user name is empty"):
+		return fmt.Errorf("%s (this needs the root role: give --user, or --cert and --key)", message)
+	default:
+		return errors.New(message)
+	}
 }
 
 // dial connects to the first endpoint that answers, and logs in if a user was
@@ -182,23 +204,4 @@ func (f *clusterFlags) login() (*etcdserverpb.AuthenticateRequest, error) {
 		password = string(typed)
 	}
 	return &etcdserverpb.AuthenticateRequest{Name: name, Password: password}, nil
-}
-
-// outputFormat is the value of --output.
-type outputFormat string
-
-const (
-	outputText outputFormat = "text"
-	outputJSON outputFormat = "json"
-)
-
-func (o *outputFormat) String() string { return string(*o) }
-func (*outputFormat) Type() string     { return "format" }
-
-func (o *outputFormat) Set(text string) error {
-	*o = outputFormat(strings.ToLower(text))
-	if *o != outputText && *o != outputJSON {
-		return errors.New("expected text or json")
-	}
-	return nil
 }

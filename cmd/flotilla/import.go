@@ -1,12 +1,9 @@
 package main
 
 import (
-	"context"
 	"errors"
 	"fmt"
-	"io"
 	"os"
-	"time"
 
 	"github.com/dustin/go-humanize"
 	"github.com/dustin/go-humanize/english"
@@ -14,8 +11,6 @@ import (
 
 	"github.com/flotilla-kv/flotilla/backup"
 )
-
-const importProgressInterval = time.Second
 
 // importResult is the output of `import --output json`.
 type importResult struct {
@@ -55,46 +50,26 @@ func importCommand() *cobra.Command {
 		}
 		defer conn.Close()
 		importer.Conn = conn
-		result, err := followImport(cmd.Context(), importer, in, cmd.ErrOrStderr())
+		imported := func() importResult { return importResult{importer.Keys.Load(), importer.Bytes.Load()} }
+		var partial bool
+		err = withProgress(cmd.Context(), cmd.ErrOrStderr(), func() string { return imported().String() + " imported" }, func() (err error) {
+			partial, err = importer.Import(cmd.Context(), in)
+			return err
+		})
 		if errors.Is(err, backup.ErrUnknownLease) {
 			err = fmt.Errorf("%w (--drop-leases imports keys without their leases)", err)
 		}
 		if err != nil {
-			return fmt.Errorf("stopped after %v: %s", result, printable(err.Error()))
+			return fmt.Errorf("stopped after %v: %s", imported(), printable(err.Error()))
+		}
+		if partial {
+			fmt.Fprintln(cmd.ErrOrStderr(), "The input was cut off by --limit, so its source may have more keys.")
 		}
 		if flags.output == outputJSON {
-			return printJSON(cmd.OutOrStdout(), result)
+			return printJSON(cmd.OutOrStdout(), imported())
 		}
-		fmt.Fprintf(cmd.OutOrStdout(), "Imported %v.\n", result)
+		fmt.Fprintf(cmd.OutOrStdout(), "Imported %v.\n", imported())
 		return nil
 	}
 	return cmd
-}
-
-// followImport prints progress while the import takes long. It does not wait
-// for input once ctx has ended, since a read of a pipe cannot be interrupted.
-func followImport(ctx context.Context, importer *backup.Importer, in io.Reader, progress io.Writer) (importResult, error) {
-	var partial bool
-	done := make(chan error, 1)
-	go func() {
-		var err error
-		partial, err = importer.Import(ctx, in)
-		done <- err
-	}()
-	result := func() importResult { return importResult{importer.Keys.Load(), importer.Bytes.Load()} }
-	ticker := time.NewTicker(importProgressInterval)
-	defer ticker.Stop()
-	for start := time.Now(); ; {
-		select {
-		case <-ticker.C:
-			fmt.Fprintf(progress, "%v: %v imported\n", time.Since(start).Round(time.Second), result())
-		case <-ctx.Done():
-			return result(), errors.New("interrupted")
-		case err := <-done:
-			if partial {
-				fmt.Fprintln(progress, "The input was cut off by --limit, so its source may have more keys.")
-			}
-			return result(), err
-		}
-	}
 }

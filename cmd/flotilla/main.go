@@ -14,6 +14,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/flotilla-kv/flotilla"
+	"github.com/flotilla-kv/flotilla/config"
 	"github.com/flotilla-kv/flotilla/transport/peer"
 )
 
@@ -59,4 +60,12 @@ func rootCommand() *cobra.Command {
 		versionCommand(),
 	)
 	return root
+}
+
+// loadConfig refuses an empty --config, as from an unset shell variable, which would mean another data directory.
+func loadConfig(cmd *cobra.Command, path string) (config.Config, error) {
+	if path == "" && cmd.Flags().Changed("config") {
+		return config.Config{}, errors.New("--config: expected a file, got an empty name")
+	}
+	return config.Load(path)
 }

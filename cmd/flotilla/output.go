@@ -8,34 +8,27 @@ import (
 	"io"
 	"strings"
 	"text/tabwriter"
+	"time"
 	"unicode"
-
-	"github.com/spf13/cobra"
-	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/status"
-
-	"github.com/flotilla-kv/flotilla/transport/wire"
 )
 
-// callAdmin runs call against the cluster, and words its error for a terminal.
-func (f *clusterFlags) callAdmin(cmd *cobra.Command, call func(context.Context, wire.AdminClient) error) error {
-	conn, err := f.dial(cmd.Context())
-	if err != nil {
-		return err
+// outputFormat is the value of --output.
+type outputFormat string
+
+const (
+	outputText outputFormat = "text"
+	outputJSON outputFormat = "json"
+)
+
+func (o *outputFormat) String() string { return string(*o) }
+func (*outputFormat) Type() string     { return "format" }
+
+func (o *outputFormat) Set(text string) error {
+	*o = outputFormat(strings.ToLower(text))
+	if *o != outputText && *o != outputJSON {
+		return errors.New("expected text or json")
 	}
-	defer conn.Close()
-	err = call(cmd.Context(), wire.NewAdminClient(conn))
-	reply, fromServer := status.FromError(err)
-	switch message := printable(reply.Message()); {
-	case err == nil || !fromServer:
-		return err
-	case reply.Code() == codes.Unimplemented:
-		return fmt.Errorf("the server is not a Flotilla node of this version: %s", message)
-	case reply.Code() == codes.PermissionDenied || strings.HasSuffix(message, "user name is empty"):
-		return fmt.Errorf("%s (this needs the root role: give --user, or --cert and --key)", message)
-	default:
-		return errors.New(message)
-	}
+	return nil
 }
 
 func printJSON[T any](w io.Writer, value T) error {
@@ -64,4 +57,23 @@ func printable(text string) string {
 		}
 		return unicode.ReplacementChar
 	}, text)
+}
+
+const progressInterval = time.Second
+
+// withProgress runs job, and prints describe now and then while it takes long.
+// It does not wait for job once ctx has ended, since a read of a pipe cannot be interrupted.
+func withProgress(ctx context.Context, w io.Writer, describe func() string, job func() error) error {
+	done := make(chan error, 1)
+	go func() { done <- job() }()
+	for start, ticks := time.Now(), time.Tick(progressInterval); ; {
+		select {
+		case err := <-done:
+			return err
+		case <-ctx.Done():
+			return errors.New("interrupted")
+		case <-ticks:
+			fmt.Fprintf(w, "%v: %s\n", time.Since(start).Round(time.Second), describe())
+		}
+	}
 }

@@ -41,15 +41,8 @@ func rangeListCommand(flags *clusterFlags) *cobra.Command {
 		Short: "Show every range, in key order",
 		Args:  cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			return flags.callAdmin(cmd, func(ctx context.Context, client wire.AdminClient) error {
-				cluster, err := client.Status(ctx, &wire.ClusterStatusRequest{})
-				if err != nil {
-					return err
-				}
-				if flags.output == outputJSON {
-					return printJSON(cmd.OutOrStdout(), append([]*wire.RangeSummary{}, cluster.Ranges...))
-				}
-				return printRanges(cmd.OutOrStdout(), cluster.Ranges)
+			return flags.callAdmin(cmd, func(_ context.Context, client wire.AdminClient) error {
+				return listRanges(cmd, flags, client, func(*wire.RangeSummary) bool { return true })
 			})
 		},
 	}
@@ -103,11 +96,18 @@ func rangeMoveCommand(flags *clusterFlags) *cobra.Command {
 
 // printChangedRange shows the range that a command has just changed, if it is still there.
 func printChangedRange(cmd *cobra.Command, flags *clusterFlags, client wire.AdminClient, changed func(*wire.RangeSummary) bool) error {
-	cluster, err := client.Status(cmd.Context(), &wire.ClusterStatusRequest{})
-	if err != nil {
+	if err := listRanges(cmd, flags, client, changed); err != nil {
 		return fmt.Errorf("the change was made, but its result cannot be shown: %w", err)
 	}
-	ranges := slices.DeleteFunc(cluster.Ranges, func(r *wire.RangeSummary) bool { return !changed(r) })
+	return nil
+}
+
+func listRanges(cmd *cobra.Command, flags *clusterFlags, client wire.AdminClient, wanted func(*wire.RangeSummary) bool) error {
+	cluster, err := client.Status(cmd.Context(), &wire.ClusterStatusRequest{})
+	if err != nil {
+		return err
+	}
+	ranges := slices.DeleteFunc(cluster.Ranges, func(r *wire.RangeSummary) bool { return !wanted(r) })
 	if flags.output == outputJSON {
 		return printJSON(cmd.OutOrStdout(), append([]*wire.RangeSummary{}, ranges...))
 	}

@@ -11,7 +11,6 @@ import (
 
 	"github.com/flotilla-kv/flotilla/backup"
 	"github.com/flotilla-kv/flotilla/backup/boltfile"
-	"github.com/flotilla-kv/flotilla/config"
 	"github.com/flotilla-kv/flotilla/raftstore/storage"
 )
 
@@ -28,10 +27,7 @@ func restoreCommand() *cobra.Command {
 		Example: "  flotilla restore backup.db --config /etc/flotilla/flotilla.yaml --bump-revision 1000000000",
 		Args:    cobra.ExactArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) error {
-			if path == "" && cmd.Flags().Changed("config") {
-				return errors.New("--config: expected a file, got an empty name")
-			}
-			cfg, err := config.Load(path)
+			cfg, err := loadConfig(cmd, path)
 			if err != nil {
 				return err
 			}

@@ -32,10 +32,7 @@ func serveCommand() *cobra.Command {
 		Example: "  flotilla serve --config /etc/flotilla/flotilla.yaml",
 		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			if path == "" && cmd.Flags().Changed("config") {
-				return errors.New("--config: expected a file, got an empty name")
-			}
-			cfg, err := config.Load(path)
+			cfg, err := loadConfig(cmd, path)
 			if err != nil {
 				return err
 			}

@@ -5,7 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"time"
+	"sync/atomic"
 
 	"github.com/dustin/go-humanize"
 	"github.com/spf13/cobra"
@@ -13,8 +13,6 @@ import (
 
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
-
-const verifyProgressInterval = 2 * time.Second
 
 // verifyResult is the output of `verify --output json`.
 type verifyResult struct {
@@ -41,7 +39,7 @@ func verifyCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			v, err := followVerification(stream, cmd.ErrOrStderr())
+			v, err := followVerification(ctx, stream, cmd.ErrOrStderr())
 			if err != nil {
 				return err
 			}
@@ -61,31 +59,23 @@ func verifyCommand() *cobra.Command {
 }
 
 // followVerification returns the stream's result, and prints progress while it takes long.
-func followVerification(stream grpc.ServerStreamingClient[wire.Verification], progress io.Writer) (*wire.Verification, error) {
-	type message struct {
-		*wire.Verification
-		err error
+func followVerification(ctx context.Context, stream grpc.ServerStreamingClient[wire.Verification], progress io.Writer) (*wire.Verification, error) {
+	var latest atomic.Pointer[wire.Verification]
+	describe := func() string {
+		v := latest.Load()
+		return fmt.Sprintf("%d of %d ranges done, %s reread", v.GetRangesDone(), v.GetRanges(), humanize.IBytes(v.GetBytes()))
 	}
-	messages := make(chan message)
-	go func() {
-		for more := true; more; {
+	err := withProgress(ctx, progress, describe, func() error {
+		for !latest.Load().GetFinished() {
 			v, err := stream.Recv()
-			more = err == nil && !v.Finished
-			messages <- message{v, err}
+			if err != nil {
+				return err
+			}
+			latest.Store(v)
 		}
-	}()
-	ticker := time.NewTicker(verifyProgressInterval)
-	defer ticker.Stop()
-	var latest message
-	for start := time.Now(); latest.err == nil && !latest.GetFinished(); {
-		select {
-		case latest = <-messages:
-		case <-ticker.C:
-			fmt.Fprintf(progress, "%v: %d of %d ranges done, %s reread\n",
-				time.Since(start).Round(time.Second), latest.GetRangesDone(), latest.GetRanges(), humanize.IBytes(latest.GetBytes()))
-		}
-	}
-	return latest.Verification, latest.err
+		return nil
+	})
+	return latest.Load(), err
 }
 
 func printVerification(w io.Writer, result verifyResult) {

@@ -1,7 +1,6 @@
 package admin
 
 import (
-	"context"
 	_ "embed"
 	"html/template"
 	"net/http"
@@ -74,18 +73,15 @@ func (s *service) servePage(w http.ResponseWriter, r *http.Request) {
 
 // admit lets in what the service would, and also a browser's user name and password.
 func (s *service) admit(r *http.Request) error {
+	ctx := r.Context()
 	name, password, basic := r.BasicAuth()
 	if !basic {
-		return s.opts.Auth.RequireRoot(r.Context())
+		return s.opts.Auth.RequireRoot(ctx)
 	}
 	// The header is not a token. A certificate may still name the caller, or auth be off.
-	if ctx := metadata.NewIncomingContext(r.Context(), nil); s.opts.Auth.RequireRoot(ctx) == nil {
+	if s.opts.Auth.RequireRoot(metadata.NewIncomingContext(ctx, nil)) == nil {
 		return nil
 	}
-	return s.admitUser(r.Context(), name, password)
-}
-
-func (s *service) admitUser(ctx context.Context, name, password string) error {
 	login, err := s.opts.Auth.Authenticate(ctx, &pb.AuthenticateRequest{Name: name, Password: password})
 	if err != nil {
 		return err

@@ -187,6 +187,7 @@ func (s *survey) problem(r *placement.Range) string {
 	}
 }
 
+// shortfall says if a range has fewer voters than the nodes allow, or is "".
 func (s *survey) shortfall(r *placement.Range) string {
 	if have, want := len(r.Desc.Voters()), s.wantedVoters(); have < want {
 		return fmt.Sprintf("has only %d of %d voters", have, want)

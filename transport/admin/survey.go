@@ -75,6 +75,7 @@ func newSurvey(reports []*wire.NodeReport, ranges []*placement.Range) *survey {
 	return s
 }
 
+// further reports whether a knows more of range 1 than b. Either may be nil.
 func further(a, b *wire.ReplicaStatus) bool {
 	if a.GetTerm() != b.GetTerm() {
 		return a.GetTerm() > b.GetTerm()

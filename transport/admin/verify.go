@@ -8,7 +8,6 @@ import (
 	"strings"
 	"sync"
 
-	"golang.org/x/sync/errgroup"
 	"google.golang.org/grpc"
 
 	"github.com/flotilla-kv/flotilla/raftstore/placement"
@@ -32,10 +31,7 @@ type verification struct {
 	verifier Verifier
 	stream   grpc.ServerStreamingServer[wire.Verification]
 	seen     map[wire.RangeID]bool
-
-	mu                     sync.Mutex
-	ranges, done           int
-	records, bytes, mended uint64
+	progress *wire.Verification
 }
 
 func (s *service) Verify(_ *wire.VerifyRequest, stream grpc.ServerStreamingServer[wire.Verification]) error {
@@ -43,7 +39,7 @@ func (s *service) Verify(_ *wire.VerifyRequest, stream grpc.ServerStreamingServe
 	if err := s.opts.Auth.RequireRoot(ctx); err != nil {
 		return err
 	}
-	v := &verification{verifier: s.opts.Verifier, stream: stream, seen: map[wire.RangeID]bool{}}
+	v := &verification{verifier: s.opts.Verifier, stream: stream, seen: map[wire.RangeID]bool{}, progress: &wire.Verification{}}
 	cluster := s.survey(ctx)
 	// A split or merge in progress can make one survey incomplete.
 	for tries := 1; tries < verifyPasses && !placement.Whole(cluster.ranges); tries++ {
@@ -68,9 +64,8 @@ func (s *service) Verify(_ *wire.VerifyRequest, stream grpc.ServerStreamingServe
 	for _, f := range faults {
 		problems = append(problems, fmt.Sprintf("range %d: %s", f.desc.RangeId, f.why))
 	}
-	result := v.progress()
-	result.Finished, result.Problems = true, problems
-	return stream.Send(result)
+	v.progress.Finished, v.progress.Problems = true, problems
+	return stream.Send(v.progress)
 }
 
 // outdate drops the faults of ranges that have since split, merged or moved,
@@ -96,38 +91,35 @@ func (v *verification) outdate(faults []fault, ranges []*placement.Range) (stand
 }
 
 // run verifies ranges, and sends its progress at the start and after each.
-func (v *verification) run(ctx context.Context, cluster *survey, ranges []*placement.Range) (faults []fault, err error) {
-	v.ranges += len(ranges)
-	if err := v.stream.Send(v.progress()); err != nil {
-		return nil, err
+func (v *verification) run(ctx context.Context, cluster *survey, ranges []*placement.Range) (faults []fault, _ error) {
+	type outcome struct {
+		r       *placement.Range
+		verdict *wire.RangeVerdict
 	}
-	group, ctx := errgroup.WithContext(ctx)
-	group.SetLimit(verifiedAtOnce)
-	for _, r := range ranges {
-		v.seen[r.Desc.ID()] = true
-		group.Go(func() error {
-			if err := ctx.Err(); err != nil {
-				return err
-			}
-			verdict := v.verifier.Verify(ctx, r.Desc)
-			v.mu.Lock()
-			defer v.mu.Unlock()
-			if why := cmp.Or(cluster.explain(verdict), cluster.shortfall(r)); why != "" {
-				faults = append(faults, fault{r.Desc, why})
-			}
-			v.done++
-			for _, replica := range verdict.Replicas {
-				v.records, v.bytes, v.mended = v.records+replica.Records, v.bytes+replica.Bytes, v.mended+replica.Mended
-			}
-			return v.stream.Send(v.progress())
-		})
+	outcomes := make(chan outcome, verifiedAtOnce)
+	var running sync.WaitGroup
+	defer running.Wait()
+	v.progress.Ranges += uint32(len(ranges))
+	for started, done := 0, 0; ; done++ {
+		if err := cmp.Or(ctx.Err(), v.stream.Send(v.progress)); err != nil || done == len(ranges) {
+			return faults, err
+		}
+		for ; started < min(done+verifiedAtOnce, len(ranges)); started++ {
+			r := ranges[started]
+			v.seen[r.Desc.ID()] = true
+			running.Go(func() { outcomes <- outcome{r, v.verifier.Verify(ctx, r.Desc)} })
+		}
+		o := <-outcomes
+		if why := cmp.Or(cluster.explain(o.verdict), cluster.shortfall(o.r)); why != "" {
+			faults = append(faults, fault{o.r.Desc, why})
+		}
+		v.progress.RangesDone++
+		for _, replica := range o.verdict.Replicas {
+			v.progress.Records += replica.Records
+			v.progress.Bytes += replica.Bytes
+			v.progress.Mended += replica.Mended
+		}
 	}
-	err = group.Wait()
-	return faults, err
-}
-
-func (v *verification) progress() *wire.Verification {
-	return &wire.Verification{Ranges: uint32(v.ranges), RangesDone: uint32(v.done), Records: v.records, Bytes: v.bytes, Mended: v.mended}
 }
 
 // explain returns a verdict's problem, in terms of nodes where it can.

@@ -35,6 +35,17 @@ type Store interface {
 	Submit(context.Context, *wire.Command) (*wire.Result, error)
 }
 
+// Auth is the Auth service, and the checks for calls that the store does not check itself.
+type Auth interface {
+	pb.AuthServer
+	RequireUser(context.Context) error
+	// RequireRoot works without a quorum, and ConfirmRoot is for calls that need one.
+	RequireRoot(context.Context) error
+	ConfirmRoot(context.Context) error
+	// PermitWatch checks a new watch, and returns the check for its later deliveries.
+	PermitWatch(ctx context.Context, key, rangeEnd []byte) (func(context.Context) error, error)
+}
+
 // Steward is what concerns other nodes.
 type Steward interface {
 	RemoveMember(context.Context, wire.StoreID) error

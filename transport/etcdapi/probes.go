@@ -69,8 +69,9 @@ func (p probes) serveHealth(w http.ResponseWriter, r *http.Request) {
 	if reason != "" {
 		w.WriteHeader(http.StatusServiceUnavailable)
 	}
-	text, _ := json.Marshal(map[string]string{"health": fmt.Sprint(reason == ""), "reason": reason}) // strings always encode
-	_, _ = w.Write(text)                                                                             // a client that has left cannot be told
+	// Strings always encode, and a client that has left cannot be told.
+	text, _ := json.Marshal(map[string]string{"health": fmt.Sprint(reason == ""), "reason": reason})
+	_, _ = w.Write(text)
 }
 
 func (p probes) whyUnhealthy(ctx context.Context, excluded []string, linearizable bool) string {

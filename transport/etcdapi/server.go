@@ -126,7 +126,7 @@ func (s *Server) registerServices(options Options, memory *replyMemory, registra
 		pb.RegisterKVServer(r, kv)
 		pb.RegisterWatchServer(r, watches)
 		pb.RegisterLeaseServer(r, leaseService{Leases: options.Leases})
-		pb.RegisterAuthServer(r, authService{Auth: options.Auth})
+		pb.RegisterAuthServer(r, options.Auth)
 		pb.RegisterClusterServer(r, clusterService{store: options.Store, auth: options.Auth, steward: options.Steward, peerTLS: options.PeerTLS})
 		pb.RegisterMaintenanceServer(r, maintenanceService{Options: options})
 		lockpb.RegisterLockServer(r, lockService{queues: queues})

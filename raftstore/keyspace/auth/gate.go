@@ -41,6 +41,7 @@ type Store interface {
 // Gate is one node's check on its clients. It takes a caller's token and
 // certificate from gRPC's values in the context.
 type Gate struct {
+	pb.UnsafeAuthServer
 	store     Store
 	newest    atomic.Pointer[policy]
 	sessions  sessions
