@@ -27,15 +27,13 @@ func (s *State) Changes(ctx context.Context, r *wire.ChangesRequest) (*wire.Chan
 		return nil, rpctypes.ErrGRPCCompacted
 	}
 	start, end := span.inTree()
-	found, through := s.view.Tree().Changes(start, end, r.After, r.Through, int((r.MaxBytes+keyOverhead-1)/keyOverhead))
-
-	reply := &wire.Changes{Through: through, Changes: make([]*wire.Change, 0, len(found))}
+	reply := &wire.Changes{Through: r.Through}
 	var size, revision int64
 	var whole int // how many changes belong to earlier revisions
-	for _, c := range found {
+	for c := range s.backlog.Changes(s.view.Tree().View, start, end, r.After) {
 		if next := c.Version().Rev; next != revision {
-			if r.MaxBytes > 0 && size >= r.MaxBytes {
-				reply.Through = next - 1
+			if next > r.Through || r.MaxBytes > 0 && size >= r.MaxBytes {
+				reply.Through = min(next-1, r.Through)
 				break
 			}
 			revision, whole = next, len(reply.Changes)

@@ -73,6 +73,9 @@ func (a *Applier) sweep(target int64) {
 	if c.Target == c.Swept {
 		return
 	}
+	if len(c.Cursor) == 0 {
+		a.state.backlog = new(mst.Backlog)
+	}
 	type drop struct {
 		key string
 		n   int

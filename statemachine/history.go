@@ -52,7 +52,7 @@ func (h History) Replay(ctx context.Context, visit func(*wire.Change) error) err
 	change := &wire.Change{Kv: kv}
 	start, end := Span{}.inTree()
 	for c := range h.view.Tree().Replay(start, end, 0, h.revision) {
-		if c.Index < obsolete(c.Item, h.compacted) {
+		if int(c.Index) < obsolete(c.Item, h.compacted) {
 			continue
 		}
 		v, key := c.Version(), c.Item.Key()

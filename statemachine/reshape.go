@@ -8,6 +8,7 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
+	"github.com/flotilla-kv/flotilla/antientropy/mst"
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
 
@@ -66,7 +67,7 @@ func (a *Applier) split(s *wire.Split) wire.Failure {
 	for _, l := range leases {
 		born.SetRecord(leaseRecord(l.Id), encode(l))
 	}
-	a.desc, a.splitOff = left, right
+	a.desc, a.splitOff, a.state.backlog = left, right, new(mst.Backlog)
 	return wire.Failure_NO_FAILURE
 }
 
@@ -85,6 +86,6 @@ func (a *Applier) merge(ctx context.Context, id wire.RangeID) error {
 	}
 	a.absorbKeys(right)
 	a.batch.Merge(right.view, merged)
-	a.desc, a.absorbed = merged, id
+	a.desc, a.absorbed, a.state.backlog = merged, id, new(mst.Backlog)
 	return nil
 }

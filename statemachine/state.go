@@ -7,6 +7,7 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
+	"github.com/flotilla-kv/flotilla/antientropy/mst"
 	"github.com/flotilla-kv/flotilla/raftstore/storage"
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
@@ -19,6 +20,8 @@ type State struct {
 	attached sharedSet[attachment]
 	// lastCount is a cache, shared with the state's successors.
 	lastCount *atomic.Pointer[pastCount]
+	// backlog is shared too, until a split, a merge or a sweep changes what history the range has.
+	backlog *mst.Backlog
 
 	// Only range 1 has these.
 	cluster *wire.Cluster
@@ -42,6 +45,7 @@ func Open(ctx context.Context, view *storage.View) (*State, error) {
 		access:  &wire.Access{Epoch: 1, AuthRevision: 1},
 
 		lastCount: new(atomic.Pointer[pastCount]),
+		backlog:   new(mst.Backlog),
 	}
 	if err := proto.Unmarshal(view.State().Machine, s.header); err != nil {
 		return nil, fmt.Errorf("decode range header: %w", err)

@@ -77,7 +77,7 @@ func BenchmarkChanges(b *testing.B) {
 	tree := filled(1_000_000, randomKey)
 	b.Run("last50", func(b *testing.B) {
 		for b.Loop() {
-			tree.Changes("", "", 1_000_000-50, math.MaxInt64, 1000)
+			new(Backlog).Changes(tree.View, "kv\x00", "kv\x01", 1_000_000-50)
 		}
 	})
 	b.Run("replay", func(b *testing.B) {

@@ -2,89 +2,133 @@ package mst
 
 import (
 	"cmp"
+	"iter"
 	"math"
 	"slices"
+	"sort"
+	"sync"
+	"sync/atomic"
+	"weak"
 )
+
+// fewChanges is how many versions a reader sorts for itself.
+const fewChanges = 1024
 
 // Change is one version of an item.
 type Change struct {
 	Item  *Item
-	Index int // the key's previous version, if it is kept, is at Index-1
+	Index uint32 // among the item's versions
 
+	// These repeat the version's, so that ordering changes reads no item.
+	op  uint32
 	rev int64
 }
 
+func changeAt(it *Item, index int) Change {
+	v := it.Index(index)
+	return Change{it, uint32(index), v.Op, v.Rev}
+}
+
+func (c Change) compare(d Change) int {
+	if c.rev != d.rev {
+		return cmp.Compare(c.rev, d.rev)
+	}
+	return cmp.Compare(c.op, d.op)
+}
+
 // Version returns the version that the change made.
-func (c Change) Version() Version { return c.Item.Index(c.Index) }
+func (c Change) Version() Version { return c.Item.Index(int(c.Index)) }
 
-func compareChanges(a, b Change) int {
-	if a.rev != b.rev {
-		return cmp.Compare(a.rev, b.rev)
+// in returns the change as v has it: its value may have been lost since.
+func (c Change) in(v View) Change {
+	if item := v.Get(c.Item.key); item != c.Item {
+		i, _ := item.Search(c.rev, c.op)
+		c.Item, c.Index = item, uint32(i)
 	}
-	return cmp.Or(a.Version().Compare(b.Version()), cmp.Compare(a.Item.key, b.Item.key))
+	return c
 }
 
-// Changes returns the lowest versions of a span in (after, through], ordered
-// by revision and operation. It stops at the end of the revision in which it
-// reaches limit; a limit of 0 means none. The answer holds every version up to
-// the revision complete, which is through if nothing was left out.
+// Backlog reads the history of a growing tree in the order of its revisions.
+// The tree is in key order, so finding the next change means visiting all that
+// follow. Where those are many, a Backlog sorts them once, for all its readers
+// and their later calls. That takes 24 bytes a version, for as long as it is read.
 //
-// A call visits every key of the span that changed since after, whatever the
-// limit. To read a long backlog use large pages, or Replay.
-func (v View) Changes(start, end string, after, through int64, limit int) (changes []Change, complete int64) {
-	if through <= after {
-		return nil, through
-	}
-	if limit <= 0 || limit > math.MaxInt/4 {
-		limit = math.MaxInt / 4
-	}
-	c := collector{after: after, through: through, limit: limit, trimAt: 2 * limit}
-	for it := range v.changedAfter(start, end, after) {
-		c.collect(it)
-	}
-	c.trim()
-	slices.SortFunc(c.changes, compareChanges)
-	return c.changes, c.through
+// The trees that it is given may differ only by versions above their highest
+// revision, and by versions that none of their readers asks for. The zero
+// Backlog is ready, and it is safe for concurrent use.
+type Backlog struct {
+	mu   sync.Mutex
+	list weak.Pointer[changeList]
+	// inUse keeps the list from the garbage collector for a cycle after each read.
+	inUse sync.Pool
+	// visits counts the versions looked at.
+	visits atomic.Int64
 }
 
-// collector keeps the lowest versions seen, by lowering through whenever it
-// holds twice what it needs.
-type collector struct {
+// changeList is every version of a span in (after, through], in order.
+type changeList struct {
+	span
 	after, through int64
-	limit, trimAt  int
 	changes        []Change
-	revs           []int64 // scratch space for trim
+	// made is how many changes it began with.
+	made int
 }
 
-func (c *collector) collect(it *Item) {
-	if it.past == nil && it.latest.Rev > c.through {
-		return
+// Changes yields the versions above after of a span that has both bounds,
+// ordered by revision and operation.
+func (b *Backlog) Changes(v View, start, end string, after int64) iter.Seq[Change] {
+	if changes, all := b.collect(v, span{start, end}, after, fewChanges); all {
+		return slices.Values(changes)
 	}
-	for i := it.Through(c.after); i < it.Len(); i++ {
-		rev := it.Index(i).Rev
-		if rev > c.through {
-			return
-		}
-		c.changes = append(c.changes, Change{Item: it, Index: i, rev: rev})
-		if len(c.changes) >= c.trimAt {
-			c.trim()
+	changes, newest := b.shared(v, span{start, end}, after), v.Totals().MaxRev
+	return func(yield func(Change) bool) {
+		for _, c := range changes {
+			b.visits.Add(1)
+			if key := c.Item.key; c.rev > newest || start <= key && key < end && !yield(c.in(v)) {
+				return
+			}
 		}
 	}
 }
 
-// trim drops the revisions after the one in which the limit is reached.
-func (c *collector) trim() {
-	if len(c.changes) <= c.limit {
-		return
+// collect returns the versions above after, in order, unless they are more than limit.
+func (b *Backlog) collect(v View, keys span, after int64, limit int) (changes []Change, all bool) {
+	defer func() { b.visits.Add(int64(len(changes))) }()
+	for it := range v.changedAfter(keys.start, keys.end, after) {
+		for i := it.Through(after); i < it.Len(); i++ {
+			if len(changes) == limit {
+				return changes, false
+			}
+			changes = append(changes, changeAt(it, i))
+		}
 	}
-	c.revs = slices.Grow(c.revs[:0], len(c.changes))
-	for _, change := range c.changes {
-		c.revs = append(c.revs, change.rev)
+	slices.SortFunc(changes, Change.compare)
+	return changes, true
+}
+
+// shared returns the versions above after, of the keys and perhaps of others.
+func (b *Backlog) shared(v View, keys span, after int64) []Change {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	list, newest := b.list.Value(), v.Totals().MaxRev
+	switch {
+	case list == nil || len(list.changes) > 2*list.made:
+		// Starting again sheds what every reader has passed.
+		list = b.begin(v, keys, after)
+	case keys.start < list.start || keys.end > list.end || after < list.after:
+		// Readers that take turns must not undo each other's work.
+		list = b.begin(v, span{min(keys.start, list.start), max(keys.end, list.end)}, min(after, list.after))
+	case newest > list.through:
+		more, _ := b.collect(v, list.span, list.through, math.MaxInt)
+		list.changes, list.through = append(list.changes, more...), newest
 	}
-	slices.Sort(c.revs)
-	if last := c.revs[c.limit-1]; last < c.revs[len(c.revs)-1] {
-		c.through = last
-		c.changes = slices.DeleteFunc(c.changes, func(change Change) bool { return change.rev > last })
-	}
-	c.trimAt = 2 * len(c.changes)
+	b.inUse.Put(list)
+	return list.changes[sort.Search(len(list.changes), func(i int) bool { return list.changes[i].rev > after }):]
+}
+
+func (b *Backlog) begin(v View, keys span, after int64) *changeList {
+	changes, _ := b.collect(v, keys, after, math.MaxInt)
+	list := &changeList{keys, after, v.Totals().MaxRev, changes, len(changes)}
+	b.list = weak.Make(list)
+	return list
 }

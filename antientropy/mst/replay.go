@@ -15,8 +15,8 @@ func (v View) Replay(start, end string, after, through int64) iter.Seq[Change] {
 		for i := len(heap) / arity; i >= 0; i-- {
 			heap.sink(i)
 		}
-		for len(heap) > 0 && yield(heap[0].change()) {
-			next, ok := cursorAt(heap[0].item, int(heap[0].index)+1, through)
+		for len(heap) > 0 && yield(heap[0]) {
+			next, ok := cursorAt(heap[0].Item, int(heap[0].Index)+1, through)
 			if last := len(heap) - 1; ok {
 				heap[0] = next
 			} else {
@@ -27,43 +27,30 @@ func (v View) Replay(start, end string, after, through int64) iter.Seq[Change] {
 	}
 }
 
-// cursor is an item's next version. It repeats rev and op, so that ordering cursors reads no item.
-type cursor struct {
-	item      *Item
-	rev       int64
-	op, index uint32
-}
-
 // cursorAt reports false if the item has no such version up to through.
-func cursorAt(it *Item, index int, through int64) (cursor, bool) {
+func cursorAt(it *Item, index int, through int64) (Change, bool) {
 	if index == it.Len() {
-		return cursor{}, false
+		return Change{}, false
 	}
-	v := it.Index(index)
-	return cursor{it, v.Rev, v.Op, uint32(index)}, v.Rev <= through
+	c := changeAt(it, index)
+	return c, c.rev <= through
 }
-
-func (c cursor) change() Change { return Change{Item: c.item, Index: int(c.index), rev: c.rev} }
 
 // cursors is a heap, with the earliest first. Going down it misses the cache at
 // each level, so it is wider than container/heap's.
-type cursors []cursor
+type cursors []Change
 
 const arity = 4
-
-func (c *cursor) before(other *cursor) bool {
-	return c.rev < other.rev || c.rev == other.rev && c.op < other.op
-}
 
 func (h cursors) sink(i int) {
 	for first := arity*i + 1; first < len(h); first = arity*i + 1 {
 		least := first
 		for child := first + 1; child < min(first+arity, len(h)); child++ {
-			if h[child].before(&h[least]) {
+			if h[child].compare(h[least]) < 0 {
 				least = child
 			}
 		}
-		if !h[least].before(&h[i]) {
+		if h[least].compare(h[i]) >= 0 {
 			return
 		}
 		h[i], h[least] = h[least], h[i]

@@ -265,26 +265,6 @@ func keyedVersions(changes []Change) (all []keyedVersion) {
 	return all
 }
 
-func TestChanges(t *testing.T) {
-	forSeeds(t, func(t *testing.T, w *world) {
-		for range 60 {
-			w.edit(w.keys/20 + 3)
-			start, end := w.span()
-			after, through, limit := w.Int64N(w.rev), w.Int64N(2*w.rev), w.IntN(12)
-			want, wantComplete := w.model.changes(start, end, after, through), through
-			if limit > 0 && len(want) > limit && want[limit-1].Rev < want[len(want)-1].Rev {
-				wantComplete = want[limit-1].Rev
-				want = w.model.changes(start, end, after, wantComplete)
-			}
-			got, complete := w.editor.Changes(start, end, after, through, limit)
-			if complete != wantComplete || !slices.Equal(keyedVersions(got), want) {
-				t.Fatalf("Changes(%q, %q, %d, %d, %d) = %v through %d, want %v through %d",
-					start, end, after, through, limit, keyedVersions(got), complete, want, wantComplete)
-			}
-		}
-	})
-}
-
 func TestReplayIsInOrderOfWriting(t *testing.T) {
 	w := newWorld(1, 500)
 	for i := range 5000 {

@@ -25,6 +25,7 @@ func wideLoads() []load {
 		{name: "scrub", about: "put, while 200,000 keys are checked: by flotilla verify, or by HashKV on every etcd", run: scrubUnderLoad},
 		{name: "get-10x", about: "get, among 1,000,000 keys", run: gets(1_000_000, 1)},
 	}
+	wide = append(wide, historyLoads...)
 	for i := range wide {
 		wide[i].targets = targets{rate: noWorse, p99: noWorse, elapsed: noWorse}
 	}

@@ -23,6 +23,7 @@ import (
 	"github.com/flotilla-kv/flotilla/raftstore"
 	"github.com/flotilla-kv/flotilla/raftstore/keyspace"
 	"github.com/flotilla-kv/flotilla/raftstore/storage"
+	"github.com/flotilla-kv/flotilla/statemachine"
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
 
@@ -225,7 +226,7 @@ func TestLeaseKeysSpanRanges(t *testing.T) {
 		attach(revoked, "a", "n")
 		c.split("m", "t")
 		attach(revoked, "u", "z")
-		attach(expiring, "b", "v")
+		attach(expiring, "b", "o")
 		c.split("w")
 		check(t, on(c.Nodes[1]).Merge(ctx, []byte("t")))
 		if _, err := client.Put(ctx, "x", "", clientv3.WithLease(99)); !errors.Is(err, rpctypes.ErrLeaseNotFound) {
@@ -243,13 +244,53 @@ func TestLeaseKeysSpanRanges(t *testing.T) {
 				got = append(got, fmt.Sprintf("%s:%v", event.Kv.Key, event.Kv.ModRevision == revision))
 			}
 		}
-		if want := "[a:true n:true u:true z:true b:false v:false]"; fmt.Sprint(got) != want {
+		if want := "[a:true n:true u:true z:true b:false o:false]"; fmt.Sprint(got) != want {
 			t.Errorf("deleted %v, want %s", got, want)
 		}
 		if _, err := client.Put(ctx, "z", "", clientv3.WithLease(revoked)); !errors.Is(err, rpctypes.ErrLeaseNotFound) {
 			t.Errorf("a put with the revoked lease got %v", err)
 		}
 		c.wantListing(client, "")
+	})
+}
+
+// R5: what one watcher has left sorted does not hide changes from the next, after a split, a merge or a sweep.
+func TestBacklogFollowsItsRange(t *testing.T) {
+	withCluster(t, testcluster.Options{Nodes: 1}, func(t *testing.T, c cluster) {
+		ctx, k, written := t.Context(), on(c.Nodes[0]), 0
+		write := func() (revision int64) {
+			for range 25 {
+				txn := &pb.TxnRequest{}
+				for range 100 {
+					put := &pb.PutRequest{Key: fmt.Appendf(nil, "%c%d", "az"[written%2], written%200)}
+					txn.Success, written = append(txn.Success, &pb.RequestOp{Request: &pb.RequestOp_RequestPut{RequestPut: put}}), written+1
+				}
+				revision = must(k.Txn(ctx, txn))(t).Header.Revision
+			}
+			return revision
+		}
+		first := func() *statemachine.State { return must(c.Nodes[0].Replica(wire.FirstRange).State())(t) }
+		wantChanges := func(s *statemachine.State, after int64, want int) {
+			t.Helper()
+			if got := len(must(s.Changes(ctx, &wire.ChangesRequest{After: after, Through: s.Revision()}))(t).Changes); got != want {
+				t.Errorf("%d changes after revision %d, want %d", got, after, want)
+			}
+		}
+		write()
+		whole := first()
+		c.split("m")
+		wantChanges(first(), 0, 1250)
+		wantChanges(whole, 0, 2500)
+		check(t, k.Merge(ctx, []byte("m")))
+		c.put(c.Nodes[0], "b", "")
+		wantChanges(first(), 0, 2501)
+
+		write()
+		unswept, point := first(), c.put(c.Nodes[0], "b", "")
+		write()
+		must(k.Compact(ctx, &pb.CompactionRequest{Revision: point, Physical: true}))(t)
+		wantChanges(first(), point, 2500)
+		wantChanges(unswept, 0, 5001)
 	})
 }
 

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"maps"
-	"math"
 	"slices"
 	"strings"
 	"sync"
@@ -15,6 +14,7 @@ import (
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 
+	"github.com/flotilla-kv/flotilla/antientropy/mst"
 	"github.com/flotilla-kv/flotilla/raftstore/storage"
 	"github.com/flotilla-kv/flotilla/statemachine"
 	"github.com/flotilla-kv/flotilla/transport/wire"
@@ -70,8 +70,7 @@ func (h *history) applied(before, after *statemachine.State, entry *wire.Entry) 
 	start, end := storage.Span(after.Desc())
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	changes, _ := tree.Changes(start, end, from-1, math.MaxInt64, 0)
-	for _, c := range changes {
+	for c := range new(mst.Backlog).Changes(tree.View, start, end, from-1) {
 		v, key := c.Version(), strings.TrimPrefix(c.Item.Key(), storage.KVPrefix)
 		if h.stored[version{v.Rev, key}] == nil {
 			value, err := after.View().Value(h.t.Context(), c.Item.Key(), v)
