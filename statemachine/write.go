@@ -28,7 +28,7 @@ func (a *Applier) write(changes []*wire.Change) {
 		if kv := c.Kv; IsDeletion(kv) {
 			key := treeKey(kv.Key)
 			a.delete(key, kv.ModRevision, c.Op)
-			for i, next := range a.liveAfter(key, int(c.Following)) {
+			for i, next := range a.following(key, c) {
 				a.delete(next, kv.ModRevision, c.Op+1+uint32(i))
 			}
 		} else {
@@ -37,10 +37,15 @@ func (a *Applier) write(changes []*wire.Change) {
 	}
 }
 
-// liveAfter returns the tree keys of the n live keys that follow a deleted one.
-func (a *Applier) liveAfter(deleted string, n int) (keys []string) {
+// following returns the tree keys that c deletes besides its own, which is already gone.
+func (a *Applier) following(deleted string, c *wire.Change) (keys []string) {
+	n := int(c.Following)
 	if n == 0 {
 		return nil
+	}
+	if c.RevokedLease != 0 {
+		keys = a.state.attachedTo(c.RevokedLease)
+		return keys[:min(n, len(keys))]
 	}
 	_, end := Span{}.inTree()
 	for item := range a.batch.Index().Ascend(deleted, end) {

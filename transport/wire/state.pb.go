@@ -84,7 +84,9 @@ type Change struct {
 	// Set by an evaluation: this deletes the next live key after the one that the change before deletes.
 	Adjacent bool `protobuf:"varint,4,opt,name=adjacent,proto3" json:"adjacent,omitempty"`
 	// Set in a decision: this many of the next live keys are deleted too, by the next ops.
-	Following     uint32 `protobuf:"varint,5,opt,name=following,proto3" json:"following,omitempty"`
+	Following uint32 `protobuf:"varint,5,opt,name=following,proto3" json:"following,omitempty"`
+	// Set if a revocation deletes the key. Then only this lease's keys count as next.
+	RevokedLease  int64 `protobuf:"varint,6,opt,name=revoked_lease,json=revokedLease,proto3" json:"revoked_lease,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -150,6 +152,13 @@ func (x *Change) GetAdjacent() bool {
 func (x *Change) GetFollowing() uint32 {
 	if x != nil {
 		return x.Following
+	}
+	return 0
+}
+
+func (x *Change) GetRevokedLease() int64 {
+	if x != nil {
+		return x.RevokedLease
 	}
 	return 0
 }
@@ -896,13 +905,14 @@ var File_flotilla_state_proto protoreflect.FileDescriptor
 const file_flotilla_state_proto_rawDesc = "" +
 	"\n" +
 	"\x14flotilla/state.proto\x12\vflotilla.v1\x1a\n" +
-	"auth.proto\x1a\bkv.proto\x1a\trpc.proto\"\x9f\x01\n" +
+	"auth.proto\x1a\bkv.proto\x1a\trpc.proto\"\xc4\x01\n" +
 	"\x06Change\x12\x0e\n" +
 	"\x02op\x18\x01 \x01(\rR\x02op\x12 \n" +
 	"\x02kv\x18\x02 \x01(\v2\x10.mvccpb.KeyValueR\x02kv\x12)\n" +
 	"\aprev_kv\x18\x03 \x01(\v2\x10.mvccpb.KeyValueR\x06prevKv\x12\x1a\n" +
 	"\badjacent\x18\x04 \x01(\bR\badjacent\x12\x1c\n" +
-	"\tfollowing\x18\x05 \x01(\rR\tfollowing\"\x9e\x01\n" +
+	"\tfollowing\x18\x05 \x01(\rR\tfollowing\x12#\n" +
+	"\rrevoked_lease\x18\x06 \x01(\x03R\frevokedLease\"\x9e\x01\n" +
 	"\x0eChangesRequest\x12\x14\n" +
 	"\x05start\x18\x01 \x01(\fR\x05start\x12\x10\n" +
 	"\x03end\x18\x02 \x01(\fR\x03end\x12\x14\n" +

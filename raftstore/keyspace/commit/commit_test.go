@@ -84,6 +84,31 @@ func TestNoKeyJoinsALeaseThatItsRoundRevokes(t *testing.T) {
 	}
 }
 
+type leasedStore struct {
+	statemachine.Source
+	state *statemachine.State
+}
+
+func (s leasedStore) LeaseKeys(_ context.Context, l *wire.Lease) ([][]byte, error) {
+	return s.state.LeaseKeys(l.Id), nil
+}
+
+func TestRevocationIsOneChangeInEachRange(t *testing.T) {
+	keys := machinetest.New(t)
+	keys.Do(&wire.Command{Op: &wire.Command_GrantLease{GrantLease: &pb.LeaseGrantRequest{ID: 7, TTL: 60}}})
+	for key, lease := range map[string]int64{"a": 7, "b": 0, "c": 7, "d": 7, "m": 7, "n": 7} {
+		keys.Do(&wire.Command{Op: &wire.Command_Put{Put: &pb.PutRequest{Key: []byte(key), Lease: lease}}})
+	}
+	state, r := keys.State(), NewLedger(1).Begin()
+	r.Hold(desc(1, "", "m"))
+	r.Hold(desc(2, "m", ""))
+	revoke := &wire.RevokeLease{Id: 7, Writable: &wire.Writable{Spans: []*wire.KeySpan{{}}}}
+	d, _, err := r.Evaluate(t.Context(), leasedStore{state.At(state.Revision()), state}, state, []*wire.Command{{Op: &wire.Command_RevokeLease{RevokeLease: revoke}}})
+	if c := d.GetChanges(); err != nil || len(c) != 2 || c[0].Following != 2 || c[1].Op != 3 || c[1].Following != 1 || c[1].RevokedLease != 7 {
+		t.Errorf("the round decided %v, %v", d, err)
+	}
+}
+
 func TestDeleteRangeIsOneChangeInEachRange(t *testing.T) {
 	keys := machinetest.New(t)
 	for _, key := range []string{"a", "b", "c", "m", "n"} {

@@ -112,8 +112,8 @@ func (r *Round) Evaluate(ctx context.Context, store Store, first *statemachine.S
 	}, results, nil
 }
 
-// fold makes one change of each range's part in a DeleteRange, so that a decision
-// is as small as its requests. A locked range holds just the keys that the round saw.
+// fold makes one change of each range's part in a DeleteRange or a revocation, so that a
+// decision is as small as its requests. A locked range holds just the keys that the round saw.
 func (r *Round) fold(changes []*wire.Change) (folded []*wire.Change) {
 	for _, c := range changes {
 		if last := len(folded) - 1; c.Adjacent && r.after(c.Kv.Key) == r.after(folded[last].Kv.Key) {
@@ -193,7 +193,7 @@ func (e *evaluation) revoke(ctx context.Context, r *wire.RevokeLease, res *wire.
 	e.revoked = append(e.revoked, r.Id)
 	for op, key := range keys {
 		res.Revision = e.series.Revision() + 1
-		changes = append(changes, &wire.Change{Op: uint32(op), Kv: &mvccpb.KeyValue{Key: key, ModRevision: res.Revision}})
+		changes = append(changes, &wire.Change{Op: uint32(op), Kv: &mvccpb.KeyValue{Key: key, ModRevision: res.Revision}, Adjacent: op > 0, RevokedLease: r.Id})
 	}
 	return changes, nil
 }
