@@ -5,7 +5,6 @@ import (
 	"errors"
 	"io"
 	"log/slog"
-	"os"
 	"runtime"
 	"runtime/debug"
 
@@ -82,16 +81,4 @@ func newLogger(w io.Writer, cfg config.Log) *slog.Logger {
 		return slog.New(slog.NewJSONHandler(w, options))
 	}
 	return slog.New(slog.NewTextHandler(w, options))
-}
-
-// tuneCollector makes collections rare on a small heap and keeps a large one
-// tight, unless the user has tuned the runtime. Go has no minimum heap size, so
-// the ballast, which the caller must keep alive, stands in for one. It is never
-// touched, and so takes no physical memory.
-func tuneCollector() (ballast []byte) {
-	if os.Getenv("GOGC") != "" || os.Getenv("GOMEMLIMIT") != "" {
-		return nil
-	}
-	debug.SetGCPercent(75)
-	return make([]byte, 128<<20)
 }

@@ -14,16 +14,10 @@ import (
 type codec struct {
 	encoding.CodecV2
 	memory *replyMemory
-	// gRPC's own pool would clear 1 MiB for every reply over 32 KiB.
-	pool mem.BufferPool
 }
 
 func newCodec(memory *replyMemory) *codec {
-	var sizes []int
-	for size := 2 << 10; size <= largeReplyBytes; size *= 2 {
-		sizes = append(sizes, size)
-	}
-	return &codec{CodecV2: encoding.GetCodecV2(protocodec.Name), memory: memory, pool: mem.NewTieredBufferPool(sizes...)}
+	return &codec{CodecV2: encoding.GetCodecV2(protocodec.Name), memory: memory}
 }
 
 // encoder is a reply that writes its own protobuf form.
@@ -54,7 +48,7 @@ func encode[E encoder](c *codec, reply E) (mem.BufferSlice, error) {
 		encoded, err := reply.appendTo(make([]byte, 0, size))
 		return mem.BufferSlice{mem.SliceBuffer(encoded)}, err
 	}
-	pool := c.pool
+	pool := mem.DefaultBufferPool()
 	if size >= largeReplyBytes {
 		pool = countedBuffer(c.memory.hold(size))
 	}
