@@ -10,6 +10,7 @@ import (
 	pb "go.etcd.io/raft/v3/raftpb"
 
 	"github.com/flotilla-kv/flotilla/statemachine"
+	"github.com/flotilla-kv/flotilla/transport/wire"
 )
 
 const (
@@ -44,16 +45,28 @@ func (r *Replica) ReadIndex(ctx context.Context) (*statemachine.State, error) {
 	if _, err := r.State(); err != nil {
 		return nil, err
 	}
+	return r.awaitRead(ctx, r.joinNextRead())
+}
+
+func newReadBatch() *readBatch {
+	return &readBatch{deadline: time.Now().Add(requestTimeout), done: make(chan struct{})}
+}
+
+func (r *Replica) joinNextRead() *readBatch {
 	r.mu.Lock()
 	batch, first := r.nextRead, r.nextRead == nil
 	if first {
-		batch = &readBatch{deadline: time.Now().Add(requestTimeout), done: make(chan struct{})}
+		batch = newReadBatch()
 		r.nextRead = batch
 	}
 	r.mu.Unlock()
 	if first && !r.store.scheduler.post(r.noticeRead) {
 		r.refuseNextRead(ErrUnavailable)
 	}
+	return batch
+}
+
+func (r *Replica) awaitRead(ctx context.Context, batch *readBatch) (*statemachine.State, error) {
 	select {
 	case <-batch.done:
 	case <-ctx.Done():
@@ -70,9 +83,15 @@ func (r *Replica) ReadIndex(ctx context.Context) (*statemachine.State, error) {
 	return state, err
 }
 
-// Confirm returns nil if this replica led in term at some moment after the
-// call, and has applied everything committed by then.
-func (r *Replica) Confirm(ctx context.Context, term uint64) error {
+// Witness returns the replica's word on its term. Since that rises before any
+// vote is cast, the replica has not yet helped to elect a later leader.
+func (r *Replica) Witness() *wire.Witness {
+	return &wire.Witness{ReplicaId: uint64(r.stored.ID()), Term: r.Leadership().Term}
+}
+
+// Confirm returns nil if no later leader had been elected when the witness, which
+// may be nil, was taken, and this replica has applied all that it committed as leader in term before the call.
+func (r *Replica) Confirm(ctx context.Context, term uint64, witness *wire.Witness) error {
 	// A term's leadership is never regained, so leading before and after means
 	// that the ReadIndex was not forwarded to a successor.
 	leads := func() bool {
@@ -82,11 +101,42 @@ func (r *Replica) Confirm(ctx context.Context, term uint64) error {
 	if !leads() {
 		return ErrNotLeader
 	}
-	_, err := r.ReadIndex(ctx)
+	batch := r.witnessedRead(ctx, witness)
+	if batch == nil {
+		batch = r.joinNextRead()
+	}
+	_, err := r.awaitRead(ctx, batch)
 	if !leads() {
 		return ErrNotLeader
 	}
 	return err
+}
+
+// witnessedRead returns a read that the witness confirms, or nil if that takes a round.
+func (r *Replica) witnessedRead(ctx context.Context, witness *wire.Witness) *readBatch {
+	if witness == nil || wire.ReplicaID(witness.ReplicaId) == r.stored.ID() {
+		return nil
+	}
+	batch, _ := ask(ctx, &r.store.scheduler, func() *readBatch {
+		g := r.group()
+		if g == nil || !g.confirmedBy(wire.ReplicaID(witness.ReplicaId), witness.Term) {
+			return nil
+		}
+		batch := newReadBatch()
+		batch.index = g.node.BasicStatus().GetCommit()
+		g.reads.batches = append(g.reads.batches, batch)
+		g.wake()
+		return batch
+	})
+	return batch
+}
+
+// confirmedBy reports whether this leader and a replica that is in its term make
+// a quorum, as two of three do. Then a round of heartbeats would add nothing:
+// no later leader had been elected when that replica spoke.
+func (g *group) confirmedBy(id wire.ReplicaID, term uint64) bool {
+	return g.mayStepReadIndex() && g.reign != nil && g.reign.term == term &&
+		g.desc.Quorum(func(r *wire.Replica) bool { return r.ID() == g.id || r.ID() == id })
 }
 
 func (r *Replica) noticeRead() {
@@ -141,10 +191,13 @@ func (g *group) mayStepReadIndex() bool {
 	return g.reign == nil || g.reign.promoted && g.alarm == ""
 }
 
-// askedReadIndex takes a follower's request.
+// askedReadIndex takes a follower's request, which bears the follower's term.
 func (g *group) askedReadIndex(m *pb.Message) {
 	switch may := g.mayStepReadIndex(); {
 	case g.reign == nil: // The follower asks again when it learns who leads.
+	case g.confirmedBy(wire.ReplicaID(m.GetFrom()), m.GetTerm()):
+		commit := g.node.BasicStatus().GetCommit()
+		g.send(&pb.Message{Type: pb.MsgReadIndexResp.Enum(), From: m.To, To: m.From, Term: m.Term, Index: &commit, Entries: m.Entries})
 	case may:
 		g.step(m)
 	case len(g.reign.heldReads) < maxHeldReads:

@@ -2,6 +2,8 @@ package raftstore_test
 
 import (
 	"context"
+	"errors"
+	"fmt"
 	"os"
 	"sync/atomic"
 	"testing"
@@ -64,7 +66,7 @@ func TestDeposedLeaderServesNoRead(t *testing.T) {
 	g.leader(g.others(old)...).put("new")
 
 	confirmed, fresh := make(chan error, 1), make(chan bool, 1)
-	go func() { confirmed <- old.first().Confirm(t.Context(), term) }()
+	go func() { confirmed <- old.first().Confirm(t.Context(), term, heir.first().Witness()) }()
 	go func() { fresh <- holds(must(old.first().ReadIndex(t.Context())), "new") }()
 	g.heartbeats(2)
 	g.setDrop(nil)
@@ -73,6 +75,37 @@ func TestDeposedLeaderServesNoRead(t *testing.T) {
 	}
 	wantError(t, <-confirmed, raftstore.ErrNotLeader)
 	wantError(t, <-outcome, raftstore.ErrNotLeader)
+}
+
+// TestAskerCountsTowardsTheQuorum guards R1: a read that a follower asks for
+// needs no heartbeats just when it and the leader make a quorum in one term.
+func TestAskerCountsTowardsTheQuorum(t *testing.T) {
+	for size, enough := range map[int]bool{3: true, 5: false} {
+		t.Run(fmt.Sprint(size), func(t *testing.T) {
+			g := newGroup(t, size)
+			leader := g.leader()
+			leader.put("k")
+			g.settle(leader, g.nodes...)
+			term, asker := leader.leadership().Term, g.others(leader)[0].first()
+			g.setDrop(func(_, _ *node, m *pb.Message) bool { return m.GetType() == pb.MsgHeartbeatResp && len(m.Context) > 0 })
+
+			witnessed, stale := make(chan error, 2), make(chan error, 1)
+			go func() { _, err := asker.ReadIndex(t.Context()); witnessed <- err }()
+			go func() { witnessed <- leader.first().Confirm(t.Context(), term, asker.Witness()) }()
+			if enough {
+				check(t, errors.Join(<-witnessed, <-witnessed))
+			}
+			earlier := asker.Witness()
+			earlier.Term--
+			go func() { stale <- leader.first().Confirm(t.Context(), term, earlier) }()
+			g.heartbeats(3)
+			if len(witnessed)+len(stale) > 0 {
+				t.Error("a read was confirmed without a quorum")
+			}
+			g.setDrop(nil)
+			check(t, <-stale)
+		})
+	}
 }
 
 func TestIdleRangeSleepsAndWakes(t *testing.T) {

@@ -63,7 +63,7 @@ func fromPeer(m *pb.Message) bool {
 	}
 	switch m.GetType() {
 	case pb.MsgReadIndex, pb.MsgReadIndexResp:
-		return len(m.Entries) == 1
+		return m.GetTerm() > 0 && len(m.Entries) == 1
 	case pb.MsgHeartbeat, pb.MsgHeartbeatResp:
 		return m.GetTerm() > 0 && (len(m.Context) == 0 || len(m.Context) == 8)
 	case pb.MsgApp, pb.MsgAppResp, pb.MsgVote, pb.MsgVoteResp, pb.MsgPreVote, pb.MsgPreVoteResp, pb.MsgSnap, pb.MsgTimeoutNow:
@@ -124,6 +124,8 @@ func (g *group) send(m *pb.Message) {
 	switch m.GetType() {
 	case pb.MsgHeartbeat:
 		rm.SpentIndex, rm.Sleep = g.spent, g.asleep
+	case pb.MsgReadIndex:
+		m.Term = new(g.term())
 	case pb.MsgSnap:
 		if f := g.follower(wire.ReplicaID(m.GetTo())); f != nil {
 			f.offerTicks = 0

@@ -148,6 +148,9 @@ func (c *clockClient) send(call *clockCall, since int64) {
 		request.Asks = append(request.Asks, &wire.ClockRequest_Ask{RangeId: uint64(b.to.id), Count: uint32(statemachine.BlockSize(b.entry))})
 	}
 	asked := time.Now()
+	if replica := c.k.store.Replica(wire.FirstRange); replica != nil {
+		request.Witness = replica.Witness()
+	}
 	answer, err := ask(c.k.ctx, c.k.routes.first.outlet.Load(), Peer.Clock, request)
 	if err != nil {
 		c.k.routes.discover(nil)

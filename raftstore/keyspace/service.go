@@ -131,12 +131,12 @@ func (s *service) Records(ctx context.Context, request *wire.RecordsRequest) (_ 
 	return answer, err
 }
 
-// Clock answers only after a ReadIndex that began after the call arrived, and
-// that this node confirmed as leader in its clock's own term.
+// Clock answers only once a quorum has shown that no later clock existed when
+// the call was closed. Among three, the caller and this node are that quorum.
 func (s *service) Clock(ctx context.Context, request *wire.ClockRequest) (*wire.ClockResponse, error) {
 	refused := &wire.ClockResponse{Refusal: wire.Failure_NOT_LEADER}
 	o := s.k.leading(ctx, wire.FirstRange)
-	if o == nil || o.replica.Confirm(ctx, o.term) != nil {
+	if o == nil || o.replica.Confirm(ctx, o.term, request.Witness) != nil {
 		return refused, nil
 	}
 	state, err := o.replica.State()

@@ -473,7 +473,9 @@ func (r simHandle) ReadIndex(ctx context.Context) (*statemachine.State, error) {
 	return r.State()
 }
 
-func (r simHandle) Confirm(ctx context.Context, term uint64) error {
+func (simHandle) Witness() *wire.Witness { return nil }
+
+func (r simHandle) Confirm(ctx context.Context, term uint64, _ *wire.Witness) error {
 	_, err := r.ReadIndex(ctx)
 	if now := r.Leadership(); !now.Serving || now.Term != term {
 		return raftstore.ErrNotLeader

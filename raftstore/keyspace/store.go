@@ -26,7 +26,8 @@ type Replica interface {
 	Wake()
 	Propose(term uint64, entry *wire.Entry, done func(*wire.Results, error))
 	ReadIndex(context.Context) (*statemachine.State, error)
-	Confirm(ctx context.Context, term uint64) error
+	Witness() *wire.Witness
+	Confirm(ctx context.Context, term uint64, witness *wire.Witness) error
 	// Flush makes the applied state durable.
 	Flush(context.Context) error
 }

@@ -51,7 +51,10 @@ func (b *Batch) Index() mst.View { return b.editor.View }
 func (b *Batch) Tree() mst.Tree { return b.editor.Tree() }
 
 // Prefetch makes the next writes to keys faster.
-func (b *Batch) Prefetch(keys []string) { b.editor.Prefetch(keys) }
+func (b *Batch) Prefetch(keys []string) {
+	b.editor.Prefetch(keys)
+	b.changes = slices.Grow(b.changes, len(keys))
+}
 
 // Value does what View.Value does, and sees the batch's own writes.
 func (b *Batch) Value(ctx context.Context, key string, v mst.Version) ([]byte, error) {

@@ -855,7 +855,9 @@ type ClockRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Asks  []*ClockRequest_Ask    `protobuf:"bytes,1,rep,name=asks,proto3" json:"asks,omitempty"`
 	// The revision of the caller's last answer. It knows the marks up to there.
-	Since         int64 `protobuf:"varint,2,opt,name=since,proto3" json:"since,omitempty"`
+	Since int64 `protobuf:"varint,2,opt,name=since,proto3" json:"since,omitempty"`
+	// The caller's replica of range 1, if it has one, once nobody could join the call.
+	Witness       *Witness `protobuf:"bytes,3,opt,name=witness,proto3" json:"witness,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -904,6 +906,66 @@ func (x *ClockRequest) GetSince() int64 {
 	return 0
 }
 
+func (x *ClockRequest) GetWitness() *Witness {
+	if x != nil {
+		return x.Witness
+	}
+	return nil
+}
+
+// Witness says that a replica had reached no term beyond this one.
+type Witness struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	ReplicaId     uint64                 `protobuf:"varint,1,opt,name=replica_id,json=replicaId,proto3" json:"replica_id,omitempty"`
+	Term          uint64                 `protobuf:"varint,2,opt,name=term,proto3" json:"term,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Witness) Reset() {
+	*x = Witness{}
+	mi := &file_flotilla_keyspace_proto_msgTypes[11]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Witness) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Witness) ProtoMessage() {}
+
+func (x *Witness) ProtoReflect() protoreflect.Message {
+	mi := &file_flotilla_keyspace_proto_msgTypes[11]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Witness.ProtoReflect.Descriptor instead.
+func (*Witness) Descriptor() ([]byte, []int) {
+	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{11}
+}
+
+func (x *Witness) GetReplicaId() uint64 {
+	if x != nil {
+		return x.ReplicaId
+	}
+	return 0
+}
+
+func (x *Witness) GetTerm() uint64 {
+	if x != nil {
+		return x.Term
+	}
+	return 0
+}
+
 type ClockResponse struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Refusal Failure                `protobuf:"varint,1,opt,name=refusal,proto3,enum=flotilla.v1.Failure" json:"refusal,omitempty"`
@@ -921,7 +983,7 @@ type ClockResponse struct {
 
 func (x *ClockResponse) Reset() {
 	*x = ClockResponse{}
-	mi := &file_flotilla_keyspace_proto_msgTypes[11]
+	mi := &file_flotilla_keyspace_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -933,7 +995,7 @@ func (x *ClockResponse) String() string {
 func (*ClockResponse) ProtoMessage() {}
 
 func (x *ClockResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_keyspace_proto_msgTypes[11]
+	mi := &file_flotilla_keyspace_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -946,7 +1008,7 @@ func (x *ClockResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ClockResponse.ProtoReflect.Descriptor instead.
 func (*ClockResponse) Descriptor() ([]byte, []int) {
-	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{11}
+	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *ClockResponse) GetRefusal() Failure {
@@ -1000,7 +1062,7 @@ type AwaitRequest struct {
 
 func (x *AwaitRequest) Reset() {
 	*x = AwaitRequest{}
-	mi := &file_flotilla_keyspace_proto_msgTypes[12]
+	mi := &file_flotilla_keyspace_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1012,7 +1074,7 @@ func (x *AwaitRequest) String() string {
 func (*AwaitRequest) ProtoMessage() {}
 
 func (x *AwaitRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_keyspace_proto_msgTypes[12]
+	mi := &file_flotilla_keyspace_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1025,7 +1087,7 @@ func (x *AwaitRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AwaitRequest.ProtoReflect.Descriptor instead.
 func (*AwaitRequest) Descriptor() ([]byte, []int) {
-	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{12}
+	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *AwaitRequest) GetAfter() int64 {
@@ -1045,7 +1107,7 @@ type AwaitResponse struct {
 
 func (x *AwaitResponse) Reset() {
 	*x = AwaitResponse{}
-	mi := &file_flotilla_keyspace_proto_msgTypes[13]
+	mi := &file_flotilla_keyspace_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1057,7 +1119,7 @@ func (x *AwaitResponse) String() string {
 func (*AwaitResponse) ProtoMessage() {}
 
 func (x *AwaitResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_keyspace_proto_msgTypes[13]
+	mi := &file_flotilla_keyspace_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1070,7 +1132,7 @@ func (x *AwaitResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AwaitResponse.ProtoReflect.Descriptor instead.
 func (*AwaitResponse) Descriptor() ([]byte, []int) {
-	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{13}
+	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *AwaitResponse) GetRefusal() Failure {
@@ -1092,7 +1154,7 @@ type CommitRequest struct {
 
 func (x *CommitRequest) Reset() {
 	*x = CommitRequest{}
-	mi := &file_flotilla_keyspace_proto_msgTypes[14]
+	mi := &file_flotilla_keyspace_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1104,7 +1166,7 @@ func (x *CommitRequest) String() string {
 func (*CommitRequest) ProtoMessage() {}
 
 func (x *CommitRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_keyspace_proto_msgTypes[14]
+	mi := &file_flotilla_keyspace_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1117,7 +1179,7 @@ func (x *CommitRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CommitRequest.ProtoReflect.Descriptor instead.
 func (*CommitRequest) Descriptor() ([]byte, []int) {
-	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{14}
+	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *CommitRequest) GetCommands() []*Command {
@@ -1145,7 +1207,7 @@ type ResolveRequest struct {
 
 func (x *ResolveRequest) Reset() {
 	*x = ResolveRequest{}
-	mi := &file_flotilla_keyspace_proto_msgTypes[15]
+	mi := &file_flotilla_keyspace_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1157,7 +1219,7 @@ func (x *ResolveRequest) String() string {
 func (*ResolveRequest) ProtoMessage() {}
 
 func (x *ResolveRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_keyspace_proto_msgTypes[15]
+	mi := &file_flotilla_keyspace_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1170,7 +1232,7 @@ func (x *ResolveRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResolveRequest.ProtoReflect.Descriptor instead.
 func (*ResolveRequest) Descriptor() ([]byte, []int) {
-	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{15}
+	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *ResolveRequest) GetRound() *Round {
@@ -1198,7 +1260,7 @@ type ResolveResponse struct {
 
 func (x *ResolveResponse) Reset() {
 	*x = ResolveResponse{}
-	mi := &file_flotilla_keyspace_proto_msgTypes[16]
+	mi := &file_flotilla_keyspace_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1210,7 +1272,7 @@ func (x *ResolveResponse) String() string {
 func (*ResolveResponse) ProtoMessage() {}
 
 func (x *ResolveResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_keyspace_proto_msgTypes[16]
+	mi := &file_flotilla_keyspace_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1223,7 +1285,7 @@ func (x *ResolveResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResolveResponse.ProtoReflect.Descriptor instead.
 func (*ResolveResponse) Descriptor() ([]byte, []int) {
-	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{16}
+	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *ResolveResponse) GetRefusal() Failure {
@@ -1251,7 +1313,7 @@ type ProposeRequest_Proposal struct {
 
 func (x *ProposeRequest_Proposal) Reset() {
 	*x = ProposeRequest_Proposal{}
-	mi := &file_flotilla_keyspace_proto_msgTypes[17]
+	mi := &file_flotilla_keyspace_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1263,7 +1325,7 @@ func (x *ProposeRequest_Proposal) String() string {
 func (*ProposeRequest_Proposal) ProtoMessage() {}
 
 func (x *ProposeRequest_Proposal) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_keyspace_proto_msgTypes[17]
+	mi := &file_flotilla_keyspace_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1307,7 +1369,7 @@ type ProposeResponse_Answer struct {
 
 func (x *ProposeResponse_Answer) Reset() {
 	*x = ProposeResponse_Answer{}
-	mi := &file_flotilla_keyspace_proto_msgTypes[18]
+	mi := &file_flotilla_keyspace_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1319,7 +1381,7 @@ func (x *ProposeResponse_Answer) String() string {
 func (*ProposeResponse_Answer) ProtoMessage() {}
 
 func (x *ProposeResponse_Answer) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_keyspace_proto_msgTypes[18]
+	mi := &file_flotilla_keyspace_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1367,7 +1429,7 @@ type ClockRequest_Ask struct {
 
 func (x *ClockRequest_Ask) Reset() {
 	*x = ClockRequest_Ask{}
-	mi := &file_flotilla_keyspace_proto_msgTypes[19]
+	mi := &file_flotilla_keyspace_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1379,7 +1441,7 @@ func (x *ClockRequest_Ask) String() string {
 func (*ClockRequest_Ask) ProtoMessage() {}
 
 func (x *ClockRequest_Ask) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_keyspace_proto_msgTypes[19]
+	mi := &file_flotilla_keyspace_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1419,7 +1481,7 @@ type ClockResponse_Mark struct {
 
 func (x *ClockResponse_Mark) Reset() {
 	*x = ClockResponse_Mark{}
-	mi := &file_flotilla_keyspace_proto_msgTypes[20]
+	mi := &file_flotilla_keyspace_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1431,7 +1493,7 @@ func (x *ClockResponse_Mark) String() string {
 func (*ClockResponse_Mark) ProtoMessage() {}
 
 func (x *ClockResponse_Mark) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_keyspace_proto_msgTypes[20]
+	mi := &file_flotilla_keyspace_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1444,7 +1506,7 @@ func (x *ClockResponse_Mark) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ClockResponse_Mark.ProtoReflect.Descriptor instead.
 func (*ClockResponse_Mark) Descriptor() ([]byte, []int) {
-	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{11, 0}
+	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{12, 0}
 }
 
 func (x *ClockResponse_Mark) GetRangeId() uint64 {
@@ -1538,13 +1600,18 @@ const file_flotilla_keyspace_proto_rawDesc = "" +
 	"\tdirectory\x18\b \x03(\v2\x17.flotilla.v1.DescriptorR\tdirectory\x12#\n" +
 	"\rapplied_index\x18\t \x01(\x04R\fappliedIndex\x12\x12\n" +
 	"\x04term\x18\n" +
-	" \x01(\x04R\x04term\"\x8f\x01\n" +
+	" \x01(\x04R\x04term\"\xbf\x01\n" +
 	"\fClockRequest\x121\n" +
 	"\x04asks\x18\x01 \x03(\v2\x1d.flotilla.v1.ClockRequest.AskR\x04asks\x12\x14\n" +
-	"\x05since\x18\x02 \x01(\x03R\x05since\x1a6\n" +
+	"\x05since\x18\x02 \x01(\x03R\x05since\x12.\n" +
+	"\awitness\x18\x03 \x01(\v2\x14.flotilla.v1.WitnessR\awitness\x1a6\n" +
 	"\x03Ask\x12\x19\n" +
 	"\brange_id\x18\x01 \x01(\x04R\arangeId\x12\x14\n" +
-	"\x05count\x18\x02 \x01(\rR\x05count\"\xaa\x02\n" +
+	"\x05count\x18\x02 \x01(\rR\x05count\"<\n" +
+	"\aWitness\x12\x1d\n" +
+	"\n" +
+	"replica_id\x18\x01 \x01(\x04R\treplicaId\x12\x12\n" +
+	"\x04term\x18\x02 \x01(\x04R\x04term\"\xaa\x02\n" +
 	"\rClockResponse\x12.\n" +
 	"\arefusal\x18\x01 \x01(\x0e2\x14.flotilla.v1.FailureR\arefusal\x12\x1a\n" +
 	"\brevision\x18\x02 \x01(\x03R\brevision\x12\x14\n" +
@@ -1594,7 +1661,7 @@ func file_flotilla_keyspace_proto_rawDescGZIP() []byte {
 }
 
 var file_flotilla_keyspace_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_flotilla_keyspace_proto_msgTypes = make([]protoimpl.MessageInfo, 21)
+var file_flotilla_keyspace_proto_msgTypes = make([]protoimpl.MessageInfo, 22)
 var file_flotilla_keyspace_proto_goTypes = []any{
 	(RecordsRequest_Kind)(0),           // 0: flotilla.v1.RecordsRequest.Kind
 	(*Location)(nil),                   // 1: flotilla.v1.Location
@@ -1608,90 +1675,92 @@ var file_flotilla_keyspace_proto_goTypes = []any{
 	(*RecordsRequest)(nil),             // 9: flotilla.v1.RecordsRequest
 	(*RecordsResponse)(nil),            // 10: flotilla.v1.RecordsResponse
 	(*ClockRequest)(nil),               // 11: flotilla.v1.ClockRequest
-	(*ClockResponse)(nil),              // 12: flotilla.v1.ClockResponse
-	(*AwaitRequest)(nil),               // 13: flotilla.v1.AwaitRequest
-	(*AwaitResponse)(nil),              // 14: flotilla.v1.AwaitResponse
-	(*CommitRequest)(nil),              // 15: flotilla.v1.CommitRequest
-	(*ResolveRequest)(nil),             // 16: flotilla.v1.ResolveRequest
-	(*ResolveResponse)(nil),            // 17: flotilla.v1.ResolveResponse
-	(*ProposeRequest_Proposal)(nil),    // 18: flotilla.v1.ProposeRequest.Proposal
-	(*ProposeResponse_Answer)(nil),     // 19: flotilla.v1.ProposeResponse.Answer
-	(*ClockRequest_Ask)(nil),           // 20: flotilla.v1.ClockRequest.Ask
-	(*ClockResponse_Mark)(nil),         // 21: flotilla.v1.ClockResponse.Mark
-	(*Descriptor)(nil),                 // 22: flotilla.v1.Descriptor
-	(*Round)(nil),                      // 23: flotilla.v1.Round
-	(Failure)(0),                       // 24: flotilla.v1.Failure
-	(*KeySpan)(nil),                    // 25: flotilla.v1.KeySpan
-	(*etcdserverpb.RangeRequest)(nil),  // 26: etcdserverpb.RangeRequest
-	(*ChangesRequest)(nil),             // 27: flotilla.v1.ChangesRequest
-	(*etcdserverpb.RangeResponse)(nil), // 28: etcdserverpb.RangeResponse
-	(*Changes)(nil),                    // 29: flotilla.v1.Changes
-	(*Cluster)(nil),                    // 30: flotilla.v1.Cluster
-	(*Access)(nil),                     // 31: flotilla.v1.Access
-	(*Lease)(nil),                      // 32: flotilla.v1.Lease
-	(*Command)(nil),                    // 33: flotilla.v1.Command
-	(*Outcome)(nil),                    // 34: flotilla.v1.Outcome
-	(*Entry)(nil),                      // 35: flotilla.v1.Entry
-	(*Results)(nil),                    // 36: flotilla.v1.Results
+	(*Witness)(nil),                    // 12: flotilla.v1.Witness
+	(*ClockResponse)(nil),              // 13: flotilla.v1.ClockResponse
+	(*AwaitRequest)(nil),               // 14: flotilla.v1.AwaitRequest
+	(*AwaitResponse)(nil),              // 15: flotilla.v1.AwaitResponse
+	(*CommitRequest)(nil),              // 16: flotilla.v1.CommitRequest
+	(*ResolveRequest)(nil),             // 17: flotilla.v1.ResolveRequest
+	(*ResolveResponse)(nil),            // 18: flotilla.v1.ResolveResponse
+	(*ProposeRequest_Proposal)(nil),    // 19: flotilla.v1.ProposeRequest.Proposal
+	(*ProposeResponse_Answer)(nil),     // 20: flotilla.v1.ProposeResponse.Answer
+	(*ClockRequest_Ask)(nil),           // 21: flotilla.v1.ClockRequest.Ask
+	(*ClockResponse_Mark)(nil),         // 22: flotilla.v1.ClockResponse.Mark
+	(*Descriptor)(nil),                 // 23: flotilla.v1.Descriptor
+	(*Round)(nil),                      // 24: flotilla.v1.Round
+	(Failure)(0),                       // 25: flotilla.v1.Failure
+	(*KeySpan)(nil),                    // 26: flotilla.v1.KeySpan
+	(*etcdserverpb.RangeRequest)(nil),  // 27: etcdserverpb.RangeRequest
+	(*ChangesRequest)(nil),             // 28: flotilla.v1.ChangesRequest
+	(*etcdserverpb.RangeResponse)(nil), // 29: etcdserverpb.RangeResponse
+	(*Changes)(nil),                    // 30: flotilla.v1.Changes
+	(*Cluster)(nil),                    // 31: flotilla.v1.Cluster
+	(*Access)(nil),                     // 32: flotilla.v1.Access
+	(*Lease)(nil),                      // 33: flotilla.v1.Lease
+	(*Command)(nil),                    // 34: flotilla.v1.Command
+	(*Outcome)(nil),                    // 35: flotilla.v1.Outcome
+	(*Entry)(nil),                      // 36: flotilla.v1.Entry
+	(*Results)(nil),                    // 37: flotilla.v1.Results
 }
 var file_flotilla_keyspace_proto_depIdxs = []int32{
-	22, // 0: flotilla.v1.Location.desc:type_name -> flotilla.v1.Descriptor
+	23, // 0: flotilla.v1.Location.desc:type_name -> flotilla.v1.Descriptor
 	1,  // 1: flotilla.v1.Locations.locations:type_name -> flotilla.v1.Location
-	22, // 2: flotilla.v1.FlushRequest.left:type_name -> flotilla.v1.Descriptor
-	22, // 3: flotilla.v1.FlushRequest.right:type_name -> flotilla.v1.Descriptor
-	23, // 4: flotilla.v1.FlushRequest.round:type_name -> flotilla.v1.Round
-	24, // 5: flotilla.v1.FlushResponse.refusal:type_name -> flotilla.v1.Failure
-	18, // 6: flotilla.v1.ProposeRequest.proposals:type_name -> flotilla.v1.ProposeRequest.Proposal
-	19, // 7: flotilla.v1.ProposeResponse.answers:type_name -> flotilla.v1.ProposeResponse.Answer
-	25, // 8: flotilla.v1.ReadRequest.span:type_name -> flotilla.v1.KeySpan
-	23, // 9: flotilla.v1.ReadRequest.round:type_name -> flotilla.v1.Round
-	26, // 10: flotilla.v1.ReadRequest.part:type_name -> etcdserverpb.RangeRequest
-	27, // 11: flotilla.v1.ReadRequest.changes:type_name -> flotilla.v1.ChangesRequest
-	24, // 12: flotilla.v1.ReadResponse.refusal:type_name -> flotilla.v1.Failure
-	22, // 13: flotilla.v1.ReadResponse.desc:type_name -> flotilla.v1.Descriptor
-	28, // 14: flotilla.v1.ReadResponse.part:type_name -> etcdserverpb.RangeResponse
-	29, // 15: flotilla.v1.ReadResponse.changes:type_name -> flotilla.v1.Changes
+	23, // 2: flotilla.v1.FlushRequest.left:type_name -> flotilla.v1.Descriptor
+	23, // 3: flotilla.v1.FlushRequest.right:type_name -> flotilla.v1.Descriptor
+	24, // 4: flotilla.v1.FlushRequest.round:type_name -> flotilla.v1.Round
+	25, // 5: flotilla.v1.FlushResponse.refusal:type_name -> flotilla.v1.Failure
+	19, // 6: flotilla.v1.ProposeRequest.proposals:type_name -> flotilla.v1.ProposeRequest.Proposal
+	20, // 7: flotilla.v1.ProposeResponse.answers:type_name -> flotilla.v1.ProposeResponse.Answer
+	26, // 8: flotilla.v1.ReadRequest.span:type_name -> flotilla.v1.KeySpan
+	24, // 9: flotilla.v1.ReadRequest.round:type_name -> flotilla.v1.Round
+	27, // 10: flotilla.v1.ReadRequest.part:type_name -> etcdserverpb.RangeRequest
+	28, // 11: flotilla.v1.ReadRequest.changes:type_name -> flotilla.v1.ChangesRequest
+	25, // 12: flotilla.v1.ReadResponse.refusal:type_name -> flotilla.v1.Failure
+	23, // 13: flotilla.v1.ReadResponse.desc:type_name -> flotilla.v1.Descriptor
+	29, // 14: flotilla.v1.ReadResponse.part:type_name -> etcdserverpb.RangeResponse
+	30, // 15: flotilla.v1.ReadResponse.changes:type_name -> flotilla.v1.Changes
 	0,  // 16: flotilla.v1.RecordsRequest.kind:type_name -> flotilla.v1.RecordsRequest.Kind
-	24, // 17: flotilla.v1.RecordsResponse.refusal:type_name -> flotilla.v1.Failure
-	30, // 18: flotilla.v1.RecordsResponse.cluster:type_name -> flotilla.v1.Cluster
-	31, // 19: flotilla.v1.RecordsResponse.access:type_name -> flotilla.v1.Access
-	32, // 20: flotilla.v1.RecordsResponse.lease:type_name -> flotilla.v1.Lease
-	22, // 21: flotilla.v1.RecordsResponse.directory:type_name -> flotilla.v1.Descriptor
-	20, // 22: flotilla.v1.ClockRequest.asks:type_name -> flotilla.v1.ClockRequest.Ask
-	24, // 23: flotilla.v1.ClockResponse.refusal:type_name -> flotilla.v1.Failure
-	21, // 24: flotilla.v1.ClockResponse.marks:type_name -> flotilla.v1.ClockResponse.Mark
-	24, // 25: flotilla.v1.AwaitResponse.refusal:type_name -> flotilla.v1.Failure
-	33, // 26: flotilla.v1.CommitRequest.commands:type_name -> flotilla.v1.Command
-	22, // 27: flotilla.v1.CommitRequest.merge:type_name -> flotilla.v1.Descriptor
-	23, // 28: flotilla.v1.ResolveRequest.round:type_name -> flotilla.v1.Round
-	22, // 29: flotilla.v1.ResolveRequest.desc:type_name -> flotilla.v1.Descriptor
-	24, // 30: flotilla.v1.ResolveResponse.refusal:type_name -> flotilla.v1.Failure
-	34, // 31: flotilla.v1.ResolveResponse.outcome:type_name -> flotilla.v1.Outcome
-	35, // 32: flotilla.v1.ProposeRequest.Proposal.entry:type_name -> flotilla.v1.Entry
-	36, // 33: flotilla.v1.ProposeResponse.Answer.results:type_name -> flotilla.v1.Results
-	25, // 34: flotilla.v1.Keyspace.Locate:input_type -> flotilla.v1.KeySpan
-	3,  // 35: flotilla.v1.Keyspace.Flush:input_type -> flotilla.v1.FlushRequest
-	5,  // 36: flotilla.v1.Keyspace.Propose:input_type -> flotilla.v1.ProposeRequest
-	7,  // 37: flotilla.v1.Keyspace.Read:input_type -> flotilla.v1.ReadRequest
-	9,  // 38: flotilla.v1.Keyspace.Records:input_type -> flotilla.v1.RecordsRequest
-	11, // 39: flotilla.v1.Keyspace.Clock:input_type -> flotilla.v1.ClockRequest
-	13, // 40: flotilla.v1.Keyspace.AwaitRevision:input_type -> flotilla.v1.AwaitRequest
-	15, // 41: flotilla.v1.Keyspace.Commit:input_type -> flotilla.v1.CommitRequest
-	16, // 42: flotilla.v1.Keyspace.Resolve:input_type -> flotilla.v1.ResolveRequest
-	2,  // 43: flotilla.v1.Keyspace.Locate:output_type -> flotilla.v1.Locations
-	4,  // 44: flotilla.v1.Keyspace.Flush:output_type -> flotilla.v1.FlushResponse
-	6,  // 45: flotilla.v1.Keyspace.Propose:output_type -> flotilla.v1.ProposeResponse
-	8,  // 46: flotilla.v1.Keyspace.Read:output_type -> flotilla.v1.ReadResponse
-	10, // 47: flotilla.v1.Keyspace.Records:output_type -> flotilla.v1.RecordsResponse
-	12, // 48: flotilla.v1.Keyspace.Clock:output_type -> flotilla.v1.ClockResponse
-	14, // 49: flotilla.v1.Keyspace.AwaitRevision:output_type -> flotilla.v1.AwaitResponse
-	36, // 50: flotilla.v1.Keyspace.Commit:output_type -> flotilla.v1.Results
-	17, // 51: flotilla.v1.Keyspace.Resolve:output_type -> flotilla.v1.ResolveResponse
-	43, // [43:52] is the sub-list for method output_type
-	34, // [34:43] is the sub-list for method input_type
-	34, // [34:34] is the sub-list for extension type_name
-	34, // [34:34] is the sub-list for extension extendee
-	0,  // [0:34] is the sub-list for field type_name
+	25, // 17: flotilla.v1.RecordsResponse.refusal:type_name -> flotilla.v1.Failure
+	31, // 18: flotilla.v1.RecordsResponse.cluster:type_name -> flotilla.v1.Cluster
+	32, // 19: flotilla.v1.RecordsResponse.access:type_name -> flotilla.v1.Access
+	33, // 20: flotilla.v1.RecordsResponse.lease:type_name -> flotilla.v1.Lease
+	23, // 21: flotilla.v1.RecordsResponse.directory:type_name -> flotilla.v1.Descriptor
+	21, // 22: flotilla.v1.ClockRequest.asks:type_name -> flotilla.v1.ClockRequest.Ask
+	12, // 23: flotilla.v1.ClockRequest.witness:type_name -> flotilla.v1.Witness
+	25, // 24: flotilla.v1.ClockResponse.refusal:type_name -> flotilla.v1.Failure
+	22, // 25: flotilla.v1.ClockResponse.marks:type_name -> flotilla.v1.ClockResponse.Mark
+	25, // 26: flotilla.v1.AwaitResponse.refusal:type_name -> flotilla.v1.Failure
+	34, // 27: flotilla.v1.CommitRequest.commands:type_name -> flotilla.v1.Command
+	23, // 28: flotilla.v1.CommitRequest.merge:type_name -> flotilla.v1.Descriptor
+	24, // 29: flotilla.v1.ResolveRequest.round:type_name -> flotilla.v1.Round
+	23, // 30: flotilla.v1.ResolveRequest.desc:type_name -> flotilla.v1.Descriptor
+	25, // 31: flotilla.v1.ResolveResponse.refusal:type_name -> flotilla.v1.Failure
+	35, // 32: flotilla.v1.ResolveResponse.outcome:type_name -> flotilla.v1.Outcome
+	36, // 33: flotilla.v1.ProposeRequest.Proposal.entry:type_name -> flotilla.v1.Entry
+	37, // 34: flotilla.v1.ProposeResponse.Answer.results:type_name -> flotilla.v1.Results
+	26, // 35: flotilla.v1.Keyspace.Locate:input_type -> flotilla.v1.KeySpan
+	3,  // 36: flotilla.v1.Keyspace.Flush:input_type -> flotilla.v1.FlushRequest
+	5,  // 37: flotilla.v1.Keyspace.Propose:input_type -> flotilla.v1.ProposeRequest
+	7,  // 38: flotilla.v1.Keyspace.Read:input_type -> flotilla.v1.ReadRequest
+	9,  // 39: flotilla.v1.Keyspace.Records:input_type -> flotilla.v1.RecordsRequest
+	11, // 40: flotilla.v1.Keyspace.Clock:input_type -> flotilla.v1.ClockRequest
+	14, // 41: flotilla.v1.Keyspace.AwaitRevision:input_type -> flotilla.v1.AwaitRequest
+	16, // 42: flotilla.v1.Keyspace.Commit:input_type -> flotilla.v1.CommitRequest
+	17, // 43: flotilla.v1.Keyspace.Resolve:input_type -> flotilla.v1.ResolveRequest
+	2,  // 44: flotilla.v1.Keyspace.Locate:output_type -> flotilla.v1.Locations
+	4,  // 45: flotilla.v1.Keyspace.Flush:output_type -> flotilla.v1.FlushResponse
+	6,  // 46: flotilla.v1.Keyspace.Propose:output_type -> flotilla.v1.ProposeResponse
+	8,  // 47: flotilla.v1.Keyspace.Read:output_type -> flotilla.v1.ReadResponse
+	10, // 48: flotilla.v1.Keyspace.Records:output_type -> flotilla.v1.RecordsResponse
+	13, // 49: flotilla.v1.Keyspace.Clock:output_type -> flotilla.v1.ClockResponse
+	15, // 50: flotilla.v1.Keyspace.AwaitRevision:output_type -> flotilla.v1.AwaitResponse
+	37, // 51: flotilla.v1.Keyspace.Commit:output_type -> flotilla.v1.Results
+	18, // 52: flotilla.v1.Keyspace.Resolve:output_type -> flotilla.v1.ResolveResponse
+	44, // [44:53] is the sub-list for method output_type
+	35, // [35:44] is the sub-list for method input_type
+	35, // [35:35] is the sub-list for extension type_name
+	35, // [35:35] is the sub-list for extension extendee
+	0,  // [0:35] is the sub-list for field type_name
 }
 
 func init() { file_flotilla_keyspace_proto_init() }
@@ -1716,7 +1785,7 @@ func file_flotilla_keyspace_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_flotilla_keyspace_proto_rawDesc), len(file_flotilla_keyspace_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   21,
+			NumMessages:   22,
 			NumExtensions: 0,
 			NumServices:   1,
 		},
