@@ -175,3 +175,32 @@ func TestRecoverRefusesAnOutdatedPlan(t *testing.T) {
 		waitWhole(t, c)
 	})
 }
+
+// TestRecoverTakesBackLostPermissions has a node without a replica, which remembers a grant that no survivor's log holds.
+func TestRecoverTakesBackLostPermissions(t *testing.T) {
+	testcluster.Simulate(t, func(t *testing.T) {
+		c, ctx := testcluster.Start(t, testcluster.Options{}), t.Context()
+		survivor, bare := c.Nodes[2], c.AddNode()
+		root, anns := secure(t, c)
+		survivor.WaitReady()
+		survivor.Stop()
+		_, err := root.RoleGrantPermission(ctx, "dev", "k", "", clientv3.PermissionType(clientv3.PermWrite))
+		noError(t, err)
+		mustPut(t, anns[3], "k")
+		c.Nodes[0].Crash()
+		c.Nodes[1].Crash()
+		survivor.Start()
+
+		testcluster.Eventually(t, func() error {
+			plan, err := bare.Parts().Steward.PlanRecovery(ctx)
+			if err != nil {
+				return err
+			}
+			return bare.Parts().Steward.Recover(ctx, plan)
+		})
+		bare.WaitReady()
+		if _, err := anns[3].Put(ctx, "k", "again"); !errors.Is(err, rpctypes.ErrPermissionDenied) {
+			t.Fatalf("a put under the lost grant: %v", err)
+		}
+	})
+}

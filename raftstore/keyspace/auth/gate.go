@@ -167,11 +167,20 @@ func (g *Gate) hasLeader() bool {
 	return leader != 0
 }
 
-// policy never goes back to an older record than it has returned.
+// policy goes back to an older record than it has returned only on the word of a
+// linearizable read, which means that `flotilla recover` has lost the newer one.
 func (g *Gate) policy(ctx context.Context, fresh bool) (*policy, error) {
+	known := g.newest.Load()
 	access, err := g.store.Access(ctx, fresh)
 	if err != nil {
 		return nil, err
+	}
+	if known != nil && access.Epoch < known.Epoch {
+		if fresh {
+			g.newest.CompareAndSwap(known, &policy{Access: access})
+		} else if g.hasLeader() {
+			return g.policy(ctx, true)
+		}
 	}
 	for {
 		p := g.newest.Load()
