@@ -174,4 +174,6 @@ func (s *Service) logCheck(ctx context.Context, r *raftstore.Replica) {
 	if _, err := s.Check(ctx, &wire.CheckRequest{RangeId: uint64(r.RangeID())}); err != nil {
 		s.log.Debug("cannot log a check", "range", r.RangeID(), "error", err)
 	}
+	// Counted from the end, or checks that time out would leave a dispute no turn.
+	s.care(r.RangeID(), func(c *rangeCare) { c.checkDue = time.Now().Add(jitter(s.opts.Config.CheckInterval)) })
 }

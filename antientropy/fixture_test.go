@@ -119,6 +119,26 @@ func (c *cluster) compact() {
 	c.settle()
 }
 
+// leaveBehind stops a follower, and overwrites 20 keys of 10,000 bytes until the
+// others' logs no longer reach its own. It returns where that ends.
+func (c *cluster) leaveBehind(follower *node) (last uint64) {
+	c.t.Helper()
+	last = follower.first().Storage().LastIndex()
+	follower.Stop()
+	eventually(c.t, "the logs to be cut", func() bool {
+		for i := range 20 {
+			c.apply(clientv3.OpPut(fmt.Sprint("hot", i), strings.Repeat("x", 10_000)))
+		}
+		c.compact()
+		return !slices.ContainsFunc(c.Running(), func(n *testcluster.Node) bool {
+			stored := n.Replica(wire.FirstRange).Storage()
+			check(c.t, stored.Flush(c.t.Context()))
+			return stored.FirstIndex() <= last+1
+		})
+	})
+	return last
+}
+
 // load keeps writing until the test ends.
 func (c *cluster) load() {
 	ctx, client := c.t.Context(), c.Client()

@@ -3,13 +3,10 @@ package antientropy_test
 import (
 	"context"
 	"errors"
-	"fmt"
 	"log/slog"
 	"math/rand/v2"
 	"strings"
 	"testing"
-
-	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/flotilla-kv/flotilla/antientropy"
 	"github.com/flotilla-kv/flotilla/antientropy/mst"
@@ -117,17 +114,8 @@ func lacking(tree, other mst.Tree) (count uint64) {
 // TestFollowerBehindTheLogPulls guards A6.
 func TestFollowerBehindTheLogPulls(t *testing.T) {
 	simulate(t, 2000, func(t *testing.T, c *cluster) {
-		leader, follower, _ := c.roles()
-		behind := follower.first().Storage().LastIndex()
-		follower.Stop()
-		eventually(t, "the log to be cut", func() bool {
-			for i := range 20 {
-				c.apply(clientv3.OpPut(fmt.Sprint("hot", i), strings.Repeat("x", 10_000)))
-			}
-			c.compact()
-			check(t, leader.first().Storage().Flush(t.Context()))
-			return leader.first().Storage().FirstIndex() > behind+1
-		})
+		_, follower, _ := c.roles()
+		c.leaveBehind(follower)
 		follower.Start()
 		if repair := follower.awaitRepair("behind"); repair.Records != 20 || repair.Bytes > 250_000 {
 			t.Errorf("repair = %v, want 20 records of 10,000 bytes and little else", repair)

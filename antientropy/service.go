@@ -191,7 +191,6 @@ func (s *Service) nextJob(r *raftstore.Replica) (job func(context.Context, *raft
 			c.suspect, c.dispute = 0, ""
 			job = s.repair
 		case r.Leadership().Serving && applied != c.checked && now.After(c.checkDue):
-			c.checkDue = now.Add(jitter(s.opts.Config.CheckInterval))
 			job = s.logCheck
 		case c.suspect != 0 || c.dispute != "":
 			job = s.review
