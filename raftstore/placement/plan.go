@@ -9,8 +9,11 @@ import (
 )
 
 const (
-	// maxActions bounds the ranges that are being changed at once.
-	maxActions = 32
+	// maxActions bounds the ranges that are being changed at once. In a large
+	// cluster one range in rangesPerAction may be: a plan takes time for each
+	// range, so the number of plans that replace a node must not grow as well.
+	maxActions      = 32
+	rangesPerAction = 16
 	// maxArrivals bounds the replicas that one node is receiving at once, not
 	// counting those under smallRange bytes, which cost round trips and little else.
 	maxArrivals = 4
@@ -109,7 +112,7 @@ func (p *planner) account(r *Range, action Action) {
 // start claims r, and adds the action to the plan if there is room for it.
 func (p *planner) start(r *Range, action Action) {
 	p.claimed[r] = true
-	if p.running >= maxActions {
+	if p.running >= max(maxActions, len(p.Ranges)/rangesPerAction) {
 		return
 	}
 	if m, ok := action.(Move); ok && m.To != 0 && p.sites[m.To].arrivals >= maxArrivals {
@@ -204,7 +207,7 @@ func (p *planner) evenBytes() {
 		total += s.weight
 	}
 	mean := total / int64(max(len(p.sound), 1))
-	for p.running < maxActions {
+	for p.running < maxActions { // Never more: each move takes a search of all ranges.
 		r, move := p.bestShift(mean-mean/20, mean+mean/20)
 		if r == nil {
 			return

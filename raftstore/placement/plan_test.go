@@ -226,3 +226,16 @@ func BenchmarkPlanOfSettledRanges(b *testing.B) {
 		Plan(w.Cluster)
 	}
 }
+
+// A plan takes time for each range, so a fixed number of moves from each would make healing quadratic.
+func TestPlansToReplaceANodeDoNotGrowWithTheRanges(t *testing.T) {
+	for _, ranges := range []int{1000, 10_000} {
+		c := Cluster{Nodes: []Node{{Store: 1}, {Store: 2}, {Store: 3, Health: Dead}, {Store: 4}}, Replicas: 3, SplitSize: 1 << 30}
+		for id := range uint64(ranges) {
+			c.Ranges = append(c.Ranges, &Range{Desc: desc(1+id, 1, "", "", 1, 2, 3), Leader: 1, Ready: []wire.StoreID{1, 2}})
+		}
+		if moves := count[Move](Plan(c)); moves != ranges/rangesPerAction {
+			t.Errorf("one plan moves %d of %d ranges", moves, ranges)
+		}
+	}
+}

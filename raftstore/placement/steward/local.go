@@ -16,7 +16,10 @@ import (
 
 // Report describes this node and its replicas.
 func (s *Steward) Report(ctx context.Context, req *wire.ReportRequest) (*wire.NodeReport, error) {
-	report := &wire.NodeReport{StoreId: uint64(s.id), Stopping: s.stopping.Load(), Alarms: s.opts.Alarms()}
+	report := &wire.NodeReport{StoreId: uint64(s.id), Stopping: s.stopping.Load()}
+	if req.RangeId == 0 { // Alarms take a look at every range, and a move asks about its own often.
+		report.Alarms = s.opts.Alarms()
+	}
 	var statuses []*wire.ReplicaStatus
 	if req.AllRanges {
 		var err error
