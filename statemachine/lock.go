@@ -44,8 +44,17 @@ func (s *State) Decision(ctx context.Context, round *wire.Round) (*wire.Decision
 }
 
 // Decisions returns those that some participant may not have applied.
-func (s *State) Decisions(ctx context.Context) (decisions []*wire.Decision, err error) {
-	for item := range s.view.Tree().Ascend(bucketSpan(decisionBucket)) {
+func (s *State) Decisions(ctx context.Context) ([]*wire.Decision, error) {
+	return s.decisionsIn(ctx, decisionBucket)
+}
+
+// Merges returns the decision of every merge there has been.
+func (s *State) Merges(ctx context.Context) ([]*wire.Decision, error) {
+	return s.decisionsIn(ctx, mergeBucket)
+}
+
+func (s *State) decisionsIn(ctx context.Context, bucket string) (decisions []*wire.Decision, err error) {
+	for item := range s.view.Tree().Ascend(bucketSpan(bucket)) {
 		d := &wire.Decision{}
 		if err := s.loadRecord(ctx, item.Key(), d); err != nil {
 			return nil, err

@@ -3,6 +3,7 @@ package placement
 import (
 	"bytes"
 	"cmp"
+	"maps"
 	"slices"
 
 	"github.com/flotilla-kv/flotilla/transport/wire"
@@ -27,11 +28,7 @@ func Ranges(reports []*wire.NodeReport, hints []*wire.Descriptor) []*Range {
 	}
 	addReports(byID, reports)
 
-	ranges := make([]*Range, 0, len(byID))
-	for _, r := range byID {
-		ranges = append(ranges, r)
-	}
-	slices.SortFunc(ranges, func(a, b *Range) int {
+	ranges := slices.SortedFunc(maps.Values(byID), func(a, b *Range) int {
 		return cmp.Or(bytes.Compare(a.Desc.Start, b.Desc.Start), cmp.Compare(b.Desc.Generation, a.Desc.Generation))
 	})
 	current := ranges[:0]
@@ -107,8 +104,9 @@ func Owner(ranges []*Range, key []byte) *Range {
 }
 
 // Garbage lists, by store, the reported replicas that were removed from their
-// range or merged away, each with the descriptor that proves it.
-func Garbage(reports []*wire.NodeReport, ranges []*Range) map[wire.StoreID][]*wire.Garbage {
+// range or merged away, each with the descriptor that proves it. An uninitialized
+// replica has no keys to go by, so for it absorbed gives the last descriptors of merged ranges.
+func Garbage(reports []*wire.NodeReport, ranges []*Range, absorbed func() map[wire.RangeID]*wire.Descriptor) map[wire.StoreID][]*wire.Garbage {
 	byID := make(map[wire.RangeID]*Range, len(ranges))
 	for _, r := range ranges {
 		byID[r.Desc.ID()] = r
@@ -127,6 +125,8 @@ func Garbage(reports []*wire.NodeReport, ranges []*Range) map[wire.StoreID][]*wi
 				if r := Owner(ranges, desc.Start); r != nil && supersedes(r.Desc, desc) {
 					evidence = r.Desc
 				}
+			} else if last := absorbed()[wire.RangeID(status.GetRangeId())]; last.Removed(wire.ReplicaID(status.GetReplicaId())) {
+				evidence = last
 			}
 			if evidence != nil {
 				garbage[store] = append(garbage[store], &wire.Garbage{RangeId: status.RangeId, ReplicaId: status.ReplicaId, Evidence: evidence})

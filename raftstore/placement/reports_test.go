@@ -33,17 +33,24 @@ func TestStaleReplicasAreGarbage(t *testing.T) {
 		report(3, desc(1, 8, "", "", 1, 3)),
 		// Added by a change that no reporting replica has applied.
 		{StoreId: 4, Replicas: []*wire.ReplicaReport{{Status: &wire.ReplicaStatus{RangeId: 4, ReplicaId: 4}}}},
+		// Uninitialized: one left range 2 before its merge, and one is of a range that has only just been split off.
+		{StoreId: 5, Replicas: []*wire.ReplicaReport{
+			{Status: &wire.ReplicaStatus{RangeId: 2, ReplicaId: 2}},
+			{Status: &wire.ReplicaStatus{RangeId: 5, ReplicaId: 2}},
+		}},
 	}
 	ranges := Ranges(reports, nil)
 	if len(ranges) != 2 || !Whole(ranges) {
 		t.Fatalf("got %d ranges, whole: %v", len(ranges), Whole(ranges))
 	}
-	garbage := Garbage(reports, ranges)
+	garbage := Garbage(reports, ranges, func() map[wire.RangeID]*wire.Descriptor {
+		return map[wire.RangeID]*wire.Descriptor{2: desc(2, 4, "g", "m", 1, 3)}
+	})
 	var proofs []uint64
-	for _, g := range garbage[2] {
+	for _, g := range slices.Concat(garbage[2], garbage[5]) {
 		proofs = append(proofs, g.Evidence.RangeId)
 	}
-	if len(garbage) != 1 || !slices.Equal(proofs, []uint64{1, 1, 4}) {
+	if len(garbage) != 2 || !slices.Equal(proofs, []uint64{1, 1, 4, 2}) {
 		t.Errorf("garbage is %v", garbage)
 	}
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"sync"
 	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
@@ -199,11 +200,27 @@ func (r *reign) tidy(members roster, reports []*wire.NodeReport, ranges []*place
 			removed = append(removed, m.StoreId)
 		}
 	}
-	garbage := placement.Garbage(reports, ranges)
+	garbage := placement.Garbage(reports, ranges, sync.OnceValue(r.absorbed))
 	for _, report := range reports {
 		store := wire.StoreID(report.StoreId)
 		r.assign(store, &wire.PlacementOrder{Garbage: garbage[store], RemovedStores: removed, ReplacedStores: replaced})
 	}
+}
+
+// absorbed returns the last descriptor of each range that was merged away, or none if it cannot now.
+func (r *reign) absorbed() map[wire.RangeID]*wire.Descriptor {
+	state, _, ok := r.opts.Keyspace.Leading()
+	if !ok {
+		return nil
+	}
+	ctx, cancel := context.WithTimeout(r.ctx, reportTimeout)
+	defer cancel()
+	merges, _ := state.Merges(ctx) // The next round asks again.
+	last := map[wire.RangeID]*wire.Descriptor{}
+	for _, merge := range merges {
+		last[merge.Participants[1].ID()] = merge.Participants[1]
+	}
+	return last
 }
 
 // assign sends a node its chores, if there is anything new and it is not busy with earlier ones.

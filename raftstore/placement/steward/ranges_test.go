@@ -9,6 +9,7 @@ import (
 	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.etcd.io/raft/v3/raftpb"
 
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
@@ -116,6 +117,34 @@ func TestDeadNodeIsReplacedAndCollectsWhenBack(t *testing.T) {
 		n.Start()
 		f.wantHealthy()
 		f.wantKeys(50)
+	})
+}
+
+func TestUninitializedReplicaOfAMergedRangeIsCollected(t *testing.T) {
+	withFleet(t, 3, func(t *testing.T, f *fleet) {
+		late := f.AddNode()
+		late.Isolate()
+		f.wantProblem("n4 does not answer")
+		f.split("m")
+		leader := f.Leader(2)
+		desc := leader.Replica(2).Status().Desc
+		f.must(leader.Replica(2).ChangeReplicas(t.Context(), &wire.ReplicaChange{Generation: desc.Generation, AddLearnerStore: uint64(late.ID())}))
+		_, err := f.admin().Merge(t.Context(), &wire.BoundaryRequest{Key: []byte("m")}) // Placement first removes the learner.
+		f.must(err)
+
+		// The leader's first word to the learner arrives only now.
+		late.Parts().Store.Receive(leader.ID(), []*wire.RaftMessage{{RangeId: 2, Message: &raftpb.Message{
+			Type: raftpb.MsgHeartbeat.Enum(), Term: new(uint64(9)), From: &desc.On(leader.ID()).ReplicaId, To: &desc.NextReplicaId,
+		}}})
+		time.Sleep(time.Second)
+		if late.Replica(2) == nil {
+			t.Fatal("the message has not made a replica")
+		}
+		late.Reconnect()
+		f.wantHealthy()
+		if late.Replica(2) != nil {
+			t.Error("the replica is still there")
+		}
 	})
 }
 
