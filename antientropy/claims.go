@@ -3,7 +3,6 @@ package antientropy
 import (
 	"bytes"
 	"context"
-	"sync"
 	"time"
 
 	"github.com/flotilla-kv/flotilla/internal/wait"
@@ -14,23 +13,8 @@ import (
 // claimInterval is how often a store brings its claims up to date.
 const claimInterval = time.Second
 
-// claims is the roots that this store announces, by range.
-type claims struct {
-	mu      sync.Mutex
-	byRange map[wire.RangeID][]*wire.RootClaim // replaced, never changed
-}
-
-func (c *claims) get() map[wire.RangeID][]*wire.RootClaim {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	return c.byRange
-}
-
-func (c *claims) set(byRange map[wire.RangeID][]*wire.RootClaim) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.byRange = byRange
-}
+// claims is the roots that this store announces, by range. It is replaced, never changed.
+type claims map[wire.RangeID][]*wire.RootClaim
 
 // announce keeps the claims current. A replica claims its root at its last check
 // entry, and its present root if it is at rest: the present root of a busy range
@@ -40,7 +24,7 @@ func (s *Service) announce(ctx context.Context) {
 	// made spares an idle range the hashing of its state each time.
 	var made map[*storage.View]*wire.RootClaim
 	for wait.Sleep(ctx, claimInterval) {
-		applied, byRange := map[wire.RangeID]uint64{}, map[wire.RangeID][]*wire.RootClaim{}
+		applied, byRange := map[wire.RangeID]uint64{}, claims{}
 		kept := make(map[*storage.View]*wire.RootClaim, len(made))
 		claim := func(id wire.RangeID, view *storage.View) {
 			if kept[view] = made[view]; kept[view] == nil {
@@ -62,7 +46,7 @@ func (s *Service) announce(ctx context.Context) {
 			}
 		}
 		before, made = applied, kept
-		s.claims.set(byRange)
+		s.claims.Store(&byRange)
 	}
 }
 
@@ -75,14 +59,14 @@ func claimOf(view *storage.View) *wire.RootClaim {
 type listener struct{ *Service }
 
 func (l listener) Claims() (all []*wire.RootClaim) {
-	for _, own := range l.claims.get() {
+	for _, own := range *l.claims.Load() {
 		all = append(all, own...)
 	}
 	return all
 }
 
 func (l listener) Heard(_ wire.StoreID, heard []*wire.RootClaim) {
-	byRange := l.claims.get()
+	byRange := *l.claims.Load()
 	for _, other := range heard {
 		id := wire.RangeID(other.RangeId)
 		for _, own := range byRange[id] {

@@ -26,7 +26,7 @@ var (
 // returns storage.ErrLost if none does, and storage.ErrGone if the others have
 // removed the record.
 func (s *Service) Mend(ctx context.Context, view *storage.View, key string, v mst.Version) (storage.Record, error) {
-	s.hastenScrub() // Damage seldom comes alone.
+	s.scrubSoon.Ring() // Damage seldom comes alone.
 	for {
 		record, err := s.fetch(ctx, view, key, v, raftstore.Applying(ctx))
 		if errors.Is(err, errOvertaken) {
@@ -159,7 +159,7 @@ func (s *Service) markLost(ctx context.Context) {
 			attempt, cancel := context.WithTimeout(ctx, askTimeout)
 			if err := s.opts.MarkLost(attempt, lost); err != nil && ctx.Err() == nil {
 				s.log.Warn("cannot record the loss yet", "error", err)
-				s.hastenScrub()
+				s.scrubSoon.Ring()
 			}
 			cancel()
 		case <-ctx.Done():

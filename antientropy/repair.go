@@ -17,7 +17,7 @@ import (
 func (s *Service) repair(ctx context.Context, r *raftstore.Replica) {
 	err := s.replace(ctx, r)
 	if err == nil {
-		s.hastenScrub() // What hit the index may have hit values too.
+		s.scrubSoon.Ring() // What hit the index may have hit values too.
 		return
 	}
 	if ctx.Err() != nil {

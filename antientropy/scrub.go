@@ -59,10 +59,6 @@ func (s *Service) keepScrubbing(ctx context.Context) {
 	}
 }
 
-func (s *Service) hastenScrub() {
-	s.scrubSoon.Ring()
-}
-
 // scrubCursor is the last version that a scrub has read.
 type scrubCursor struct {
 	key     string

@@ -20,6 +20,7 @@ import (
 	"log/slog"
 	"math/rand/v2"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/time/rate"
@@ -81,7 +82,7 @@ type Service struct {
 	// pace is shared by all bulk reading: for peers' pulls, and for scrubs.
 	pace   *rate.Limiter
 	pins   pins
-	claims claims
+	claims atomic.Pointer[claims]
 	ledger ledger
 
 	// scrubSoon brings the next scrub forward.
@@ -128,6 +129,7 @@ func New(opts Options) *Service {
 		lost:      make(chan *wire.MarkLost, 1024),
 		ranges:    map[wire.RangeID]*rangeCare{},
 	}
+	s.claims.Store(&claims{})
 	s.gossip = gossip.New(s.store.ID(), opts.Gossip, listener{s}, opts.Log)
 	return s
 }

@@ -1,6 +1,7 @@
 package gossip
 
 import (
+	"bytes"
 	"context"
 	"encoding/binary"
 	"net"
@@ -103,7 +104,7 @@ func (t *transport) WriteTo(data []byte, address string) (time.Time, error) {
 	default:
 		return time.Now(), nil
 	}
-	packet := append([]byte(nil), data...)
+	packet := bytes.Clone(data)
 	return time.Now(), t.spawn(func() {
 		defer func() { <-t.sending }()
 		ctx, cancel := context.WithTimeout(t.ctx, packetTimeout)

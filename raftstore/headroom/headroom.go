@@ -16,6 +16,7 @@ import (
 	"github.com/KimMachineGun/automemlimit/memlimit"
 	"github.com/dustin/go-humanize"
 
+	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/raftstore/storage"
 )
 
@@ -50,15 +51,8 @@ func (g *Guard) Full() bool { return g.full.Load() }
 
 // Run keeps Full up to date until ctx ends.
 func (g *Guard) Run(ctx context.Context) {
-	ticker := time.NewTicker(checkInterval)
-	defer ticker.Stop()
-	for {
-		select {
-		case <-ticker.C:
-			g.check()
-		case <-ctx.Done():
-			return
-		}
+	for wait.Sleep(ctx, checkInterval) {
+		g.check()
 	}
 }
 

@@ -58,7 +58,7 @@ func (r *reign) release(action placement.Action, err error) {
 	what := r.describe(action)
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	defer r.nudge()
+	defer r.roundSoon.Ring()
 	move, _ := action.(placement.Move)
 	for _, id := range action.Ranges() {
 		delete(r.doing, id)
@@ -87,7 +87,7 @@ func (r *reign) release(action placement.Action, err error) {
 
 // describe names an action for an operator. It names no key: keys may be secret.
 func (r *reign) describe(action placement.Action) string {
-	members, _, _ := r.roll()
+	members, _ := r.members()
 	switch a := action.(type) {
 	case placement.Move:
 		switch from, to := members.name(a.From), members.name(a.To); {
@@ -166,7 +166,7 @@ func (r *reign) move(move placement.Move, rng *placement.Range) error {
 		if done {
 			return nil
 		}
-		if members, _, _ := r.roll(); members.leaving(move.To) || !changed && rng.Desc.Generation != decidedOn.Generation {
+		if members, _ := r.members(); members.leaving(move.To) || !changed && rng.Desc.Generation != decidedOn.Generation {
 			return errOutdated
 		}
 		if step != (placement.Step{}) {

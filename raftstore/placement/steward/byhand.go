@@ -86,7 +86,7 @@ func (r *reign) mergeByHand(ctx context.Context, key []byte, retry bool) error {
 func (r *reign) byHand(ctx context.Context, prepare func(placement.Cluster) (placement.Action, func() error, error)) error {
 	pause := backoff{next: 10 * time.Millisecond, limit: 500 * time.Millisecond}
 	for restlessSince := time.Now(); ; {
-		members, _, ok := r.roll()
+		members, ok := r.members()
 		if !ok {
 			return errNotSteward
 		}

@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"slices"
-	"sync"
 	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
@@ -21,8 +20,6 @@ const (
 	// namesakeWait is how long a member must stay silent before a new store with
 	// its name, but another address, is taken for its successor.
 	namesakeWait = 2 * time.Second
-	// retireDelay lets the answer to a removal reach a node that asked for its own.
-	retireDelay = 500 * time.Millisecond
 	// answerMargin is the time left for an answer to reach a caller before its deadline.
 	answerMargin = 250 * time.Millisecond
 )
@@ -60,7 +57,7 @@ func (r *reign) enrol(ctx context.Context, member *wire.Member) error {
 		return status.FromContextError(err).Err()
 	}
 	defer r.membership.Release(1)
-	members, _, ok := r.roll()
+	members, ok := r.members()
 	if !ok {
 		return errNotSteward
 	}
@@ -88,7 +85,7 @@ func (r *reign) enrol(ctx context.Context, member *wire.Member) error {
 		return err
 	}
 	r.opts.Log.Info("member registered", "name", member.Name, "store", wire.StoreID(member.StoreId), "address", member.PeerAddress, "stores_replaced", len(member.Replaces))
-	r.nudge()
+	r.roundSoon.Ring()
 	return nil
 }
 
@@ -113,7 +110,7 @@ func (r *reign) remove(ctx context.Context, store wire.StoreID, retry bool) erro
 		defer cancel()
 	}
 	for pause := (backoff{next: 5 * time.Millisecond, limit: 50 * time.Millisecond}); ; {
-		members, _, ok := r.roll()
+		members, ok := r.members()
 		switch {
 		case !ok:
 			return errNotSteward
@@ -132,7 +129,7 @@ func (r *reign) drain(ctx context.Context, store wire.StoreID, retry bool) error
 		return status.FromContextError(err).Err()
 	}
 	defer r.membership.Release(1)
-	members, _, ok := r.roll()
+	members, ok := r.members()
 	switch member := members.find(store); {
 	case !ok:
 		return errNotSteward
@@ -160,7 +157,7 @@ func (r *reign) setState(ctx context.Context, members roster, store wire.StoreID
 		return err
 	}
 	r.opts.Log.Info("member changed state", "member", members.name(store), "state", state)
-	r.nudge()
+	r.roundSoon.Ring()
 	return nil
 }
 
@@ -179,72 +176,4 @@ func (r *reign) finishRemovals(members roster, cluster placement.Cluster) {
 			r.removedAt[node.Store] = time.Now()
 		}
 	}
-}
-
-// chores is what a reign has asked of one node, besides changes to ranges.
-type chores struct {
-	busy bool
-	// retired counts the stores that the node has been told to retire.
-	retired int
-}
-
-// tidy tells each node which replicas to delete and which stores to retire.
-func (r *reign) tidy(members roster, reports []*wire.NodeReport, ranges []*placement.Range) {
-	var removed, replaced []uint64
-	for _, m := range members {
-		switch store := wire.StoreID(m.StoreId); {
-		case m.State != wire.Member_REMOVED || time.Since(r.removedAt[store]) < retireDelay:
-		case members.replaced(store):
-			replaced = append(replaced, m.StoreId)
-		default:
-			removed = append(removed, m.StoreId)
-		}
-	}
-	garbage := placement.Garbage(reports, ranges, sync.OnceValue(r.absorbed))
-	for _, report := range reports {
-		store := wire.StoreID(report.StoreId)
-		r.assign(store, &wire.PlacementOrder{Garbage: garbage[store], RemovedStores: removed, ReplacedStores: replaced})
-	}
-}
-
-// absorbed returns the last descriptor of each range that was merged away, or none if it cannot now.
-func (r *reign) absorbed() map[wire.RangeID]*wire.Descriptor {
-	state, _, ok := r.opts.Keyspace.Leading()
-	if !ok {
-		return nil
-	}
-	ctx, cancel := context.WithTimeout(r.ctx, reportTimeout)
-	defer cancel()
-	merges, _ := state.Merges(ctx) // The next round asks again.
-	last := map[wire.RangeID]*wire.Descriptor{}
-	for _, merge := range merges {
-		last[merge.Participants[1].ID()] = merge.Participants[1]
-	}
-	return last
-}
-
-// assign sends a node its chores, if there is anything new and it is not busy with earlier ones.
-func (r *reign) assign(store wire.StoreID, order *wire.PlacementOrder) {
-	retired := len(order.RemovedStores) + len(order.ReplacedStores)
-	r.mu.Lock()
-	if r.chores[store] == nil {
-		r.chores[store] = &chores{}
-	}
-	c := r.chores[store]
-	send := !c.busy && (len(order.Garbage) > 0 || c.retired != retired)
-	c.busy = c.busy || send
-	r.mu.Unlock()
-	if !send {
-		return
-	}
-	r.spawn(func() {
-		err := r.order(r.ctx, store, order)
-		r.mu.Lock()
-		defer r.mu.Unlock()
-		if c.busy = false; err == nil {
-			c.retired = retired
-		} else {
-			r.opts.Log.Debug("node did not tidy up", "store", store, "error", err)
-		}
-	})
 }

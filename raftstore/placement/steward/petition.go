@@ -115,7 +115,7 @@ func (s *Steward) Hear(ctx context.Context, petition *wire.PlacementPetition) er
 	default:
 		return status.Error(codes.Unimplemented, "unknown petition")
 	}
-	if _, _, reigns := r.roll(); err != nil && (!reigns || r.ctx.Err() != nil) {
+	if err != nil && (r.state() == nil || r.ctx.Err() != nil) {
 		return errNotSteward
 	}
 	return err

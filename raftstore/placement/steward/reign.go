@@ -12,6 +12,7 @@ import (
 
 	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/raftstore/placement"
+	"github.com/flotilla-kv/flotilla/statemachine"
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
 
@@ -33,8 +34,8 @@ type reign struct {
 	ctx    context.Context
 	cancel context.CancelFunc
 	tasks  sync.WaitGroup
-	// events asks for a round soon.
-	events wait.Bell
+	// roundSoon brings the next round forward.
+	roundSoon wait.Bell
 	// membership is held from judging a change of the member list until it is made.
 	membership *semaphore.Weighted
 
@@ -60,7 +61,7 @@ func newReign(ctx context.Context, s *Steward, term uint64) *reign {
 	r := &reign{
 		Steward:    s,
 		term:       term,
-		events:     wait.NewBell(),
+		roundSoon:  wait.NewBell(),
 		membership: semaphore.NewWeighted(1),
 		removedAt:  map[wire.StoreID]time.Time{},
 		presence:   map[wire.StoreID]presence{},
@@ -91,28 +92,24 @@ func (r *reign) end() {
 	r.tasks.Wait()
 }
 
-func (r *reign) nudge() {
-	r.events.Ring()
-}
-
 // run holds a round after each event, and then at growing intervals: the
 // effects of an event, such as an election, take a while to show.
 func (r *reign) run() {
 	defer r.cancel()
 	for pause := time.Duration(0); ; {
 		links := r.opts.Peers.Changed()
-		members, open, ok := r.roll()
-		if !ok {
+		state := r.state()
+		if state == nil {
 			return
 		}
-		longest := idlePause + time.Duration(r.round(members, open))*idlePausePerRange
+		longest := idlePause + time.Duration(r.round(state.Members(), state.IsOpen()))*idlePausePerRange
 		shortest := longest / busyPauses
 		if !wait.Sleep(r.ctx, shortest) {
 			return
 		}
 		pause = min(2*pause+shortest, longest)
 		select {
-		case <-r.events:
+		case <-r.roundSoon:
 			pause = 0
 		case <-links:
 			pause = 0
@@ -123,13 +120,20 @@ func (r *reign) run() {
 	}
 }
 
-// roll returns the member list and the open flag, or false if the reign is over.
-func (r *reign) roll() (members roster, open, ok bool) {
-	state, term, ok := r.opts.Keyspace.Leading()
-	if !ok || term != r.term {
-		return nil, false, false
+// state returns range 1's state, or nil if the reign is over.
+func (r *reign) state() *statemachine.State {
+	if state, term, ok := r.opts.Keyspace.Leading(); ok && term == r.term {
+		return state
 	}
-	return state.Members(), state.IsOpen(), true
+	return nil
+}
+
+// members returns the member list, or false if the reign is over.
+func (r *reign) members() (roster, bool) {
+	if state := r.state(); state != nil {
+		return state.Members(), true
+	}
+	return nil, false
 }
 
 // round looks at the cluster, starts what it needs, and returns the number of ranges.

@@ -110,7 +110,7 @@ func (s *Steward) reignFor(ctx context.Context, term uint64) {
 	r.spawn(r.run)
 	for {
 		changes := s.opts.Store.LeaderChanges()
-		if _, now, ok := s.opts.Keyspace.Leading(); !ok || now != term {
+		if r.state() == nil {
 			return
 		}
 		select {
