@@ -16,6 +16,7 @@ import (
 
 	"github.com/flotilla-kv/flotilla/antientropy"
 	"github.com/flotilla-kv/flotilla/config"
+	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/internal/testcluster"
 	"github.com/flotilla-kv/flotilla/raftstore"
 	"github.com/flotilla-kv/flotilla/raftstore/storage"
@@ -47,7 +48,7 @@ func simulate(t *testing.T, keys int, test func(*testing.T, *cluster)) {
 			c.nodes = append(c.nodes, &node{n, t, c.Client(n)})
 		}
 		c.each(func(n *node) {
-			eventually(t, "the first scrub", func() bool { return n.service().Report().ScrubbedAt != 0 })
+			testcluster.Await(t, "the first scrub", func() bool { return n.service().Report().ScrubbedAt != 0 })
 		})
 		var puts []clientv3.Op
 		for i := range keys {
@@ -76,7 +77,7 @@ func (n *node) view() *storage.View           { return n.first().Storage().View(
 func (n *node) Start() {
 	n.t.Helper()
 	n.Node.Start()
-	eventually(n.t, "the node to start", func() bool { return n.first() != nil })
+	testcluster.Await(n.t, "the node to start", func() bool { return n.first() != nil })
 }
 
 // roles returns range 1's leader, and then its followers.
@@ -92,7 +93,7 @@ func (c *cluster) apply(ops ...clientv3.Op) {
 	leader, _, _ := c.roles()
 	for txn := range slices.Chunk(ops, 100) {
 		_, err := leader.client.Txn(c.t.Context()).Then(txn...).Commit()
-		check(c.t, err)
+		must.Succeed(c.t, err)
 	}
 	c.settle()
 }
@@ -102,7 +103,7 @@ func (c *cluster) settle() {
 	leader, _, _ := c.roles()
 	index := leader.view().State().AppliedIndex
 	for _, n := range c.Running() {
-		eventually(c.t, "an entry to be applied", func() bool { return n.Replica(wire.FirstRange).Status().AppliedIndex >= index })
+		testcluster.Await(c.t, "an entry to be applied", func() bool { return n.Replica(wire.FirstRange).Status().AppliedIndex >= index })
 	}
 }
 
@@ -110,9 +111,9 @@ func (c *cluster) settle() {
 func (c *cluster) compact() {
 	c.t.Helper()
 	leader, _, _ := c.roles()
-	_, err := leader.client.Compact(c.t.Context(), must(leader.first().State()).Revision())
-	check(c.t, err)
-	eventually(c.t, "history to go", func() bool {
+	_, err := leader.client.Compact(c.t.Context(), must.Get(leader.first().State()).Revision())
+	must.Succeed(c.t, err)
+	testcluster.Await(c.t, "history to go", func() bool {
 		totals := leader.view().Tree().Totals()
 		return totals.Versions == totals.Keys
 	})
@@ -125,14 +126,14 @@ func (c *cluster) leaveBehind(follower *node) (last uint64) {
 	c.t.Helper()
 	last = follower.first().Storage().LastIndex()
 	follower.Stop()
-	eventually(c.t, "the logs to be cut", func() bool {
+	testcluster.Await(c.t, "the logs to be cut", func() bool {
 		for i := range 20 {
 			c.apply(clientv3.OpPut(fmt.Sprint("hot", i), strings.Repeat("x", 10_000)))
 		}
 		c.compact()
 		return !slices.ContainsFunc(c.Running(), func(n *testcluster.Node) bool {
 			stored := n.Replica(wire.FirstRange).Storage()
-			check(c.t, stored.Flush(c.t.Context()))
+			must.Succeed(c.t, stored.Flush(c.t.Context()))
 			return stored.FirstIndex() <= last+1
 		})
 	})
@@ -165,9 +166,9 @@ func (n *node) get(ctx context.Context, key string) (string, error) {
 func (n *node) diverge(id wire.RangeID, edit func(*storage.Stage)) {
 	n.t.Helper()
 	r := n.Replica(id)
-	check(n.t, r.Replace(n.t.Context(), func(context.Context) (*storage.Stage, error) {
+	must.Succeed(n.t, r.Replace(n.t.Context(), func(context.Context) (*storage.Stage, error) {
 		state := r.Storage().View().State()
-		stage := must(r.Storage().Stage(state.Desc))
+		stage := must.Get(r.Storage().Stage(state.Desc))
 		edit(stage)
 		return stage, stage.Seal(state, storage.RootOf(stage.Tree().Root(), state))
 	}))
@@ -186,10 +187,10 @@ func dropping(keys ...int) func(*storage.Stage) {
 func (n *node) spoil(text string) {
 	n.t.Helper()
 	if p := n.Parts(); p != nil {
-		check(n.t, p.Disk.Flush(n.t.Context()))
+		must.Succeed(n.t, p.Disk.Flush(n.t.Context()))
 	}
 	path := filepath.Join(n.Config.DataDir, "store.db")
-	data, file := must(os.ReadFile(path)), must(os.OpenFile(path, os.O_WRONLY, 0))
+	data, file := must.Get(os.ReadFile(path)), must.Get(os.OpenFile(path, os.O_WRONLY, 0))
 	defer file.Close()
 	if !bytes.Contains(data, []byte(text)) {
 		n.t.Fatalf("%s does not hold %q", path, text)
@@ -198,7 +199,7 @@ func (n *node) spoil(text string) {
 		for i := range len(text) {
 			data[at+i] ^= 0xff
 		}
-		must(file.WriteAt(data[at:at+len(text)], int64(at)))
+		must.Get(file.WriteAt(data[at:at+len(text)], int64(at)))
 	}
 }
 
@@ -223,7 +224,7 @@ func (c *cluster) wantHealed(keys int) {
 		})
 	}
 	c.each(func(n *node) {
-		eventually(c.t, "alarms to clear", func() bool { return !n.service().Alarmed() })
+		testcluster.Await(c.t, "alarms to clear", func() bool { return !n.service().Alarmed() })
 		if storage.HasSetAside(n.Config.DataDir) {
 			c.t.Errorf("%s has set its files aside", n.Config.Name)
 		}
@@ -250,7 +251,7 @@ func (n *node) holds(i int) bool {
 // awaitRepair waits until the node has pulled for a reason that holds the given text.
 func (n *node) awaitRepair(reason string) (repair *wire.Repair) {
 	n.t.Helper()
-	eventually(n.t, "a repair because of "+reason, func() bool {
+	testcluster.Await(n.t, "a repair because of "+reason, func() bool {
 		for _, repair = range n.service().Report().Recent {
 			if strings.Contains(repair.Reason, reason) {
 				return n.Replica(wire.RangeID(repair.RangeId)).Storage().Wrong() == ""
@@ -259,28 +260,4 @@ func (n *node) awaitRepair(reason string) (repair *wire.Repair) {
 		return false
 	})
 	return repair
-}
-
-func eventually(t *testing.T, what string, done func() bool) {
-	t.Helper()
-	testcluster.Eventually(t, func() error {
-		if !done() {
-			return fmt.Errorf("still waiting for %s", what)
-		}
-		return nil
-	})
-}
-
-func check(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
-
-func must[T any](value T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return value
 }

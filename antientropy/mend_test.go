@@ -10,6 +10,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/flotilla-kv/flotilla/antientropy/mst"
+	"github.com/flotilla-kv/flotilla/internal/testcluster"
 )
 
 // TestReadsMendDamagedRecords guards A4: no replica is whole, and no read notices.
@@ -41,7 +42,7 @@ func TestScrubFindsBitRot(t *testing.T) {
 			follower.spoilValue(i)
 		}
 		follower.Start()
-		eventually(t, "the scrub", func() bool { return follower.holds(0) && follower.holds(2500) && follower.holds(4999) })
+		testcluster.Await(t, "the scrub", func() bool { return follower.holds(0) && follower.holds(2500) && follower.holds(4999) })
 	})
 }
 
@@ -89,7 +90,7 @@ func TestValueIsLostOnlyWhenEveryVoterLacksIt(t *testing.T) {
 			t.Fatalf("error = %v, want one that names the key", err)
 		}
 		c.each(func(n *node) {
-			eventually(t, "the key to be marked lost", func() bool { return n.view().Tree().Get(treeKey(keyName(99))).Latest().Kind == mst.Lost })
+			testcluster.Await(t, "the key to be marked lost", func() bool { return n.view().Tree().Get(treeKey(keyName(99))).Latest().Kind == mst.Lost })
 			if report := n.service().Report(); report.LostKeyCount != 1 || string(report.LostKeys[0]) != keyName(99) {
 				t.Errorf("report = %v, want it to name %s", report, keyName(99))
 			}

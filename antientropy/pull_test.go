@@ -10,6 +10,8 @@ import (
 
 	"github.com/flotilla-kv/flotilla/antientropy"
 	"github.com/flotilla-kv/flotilla/antientropy/mst"
+	"github.com/flotilla-kv/flotilla/internal/must"
+	"github.com/flotilla-kv/flotilla/internal/testcluster"
 	"github.com/flotilla-kv/flotilla/raftstore/storage"
 	"github.com/flotilla-kv/flotilla/transport/peer"
 	"github.com/flotilla-kv/flotilla/transport/wire"
@@ -40,7 +42,7 @@ func TestPullMovesOnlyTheDifference(t *testing.T) {
 		leader, follower, _ := c.roles()
 		follower.diverge(wire.FirstRange, dropping(rand.New(rand.NewPCG(1, 1)).Perm(1000)[:100]...))
 		repair, err := follower.pullFrom(leader, faultySource{})
-		check(t, err)
+		must.Succeed(t, err)
 		if repair.Records != 100 || repair.Removed != 0 || repair.SourceStore != uint64(leader.ID()) || repair.Comparisons == 0 {
 			t.Errorf("repair = %v, want 100 records from store %d", repair, leader.ID())
 		}
@@ -51,7 +53,7 @@ func TestPullMovesOnlyTheDifference(t *testing.T) {
 func records(view *storage.View) (all []storage.Record) {
 	for item := range view.Tree().Ascend(storage.Span(view.State().Desc)) {
 		for i := range item.Len() {
-			all = append(all, must(view.Record(item.Key(), item.Index(i))))
+			all = append(all, must.Get(view.Record(item.Key(), item.Index(i))))
 		}
 	}
 	return all
@@ -67,7 +69,7 @@ func TestPullLevelsAnyHistories(t *testing.T) {
 		write := func() {
 			for i := range 200 {
 				value := strings.Repeat("x", random.IntN(8)<<random.IntN(15))
-				must(leader.client.Put(t.Context(), keyName(random.IntN(1+i%20)), value))
+				must.Get(leader.client.Put(t.Context(), keyName(random.IntN(1+i%20)), value))
 			}
 			c.settle()
 		}
@@ -83,14 +85,14 @@ func TestPullLevelsAnyHistories(t *testing.T) {
 				for _, record := range all {
 					key, v, _ := record.Parse()
 					if stage.Remove(key, v); random.Float64() < share {
-						check(t, stage.Add(t.Context(), record))
+						must.Succeed(t, stage.Add(t.Context(), record))
 					}
 				}
 			})
 			here, there := follower.view().Tree(), source.view().Tree()
 			missing, extra := lacking(here, there), lacking(there, here)
 			repair, err := follower.pullFrom(source, faultySource{})
-			check(t, err)
+			must.Succeed(t, err)
 			if repair.Records != missing || repair.Removed != extra {
 				t.Errorf("holding %v of all versions: pulled %d and removed %d, want %d and %d", share, repair.Records, repair.Removed, missing, extra)
 			}
@@ -177,7 +179,7 @@ func TestPullRefusesWhatItCannotProve(t *testing.T) {
 				t.Fatalf("%s: the replica has changed", name)
 			}
 		}
-		must(follower.pullFrom(leader, faultySource{}))
+		must.Get(follower.pullFrom(leader, faultySource{}))
 	})
 }
 
@@ -191,8 +193,8 @@ func TestPullOutlastsAnElection(t *testing.T) {
 			if heir == follower {
 				heir = other
 			}
-			check(t, leader.first().TransferLeader(t.Context(), heir.ID()))
-			eventually(t, "all to be in the new epoch", func() bool {
+			must.Succeed(t, leader.first().TransferLeader(t.Context(), heir.ID()))
+			testcluster.Await(t, "all to be in the new epoch", func() bool {
 				epoch := heir.first().Leadership().Term
 				return follower.first().Storage().HardState().GetTerm() == epoch && source.first().Storage().HardState().GetTerm() == epoch
 			})
@@ -203,7 +205,7 @@ func TestPullOutlastsAnElection(t *testing.T) {
 		if _, err := follower.pullFrom(source, deaf); !errors.Is(err, antientropy.ErrStaleEpoch) || follower.holds(7) {
 			t.Fatalf("error = %v, want a source that missed the election to be refused", err)
 		}
-		must(follower.pullFrom(source, faultySource{versions: elect}))
+		must.Get(follower.pullFrom(source, faultySource{versions: elect}))
 		c.wantHealed(100)
 	})
 }
@@ -213,7 +215,7 @@ func TestPullDoesNotSpreadDamage(t *testing.T) {
 		leader, follower, _ := c.roles()
 		leader.spoilValue(7)
 		follower.diverge(wire.FirstRange, dropping(7))
-		must(follower.pullFrom(leader, faultySource{}))
+		must.Get(follower.pullFrom(leader, faultySource{}))
 		if !follower.holds(7) || !leader.holds(7) {
 			t.Error("the record was not mended on its way")
 		}

@@ -8,6 +8,8 @@ import (
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 
+	"github.com/flotilla-kv/flotilla/internal/must"
+	"github.com/flotilla-kv/flotilla/internal/testcluster"
 	"github.com/flotilla-kv/flotilla/raftstore"
 	"github.com/flotilla-kv/flotilla/raftstore/storage"
 	"github.com/flotilla-kv/flotilla/transport/wire"
@@ -21,7 +23,7 @@ func TestDivergedReplicaIsOutvoted(t *testing.T) {
 			simulate(t, 100, func(t *testing.T, c *cluster) {
 				c.apply(clientv3.OpPut("deleted", "x"))
 				leader, victim, _ := c.roles()
-				deleted := must(leader.view().Record(treeKey("deleted"), leader.view().Tree().Get(treeKey("deleted")).Latest()))
+				deleted := must.Get(leader.view().Record(treeKey("deleted"), leader.view().Tree().Get(treeKey("deleted")).Latest()))
 				c.apply(clientv3.OpDelete("deleted"))
 				c.apply(clientv3.OpPut("later", "x"))
 				c.compact()
@@ -33,7 +35,7 @@ func TestDivergedReplicaIsOutvoted(t *testing.T) {
 				}
 				victim.diverge(wire.FirstRange, func(stage *storage.Stage) {
 					dropping(7)(stage)
-					check(t, stage.Add(t.Context(), deleted))
+					must.Succeed(t, stage.Add(t.Context(), deleted))
 				})
 				victim.awaitRepair("majority")
 				time.Sleep(10 * time.Second) // Long enough for old check entries to mislead it.
@@ -59,7 +61,7 @@ func TestNothingIsOverwrittenWithoutAMajority(t *testing.T) {
 		c.apply(clientv3.OpPut("later", "x"))
 		other.Stop()
 		leader.diverge(wire.FirstRange, dropping(7))
-		eventually(t, "both to raise the alarm", func() bool { return leader.service().Alarmed() && follower.service().Alarmed() })
+		testcluster.Await(t, "both to raise the alarm", func() bool { return leader.service().Alarmed() && follower.service().Alarmed() })
 		for range 100 {
 			time.Sleep(100 * time.Millisecond)
 			if !leader.service().Alarmed() || !follower.service().Alarmed() {
@@ -87,7 +89,7 @@ func TestDisputeWaitsForAnOperatorIfTheThirdVoterIsBehindTheLog(t *testing.T) {
 		leader, follower, behind := c.roles()
 		last := c.leaveBehind(behind)
 		leader.diverge(wire.FirstRange, dropping(7))
-		eventually(t, "both to raise the alarm", func() bool { return leader.service().Alarmed() && follower.service().Alarmed() })
+		testcluster.Await(t, "both to raise the alarm", func() bool { return leader.service().Alarmed() && follower.service().Alarmed() })
 		behind.Start()
 		time.Sleep(20 * time.Second)
 		if !leader.service().Alarmed() || !follower.service().Alarmed() || behind.view().State().AppliedIndex > last {
@@ -108,7 +110,7 @@ func TestLostRecordsAreRepaired(t *testing.T) {
 		c.each((*node).Stop)
 		leader.spoilRecord(500)
 		leader.Start()
-		eventually(t, "the alarm", leader.service().Alarmed)
+		testcluster.Await(t, "the alarm", leader.service().Alarmed)
 		if _, err := leader.first().State(); !errors.Is(err, raftstore.ErrUnavailable) {
 			t.Fatalf("error = %v, want a replica that lacks a record to serve nothing", err)
 		}
@@ -147,7 +149,7 @@ func TestRangesHealApart(t *testing.T) {
 	simulate(t, 900, func(t *testing.T, c *cluster) {
 		leader, victim, _ := c.roles()
 		for _, at := range []int{300, 600} {
-			check(t, leader.Parts().Keyspace.Split(t.Context(), []byte(keyName(at)), true))
+			must.Succeed(t, leader.Parts().Keyspace.Split(t.Context(), []byte(keyName(at)), true))
 		}
 		c.wantHealed(900)
 		victim.Stop()
@@ -160,13 +162,13 @@ func TestRangesHealApart(t *testing.T) {
 				victim.diverge(r.RangeID(), dropping(700))
 			}
 		}
-		eventually(t, "all three to heal", func() bool { return victim.holds(100) && victim.holds(400) && victim.holds(700) })
+		testcluster.Await(t, "all three to heal", func() bool { return victim.holds(100) && victim.holds(400) && victim.holds(700) })
 		c.wantHealed(900)
 
 		c.each(func(n *node) { n.spoilValue(800) })
 		if _, err := victim.get(t.Context(), keyName(800)); err == nil {
 			t.Error("a value that no replica holds was read")
 		}
-		eventually(t, "the key to be marked lost", func() bool { return leader.service().Report().LostKeyCount == 1 })
+		testcluster.Await(t, "the key to be marked lost", func() bool { return leader.service().Report().LostKeyCount == 1 })
 	})
 }

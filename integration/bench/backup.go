@@ -24,7 +24,7 @@ func backup(t *trial) {
 	t.fill(keys, valueSize)
 	t.wantKeys(keys)
 	server, save := source.Nodes[0].PID(), exec.Command(cluster.Etcdctl(t), "--endpoints", t.endpoints[0], "snapshot", "save", snapshot)
-	began, before := time.Now(), anonymousMiB(server)
+	began, before := time.Now(), t.anonymousMiB(server)
 	peak := t.runWatching(save, func() int { return server })
 	t.record(saving, time.Since(began).Seconds())
 	t.record(savingMemory, max(peak-before, 0.1))
@@ -83,7 +83,8 @@ func (t *trial) runWatching(cmd *exec.Cmd, pid func() int) (peakMiB float64) {
 	for {
 		select {
 		case <-time.After(10 * time.Millisecond):
-			peakMiB = max(peakMiB, anonymousMiB(pid()))
+			now, _ := cluster.AnonymousMiB(pid()) // The process may have just ended.
+			peakMiB = max(peakMiB, now)
 		case err := <-ended:
 			if err != nil {
 				t.Fatalf("%s: %v: %s", cmd, err, &output)
@@ -91,12 +92,4 @@ func (t *trial) runWatching(cmd *exec.Cmd, pid func() int) (peakMiB float64) {
 			return peakMiB
 		}
 	}
-}
-
-// anonymousMiB leaves out mapped files, and is zero for a process that has ended.
-func anonymousMiB(pid int) (kib float64) {
-	status, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
-	_, rest, _ := strings.Cut(string(status), "RssAnon:")
-	_, _ = fmt.Sscan(rest, &kib)
-	return kib / 1024
 }

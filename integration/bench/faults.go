@@ -33,11 +33,11 @@ func (t *trial) measureRestart(c *cluster.Cluster, keys int) {
 		c.WaitReady()
 	})
 	t.wantKeys(keys)
-	var anonymous int64
+	var total float64
 	for _, n := range c.Nodes {
-		anonymous += n.Memory().Anonymous
+		total += t.anonymousMiB(n.PID())
 	}
-	t.record(memory, float64(anonymous)/float64(len(c.Nodes))/mebibyte)
+	t.record(memory, total/float64(len(c.Nodes)))
 }
 
 // failover starts a new put every 2 ms, since one sent to the dead leader may hang until it times out.

@@ -12,6 +12,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/flotilla-kv/flotilla/integration/cluster"
+	"github.com/flotilla-kv/flotilla/internal/must"
 )
 
 // trial is one round of one load on one system. It stands in for a test, as a cluster.T.
@@ -92,11 +93,7 @@ func (t *trial) verbosef(format string, args ...any) {
 	}
 }
 
-func (t *trial) must(err error) {
-	if err != nil {
-		t.Fatalf("%v", err)
-	}
-}
+func (t *trial) must(err error) { must.Succeed(t, err) }
 
 // start runs the system and connects to it. For noop, it returns nil.
 func (t *trial) start(options cluster.Options) (c *cluster.Cluster) {
@@ -155,5 +152,11 @@ func (t *trial) serverCPUSince(before []time.Duration) []time.Duration {
 	for i := range used {
 		used[i] -= before[i]
 	}
+	return used
+}
+
+func (t *trial) anonymousMiB(pid int) float64 {
+	used, err := cluster.AnonymousMiB(pid)
+	t.must(err)
 	return used
 }

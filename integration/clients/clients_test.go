@@ -11,6 +11,7 @@ import (
 	"testing"
 
 	"github.com/flotilla-kv/flotilla/integration/cluster"
+	"github.com/flotilla-kv/flotilla/internal/must"
 )
 
 // onBothStores runs a test on a whole store, and on one split at the given keys.
@@ -39,13 +40,6 @@ func need(t *testing.T, program, install string) string {
 		t.Fatalf("%s is not on PATH; install it with: %s", program, install)
 	}
 	return path
-}
-
-func must(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
 }
 
 // program is a command with the arguments that every call of it starts with.
@@ -82,7 +76,7 @@ func (p program) feed(input, want string, args ...string) {
 	p.t.Helper()
 	ctx, cancel := context.WithTimeout(p.t.Context(), cluster.Patience)
 	defer cancel()
-	must(p.t, p.try(ctx, input, want, args...))
+	must.Succeed(p.t, p.try(ctx, input, want, args...))
 }
 
 func (p program) want(want string, args ...string) {

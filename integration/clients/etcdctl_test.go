@@ -10,6 +10,7 @@ import (
 	"testing"
 
 	"github.com/flotilla-kv/flotilla/integration/cluster"
+	"github.com/flotilla-kv/flotilla/internal/must"
 )
 
 func TestEtcdctl(t *testing.T) { testEtcdctl(t, cluster.Etcdctl(t)) }
@@ -40,7 +41,7 @@ func testEtcdctl(t *testing.T, path string) {
 
 		client := c.Client()
 		granted, err := client.Grant(t.Context(), 600)
-		must(t, err)
+		must.Succeed(t, err)
 		lease := fmt.Sprintf("%x", granted.ID)
 		ctl.want("granted with TTL(60s)", "lease", "grant", "60")
 		ctl.want("OK", "put", "--lease", lease, "fruit/banana", "ripe")
@@ -66,7 +67,7 @@ func testEtcdctl(t *testing.T, path string) {
 func etcdctlMaintenance(t *testing.T, c *cluster.Cluster, at func(...*cluster.Node) program) {
 	follower := c.Followers()[0]
 	status, err := c.Client().Status(t.Context(), follower.ClientAddr)
-	must(t, err)
+	must.Succeed(t, err)
 	at().want("Leadership transferred", "move-leader", fmt.Sprintf("%x", status.Header.MemberId))
 	at().want("compacted revision", "compaction", fmt.Sprint(status.Header.Revision))
 	at().want("Finished defragmenting", "defrag")

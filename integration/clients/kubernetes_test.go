@@ -21,6 +21,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/flotilla-kv/flotilla/integration/cluster"
+	"github.com/flotilla-kv/flotilla/internal/must"
 )
 
 const installKubernetes = "micromamba create -p DIR -c conda-forge kubernetes-server kubernetes-client, and add DIR/bin to PATH"
@@ -73,14 +74,14 @@ func startAPIServer(t *testing.T, c *cluster.Cluster, apiserver, kubectlPath str
 	dir, addr, token := cluster.Dir(t, "kubernetes"), cluster.FreeAddr(t), rand.Text()
 	write := func(name string, content []byte) string {
 		path := filepath.Join(dir, name)
-		must(t, os.WriteFile(path, content, 0o600))
+		must.Succeed(t, os.WriteFile(path, content, 0o600))
 		return path
 	}
 	key, err := rsa.GenerateKey(rand.Reader, 2048)
-	must(t, err)
+	must.Succeed(t, err)
 	keyFile := write("accounts.key", pem.EncodeToMemory(&pem.Block{Type: "RSA PRIVATE KEY", Bytes: x509.MarshalPKCS1PrivateKey(key)}))
 	host, port, err := net.SplitHostPort(addr)
-	must(t, err)
+	must.Succeed(t, err)
 
 	server := cluster.StartProcess(t, exec.Command(apiserver,
 		"--etcd-servers", strings.Join(urls(c), ","),

@@ -10,6 +10,7 @@ import (
 	"testing"
 
 	"github.com/flotilla-kv/flotilla/integration/cluster"
+	"github.com/flotilla-kv/flotilla/internal/must"
 )
 
 var screenshot = flag.String("screenshot", "", "save a picture of the status page as this PNG `file`")
@@ -22,7 +23,7 @@ func TestStatusPageInChromium(t *testing.T) {
 	for kind, keys := range map[string]int{"configmaps": 30, "events": 80, "leases": 20, "pods": 120, "secrets": 50} {
 		for i := range keys {
 			_, err := client.Put(ctx, fmt.Sprintf("/registry/%s/%d", kind, i), strings.Repeat("v", 8<<10))
-			must(t, err)
+			must.Succeed(t, err)
 		}
 	}
 	browser := program{t, []string{
@@ -40,21 +41,21 @@ func TestStatusPageInChromium(t *testing.T) {
 	c.Nodes[3].Kill()
 	c.WaitReady()
 	dom, err := cluster.Output(browser.command(ctx, "--dump-dom", url))
-	must(t, err)
+	must.Succeed(t, err)
 	for _, want := range []string{"<title>Flotilla: needs attention</title>", "node n4 does not answer", "/registry/pods/", "★"} {
-		must(t, wantText("the page", dom, want))
+		must.Succeed(t, wantText("the page", dom, want))
 	}
-	must(t, wantText("the page", html.UnescapeString(dom), fmt.Sprintf("%q", markup)))
+	must.Succeed(t, wantText("the page", html.UnescapeString(dom), fmt.Sprintf("%q", markup)))
 	if strings.Contains(dom, "<img") || strings.Contains(dom, "<script") {
 		t.Errorf("a key became markup:\n%s", dom)
 	}
 
 	_, err = client.UserAdd(ctx, "root", "secret")
-	must(t, err)
+	must.Succeed(t, err)
 	_, err = client.UserGrantRole(ctx, "root", "root")
-	must(t, err)
+	must.Succeed(t, err)
 	_, err = client.AuthEnable(ctx)
-	must(t, err)
+	must.Succeed(t, err)
 	if dom, _ := cluster.Output(browser.command(ctx, "--timeout=3000", "--dump-dom", url)); strings.Contains(dom, "/registry/") {
 		t.Errorf("with auth on, the page is shown without a login:\n%s", dom)
 	}

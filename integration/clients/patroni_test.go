@@ -17,12 +17,13 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/flotilla-kv/flotilla/integration/cluster"
+	"github.com/flotilla-kv/flotilla/internal/must"
 )
 
 func TestPatroni(t *testing.T) {
 	need(t, "patroni", "apt-get install patroni python3-etcd")
 	pgCtl, err := filepath.EvalSymlinks(need(t, "pg_ctl", "apt-get install postgresql, and add /usr/lib/postgresql/*/bin to PATH"))
-	must(t, err)
+	must.Succeed(t, err)
 	postgresBin := filepath.Dir(pgCtl)
 	onBothStores(t, []string{"/service/pair/leader", "/service/pair/members/second"}, func(t *testing.T, c *cluster.Cluster) {
 		client := c.Client()
@@ -32,7 +33,7 @@ func TestPatroni(t *testing.T) {
 		first.sql.want("INSERT", "create table notes (note text); insert into notes values ('before')")
 		second.sql.eventually("before", notes)
 		lock, err := client.Get(t.Context(), "/service/pair/leader")
-		must(t, err)
+		must.Succeed(t, err)
 
 		// The store's failover must not disturb PostgreSQL: the same lock is renewed after it.
 		failOver(c)
@@ -74,12 +75,12 @@ type patroni struct {
 // crash ends Patroni and its PostgreSQL at once, as the loss of their host would.
 func (p patroni) crash(t *testing.T) {
 	pidFile, err := os.ReadFile(filepath.Join(p.dir, "data", "postmaster.pid"))
-	must(t, err)
+	must.Succeed(t, err)
 	var postmaster int
 	_, err = fmt.Sscan(string(pidFile), &postmaster)
-	must(t, err)
+	must.Succeed(t, err)
 	p.Kill()
-	must(t, syscall.Kill(postmaster, syscall.SIGQUIT))
+	must.Succeed(t, syscall.Kill(postmaster, syscall.SIGQUIT))
 }
 
 const patroniConfig = `
@@ -107,7 +108,7 @@ postgresql:
 func startPatroni(t *testing.T, c *cluster.Cluster, name, postgresBin string) patroni {
 	dir, addr := cluster.Dir(t, "patroni"), cluster.FreeAddr(t)
 	config := filepath.Join(dir, "patroni.yaml")
-	must(t, os.WriteFile(config, fmt.Appendf(nil, patroniConfig, name, cluster.FreeAddr(t), strings.Join(c.Endpoints(), ","), addr, dir, postgresBin), 0o644))
+	must.Succeed(t, os.WriteFile(config, fmt.Appendf(nil, patroniConfig, name, cluster.FreeAddr(t), strings.Join(c.Endpoints(), ","), addr, dir, postgresBin), 0o644))
 
 	cmd := exec.Command("patroni", config)
 	cmd.Dir = dir
@@ -125,11 +126,11 @@ func startPatroni(t *testing.T, c *cluster.Cluster, name, postgresBin string) pa
 // giveToPostgres is for tests run by root, as whom PostgreSQL refuses to run.
 func giveToPostgres(t *testing.T, dir string) *syscall.Credential {
 	account, err := user.Lookup("postgres")
-	must(t, err)
+	must.Succeed(t, err)
 	uid, err := strconv.Atoi(account.Uid)
-	must(t, err)
+	must.Succeed(t, err)
 	gid, err := strconv.Atoi(account.Gid)
-	must(t, err)
-	must(t, os.Chown(dir, uid, gid))
+	must.Succeed(t, err)
+	must.Succeed(t, os.Chown(dir, uid, gid))
 	return &syscall.Credential{Uid: uint32(uid), Gid: uint32(gid)}
 }

@@ -9,6 +9,7 @@ import (
 	"testing"
 
 	"github.com/flotilla-kv/flotilla/integration/cluster"
+	"github.com/flotilla-kv/flotilla/internal/must"
 )
 
 // TestPython connects to a follower, since the library knows only one address.
@@ -17,12 +18,12 @@ func TestPython(t *testing.T) {
 	onBothStores(t, []string{"py/m"}, func(t *testing.T, c *cluster.Cluster) {
 		cmd := exec.Command(python, "testdata/client.py", c.Followers()[0].ClientAddr)
 		input, err := cmd.StdinPipe()
-		must(t, err)
+		must.Succeed(t, err)
 		script := startJob(t, cmd)
 		script.prints("ready for the failover")
 		failOver(c)
-		must(t, input.Close())
-		must(t, script.Wait())
+		must.Succeed(t, input.Close())
+		must.Succeed(t, script.Wait())
 	})
 }
 

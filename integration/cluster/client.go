@@ -11,6 +11,8 @@ import (
 	"google.golang.org/grpc/backoff"
 	"google.golang.org/grpc/credentials"
 	"google.golang.org/grpc/credentials/insecure"
+
+	"github.com/flotilla-kv/flotilla/internal/must"
 )
 
 // quickReconnect replaces gRPC's pause of a second or more after a refused connection.
@@ -25,7 +27,7 @@ func NewClient(t T, config clientv3.Config) *clientv3.Client {
 	config.Logger = zap.NewNop()
 	config.DialOptions = append([]grpc.DialOption{quickReconnect}, config.DialOptions...)
 	client, err := clientv3.New(config)
-	must(t, err)
+	must.Succeed(t, err)
 	t.Cleanup(func() { _ = client.Close() })
 	return client
 }
@@ -40,7 +42,7 @@ func dial(t T, addr string, config *tls.Config) *grpc.ClientConn {
 	conn, err := grpc.NewClient(addr, quickReconnect,
 		grpc.WithTransportCredentials(security),
 		grpc.WithDefaultCallOptions(grpc.WaitForReady(true), grpc.MaxCallRecvMsgSize(math.MaxInt32)))
-	must(t, err)
+	must.Succeed(t, err)
 	t.Cleanup(func() { _ = conn.Close() })
 	return conn
 }

@@ -21,6 +21,8 @@ import (
 	"go.etcd.io/etcd/client/pkg/v3/transport"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.uber.org/zap"
+
+	"github.com/flotilla-kv/flotilla/internal/must"
 )
 
 // Options describes a cluster.
@@ -71,7 +73,7 @@ func New(t T, options Options) *Cluster {
 		c.makeCertificate()
 	}
 	for range options.Nodes {
-		c.seeds = append(c.seeds, c.NewNode().AdvertiseAddr)
+		c.seeds = append(c.seeds, c.NewNode().advertiseAddr)
 	}
 	return c
 }
@@ -79,9 +81,9 @@ func New(t T, options Options) *Cluster {
 func (c *Cluster) makeCertificate() {
 	var err error
 	c.certificate, err = transport.SelfCert(zap.NewNop(), c.dir, []string{"127.0.0.1:0"}, 1)
-	must(c.t, err)
+	must.Succeed(c.t, err)
 	c.clientTLS, err = transport.TLSInfo{TrustedCAFile: c.certificate.CertFile}.ClientConfig()
-	must(c.t, err)
+	must.Succeed(c.t, err)
 }
 
 // TLS returns what a client needs to trust the nodes, or nil if they speak plain text.
@@ -107,7 +109,7 @@ func (c *Cluster) AddNode() *Node {
 	if c.System() == Etcd {
 		client := c.Client(c.Running()...)
 		Eventually(c.t, "etcd to accept "+n.Name, func(ctx context.Context) error {
-			_, err := client.MemberAdd(ctx, []string{"http://" + n.AdvertiseAddr})
+			_, err := client.MemberAdd(ctx, []string{"http://" + n.advertiseAddr})
 			return err
 		})
 	}

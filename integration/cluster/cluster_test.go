@@ -7,6 +7,7 @@ import (
 	"testing"
 
 	"github.com/flotilla-kv/flotilla/integration/cluster"
+	"github.com/flotilla-kv/flotilla/internal/must"
 )
 
 // TestFaultsReachTheNodes checks that each fault the harness offers really takes the leader away.
@@ -41,7 +42,7 @@ func TestFaultsReachTheNodes(t *testing.T) {
 	if got, want := fmt.Sprint(strings.Fields(out)), "[fault isolate]"; err != nil || got != want {
 		t.Errorf("the added node returned %s, %v; want %s", got, err, want)
 	}
-	if cpu, memory := added.CPU(), added.Memory(); cpu <= 0 || memory.Anonymous <= 0 || memory.Resident <= memory.Anonymous {
-		t.Errorf("measured %v of CPU and %+v", cpu, memory)
+	if cpu, memory := added.CPU(), must.Get(cluster.AnonymousMiB(added.PID())); cpu <= 0 || memory <= 0 {
+		t.Errorf("measured %v of CPU and %v MiB", cpu, memory)
 	}
 }

@@ -16,25 +16,26 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
+
+	"github.com/flotilla-kv/flotilla/internal/must"
 )
 
-// Node is one server. Changes to Config and Env take effect at the next Start.
+// Node is one server. Changes to Config take effect at the next Start.
 type Node struct {
 	*Process // the latest run; nil before the first
 
-	Name          string
-	DataDir       string
-	ClientAddr    string
-	PeerAddr      string
-	AdvertiseAddr string         // what peers dial: the proxy, if there is one
-	Config        map[string]any // Flotilla settings by dotted name, over those that the cluster chooses
-	Env           []string       // added to the test's own
+	Name       string
+	DataDir    string
+	ClientAddr string
+	Config     map[string]any // Flotilla settings by dotted name, over those that the cluster chooses
 
-	cluster   *Cluster
-	conn      *grpc.ClientConn
-	paused    bool
-	isolated  atomic.Bool
-	peerBytes atomic.Int64
+	cluster       *Cluster
+	peerAddr      string
+	advertiseAddr string // what peers dial: the proxy, if there is one
+	conn          *grpc.ClientConn
+	paused        bool
+	isolated      atomic.Bool
+	peerBytes     atomic.Int64
 }
 
 func newNode(c *Cluster, name string, config map[string]any) *Node {
@@ -43,7 +44,12 @@ func newNode(c *Cluster, name string, config map[string]any) *Node {
 	if config == nil {
 		n.Config = map[string]any{}
 	}
-	n.Readdress()
+	n.ClientAddr, n.peerAddr = FreeAddr(c.t), FreeAddr(c.t)
+	n.advertiseAddr = n.peerAddr
+	if c.options.Proxy {
+		n.advertiseAddr = startProxy(n)
+	}
+	n.conn = dial(c.t, n.ClientAddr, c.clientTLS)
 	showOnFailure(c.t, n.DataDir+".log")
 	c.t.Cleanup(func() {
 		if n.Process != nil {
@@ -51,18 +57,6 @@ func newNode(c *Cluster, name string, config map[string]any) *Node {
 		}
 	})
 	return n
-}
-
-// Readdress gives a stopped node new ports. The seeds in every config keep naming the old ones.
-func (n *Node) Readdress() {
-	t := n.cluster.t
-	t.Helper()
-	n.ClientAddr, n.PeerAddr = FreeAddr(t), FreeAddr(t)
-	n.AdvertiseAddr = n.PeerAddr
-	if n.cluster.options.Proxy {
-		n.AdvertiseAddr = startProxy(n)
-	}
-	n.conn = dial(t, n.ClientAddr, n.cluster.clientTLS)
 }
 
 // Start starts the node's process, and does not wait for it to serve.
@@ -79,9 +73,8 @@ func (n *Node) Start() {
 	if c.System() == Etcd {
 		cmd.Args = append(cmd.Args, n.etcdFlags()...)
 	} else {
-		cmd.Args = append(cmd.Args, "serve", "--config", n.WriteConfig())
+		cmd.Args = append(cmd.Args, "serve", "--config", n.writeConfig())
 	}
-	cmd.Env = append(os.Environ(), n.Env...)
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	n.Process, n.paused = startProcess(c.t, cmd, n.DataDir+".log"), false
@@ -136,28 +129,28 @@ func (n *Node) URL(path string) string {
 	return "http://" + n.ClientAddr + path
 }
 
-// WriteConfig writes the node's Flotilla configuration and returns the file's path. Start calls it.
-func (n *Node) WriteConfig() string {
+// writeConfig writes the node's Flotilla configuration and returns the file's path.
+func (n *Node) writeConfig() string {
 	t := n.cluster.t
 	t.Helper()
 	settings := map[string]any{
 		"name":          n.Name,
 		"data_dir":      n.DataDir,
 		"client.listen": n.ClientAddr,
-		"peer.listen":   n.PeerAddr,
+		"peer.listen":   n.peerAddr,
 		"cluster.seeds": n.cluster.seeds,
 	}
-	if n.AdvertiseAddr != n.PeerAddr {
-		settings["peer.advertise"] = n.AdvertiseAddr
+	if n.advertiseAddr != n.peerAddr {
+		settings["peer.advertise"] = n.advertiseAddr
 	}
 	if c := n.cluster; c.options.TLS {
 		settings["client.tls.cert"], settings["client.tls.key"] = c.certificate.CertFile, c.certificate.KeyFile
 	}
 	maps.Copy(settings, n.Config)
 	text, err := yaml.Marshal(nest(settings))
-	must(t, err)
+	must.Succeed(t, err)
 	path := n.DataDir + ".yaml"
-	must(t, os.WriteFile(path, text, 0o644))
+	must.Succeed(t, os.WriteFile(path, text, 0o644))
 	return path
 }
 
@@ -180,12 +173,12 @@ func nest(settings map[string]any) map[string]any {
 func (n *Node) etcdFlags() []string {
 	c := n.cluster
 	state := "existing"
-	if slices.Contains(c.seeds, n.AdvertiseAddr) {
+	if slices.Contains(c.seeds, n.advertiseAddr) {
 		state = "new"
 	}
 	var members []string
 	for _, member := range c.Nodes {
-		members = append(members, member.Name+"=http://"+member.AdvertiseAddr)
+		members = append(members, member.Name+"=http://"+member.advertiseAddr)
 	}
 	return append([]string{
 		"--name", n.Name,
@@ -194,8 +187,8 @@ func (n *Node) etcdFlags() []string {
 		"--advertise-client-urls", n.URL(""),
 		"--cert-file", c.certificate.CertFile,
 		"--key-file", c.certificate.KeyFile,
-		"--listen-peer-urls", "http://" + n.PeerAddr,
-		"--initial-advertise-peer-urls", "http://" + n.AdvertiseAddr,
+		"--listen-peer-urls", "http://" + n.peerAddr,
+		"--initial-advertise-peer-urls", "http://" + n.advertiseAddr,
 		"--initial-cluster", strings.Join(members, ","),
 		"--initial-cluster-state", state,
 	}, c.options.EtcdFlags...)

@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"net"
+
+	"github.com/flotilla-kv/flotilla/internal/must"
 )
 
 // Ports below the kernel's ephemeral range are never taken by an outgoing connection while a node is down.
@@ -21,7 +23,7 @@ func FreeAddr(t T) string {
 		}
 		t.Cleanup(func() { _ = reservation.Close() })
 		if probe, err := net.Listen("tcp", addr); err == nil {
-			must(t, probe.Close())
+			must.Succeed(t, probe.Close())
 			return addr
 		}
 	}

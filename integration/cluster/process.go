@@ -11,6 +11,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/flotilla-kv/flotilla/internal/must"
 )
 
 // Process is a child that dies with the test.
@@ -36,7 +38,7 @@ func StartProcess(t T, cmd *exec.Cmd, logFile string) *Process {
 func startProcess(t T, cmd *exec.Cmd, logFile string) *Process {
 	t.Helper()
 	log, err := os.OpenFile(logFile, os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o644)
-	must(t, err)
+	must.Succeed(t, err)
 	defer func() { _ = log.Close() }()
 	cmd.Stdout, cmd.Stderr = log, log
 	if cmd.SysProcAttr == nil {
@@ -56,7 +58,7 @@ func startProcess(t T, cmd *exec.Cmd, logFile string) *Process {
 			close(p.exited)
 		}
 	}()
-	must(t, <-started)
+	must.Succeed(t, <-started)
 	return p
 }
 
@@ -128,36 +130,27 @@ func (p *Process) CPU() time.Duration {
 	p.t.Helper()
 	// The clock ID of another process, as clock_getcpuclockid(3) makes it. /proc counts only in steps of 10 ms.
 	var used unix.Timespec
-	must(p.t, unix.ClockGettime(int32(^p.PID()<<3|2), &used))
+	must.Succeed(p.t, unix.ClockGettime(int32(^p.PID()<<3|2), &used))
 	return time.Duration(used.Nano())
 }
 
-// Memory is a process's resident memory, in bytes.
-type Memory struct {
-	Anonymous int64 // without mapped files, which the kernel can drop
-	Resident  int64
-	Peak      int64 // the highest Resident so far
-}
-
-// Memory measures the running process.
-func (p *Process) Memory() Memory {
-	p.t.Helper()
-	status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", p.PID()))
-	must(p.t, err)
-	field := func(name string) (kib int64) {
-		_, rest, _ := strings.Cut(string(status), name+":")
-		_, err := fmt.Sscan(rest, &kib)
-		must(p.t, err)
-		return kib << 10
+// AnonymousMiB returns a running process's resident memory without mapped files, which the kernel can drop.
+func AnonymousMiB(pid int) (float64, error) {
+	status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
+	if err != nil {
+		return 0, err
 	}
-	return Memory{Anonymous: field("RssAnon"), Resident: field("VmRSS"), Peak: field("VmHWM")}
+	_, rest, _ := strings.Cut(string(status), "RssAnon:")
+	var kib float64
+	_, err = fmt.Sscan(rest, &kib)
+	return kib / 1024, err
 }
 
 // Log returns all that has been written to the log file, by earlier runs too.
 func (p *Process) Log() string {
 	p.t.Helper()
 	log, err := os.ReadFile(p.logFile)
-	must(p.t, err)
+	must.Succeed(p.t, err)
 	return string(log)
 }
 

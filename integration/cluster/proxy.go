@@ -12,6 +12,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/flotilla-kv/flotilla/internal/must"
 )
 
 // PeerBytes returns how many bytes the node has sent to and received from its peers. It needs Options.Proxy.
@@ -41,13 +43,13 @@ func startProxy(to *Node) string {
 	t := to.cluster.t
 	t.Helper()
 	listener, err := net.Listen("tcp", FreeAddr(t))
-	must(t, err)
+	must.Succeed(t, err)
 	ctx, cancel := context.WithCancel(context.Background())
 	t.Cleanup(func() {
 		cancel()
 		_ = listener.Close()
 	})
-	target := to.PeerAddr
+	target := to.peerAddr
 	go func() {
 		for {
 			in, err := listener.Accept()

@@ -11,7 +11,7 @@ func (n *Node) RestoreCommand(snapshot string) *exec.Cmd {
 	c := n.cluster
 	c.t.Helper()
 	if c.System() == Flotilla {
-		return exec.Command(Flotilla.Binary(c.t), "restore", snapshot, "--config", n.WriteConfig())
+		return exec.Command(Flotilla.Binary(c.t), "restore", snapshot, "--config", n.writeConfig())
 	}
 	args, own := []string{"snapshot", "restore", snapshot}, n.etcdFlags()
 	for _, flag := range []string{"--name", "--data-dir", "--initial-cluster", "--initial-advertise-peer-urls"} {

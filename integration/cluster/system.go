@@ -10,6 +10,8 @@ import (
 	"sync"
 	"syscall"
 	"testing"
+
+	"github.com/flotilla-kv/flotilla/internal/must"
 )
 
 // System names a server that speaks etcd's API.
@@ -69,7 +71,7 @@ var (
 func built(t T, build func() (string, error)) string {
 	t.Helper()
 	path, err := build()
-	must(t, err)
+	must.Succeed(t, err)
 	return path
 }
 

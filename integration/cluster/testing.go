@@ -4,6 +4,8 @@ import (
 	"context"
 	"os"
 	"time"
+
+	"github.com/flotilla-kv/flotilla/internal/must"
 )
 
 // T is the part of testing.TB that this package needs, so that benchmarks can use it outside `go test`.
@@ -43,20 +45,13 @@ func Eventually(t T, what string, try func(context.Context) error) {
 func Dir(t T, name string) string {
 	t.Helper()
 	dir, err := os.MkdirTemp("", name+"-test-")
-	must(t, err)
+	must.Succeed(t, err)
 	t.Cleanup(func() {
 		if t.Failed() {
 			t.Logf("files kept in %s", dir)
 			return
 		}
-		must(t, os.RemoveAll(dir))
+		must.Succeed(t, os.RemoveAll(dir))
 	})
 	return dir
-}
-
-func must(t T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatalf("%v", err)
-	}
 }

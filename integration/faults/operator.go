@@ -13,6 +13,7 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 
 	"github.com/flotilla-kv/flotilla/integration/workload"
+	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
 
@@ -39,16 +40,11 @@ func (o Operator) Start() (stop func()) {
 	ctx, cancel := context.WithCancel(context.Background())
 	var running sync.WaitGroup
 	running.Go(func() {
-		for {
-			select {
-			case <-time.After(time.Duration(o.Random.ExpFloat64() * float64(o.Pause))):
-				// One command that waits for a dead node must not hold up the next.
-				command := o
-				command.Random = rand.New(rand.NewPCG(o.Random.Uint64(), 0))
-				running.Go(func() { command.give(ctx) })
-			case <-ctx.Done():
-				return
-			}
+		for wait.Sleep(ctx, time.Duration(o.Random.ExpFloat64()*float64(o.Pause))) {
+			// One command that waits for a dead node must not hold up the next.
+			command := o
+			command.Random = rand.New(rand.NewPCG(o.Random.Uint64(), 0))
+			running.Go(func() { command.give(ctx) })
 		}
 	})
 	return func() {

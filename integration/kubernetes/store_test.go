@@ -25,6 +25,7 @@ import (
 	"k8s.io/utils/clock"
 
 	"github.com/flotilla-kv/flotilla/integration/cluster"
+	"github.com/flotilla-kv/flotilla/internal/must"
 )
 
 const podPrefix = "/pods/"
@@ -48,10 +49,10 @@ type store struct {
 // newStore empties the cluster first, so that tests can take turns on it.
 func newStore(t *testing.T, c *cluster.Cluster) *store {
 	client, err := etcdkubernetes.New(clientv3.Config{Endpoints: c.Endpoints(), Logger: zap.NewNop()})
-	must(t, err)
+	must.Succeed(t, err)
 	t.Cleanup(func() { _ = client.Close() })
 	_, err = client.Delete(t.Context(), "", clientv3.WithPrefix())
-	must(t, err)
+	must.Succeed(t, err)
 
 	s := &store{
 		client:      client,
@@ -71,7 +72,7 @@ func newStore(t *testing.T, c *cluster.Cluster) *store {
 	leases.ReuseDurationSeconds = 1
 	backend, err := etcd3.New(client, compactor, s.codec, newPod, newPodList, "", podPrefix, pods,
 		s.transformer, leases, etcd3.NewDefaultDecoder(s.codec, versioner), versioner)
-	must(t, err)
+	must.Succeed(t, err)
 	t.Cleanup(backend.Close)
 	s.Interface = backend
 	return s
@@ -80,15 +81,8 @@ func newStore(t *testing.T, c *cluster.Cluster) *store {
 func podCodec(t *testing.T) runtime.Codec {
 	scheme := runtime.NewScheme()
 	metav1.AddToGroupVersion(scheme, metav1.SchemeGroupVersion)
-	must(t, errors.Join(example.AddToScheme(scheme), examplev1.AddToScheme(scheme)))
+	must.Succeed(t, errors.Join(example.AddToScheme(scheme), examplev1.AddToScheme(scheme)))
 	return serializer.NewCodecFactory(scheme).LegacyCodec(examplev1.SchemeGroupVersion)
-}
-
-func must(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
 }
 
 // cached puts kube-apiserver's watch cache in front of the store.
@@ -105,9 +99,9 @@ func (s *store) cached(t *testing.T) storage.Interface {
 		NewListFunc:         newPodList,
 		Codec:               s.codec,
 	})
-	must(t, err)
+	must.Succeed(t, err)
 	t.Cleanup(cache.Stop)
-	must(t, cache.Wait(t.Context()))
+	must.Succeed(t, cache.Wait(t.Context()))
 	delegator := cacher.NewCacheDelegator(cache, s.Interface)
 	t.Cleanup(delegator.Stop)
 	return delegator
@@ -115,16 +109,16 @@ func (s *store) cached(t *testing.T) storage.Interface {
 
 func (s *store) raiseRevision(ctx context.Context, t *testing.T) int64 {
 	reply, err := s.client.Put(ctx, "unrelated", "")
-	must(t, err)
+	must.Succeed(t, err)
 	return reply.Header.Revision
 }
 
 // compact does one round of kube-apiserver's compactor, and waits until the store has heard of it.
 func (s *store) compact(ctx context.Context, t *testing.T, resourceVersion string) {
 	revision, err := strconv.ParseInt(resourceVersion, 10, 64)
-	must(t, err)
+	must.Succeed(t, err)
 	_, _, _, err = etcd3.Compact(ctx, s.client.Client, 0, revision)
-	must(t, err)
+	must.Succeed(t, err)
 	cluster.Eventually(t, "the store to see the compaction", func(context.Context) error {
 		if seen := s.CompactRevision(); seen != revision {
 			return fmt.Errorf("it has seen %d, not %d", seen, revision)
@@ -136,14 +130,14 @@ func (s *store) compact(ctx context.Context, t *testing.T, resourceVersion strin
 // checkStored wants a pod at the key, stored without the fields that are filled in when it is read.
 func (s *store) checkStored(ctx context.Context, t *testing.T, key string) {
 	reply, err := s.client.KV.Get(ctx, key)
-	must(t, err)
+	must.Succeed(t, err)
 	if len(reply.Kvs) != 1 {
 		t.Fatalf("%s is not stored", key)
 	}
 	plain, _, err := s.prefixer.TransformFromStorage(ctx, reply.Kvs[0].Value, value.DefaultContext(key))
-	must(t, err)
+	must.Succeed(t, err)
 	var pod example.Pod
-	must(t, runtime.DecodeInto(s.codec, plain, &pod))
+	must.Succeed(t, runtime.DecodeInto(s.codec, plain, &pod))
 	if pod.ResourceVersion != "" {
 		t.Errorf("%s is stored with resource version %s", key, pod.ResourceVersion)
 	}

@@ -15,6 +15,7 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/flotilla-kv/flotilla/integration/cluster"
+	"github.com/flotilla-kv/flotilla/internal/must"
 )
 
 func TestMain(m *testing.M) {
@@ -169,7 +170,7 @@ var tests = []test{
 		suite.RunTestWatchFromZero(t.Context(), t, s, s.compact)
 	}},
 	{name: "Stats", run: func(t *testing.T, s *store) {
-		must(t, s.EnableResourceSizeEstimation(s.podKeys))
+		must.Succeed(t, s.EnableResourceSizeEstimation(s.podKeys))
 		suite.RunTestStats(t.Context(), t, s, s.codec, s.transformer, true)
 	}},
 	{name: "ProgressNotify", run: func(t *testing.T, s *store) {

@@ -11,6 +11,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/flotilla-kv/flotilla/integration/cluster"
+	"github.com/flotilla-kv/flotilla/internal/must"
 )
 
 const (
@@ -53,7 +54,7 @@ func (s *contents) write(t *testing.T, c *cluster.Cluster, stride int) {
 	client := c.Client(c.Running()...)
 	for batch := range slices.Chunk(ops, 128) {
 		_, err := client.Txn(t.Context()).Then(batch...).Commit()
-		must(t, err)
+		must.Succeed(t, err)
 	}
 	c.WaitReady()
 }

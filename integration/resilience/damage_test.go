@@ -18,6 +18,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/flotilla-kv/flotilla/integration/cluster"
+	"github.com/flotilla-kv/flotilla/internal/must"
 )
 
 // TestDamageHeals guards S5, A4, A5, A7 and A8: whatever happens to one node's files, nothing wrong is served,
@@ -35,7 +36,7 @@ func TestDamageHeals(t *testing.T) {
 				cause func(*cluster.Node)
 			}{
 				{"bits in values", func(n *cluster.Node) {
-					must(t, n.Stop())
+					must.Succeed(t, n.Stop())
 					flipInRecords(t, n, regexp.MustCompile(valueMarker+`\d\d\d07`))
 				}},
 				{"bits in values, while running", func(n *cluster.Node) { flipInValuesInPlace(t, n, random) }},
@@ -45,11 +46,11 @@ func TestDamageHeals(t *testing.T) {
 				}},
 				{"a truncated file", func(n *cluster.Node) {
 					n.Kill()
-					must(t, os.Truncate(storeFile(n), 1<<20+random.Int64N(2<<20)))
+					must.Succeed(t, os.Truncate(storeFile(n), 1<<20+random.Int64N(2<<20)))
 				}},
 				{"a deleted directory", func(n *cluster.Node) {
 					n.Kill()
-					must(t, os.RemoveAll(n.DataDir))
+					must.Succeed(t, os.RemoveAll(n.DataDir))
 				}},
 				{"an older copy", func(n *cluster.Node) { rollBack(t, c, n, role, stored) }},
 			} {
@@ -87,7 +88,7 @@ func wantQuorumWith(t *testing.T, c *cluster.Cluster, healed *cluster.Node, stor
 		_, err := client.Put(ctx, "quorum", healed.Name)
 		return err
 	})
-	must(t, stored.check(t.Context(), client, 0, storedKeys, clientv3.WithSerializable()))
+	must.Succeed(t, stored.check(t.Context(), client, 0, storedKeys, clientv3.WithSerializable()))
 	other.Restart()
 }
 
@@ -97,7 +98,7 @@ func storeFile(n *cluster.Node) string { return filepath.Join(n.DataDir, "store.
 func flipInRecords(t *testing.T, n *cluster.Node, values *regexp.Regexp) {
 	t.Helper()
 	db, err := bbolt.Open(storeFile(n), 0o600, nil)
-	must(t, err)
+	must.Succeed(t, err)
 	flipped := map[string][]byte{}
 	err = db.Update(func(tx *bbolt.Tx) error {
 		state := tx.Bucket([]byte("state"))
@@ -113,7 +114,7 @@ func flipInRecords(t *testing.T, n *cluster.Node, values *regexp.Regexp) {
 		}
 		return err
 	})
-	must(t, errors.Join(err, db.Close()))
+	must.Succeed(t, errors.Join(err, db.Close()))
 	if len(flipped) == 0 {
 		t.Fatalf("%s holds no value like %s", n.Name, values)
 	}
@@ -137,7 +138,7 @@ func flipInValuesInPlace(t *testing.T, n *cluster.Node, random *rand.Rand) {
 
 func flipInEveryFile(t *testing.T, n *cluster.Node, random *rand.Rand) {
 	t.Helper()
-	must(t, filepath.WalkDir(n.DataDir, func(path string, entry fs.DirEntry, err error) error {
+	must.Succeed(t, filepath.WalkDir(n.DataDir, func(path string, entry fs.DirEntry, err error) error {
 		if err == nil && entry.Type().IsRegular() {
 			flipBits(t, path, func(file []byte) (offsets []int) {
 				used := len(bytes.TrimRight(file, "\x00"))
@@ -155,32 +156,32 @@ func flipInEveryFile(t *testing.T, n *cluster.Node, random *rand.Rand) {
 func flipBits(t *testing.T, path string, choose func(file []byte) []int) {
 	t.Helper()
 	before, err := os.ReadFile(path)
-	must(t, err)
+	must.Succeed(t, err)
 	file, err := os.OpenFile(path, os.O_WRONLY, 0)
-	must(t, err)
+	must.Succeed(t, err)
 	for i, offset := range choose(before) {
 		_, err := file.WriteAt([]byte{before[offset] ^ 1<<(i%8)}, int64(offset))
-		must(t, err)
+		must.Succeed(t, err)
 	}
-	must(t, file.Close())
+	must.Succeed(t, file.Close())
 }
 
 // rollBack copies the node's directory, lets it take part in more writes, and puts the copy back.
 func rollBack(t *testing.T, c *cluster.Cluster, n *cluster.Node, role string, stored *contents) {
 	t.Helper()
 	older := n.DataDir + ".older"
-	must(t, n.Stop())
-	must(t, os.CopyFS(older, os.DirFS(n.DataDir)))
+	must.Succeed(t, n.Stop())
+	must.Succeed(t, os.CopyFS(older, os.DirFS(n.DataDir)))
 	n.Restart()
 	if leader := c.Leader(); role == "leader" && leader != n {
 		status, err := c.Client(n).Status(t.Context(), n.ClientAddr)
-		must(t, err)
+		must.Succeed(t, err)
 		_, err = c.Client(leader).MoveLeader(t.Context(), status.Header.MemberId)
-		must(t, err)
+		must.Succeed(t, err)
 	}
 	stored.write(t, c, 50)
 	n.Kill()
-	must(t, errors.Join(os.RemoveAll(n.DataDir), os.Rename(older, n.DataDir)))
+	must.Succeed(t, errors.Join(os.RemoveAll(n.DataDir), os.Rename(older, n.DataDir)))
 }
 
 // TestDamageOnEveryReplica guards A4: a record is mended from any replica that has it, and one that none has
@@ -192,7 +193,7 @@ func TestDamageOnEveryReplica(t *testing.T) {
 	stored := fill(t, c)
 	damageAll := func(values func(node int) string) {
 		for _, n := range c.Nodes {
-			must(t, n.Stop())
+			must.Succeed(t, n.Stop())
 		}
 		for i, n := range c.Nodes {
 			flipInRecords(t, n, regexp.MustCompile(valueMarker+values(i)))
@@ -202,7 +203,7 @@ func TestDamageOnEveryReplica(t *testing.T) {
 	damageAll(func(node int) string { return fmt.Sprintf(`\d\d\d0%d`, node) })
 	heal(t, c, stored)
 	for _, n := range c.Nodes {
-		must(t, stored.check(t.Context(), c.Client(n), 0, storedKeys))
+		must.Succeed(t, stored.check(t.Context(), c.Client(n), 0, storedKeys))
 	}
 
 	const lost = 12345
@@ -214,8 +215,8 @@ func TestDamageOnEveryReplica(t *testing.T) {
 		if reply, err := client.Get(t.Context(), keyOf(lost)); err == nil || !strings.Contains(err.Error(), "lost") {
 			t.Errorf("%s: a read of the lost key gave %v, %v", n.Name, reply, err)
 		}
-		must(t, stored.check(t.Context(), client, 0, lost))
-		must(t, stored.check(t.Context(), client, lost+1, storedKeys))
+		must.Succeed(t, stored.check(t.Context(), client, 0, lost))
+		must.Succeed(t, stored.check(t.Context(), client, lost+1, storedKeys))
 	}
 	cluster.Eventually(t, "status to name the lost key", func(context.Context) error {
 		if out, err := c.Run("status"); !strings.Contains(out, keyOf(lost)) {
@@ -225,7 +226,7 @@ func TestDamageOnEveryReplica(t *testing.T) {
 	})
 
 	_, err := c.Client().Put(t.Context(), keyOf(lost), stored.value(lost))
-	must(t, err)
-	must(t, stored.check(t.Context(), c.Client(), 0, storedKeys))
+	must.Succeed(t, err)
+	must.Succeed(t, stored.check(t.Context(), c.Client(), 0, storedKeys))
 	waitUntilVerified(t, c)
 }

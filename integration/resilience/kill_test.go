@@ -12,6 +12,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/flotilla-kv/flotilla/integration/cluster"
+	"github.com/flotilla-kv/flotilla/internal/must"
 )
 
 // TestKillLosesNothing guards S3 and R6: through kill -9 of one node or of all, every acknowledged write stays at
@@ -93,7 +94,7 @@ func (l *ledger) writer(id int, client *clientv3.Client) func(context.Context) e
 func (l *ledger) check(t *testing.T, client *clientv3.Client) {
 	t.Helper()
 	reply, err := client.Get(t.Context(), "", clientv3.WithPrefix())
-	must(t, err)
+	must.Succeed(t, err)
 	stored, writeAt := map[string]*mvccpb.KeyValue{}, map[int64]string{}
 	for _, kv := range reply.Kvs {
 		stored[string(kv.Key)] = kv

@@ -97,10 +97,3 @@ func needFlotilla(t *testing.T) {
 		t.Skip("only Flotilla has ranges and repairs itself")
 	}
 }
-
-func must(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}

@@ -18,6 +18,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/flotilla-kv/flotilla/integration/cluster"
+	"github.com/flotilla-kv/flotilla/internal/must"
 )
 
 const (
@@ -39,7 +40,7 @@ func TestTransfersKeepTheirTotal(t *testing.T) {
 		deposits = append(deposits, clientv3.OpPut(account(i), strconv.Itoa(openingBalance)))
 	}
 	_, err := client.Txn(t.Context()).Then(deposits...).Commit()
-	must(t, err)
+	must.Succeed(t, err)
 
 	transfers, audits, watchers := newLoad(t), newLoad(t), newLoad(t)
 	var copies []*watchedCopy
@@ -78,7 +79,7 @@ func TestTransfersKeepTheirTotal(t *testing.T) {
 
 	// A last write to every account shows that the watchers missed nothing.
 	last, err := client.Txn(t.Context()).Then(deposits...).Commit()
-	must(t, err)
+	must.Succeed(t, err)
 	for _, copied := range copies {
 		cluster.Eventually(t, "a watcher to catch up", func(context.Context) error {
 			if revision := copied.revision.Load(); revision != last.Header.Revision {
@@ -230,7 +231,7 @@ func (r reshaper) killDuring(args []string) {
 	}
 	r.t.Logf("killing %s during %q", victim.Name, args)
 	cmd := exec.CommandContext(r.t.Context(), cluster.Flotilla.Binary(r.t), append(args, "--endpoints", strings.Join(r.c.Endpoints(), ","))...)
-	must(r.t, cmd.Start())
+	must.Succeed(r.t, cmd.Start())
 	go func() { _ = cmd.Wait() }()
 	time.Sleep(time.Duration(10+r.random.IntN(40)) * time.Millisecond)
 	victim.Kill()

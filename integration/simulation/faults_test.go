@@ -12,6 +12,7 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 
 	"github.com/flotilla-kv/flotilla/integration/faults"
+	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/internal/testcluster"
 	"github.com/flotilla-kv/flotilla/raftstore"
 	"github.com/flotilla-kv/flotilla/transport/wire"
@@ -131,7 +132,7 @@ func (w *world) afterPowerCut(h *host) {
 	// After rot, the commit before may be damaged too.
 	if w.oneIn(3) && !w.damaged {
 		w.logf("%s loses its last commit", h.Config.Name)
-		must(w.t, faults.LoseCommit(h.Config.DataDir))
+		must.Succeed(w.t, faults.LoseCommit(h.Config.DataDir))
 	}
 }
 
@@ -208,7 +209,7 @@ func (w *world) rot(h *host) {
 		w.stop(h)
 	}
 	file, err := faults.Rot(w.random, h.Config.DataDir)
-	must(w.t, err)
+	must.Succeed(w.t, err)
 	w.logf("rot in %s of %s, running %v", file, h.Config.Name, running)
 	if running {
 		// Only a start reads all of the files, and there is no knowing that they are sound until then.
@@ -240,7 +241,7 @@ func (w *world) wipe(h *host) {
 	}
 	h.CutPower()
 	w.stop(h)
-	must(w.t, os.RemoveAll(h.Config.DataDir))
+	must.Succeed(w.t, os.RemoveAll(h.Config.DataDir))
 }
 
 // rollBack happens on a whole cluster, where every peer is a witness.
@@ -251,7 +252,7 @@ func (w *world) rollBack(h *host) {
 			return
 		}
 		h.backup = w.t.TempDir()
-		must(w.t, faults.Replace(h.backup, h.Config.DataDir))
+		must.Succeed(w.t, faults.Replace(h.backup, h.Config.DataDir))
 	}
 	w.settle()
 	if !w.mayDamage(h) {
@@ -260,7 +261,7 @@ func (w *world) rollBack(h *host) {
 	time.Sleep(time.Second)
 	h.CutPower()
 	w.stop(h)
-	must(w.t, faults.Replace(h.Config.DataDir, h.backup))
+	must.Succeed(w.t, faults.Replace(h.Config.DataDir, h.backup))
 	w.tampered = append(w.tampered, h.Config.Name)
 	w.logf("%s goes back to its copy", h.Config.Name)
 	w.settle()

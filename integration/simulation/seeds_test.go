@@ -9,6 +9,7 @@ import (
 	"testing"
 
 	"github.com/flotilla-kv/flotilla/integration/cluster"
+	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/internal/testcluster"
 )
 
@@ -21,8 +22,8 @@ var (
 func TestSeed(t *testing.T) {
 	dir := cluster.Dir(t, fmt.Sprint("seed-", *seed))
 	log, err := os.Create(filepath.Join(dir, "nodes.log"))
-	must(t, err)
-	defer func() { must(t, log.Close()) }()
+	must.Succeed(t, err)
+	defer func() { must.Succeed(t, log.Close()) }()
 	t.Logf("seed %d logs to %s", *seed, log.Name())
 	testcluster.Simulate(t, func(t *testing.T) { simulate(t, *seed, dir, log) })
 }
@@ -40,12 +41,5 @@ func TestSeeds(t *testing.T) {
 				t.Errorf("seed %s: %v\n%s", name, err, out)
 			}
 		})
-	}
-}
-
-func must(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
 	}
 }

@@ -21,6 +21,7 @@ import (
 	"github.com/flotilla-kv/flotilla/config"
 	"github.com/flotilla-kv/flotilla/integration/faults"
 	"github.com/flotilla-kv/flotilla/integration/workload"
+	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/internal/testcluster"
 	"github.com/flotilla-kv/flotilla/raftstore/storage/storagetest"
 	"github.com/flotilla-kv/flotilla/transport/peer"
@@ -88,7 +89,7 @@ func simulate(t *testing.T, seed uint64, dir string, log *os.File) {
 	w.settle()
 
 	round, err := (&workload.Workload{Nodes: w.nodes, Pause: clientPause, Seed: seed, Calm: calm}).Begin()
-	must(t, err)
+	must.Succeed(t, err)
 	defer round.Abandon()
 	haste := faults.Pick(w.random, []time.Duration{80 * time.Millisecond, 300 * time.Millisecond})
 	w.operator = faults.Operator{Nodes: w.nodes, Random: w.fork(), Pause: haste, OneRange: oneRange, Logf: w.logf}
@@ -102,17 +103,17 @@ func simulate(t *testing.T, seed uint64, dir string, log *os.File) {
 	w.settle()
 	summary, err := round.End(dir)
 	t.Logf("%+v", summary)
-	must(t, err)
+	must.Succeed(t, err)
 	w.settle()
 	w.checkLog(log.Name())
 }
 
 func (w *world) checkLog(path string) {
 	text, err := os.ReadFile(path)
-	must(w.t, err)
+	must.Succeed(w.t, err)
 	for line := range strings.Lines(string(text)) {
 		tampered := slices.ContainsFunc(w.tampered, func(name string) bool { return strings.Contains(line, " node="+name+" ") })
-		must(w.t, faults.CheckLogLine(line, tampered))
+		must.Succeed(w.t, faults.CheckLogLine(line, tampered))
 	}
 }
 
@@ -142,8 +143,8 @@ func (w *world) adopt(n *testcluster.Node) {
 		grpc.WithConnectParams(grpc.ConnectParams{
 			Backoff: backoff.Config{BaseDelay: 50 * time.Millisecond, Multiplier: 1, MaxDelay: 50 * time.Millisecond}, MinConnectTimeout: time.Second,
 		}))
-	must(w.t, err)
-	w.t.Cleanup(func() { must(w.t, conn.Close()) })
+	must.Succeed(w.t, err)
+	w.t.Cleanup(func() { must.Succeed(w.t, conn.Close()) })
 	h := &host{Node: n, conn: conn, resume: func() {}}
 	w.setHosts(append(w.hosts, h))
 	w.start(h)
@@ -216,7 +217,7 @@ func (w *world) excuse(h *host, err error) {
 
 func (w *world) dismiss(h *host) {
 	w.setHosts(slices.DeleteFunc(slices.Clone(w.hosts), func(other *host) bool { return other == h }))
-	must(w.t, os.RemoveAll(h.Config.DataDir))
+	must.Succeed(w.t, os.RemoveAll(h.Config.DataDir))
 }
 
 func (w *world) mendDisks() {

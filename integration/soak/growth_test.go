@@ -10,6 +10,7 @@ import (
 	"testing"
 
 	"github.com/flotilla-kv/flotilla/integration/cluster"
+	"github.com/flotilla-kv/flotilla/internal/must"
 )
 
 // gauges must not grow. The slack covers what a node's share of ranges and leaders varies by.
@@ -30,13 +31,13 @@ func (u usage) String() string {
 
 func measure(t *testing.T, n *cluster.Node) (u usage) {
 	resp, err := http.Get(n.URL("/metrics"))
-	must(t, err)
+	must.Succeed(t, err)
 	text, err := io.ReadAll(resp.Body)
-	must(t, errors.Join(err, resp.Body.Close()))
+	must.Succeed(t, errors.Join(err, resp.Body.Close()))
 	for i, gauge := range gauges {
 		_, rest, _ := strings.Cut(string(text), "\n"+gauge.name+" ")
 		_, err := fmt.Sscan(rest, &u[i])
-		must(t, err)
+		must.Succeed(t, err)
 	}
 	return u
 }
@@ -65,5 +66,5 @@ func TestGrowthTellsLeaksFromNoise(t *testing.T) {
 	if growth(leak) == nil {
 		t.Error("a file lost in every round went unnoticed")
 	}
-	must(t, growth(noise))
+	must.Succeed(t, growth(noise))
 }

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/flotilla-kv/flotilla/integration/cluster"
+	"github.com/flotilla-kv/flotilla/internal/must"
 )
 
 // TestPowerLoss guards S3, S4 and L1 under bbolt as well as the journal. All
@@ -43,7 +44,7 @@ type device struct {
 func newDevice(t *testing.T) device {
 	dir := cluster.Dir(t, "powerloss")
 	d := device{t, filepath.Join(dir, "image"), filepath.Join(dir, "mount")}
-	must(t, os.Mkdir(d.mountPoint, 0o700))
+	must.Succeed(t, os.Mkdir(d.mountPoint, 0o700))
 	d.run("mkfs.ext4", "-q", "-E", "lazy_itable_init=0,lazy_journal_init=0", d.image, "4G")
 	d.mount()
 	t.Cleanup(func() { d.run("umount", d.mountPoint) })
@@ -53,7 +54,7 @@ func newDevice(t *testing.T) device {
 func (d device) run(program string, args ...string) {
 	d.t.Helper()
 	_, err := cluster.Run(program, args...)
-	must(d.t, err)
+	must.Succeed(d.t, err)
 }
 
 // mount keeps ext4 from making up for a missing sync.
@@ -75,12 +76,12 @@ func (d device) cutPower(c *cluster.Cluster) {
 	})
 	c.Kill()
 	d.run("umount", d.mountPoint)
-	must(d.t, os.Rename(survivor, d.image))
+	must.Succeed(d.t, os.Rename(survivor, d.image))
 	d.mount()
 }
 
 func (d device) modified() time.Time {
 	info, err := os.Stat(d.image)
-	must(d.t, err)
+	must.Succeed(d.t, err)
 	return info.ModTime()
 }

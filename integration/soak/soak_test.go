@@ -15,6 +15,7 @@ import (
 	"github.com/flotilla-kv/flotilla/integration/cluster"
 	"github.com/flotilla-kv/flotilla/integration/faults"
 	"github.com/flotilla-kv/flotilla/integration/workload"
+	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/raftstore/storage"
 )
 
@@ -47,8 +48,8 @@ func newRig(t *testing.T, c *cluster.Cluster) *rig {
 	t.Logf("seed %d", *seed)
 	r := &rig{Cluster: c, t: t, random: rand.New(rand.NewPCG(*seed, 0)), dir: cluster.Dir(t, "history"), logRead: map[*cluster.Node]int{}}
 	file, err := os.Create(filepath.Join(r.dir, "faults.log"))
-	must(t, err)
-	t.Cleanup(func() { must(t, file.Close()) })
+	must.Succeed(t, err)
+	t.Cleanup(func() { must.Succeed(t, file.Close()) })
 	r.logf = log.New(file, "", log.Lmicroseconds).Printf
 	for _, n := range c.Nodes {
 		r.nodes = append(r.nodes, workload.Node{Name: n.Name, Conn: n.Conn()})
@@ -61,7 +62,7 @@ func newRig(t *testing.T, c *cluster.Cluster) *rig {
 // round runs the workload and the operator during trouble, which must leave no node paused or isolated.
 func (r *rig) round(trouble func()) workload.Summary {
 	round, err := r.workload.Begin()
-	must(r.t, err)
+	must.Succeed(r.t, err)
 	defer round.Abandon()
 	stopOperator := faults.Operator{
 		Nodes: r.workload.Nodes, Random: rand.New(rand.NewPCG(r.random.Uint64(), 0)), Pause: time.Second, Logf: r.logf,
@@ -71,7 +72,7 @@ func (r *rig) round(trouble func()) workload.Summary {
 	stopOperator()
 	r.settle()
 	summary, err := round.End(r.dir)
-	must(r.t, err)
+	must.Succeed(r.t, err)
 	r.settle()
 	r.checkLogs()
 	return summary
@@ -81,7 +82,7 @@ func (r *rig) checkLogs() {
 	for _, n := range r.Nodes {
 		text := n.Log()
 		for line := range strings.Lines(text[r.logRead[n]:]) {
-			must(r.t, faults.CheckLogLine(line, n == r.tampered))
+			must.Succeed(r.t, faults.CheckLogLine(line, n == r.tampered))
 		}
 		r.logRead[n] = len(text)
 	}
@@ -109,7 +110,7 @@ func TestSoak(t *testing.T) {
 		samples = append(samples, measure(t, s.survivor()))
 		t.Logf("%v: round %d: %+v %v", time.Since(began).Round(time.Second), len(samples), summary, samples[len(samples)-1])
 	}
-	must(t, growth(samples))
+	must.Succeed(t, growth(samples))
 }
 
 type soak struct {
@@ -151,7 +152,7 @@ func (s *soak) kill(n *cluster.Node, loseCommit bool) {
 	s.logf("kill %s; it loses its last commit: %v", n.Name, loseCommit)
 	n.Kill()
 	if loseCommit {
-		must(s.t, faults.LoseCommit(n.DataDir))
+		must.Succeed(s.t, faults.LoseCommit(n.DataDir))
 	}
 }
 
@@ -170,12 +171,12 @@ func (s *soak) damage(n *cluster.Node) {
 	case choice == 0:
 		s.logf("wipe %s", n.Name)
 		n.Kill()
-		must(s.t, os.RemoveAll(n.DataDir))
+		must.Succeed(s.t, os.RemoveAll(n.DataDir))
 	case choice == 1 && s.backups[n] != "":
 		s.logf("roll %s back", n.Name)
 		s.tampered = n
 		n.Kill()
-		must(s.t, faults.Replace(n.DataDir, s.backups[n]))
+		must.Succeed(s.t, faults.Replace(n.DataDir, s.backups[n]))
 		s.Start()
 		// Every peer must be there to witness it.
 		cluster.Eventually(s.t, n.Name+" to set its files aside", func(context.Context) error {
@@ -188,21 +189,14 @@ func (s *soak) damage(n *cluster.Node) {
 		s.logf("copy the directory of %s", n.Name)
 		n.Kill()
 		s.backups[n] = n.DataDir + ".backup"
-		must(s.t, faults.Replace(s.backups[n], n.DataDir))
-		must(s.t, os.RemoveAll(filepath.Join(s.backups[n], "set-aside"))) // Its return is the sign of a rollback found out.
+		must.Succeed(s.t, faults.Replace(s.backups[n], n.DataDir))
+		must.Succeed(s.t, os.RemoveAll(filepath.Join(s.backups[n], "set-aside"))) // Its return is the sign of a rollback found out.
 	case choice == 3:
-		must(s.t, n.Stop())
+		must.Succeed(s.t, n.Stop())
 		file, err := faults.Rot(s.random, n.DataDir)
-		must(s.t, err)
+		must.Succeed(s.t, err)
 		s.logf("rot in %s of %s", file, n.Name)
 		s.tampered = n
 	}
 	s.Start()
-}
-
-func must(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
 }

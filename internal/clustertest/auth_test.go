@@ -9,6 +9,7 @@ import (
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
+	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/internal/testcluster"
 	"github.com/flotilla-kv/flotilla/statemachine"
 	"github.com/flotilla-kv/flotilla/transport/wire"
@@ -18,7 +19,7 @@ import (
 // each node one of "ann", whose role "dev" has no permissions yet.
 func secure(t *testing.T, c *testcluster.Cluster) (root *clientv3.Client, anns []*clientv3.Client) {
 	ctx, admin := t.Context(), c.Client(c.Nodes[0])
-	done := func(_ any, err error) { t.Helper(); noError(t, err) }
+	done := func(_ any, err error) { t.Helper(); must.Succeed(t, err) }
 	done(admin.RoleAdd(ctx, "dev"))
 	for user, role := range map[string]string{"root": "root", "ann": "dev"} {
 		done(admin.UserAdd(ctx, user, "secret"))
@@ -27,7 +28,7 @@ func secure(t *testing.T, c *testcluster.Cluster) (root *clientv3.Client, anns [
 	done(admin.AuthEnable(ctx))
 	login := func(user string, nodes []*testcluster.Node) (clients []*clientv3.Client) {
 		resp, err := admin.Authenticate(ctx, user, "secret")
-		noError(t, err)
+		must.Succeed(t, err)
 		for _, n := range nodes {
 			cfg := c.ClientConfig(n)
 			cfg.Token = resp.Token
@@ -44,12 +45,12 @@ func TestRevokedPermissionHoldsEverywhere(t *testing.T) {
 	wholeAndSplit(t, func(t *testing.T, c *testcluster.Cluster) {
 		c.AddNode()
 		ctx := t.Context()
-		done := func(_ any, err error) { t.Helper(); noError(t, err) }
+		done := func(_ any, err error) { t.Helper(); must.Succeed(t, err) }
 		root, anns := secure(t, c)
 
 		const key = leasedPrefix + "7"
 		lease, err := root.Grant(ctx, 1000)
-		noError(t, err)
+		must.Succeed(t, err)
 		done(root.Put(ctx, leasedPrefix+"8", "", clientv3.WithLease(lease.ID)))
 		for _, ann := range anns {
 			for name, try := range map[string]func() error{
@@ -69,7 +70,7 @@ func TestRevokedPermissionHoldsEverywhere(t *testing.T) {
 			} {
 				end := clientv3.GetPrefixRangeEnd(leasedPrefix)
 				done(root.RoleGrantPermission(ctx, "dev", leasedPrefix, end, clientv3.PermissionType(clientv3.PermReadWrite)))
-				noError(t, try())
+				must.Succeed(t, try())
 				open, _ := watchKey(t, ann, key)
 
 				done(root.RoleRevokePermission(ctx, "dev", leasedPrefix, end))
@@ -90,7 +91,7 @@ func TestSerializableReadHidesLaterWrites(t *testing.T) {
 	wholeAndSplit(t, func(t *testing.T, c *testcluster.Cluster) {
 		c.AddNode()
 		ctx := t.Context()
-		done := func(_ any, err error) { t.Helper(); noError(t, err) }
+		done := func(_ any, err error) { t.Helper(); must.Succeed(t, err) }
 		root, anns := secure(t, c)
 		const key = leasedPrefix + "7"
 		for _, ann := range anns {
@@ -114,12 +115,12 @@ func TestSerializableReadHidesLaterWrites(t *testing.T) {
 func TestRevocationChecksKeysAsItDeletes(t *testing.T) {
 	wholeAndSplit(t, func(t *testing.T, c *testcluster.Cluster) {
 		ctx := t.Context()
-		done := func(_ any, err error) { t.Helper(); noError(t, err) }
+		done := func(_ any, err error) { t.Helper(); must.Succeed(t, err) }
 		root, anns := secure(t, c)
 		const own, other = leasedPrefix + "4", leasedPrefix + "7"
 		done(root.RoleGrantPermission(ctx, "dev", own, "", clientv3.PermissionType(clientv3.PermReadWrite)))
 		lease, err := root.Grant(ctx, 1000)
-		noError(t, err)
+		must.Succeed(t, err)
 		done(anns[0].Put(ctx, own, "", clientv3.WithLease(lease.ID)))
 
 		// This is what ann's node sends once it has checked the lease's one key.
@@ -150,7 +151,7 @@ func TestRevocationChecksKeysAsItDeletes(t *testing.T) {
 func TestCutOffNodeDoesNotActForAFormerRoot(t *testing.T) {
 	testcluster.Simulate(t, func(t *testing.T) {
 		c, ctx := testcluster.Start(t, testcluster.Options{}), t.Context()
-		done := func(_ any, err error) { t.Helper(); noError(t, err) }
+		done := func(_ any, err error) { t.Helper(); must.Succeed(t, err) }
 		root, anns := secure(t, c)
 		cutOff := slices.Index(c.Nodes, c.Running(c.Nodes[0], c.Leader(wire.FirstRange))[0])
 		done(root.UserGrantRole(ctx, "ann", "root"))

@@ -5,6 +5,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/internal/testcluster"
 	"github.com/flotilla-kv/flotilla/raftstore/storage/storagetest"
 	"github.com/flotilla-kv/flotilla/transport/wire"
@@ -51,11 +52,11 @@ func TestLoneNodeKeepsWhatItAcknowledged(t *testing.T) {
 		c := testcluster.Start(t, testcluster.Options{Nodes: 1})
 		for _, value := range []string{"a", "b", "c"} {
 			_, err := c.Client().Put(t.Context(), "k", value)
-			noError(t, err)
+			must.Succeed(t, err)
 			c.Nodes[0].Crash()
 			c.Nodes[0].Start()
 			resp, err := c.Client().Get(t.Context(), "k")
-			if noError(t, err); len(resp.Kvs) != 1 || string(resp.Kvs[0].Value) != value {
+			if must.Succeed(t, err); len(resp.Kvs) != 1 || string(resp.Kvs[0].Value) != value {
 				t.Fatalf("got %v, want %s", resp.Kvs, value)
 			}
 		}
@@ -82,7 +83,7 @@ func TestPowerCutAtEveryStepOfTheFirstStart(t *testing.T) {
 			}
 			c.WaitReady()
 			_, err := c.Client().Put(t.Context(), "k", "v")
-			noError(t, err)
+			must.Succeed(t, err)
 			waitWhole(t, c)
 		})
 	}

@@ -13,6 +13,7 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
+	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/internal/testcluster"
 )
 
@@ -29,10 +30,10 @@ func TestStoredDirectoryOpensWhole(t *testing.T) {
 	}
 	testcluster.Simulate(t, func(t *testing.T) {
 		archive, err := zip.OpenReader(formatFixture)
-		noError(t, err)
+		must.Succeed(t, err)
 		defer archive.Close()
 		c := testcluster.New(t, testcluster.Options{Nodes: 1})
-		noError(t, os.CopyFS(c.Nodes[0].Config.DataDir, archive))
+		must.Succeed(t, os.CopyFS(c.Nodes[0].Config.DataDir, archive))
 		c.Nodes[0].Start()
 		c.WaitReady()
 		client, ctx := rootClient(c), t.Context()
@@ -43,7 +44,7 @@ func TestStoredDirectoryOpensWhole(t *testing.T) {
 			0: "a=2 2/3/2 0, leased=l 6/6/1 7, z=last 8/9/2 0",
 		} {
 			resp, err := client.Get(ctx, "", clientv3.WithFromKey(), clientv3.WithRev(revision))
-			noError(t, err)
+			must.Succeed(t, err)
 			var got []string
 			for _, kv := range resp.Kvs {
 				got = append(got, fmt.Sprintf("%s=%s %d/%d/%d %d", kv.Key, kv.Value, kv.CreateRevision, kv.ModRevision, kv.Version, kv.Lease))
@@ -56,7 +57,7 @@ func TestStoredDirectoryOpensWhole(t *testing.T) {
 			t.Error("a compacted revision can be read")
 		}
 		lease, err := client.TimeToLive(ctx, 7, clientv3.WithAttachedKeys())
-		if noError(t, err); lease.GrantedTTL != 3600 || len(lease.Keys) != 1 {
+		if must.Succeed(t, err); lease.GrantedTTL != 3600 || len(lease.Keys) != 1 {
 			t.Errorf("lease: %+v", lease)
 		}
 		if _, err := c.Client().Get(ctx, "a"); err == nil {
@@ -77,7 +78,7 @@ func rootClient(c *testcluster.Cluster) *clientv3.Client {
 func writeFormatFixture(t *testing.T) {
 	c := testcluster.Start(t, testcluster.Options{Nodes: 1})
 	n, client, ctx := c.Nodes[0], c.Client(), t.Context()
-	do := func(_ any, err error) { t.Helper(); noError(t, err) }
+	do := func(_ any, err error) { t.Helper(); must.Succeed(t, err) }
 	do(client.Put(ctx, "a", "1"))
 	do(client.Put(ctx, "a", "2"))
 	do(client.Put(ctx, "gone", "x"))
@@ -85,7 +86,7 @@ func writeFormatFixture(t *testing.T) {
 	do(clientv3.RetryLeaseClient(client).LeaseGrant(ctx, &pb.LeaseGrantRequest{ID: 7, TTL: 3600}))
 	do(client.Put(ctx, "leased", "l", clientv3.WithLease(7)))
 	do(client.Compact(ctx, 3, clientv3.WithCompactPhysical()))
-	noError(t, n.Parts().Keyspace.Split(ctx, []byte("m"), true))
+	must.Succeed(t, n.Parts().Keyspace.Split(ctx, []byte("m"), true))
 	do(client.Put(ctx, "z", "first"))
 	do(client.UserAdd(ctx, "root", "fixture"))
 	do(client.UserGrantRole(ctx, "root", "root"))
@@ -96,7 +97,7 @@ func writeFormatFixture(t *testing.T) {
 
 	var data bytes.Buffer
 	archive := zip.NewWriter(&data)
-	noError(t, archive.AddFS(os.DirFS(n.Config.DataDir)))
-	noError(t, archive.Close())
-	noError(t, os.WriteFile(formatFixture, data.Bytes(), 0o644))
+	must.Succeed(t, archive.AddFS(os.DirFS(n.Config.DataDir)))
+	must.Succeed(t, archive.Close())
+	must.Succeed(t, os.WriteFile(formatFixture, data.Bytes(), 0o644))
 }

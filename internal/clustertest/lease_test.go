@@ -10,6 +10,7 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
+	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/internal/testcluster"
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
@@ -23,7 +24,7 @@ func wholeAndSplit(t *testing.T, test func(*testing.T, *testcluster.Cluster)) {
 			testcluster.Simulate(t, func(t *testing.T) {
 				c := testcluster.Start(t, testcluster.Options{})
 				for _, key := range boundaries {
-					noError(t, c.Nodes[0].Parts().Keyspace.Split(t.Context(), []byte(key), true))
+					must.Succeed(t, c.Nodes[0].Parts().Keyspace.Split(t.Context(), []byte(key), true))
 				}
 				test(t, c)
 			})
@@ -34,7 +35,7 @@ func wholeAndSplit(t *testing.T, test func(*testing.T, *testcluster.Cluster)) {
 func countLeased(t *testing.T, client *clientv3.Client) int64 {
 	t.Helper()
 	resp, err := client.Get(t.Context(), leasedPrefix, clientv3.WithPrefix(), clientv3.WithCountOnly())
-	noError(t, err)
+	must.Succeed(t, err)
 	return resp.Count
 }
 
@@ -42,10 +43,10 @@ func countLeased(t *testing.T, client *clientv3.Client) int64 {
 func watchKey(t *testing.T, client *clientv3.Client, key string) (_ pb.Watch_WatchClient, created *pb.WatchResponse) {
 	t.Helper()
 	stream, err := pb.NewWatchClient(client.ActiveConnection()).Watch(t.Context())
-	noError(t, err)
-	noError(t, stream.Send(&pb.WatchRequest{RequestUnion: &pb.WatchRequest_CreateRequest{CreateRequest: &pb.WatchCreateRequest{Key: []byte(key)}}}))
+	must.Succeed(t, err)
+	must.Succeed(t, stream.Send(&pb.WatchRequest{RequestUnion: &pb.WatchRequest_CreateRequest{CreateRequest: &pb.WatchCreateRequest{Key: []byte(key)}}}))
 	created, err = stream.Recv()
-	noError(t, err)
+	must.Succeed(t, err)
 	return stream, created
 }
 
@@ -57,7 +58,7 @@ func attachKeys(t *testing.T, client *clientv3.Client, n int, leaseOf func(i int
 		puts = append(puts, clientv3.OpPut(fmt.Sprint(leasedPrefix, i), "", clientv3.WithLease(leaseOf(i))))
 		if len(puts) == 128 || i == n-1 {
 			_, err := client.Txn(t.Context()).Then(puts...).Commit()
-			noError(t, err)
+			must.Succeed(t, err)
 			puts = nil
 		}
 	}
@@ -67,11 +68,11 @@ func TestLeaseEndsThroughLeaderChanges(t *testing.T) {
 	wholeAndSplit(t, func(t *testing.T, c *testcluster.Cluster) {
 		client, start := c.Client(), time.Now()
 		dropped, err := client.Grant(t.Context(), 6)
-		noError(t, err)
+		must.Succeed(t, err)
 		kept, err := client.Grant(t.Context(), 6)
-		noError(t, err)
+		must.Succeed(t, err)
 		_, err = client.KeepAlive(t.Context(), kept.ID)
-		noError(t, err)
+		must.Succeed(t, err)
 		attachKeys(t, client, 10, func(i int) clientv3.LeaseID { return []clientv3.LeaseID{dropped.ID, kept.ID}[i%2] })
 
 		for turn := range 10 {
@@ -81,7 +82,7 @@ func TestLeaseEndsThroughLeaderChanges(t *testing.T) {
 				t.Fatalf("%d keys are left after %v", left, age)
 			}
 			leader := c.Leader(wire.FirstRange)
-			noError(t, leader.Replica(wire.FirstRange).TransferLeader(t.Context(), c.Running(leader)[0].ID()))
+			must.Succeed(t, leader.Replica(wire.FirstRange).TransferLeader(t.Context(), c.Running(leader)[0].ID()))
 		}
 	})
 }
@@ -90,7 +91,7 @@ func TestLeaseOutlastsAnOutage(t *testing.T) {
 	wholeAndSplit(t, func(t *testing.T, c *testcluster.Cluster) {
 		client := c.Client()
 		lease, err := client.Grant(t.Context(), 20)
-		noError(t, err)
+		must.Succeed(t, err)
 		attachKeys(t, client, 10, func(int) clientv3.LeaseID { return lease.ID })
 		time.Sleep(5 * time.Second)
 		for _, n := range c.Nodes {
@@ -104,7 +105,7 @@ func TestLeaseOutlastsAnOutage(t *testing.T) {
 
 		client = c.Client()
 		left, err := client.TimeToLive(t.Context(), lease.ID, clientv3.WithAttachedKeys())
-		noError(t, err)
+		must.Succeed(t, err)
 		if left.TTL < 10 || left.TTL > 15 || len(left.Keys) != 10 {
 			t.Fatalf("%d s and %d keys are left", left.TTL, len(left.Keys))
 		}
@@ -133,7 +134,7 @@ func TestManyLeasesExpireTogether(t *testing.T) {
 			grants = append(grants, &wire.Command{Op: &wire.Command_GrantLease{GrantLease: &pb.LeaseGrantRequest{ID: id, TTL: ttl}}})
 			if len(grants) == 1000 {
 				_, err := store.SubmitAll(t.Context(), grants)
-				noError(t, err)
+				must.Succeed(t, err)
 				grants = nil
 			}
 		}
@@ -144,11 +145,11 @@ func TestManyLeasesExpireTogether(t *testing.T) {
 		defer cancel()
 		first, _ := watchKey(t, client, leasedPrefix+"0")
 		_, err := first.Recv()
-		noError(t, err)
+		must.Succeed(t, err)
 		served := 0
 		for ; countLeased(t, client) > 0; served++ {
 			_, err := client.Put(ctx, "other", "")
-			noError(t, err)
+			must.Succeed(t, err)
 			if served >= 3 {
 				time.Sleep(100 * time.Millisecond)
 			}
@@ -164,16 +165,16 @@ func TestRevokeLeaseWithManyKeys(t *testing.T) {
 		keys := manyKeys(t)
 		client := c.Client()
 		lease, err := client.Grant(t.Context(), 600)
-		noError(t, err)
+		must.Succeed(t, err)
 		attachKeys(t, client, keys, func(int) clientv3.LeaseID { return lease.ID })
 		others := startLedger(t, client, 2)
 		revoked, err := client.Revoke(t.Context(), lease.ID)
-		noError(t, err)
+		must.Succeed(t, err)
 		others.advance(2)
 		others.audit(client)
 
 		before, err := client.Get(t.Context(), leasedPrefix, clientv3.WithPrefix(), clientv3.WithCountOnly(), clientv3.WithRev(revoked.Header.Revision-1))
-		noError(t, err)
+		must.Succeed(t, err)
 		if after := countLeased(t, client); before.Count != int64(keys) || after != 0 || len(others.errors) > 0 {
 			t.Fatalf("%d keys before the revocation and %d after; others got %v", before.Count, after, others.errors)
 		}

@@ -129,17 +129,5 @@ func waitWhole(t *testing.T, c *testcluster.Cluster) {
 
 func waitLogged(t *testing.T, c *testcluster.Cluster, text string) {
 	t.Helper()
-	testcluster.Eventually(t, func() error {
-		if !c.Logged(text) {
-			return fmt.Errorf("nobody has logged %q", text)
-		}
-		return nil
-	})
-}
-
-func noError(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
+	testcluster.Await(t, "a log line with: "+text, func() bool { return c.Logged(text) })
 }

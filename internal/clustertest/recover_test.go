@@ -9,6 +9,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/flotilla-kv/flotilla/config"
+	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/internal/testcluster"
 	"github.com/flotilla-kv/flotilla/transport/peer"
 	"github.com/flotilla-kv/flotilla/transport/wire"
@@ -25,21 +26,21 @@ func recoverThrough(t *testing.T, c *testcluster.Cluster, n *testcluster.Node, l
 		return err
 	})
 	_, err := admin.Recover(t.Context(), plan)
-	noError(t, err)
+	must.Succeed(t, err)
 	return plan
 }
 
 func mustPut(t *testing.T, client *clientv3.Client, key string) (revision int64) {
 	t.Helper()
 	resp, err := client.Put(t.Context(), key, key)
-	noError(t, err)
+	must.Succeed(t, err)
 	return resp.Header.Revision
 }
 
 func wantKeys(t *testing.T, client *clientv3.Client, want string) {
 	t.Helper()
 	resp, err := client.Get(t.Context(), "", clientv3.WithFromKey())
-	noError(t, err)
+	must.Succeed(t, err)
 	got := ""
 	for _, kv := range resp.Kvs {
 		got += string(kv.Value)
@@ -53,14 +54,9 @@ func waitVerified(t *testing.T, c *testcluster.Cluster, n *testcluster.Node) {
 	t.Helper()
 	admin := wire.NewAdminClient(c.Client(n).ActiveConnection())
 	testcluster.Eventually(t, func() error {
-		stream, err := admin.Verify(t.Context(), &wire.VerifyRequest{})
-		for err == nil {
-			var v *wire.Verification
-			if v, err = stream.Recv(); v.GetFinished() && len(v.Problems) == 0 {
-				return nil
-			} else if v.GetFinished() {
-				return fmt.Errorf("verify: %v", v.Problems)
-			}
+		problems, err := testcluster.Verify(t.Context(), admin)
+		if len(problems) > 0 {
+			return fmt.Errorf("verify: %v", problems)
 		}
 		return err
 	})
@@ -76,11 +72,11 @@ func TestRecoverUsesTheMostAdvancedSurvivor(t *testing.T) {
 			behind.Stop()
 			// The survivor that is behind misses the splits too.
 			for _, key := range boundaries {
-				noError(t, lost[0].Parts().Keyspace.Split(t.Context(), []byte(key), true))
+				must.Succeed(t, lost[0].Parts().Keyspace.Split(t.Context(), []byte(key), true))
 			}
 			mustPut(t, client, "c")
 			_, err := c.Client(ahead).Get(t.Context(), "", clientv3.WithFromKey())
-			noError(t, err)
+			must.Succeed(t, err)
 			ahead.Stop()
 			unseen := mustPut(t, client, "e")
 			for _, n := range lost {
@@ -123,7 +119,7 @@ func TestRecoverRecreatesARangeWithNoSurvivor(t *testing.T) {
 		client, lost := c.Client(kept), c.Running(kept)[0]
 		mustPut(t, client, "a")
 		mustPut(t, client, "n")
-		noError(t, kept.Parts().Keyspace.Split(t.Context(), []byte("m"), true))
+		must.Succeed(t, kept.Parts().Keyspace.Split(t.Context(), []byte("m"), true))
 		testcluster.Eventually(t, func() error {
 			if lost.Replica(2) != nil && kept.Replica(2) == nil && c.Running(kept)[1].Replica(2) == nil {
 				return nil
@@ -149,7 +145,7 @@ func TestRecoverAcceptsOneOfOnlyWrongReplicas(t *testing.T) {
 			c := testcluster.Start(t, testcluster.Options{Nodes: nodes})
 			mustPut(t, c.Client(), "a")
 			for _, n := range c.Nodes {
-				noError(t, n.Replica(wire.FirstRange).Storage().MarkWrong("outvoted"))
+				must.Succeed(t, n.Replica(wire.FirstRange).Storage().MarkWrong("outvoted"))
 			}
 			recoverThrough(t, c, c.Nodes[0], 0)
 			waitVerified(t, c, c.Nodes[0])
@@ -165,7 +161,7 @@ func TestRecoverRefusesAnOutdatedPlan(t *testing.T) {
 		c.Nodes[1].Crash()
 		c.Nodes[2].Crash()
 		plan, err := steward.PlanRecovery(t.Context())
-		noError(t, err)
+		must.Succeed(t, err)
 		c.Nodes[1].Start()
 		c.Nodes[1].WaitReady()
 		if err := steward.Recover(t.Context(), plan); err == nil {
@@ -185,7 +181,7 @@ func TestRecoverTakesBackLostPermissions(t *testing.T) {
 		survivor.WaitReady()
 		survivor.Stop()
 		_, err := root.RoleGrantPermission(ctx, "dev", "k", "", clientv3.PermissionType(clientv3.PermWrite))
-		noError(t, err)
+		must.Succeed(t, err)
 		mustPut(t, anns[3], "k")
 		c.Nodes[0].Crash()
 		c.Nodes[1].Crash()

@@ -11,6 +11,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/flotilla-kv/flotilla/config"
+	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/internal/testcluster"
 	"github.com/flotilla-kv/flotilla/raftstore/storage"
 	"github.com/flotilla-kv/flotilla/transport/wire"
@@ -20,24 +21,19 @@ import (
 func backUpDirectory(t *testing.T, n *testcluster.Node) (rollBack func()) {
 	backup := t.TempDir()
 	n.Stop()
-	noError(t, os.CopyFS(backup, os.DirFS(n.Config.DataDir)))
+	must.Succeed(t, os.CopyFS(backup, os.DirFS(n.Config.DataDir)))
 	n.Start()
 	return func() {
 		n.Stop()
-		noError(t, os.RemoveAll(n.Config.DataDir))
-		noError(t, os.CopyFS(n.Config.DataDir, os.DirFS(backup)))
+		must.Succeed(t, os.RemoveAll(n.Config.DataDir))
+		must.Succeed(t, os.CopyFS(n.Config.DataDir, os.DirFS(backup)))
 		n.Start()
 	}
 }
 
 func waitNewStore(t *testing.T, n *testcluster.Node, old wire.StoreID) {
 	t.Helper()
-	testcluster.Eventually(t, func() error {
-		if id := n.ID(); id == 0 || id == old {
-			return fmt.Errorf("%s has no new store", n.Config.Name)
-		}
-		return nil
-	})
+	testcluster.Await(t, "a new store on "+n.Config.Name, func() bool { id := n.ID(); return id != 0 && id != old })
 }
 
 // TestRolledBackDirectoryRejoins guards A8. The second time, the copy is of a store that has been replaced.
@@ -98,7 +94,7 @@ func TestDamagedClusterIsNeverFoundedAnew(t *testing.T) {
 			c := testcluster.Start(t, testcluster.Options{Nodes: nodes})
 			for _, n := range c.Nodes {
 				n.Stop()
-				noError(t, os.Truncate(filepath.Join(n.Config.DataDir, "store.db"), 100))
+				must.Succeed(t, os.Truncate(filepath.Join(n.Config.DataDir, "store.db"), 100))
 			}
 			for _, n := range c.Nodes {
 				n.Start()
@@ -142,7 +138,7 @@ func TestClientsWaitForAllVoters(t *testing.T) {
 		}
 		c.Nodes[2].Start()
 		_, err := c.Client().Put(t.Context(), "k", "v")
-		noError(t, err)
+		must.Succeed(t, err)
 		if desc := c.Leader(wire.FirstRange).Replica(wire.FirstRange).Status().Desc; len(desc.Voters()) != 3 {
 			t.Fatalf("a write was acknowledged by %v", desc)
 		}
@@ -161,7 +157,7 @@ func TestLongPartitionAndNewAddressHeal(t *testing.T) {
 		} {
 			absence()
 			_, err := client.Put(t.Context(), "k", value)
-			noError(t, err)
+			must.Succeed(t, err)
 			waitWhole(t, c)
 			testcluster.Eventually(t, func() error {
 				for _, n := range c.Nodes {
@@ -186,7 +182,7 @@ func TestNodeOfAnotherClusterIsRefused(t *testing.T) {
 		stranger.Config.Cluster = config.Cluster{}
 		stranger.Start()
 		_, err := c.Client(stranger).Put(t.Context(), "foreign", "v")
-		noError(t, err)
+		must.Succeed(t, err)
 		stranger.Stop()
 		stranger.Config.Cluster = c.Nodes[0].Config.Cluster
 		stranger.Start()
@@ -195,7 +191,7 @@ func TestNodeOfAnotherClusterIsRefused(t *testing.T) {
 		time.Sleep(time.Minute)
 		for n, want := range map[*testcluster.Node]int64{stranger: 1, c.Nodes[0]: 0} {
 			resp, err := c.Client(n).Get(t.Context(), "foreign", clientv3.WithCountOnly())
-			if noError(t, err); resp.Count != want {
+			if must.Succeed(t, err); resp.Count != want {
 				t.Errorf("%s has %d foreign keys, want %d", n.Config.Name, resp.Count, want)
 			}
 		}

@@ -9,6 +9,7 @@ import (
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
+	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/internal/testcluster"
 )
 
@@ -31,17 +32,17 @@ func TestFullNodeStopsWritesUntilThereIsRoom(t *testing.T) {
 			t.Fatalf("got %v, want %v", err, rpctypes.ErrNoSpace)
 		}
 		alarms, err := client.AlarmList(ctx)
-		if noError(t, err); len(alarms.Alarms) != 1 || alarms.Alarms[0].MemberID != uint64(c.Nodes[2].ID()) {
+		if must.Succeed(t, err); len(alarms.Alarms) != 1 || alarms.Alarms[0].MemberID != uint64(c.Nodes[2].ID()) {
 			t.Fatalf("alarms: %v", alarms.Alarms)
 		}
 
 		_, err = client.Get(ctx, "k0")
-		noError(t, err)
+		must.Succeed(t, err)
 		deleted, err := client.Delete(ctx, "k", clientv3.WithPrefix())
-		noError(t, err)
+		must.Succeed(t, err)
 		// A compaction keeps the tombstones of its own revision.
 		_, err = client.Compact(ctx, deleted.Header.Revision)
-		noError(t, err)
+		must.Succeed(t, err)
 		testcluster.Eventually(t, func() error {
 			_, err := client.Put(ctx, "again", "v")
 			return err

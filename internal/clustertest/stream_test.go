@@ -8,6 +8,7 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/internal/testcluster"
 )
 
@@ -22,10 +23,10 @@ func TestStreamChunksStaySmallWhenValuesGrow(t *testing.T) {
 				put.Value = large
 			}
 			_, err := store.Put(t.Context(), put)
-			noError(t, err)
+			must.Succeed(t, err)
 		}
 		keys := 0
-		noError(t, store.RangeStream(t.Context(), &pb.RangeRequest{Key: []byte("k"), RangeEnd: []byte("l")}, func(chunk *pb.RangeStreamResponse) error {
+		must.Succeed(t, store.RangeStream(t.Context(), &pb.RangeRequest{Key: []byte("k"), RangeEnd: []byte("l")}, func(chunk *pb.RangeStreamResponse) error {
 			if keys += len(chunk.RangeResponse.Kvs); proto.Size(chunk) > 9<<20 {
 				t.Errorf("a chunk of %d bytes", proto.Size(chunk))
 			}

@@ -7,6 +7,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/internal/testcluster"
 	"github.com/flotilla-kv/flotilla/raftstore/storage"
 	"github.com/flotilla-kv/flotilla/transport/wire"
@@ -19,15 +20,15 @@ func TestMergedRangeIsCollectedWhenItsBoundaryReturns(t *testing.T) {
 		c, ctx := testcluster.Start(t, testcluster.Options{}), t.Context()
 		leader := c.Leader(wire.FirstRange)
 		keys, late := leader.Parts().Keyspace, c.Running(leader)[0]
-		noError(t, keys.Split(ctx, []byte("m"), true))
+		must.Succeed(t, keys.Split(ctx, []byte("m"), true))
 		for _, n := range c.Nodes {
 			waitStarts(t, n, "", "m")
 		}
 		left, right := late.Replica(wire.FirstRange), late.Parts().Store.Replicas()[1]
-		noError(t, left.Replace(ctx, func(ctx context.Context) (*storage.Stage, error) {
-			noError(t, keys.Merge(ctx, []byte("m")))
-			noError(t, keys.Split(ctx, []byte("m"), true))
-			noError(t, keys.Split(ctx, []byte("t"), true))
+		must.Succeed(t, left.Replace(ctx, func(ctx context.Context) (*storage.Stage, error) {
+			must.Succeed(t, keys.Merge(ctx, []byte("m")))
+			must.Succeed(t, keys.Split(ctx, []byte("m"), true))
+			must.Succeed(t, keys.Split(ctx, []byte("t"), true))
 			time.Sleep(10 * time.Second)
 			if right.Storage().Phase() == storage.Deleted {
 				t.Error("the right replica was deleted while the left one might have merged it")
@@ -65,7 +66,7 @@ func TestNodeStopsOnAFullDisk(t *testing.T) {
 		full.Disk.SetFull(true)
 		for range 4 {
 			_, err := client.Put(t.Context(), "k", strings.Repeat("v", 1<<20))
-			noError(t, err)
+			must.Succeed(t, err)
 		}
 		waitLogged(t, c, "Raft writes wait for room")
 		// Room after all turns a hang into a failure.

@@ -20,6 +20,7 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/flotilla-kv/flotilla/config"
+	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
 
@@ -178,9 +179,7 @@ func (c *Cluster) ClientConfig(nodes ...*Node) clientv3.Config {
 func (c *Cluster) Connect(cfg clientv3.Config) *clientv3.Client {
 	c.t.Helper()
 	client, err := clientv3.New(cfg)
-	if err != nil {
-		c.t.Fatal(err)
-	}
+	must.Succeed(c.t, err)
 	c.t.Cleanup(func() { _ = client.Close() }) // It reports its own cancellation.
 	return client
 }
@@ -203,6 +202,29 @@ func Eventually(t testing.TB, check func() error) {
 		}
 		time.Sleep(10 * time.Millisecond)
 	}
+}
+
+// Await is Eventually for a condition that has nothing more to say than what is awaited.
+func Await(t testing.TB, what string, done func() bool) {
+	t.Helper()
+	Eventually(t, func() error {
+		if !done() {
+			return fmt.Errorf("still waiting for %s", what)
+		}
+		return nil
+	})
+}
+
+// Verify returns the problems that `flotilla verify` finds.
+func Verify(ctx context.Context, admin wire.AdminClient) ([]string, error) {
+	stream, err := admin.Verify(ctx, &wire.VerifyRequest{})
+	for err == nil {
+		var v *wire.Verification
+		if v, err = stream.Recv(); v.GetFinished() {
+			return v.Problems, nil
+		}
+	}
+	return nil, err
 }
 
 // Simulate runs test on a simulated clock, on which waiting costs no real time.

@@ -20,6 +20,7 @@ import (
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/peer"
 
+	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/statemachine"
 	"github.com/flotilla-kv/flotilla/statemachine/machinetest"
 	"github.com/flotilla-kv/flotilla/transport/wire"
@@ -37,11 +38,11 @@ func TestChangeHoldsOnEveryNode(t *testing.T) {
 	other := newNode(t, n.first)
 	n.permit(root, authpb.Permission_WRITE, "a", "")
 	want(t, nil, other.put(ann, "a"))
-	must(n.RoleRevokePermission(root, &pb.AuthRoleRevokePermissionRequest{Role: "dev", Key: []byte("a")}))
+	must.Get(n.RoleRevokePermission(root, &pb.AuthRoleRevokePermissionRequest{Role: "dev", Key: []byte("a")}))
 	want(t, denied, other.put(ann, "a"))
-	must(n.AuthDisable(root, &pb.AuthDisableRequest{}))
+	must.Get(n.AuthDisable(root, &pb.AuthDisableRequest{}))
 	want(t, nil, other.put(t.Context(), "a"))
-	must(n.AuthEnable(t.Context(), &pb.AuthEnableRequest{}))
+	must.Get(n.AuthEnable(t.Context(), &pb.AuthEnableRequest{}))
 	want(t, nobody, other.RequireUser(t.Context()))
 	want(t, badToken, other.put(root, "a"))
 }
@@ -120,15 +121,15 @@ func TestKeySetCoversWhatItsSpansDo(t *testing.T) {
 
 func TestTokenEndsWithItsPassword(t *testing.T) {
 	n, root, ann := secured(t)
-	must(n.UserChangePassword(root, &pb.AuthUserChangePasswordRequest{Name: "ann", Password: "new"}))
+	must.Get(n.UserChangePassword(root, &pb.AuthUserChangePasswordRequest{Name: "ann", Password: "new"}))
 	want(t, badToken, n.RequireUser(ann))
 	want(t, nil, n.RequireRoot(root))
 	want(t, rpctypes.ErrGRPCAuthFailed, failure(n.Authenticate(t.Context(), &pb.AuthenticateRequest{Name: "ann", Password: "secret"})))
 	ann = n.login("ann", "new")
-	must(n.UserDelete(root, &pb.AuthUserDeleteRequest{Name: "ann"}))
+	must.Get(n.UserDelete(root, &pb.AuthUserDeleteRequest{Name: "ann"}))
 	want(t, badToken, n.RequireUser(ann))
 	want(t, rpctypes.ErrGRPCAuthFailed, failure(n.Authenticate(t.Context(), &pb.AuthenticateRequest{Name: "ann", Password: "new"})))
-	must(n.UserAdd(root, &pb.AuthUserAddRequest{Name: "ann", Password: "new"}))
+	must.Get(n.UserAdd(root, &pb.AuthUserAddRequest{Name: "ann", Password: "new"}))
 	want(t, badToken, n.RequireUser(ann))
 }
 
@@ -149,7 +150,7 @@ func TestAlteredTokenIsRefused(t *testing.T) {
 	n, _, ann := secured(t)
 	token := credentialsOf(ann).token
 	want(t, nil, n.RequireUser(metadata.NewIncomingContext(t.Context(), metadata.Pairs("authorization", "Bearer "+token))))
-	raw := must(base64.RawURLEncoding.DecodeString(token))
+	raw := must.Get(base64.RawURLEncoding.DecodeString(token))
 	for i := range raw {
 		want(t, badToken, n.RequireUser(withToken(t.Context(), base64.RawURLEncoding.EncodeToString(raw[:i]))))
 		raw[i] ^= 1
@@ -171,8 +172,8 @@ func FuzzToken(f *testing.F) {
 
 func TestCertificateNamesItsUser(t *testing.T) {
 	n, root, _ := secured(t)
-	must(n.UserAdd(root, &pb.AuthUserAddRequest{Name: "bot", Options: &authpb.UserAddOptions{NoPassword: true}}))
-	must(n.UserGrantRole(root, &pb.AuthUserGrantRoleRequest{User: "bot", Role: "root"}))
+	must.Get(n.UserAdd(root, &pb.AuthUserAddRequest{Name: "bot", Options: &authpb.UserAddOptions{NoPassword: true}}))
+	must.Get(n.UserGrantRole(root, &pb.AuthUserGrantRoleRequest{User: "bot", Role: "root"}))
 	showing := func(name string, verified bool) context.Context {
 		state := tls.ConnectionState{PeerCertificates: []*x509.Certificate{{Subject: pkix.Name{CommonName: name}}}}
 		if verified {
@@ -192,7 +193,7 @@ func TestOpenWatchIsCheckedAgain(t *testing.T) {
 		n, root, ann := secured(t)
 		want(t, denied, failure(n.PermitWatch(ann, []byte("a"), nil)))
 		n.permit(root, authpb.Permission_READ, "a", "")
-		permit := must(n.PermitWatch(ann, []byte("a"), nil))
+		permit := must.Get(n.PermitWatch(ann, []byte("a"), nil))
 
 		time.Sleep(2 * tokenTTL)
 		root = n.login("root", "secret")
@@ -200,7 +201,7 @@ func TestOpenWatchIsCheckedAgain(t *testing.T) {
 		want(t, nil, n.RequireRoot(root))
 		want(t, nil, permit(t.Context()))
 
-		must(n.RoleDelete(root, &pb.AuthRoleDeleteRequest{Role: "dev"}))
+		must.Get(n.RoleDelete(root, &pb.AuthRoleDeleteRequest{Role: "dev"}))
 		want(t, nil, n.RequireRoot(root))
 		want(t, denied, permit(t.Context()))
 	})
@@ -254,11 +255,11 @@ func TestManagement(t *testing.T) {
 	}
 
 	n.permit(root, authpb.Permission_READ, "a", "")
-	must(n.RoleDelete(root, &pb.AuthRoleDeleteRequest{Role: "dev"}))
+	must.Get(n.RoleDelete(root, &pb.AuthRoleDeleteRequest{Role: "dev"}))
 	n.first.Reopen()
 	got := fmt.Sprint(
-		must(n.UserGet(ann, &pb.AuthUserGetRequest{Name: "ann"})).Roles, must(n.UserList(root, &pb.AuthUserListRequest{})).Users,
-		must(n.RoleList(root, &pb.AuthRoleListRequest{})).Roles, must(n.AuthStatus(t.Context(), &pb.AuthStatusRequest{})).AuthRevision)
+		must.Get(n.UserGet(ann, &pb.AuthUserGetRequest{Name: "ann"})).Roles, must.Get(n.UserList(root, &pb.AuthUserListRequest{})).Users,
+		must.Get(n.RoleList(root, &pb.AuthRoleListRequest{})).Roles, must.Get(n.AuthStatus(t.Context(), &pb.AuthStatusRequest{})).AuthRevision)
 	if got != "[] [ann root] [] 8" {
 		t.Errorf("got %s", got)
 	}
@@ -271,7 +272,7 @@ func TestEnableNeedsRoot(t *testing.T) {
 	n, ctx := newNode(t, machinetest.New(t)), t.Context()
 	want(t, rpctypes.ErrGRPCAuthNotEnabled, failure(n.Authenticate(ctx, &pb.AuthenticateRequest{Name: "root"})))
 	want(t, rpctypes.ErrGRPCRootUserNotExist, failure(n.AuthEnable(ctx, &pb.AuthEnableRequest{})))
-	must(n.UserAdd(ctx, &pb.AuthUserAddRequest{Name: "root"}))
+	must.Get(n.UserAdd(ctx, &pb.AuthUserAddRequest{Name: "root"}))
 	want(t, rpctypes.ErrGRPCRootRoleNotExist, failure(n.AuthEnable(ctx, &pb.AuthEnableRequest{})))
 }
 

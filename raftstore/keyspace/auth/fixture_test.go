@@ -10,6 +10,7 @@ import (
 	"golang.org/x/crypto/bcrypt"
 	"google.golang.org/grpc/metadata"
 
+	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/statemachine"
 	"github.com/flotilla-kv/flotilla/statemachine/machinetest"
 	"github.com/flotilla-kv/flotilla/transport/wire"
@@ -66,17 +67,17 @@ func (s nodeStore) Leader() (wire.StoreID, uint64) {
 // "ann", whose role "dev" has no permissions yet.
 func secured(t *testing.T) (n *node, root, ann context.Context) {
 	n, ctx := newNode(t, machinetest.New(t)), t.Context()
-	must(n.RoleAdd(ctx, &pb.AuthRoleAddRequest{Name: "dev"}))
+	must.Get(n.RoleAdd(ctx, &pb.AuthRoleAddRequest{Name: "dev"}))
 	for user, role := range map[string]string{"root": "root", "ann": "dev"} {
-		must(n.UserAdd(ctx, &pb.AuthUserAddRequest{Name: user, Password: "secret"}))
-		must(n.UserGrantRole(ctx, &pb.AuthUserGrantRoleRequest{User: user, Role: role}))
+		must.Get(n.UserAdd(ctx, &pb.AuthUserAddRequest{Name: user, Password: "secret"}))
+		must.Get(n.UserGrantRole(ctx, &pb.AuthUserGrantRoleRequest{User: user, Role: role}))
 	}
-	must(n.AuthEnable(ctx, &pb.AuthEnableRequest{}))
+	must.Get(n.AuthEnable(ctx, &pb.AuthEnableRequest{}))
 	return n, n.login("root", "secret"), n.login("ann", "secret")
 }
 
 func (n *node) login(user, password string) context.Context {
-	return withToken(n.t.Context(), must(n.Authenticate(n.t.Context(), &pb.AuthenticateRequest{Name: user, Password: password})).Token)
+	return withToken(n.t.Context(), must.Get(n.Authenticate(n.t.Context(), &pb.AuthenticateRequest{Name: user, Password: password})).Token)
 }
 
 func withToken(ctx context.Context, token string) context.Context {
@@ -85,19 +86,12 @@ func withToken(ctx context.Context, token string) context.Context {
 
 func (n *node) permit(root context.Context, kind authpb.Permission_Type, key, end string) {
 	perm := &authpb.Permission{PermType: kind, Key: []byte(key), RangeEnd: []byte(end)}
-	must(n.RoleGrantPermission(root, &pb.AuthRoleGrantPermissionRequest{Name: "dev", Perm: perm}))
+	must.Get(n.RoleGrantPermission(root, &pb.AuthRoleGrantPermissionRequest{Name: "dev", Perm: perm}))
 }
 
 func (n *node) put(ctx context.Context, key string) error {
 	r := &pb.PutRequest{Key: []byte(key)}
 	return failure(n.Submit(ctx, ToPut(r), &wire.Command{Op: &wire.Command_Put{Put: r}}))
-}
-
-func must[T any](v T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return v
 }
 
 func failure[T any](_ T, err error) error { return err }

@@ -10,6 +10,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
 
@@ -61,7 +62,7 @@ func (f *fleet) strike(random *rand.Rand) {
 	}
 	n.Crash()
 	if random.IntN(3) == 0 {
-		f.must(os.RemoveAll(n.Config.DataDir))
+		must.Succeed(f.t, os.RemoveAll(n.Config.DataDir))
 	}
 	time.Sleep(time.Duration(random.IntN(3000)) * time.Millisecond)
 	n.Start()

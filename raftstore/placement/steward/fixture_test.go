@@ -15,6 +15,7 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/flotilla-kv/flotilla/config"
+	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/internal/testcluster"
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
@@ -44,13 +45,6 @@ func newFleet(t *testing.T, c *testcluster.Cluster) *fleet {
 	return &fleet{Cluster: c, t: t, clients: map[string]*clientv3.Client{}}
 }
 
-func (f *fleet) must(err error) {
-	f.t.Helper()
-	if err != nil {
-		f.t.Fatal(err)
-	}
-}
-
 // client returns a client of the first running node.
 func (f *fleet) client() *clientv3.Client {
 	n := f.Running()[0]
@@ -67,7 +61,7 @@ func (f *fleet) status() *wire.ClusterStatus {
 	ctx, cancel := context.WithTimeout(f.t.Context(), testcluster.Patience)
 	defer cancel()
 	status, err := f.admin().Status(ctx, &wire.ClusterStatusRequest{}, grpc.WaitForReady(true))
-	f.must(err)
+	must.Succeed(f.t, err)
 	return status
 }
 
@@ -75,7 +69,7 @@ func (f *fleet) split(keys ...string) {
 	f.t.Helper()
 	for _, key := range keys {
 		_, err := f.admin().Split(f.t.Context(), &wire.BoundaryRequest{Key: []byte(key)})
-		f.must(err)
+		must.Succeed(f.t, err)
 	}
 }
 
@@ -87,7 +81,7 @@ func (f *fleet) remove(id wire.StoreID) error {
 func (f *fleet) members() (names []string) {
 	f.t.Helper()
 	list, err := f.client().MemberList(f.t.Context())
-	f.must(err)
+	must.Succeed(f.t, err)
 	for _, m := range list.Members {
 		names = append(names, m.Name)
 	}
@@ -154,16 +148,11 @@ func (f *fleet) wantHealthy() *wire.ClusterStatus {
 	return status
 }
 
-func (f *fleet) verify() (problems []string) {
+func (f *fleet) verify() []string {
 	f.t.Helper()
-	stream, err := f.admin().Verify(f.t.Context(), &wire.VerifyRequest{})
-	f.must(err)
-	for {
-		v, err := stream.Recv()
-		if f.must(err); v.Finished {
-			return v.Problems
-		}
-	}
+	problems, err := testcluster.Verify(f.t.Context(), f.admin())
+	must.Succeed(f.t, err)
+	return problems
 }
 
 func nodeCalled(status *wire.ClusterStatus, n *testcluster.Node) *wire.NodeSummary {
@@ -210,14 +199,14 @@ func (f *fleet) fill(keys int) {
 			puts = append(puts, clientv3.OpPut(dataKey(i), strings.Repeat("v", 2<<10)))
 		}
 		_, err := f.client().Txn(f.t.Context()).Then(puts...).Commit()
-		f.must(err)
+		must.Succeed(f.t, err)
 	}
 }
 
 func (f *fleet) wantKeys(keys int) {
 	f.t.Helper()
 	got, err := f.client().Get(f.t.Context(), "data/", clientv3.WithPrefix())
-	if f.must(err); len(got.Kvs) != keys {
+	if must.Succeed(f.t, err); len(got.Kvs) != keys {
 		f.t.Fatalf("%d keys, want %d", len(got.Kvs), keys)
 	}
 }

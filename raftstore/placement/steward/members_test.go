@@ -10,6 +10,7 @@ import (
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 
+	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/internal/testcluster"
 	"github.com/flotilla-kv/flotilla/transport/peer"
 	"github.com/flotilla-kv/flotilla/transport/wire"
@@ -24,9 +25,9 @@ func TestClusterOpensWithEnoughVoters(t *testing.T) {
 				n.Start()
 			}
 			_, err := f.client().Put(t.Context(), "k", "v")
-			f.must(err)
+			must.Succeed(f.t, err)
 			state, err := f.Leader(wire.FirstRange).Replica(wire.FirstRange).State()
-			if f.must(err); len(state.Desc().Voters()) != min(seeds, 3) {
+			if must.Succeed(f.t, err); len(state.Desc().Voters()) != min(seeds, 3) {
 				t.Errorf("%d seeds took a write with %v", seeds, state.Desc())
 			}
 		})
@@ -38,9 +39,9 @@ func TestFourthNodeOnlyForwards(t *testing.T) {
 	withFleet(t, 3, func(t *testing.T, f *fleet) {
 		client := f.Client(f.AddNode())
 		_, err := client.Put(t.Context(), "k", "v")
-		f.must(err)
+		must.Succeed(f.t, err)
 		got, err := client.Get(t.Context(), "k")
-		if f.must(err); len(got.Kvs) != 1 {
+		if must.Succeed(f.t, err); len(got.Kvs) != 1 {
 			t.Errorf("read %v", got.Kvs)
 		}
 		f.want("members", f.members(), "n1", "n2", "n3", "n4")
@@ -56,7 +57,7 @@ func TestMemberListFollowsANewAddress(t *testing.T) {
 		n.Start()
 		testcluster.Eventually(t, func() error {
 			list, err := f.client().MemberList(t.Context())
-			f.must(err)
+			must.Succeed(f.t, err)
 			for _, m := range list.Members {
 				if m.Name == "n3" && m.ClientURLs[0] == "http://"+n.Config.Client.Listen {
 					return nil
@@ -78,7 +79,7 @@ func TestWipedNodeReplacesItsOldStore(t *testing.T) {
 				n := f.Leader(wire.FirstRange)
 				old := n.ID()
 				n.Crash()
-				f.must(os.RemoveAll(n.Config.DataDir))
+				must.Succeed(f.t, os.RemoveAll(n.Config.DataDir))
 				if moved {
 					n.Move()
 				}
@@ -145,7 +146,7 @@ func TestRemovedNodeHandsOverAndStaysOut(t *testing.T) {
 		n := f.Leader(wire.FirstRange)
 		id := n.ID()
 		_, err := f.Client(n).MemberRemove(t.Context(), uint64(id))
-		f.must(err)
+		must.Succeed(f.t, err)
 		wantRemoved(t, n)
 		for _, r := range f.status().Ranges {
 			f.want("replicas", holders(r), f.members()...)
@@ -159,7 +160,7 @@ func TestRemovedNodeHandsOverAndStaysOut(t *testing.T) {
 		} else if !errors.Is(err, peer.ErrRemoved) {
 			t.Fatal(err)
 		}
-		f.must(os.RemoveAll(n.Config.DataDir))
+		must.Succeed(f.t, os.RemoveAll(n.Config.DataDir))
 		n.Start()
 		n.WaitReady()
 		f.want("members", f.members(), "n1", "n2", "n3", "n4")
@@ -176,10 +177,10 @@ func TestRemovalNeverCostsTheQuorum(t *testing.T) {
 		if err := f.remove(n2.ID()); !errors.Is(err, rpctypes.ErrMemberNotEnoughStarted) {
 			t.Fatalf("removing one of two live voters of three: %v", err)
 		}
-		f.must(f.remove(down))
+		must.Succeed(f.t, f.remove(down))
 		n3.Start()
 		wantRemoved(t, n3)
-		f.must(f.remove(n2.ID()))
+		must.Succeed(f.t, f.remove(n2.ID()))
 		wantRemoved(t, n2)
 		if err := f.remove(n1.ID()); !errors.Is(err, rpctypes.ErrMemberNotEnoughStarted) {
 			t.Fatalf("removing the last member: %v", err)
@@ -212,7 +213,7 @@ func TestMoveLeader(t *testing.T) {
 			t.Errorf("to a node with no voter: %v", err)
 		}
 		_, err := client.MoveLeader(t.Context(), uint64(heir.ID()))
-		if f.must(err); f.settle().Ranges[0].Leader != heir.Config.Name {
+		if must.Succeed(f.t, err); f.settle().Ranges[0].Leader != heir.Config.Name {
 			t.Errorf("%s does not lead", heir.Config.Name)
 		}
 	})
@@ -232,7 +233,7 @@ func TestLeadersSettingsHold(t *testing.T) {
 		f.want("replicas", holders(f.settle().Ranges[0]), "n1", "n2", "n3")
 
 		_, err := f.Client(leader).MoveLeader(t.Context(), uint64(odd.ID()))
-		f.must(err)
+		must.Succeed(f.t, err)
 		f.want("replicas", holders(f.settle().Ranges[0]), "n1", "n2", "n3", "n4")
 		f.wantProblem(leader.Config.Name + " has ranges.replicas = 3, but 4 is in force")
 	})

@@ -11,6 +11,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.etcd.io/raft/v3/raftpb"
 
+	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
 
@@ -44,7 +45,7 @@ func TestGrowingAndShrinkingUnderLoad(t *testing.T) {
 		stop = f.load(keys, f.Nodes[3:]...)
 		for _, n := range f.Nodes[:3] {
 			_, err := f.Client(f.Nodes[3]).MemberRemove(t.Context(), uint64(n.ID()))
-			f.must(err)
+			must.Succeed(f.t, err)
 			wantRemoved(t, n)
 		}
 		f.wantEvenBytes()
@@ -63,9 +64,9 @@ func TestRangesSplitAndMergeBySize(t *testing.T) {
 			}
 		}
 		deleted, err := f.client().Delete(t.Context(), dataKey(2), clientv3.WithFromKey())
-		f.must(err)
+		must.Succeed(f.t, err)
 		_, err = f.client().Compact(t.Context(), deleted.Header.Revision)
-		f.must(err)
+		must.Succeed(f.t, err)
 		if status := f.wantHealthy(); len(status.Ranges) != 2 || string(status.Ranges[1].Start) != dataKey(100) {
 			t.Errorf("want only the boundary made by hand:\n%s", describe(status))
 		}
@@ -80,7 +81,7 @@ func TestKeyWithHugeHistoryIsLeftAlone(t *testing.T) {
 				clientv3.OpPut("hot", strings.Repeat("v", splitSize/4)),
 				clientv3.OpPut(fmt.Sprint("cold", i), "v"),
 			).Commit()
-			f.must(err)
+			must.Succeed(f.t, err)
 		}
 		if status := f.settle(); len(status.Ranges) != 1 {
 			t.Error(describe(status))
@@ -111,7 +112,7 @@ func TestDeadNodeIsReplacedAndCollectsWhenBack(t *testing.T) {
 		// n3 comes back with replicas that were removed, merged away, or succeeded at the same key.
 		for _, key := range []string{"data/00020", "data/00040"} {
 			_, err := f.admin().Merge(t.Context(), &wire.BoundaryRequest{Key: []byte(key)})
-			f.must(err)
+			must.Succeed(f.t, err)
 		}
 		f.split("data/00020")
 		n.Start()
@@ -128,9 +129,9 @@ func TestUninitializedReplicaOfAMergedRangeIsCollected(t *testing.T) {
 		f.split("m")
 		leader := f.Leader(2)
 		desc := leader.Replica(2).Status().Desc
-		f.must(leader.Replica(2).ChangeReplicas(t.Context(), &wire.ReplicaChange{Generation: desc.Generation, AddLearnerStore: uint64(late.ID())}))
+		must.Succeed(f.t, leader.Replica(2).ChangeReplicas(t.Context(), &wire.ReplicaChange{Generation: desc.Generation, AddLearnerStore: uint64(late.ID())}))
 		_, err := f.admin().Merge(t.Context(), &wire.BoundaryRequest{Key: []byte("m")}) // Placement first removes the learner.
-		f.must(err)
+		must.Succeed(f.t, err)
 
 		// The leader's first word to the learner arrives only now.
 		late.Parts().Store.Receive(leader.ID(), []*wire.RaftMessage{{RangeId: 2, Message: &raftpb.Message{
@@ -188,7 +189,7 @@ func TestMoveAndMergeByHand(t *testing.T) {
 			}
 		}
 		leader := f.Leader(wire.FirstRange).Config.Name
-		f.must(move(1, leader, "n4"))
+		must.Succeed(f.t, move(1, leader, "n4"))
 		if got := holders(f.settle().Ranges[0]); len(got) != 3 || slices.Contains(got, leader) {
 			t.Fatalf("after moving %s's replica: %q", leader, got)
 		}
@@ -196,13 +197,13 @@ func TestMoveAndMergeByHand(t *testing.T) {
 		f.split(dataKey(5))
 		right := f.settle().Ranges[1]
 		if !slices.Contains(holders(right), leader) {
-			f.must(move(right.Id, "n4", leader))
+			must.Succeed(f.t, move(right.Id, "n4", leader))
 		}
 		if _, err := f.admin().Merge(t.Context(), &wire.BoundaryRequest{Key: []byte("nowhere")}); err == nil {
 			t.Error("merged where there is no boundary")
 		}
 		_, err := f.admin().Merge(t.Context(), &wire.BoundaryRequest{Key: right.Start})
-		if f.must(err); len(f.wantHealthy().Ranges) != 1 {
+		if must.Succeed(f.t, err); len(f.wantHealthy().Ranges) != 1 {
 			t.Error(describe(f.status()))
 		}
 		f.wantKeys(10)
@@ -228,7 +229,7 @@ func TestStuckLearnerGivesWayToAnotherNode(t *testing.T) {
 			return nil
 		})
 		f.AddNode()
-		f.must(<-removed)
+		must.Succeed(f.t, <-removed)
 		wantRemoved(t, n)
 		f.want("replicas", holders(f.status().Ranges[0]), "n1", "n2", "n5")
 	})
@@ -241,7 +242,7 @@ func TestPlacementWakesNoIdleRange(t *testing.T) {
 		awake := func() error {
 			for _, n := range f.Nodes {
 				statuses, err := n.Parts().Store.Statuses(t.Context())
-				f.must(err)
+				must.Succeed(f.t, err)
 				for _, s := range statuses {
 					if !s.Asleep {
 						return fmt.Errorf("range %d is awake on %s", s.RangeId, n.Config.Name)
@@ -253,7 +254,7 @@ func TestPlacementWakesNoIdleRange(t *testing.T) {
 		// Anti-entropy compares the ranges once more after their last write.
 		time.Sleep(3 * f.Nodes[0].Config.Repair.CheckInterval)
 		for range 100 {
-			f.must(awake())
+			must.Succeed(f.t, awake())
 			time.Sleep(100 * time.Millisecond)
 		}
 	})
