@@ -17,24 +17,11 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/flotilla-kv/flotilla/backup"
+	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/internal/testcluster"
 	"github.com/flotilla-kv/flotilla/statemachine"
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
-
-func check(t testing.TB, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
-
-func must[T any](value T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return value
-}
 
 func key(i int) string { return fmt.Sprintf("key/%04d", i) }
 
@@ -45,14 +32,14 @@ func fill(t *testing.T, client *clientv3.Client, keys, padding, round int) (revi
 		puts = append(puts, clientv3.OpPut(key(i), fmt.Sprintf("<%s in round %d>%s", key(i), round, strings.Repeat(".", padding))))
 	}
 	for batch := range slices.Chunk(puts, 50) {
-		revision = must(client.Txn(t.Context()).Then(batch...).Commit()).Header.Revision
+		revision = must.Get(client.Txn(t.Context()).Then(batch...).Commit()).Header.Revision
 	}
 	return revision
 }
 
 func split(t *testing.T, c *testcluster.Cluster, keys ...string) {
 	for _, k := range keys {
-		check(t, c.Nodes[0].Parts().Keyspace.Split(t.Context(), []byte(k), true))
+		must.Succeed(t, c.Nodes[0].Parts().Keyspace.Split(t.Context(), []byte(k), true))
 	}
 }
 
@@ -67,7 +54,7 @@ type download struct {
 func begin(t *testing.T, c *testcluster.Cluster, n *testcluster.Node) (*download, error) {
 	config := c.ClientConfig(n)
 	config.DialOptions = append(config.DialOptions, grpc.WithStaticStreamWindowSize(64<<10))
-	d := &download{stream: must(pb.NewMaintenanceClient(c.Connect(config).ActiveConnection()).Snapshot(t.Context(), &pb.SnapshotRequest{}))}
+	d := &download{stream: must.Get(pb.NewMaintenanceClient(c.Connect(config).ActiveConnection()).Snapshot(t.Context(), &pb.SnapshotRequest{}))}
 	return d, d.more()
 }
 
@@ -104,7 +91,7 @@ func fileOf(data []byte) *io.SectionReader {
 // contents returns the snapshot's live keys, and all else that it holds.
 func (d *download) contents() ([]*mvccpb.KeyValue, backup.Restored) {
 	live := map[string]*mvccpb.KeyValue{}
-	rest := must(backup.ReadSnapshot(fileOf(d.data), func(c *wire.Change) error {
+	rest := must.Get(backup.ReadSnapshot(fileOf(d.data), func(c *wire.Change) error {
 		if live[string(c.Kv.Key)] = c.Kv; statemachine.IsDeletion(c.Kv) {
 			delete(live, string(c.Kv.Key))
 		}
@@ -116,7 +103,7 @@ func (d *download) contents() ([]*mvccpb.KeyValue, backup.Restored) {
 // restored starts a new cluster from a snapshot.
 func restored(t *testing.T, snapshot []byte, cluster testcluster.Options, options backup.RestoreOptions) *testcluster.Cluster {
 	c := testcluster.New(t, cluster)
-	must(backup.Restore(t.Context(), fileOf(snapshot), c.Nodes[len(c.Nodes)-1].Config.DataDir, options))
+	must.Get(backup.Restore(t.Context(), fileOf(snapshot), c.Nodes[len(c.Nodes)-1].Config.DataDir, options))
 	for _, n := range c.Nodes {
 		n.Start()
 	}
@@ -126,7 +113,7 @@ func restored(t *testing.T, snapshot []byte, cluster testcluster.Options, option
 
 // keysAt reads every key at a revision, or at the newest if that is zero.
 func keysAt(t *testing.T, client *clientv3.Client, revision int64) []*mvccpb.KeyValue {
-	return must(client.Get(t.Context(), "", clientv3.WithPrefix(), clientv3.WithRev(revision))).Kvs
+	return must.Get(client.Get(t.Context(), "", clientv3.WithPrefix(), clientv3.WithRev(revision))).Kvs
 }
 
 func wantSame(t *testing.T, got, want []*mvccpb.KeyValue) {
@@ -142,9 +129,9 @@ func wantSame(t *testing.T, got, want []*mvccpb.KeyValue) {
 }
 
 func watch(t *testing.T, client *clientv3.Client, from int64) pb.Watch_WatchClient {
-	stream := must(pb.NewWatchClient(client.ActiveConnection()).Watch(t.Context()))
+	stream := must.Get(pb.NewWatchClient(client.ActiveConnection()).Watch(t.Context()))
 	create := &pb.WatchCreateRequest{Key: []byte{0}, RangeEnd: []byte{0}, StartRevision: from}
-	check(t, stream.Send(&pb.WatchRequest{RequestUnion: &pb.WatchRequest_CreateRequest{CreateRequest: create}}))
-	must(stream.Recv())
+	must.Succeed(t, stream.Send(&pb.WatchRequest{RequestUnion: &pb.WatchRequest_CreateRequest{CreateRequest: create}}))
+	must.Get(stream.Recv())
 	return stream
 }

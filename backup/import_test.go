@@ -14,11 +14,12 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/flotilla-kv/flotilla/backup"
+	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/internal/testcluster"
 )
 
 func listingOf(kvs ...*mvccpb.KeyValue) string {
-	return string(must(json.Marshal(&clientv3.GetResponse{Kvs: kvs, Count: int64(len(kvs))}))) + "\n"
+	return string(must.Get(json.Marshal(&clientv3.GetResponse{Kvs: kvs, Count: int64(len(kvs))}))) + "\n"
 }
 
 func importFrom(t *testing.T, client *clientv3.Client, in io.Reader) (keys int64, _ error) {
@@ -49,7 +50,7 @@ func TestImportOverwritesInOrderAndCanRunAgain(t *testing.T) {
 			t.Fatalf("got %v", err)
 		}
 		events := watch(t, client, 0)
-		if n := must(importFrom(t, client, strings.NewReader(input))); n != 3*(keys+1)+1 {
+		if n := must.Get(importFrom(t, client, strings.NewReader(input))); n != 3*(keys+1)+1 {
 			t.Fatalf("%d keys are reported", n)
 		}
 		got := keysAt(t, client, 0)
@@ -59,7 +60,7 @@ func TestImportOverwritesInOrderAndCanRunAgain(t *testing.T) {
 			}
 		}
 		for seen := map[string]bool{}; len(seen) < keys+1; {
-			for _, event := range must(events.Recv()).Events {
+			for _, event := range must.Get(events.Recv()).Events {
 				seen[string(event.Kv.Key)] = true
 			}
 		}
@@ -69,20 +70,20 @@ func TestImportOverwritesInOrderAndCanRunAgain(t *testing.T) {
 func TestImportObeysLeasesAndPermissions(t *testing.T) {
 	testcluster.Simulate(t, func(t *testing.T) {
 		client, ctx := testcluster.Start(t, testcluster.Options{Nodes: 1}).Client(), t.Context()
-		known := &mvccpb.KeyValue{Key: []byte("known"), Lease: int64(must(client.Grant(ctx, 100)).ID)}
+		known := &mvccpb.KeyValue{Key: []byte("known"), Lease: int64(must.Get(client.Grant(ctx, 100)).ID)}
 		unknown := &mvccpb.KeyValue{Key: []byte("orphan"), Lease: 42}
 		if _, err := importFrom(t, client, strings.NewReader(listingOf(known, unknown))); !errors.Is(err, backup.ErrUnknownLease) || !strings.Contains(err.Error(), "orphan") {
 			t.Fatalf("got %v", err)
 		}
-		must(importFrom(t, client, strings.NewReader(listingOf(known))))
-		must((&backup.Importer{Conn: client.ActiveConnection(), DropLeases: true}).Import(ctx, strings.NewReader(listingOf(unknown))))
+		must.Get(importFrom(t, client, strings.NewReader(listingOf(known))))
+		must.Get((&backup.Importer{Conn: client.ActiveConnection(), DropLeases: true}).Import(ctx, strings.NewReader(listingOf(unknown))))
 		if got := keysAt(t, client, 0); len(got) != 2 || got[0].Lease != known.Lease || got[1].Lease != 0 {
 			t.Fatalf("got %v", got)
 		}
 
-		must(client.UserAdd(ctx, "root", "secret"))
-		must(client.UserGrantRole(ctx, "root", "root"))
-		must(client.AuthEnable(ctx))
+		must.Get(client.UserAdd(ctx, "root", "secret"))
+		must.Get(client.UserGrantRole(ctx, "root", "root"))
+		must.Get(client.AuthEnable(ctx))
 		if _, err := importFrom(t, client, strings.NewReader(listingOf(known))); !errors.Is(err, rpctypes.ErrUserEmpty) {
 			t.Fatalf("without a user: got %v", err)
 		}

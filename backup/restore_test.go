@@ -18,6 +18,7 @@ import (
 	"github.com/flotilla-kv/flotilla/backup"
 	"github.com/flotilla-kv/flotilla/backup/boltfile"
 	"github.com/flotilla-kv/flotilla/config"
+	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/internal/testcluster"
 	"github.com/flotilla-kv/flotilla/raftstore/storage"
 )
@@ -27,15 +28,15 @@ func TestBumpCancelsWatchesFromNewerRevisions(t *testing.T) {
 	testcluster.Simulate(t, func(t *testing.T) {
 		old := testcluster.Start(t, testcluster.Options{Nodes: 1})
 		fill(t, old.Client(), 10, 0, 0)
-		d, want := must(save(t, old, old.Nodes[0])), keysAt(t, old.Client(), 0)
+		d, want := must.Get(save(t, old, old.Nodes[0])), keysAt(t, old.Client(), 0)
 		seen := fill(t, old.Client(), 200, 0, 1)
 
 		client := restored(t, d.data, testcluster.Options{}, backup.RestoreOptions{Bump: 1000}).Client()
-		if reply := must(watch(t, client, seen+1).Recv()); !reply.Canceled || reply.CompactRevision != d.revision+1000 {
+		if reply := must.Get(watch(t, client, seen+1).Recv()); !reply.Canceled || reply.CompactRevision != d.revision+1000 {
 			t.Fatalf("got %v", reply)
 		}
 		wantSame(t, keysAt(t, client, 0), want)
-		if got := must(client.Put(t.Context(), "new", "")).Header.Revision; got != d.revision+1001 {
+		if got := must.Get(client.Put(t.Context(), "new", "")).Header.Revision; got != d.revision+1001 {
 			t.Fatalf("the first write has revision %d", got)
 		}
 	})
@@ -46,13 +47,13 @@ func TestRestoredClusterIsNewAndLivesOn(t *testing.T) {
 		old := testcluster.Start(t, testcluster.Options{Nodes: 1})
 		client, ctx := old.Client(), t.Context()
 		fill(t, client, 400, 8<<10, 0)
-		must(client.Put(ctx, "leased", "", clientv3.WithLease(must(client.Grant(ctx, 30)).ID)))
-		must(client.UserAdd(ctx, "root", "secret"))
-		must(client.UserGrantRole(ctx, "root", "root"))
-		want, oldHeader := keysAt(t, client, 0), must(client.AuthEnable(ctx)).Header
-		withToken := metadata.AppendToOutgoingContext(ctx, rpctypes.TokenFieldNameGRPC, must(client.Authenticate(ctx, "root", "secret")).Token)
-		d := &download{stream: must(pb.NewMaintenanceClient(client.ActiveConnection()).Snapshot(withToken, &pb.SnapshotRequest{}))}
-		check(t, d.finish())
+		must.Get(client.Put(ctx, "leased", "", clientv3.WithLease(must.Get(client.Grant(ctx, 30)).ID)))
+		must.Get(client.UserAdd(ctx, "root", "secret"))
+		must.Get(client.UserGrantRole(ctx, "root", "root"))
+		want, oldHeader := keysAt(t, client, 0), must.Get(client.AuthEnable(ctx)).Header
+		withToken := metadata.AppendToOutgoingContext(ctx, rpctypes.TokenFieldNameGRPC, must.Get(client.Authenticate(ctx, "root", "secret")).Token)
+		d := &download{stream: must.Get(pb.NewMaintenanceClient(client.ActiveConnection()).Snapshot(withToken, &pb.SnapshotRequest{}))}
+		must.Succeed(t, d.finish())
 		if _, err := save(t, old, old.Nodes[0]); !errors.Is(err, rpctypes.ErrGRPCUserEmpty) {
 			t.Fatalf("a snapshot without a user: got %v", err)
 		}
@@ -72,7 +73,7 @@ func TestRestoredClusterIsNewAndLivesOn(t *testing.T) {
 			}
 			return nil
 		})
-		if list := must(root.MemberList(ctx)); len(list.Members) != 3 || list.Header.ClusterId == oldHeader.ClusterId {
+		if list := must.Get(root.MemberList(ctx)); len(list.Members) != 3 || list.Header.ClusterId == oldHeader.ClusterId {
 			t.Fatalf("got %v", list)
 		}
 		time.Sleep(35 * time.Second)
@@ -85,7 +86,7 @@ func TestRefusedRestoreChangesNothing(t *testing.T) {
 	testcluster.Simulate(t, func(t *testing.T) {
 		c := testcluster.Start(t, testcluster.Options{Nodes: 1})
 		fill(t, c.Client(), 100, 4<<10, 0)
-		good = must(save(t, c, c.Nodes[0])).data
+		good = must.Get(save(t, c, c.Nodes[0])).data
 	})
 	body := good[:len(good)-sha256.Size]
 	flipped, holed := slices.Clone(good), slices.Clone(body)
@@ -107,16 +108,16 @@ func TestRefusedRestoreChangesNothing(t *testing.T) {
 			t.Errorf("a bump of %d is accepted", bump)
 		}
 	}
-	if left := must(os.ReadDir(parent)); len(left) > 0 {
+	if left := must.Get(os.ReadDir(parent)); len(left) > 0 {
 		t.Fatalf("%v is left behind", left)
 	}
 
-	must(backup.Restore(t.Context(), fileOf(body), dir, backup.RestoreOptions{SkipDigest: true}))
-	before := must(os.ReadFile(filepath.Join(dir, "store.db")))
+	must.Get(backup.Restore(t.Context(), fileOf(body), dir, backup.RestoreOptions{SkipDigest: true}))
+	before := must.Get(os.ReadFile(filepath.Join(dir, "store.db")))
 	if _, err := backup.Restore(t.Context(), fileOf(good), dir, backup.RestoreOptions{}); !errors.Is(err, storage.ErrNotEmpty) {
 		t.Errorf("a used directory: got %v", err)
 	}
-	if !slices.Equal(must(os.ReadFile(filepath.Join(dir, "store.db"))), before) {
+	if !slices.Equal(must.Get(os.ReadFile(filepath.Join(dir, "store.db"))), before) {
 		t.Error("a used directory was changed")
 	}
 }

@@ -18,6 +18,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/flotilla-kv/flotilla/backup"
+	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/internal/testcluster"
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
@@ -32,18 +33,18 @@ func TestSlowReaderStallsNothingAndLosesNothing(t *testing.T) {
 		fill(t, client, keys, 0, 0)
 		compacted := fill(t, client, keys, 0, 1)
 		split(t, c, key(300))
-		must(client.Compact(t.Context(), compacted))
-		must(client.Delete(t.Context(), key(290), clientv3.WithRange(key(310))))
+		must.Get(client.Compact(t.Context(), compacted))
+		must.Get(client.Delete(t.Context(), key(290), clientv3.WithRange(key(310))))
 		fill(t, client, keys-10, padding, 2)
 		oldest, newest := keysAt(t, client, compacted), keysAt(t, client, 0)
 
 		late := c.AddNode()
-		d := must(begin(t, c, late))
-		must(client.Compact(t.Context(), fill(t, client, keys, 0, 3), clientv3.WithCompactPhysical()))
+		d := must.Get(begin(t, c, late))
+		must.Get(client.Compact(t.Context(), fill(t, client, keys, 0, 3), clientv3.WithCompactPhysical()))
 		split(t, c, key(100), key(400))
-		if desc := must(c.Leader(wire.FirstRange).Replica(wire.FirstRange).State()).Desc(); desc.On(late.ID()) == nil {
+		if desc := must.Get(c.Leader(wire.FirstRange).Replica(wire.FirstRange).State()).Desc(); desc.On(late.ID()) == nil {
 			// The first replica is the one being read.
-			check(t, late.Parts().Steward.Move(t.Context(), &wire.ReplicaMove{RangeId: 1, FromStore: desc.Replicas[0].StoreId, ToStore: uint64(late.ID())}))
+			must.Succeed(t, late.Parts().Steward.Move(t.Context(), &wire.ReplicaMove{RangeId: 1, FromStore: desc.Replicas[0].StoreId, ToStore: uint64(late.ID())}))
 		}
 		for round := range 10 { // long enough for removed records to leave the disk
 			time.Sleep(3 * time.Second)
@@ -52,7 +53,7 @@ func TestSlowReaderStallsNothingAndLosesNothing(t *testing.T) {
 		if c.Logged("sent a snapshot") {
 			t.Fatal("the snapshot fitted into buffers, so the test shows nothing")
 		}
-		check(t, d.finish())
+		must.Succeed(t, d.finish())
 
 		copied := restored(t, d.data, testcluster.Options{Nodes: 1}, backup.RestoreOptions{}).Client()
 		wantSame(t, keysAt(t, copied, compacted), oldest)
@@ -84,21 +85,21 @@ func TestSnapshotIsOneRevision(t *testing.T) {
 		var splitting errgroup.Group
 		for round := range 10 {
 			time.Sleep(30 * time.Millisecond)
-			acknowledged := must(client.Put(ctx, "round", fmt.Sprint(round))).Header.Revision
-			d := must(save(t, c, c.Nodes[round%5]))
+			acknowledged := must.Get(client.Put(ctx, "round", fmt.Sprint(round))).Header.Revision
+			d := must.Get(save(t, c, c.Nodes[round%5]))
 			keys, rest := d.contents()
 			if rest.Revision != d.revision || rest.Revision < acknowledged {
 				t.Fatalf("revision %d, announced as %d, after a write at %d", rest.Revision, d.revision, acknowledged)
 			}
 			wantSame(t, keys, keysAt(t, client, d.revision))
-			must(client.Compact(ctx, d.revision))
+			must.Get(client.Compact(ctx, d.revision))
 			if round >= 2 {
 				// Each split races with the next snapshot, and ends before the one after.
-				check(t, splitting.Wait())
+				must.Succeed(t, splitting.Wait())
 				splitting.Go(func() error { return c.Nodes[0].Parts().Keyspace.Split(ctx, []byte(key(round*4)), true) })
 			}
 		}
-		check(t, splitting.Wait())
+		must.Succeed(t, splitting.Wait())
 	})
 }
 
@@ -108,13 +109,13 @@ func TestStalledReadersAreLimitedAndDropped(t *testing.T) {
 		fill(t, c.Client(), 200, 16<<10, 0)
 		var stalled *download
 		for range backup.MaxSaves {
-			stalled = must(begin(t, c, c.Nodes[0]))
+			stalled = must.Get(begin(t, c, c.Nodes[0]))
 		}
 		if _, err := begin(t, c, c.Nodes[0]); status.Code(err) != codes.ResourceExhausted {
 			t.Fatalf("one snapshot too many: got %v", err)
 		}
 		time.Sleep(backup.StallLimit + time.Second)
-		must(save(t, c, c.Nodes[0]))
+		must.Get(save(t, c, c.Nodes[0]))
 		if err := stalled.finish(); status.Code(err) != codes.DeadlineExceeded {
 			t.Fatalf("a stalled reader got %v", err)
 		}
@@ -125,16 +126,16 @@ func TestStalledReadersAreLimitedAndDropped(t *testing.T) {
 func spoil(t *testing.T, n *testcluster.Node, value string) {
 	path := filepath.Join(n.Config.DataDir, "store.db")
 	testcluster.Eventually(t, func() error {
-		if check(t, n.Parts().Disk.Flush(t.Context())); !bytes.Contains(must(os.ReadFile(path)), []byte(value)) {
+		if must.Succeed(t, n.Parts().Disk.Flush(t.Context())); !bytes.Contains(must.Get(os.ReadFile(path)), []byte(value)) {
 			return fmt.Errorf("%s lacks %q", path, value)
 		}
 		return nil
 	})
-	data, file := must(os.ReadFile(path)), must(os.OpenFile(path, os.O_WRONLY, 0))
+	data, file := must.Get(os.ReadFile(path)), must.Get(os.OpenFile(path, os.O_WRONLY, 0))
 	defer file.Close()
 	for at := range data {
 		if bytes.HasPrefix(data[at:], []byte(value)) {
-			must(file.WriteAt([]byte("rot"), int64(at)))
+			must.Get(file.WriteAt([]byte("rot"), int64(at)))
 		}
 	}
 }
@@ -147,7 +148,7 @@ func TestDamageIsMendedOrNamed(t *testing.T) {
 		fill(t, client, 20, 0, 0)
 		want := keysAt(t, client, 0)
 		spoil(t, c.Nodes[0], string(want[7].Value))
-		got, _ := must(save(t, c, c.Nodes[0])).contents()
+		got, _ := must.Get(save(t, c, c.Nodes[0])).contents()
 		wantSame(t, got, want)
 
 		for _, n := range c.Nodes {
@@ -158,8 +159,8 @@ func TestDamageIsMendedOrNamed(t *testing.T) {
 				t.Fatalf("got %v", err)
 			}
 		}
-		must(client.Compact(t.Context(), must(client.Delete(t.Context(), key(9))).Header.Revision))
-		got, _ = must(save(t, c, c.Nodes[0])).contents()
+		must.Get(client.Compact(t.Context(), must.Get(client.Delete(t.Context(), key(9))).Header.Revision))
+		got, _ = must.Get(save(t, c, c.Nodes[0])).contents()
 		wantSame(t, got, slices.Delete(want, 9, 10))
 	})
 }

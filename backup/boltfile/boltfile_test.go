@@ -12,14 +12,9 @@ import (
 	"testing"
 
 	bolt "go.etcd.io/bbolt"
-)
 
-func noError(t testing.TB, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
+	"github.com/flotilla-kv/flotilla/internal/must"
+)
 
 // numbered returns a bucket whose values are of up to maxValue bytes.
 func numbered(name string, rows, maxValue int) Bucket {
@@ -42,7 +37,7 @@ func numbered(name string, rows, maxValue int) Bucket {
 func digest(t *testing.T, list func(visit func(bucket string, key, value []byte) error) error) string {
 	t.Helper()
 	sum := sha256.New()
-	noError(t, list(func(bucket string, key, value []byte) error {
+	must.Succeed(t, list(func(bucket string, key, value []byte) error {
 		_, err := fmt.Fprintf(sum, "%s %x %d %x\n", bucket, key, len(value), value[max(len(value)-3, 0):])
 		return err
 	}))
@@ -63,10 +58,10 @@ func wantAgreement(t *testing.T, db *bolt.DB) string {
 		})
 	})
 	file, err := os.Open(db.Path())
-	noError(t, err)
+	must.Succeed(t, err)
 	defer file.Close()
 	info, err := file.Stat()
-	noError(t, err)
+	must.Succeed(t, err)
 	if got := digest(t, func(visit func(string, []byte, []byte) error) error { return Read(file, info.Size(), visit) }); got != want {
 		t.Fatal("Read and bbolt find different rows")
 	}
@@ -77,16 +72,16 @@ func TestBboltReadsAndChangesWhatIsWritten(t *testing.T) {
 	// The last bucket needs two levels of branches.
 	buckets := []Bucket{numbered("empty", 0, 0), numbered("few", 3, 10), numbered("small", 30_000, 20), numbered("wide", 1600, 256<<10)}
 	file, err := os.Create(filepath.Join(t.TempDir(), "db"))
-	noError(t, err)
-	noError(t, errors.Join(Write(file, buckets), file.Close()))
+	must.Succeed(t, err)
+	must.Succeed(t, errors.Join(Write(file, buckets), file.Close()))
 	info, err := os.Stat(file.Name())
-	noError(t, err)
+	must.Succeed(t, err)
 	if size, rows := info.Size(), buckets[3].Bytes; size != Size(buckets) || size > rows+rows/20 {
 		t.Fatalf("%d bytes for %d of rows, and %d announced", size, rows, Size(buckets))
 	}
 
 	db, err := bolt.Open(file.Name(), 0o600, &bolt.Options{NoSync: true})
-	noError(t, err)
+	must.Succeed(t, err)
 	defer db.Close()
 	written := digest(t, func(visit func(string, []byte, []byte) error) (err error) {
 		for _, b := range buckets {
@@ -97,7 +92,7 @@ func TestBboltReadsAndChangesWhatIsWritten(t *testing.T) {
 	if wantAgreement(t, db) != written {
 		t.Fatal("bbolt finds other rows than were written")
 	}
-	noError(t, db.Update(func(tx *bolt.Tx) (err error) {
+	must.Succeed(t, db.Update(func(tx *bolt.Tx) (err error) {
 		for _, b := range buckets {
 			for i := range b.Rows * 9 / 10 {
 				err = errors.Join(err, tx.Bucket([]byte(b.Name)).Delete(binary.BigEndian.AppendUint32(nil, uint32(i))))
@@ -124,7 +119,7 @@ func TestWriteRefusesWhatWouldMakeABadFile(t *testing.T) {
 
 func sample(t testing.TB) []byte {
 	var file bytes.Buffer
-	noError(t, Write(&file, []Bucket{numbered("a", 2, 5), numbered("b", 60, 8000)}))
+	must.Succeed(t, Write(&file, []Bucket{numbered("a", 2, 5), numbered("b", 60, 8000)}))
 	return file.Bytes()
 }
 
@@ -157,7 +152,10 @@ func TestDamageIsAnError(t *testing.T) {
 }
 
 func FuzzRead(f *testing.F) {
-	f.Add(sample(f))
+	// In a larger file nearly every mutation would hit a value.
+	var file bytes.Buffer
+	must.Succeed(f, Write(&file, []Bucket{numbered("a", 20, 5)}))
+	f.Add(file.Bytes())
 	f.Fuzz(func(t *testing.T, data []byte) {
 		if err := read(data); err != nil && !errors.Is(err, ErrDamaged) {
 			t.Fatal(err)

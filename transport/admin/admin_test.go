@@ -13,24 +13,16 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/flotilla-kv/flotilla/config"
+	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/internal/testcluster"
 	"github.com/flotilla-kv/flotilla/transport/admin"
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
 
-func must[T any](_ T, err error) func(*testing.T) {
-	return func(t *testing.T) {
-		t.Helper()
-		if err != nil {
-			t.Fatal(err)
-		}
-	}
-}
-
 func getPage(t *testing.T, c *testcluster.Cluster, user, password string) (code int, body string) {
 	t.Helper()
 	request, err := http.NewRequestWithContext(t.Context(), http.MethodGet, "http://"+c.Nodes[0].Config.Client.Listen+"/status", nil)
-	must(request, err)(t)
+	must.Succeed(t, err)
 	if user != "" {
 		request.SetBasicAuth(user, password)
 	}
@@ -39,10 +31,10 @@ func getPage(t *testing.T, c *testcluster.Cluster, user, password string) (code 
 		DialContext:       func(ctx context.Context, _, address string) (net.Conn, error) { return c.Dial(ctx, address) },
 	}
 	response, err := transport.RoundTrip(request)
-	must(response, err)(t)
+	must.Succeed(t, err)
 	defer response.Body.Close()
 	page, err := io.ReadAll(response.Body)
-	must(page, err)(t)
+	must.Succeed(t, err)
 	return response.StatusCode, string(page)
 }
 
@@ -70,10 +62,10 @@ func TestEverythingNeedsRoot(t *testing.T) {
 		if code, _ := getPage(t, c, "somebody", "anything"); code != http.StatusOK {
 			t.Errorf("page with auth off: %d", code)
 		}
-		must(anonymous.UserAdd(ctx, "root", "secret"))(t)
-		must(anonymous.UserGrantRole(ctx, "root", "root"))(t)
-		must(anonymous.UserAdd(ctx, "guest", "secret"))(t)
-		must(anonymous.AuthEnable(ctx))(t)
+		must.Get(anonymous.UserAdd(ctx, "root", "secret"))
+		must.Get(anonymous.UserGrantRole(ctx, "root", "root"))
+		must.Get(anonymous.UserAdd(ctx, "guest", "secret"))
+		must.Get(anonymous.AuthEnable(ctx))
 		as := func(user string) *clientv3.Client {
 			cfg := c.ClientConfig()
 			cfg.Username, cfg.Password = user, "secret"
@@ -118,7 +110,7 @@ func TestBoundariesAreCheckedAndShownAsText(t *testing.T) {
 				t.Errorf("split at a key of %d bytes", size)
 			}
 		}
-		must(service.Split(t.Context(), &wire.BoundaryRequest{Key: []byte("<b>\x00")}))(t)
+		must.Get(service.Split(t.Context(), &wire.BoundaryRequest{Key: []byte("<b>\x00")}))
 		if _, body := getPage(t, c, "", ""); !strings.Contains(body, `&lt;b&gt;\x00`) {
 			t.Errorf("the key is not shown as text in %s", body)
 		}

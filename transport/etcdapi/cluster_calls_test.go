@@ -17,6 +17,7 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/emptypb"
 
+	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/internal/testcluster"
 	"github.com/flotilla-kv/flotilla/transport/wire"
 	"github.com/flotilla-kv/flotilla/transport/wire/electionpb"
@@ -41,16 +42,16 @@ func TestLockQueue(t *testing.T) {
 				return err
 			})
 		}
-		session := must(concurrency.NewSession(client))
+		session := must.Get(concurrency.NewSession(client))
 		defer session.Close()
 		holder := concurrency.NewMutex(session, "l")
-		check(holder.Lock(ctx))
+		must.Succeed(t, holder.Lock(ctx))
 
 		impatient, giveUp := context.WithCancel(ctx)
-		doomedLease, secondLease := must(client.Grant(ctx, 600)).ID, must(client.Grant(ctx, 600)).ID
+		doomedLease, secondLease := must.Get(client.Grant(ctx, 600)).ID, must.Get(client.Grant(ctx, 600)).ID
 		gaveUp, doomed, second, third := lock(impatient, 0), lock(ctx, doomedLease), lock(ctx, secondLease), lock(ctx, 0)
 		// In this order: a waiter looks at its own key only when the one ahead goes.
-		must(client.Revoke(ctx, doomedLease))
+		must.Get(client.Revoke(ctx, doomedLease))
 		giveUp()
 		if err := <-gaveUp; status.Code(err) != codes.Canceled {
 			t.Errorf("the caller that gave up got %v", err)
@@ -62,34 +63,34 @@ func TestLockQueue(t *testing.T) {
 		if len(second)+len(third) > 0 {
 			t.Fatal("the lock has two holders")
 		}
-		check(holder.Unlock(ctx))
+		must.Succeed(t, holder.Unlock(ctx))
 		time.Sleep(time.Second)
 		if len(second) != 1 || len(third) != 0 {
 			t.Fatal("the lock did not go to the next in line alone")
 		}
-		must(client.Revoke(ctx, secondLease))
-		check(errors.Join(<-second, <-third))
+		must.Get(client.Revoke(ctx, secondLease))
+		must.Succeed(t, errors.Join(<-second, <-third))
 	})
 }
 
 func TestElection(t *testing.T) {
 	simulate(t, func(t *testing.T, c *testcluster.Cluster) {
 		elections, ctx, name := electionpb.NewElectionClient(c.Client().ActiveConnection()), t.Context(), []byte("e")
-		observer := must(elections.Observe(ctx, &electionpb.LeaderRequest{Name: name}))
+		observer := must.Get(elections.Observe(ctx, &electionpb.LeaderRequest{Name: name}))
 		synctest.Wait()
-		first := must(elections.Campaign(ctx, &electionpb.CampaignRequest{Name: name, Value: []byte("a")})).Leader
+		first := must.Get(elections.Campaign(ctx, &electionpb.CampaignRequest{Name: name, Value: []byte("a")})).Leader
 		second := background(func() error {
 			_, err := elections.Campaign(ctx, &electionpb.CampaignRequest{Name: name, Value: []byte("c")})
 			return err
 		})
-		must(elections.Proclaim(ctx, &electionpb.ProclaimRequest{Leader: first, Value: []byte("b")}))
-		must(elections.Resign(ctx, &electionpb.ResignRequest{Leader: first}))
-		check(<-second)
+		must.Get(elections.Proclaim(ctx, &electionpb.ProclaimRequest{Leader: first, Value: []byte("b")}))
+		must.Get(elections.Resign(ctx, &electionpb.ResignRequest{Leader: first}))
+		must.Succeed(t, <-second)
 		if _, err := elections.Proclaim(ctx, &electionpb.ProclaimRequest{Leader: first}); status.Convert(err).Message() != "election: not leader" {
 			t.Errorf("proclaiming after resigning: %v", err)
 		}
 		for _, want := range []string{"a", "b", "c"} {
-			if got := must(observer.Recv()).Kv.Value; string(got) != want {
+			if got := must.Get(observer.Recv()).Kv.Value; string(got) != want {
 				t.Errorf("observed %q, want %q", got, want)
 			}
 		}
@@ -100,12 +101,12 @@ func TestElection(t *testing.T) {
 func enableAuth(t *testing.T, c *testcluster.Cluster) (root, reader *clientv3.Client) {
 	setup, ctx := c.Client(), t.Context()
 	for _, name := range []string{"root", "reader"} {
-		must(setup.UserAdd(ctx, name, "password"))
-		must(setup.RoleAdd(ctx, name))
-		must(setup.UserGrantRole(ctx, name, name))
+		must.Get(setup.UserAdd(ctx, name, "password"))
+		must.Get(setup.RoleAdd(ctx, name))
+		must.Get(setup.UserGrantRole(ctx, name, name))
 	}
-	must(setup.RoleGrantPermission(ctx, "reader", "w/", "w0", clientv3.PermissionType(clientv3.PermRead)))
-	must(setup.AuthEnable(ctx))
+	must.Get(setup.RoleGrantPermission(ctx, "reader", "w/", "w0", clientv3.PermissionType(clientv3.PermRead)))
+	must.Get(setup.AuthEnable(ctx))
 	login := func(name string) *clientv3.Client {
 		config := c.ClientConfig()
 		config.Username, config.Password = name, "password"
@@ -141,8 +142,8 @@ func TestEveryCallChecksAuth(t *testing.T) {
 				if !special {
 					request = &pb.RangeRequest{Key: []byte("k")}
 				}
-				call := must(conn.NewStream(t.Context(), &grpc.StreamDesc{}, "/"+service.ServiceName+"/"+method))
-				check(call.SendMsg(request))
+				call := must.Get(conn.NewStream(t.Context(), &grpc.StreamDesc{}, "/"+service.ServiceName+"/"+method))
+				must.Succeed(t, call.SendMsg(request))
 				if err := call.RecvMsg(&emptypb.Empty{}); !open[method] && rpctypes.ErrorDesc(err) != rpctypes.ErrUserEmpty.Error() {
 					t.Errorf("%s without credentials: %v", method, err)
 				}
@@ -165,10 +166,10 @@ func TestOpenWatchLosesItsPermission(t *testing.T) {
 		for _, stream := range streams[1:] {
 			stream.wantInOrder(1, w.revisions, 0)
 		}
-		must(root.RoleRevokePermission(t.Context(), "reader", "w/", "w0"))
+		must.Get(root.RoleRevokePermission(t.Context(), "reader", "w/", "w0"))
 		w.put(1, "secret")
 		for i, stream := range streams {
-			if reply := must(stream.Recv()); !reply.Canceled || len(reply.Events) > 0 {
+			if reply := must.Get(stream.Recv()); !reply.Canceled || len(reply.Events) > 0 {
 				t.Errorf("stream %d got %v", i, reply)
 			}
 		}
@@ -186,21 +187,21 @@ func TestMaintenance(t *testing.T) {
 		if _, err := at(heir).MoveLeader(ctx, move); !errors.Is(err, rpctypes.ErrGRPCNotLeader) {
 			t.Errorf("MoveLeader on a follower: %v", err)
 		}
-		must(at(leader).MoveLeader(ctx, move))
+		must.Get(at(leader).MoveLeader(ctx, move))
 
 		client := c.Client()
-		empty := must(at(heir).Hash(ctx, &pb.HashRequest{})).Hash
-		must(client.Put(ctx, "k", "v"))
+		empty := must.Get(at(heir).Hash(ctx, &pb.HashRequest{})).Hash
+		must.Get(client.Put(ctx, "k", "v"))
 		alarm := &pb.AlarmRequest{Action: pb.AlarmRequest_ACTIVATE, MemberID: 7, Alarm: pb.AlarmType_NOSPACE}
-		must(at(leader).Alarm(ctx, alarm))
+		must.Get(at(leader).Alarm(ctx, alarm))
 		hashes := map[uint32]bool{empty: true}
 		for _, node := range c.Nodes {
-			must(at(node).Defragment(ctx, &pb.DefragmentRequest{}))
-			hashes[must(at(node).HashKV(ctx, &pb.HashKVRequest{})).Hash] = true
-			if alarms := must(at(node).Alarm(ctx, &pb.AlarmRequest{})).Alarms; len(alarms) != 1 || alarms[0].MemberID != 7 {
+			must.Get(at(node).Defragment(ctx, &pb.DefragmentRequest{}))
+			hashes[must.Get(at(node).HashKV(ctx, &pb.HashKVRequest{})).Hash] = true
+			if alarms := must.Get(at(node).Alarm(ctx, &pb.AlarmRequest{})).Alarms; len(alarms) != 1 || alarms[0].MemberID != 7 {
 				t.Errorf("the alarms are %v", alarms)
 			}
-			got := must(at(node).Status(ctx, &pb.StatusRequest{}))
+			got := must.Get(at(node).Status(ctx, &pb.StatusRequest{}))
 			if got.Leader != move.TargetID || got.Header.MemberId != uint64(node.ID()) || got.DbSize == 0 || got.RaftAppliedIndex == 0 || len(got.Errors) != 1 {
 				t.Errorf("the status is %v", got)
 			}
@@ -211,11 +212,11 @@ func TestMaintenance(t *testing.T) {
 		if _, err := client.Put(ctx, "k", "v"); !errors.Is(err, rpctypes.ErrNoSpace) {
 			t.Errorf("a put under the alarm: %v", err)
 		}
-		must(client.AlarmDisarm(ctx, &clientv3.AlarmMember{}))
-		must(client.Put(ctx, "k", "v"))
+		must.Get(client.AlarmDisarm(ctx, &clientv3.AlarmMember{}))
+		must.Get(client.Put(ctx, "k", "v"))
 
 		c.AddNode()
-		left := must(c.Client(heir).MemberRemove(ctx, uint64(leader.ID()))).Members
+		left := must.Get(c.Client(heir).MemberRemove(ctx, uint64(leader.ID()))).Members
 		if len(left) != 3 || len(left[0].ClientURLs) != 1 || left[0].Name == "" {
 			t.Errorf("the members are %v", left)
 		}

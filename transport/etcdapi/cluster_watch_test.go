@@ -11,6 +11,7 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
+	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/internal/testcluster"
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
@@ -25,21 +26,10 @@ func simulateWholeAndSplit(t *testing.T, test func(*testing.T, *testcluster.Clus
 	t.Run("whole", func(t *testing.T) { simulate(t, test) })
 	t.Run("split", func(t *testing.T) {
 		simulate(t, func(t *testing.T, c *testcluster.Cluster) {
-			check(c.Nodes[0].Parts().Keyspace.Split(t.Context(), []byte("w/m"), true))
+			must.Succeed(t, c.Nodes[0].Parts().Keyspace.Split(t.Context(), []byte("w/m"), true))
 			test(t, c)
 		})
 	})
-}
-
-func check(err error) {
-	if err != nil {
-		panic(err)
-	}
-}
-
-func must[T any](value T, err error) T {
-	check(err)
-	return value
 }
 
 // writer puts keys under "w/", on both sides of the split, and remembers the revisions.
@@ -52,7 +42,7 @@ type writer struct {
 func (w *writer) put(n int, value string) {
 	for range n {
 		key := []string{"w/a", "w/z"}[len(w.revisions)%2]
-		w.revisions = append(w.revisions, must(w.client.Put(w.t.Context(), key, value)).Header.Revision)
+		w.revisions = append(w.revisions, must.Get(w.client.Put(w.t.Context(), key, value)).Header.Revision)
 	}
 }
 
@@ -67,11 +57,11 @@ type rawWatch struct {
 func openWatch(t *testing.T, client *clientv3.Client) rawWatch {
 	ctx, cancel := context.WithTimeout(t.Context(), 5*testcluster.Patience)
 	t.Cleanup(cancel)
-	return rawWatch{must(pb.NewWatchClient(client.ActiveConnection()).Watch(ctx)), t}
+	return rawWatch{must.Get(pb.NewWatchClient(client.ActiveConnection()).Watch(ctx)), t}
 }
 
 func (w rawWatch) ask(prefix string, from int64) {
-	check(w.Send(&pb.WatchRequest{RequestUnion: &pb.WatchRequest_CreateRequest{CreateRequest: &pb.WatchCreateRequest{
+	must.Succeed(w.t, w.Send(&pb.WatchRequest{RequestUnion: &pb.WatchRequest_CreateRequest{CreateRequest: &pb.WatchCreateRequest{
 		Key: []byte(prefix), RangeEnd: []byte(clientv3.GetPrefixRangeEnd(prefix)), StartRevision: from,
 	}}}))
 }
@@ -79,14 +69,14 @@ func (w rawWatch) ask(prefix string, from int64) {
 func (w rawWatch) create(prefix string, from int64) rawWatch {
 	w.t.Helper()
 	w.ask(prefix, from)
-	if reply := must(w.Recv()); !reply.Created || reply.Canceled {
+	if reply := must.Get(w.Recv()); !reply.Created || reply.Canceled {
 		w.t.Fatalf("got %v, want a new watcher", reply)
 	}
 	return w
 }
 
 func (w rawWatch) askProgress() {
-	check(w.Send(&pb.WatchRequest{RequestUnion: &pb.WatchRequest_ProgressRequest{ProgressRequest: &pb.WatchProgressRequest{}}}))
+	must.Succeed(w.t, w.Send(&pb.WatchRequest{RequestUnion: &pb.WatchRequest_ProgressRequest{ProgressRequest: &pb.WatchProgressRequest{}}}))
 }
 
 // wantInOrder reads until each of the stream's watchers has had an event for
@@ -96,7 +86,7 @@ func (w rawWatch) wantInOrder(watchers int, revisions []int64, compacted int64) 
 	w.t.Helper()
 	seen := map[int64]int{}
 	for finished := 0; finished < watchers; {
-		reply := must(w.Recv())
+		reply := must.Get(w.Recv())
 		id := reply.WatchId
 		if reply.Canceled && compacted > 0 && reply.CompactRevision == compacted {
 			cancelled++
@@ -126,7 +116,7 @@ func (w rawWatch) wantInOrder(watchers int, revisions []int64, compacted int64) 
 func outrun(t *testing.T, client *clientv3.Client, leader, absent *testcluster.Node) {
 	never := clientv3.Compare(clientv3.Version("ballast"), "=", 1)
 	testcluster.Eventually(t, func() error {
-		must(client.Txn(t.Context()).If(never).Then(clientv3.OpPut("ballast", strings.Repeat("x", 512<<10))).Commit())
+		must.Get(client.Txn(t.Context()).If(never).Then(clientv3.OpPut("ballast", strings.Repeat("x", 512<<10))).Commit())
 		time.Sleep(time.Second)
 		first := leader.Replica(wire.FirstRange).Storage().FirstIndex()
 		if last := absent.Replica(wire.FirstRange).Storage().LastIndex(); first <= last+1 {
@@ -155,7 +145,7 @@ func TestWatchAcrossASnapshot(t *testing.T) {
 				var compacted int64
 				if compact {
 					compacted = w.last()
-					must(w.client.Compact(t.Context(), compacted, clientv3.WithCompactPhysical()))
+					must.Get(w.client.Compact(t.Context(), compacted, clientv3.WithCompactPhysical()))
 				}
 				outrun(t, w.client, c.Leader(wire.FirstRange, follower), follower)
 				follower.Reconnect()
@@ -207,7 +197,7 @@ func TestStalledWatchStream(t *testing.T) {
 				var compacted int64
 				if load.compact {
 					compacted = w.last()
-					must(w.client.Compact(t.Context(), compacted, clientv3.WithCompactPhysical()))
+					must.Get(w.client.Compact(t.Context(), compacted, clientv3.WithCompactPhysical()))
 					time.Sleep(10 * time.Second)
 					// A copy for each watcher would be 2.5 GiB.
 					if grown := liveHeap() - before; grown > 200<<20 {
@@ -233,11 +223,11 @@ func TestProgress(t *testing.T) {
 			busy := openWatch(t, c.Client(node))
 			busy.ask("w/", w.revisions[0])
 			busy.askProgress()
-			must(busy.Recv())
+			must.Get(busy.Recv())
 			busy.wantInOrder(1, w.revisions, 0)
 			quiet.askProgress()
 			for _, stream := range []rawWatch{busy, quiet} {
-				if reply := must(stream.Recv()); reply.WatchId != -1 || reply.Header.Revision < w.last() {
+				if reply := must.Get(stream.Recv()); reply.WatchId != -1 || reply.Header.Revision < w.last() {
 					t.Errorf("got %v, want progress through %d", reply, w.last())
 				}
 			}

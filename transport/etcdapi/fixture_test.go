@@ -21,6 +21,7 @@ import (
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/peer"
 
+	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/transport/security"
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
@@ -106,7 +107,7 @@ type port struct {
 func serve(t testing.TB, store *mirror, options Options) *port {
 	options.Store, options.Auth, options.Leases, options.Node = store, store, store, store
 	options.ProgressInterval, options.Log = time.Hour, slog.New(slog.DiscardHandler)
-	listener := must(net.Listen("tcp", "127.0.0.1:0"))
+	listener := must.Get(net.Listen("tcp", "127.0.0.1:0"))
 	p := &port{Server: New(options), t: t, address: listener.Addr().String()}
 	served := make(chan error)
 	go func() { served <- p.Serve(listener) }()
@@ -121,11 +122,11 @@ func serve(t testing.TB, store *mirror, options Options) *port {
 
 // serveTLS requires client certificates. The port's clients have alice's.
 func serveTLS(t testing.TB, store *mirror) *port {
-	key, expires := must(security.NewKey()), time.Now().Add(time.Hour)
-	root := must(security.NewAuthorityCertificate(key))
-	authority, roots := must(security.LoadAuthority(root, key)), must(security.ParseAuthorities(root))
-	node := must(tls.X509KeyPair(must(authority.IssueNode(key, "n1", []string{"127.0.0.1"}, expires)), key))
-	alice := must(tls.X509KeyPair(must(authority.IssueUser(key, "alice", expires)), key))
+	key, expires := must.Get(security.NewKey()), time.Now().Add(time.Hour)
+	root := must.Get(security.NewAuthorityCertificate(key))
+	authority, roots := must.Get(security.LoadAuthority(root, key)), must.Get(security.ParseAuthorities(root))
+	node := must.Get(tls.X509KeyPair(must.Get(authority.IssueNode(key, "n1", []string{"127.0.0.1"}, expires)), key))
+	alice := must.Get(tls.X509KeyPair(must.Get(authority.IssueUser(key, "alice", expires)), key))
 	p := serve(t, store, Options{TLS: &tls.Config{
 		Certificates: []tls.Certificate{node}, NextProtos: []string{"h2", "http/1.1"},
 		ClientAuth: tls.RequireAndVerifyClientCert, ClientCAs: roots,
@@ -139,7 +140,7 @@ func (p *port) dial(options ...grpc.DialOption) *grpc.ClientConn {
 	if p.client != nil {
 		creds = credentials.NewTLS(p.client)
 	}
-	conn := must(grpc.NewClient("passthrough:///"+p.address, append(options, grpc.WithTransportCredentials(creds), grpc.WithNoProxy())...))
+	conn := must.Get(grpc.NewClient("passthrough:///"+p.address, append(options, grpc.WithTransportCredentials(creds), grpc.WithNoProxy())...))
 	p.t.Cleanup(func() { conn.Close() })
 	return conn
 }
@@ -167,7 +168,7 @@ func (w web) open(method, path string, body io.Reader) (int, io.ReadCloser) {
 	if w.client != nil {
 		scheme = "https://"
 	}
-	request := must(http.NewRequestWithContext(w.t.Context(), method, scheme+w.address+path, body))
+	request := must.Get(http.NewRequestWithContext(w.t.Context(), method, scheme+w.address+path, body))
 	request.Header = w.header
 	response, err := w.Do(request)
 	if err != nil {
@@ -181,19 +182,12 @@ func (w web) want(method, path, body string, wantCode int, wantText string) {
 	w.t.Helper()
 	code, reply := w.open(method, path, strings.NewReader(body))
 	defer reply.Close()
-	if text := string(must(io.ReadAll(reply))); code != wantCode || !strings.Contains(squeeze(text), squeeze(wantText)) {
+	if text := string(must.Get(io.ReadAll(reply))); code != wantCode || !strings.Contains(squeeze(text), squeeze(wantText)) {
 		w.t.Errorf("%s %s: got %d %q, want %d %q", method, path, code, text, wantCode, wantText)
 	}
 }
 
 func squeeze(text string) string { return strings.ReplaceAll(text, " ", "") }
-
-func must[T any](value T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return value
-}
 
 func eventually(t testing.TB, what string, holds func() bool) {
 	t.Helper()
@@ -205,7 +199,7 @@ func eventually(t testing.TB, what string, holds func() bool) {
 }
 
 func watchFrom(ctx context.Context, conn *grpc.ClientConn, revision int64) (pb.Watch_WatchClient, error) {
-	stream := must(pb.NewWatchClient(conn).Watch(ctx))
+	stream := must.Get(pb.NewWatchClient(conn).Watch(ctx))
 	// A refused stream reports why in Recv.
 	_ = stream.Send(&pb.WatchRequest{RequestUnion: &pb.WatchRequest_CreateRequest{
 		CreateRequest: &pb.WatchCreateRequest{Key: []byte("k"), StartRevision: revision},

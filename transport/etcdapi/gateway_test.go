@@ -5,6 +5,8 @@ import (
 	"io"
 	"strings"
 	"testing"
+
+	"github.com/flotilla-kv/flotilla/internal/must"
 )
 
 func TestGatewayCalls(t *testing.T) {
@@ -50,13 +52,13 @@ func TestGatewayStreams(t *testing.T) {
 		lines := bufio.NewReader(replies)
 		wantLine := func(want string) {
 			t.Helper()
-			if got := squeeze(must(lines.ReadString('\n'))); got != `{"result":{"header":{"revision":"2"},`+want+"}}\n" {
+			if got := squeeze(must.Get(lines.ReadString('\n'))); got != `{"result":{"header":{"revision":"2"},`+want+"}}\n" {
 				t.Errorf("HTTP/%d: got %s, want %s", version, got, want)
 			}
 		}
 		wantLine(`"created":true`)
 		wantLine(`"events":[{"kv":{"key":"aw==","mod_revision":"2","version":"1"}}]`)
-		must(io.WriteString(requests, `{"progress_request":{}}`))
+		must.Get(io.WriteString(requests, `{"progress_request":{}}`))
 		requests.Close()
 		wantLine(`"watch_id":"-1"`)
 		replies.Close()

@@ -11,6 +11,7 @@ import (
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 
+	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/statemachine"
 )
 
@@ -29,19 +30,19 @@ func TestLargeReadsTakeTurns(t *testing.T) {
 				t.Fatalf("a read of %d bytes: got %v, want %v", bytes, err, want)
 			}
 		}
-		huge := must(read(hugeReplyBytes))
+		huge := must.Get(read(hugeReplyBytes))
 		wantRefused(hugeReplyBytes, rpctypes.ErrGRPCRequestTooManyRequests)
 		for range largeBuilders - 1 {
-			must(read(largeReplyBytes))
+			must.Get(read(largeReplyBytes))
 		}
 		wantRefused(largeReplyBytes, rpctypes.ErrGRPCRequestTooManyRequests)
 
 		sent := memory.hold(maxUnsentBytes)
 		huge.release()
 		wantRefused(largeReplyBytes, rpctypes.ErrGRPCRequestTooManyRequests)
-		must(read(largeReplyBytes - 1))
+		must.Get(read(largeReplyBytes - 1))
 		go sent()
-		must(read(hugeReplyBytes))
+		must.Get(read(hugeReplyBytes))
 		wantRefused(maxReplyBytes+1, errReplyTooLarge)
 	})
 }
@@ -54,7 +55,7 @@ func TestEncodedReplyIsCountedUntilSentOrDropped(t *testing.T) {
 		return memory.unsent
 	}
 	reply := &pb.RangeResponse{Kvs: []*mvccpb.KeyValue{{Value: make([]byte, largeReplyBytes)}}}
-	encoded := must(newCodec(memory).Marshal(reply))
+	encoded := must.Get(newCodec(memory).Marshal(reply))
 	if unsent() != encoded.Len() {
 		t.Errorf("%d bytes are counted, want %d", unsent(), encoded.Len())
 	}
@@ -62,7 +63,7 @@ func TestEncodedReplyIsCountedUntilSentOrDropped(t *testing.T) {
 	if unsent() != 0 {
 		t.Errorf("%d bytes are counted after sending", unsent())
 	}
-	must(newCodec(memory).Marshal(reply))
+	must.Get(newCodec(memory).Marshal(reply))
 	eventually(t, "a dropped reply is no longer counted", func() bool {
 		runtime.GC()
 		return unsent() == 0

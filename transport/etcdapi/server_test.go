@@ -23,6 +23,8 @@ import (
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/reflect/protodesc"
 	"google.golang.org/protobuf/types/descriptorpb"
+
+	"github.com/flotilla-kv/flotilla/internal/must"
 )
 
 func TestEveryProtocolShowsTheRealCaller(t *testing.T) {
@@ -31,7 +33,7 @@ func TestEveryProtocolShowsTheRealCaller(t *testing.T) {
 		"127.0.0.1 secret alice": serveTLS(t, &mirror{}),
 	} {
 		ctx := metadata.AppendToOutgoingContext(t.Context(), "authorization", "secret")
-		if got := must(pb.NewKVClient(p.dial()).Range(ctx, anyKey)).Kvs[0].Value; string(got) != want {
+		if got := must.Get(pb.NewKVClient(p.dial()).Range(ctx, anyKey)).Kvs[0].Value; string(got) != want {
 			t.Errorf("over gRPC the caller is %q, want %q", got, want)
 		}
 		for _, version := range []int{1, 2} {
@@ -61,15 +63,15 @@ func TestAdmitGuardsEveryProtocol(t *testing.T) {
 }
 
 func TestPingIsAnsweredBeforeTheFirstCall(t *testing.T) {
-	conn := must(net.Dial("tcp", serve(t, &mirror{}, Options{}).address))
+	conn := must.Get(net.Dial("tcp", serve(t, &mirror{}, Options{}).address))
 	defer conn.Close()
-	must(io.WriteString(conn, http2.ClientPreface))
+	must.Get(io.WriteString(conn, http2.ClientPreface))
 	framer := http2.NewFramer(conn, conn)
 	if err := errors.Join(framer.WriteSettings(), framer.WritePing(false, [8]byte{7})); err != nil {
 		t.Fatal(err)
 	}
 	for {
-		if ping, ok := must(framer.ReadFrame()).(*http2.PingFrame); ok && ping.IsAck() {
+		if ping, ok := must.Get(framer.ReadFrame()).(*http2.PingFrame); ok && ping.IsAck() {
 			return
 		}
 	}
@@ -85,8 +87,8 @@ func TestShutdownFinishesCallsAndEndsStreams(t *testing.T) {
 	conn, unused := p.dial(), p.dial()
 	unused.Connect()
 	eventually(t, "the idle channel is ready", func() bool { return unused.GetState() == connectivity.Ready })
-	watching := must(watchFrom(t.Context(), conn, 0))
-	renewing := must(pb.NewLeaseClient(conn).LeaseKeepAlive(t.Context()))
+	watching := must.Get(watchFrom(t.Context(), conn, 0))
+	renewing := must.Get(pb.NewLeaseClient(conn).LeaseKeepAlive(t.Context()))
 	_, lines := p.web(1).open("POST", "/v3/watch", strings.NewReader(`{"create_request":{"key":"aw=="}}`))
 	defer lines.Close()
 
@@ -108,7 +110,7 @@ func TestShutdownFinishesCallsAndEndsStreams(t *testing.T) {
 	if !errors.Is(watchErr, rpctypes.ErrGRPCStopped) || !errors.Is(renewErr, rpctypes.ErrGRPCStopped) {
 		t.Errorf("the streams ended with %v and %v", watchErr, renewErr)
 	}
-	if text := string(must(io.ReadAll(lines))); !strings.HasSuffix(squeeze(text), squeeze(`{"error":{"code":14,"message":"etcdserver: server stopped"}}`+"\n")) {
+	if text := string(must.Get(io.ReadAll(lines))); !strings.HasSuffix(squeeze(text), squeeze(`{"error":{"code":14,"message":"etcdserver: server stopped"}}`+"\n")) {
 		t.Errorf("the JSON stream ended with %q", text)
 	}
 	close(finish)
@@ -124,7 +126,7 @@ func TestRequireLeader(t *testing.T) {
 	store := &mirror{}
 	conn := serve(t, store, Options{}).dial()
 	strict := metadata.AppendToOutgoingContext(t.Context(), rpctypes.MetadataRequireLeaderKey, rpctypes.MetadataHasLeader)
-	ending, patient := must(watchFrom(strict, conn, 0)), must(watchFrom(t.Context(), conn, 0))
+	ending, patient := must.Get(watchFrom(strict, conn, 0)), must.Get(watchFrom(t.Context(), conn, 0))
 	store.leaderless.Store(true)
 	if _, err := watchFrom(strict, conn, 0); err != nil {
 		t.Errorf("a watch made at the start of an election: %v", err)
@@ -141,9 +143,9 @@ func TestRequireLeader(t *testing.T) {
 	if err := patient.Send(&pb.WatchRequest{RequestUnion: &pb.WatchRequest_ProgressRequest{ProgressRequest: &pb.WatchProgressRequest{}}}); err != nil {
 		t.Fatal(err)
 	}
-	must(patient.Recv())
+	must.Get(patient.Recv())
 	store.leaderless.Store(false)
-	must(pb.NewKVClient(conn).Range(strict, anyKey))
+	must.Get(pb.NewKVClient(conn).Range(strict, anyKey))
 }
 
 func TestProbes(t *testing.T) {
@@ -169,17 +171,17 @@ func TestProbes(t *testing.T) {
 
 func TestHealthAndReflection(t *testing.T) {
 	conn := serve(t, &mirror{}, Options{}).dial()
-	if got := must(healthpb.NewHealthClient(conn).Check(t.Context(), &healthpb.HealthCheckRequest{})).Status; got != healthpb.HealthCheckResponse_SERVING {
+	if got := must.Get(healthpb.NewHealthClient(conn).Check(t.Context(), &healthpb.HealthCheckRequest{})).Status; got != healthpb.HealthCheckResponse_SERVING {
 		t.Errorf("health is %v", got)
 	}
-	stream := must(reflectionpb.NewServerReflectionClient(conn).ServerReflectionInfo(t.Context()))
+	stream := must.Get(reflectionpb.NewServerReflectionClient(conn).ServerReflectionInfo(t.Context()))
 	if err := stream.Send(&reflectionpb.ServerReflectionRequest{
 		MessageRequest: &reflectionpb.ServerReflectionRequest_FileContainingSymbol{FileContainingSymbol: "v3electionpb.Election"},
 	}); err != nil {
 		t.Fatal(err)
 	}
 	var set descriptorpb.FileDescriptorSet
-	for _, encoded := range must(stream.Recv()).GetFileDescriptorResponse().GetFileDescriptorProto() {
+	for _, encoded := range must.Get(stream.Recv()).GetFileDescriptorResponse().GetFileDescriptorProto() {
 		file := &descriptorpb.FileDescriptorProto{}
 		if err := proto.Unmarshal(encoded, file); err != nil {
 			t.Fatal(err)
@@ -187,7 +189,7 @@ func TestHealthAndReflection(t *testing.T) {
 		set.File = append(set.File, file)
 	}
 	// This fails on any import that does not resolve.
-	must(must(protodesc.NewFiles(&set)).FindDescriptorByName("etcdserverpb.KV.Range"))
+	must.Get(must.Get(protodesc.NewFiles(&set)).FindDescriptorByName("etcdserverpb.KV.Range"))
 }
 
 func FuzzSniff(f *testing.F) {

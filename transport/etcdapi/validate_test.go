@@ -10,6 +10,8 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
+
+	"github.com/flotilla-kv/flotilla/internal/must"
 )
 
 type ops = []*pb.RequestOp
@@ -80,7 +82,7 @@ func TestSizeLimits(t *testing.T) {
 }
 
 func FuzzCheckTxn(f *testing.F) {
-	f.Add(must(proto.Marshal(&pb.TxnRequest{Success: ops{put("a"), del("b", "\x00"), nest(ops{put("c")}, ops{{}})}})))
+	f.Add(must.Get(proto.Marshal(&pb.TxnRequest{Success: ops{put("a"), del("b", "\x00"), nest(ops{put("c")}, ops{{}})}})))
 	f.Fuzz(func(t *testing.T, encoded []byte) {
 		var txn pb.TxnRequest
 		if proto.Unmarshal(encoded, &txn) != nil {

@@ -13,14 +13,8 @@ import (
 	"time"
 
 	"github.com/flotilla-kv/flotilla/config"
+	"github.com/flotilla-kv/flotilla/internal/must"
 )
-
-func must[T any](value T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return value
-}
 
 type testCA struct {
 	*Authority
@@ -30,19 +24,19 @@ type testCA struct {
 type keyPair struct{ cert, key []byte }
 
 func newCA() testCA {
-	key := must(NewKey())
-	cert := must(NewAuthorityCertificate(key))
-	return testCA{must(LoadAuthority(cert, key)), cert}
+	key := must.Get(NewKey())
+	cert := must.Get(NewAuthorityCertificate(key))
+	return testCA{must.Get(LoadAuthority(cert, key)), cert}
 }
 
 func (ca testCA) node(lifetime time.Duration) keyPair {
-	key := must(NewKey())
-	return keyPair{must(ca.IssueNode(key, "n1", []string{"127.0.0.1"}, time.Now().Add(lifetime))), key}
+	key := must.Get(NewKey())
+	return keyPair{must.Get(ca.IssueNode(key, "n1", []string{"127.0.0.1"}, time.Now().Add(lifetime))), key}
 }
 
 func (ca testCA) user(lifetime time.Duration) keyPair {
-	key := must(NewKey())
-	return keyPair{must(ca.IssueUser(key, "alice", time.Now().Add(lifetime))), key}
+	key := must.Get(NewKey())
+	return keyPair{must.Get(ca.IssueUser(key, "alice", time.Now().Add(lifetime))), key}
 }
 
 // presenting returns a config that trusts anyone and always shows the pair, so
@@ -50,7 +44,7 @@ func (ca testCA) user(lifetime time.Duration) keyPair {
 func presenting(pair keyPair) *tls.Config {
 	var certificate tls.Certificate
 	if pair.cert != nil {
-		certificate = must(tls.X509KeyPair(pair.cert, pair.key))
+		certificate = must.Get(tls.X509KeyPair(pair.cert, pair.key))
 	}
 	return &tls.Config{
 		InsecureSkipVerify:   true,
@@ -79,11 +73,11 @@ func load(cfg config.Config) (*Ports, error) { return Load(cfg, slog.New(slog.Di
 
 // handshake connects over loopback and returns what the server saw.
 func handshake(server, client *tls.Config) (tls.ConnectionState, error) {
-	listener := must(net.Listen("tcp", "127.0.0.1:0"))
+	listener := must.Get(net.Listen("tcp", "127.0.0.1:0"))
 	defer listener.Close()
-	dialed := tls.Client(must(net.Dial("tcp", listener.Addr().String())), client)
+	dialed := tls.Client(must.Get(net.Dial("tcp", listener.Addr().String())), client)
 	defer dialed.Close()
-	accepted := tls.Server(must(listener.Accept()), server)
+	accepted := tls.Server(must.Get(listener.Accept()), server)
 	defer accepted.Close()
 	clientErr := make(chan error)
 	go func() { clientErr <- dialed.Handshake() }()
@@ -93,7 +87,7 @@ func handshake(server, client *tls.Config) (tls.ConnectionState, error) {
 
 func TestWhoEachPortAdmits(t *testing.T) {
 	ca, other := newCA(), newCA()
-	ports := must(load(install(t, ca.pem, ca.node(time.Hour))))
+	ports := must.Get(load(install(t, ca.pem, ca.node(time.Hour))))
 	for _, c := range []struct {
 		name         string
 		pair         keyPair
@@ -121,10 +115,10 @@ func TestWhoEachPortAdmits(t *testing.T) {
 
 func TestClientAndNodeVerifyEachOther(t *testing.T) {
 	ca := newCA()
-	ports := must(load(install(t, ca.pem, ca.node(time.Hour))))
+	ports := must.Get(load(install(t, ca.pem, ca.node(time.Hour))))
 	client := presenting(ca.user(time.Hour))
-	client.InsecureSkipVerify, client.RootCAs, client.ServerName = false, must(ParseAuthorities(ca.pem)), "127.0.0.1"
-	if got := must(handshake(ports.Client, client)).VerifiedChains[0][0].Subject.CommonName; got != "alice" {
+	client.InsecureSkipVerify, client.RootCAs, client.ServerName = false, must.Get(ParseAuthorities(ca.pem)), "127.0.0.1"
+	if got := must.Get(handshake(ports.Client, client)).VerifiedChains[0][0].Subject.CommonName; got != "alice" {
 		t.Errorf("user = %q", got)
 	}
 }
@@ -132,7 +126,7 @@ func TestClientAndNodeVerifyEachOther(t *testing.T) {
 func TestRotatingTheAuthorityWithoutARestart(t *testing.T) {
 	old, next := newCA(), newCA()
 	cfg := install(t, old.pem, old.node(time.Hour))
-	ports, files := must(load(cfg)), cfg.Peer.TLS
+	ports, files := must.Get(load(cfg)), cfg.Peer.TLS
 	wantAdmitted := func(step string, ca testCA, want bool) {
 		t.Helper()
 		for _, port := range []*tls.Config{ports.Client, ports.Peer} {
@@ -153,7 +147,7 @@ func TestRotatingTheAuthorityWithoutARestart(t *testing.T) {
 	write(t, files.Key, renewed.key)
 	write(t, files.CA, next.pem)
 	wantAdmitted("old one dropped", old, false)
-	if _, err := handshake(ports.Peer, must(load(install(t, next.pem, next.node(time.Hour)))).Peer); err != nil {
+	if _, err := handshake(ports.Peer, must.Get(load(install(t, next.pem, next.node(time.Hour)))).Peer); err != nil {
 		t.Errorf("a peer that trusts only the new CA: %v", err)
 	}
 	if expiries := ports.Expiries(); time.Until(expiries["client"]) < 47*time.Hour || expiries["peer"] != expiries["client"] {
@@ -168,7 +162,7 @@ func TestUnusableFilesStopStartUp(t *testing.T) {
 		"expected OU=flotilla-peer":  install(t, ca.pem, ca.user(time.Hour)),
 		"valid one from peer.tls.ca": install(t, newCA().pem, node),
 		"expired":                    install(t, ca.pem, ca.node(-time.Minute)),
-		"does not match":             install(t, ca.pem, keyPair{node.cert, must(NewKey())}),
+		"does not match":             install(t, ca.pem, keyPair{node.cert, must.Get(NewKey())}),
 		"expected PEM certificates":  install(t, nil, node),
 	} {
 		if _, err := load(cfg); err == nil || !strings.Contains(err.Error(), want) {
@@ -197,7 +191,7 @@ func TestRemoteClientsMustBeAuthenticated(t *testing.T) {
 		{"client certificates", mutual, remote, false, nil},
 		{"insecure", config.Config{Insecure: true}, remote, false, nil},
 	} {
-		if err := must(load(c.cfg)).Admit(func() bool { return c.auth })(c.caller); !errors.Is(err, c.want) {
+		if err := must.Get(load(c.cfg)).Admit(func() bool { return c.auth })(c.caller); !errors.Is(err, c.want) {
 			t.Errorf("%s: got %v, want %v", c.name, err, c.want)
 		}
 	}
