@@ -44,7 +44,7 @@ func (t *leaseTable) freeze() {
 }
 
 func (t *leaseTable) put(l *wire.Lease) {
-	if old, ok := t.byID.put(leaseSlot{id: l.Id, lease: l}); ok {
+	if old, ok := t.byID.put(leaseSlot{id: l.Id, lease: l}); ok && old.lease.Deadline != l.Deadline {
 		t.byDeadline.remove(leaseSlot{rank: old.lease.Deadline, id: l.Id})
 	}
 	t.byDeadline.put(leaseSlot{rank: l.Deadline, id: l.Id, lease: l})

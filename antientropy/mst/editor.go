@@ -66,6 +66,15 @@ func (e *Editor) Insert(key string, v Version) {
 	})
 }
 
+// Set makes v the only version of key. It returns the item that the key had, or nil.
+func (e *Editor) Set(key string, v Version) (old *Item) {
+	e.update(key, func(it *Item) *Item {
+		old = it
+		return &Item{key: key, latest: v}
+	})
+	return old
+}
+
 // Remove takes one version from key, and the key itself with its last one. It
 // reports whether the version was there.
 func (e *Editor) Remove(key string, rev int64, op uint32) (found bool) {

@@ -146,10 +146,13 @@ func (b *Batch) MarkLost(key string, digest uint64) bool {
 
 // SetRecord sets a key outside KV. The value is copied.
 func (b *Batch) SetRecord(key string, value []byte) {
-	if item := b.editor.Get(key); item != nil {
-		b.remove(key, item.Latest())
+	// The log index as Op puts the record after the range's others in the file. By
+	// digest alone, a flush of new leases would rewrite a page for each.
+	r, v := newRecord(b.owner, key, mst.Version{Op: uint32(b.state.AppliedIndex)}, value)
+	if old := b.editor.Set(key, v); old != nil {
+		b.remove(key, old.Latest())
 	}
-	b.editor.Insert(key, b.add(key, mst.Version{}, value))
+	b.changes = append(b.changes, change{at: locate(b.owner, key, v), record: r, live: true})
 }
 
 // DeleteRecord removes a key outside KV, if it exists.
