@@ -52,10 +52,24 @@ func (s *State) Answer(ctx context.Context, r *wire.ReadRequest) (_ *wire.ReadRe
 				answer.LeaseKeys = append(answer.LeaseKeys, key)
 			}
 		}
+	case *wire.ReadRequest_Heads:
+		answer.Part, err = s.At(r.Revision).heads(ctx, q.Heads.GetKeys())
 	case *wire.ReadRequest_Swept:
 		answer.Swept = !s.NeedsSweep(q.Swept)
 	}
 	return answer, err
+}
+
+func (rd *Reader) heads(ctx context.Context, keys [][]byte) (*pb.RangeResponse, error) {
+	all := &pb.RangeResponse{}
+	for _, key := range keys {
+		one, err := rd.Part(ctx, &pb.RangeRequest{Key: key, KeysOnly: true})
+		if err != nil {
+			return nil, err
+		}
+		all.Kvs = append(all.Kvs, one.Kvs...)
+	}
+	return all, nil
 }
 
 // NeedsSweep reports whether a compaction at point may leave the range history

@@ -46,7 +46,8 @@ func (a *Applier) Apply(ctx context.Context, term uint64, e *wire.Entry, wantRes
 		return &wire.Results{Refusal: refusal}, nil
 	}
 	a.advanceLeaseClock(term, e.LeaderTime)
-	if e.Control != nil {
+	lock := e.Control.GetLock()
+	if e.Control != nil && lock == nil {
 		return a.control(ctx, term, e.Control)
 	}
 
@@ -70,6 +71,12 @@ func (a *Applier) Apply(ctx context.Context, term uint64, e *wire.Entry, wantRes
 		}
 		if err := a.applyCommand(ctx, term, c, wantResults, res); err != nil {
 			return nil, err
+		}
+	}
+	if lock != nil {
+		a.sharding().Lock = lock
+		if wantResults {
+			reply.Control = &wire.ControlResult{Desc: a.desc}
 		}
 	}
 	return reply, nil

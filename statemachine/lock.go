@@ -64,14 +64,6 @@ func (s *State) decisionsIn(ctx context.Context, bucket string) (decisions []*wi
 	return decisions, nil
 }
 
-func (a *Applier) lock(round *wire.Round) wire.Failure {
-	if !a.state.Clocked() {
-		return wire.Failure_STALE_BLOCK
-	}
-	a.sharding().Lock = round
-	return wire.Failure_NO_FAILURE
-}
-
 // release applies an outcome. One for any other round than the lock's is a
 // repeat, or has overtaken its lock, and does nothing.
 func (a *Applier) release(ctx context.Context, outcome *wire.Outcome) error {

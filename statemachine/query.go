@@ -34,7 +34,7 @@ func Range(ctx context.Context, src Source, r *pb.RangeRequest) (*pb.RangeRespon
 	// etcd keeps the lease in a keys-only reply just when it sorts by value.
 	byValue := r.SortTarget == pb.RangeRequest_VALUE
 	// Given a target but no order and no filter, etcd sorts only the first limit+1 keys.
-	sortsFirstKeys := r.SortTarget != pb.RangeRequest_KEY && r.SortOrder == pb.RangeRequest_NONE && r.Limit > 0 && !filtered(r)
+	sortsFirstKeys := r.SortTarget != pb.RangeRequest_KEY && r.SortOrder == pb.RangeRequest_NONE && r.Limit > 0 && !Filtered(r)
 
 	ask := r
 	if byValue || sortsFirstKeys {
@@ -120,7 +120,8 @@ func order(r *pb.RangeRequest, a, b *mvccpb.KeyValue) int {
 	return c
 }
 
-func filtered(r *pb.RangeRequest) bool {
+// Filtered reports whether r leaves out keys by their revisions.
+func Filtered(r *pb.RangeRequest) bool {
 	return r.MinModRevision != 0 || r.MaxModRevision != 0 || r.MinCreateRevision != 0 || r.MaxCreateRevision != 0
 }
 

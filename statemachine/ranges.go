@@ -62,7 +62,7 @@ func Ordered(e *wire.Entry) bool {
 func BlockSize(e *wire.Entry) int {
 	switch {
 	case e.Control != nil:
-		return 1
+		return max(len(e.Commands), 1)
 	case slices.ContainsFunc(e.Commands, takesRevision):
 		return len(e.Commands)
 	}
@@ -73,7 +73,7 @@ func BlockSize(e *wire.Entry) int {
 func (a *Applier) admit(e *wire.Entry) wire.Failure {
 	s, stamp := &a.state, e.Stamp
 	switch {
-	case stamp == nil && (!s.Clocked() || !Ordered(e)):
+	case stamp == nil && e.Control.GetLock() == nil && (!s.Clocked() || !Ordered(e)):
 		return wire.Failure_NO_FAILURE
 	case s.Locked():
 		return wire.Failure_LOCKED
@@ -115,8 +115,6 @@ func (a *Applier) control(ctx context.Context, term uint64, c *wire.Control) (*w
 	switch kind := c.Kind.(type) {
 	case *wire.Control_Split:
 		reply.Refusal = a.split(kind.Split)
-	case *wire.Control_Lock:
-		reply.Refusal = a.lock(kind.Lock)
 	case *wire.Control_Outcome:
 		err = a.release(ctx, kind.Outcome)
 	default:

@@ -132,7 +132,7 @@ func (l *lane) take() *batch {
 	e := b.entry
 	e.Commands = make([]*wire.Command, 0, min(l.commands, maxBatchCommands))
 	for bytes := 0; len(l.waiting) > 0 && e.Control == nil && len(e.Commands) < maxBatchCommands && bytes < maxBatchBytes; {
-		if l.waiting[0].control != nil && len(b.jobs) > 0 {
+		if c := l.waiting[0].control; c != nil && c.GetLock() == nil && len(b.jobs) > 0 {
 			break
 		}
 		j := l.pop()

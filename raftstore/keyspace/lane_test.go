@@ -9,6 +9,7 @@ import (
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"google.golang.org/protobuf/proto"
 
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
@@ -48,6 +49,24 @@ func TestLaneBatchesWhatArrivesMeanwhile(t *testing.T) {
 			b.finish(reply, nil)
 		}
 		clients.Wait()
+	})
+}
+
+func TestOnlyALockJoinsTheCommandsBeforeIt(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		l := &lane{budget: &budget{}, ready: func(*lane, bool) {}}
+		lock, split := &wire.Control{Kind: &wire.Control_Lock{Lock: &wire.Round{}}}, &wire.Control{Kind: &wire.Control_Split{Split: &wire.Split{}}}
+		for _, e := range []*wire.Entry{{Commands: putOf(nil)}, {Control: lock}, {Commands: putOf(nil)}, {Control: split}} {
+			go func() { _, _ = l.submit(t.Context(), e.Commands, e.Control) }()
+			synctest.Wait()
+		}
+		for _, want := range []*wire.Entry{{Commands: putOf(nil), Control: lock}, {Commands: putOf(nil)}, {Control: split}} {
+			b := l.take()
+			if !proto.Equal(b.entry, want) {
+				t.Errorf("the batch is %v, want %v", b.entry, want)
+			}
+			b.finish(&wire.Results{}, nil)
+		}
 	})
 }
 

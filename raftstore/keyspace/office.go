@@ -22,6 +22,9 @@ type office struct {
 	// vacated is closed once no further request will be taken up.
 	vacated chan struct{}
 	granted wait.Signal
+	// busy and busyUntil belong to the goroutine that runs the rounds.
+	busy      []*route
+	busyUntil time.Time
 
 	mu     sync.Mutex
 	clock  *clock.Clock

@@ -28,7 +28,9 @@ type outlet struct {
 	// ordered takes the entries that the clock orders. The others must not wait
 	// behind them, since one of those may be the outcome that they wait for.
 	ordered, unordered lane
-	resolving          atomic.Bool
+	// locks forwards those, so that they join the writes that wait at the leader.
+	locks     lane
+	resolving atomic.Bool
 
 	// ctx ends when another leader, or none, is known.
 	ctx    context.Context
@@ -38,14 +40,14 @@ type outlet struct {
 func (k *Keyspace) newOutlet(id wire.RangeID, leader wire.StoreID, term uint64) *outlet {
 	o := &outlet{k: k, id: id, leader: leader, term: term, courier: k.courierTo(leader)}
 	if leader != k.self {
-		o.ordered.ready, o.unordered.ready = o.forward, o.forward
+		o.ordered.ready, o.unordered.ready, o.locks.ready = o.forward, o.forward, o.forward
 	} else {
 		if o.replica = k.store.Replica(id); o.replica == nil {
 			return nil
 		}
 		o.ordered.ready, o.unordered.ready = o.stamp, func(l *lane, _ bool) { o.propose(l.take()) }
 	}
-	o.ordered.budget, o.unordered.budget = &k.keyBudget, &k.recordBudget
+	o.ordered.budget, o.unordered.budget, o.locks.budget = &k.keyBudget, &k.recordBudget, &k.recordBudget
 	o.ctx, o.cancel = context.WithCancel(k.ctx)
 	return o
 }
@@ -54,6 +56,7 @@ func (o *outlet) close() {
 	o.cancel()
 	o.ordered.close()
 	o.unordered.close()
+	o.locks.close()
 }
 
 // submit has the leader log commands or a control. After an error the outcome is unknown.
@@ -61,6 +64,8 @@ func (o *outlet) submit(ctx context.Context, commands []*wire.Command, control *
 	switch {
 	case o == nil:
 		return &wire.Results{Refusal: wire.Failure_NOT_LEADER}, nil
+	case o.replica == nil && control.GetLock() != nil:
+		return o.locks.submit(ctx, commands, control)
 	case statemachine.Ordered(&wire.Entry{Commands: commands, Control: control}):
 		return o.ordered.submit(ctx, commands, control)
 	}

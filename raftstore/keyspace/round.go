@@ -1,15 +1,26 @@
 package keyspace
 
 import (
+	"cmp"
+	"context"
+	"slices"
+	"time"
+
+	"go.etcd.io/etcd/api/v3/mvccpb"
+	"golang.org/x/sync/errgroup"
+
 	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/raftstore/keyspace/clock"
 	"github.com/flotilla-kv/flotilla/raftstore/keyspace/commit"
+	"github.com/flotilla-kv/flotilla/statemachine"
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
 
 const (
 	maxRoundRequests = 256
 	maxRoundBytes    = 4 << 20
+	// busyFor is how long after a busy round its clients are expected back.
+	busyFor = 10 * time.Millisecond
 )
 
 // coordinate runs rounds, one at a time, until the term ends.
@@ -60,7 +71,7 @@ func (f *office) commandRound(requests []*request) (later []*request) {
 		failAll(requests, wire.Failure_ABORTED)
 		return nil
 	}
-	tried := f.needed(requests, first)
+	tried := f.withBusy(f.needed(requests, first))
 	round := f.lock(tried)
 	var decision *wire.Decision
 	defer func() { f.conclude(round, decision, tried) }()
@@ -96,7 +107,39 @@ func (f *office) commandRound(requests []*request) (later []*request) {
 		return later
 	}
 	decision = f.decide(proposed, served, results)
+	if used := f.needed(served, first); len(served) >= len(used) {
+		f.busy, f.busyUntil = used, time.Now().Add(busyFor)
+	}
 	return later
+}
+
+// withBusy adds the ranges of a round that has just served many requests. Most of
+// the next ones arrive while the locks are taken, and can join only if they are covered.
+func (f *office) withBusy(ranges []*route) []*route {
+	busy := f.busy
+	if f.busy = nil; time.Now().After(f.busyUntil) {
+		return ranges
+	}
+	ranges = append(ranges, busy...)
+	slices.SortStableFunc(ranges, func(a, b *route) int { return cmp.Compare(a.id, b.id) })
+	return slices.CompactFunc(ranges, func(a, b *route) bool { return a.id == b.id })
+}
+
+// Heads implements commit.Store.
+func (v *view) Heads(ctx context.Context, keysByRange [][][]byte) ([]*mvccpb.KeyValue, error) {
+	group, ctx := errgroup.WithContext(ctx)
+	group.SetLimit(maxParallelReads)
+	found := make([][]*mvccpb.KeyValue, len(keysByRange))
+	for i, keys := range keysByRange {
+		group.Go(func() error {
+			query := &wire.ReadRequest{Revision: v.revision, Query: &wire.ReadRequest_Heads{Heads: &wire.Keys{Keys: keys}}}
+			answer, err := v.readRange(ctx, statemachine.Span{Start: keys[0]}, query)
+			found[i] = answer.GetPart().GetKvs()
+			return err
+		})
+	}
+	err := group.Wait()
+	return slices.Concat(found...), err
 }
 
 // mergeRound merges two ranges once every store has the right one frozen and flushed (L8).

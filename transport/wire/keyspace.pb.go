@@ -72,7 +72,7 @@ func (x RecordsRequest_Kind) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use RecordsRequest_Kind.Descriptor instead.
 func (RecordsRequest_Kind) EnumDescriptor() ([]byte, []int) {
-	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{8, 0}
+	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{9, 0}
 }
 
 // Location is what one replica knows of where its range is.
@@ -397,6 +397,7 @@ type ReadRequest struct {
 	//	*ReadRequest_Hash
 	//	*ReadRequest_LeaseKeys
 	//	*ReadRequest_Swept
+	//	*ReadRequest_Heads
 	Query         isReadRequest_Query `protobuf_oneof:"query"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -526,6 +527,15 @@ func (x *ReadRequest) GetSwept() int64 {
 	return 0
 }
 
+func (x *ReadRequest) GetHeads() *Keys {
+	if x != nil {
+		if x, ok := x.Query.(*ReadRequest_Heads); ok {
+			return x.Heads
+		}
+	}
+	return nil
+}
+
 type isReadRequest_Query interface {
 	isReadRequest_Query()
 }
@@ -553,6 +563,11 @@ type ReadRequest_Swept struct {
 	Swept int64 `protobuf:"varint,11,opt,name=swept,proto3,oneof"`
 }
 
+type ReadRequest_Heads struct {
+	// Asks for a part with those of the keys that exist, and no values.
+	Heads *Keys `protobuf:"bytes,12,opt,name=heads,proto3,oneof"`
+}
+
 func (*ReadRequest_Part) isReadRequest_Query() {}
 
 func (*ReadRequest_Changes) isReadRequest_Query() {}
@@ -562,6 +577,52 @@ func (*ReadRequest_Hash) isReadRequest_Query() {}
 func (*ReadRequest_LeaseKeys) isReadRequest_Query() {}
 
 func (*ReadRequest_Swept) isReadRequest_Query() {}
+
+func (*ReadRequest_Heads) isReadRequest_Query() {}
+
+type Keys struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Keys          [][]byte               `protobuf:"bytes,1,rep,name=keys,proto3" json:"keys,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Keys) Reset() {
+	*x = Keys{}
+	mi := &file_flotilla_keyspace_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Keys) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Keys) ProtoMessage() {}
+
+func (x *Keys) ProtoReflect() protoreflect.Message {
+	mi := &file_flotilla_keyspace_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Keys.ProtoReflect.Descriptor instead.
+func (*Keys) Descriptor() ([]byte, []int) {
+	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{7}
+}
+
+func (x *Keys) GetKeys() [][]byte {
+	if x != nil {
+		return x.Keys
+	}
+	return nil
+}
 
 type ReadResponse struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
@@ -580,7 +641,7 @@ type ReadResponse struct {
 
 func (x *ReadResponse) Reset() {
 	*x = ReadResponse{}
-	mi := &file_flotilla_keyspace_proto_msgTypes[7]
+	mi := &file_flotilla_keyspace_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -592,7 +653,7 @@ func (x *ReadResponse) String() string {
 func (*ReadResponse) ProtoMessage() {}
 
 func (x *ReadResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_keyspace_proto_msgTypes[7]
+	mi := &file_flotilla_keyspace_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -605,7 +666,7 @@ func (x *ReadResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReadResponse.ProtoReflect.Descriptor instead.
 func (*ReadResponse) Descriptor() ([]byte, []int) {
-	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{7}
+	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *ReadResponse) GetRefusal() Failure {
@@ -678,7 +739,7 @@ type RecordsRequest struct {
 
 func (x *RecordsRequest) Reset() {
 	*x = RecordsRequest{}
-	mi := &file_flotilla_keyspace_proto_msgTypes[8]
+	mi := &file_flotilla_keyspace_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -690,7 +751,7 @@ func (x *RecordsRequest) String() string {
 func (*RecordsRequest) ProtoMessage() {}
 
 func (x *RecordsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_keyspace_proto_msgTypes[8]
+	mi := &file_flotilla_keyspace_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -703,7 +764,7 @@ func (x *RecordsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RecordsRequest.ProtoReflect.Descriptor instead.
 func (*RecordsRequest) Descriptor() ([]byte, []int) {
-	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{8}
+	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *RecordsRequest) GetKind() RecordsRequest_Kind {
@@ -753,7 +814,7 @@ type RecordsResponse struct {
 
 func (x *RecordsResponse) Reset() {
 	*x = RecordsResponse{}
-	mi := &file_flotilla_keyspace_proto_msgTypes[9]
+	mi := &file_flotilla_keyspace_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -765,7 +826,7 @@ func (x *RecordsResponse) String() string {
 func (*RecordsResponse) ProtoMessage() {}
 
 func (x *RecordsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_keyspace_proto_msgTypes[9]
+	mi := &file_flotilla_keyspace_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -778,7 +839,7 @@ func (x *RecordsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RecordsResponse.ProtoReflect.Descriptor instead.
 func (*RecordsResponse) Descriptor() ([]byte, []int) {
-	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{9}
+	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *RecordsResponse) GetRefusal() Failure {
@@ -864,7 +925,7 @@ type ClockRequest struct {
 
 func (x *ClockRequest) Reset() {
 	*x = ClockRequest{}
-	mi := &file_flotilla_keyspace_proto_msgTypes[10]
+	mi := &file_flotilla_keyspace_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -876,7 +937,7 @@ func (x *ClockRequest) String() string {
 func (*ClockRequest) ProtoMessage() {}
 
 func (x *ClockRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_keyspace_proto_msgTypes[10]
+	mi := &file_flotilla_keyspace_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -889,7 +950,7 @@ func (x *ClockRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ClockRequest.ProtoReflect.Descriptor instead.
 func (*ClockRequest) Descriptor() ([]byte, []int) {
-	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{10}
+	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *ClockRequest) GetAsks() []*ClockRequest_Ask {
@@ -924,7 +985,7 @@ type Witness struct {
 
 func (x *Witness) Reset() {
 	*x = Witness{}
-	mi := &file_flotilla_keyspace_proto_msgTypes[11]
+	mi := &file_flotilla_keyspace_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -936,7 +997,7 @@ func (x *Witness) String() string {
 func (*Witness) ProtoMessage() {}
 
 func (x *Witness) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_keyspace_proto_msgTypes[11]
+	mi := &file_flotilla_keyspace_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -949,7 +1010,7 @@ func (x *Witness) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Witness.ProtoReflect.Descriptor instead.
 func (*Witness) Descriptor() ([]byte, []int) {
-	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{11}
+	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Witness) GetReplicaId() uint64 {
@@ -983,7 +1044,7 @@ type ClockResponse struct {
 
 func (x *ClockResponse) Reset() {
 	*x = ClockResponse{}
-	mi := &file_flotilla_keyspace_proto_msgTypes[12]
+	mi := &file_flotilla_keyspace_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -995,7 +1056,7 @@ func (x *ClockResponse) String() string {
 func (*ClockResponse) ProtoMessage() {}
 
 func (x *ClockResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_keyspace_proto_msgTypes[12]
+	mi := &file_flotilla_keyspace_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1008,7 +1069,7 @@ func (x *ClockResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ClockResponse.ProtoReflect.Descriptor instead.
 func (*ClockResponse) Descriptor() ([]byte, []int) {
-	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{12}
+	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *ClockResponse) GetRefusal() Failure {
@@ -1062,7 +1123,7 @@ type AwaitRequest struct {
 
 func (x *AwaitRequest) Reset() {
 	*x = AwaitRequest{}
-	mi := &file_flotilla_keyspace_proto_msgTypes[13]
+	mi := &file_flotilla_keyspace_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1074,7 +1135,7 @@ func (x *AwaitRequest) String() string {
 func (*AwaitRequest) ProtoMessage() {}
 
 func (x *AwaitRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_keyspace_proto_msgTypes[13]
+	mi := &file_flotilla_keyspace_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1087,7 +1148,7 @@ func (x *AwaitRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AwaitRequest.ProtoReflect.Descriptor instead.
 func (*AwaitRequest) Descriptor() ([]byte, []int) {
-	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{13}
+	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *AwaitRequest) GetAfter() int64 {
@@ -1107,7 +1168,7 @@ type AwaitResponse struct {
 
 func (x *AwaitResponse) Reset() {
 	*x = AwaitResponse{}
-	mi := &file_flotilla_keyspace_proto_msgTypes[14]
+	mi := &file_flotilla_keyspace_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1119,7 +1180,7 @@ func (x *AwaitResponse) String() string {
 func (*AwaitResponse) ProtoMessage() {}
 
 func (x *AwaitResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_keyspace_proto_msgTypes[14]
+	mi := &file_flotilla_keyspace_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1132,7 +1193,7 @@ func (x *AwaitResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AwaitResponse.ProtoReflect.Descriptor instead.
 func (*AwaitResponse) Descriptor() ([]byte, []int) {
-	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{14}
+	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *AwaitResponse) GetRefusal() Failure {
@@ -1154,7 +1215,7 @@ type CommitRequest struct {
 
 func (x *CommitRequest) Reset() {
 	*x = CommitRequest{}
-	mi := &file_flotilla_keyspace_proto_msgTypes[15]
+	mi := &file_flotilla_keyspace_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1166,7 +1227,7 @@ func (x *CommitRequest) String() string {
 func (*CommitRequest) ProtoMessage() {}
 
 func (x *CommitRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_keyspace_proto_msgTypes[15]
+	mi := &file_flotilla_keyspace_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1179,7 +1240,7 @@ func (x *CommitRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CommitRequest.ProtoReflect.Descriptor instead.
 func (*CommitRequest) Descriptor() ([]byte, []int) {
-	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{15}
+	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *CommitRequest) GetCommands() []*Command {
@@ -1207,7 +1268,7 @@ type ResolveRequest struct {
 
 func (x *ResolveRequest) Reset() {
 	*x = ResolveRequest{}
-	mi := &file_flotilla_keyspace_proto_msgTypes[16]
+	mi := &file_flotilla_keyspace_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1219,7 +1280,7 @@ func (x *ResolveRequest) String() string {
 func (*ResolveRequest) ProtoMessage() {}
 
 func (x *ResolveRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_keyspace_proto_msgTypes[16]
+	mi := &file_flotilla_keyspace_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1232,7 +1293,7 @@ func (x *ResolveRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResolveRequest.ProtoReflect.Descriptor instead.
 func (*ResolveRequest) Descriptor() ([]byte, []int) {
-	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{16}
+	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *ResolveRequest) GetRound() *Round {
@@ -1260,7 +1321,7 @@ type ResolveResponse struct {
 
 func (x *ResolveResponse) Reset() {
 	*x = ResolveResponse{}
-	mi := &file_flotilla_keyspace_proto_msgTypes[17]
+	mi := &file_flotilla_keyspace_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1272,7 +1333,7 @@ func (x *ResolveResponse) String() string {
 func (*ResolveResponse) ProtoMessage() {}
 
 func (x *ResolveResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_keyspace_proto_msgTypes[17]
+	mi := &file_flotilla_keyspace_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1285,7 +1346,7 @@ func (x *ResolveResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResolveResponse.ProtoReflect.Descriptor instead.
 func (*ResolveResponse) Descriptor() ([]byte, []int) {
-	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{17}
+	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *ResolveResponse) GetRefusal() Failure {
@@ -1313,7 +1374,7 @@ type ProposeRequest_Proposal struct {
 
 func (x *ProposeRequest_Proposal) Reset() {
 	*x = ProposeRequest_Proposal{}
-	mi := &file_flotilla_keyspace_proto_msgTypes[18]
+	mi := &file_flotilla_keyspace_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1325,7 +1386,7 @@ func (x *ProposeRequest_Proposal) String() string {
 func (*ProposeRequest_Proposal) ProtoMessage() {}
 
 func (x *ProposeRequest_Proposal) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_keyspace_proto_msgTypes[18]
+	mi := &file_flotilla_keyspace_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1369,7 +1430,7 @@ type ProposeResponse_Answer struct {
 
 func (x *ProposeResponse_Answer) Reset() {
 	*x = ProposeResponse_Answer{}
-	mi := &file_flotilla_keyspace_proto_msgTypes[19]
+	mi := &file_flotilla_keyspace_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1381,7 +1442,7 @@ func (x *ProposeResponse_Answer) String() string {
 func (*ProposeResponse_Answer) ProtoMessage() {}
 
 func (x *ProposeResponse_Answer) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_keyspace_proto_msgTypes[19]
+	mi := &file_flotilla_keyspace_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1429,7 +1490,7 @@ type ClockRequest_Ask struct {
 
 func (x *ClockRequest_Ask) Reset() {
 	*x = ClockRequest_Ask{}
-	mi := &file_flotilla_keyspace_proto_msgTypes[20]
+	mi := &file_flotilla_keyspace_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1441,7 +1502,7 @@ func (x *ClockRequest_Ask) String() string {
 func (*ClockRequest_Ask) ProtoMessage() {}
 
 func (x *ClockRequest_Ask) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_keyspace_proto_msgTypes[20]
+	mi := &file_flotilla_keyspace_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1454,7 +1515,7 @@ func (x *ClockRequest_Ask) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ClockRequest_Ask.ProtoReflect.Descriptor instead.
 func (*ClockRequest_Ask) Descriptor() ([]byte, []int) {
-	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{10, 0}
+	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{11, 0}
 }
 
 func (x *ClockRequest_Ask) GetRangeId() uint64 {
@@ -1481,7 +1542,7 @@ type ClockResponse_Mark struct {
 
 func (x *ClockResponse_Mark) Reset() {
 	*x = ClockResponse_Mark{}
-	mi := &file_flotilla_keyspace_proto_msgTypes[21]
+	mi := &file_flotilla_keyspace_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1493,7 +1554,7 @@ func (x *ClockResponse_Mark) String() string {
 func (*ClockResponse_Mark) ProtoMessage() {}
 
 func (x *ClockResponse_Mark) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_keyspace_proto_msgTypes[21]
+	mi := &file_flotilla_keyspace_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1506,7 +1567,7 @@ func (x *ClockResponse_Mark) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ClockResponse_Mark.ProtoReflect.Descriptor instead.
 func (*ClockResponse_Mark) Descriptor() ([]byte, []int) {
-	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{12, 0}
+	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{13, 0}
 }
 
 func (x *ClockResponse_Mark) GetRangeId() uint64 {
@@ -1550,7 +1611,7 @@ const file_flotilla_keyspace_proto_rawDesc = "" +
 	"\x06Answer\x12\x14\n" +
 	"\x05index\x18\x01 \x01(\rR\x05index\x12.\n" +
 	"\aresults\x18\x02 \x01(\v2\x14.flotilla.v1.ResultsR\aresults\x12\x1b\n" +
-	"\ttimed_out\x18\x03 \x01(\bR\btimedOut\"\x85\x03\n" +
+	"\ttimed_out\x18\x03 \x01(\bR\btimedOut\"\xb0\x03\n" +
 	"\vReadRequest\x12\x19\n" +
 	"\brange_id\x18\x01 \x01(\x04R\arangeId\x12(\n" +
 	"\x04span\x18\x02 \x01(\v2\x14.flotilla.v1.KeySpanR\x04span\x12\x1a\n" +
@@ -1564,8 +1625,11 @@ const file_flotilla_keyspace_proto_rawDesc = "" +
 	"\n" +
 	"lease_keys\x18\n" +
 	" \x01(\x03H\x00R\tleaseKeys\x12\x16\n" +
-	"\x05swept\x18\v \x01(\x03H\x00R\x05sweptB\a\n" +
-	"\x05query\"\xaf\x02\n" +
+	"\x05swept\x18\v \x01(\x03H\x00R\x05swept\x12)\n" +
+	"\x05heads\x18\f \x01(\v2\x11.flotilla.v1.KeysH\x00R\x05headsB\a\n" +
+	"\x05query\"\x1a\n" +
+	"\x04Keys\x12\x12\n" +
+	"\x04keys\x18\x01 \x03(\fR\x04keys\"\xaf\x02\n" +
 	"\fReadResponse\x12.\n" +
 	"\arefusal\x18\x01 \x01(\x0e2\x14.flotilla.v1.FailureR\arefusal\x12+\n" +
 	"\x04desc\x18\x02 \x01(\v2\x17.flotilla.v1.DescriptorR\x04desc\x12\x18\n" +
@@ -1661,7 +1725,7 @@ func file_flotilla_keyspace_proto_rawDescGZIP() []byte {
 }
 
 var file_flotilla_keyspace_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_flotilla_keyspace_proto_msgTypes = make([]protoimpl.MessageInfo, 22)
+var file_flotilla_keyspace_proto_msgTypes = make([]protoimpl.MessageInfo, 23)
 var file_flotilla_keyspace_proto_goTypes = []any{
 	(RecordsRequest_Kind)(0),           // 0: flotilla.v1.RecordsRequest.Kind
 	(*Location)(nil),                   // 1: flotilla.v1.Location
@@ -1671,96 +1735,98 @@ var file_flotilla_keyspace_proto_goTypes = []any{
 	(*ProposeRequest)(nil),             // 5: flotilla.v1.ProposeRequest
 	(*ProposeResponse)(nil),            // 6: flotilla.v1.ProposeResponse
 	(*ReadRequest)(nil),                // 7: flotilla.v1.ReadRequest
-	(*ReadResponse)(nil),               // 8: flotilla.v1.ReadResponse
-	(*RecordsRequest)(nil),             // 9: flotilla.v1.RecordsRequest
-	(*RecordsResponse)(nil),            // 10: flotilla.v1.RecordsResponse
-	(*ClockRequest)(nil),               // 11: flotilla.v1.ClockRequest
-	(*Witness)(nil),                    // 12: flotilla.v1.Witness
-	(*ClockResponse)(nil),              // 13: flotilla.v1.ClockResponse
-	(*AwaitRequest)(nil),               // 14: flotilla.v1.AwaitRequest
-	(*AwaitResponse)(nil),              // 15: flotilla.v1.AwaitResponse
-	(*CommitRequest)(nil),              // 16: flotilla.v1.CommitRequest
-	(*ResolveRequest)(nil),             // 17: flotilla.v1.ResolveRequest
-	(*ResolveResponse)(nil),            // 18: flotilla.v1.ResolveResponse
-	(*ProposeRequest_Proposal)(nil),    // 19: flotilla.v1.ProposeRequest.Proposal
-	(*ProposeResponse_Answer)(nil),     // 20: flotilla.v1.ProposeResponse.Answer
-	(*ClockRequest_Ask)(nil),           // 21: flotilla.v1.ClockRequest.Ask
-	(*ClockResponse_Mark)(nil),         // 22: flotilla.v1.ClockResponse.Mark
-	(*Descriptor)(nil),                 // 23: flotilla.v1.Descriptor
-	(*Round)(nil),                      // 24: flotilla.v1.Round
-	(Failure)(0),                       // 25: flotilla.v1.Failure
-	(*KeySpan)(nil),                    // 26: flotilla.v1.KeySpan
-	(*etcdserverpb.RangeRequest)(nil),  // 27: etcdserverpb.RangeRequest
-	(*ChangesRequest)(nil),             // 28: flotilla.v1.ChangesRequest
-	(*etcdserverpb.RangeResponse)(nil), // 29: etcdserverpb.RangeResponse
-	(*Changes)(nil),                    // 30: flotilla.v1.Changes
-	(*Cluster)(nil),                    // 31: flotilla.v1.Cluster
-	(*Access)(nil),                     // 32: flotilla.v1.Access
-	(*Lease)(nil),                      // 33: flotilla.v1.Lease
-	(*Command)(nil),                    // 34: flotilla.v1.Command
-	(*Outcome)(nil),                    // 35: flotilla.v1.Outcome
-	(*Entry)(nil),                      // 36: flotilla.v1.Entry
-	(*Results)(nil),                    // 37: flotilla.v1.Results
+	(*Keys)(nil),                       // 8: flotilla.v1.Keys
+	(*ReadResponse)(nil),               // 9: flotilla.v1.ReadResponse
+	(*RecordsRequest)(nil),             // 10: flotilla.v1.RecordsRequest
+	(*RecordsResponse)(nil),            // 11: flotilla.v1.RecordsResponse
+	(*ClockRequest)(nil),               // 12: flotilla.v1.ClockRequest
+	(*Witness)(nil),                    // 13: flotilla.v1.Witness
+	(*ClockResponse)(nil),              // 14: flotilla.v1.ClockResponse
+	(*AwaitRequest)(nil),               // 15: flotilla.v1.AwaitRequest
+	(*AwaitResponse)(nil),              // 16: flotilla.v1.AwaitResponse
+	(*CommitRequest)(nil),              // 17: flotilla.v1.CommitRequest
+	(*ResolveRequest)(nil),             // 18: flotilla.v1.ResolveRequest
+	(*ResolveResponse)(nil),            // 19: flotilla.v1.ResolveResponse
+	(*ProposeRequest_Proposal)(nil),    // 20: flotilla.v1.ProposeRequest.Proposal
+	(*ProposeResponse_Answer)(nil),     // 21: flotilla.v1.ProposeResponse.Answer
+	(*ClockRequest_Ask)(nil),           // 22: flotilla.v1.ClockRequest.Ask
+	(*ClockResponse_Mark)(nil),         // 23: flotilla.v1.ClockResponse.Mark
+	(*Descriptor)(nil),                 // 24: flotilla.v1.Descriptor
+	(*Round)(nil),                      // 25: flotilla.v1.Round
+	(Failure)(0),                       // 26: flotilla.v1.Failure
+	(*KeySpan)(nil),                    // 27: flotilla.v1.KeySpan
+	(*etcdserverpb.RangeRequest)(nil),  // 28: etcdserverpb.RangeRequest
+	(*ChangesRequest)(nil),             // 29: flotilla.v1.ChangesRequest
+	(*etcdserverpb.RangeResponse)(nil), // 30: etcdserverpb.RangeResponse
+	(*Changes)(nil),                    // 31: flotilla.v1.Changes
+	(*Cluster)(nil),                    // 32: flotilla.v1.Cluster
+	(*Access)(nil),                     // 33: flotilla.v1.Access
+	(*Lease)(nil),                      // 34: flotilla.v1.Lease
+	(*Command)(nil),                    // 35: flotilla.v1.Command
+	(*Outcome)(nil),                    // 36: flotilla.v1.Outcome
+	(*Entry)(nil),                      // 37: flotilla.v1.Entry
+	(*Results)(nil),                    // 38: flotilla.v1.Results
 }
 var file_flotilla_keyspace_proto_depIdxs = []int32{
-	23, // 0: flotilla.v1.Location.desc:type_name -> flotilla.v1.Descriptor
+	24, // 0: flotilla.v1.Location.desc:type_name -> flotilla.v1.Descriptor
 	1,  // 1: flotilla.v1.Locations.locations:type_name -> flotilla.v1.Location
-	23, // 2: flotilla.v1.FlushRequest.left:type_name -> flotilla.v1.Descriptor
-	23, // 3: flotilla.v1.FlushRequest.right:type_name -> flotilla.v1.Descriptor
-	24, // 4: flotilla.v1.FlushRequest.round:type_name -> flotilla.v1.Round
-	25, // 5: flotilla.v1.FlushResponse.refusal:type_name -> flotilla.v1.Failure
-	19, // 6: flotilla.v1.ProposeRequest.proposals:type_name -> flotilla.v1.ProposeRequest.Proposal
-	20, // 7: flotilla.v1.ProposeResponse.answers:type_name -> flotilla.v1.ProposeResponse.Answer
-	26, // 8: flotilla.v1.ReadRequest.span:type_name -> flotilla.v1.KeySpan
-	24, // 9: flotilla.v1.ReadRequest.round:type_name -> flotilla.v1.Round
-	27, // 10: flotilla.v1.ReadRequest.part:type_name -> etcdserverpb.RangeRequest
-	28, // 11: flotilla.v1.ReadRequest.changes:type_name -> flotilla.v1.ChangesRequest
-	25, // 12: flotilla.v1.ReadResponse.refusal:type_name -> flotilla.v1.Failure
-	23, // 13: flotilla.v1.ReadResponse.desc:type_name -> flotilla.v1.Descriptor
-	29, // 14: flotilla.v1.ReadResponse.part:type_name -> etcdserverpb.RangeResponse
-	30, // 15: flotilla.v1.ReadResponse.changes:type_name -> flotilla.v1.Changes
-	0,  // 16: flotilla.v1.RecordsRequest.kind:type_name -> flotilla.v1.RecordsRequest.Kind
-	25, // 17: flotilla.v1.RecordsResponse.refusal:type_name -> flotilla.v1.Failure
-	31, // 18: flotilla.v1.RecordsResponse.cluster:type_name -> flotilla.v1.Cluster
-	32, // 19: flotilla.v1.RecordsResponse.access:type_name -> flotilla.v1.Access
-	33, // 20: flotilla.v1.RecordsResponse.lease:type_name -> flotilla.v1.Lease
-	23, // 21: flotilla.v1.RecordsResponse.directory:type_name -> flotilla.v1.Descriptor
-	21, // 22: flotilla.v1.ClockRequest.asks:type_name -> flotilla.v1.ClockRequest.Ask
-	12, // 23: flotilla.v1.ClockRequest.witness:type_name -> flotilla.v1.Witness
-	25, // 24: flotilla.v1.ClockResponse.refusal:type_name -> flotilla.v1.Failure
-	22, // 25: flotilla.v1.ClockResponse.marks:type_name -> flotilla.v1.ClockResponse.Mark
-	25, // 26: flotilla.v1.AwaitResponse.refusal:type_name -> flotilla.v1.Failure
-	34, // 27: flotilla.v1.CommitRequest.commands:type_name -> flotilla.v1.Command
-	23, // 28: flotilla.v1.CommitRequest.merge:type_name -> flotilla.v1.Descriptor
-	24, // 29: flotilla.v1.ResolveRequest.round:type_name -> flotilla.v1.Round
-	23, // 30: flotilla.v1.ResolveRequest.desc:type_name -> flotilla.v1.Descriptor
-	25, // 31: flotilla.v1.ResolveResponse.refusal:type_name -> flotilla.v1.Failure
-	35, // 32: flotilla.v1.ResolveResponse.outcome:type_name -> flotilla.v1.Outcome
-	36, // 33: flotilla.v1.ProposeRequest.Proposal.entry:type_name -> flotilla.v1.Entry
-	37, // 34: flotilla.v1.ProposeResponse.Answer.results:type_name -> flotilla.v1.Results
-	26, // 35: flotilla.v1.Keyspace.Locate:input_type -> flotilla.v1.KeySpan
-	3,  // 36: flotilla.v1.Keyspace.Flush:input_type -> flotilla.v1.FlushRequest
-	5,  // 37: flotilla.v1.Keyspace.Propose:input_type -> flotilla.v1.ProposeRequest
-	7,  // 38: flotilla.v1.Keyspace.Read:input_type -> flotilla.v1.ReadRequest
-	9,  // 39: flotilla.v1.Keyspace.Records:input_type -> flotilla.v1.RecordsRequest
-	11, // 40: flotilla.v1.Keyspace.Clock:input_type -> flotilla.v1.ClockRequest
-	14, // 41: flotilla.v1.Keyspace.AwaitRevision:input_type -> flotilla.v1.AwaitRequest
-	16, // 42: flotilla.v1.Keyspace.Commit:input_type -> flotilla.v1.CommitRequest
-	17, // 43: flotilla.v1.Keyspace.Resolve:input_type -> flotilla.v1.ResolveRequest
-	2,  // 44: flotilla.v1.Keyspace.Locate:output_type -> flotilla.v1.Locations
-	4,  // 45: flotilla.v1.Keyspace.Flush:output_type -> flotilla.v1.FlushResponse
-	6,  // 46: flotilla.v1.Keyspace.Propose:output_type -> flotilla.v1.ProposeResponse
-	8,  // 47: flotilla.v1.Keyspace.Read:output_type -> flotilla.v1.ReadResponse
-	10, // 48: flotilla.v1.Keyspace.Records:output_type -> flotilla.v1.RecordsResponse
-	13, // 49: flotilla.v1.Keyspace.Clock:output_type -> flotilla.v1.ClockResponse
-	15, // 50: flotilla.v1.Keyspace.AwaitRevision:output_type -> flotilla.v1.AwaitResponse
-	37, // 51: flotilla.v1.Keyspace.Commit:output_type -> flotilla.v1.Results
-	18, // 52: flotilla.v1.Keyspace.Resolve:output_type -> flotilla.v1.ResolveResponse
-	44, // [44:53] is the sub-list for method output_type
-	35, // [35:44] is the sub-list for method input_type
-	35, // [35:35] is the sub-list for extension type_name
-	35, // [35:35] is the sub-list for extension extendee
-	0,  // [0:35] is the sub-list for field type_name
+	24, // 2: flotilla.v1.FlushRequest.left:type_name -> flotilla.v1.Descriptor
+	24, // 3: flotilla.v1.FlushRequest.right:type_name -> flotilla.v1.Descriptor
+	25, // 4: flotilla.v1.FlushRequest.round:type_name -> flotilla.v1.Round
+	26, // 5: flotilla.v1.FlushResponse.refusal:type_name -> flotilla.v1.Failure
+	20, // 6: flotilla.v1.ProposeRequest.proposals:type_name -> flotilla.v1.ProposeRequest.Proposal
+	21, // 7: flotilla.v1.ProposeResponse.answers:type_name -> flotilla.v1.ProposeResponse.Answer
+	27, // 8: flotilla.v1.ReadRequest.span:type_name -> flotilla.v1.KeySpan
+	25, // 9: flotilla.v1.ReadRequest.round:type_name -> flotilla.v1.Round
+	28, // 10: flotilla.v1.ReadRequest.part:type_name -> etcdserverpb.RangeRequest
+	29, // 11: flotilla.v1.ReadRequest.changes:type_name -> flotilla.v1.ChangesRequest
+	8,  // 12: flotilla.v1.ReadRequest.heads:type_name -> flotilla.v1.Keys
+	26, // 13: flotilla.v1.ReadResponse.refusal:type_name -> flotilla.v1.Failure
+	24, // 14: flotilla.v1.ReadResponse.desc:type_name -> flotilla.v1.Descriptor
+	30, // 15: flotilla.v1.ReadResponse.part:type_name -> etcdserverpb.RangeResponse
+	31, // 16: flotilla.v1.ReadResponse.changes:type_name -> flotilla.v1.Changes
+	0,  // 17: flotilla.v1.RecordsRequest.kind:type_name -> flotilla.v1.RecordsRequest.Kind
+	26, // 18: flotilla.v1.RecordsResponse.refusal:type_name -> flotilla.v1.Failure
+	32, // 19: flotilla.v1.RecordsResponse.cluster:type_name -> flotilla.v1.Cluster
+	33, // 20: flotilla.v1.RecordsResponse.access:type_name -> flotilla.v1.Access
+	34, // 21: flotilla.v1.RecordsResponse.lease:type_name -> flotilla.v1.Lease
+	24, // 22: flotilla.v1.RecordsResponse.directory:type_name -> flotilla.v1.Descriptor
+	22, // 23: flotilla.v1.ClockRequest.asks:type_name -> flotilla.v1.ClockRequest.Ask
+	13, // 24: flotilla.v1.ClockRequest.witness:type_name -> flotilla.v1.Witness
+	26, // 25: flotilla.v1.ClockResponse.refusal:type_name -> flotilla.v1.Failure
+	23, // 26: flotilla.v1.ClockResponse.marks:type_name -> flotilla.v1.ClockResponse.Mark
+	26, // 27: flotilla.v1.AwaitResponse.refusal:type_name -> flotilla.v1.Failure
+	35, // 28: flotilla.v1.CommitRequest.commands:type_name -> flotilla.v1.Command
+	24, // 29: flotilla.v1.CommitRequest.merge:type_name -> flotilla.v1.Descriptor
+	25, // 30: flotilla.v1.ResolveRequest.round:type_name -> flotilla.v1.Round
+	24, // 31: flotilla.v1.ResolveRequest.desc:type_name -> flotilla.v1.Descriptor
+	26, // 32: flotilla.v1.ResolveResponse.refusal:type_name -> flotilla.v1.Failure
+	36, // 33: flotilla.v1.ResolveResponse.outcome:type_name -> flotilla.v1.Outcome
+	37, // 34: flotilla.v1.ProposeRequest.Proposal.entry:type_name -> flotilla.v1.Entry
+	38, // 35: flotilla.v1.ProposeResponse.Answer.results:type_name -> flotilla.v1.Results
+	27, // 36: flotilla.v1.Keyspace.Locate:input_type -> flotilla.v1.KeySpan
+	3,  // 37: flotilla.v1.Keyspace.Flush:input_type -> flotilla.v1.FlushRequest
+	5,  // 38: flotilla.v1.Keyspace.Propose:input_type -> flotilla.v1.ProposeRequest
+	7,  // 39: flotilla.v1.Keyspace.Read:input_type -> flotilla.v1.ReadRequest
+	10, // 40: flotilla.v1.Keyspace.Records:input_type -> flotilla.v1.RecordsRequest
+	12, // 41: flotilla.v1.Keyspace.Clock:input_type -> flotilla.v1.ClockRequest
+	15, // 42: flotilla.v1.Keyspace.AwaitRevision:input_type -> flotilla.v1.AwaitRequest
+	17, // 43: flotilla.v1.Keyspace.Commit:input_type -> flotilla.v1.CommitRequest
+	18, // 44: flotilla.v1.Keyspace.Resolve:input_type -> flotilla.v1.ResolveRequest
+	2,  // 45: flotilla.v1.Keyspace.Locate:output_type -> flotilla.v1.Locations
+	4,  // 46: flotilla.v1.Keyspace.Flush:output_type -> flotilla.v1.FlushResponse
+	6,  // 47: flotilla.v1.Keyspace.Propose:output_type -> flotilla.v1.ProposeResponse
+	9,  // 48: flotilla.v1.Keyspace.Read:output_type -> flotilla.v1.ReadResponse
+	11, // 49: flotilla.v1.Keyspace.Records:output_type -> flotilla.v1.RecordsResponse
+	14, // 50: flotilla.v1.Keyspace.Clock:output_type -> flotilla.v1.ClockResponse
+	16, // 51: flotilla.v1.Keyspace.AwaitRevision:output_type -> flotilla.v1.AwaitResponse
+	38, // 52: flotilla.v1.Keyspace.Commit:output_type -> flotilla.v1.Results
+	19, // 53: flotilla.v1.Keyspace.Resolve:output_type -> flotilla.v1.ResolveResponse
+	45, // [45:54] is the sub-list for method output_type
+	36, // [36:45] is the sub-list for method input_type
+	36, // [36:36] is the sub-list for extension type_name
+	36, // [36:36] is the sub-list for extension extendee
+	0,  // [0:36] is the sub-list for field type_name
 }
 
 func init() { file_flotilla_keyspace_proto_init() }
@@ -1778,6 +1844,7 @@ func file_flotilla_keyspace_proto_init() {
 		(*ReadRequest_Hash)(nil),
 		(*ReadRequest_LeaseKeys)(nil),
 		(*ReadRequest_Swept)(nil),
+		(*ReadRequest_Heads)(nil),
 	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
@@ -1785,7 +1852,7 @@ func file_flotilla_keyspace_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_flotilla_keyspace_proto_rawDesc), len(file_flotilla_keyspace_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   22,
+			NumMessages:   23,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -218,7 +218,7 @@ func (x *Sharding) GetLastRangeId() uint64 {
 	return 0
 }
 
-// Control is a log entry about the range itself, sent in place of commands.
+// Control is a log entry about the range itself, sent in place of commands. Only a lock may follow some.
 type Control struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Types that are valid to be assigned to Kind:

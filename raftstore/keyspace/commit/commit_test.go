@@ -2,6 +2,7 @@ package commit
 
 import (
 	"context"
+	"slices"
 	"testing"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -68,29 +69,62 @@ func TestOutcome(t *testing.T) {
 	}
 }
 
-type emptyStore struct{ statemachine.Source }
+// oneState is a store that counts its reads.
+type oneState struct {
+	statemachine.Source
+	state *statemachine.State
+	reads int
+}
 
-func (emptyStore) LeaseKeys(context.Context, *wire.Lease) ([][]byte, error) { return nil, nil }
+func storeOf(state *statemachine.State) *oneState {
+	return &oneState{Source: state.At(state.Revision()), state: state}
+}
+
+func (s *oneState) Part(ctx context.Context, r *pb.RangeRequest) (*pb.RangeResponse, error) {
+	s.reads++
+	return s.Source.Part(ctx, r)
+}
+
+func (s *oneState) LeaseKeys(_ context.Context, l *wire.Lease) ([][]byte, error) {
+	return s.state.LeaseKeys(l.Id), nil
+}
+
+func (s *oneState) Heads(ctx context.Context, keysByRange [][][]byte) ([]*mvccpb.KeyValue, error) {
+	s.reads += len(keysByRange)
+	heads := &wire.ReadRequest_Heads{Heads: &wire.Keys{Keys: slices.Concat(keysByRange...)}}
+	answer, err := s.state.Answer(ctx, &wire.ReadRequest{Revision: s.Revision(), Query: heads})
+	return answer.GetPart().GetKvs(), err
+}
+
+func TestRoundReadsEachRangeOnce(t *testing.T) {
+	keys := machinetest.New(t)
+	revision := keys.Do(&wire.Command{Op: &wire.Command_Put{Put: &pb.PutRequest{Key: []byte("a"), Value: []byte("old")}}}).Revision
+	store, r := storeOf(keys.State()), NewLedger(1).Begin()
+	r.Hold(desc(1, "", "m"))
+	r.Hold(desc(2, "m", ""))
+	var swaps []*wire.Command
+	for _, key := range []string{"b", "n", "a", "z"} {
+		swaps = append(swaps, &wire.Command{Op: &wire.Command_Txn{Txn: &pb.TxnRequest{
+			Compare: []*pb.Compare{{Key: []byte("a"), Target: pb.Compare_MOD, TargetUnion: &pb.Compare_ModRevision{ModRevision: revision}}},
+			Success: []*pb.RequestOp{{Request: &pb.RequestOp_RequestPut{RequestPut: &pb.PutRequest{Key: []byte(key)}}}},
+		}}})
+	}
+	d, _, err := r.Evaluate(t.Context(), store, store.state, swaps)
+	if c := d.GetChanges(); err != nil || len(c) != 3 || c[2].Kv.Version != 2 || store.reads != 2 {
+		t.Errorf("after %d reads the round decided %v, %v", store.reads, d, err)
+	}
+}
 
 func TestNoKeyJoinsALeaseThatItsRoundRevokes(t *testing.T) {
 	first := machinetest.New(t)
 	first.Do(&wire.Command{Op: &wire.Command_GrantLease{GrantLease: &pb.LeaseGrantRequest{ID: 7, TTL: 60}}})
-	d, results, err := NewLedger(1).Begin().Evaluate(t.Context(), emptyStore{first.State().At(1)}, first.State(), []*wire.Command{
+	d, results, err := NewLedger(1).Begin().Evaluate(t.Context(), storeOf(first.State()), first.State(), []*wire.Command{
 		{Op: &wire.Command_Put{Put: &pb.PutRequest{Key: []byte("a"), Lease: 7}}},
 		{Op: &wire.Command_RevokeLease{RevokeLease: &wire.RevokeLease{Id: 7, Writable: &wire.Writable{}}}},
 	})
 	if err != nil || results[0].Failure != wire.Failure_LEASE_NOT_FOUND || len(d.RevokedLeases) != 1 || len(d.Changes) != 0 {
 		t.Errorf("the round decided %v with %v, %v", d, results, err)
 	}
-}
-
-type leasedStore struct {
-	statemachine.Source
-	state *statemachine.State
-}
-
-func (s leasedStore) LeaseKeys(_ context.Context, l *wire.Lease) ([][]byte, error) {
-	return s.state.LeaseKeys(l.Id), nil
 }
 
 func TestRevocationIsOneChangeInEachRange(t *testing.T) {
@@ -103,7 +137,7 @@ func TestRevocationIsOneChangeInEachRange(t *testing.T) {
 	r.Hold(desc(1, "", "m"))
 	r.Hold(desc(2, "m", ""))
 	revoke := &wire.RevokeLease{Id: 7, Writable: &wire.Writable{Spans: []*wire.KeySpan{{}}}}
-	d, _, err := r.Evaluate(t.Context(), leasedStore{state.At(state.Revision()), state}, state, []*wire.Command{{Op: &wire.Command_RevokeLease{RevokeLease: revoke}}})
+	d, _, err := r.Evaluate(t.Context(), storeOf(state), state, []*wire.Command{{Op: &wire.Command_RevokeLease{RevokeLease: revoke}}})
 	if c := d.GetChanges(); err != nil || len(c) != 2 || c[0].Following != 2 || c[1].Op != 3 || c[1].Following != 1 || c[1].RevokedLease != 7 {
 		t.Errorf("the round decided %v, %v", d, err)
 	}
@@ -118,7 +152,7 @@ func TestDeleteRangeIsOneChangeInEachRange(t *testing.T) {
 	r.Hold(desc(1, "", "m"))
 	r.Hold(desc(2, "m", ""))
 	all := &wire.Command{Op: &wire.Command_DeleteRange{DeleteRange: &pb.DeleteRangeRequest{Key: []byte("a"), RangeEnd: []byte{0}}}}
-	d, _, err := r.Evaluate(t.Context(), emptyStore{state.At(state.Revision())}, state, []*wire.Command{all})
+	d, _, err := r.Evaluate(t.Context(), storeOf(state), state, []*wire.Command{all})
 	if c := d.GetChanges(); err != nil || len(c) != 2 || c[0].Following != 2 || c[1].Op != 3 || c[1].Following != 1 {
 		t.Errorf("the round decided %v, %v", d, err)
 	}

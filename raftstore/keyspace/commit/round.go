@@ -3,6 +3,7 @@ package commit
 import (
 	"bytes"
 	"context"
+	"iter"
 	"slices"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -19,19 +20,12 @@ var firstRange = statemachine.Span{End: []byte{0}}
 // Needs returns the spans that a round must hold to evaluate c. first is range
 // 1's state; the answer is only sure once the round holds that range.
 func Needs(c *wire.Command, first *statemachine.State) (spans []statemachine.Span) {
-	leased := false
-	switch op := c.Op.(type) {
-	case *wire.Command_Put:
-		spans, leased = append(spans, statemachine.SpanOf(op.Put.Key, nil)), op.Put.Lease != 0
-	case *wire.Command_DeleteRange:
-		spans = append(spans, statemachine.SpanOf(op.DeleteRange.Key, op.DeleteRange.RangeEnd))
-	case *wire.Command_Txn:
-		for key, rangeEnd := range statemachine.TxnSpans(op.Txn) {
-			spans = append(spans, statemachine.SpanOf(key, rangeEnd))
-		}
-		leased = statemachine.AnyPut(op.Txn, func(p *pb.PutRequest) bool { return p.Lease != 0 })
-	case *wire.Command_RevokeLease:
-		for _, s := range first.Lease(op.RevokeLease.Id).GetSpans() {
+	for key, rangeEnd := range keysOf(c) {
+		spans = append(spans, statemachine.SpanOf(key, rangeEnd))
+	}
+	leased := c.GetPut().GetLease() != 0 || statemachine.AnyPut(c.GetTxn(), func(p *pb.PutRequest) bool { return p.Lease != 0 })
+	if revoke := c.GetRevokeLease(); revoke != nil {
+		for _, s := range first.Lease(revoke.Id).GetSpans() {
 			spans = append(spans, statemachine.Span{Start: s.Start, End: s.End})
 		}
 		leased = true
@@ -41,6 +35,20 @@ func Needs(c *wire.Command, first *statemachine.State) (spans []statemachine.Spa
 		spans = append(spans, firstRange)
 	}
 	return slices.DeleteFunc(spans, statemachine.Span.Empty)
+}
+
+// keysOf yields the key and range_end of everything that c names.
+func keysOf(c *wire.Command) iter.Seq2[[]byte, []byte] {
+	return func(yield func(key, rangeEnd []byte) bool) {
+		switch op := c.Op.(type) {
+		case *wire.Command_Put:
+			yield(op.Put.Key, nil)
+		case *wire.Command_DeleteRange:
+			yield(op.DeleteRange.Key, op.DeleteRange.RangeEnd)
+		case *wire.Command_Txn:
+			statemachine.TxnSpans(op.Txn)(yield)
+		}
+	}
 }
 
 // Round is one cross-range commit, up to its decision.
@@ -86,12 +94,18 @@ func (r *Round) Covers(spans []statemachine.Span) bool {
 type Store interface {
 	statemachine.Source
 	LeaseKeys(context.Context, *wire.Lease) ([][]byte, error)
+	// Heads returns those of the keys that exist, without their values. Each list lies in one range.
+	Heads(ctx context.Context, keysByRange [][][]byte) ([]*mvccpb.KeyValue, error)
 }
 
 // Evaluate works out commands that the round covers, each at a revision of its
 // own. After an error, which is trouble in reading, the round must be aborted.
 func (r *Round) Evaluate(ctx context.Context, store Store, first *statemachine.State, commands []*wire.Command) (*wire.Decision, []*wire.Result, error) {
-	e := evaluation{store: store, first: first, series: statemachine.NewSeries(store)}
+	source, err := r.readAhead(ctx, store, commands)
+	if err != nil {
+		return nil, nil, err
+	}
+	e := evaluation{store: store, first: first, series: statemachine.NewSeries(source)}
 	results := make([]*wire.Result, len(commands))
 	// Revocations go first, since the store knows nothing of the keys that this round attaches.
 	for _, revocations := range []bool{true, false} {
