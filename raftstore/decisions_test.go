@@ -10,6 +10,7 @@ import (
 	pb "go.etcd.io/raft/v3/raftpb"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
 
@@ -19,16 +20,11 @@ func TestDescriptorTracksRaftConfiguration(t *testing.T) {
 	random := rand.New(rand.NewPCG(1, 2))
 	desc := &wire.Descriptor{Replicas: []*wire.Replica{{ReplicaId: 1, StoreId: 1}}, NextReplicaId: 2}
 	log := raft.NewMemoryStorage()
-	if err := log.ApplySnapshot(&pb.Snapshot{Metadata: &pb.SnapshotMetadata{Index: new(uint64(1)), Term: new(uint64(1)), ConfState: confState(desc)}}); err != nil {
-		t.Fatal(err)
-	}
-	node, err := raft.NewRawNode(&raft.Config{
+	must.Succeed(t, log.ApplySnapshot(&pb.Snapshot{Metadata: &pb.SnapshotMetadata{Index: new(uint64(1)), Term: new(uint64(1)), ConfState: confState(desc)}}))
+	node := must.Get(raft.NewRawNode(&raft.Config{
 		ID: 1, ElectionTick: 2, HeartbeatTick: 1, Storage: log, MaxInflightMsgs: 1, MaxSizePerMsg: 1,
 		Logger: raftLogger{slog.New(slog.DiscardHandler)},
-	})
-	if err != nil {
-		t.Fatal(err)
-	}
+	}))
 	apply := func(next *wire.Descriptor, steps []*pb.ConfChangeSingle) {
 		if err := node.ApplyConfChange(&pb.ConfChangeV2{Changes: steps}).Equivalent(confState(next)); err != nil {
 			t.Fatalf("from %v to %v: %v", desc, next, err)
@@ -83,10 +79,7 @@ func TestLogOrDifference(t *testing.T) {
 func TestAnotherLeadersEntryIsNotOurProposal(t *testing.T) {
 	r, waiting := new(Replica), &proposal{term: 5}
 	r.proposals.add(waiting)
-	data, err := encodeEntry(kindCommands, waiting.id, &wire.Entry{Commands: []*wire.Command{{}}})
-	if err != nil {
-		t.Fatal(err)
-	}
+	data := must.Get(encodeEntry(kindCommands, waiting.id, &wire.Entry{Commands: []*wire.Command{{}}}))
 	e, err := r.decode(&pb.Entry{Term: &waiting.term, Data: data})
 	if err != nil || e.proposal != nil || len(e.commands.GetCommands()) != 1 {
 		t.Fatalf("decoded as %+v, %v", e, err)
@@ -95,15 +88,9 @@ func TestAnotherLeadersEntryIsNotOurProposal(t *testing.T) {
 
 func FuzzLogEntry(f *testing.F) {
 	for _, kind := range []entryKind{kindCommands, kindCheck, kindChange} {
-		data, err := encodeEntry(kind, 7, &wire.ReplicaChange{Generation: 3})
-		if err != nil {
-			f.Fatal(err)
-		}
+		data := must.Get(encodeEntry(kind, 7, &wire.ReplicaChange{Generation: 3}))
 		f.Add(data, false)
-		conf, err := proto.Marshal(&pb.ConfChangeV2{Context: data})
-		if err != nil {
-			f.Fatal(err)
-		}
+		conf := must.Get(proto.Marshal(&pb.ConfChangeV2{Context: data}))
 		f.Add(conf, true)
 	}
 	f.Fuzz(func(t *testing.T, data []byte, confChange bool) {

@@ -13,6 +13,7 @@ import (
 	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/raftstore"
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
@@ -42,7 +43,7 @@ func TestFencedReplicaRefusesTheOldLeader(t *testing.T) {
 	g.settle(leader, follower)
 	eventually(t, "the old leader to fall silent", func() bool { return old.leadership().Leader == 0 })
 	epoch := leader.leadership().Term
-	before := must(leader.fenceOf(follower, epoch))
+	before := must.Get(leader.fenceOf(follower, epoch))
 	if last := before.History[len(before.History)-1]; before.Epoch != epoch || last.Epoch != epoch || last.Index != before.LastIndex {
 		t.Fatalf("measured %v at epoch %d", before, epoch)
 	}
@@ -51,7 +52,7 @@ func TestFencedReplicaRefusesTheOldLeader(t *testing.T) {
 	m, _ := late.Load(follower)
 	old.network.Send(follower.id, []*wire.RaftMessage{{RangeId: uint64(wire.FirstRange), Message: m.(*pb.Message)}})
 	eventually(t, "the refusal", refused.Load)
-	if after := must(leader.fenceOf(follower, epoch)); !proto.Equal(after, before) {
+	if after := must.Get(leader.fenceOf(follower, epoch)); !proto.Equal(after, before) {
 		t.Fatalf("the measurement moved from %v to %v", before, after)
 	}
 
@@ -71,7 +72,7 @@ func TestFenceNeverMovesATerm(t *testing.T) {
 	if resp, err := leader.fenceOf(follower, epoch+1); err == nil || !strings.Contains(err.Error(), raftstore.ErrEpochAhead.Error()) {
 		t.Fatalf("a claim above the term got %v, %v", resp, err)
 	}
-	if resp := must(leader.fenceOf(follower, epoch-1)); !proto.Equal(resp, &wire.FenceResponse{Epoch: epoch}) {
+	if resp := must.Get(leader.fenceOf(follower, epoch-1)); !proto.Equal(resp, &wire.FenceResponse{Epoch: epoch}) {
 		t.Fatalf("a claim below the term got %v", resp)
 	}
 	if term := follower.first().Storage().HardState().GetTerm(); term != epoch {
@@ -90,7 +91,7 @@ func TestFenceWaitsForWritesInFlight(t *testing.T) {
 	leader.put("in flight")
 	eventually(t, "the write to hang", func() bool { return follower.disk.Stalled() > 0 })
 	answer := make(chan *wire.FenceResponse, 1)
-	go func() { answer <- must(leader.fenceOf(follower, leader.leadership().Term)) }()
+	go func() { answer <- must.Get(leader.fenceOf(follower, leader.leadership().Term)) }()
 	g.heartbeats(2)
 	follower.resume()
 	if got, want := (<-answer).LastIndex, leader.first().Status().LastIndex; got != want {
@@ -113,7 +114,7 @@ func TestFenceUsesTheEpochBeingPromoted(t *testing.T) {
 	first := g.leader()
 	heir, late := g.others(first)[0], g.others(first)[1]
 	g.isolate(late)
-	check(t, first.first().TransferLeader(t.Context(), heir.id))
+	must.Succeed(t, first.first().TransferLeader(t.Context(), heir.id))
 	epoch := g.leader(heir).leadership().Term
 	if at, _ := fenced.Load(first); at != epoch {
 		t.Fatalf("serving in epoch %d after a fence at %v", epoch, at)
@@ -142,10 +143,10 @@ func TestUnfencedReplicaIsAbsent(t *testing.T) {
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
-			listener := must(net.Listen("tcp", "127.0.0.1:0"))
+			listener := must.Get(net.Listen("tcp", "127.0.0.1:0"))
 			t.Cleanup(serve(listener))
-			conn := must(grpc.NewClient("passthrough:///"+listener.Addr().String(), grpc.WithTransportCredentials(insecure.NewCredentials())))
-			t.Cleanup(func() { check(t, conn.Close()) })
+			conn := must.Get(grpc.NewClient("passthrough:///"+listener.Addr().String(), grpc.WithTransportCredentials(insecure.NewCredentials())))
+			t.Cleanup(func() { must.Succeed(t, conn.Close()) })
 			var reachable atomic.Pointer[node]
 			g := newGroup(t, 3, func(g *group) {
 				g.fence = func(to *node, req *wire.FenceRequest, next func() (*wire.FenceResponse, error)) (*wire.FenceResponse, error) {
@@ -168,7 +169,7 @@ func TestUnfencedReplicaIsAbsent(t *testing.T) {
 
 			reachable.Store(g.others(leader)[0])
 			g.leader(leader).put("served")
-			check(t, <-read)
+			must.Succeed(t, <-read)
 		})
 	}
 }
@@ -195,7 +196,7 @@ func TestOneNewerEpochEndsAPromotion(t *testing.T) {
 		return next()
 	})
 
-	check(t, first.first().TransferLeader(t.Context(), heir.id))
+	must.Succeed(t, first.first().TransferLeader(t.Context(), heir.id))
 	g.leader(heir)
 	close(majority)
 	eventually(t, "the heir to step down", func() bool { return heir.leadership().Term >= newer })

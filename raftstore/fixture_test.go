@@ -12,6 +12,7 @@ import (
 	etcd "go.etcd.io/etcd/api/v3/etcdserverpb"
 	pb "go.etcd.io/raft/v3/raftpb"
 
+	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/raftstore"
 	"github.com/flotilla-kv/flotilla/raftstore/storage"
 	"github.com/flotilla-kv/flotilla/raftstore/storage/storagetest"
@@ -59,9 +60,9 @@ func newGroup(t *testing.T, size int, prepare ...func(*group)) *group {
 	var listeners []net.Listener
 	for i := range size {
 		n := &node{group: g, replica: wire.ReplicaID(i + 1), dir: t.TempDir(), device: &storagetest.Disk{}, resume: func() {}}
-		n.disk = must(storage.Open(n.dir, storage.Options{Disk: n.device}))
+		n.disk = must.Get(storage.Open(n.dir, storage.Options{Disk: n.device}))
 		n.id = wire.StoreID(n.disk.Identity().StoreId)
-		listeners = append(listeners, must(net.Listen("tcp", "127.0.0.1:0")))
+		listeners = append(listeners, must.Get(net.Listen("tcp", "127.0.0.1:0")))
 		peers = append(peers, &wire.Peer{StoreId: uint64(n.id), Address: listeners[i].Addr().String()})
 		desc.Replicas = append(desc.Replicas, &wire.Replica{ReplicaId: uint64(n.replica), StoreId: uint64(n.id)})
 		g.nodes = append(g.nodes, n)
@@ -71,11 +72,11 @@ func newGroup(t *testing.T, size int, prepare ...func(*group)) *group {
 	}
 	log := slog.New(slog.NewTextHandler(t.Output(), nil))
 	for i, n := range g.nodes {
-		must(n.disk.Bootstrap(1, 1, &wire.RangeState{
+		must.Get(n.disk.Bootstrap(1, 1, &wire.RangeState{
 			Desc: desc, AppliedIndex: wire.InitialIndex, AppliedTerm: wire.InitialTerm, Machine: statemachine.Genesis(),
 		}))
-		check(t, n.disk.UpdateIdentity(func(id *wire.Identity) { id.Peers = peers }))
-		n.network = must(peer.New(n.disk, peer.Options{Address: peers[i].Address, Log: log}))
+		must.Succeed(t, n.disk.UpdateIdentity(func(id *wire.Identity) { id.Peers = peers }))
+		n.network = must.Get(peer.New(n.disk, peer.Options{Address: peers[i].Address, Log: log}))
 		n.Store = raftstore.New(n.disk, n, log.With("replica", n.replica))
 	}
 	for i, n := range g.nodes {
@@ -86,7 +87,7 @@ func newGroup(t *testing.T, size int, prepare ...func(*group)) *group {
 			n.resume()
 			n.network.Close()
 			n.Close()
-			check(t, n.disk.Close())
+			must.Succeed(t, n.disk.Close())
 		})
 		t.Cleanup(n.stop)
 	}
@@ -211,7 +212,7 @@ func (n *node) propose(key string) <-chan error {
 
 func (n *node) put(key string) {
 	n.group.t.Helper()
-	check(n.group.t, <-n.propose(key))
+	must.Succeed(n.group.t, <-n.propose(key))
 }
 
 func holds(state *statemachine.State, key string) bool {
@@ -252,25 +253,11 @@ func eventually(t *testing.T, what string, done func() bool) {
 	}
 }
 
-func check(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
-
 func wantError(t *testing.T, got, want error) {
 	t.Helper()
 	if !errors.Is(got, want) {
 		t.Fatalf("got error %v, want %v", got, want)
 	}
-}
-
-func must[T any](value T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return value
 }
 
 func (n *node) stall() { n.resume = sync.OnceFunc(n.device.Stall()) }

@@ -52,7 +52,6 @@ const (
 	maxInflightBytes    = 16 << 20
 	maxApplyBytes       = 16 << 20
 	maxUncommittedBytes = 64 << 20
-	maxBacklogBytes     = 256 << 20
 )
 
 // start builds the RawNode from storage and begins to run it.
@@ -139,7 +138,7 @@ func (g *group) tick() {
 	g.touch()
 	g.replica.proposals.expire()
 	g.tickReads()
-	g.backlogged = g.stored.LogBytes(g.applied) > maxBacklogBytes
+	g.backlogged = g.overBacklogLimit()
 	g.idleTicks++
 	if g.reign != nil {
 		g.tickReign()

@@ -10,6 +10,7 @@ import (
 
 	pb "go.etcd.io/raft/v3/raftpb"
 
+	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/raftstore"
 	"github.com/flotilla-kv/flotilla/raftstore/storage"
 	"github.com/flotilla-kv/flotilla/transport/wire"
@@ -29,7 +30,7 @@ func TestWriteWaitsForAQuorumOfDisks(t *testing.T) {
 		t.Fatalf("the write ended with one disk of three: %v", <-outcome)
 	}
 	g.others(leader)[0].resume()
-	check(t, <-outcome)
+	must.Succeed(t, <-outcome)
 }
 
 // TestVoteRequestWaitsForTheDisk keeps a candidate that crashes from winning one term twice.
@@ -67,7 +68,7 @@ func TestDeposedLeaderServesNoRead(t *testing.T) {
 
 	confirmed, fresh := make(chan error, 1), make(chan bool, 1)
 	go func() { confirmed <- old.first().Confirm(t.Context(), term, heir.first().Witness()) }()
-	go func() { fresh <- holds(must(old.first().ReadIndex(t.Context())), "new") }()
+	go func() { fresh <- holds(must.Get(old.first().ReadIndex(t.Context())), "new") }()
 	g.heartbeats(2)
 	g.setDrop(nil)
 	if !<-fresh {
@@ -93,7 +94,7 @@ func TestAskerCountsTowardsTheQuorum(t *testing.T) {
 			go func() { _, err := asker.ReadIndex(t.Context()); witnessed <- err }()
 			go func() { witnessed <- leader.first().Confirm(t.Context(), term, asker.Witness()) }()
 			if enough {
-				check(t, errors.Join(<-witnessed, <-witnessed))
+				must.Succeed(t, errors.Join(<-witnessed, <-witnessed))
 			}
 			earlier := asker.Witness()
 			earlier.Term--
@@ -103,7 +104,7 @@ func TestAskerCountsTowardsTheQuorum(t *testing.T) {
 				t.Error("a read was confirmed without a quorum")
 			}
 			g.setDrop(nil)
-			check(t, <-stale)
+			must.Succeed(t, <-stale)
 		})
 	}
 }
@@ -119,7 +120,7 @@ func TestIdleRangeSleepsAndWakes(t *testing.T) {
 	allAsleep(g.nodes)
 	leader.put("k")
 	allAsleep(g.nodes)
-	if follower := g.others(leader)[0]; !holds(must(follower.first().ReadIndex(t.Context())), "k") {
+	if follower := g.others(leader)[0]; !holds(must.Get(follower.first().ReadIndex(t.Context())), "k") {
 		t.Fatal("a read on a sleeping follower missed a write")
 	}
 	allAsleep(g.nodes)
@@ -133,7 +134,7 @@ func TestIdleRangeSleepsAndWakes(t *testing.T) {
 func TestUnfitLeaderHandsOver(t *testing.T) {
 	for name, disable := range map[string]func(*testing.T, *node){
 		"hung disk": func(_ *testing.T, n *node) { n.stall(); n.propose("stuck") },
-		"wrong":     func(t *testing.T, n *node) { check(t, n.first().Storage().MarkWrong("test")); n.first().Wake() },
+		"wrong":     func(t *testing.T, n *node) { must.Succeed(t, n.first().Storage().MarkWrong("test")); n.first().Wake() },
 		"stopping":  func(t *testing.T, n *node) { n.HandOver(t.Context()) },
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -152,7 +153,7 @@ func TestWrongReplicaKeepsItsLogAndVote(t *testing.T) {
 	old := g.leader()
 	wrong, sound := g.others(old)[0], g.others(old)[1]
 	g.settle(old, g.nodes...)
-	check(t, wrong.first().Storage().MarkWrong("test"))
+	must.Succeed(t, wrong.first().Storage().MarkWrong("test"))
 	applied := wrong.first().Status().AppliedIndex
 
 	// Only the wrong replica is left with this write, so it must lead to pass it on.
@@ -160,7 +161,7 @@ func TestWrongReplicaKeepsItsLogAndVote(t *testing.T) {
 	old.put("k")
 	old.stop()
 	g.setDrop(nil)
-	if !holds(must(g.leader(sound).first().ReadIndex(t.Context())), "k") {
+	if !holds(must.Get(g.leader(sound).first().ReadIndex(t.Context())), "k") {
 		t.Fatal("the write was lost")
 	}
 	_, err := wrong.first().ReadIndex(t.Context())
@@ -176,18 +177,53 @@ func TestReplaceKeepsTheLog(t *testing.T) {
 	leader := g.leader()
 	follower := g.others(leader)[0].first()
 	g.settle(leader, g.nodes...)
-	check(t, follower.Storage().MarkWrong("test"))
+	must.Succeed(t, follower.Storage().MarkWrong("test"))
 	leader.put("k")
-	ownState := func(context.Context) (*storage.Stage, error) {
-		view := follower.Storage().View()
-		stage := must(follower.Storage().Stage(view.State().Desc))
-		return stage, stage.Seal(view.State(), view.Root())
-	}
-	check(t, follower.Replace(t.Context(), ownState))
+	must.Succeed(t, follower.Replace(t.Context(), func(context.Context) (*storage.Stage, error) { return ownState(follower) }))
 	eventually(t, "the log to be applied", func() bool {
 		state, err := follower.State()
 		return err == nil && holds(state, "k")
 	})
+}
+
+func ownState(r *raftstore.Replica) (*storage.Stage, error) {
+	view := r.Storage().View()
+	stage := must.Get(r.Storage().Stage(view.State().Desc))
+	return stage, stage.Seal(view.State(), view.Root())
+}
+
+func TestFollowerStopsAppendingAtTheStoresBacklogBudget(t *testing.T) {
+	g := newGroup(t, 3)
+	leader := g.leader()
+	follower := g.others(leader)[0]
+	g.settle(leader, g.nodes...)
+	follower.SetBacklogBudget(1)
+	r := follower.first()
+	must.Succeed(t, r.Replace(t.Context(), func(context.Context) (*storage.Stage, error) {
+		leader.put("unapplied")
+		last := leader.first().Status().LastIndex
+		eventually(t, "the commit", func() bool { return r.Status().CommitIndex == last })
+		g.heartbeats(3)
+		leader.put("refused")
+		g.heartbeats(2)
+		if now := r.Status().LastIndex; now != last {
+			t.Errorf("the log grew from %d to %d", last, now)
+		}
+		return ownState(r)
+	}))
+	g.settle(leader, follower)
+}
+
+func TestUncommittedBacklogCanBeReplaced(t *testing.T) {
+	g := newGroup(t, 3)
+	old := g.leader()
+	g.settle(old, g.nodes...)
+	old.SetBacklogBudget(1)
+	g.isolate(old)
+	old.propose("uncommitted")
+	leader := g.leader(g.others(old)...)
+	g.setDrop(nil)
+	g.settle(leader, old)
 }
 
 // TestHeartbeatBeyondTheLogStopsTheStore guards A8.
@@ -206,10 +242,10 @@ func TestRemovedReplicaIsCollectedOnlyOnEvidence(t *testing.T) {
 	change := func(c *wire.ReplicaChange) error { return leader.first().ChangeReplicas(t.Context(), c) }
 	wantError(t, change(&wire.ReplicaChange{Generation: before.Generation, RemoveStore: uint64(leader.id)}), raftstore.ErrChangeRefused)
 	wantError(t, change(&wire.ReplicaChange{Generation: before.Generation + 1, RemoveStore: uint64(gone.id)}), raftstore.ErrChangeRefused)
-	check(t, change(&wire.ReplicaChange{Generation: before.Generation, RemoveStore: uint64(gone.id)}))
+	must.Succeed(t, change(&wire.ReplicaChange{Generation: before.Generation, RemoveStore: uint64(gone.id)}))
 
 	wantError(t, gone.Collect(t.Context(), wire.FirstRange, gone.replica, before), raftstore.ErrChangeRefused)
-	check(t, gone.Collect(t.Context(), wire.FirstRange, gone.replica, leader.first().Status().Desc))
+	must.Succeed(t, gone.Collect(t.Context(), wire.FirstRange, gone.replica, leader.first().Status().Desc))
 	if gone.first() != nil || gone.disk.Replica(wire.FirstRange) != nil {
 		t.Fatal("the replica is still there")
 	}
@@ -219,11 +255,9 @@ func TestRemovedReplicaIsCollectedOnlyOnEvidence(t *testing.T) {
 func TestSleepingLeaderCanBeRestarted(t *testing.T) {
 	g := newGroup(t, 1)
 	r := g.leader().first()
-	check(t, r.Replace(t.Context(), func(context.Context) (*storage.Stage, error) {
+	must.Succeed(t, r.Replace(t.Context(), func(context.Context) (*storage.Stage, error) {
 		eventually(t, "sleep", func() bool { return r.Status().Asleep })
-		view := r.Storage().View()
-		stage := must(r.Storage().Stage(view.State().Desc))
-		return stage, stage.Seal(view.State(), view.Root())
+		return ownState(r)
 	}))
 	g.leader().put("k")
 	eventually(t, "more ticks", func() bool { return r.Status().Asleep })
@@ -234,12 +268,12 @@ func TestAppliedRemovalSurvivesAPowerCut(t *testing.T) {
 	g := newGroup(t, 2)
 	leader := g.leader()
 	change := &wire.ReplicaChange{Generation: 1, RemoveStore: uint64(g.others(leader)[0].id)}
-	check(t, leader.first().ChangeReplicas(t.Context(), change))
+	must.Succeed(t, leader.first().ChangeReplicas(t.Context(), change))
 	leader.stall()
 	image := t.TempDir()
-	check(t, os.CopyFS(image, os.DirFS(leader.dir)))
-	disk := must(storage.Open(image, storage.Options{}))
-	defer func() { check(t, disk.Close()) }()
+	must.Succeed(t, os.CopyFS(image, os.DirFS(leader.dir)))
+	disk := must.Get(storage.Open(image, storage.Options{}))
+	defer func() { must.Succeed(t, disk.Close()) }()
 	if got, want := disk.Replica(wire.FirstRange).HardState().GetCommit(), leader.first().Status().AppliedIndex; got < want {
 		t.Fatalf("the commit index is back at %d, and the removal is at %d", got, want)
 	}

@@ -41,6 +41,8 @@ type scheduler struct {
 	readRound uint64
 	// crowded is true while the logs that are kept for followers exceed the store's budget.
 	crowded bool
+	// backlogBudget is for the unapplied log of all ranges, and backlogLimit is what one may have now.
+	backlogBudget, backlogLimit uint64
 	// leaving makes the store give away any leadership that it has or gets.
 	leaving bool
 }
@@ -55,6 +57,7 @@ type delivery struct {
 func (s *scheduler) init(store *Store) {
 	s.store = store
 	s.work = wait.NewBell()
+	s.backlogBudget = storeBacklogBytes
 	s.groups = map[wire.RangeID]*group{}
 	s.awake = map[*group]struct{}{}
 	s.outbox = map[wire.StoreID][]*wire.RaftMessage{}

@@ -10,6 +10,10 @@ const (
 	// A store keeps at most logBudget of log for followers, and absentLimit of one range's for one that is away.
 	logBudget   = 512 << 20
 	absentLimit = 64 << 20
+	// A follower stops appending at maxBacklogBytes of unapplied log, or at its
+	// share of storeBacklogBytes while the store holds more than that.
+	maxBacklogBytes   = 256 << 20
+	storeBacklogBytes = 512 << 20
 	// smallLog is less than any walk of the tree is worth.
 	smallLog = 1 << 20
 	// A difference is clearly cheaper once the log is this many times its records.
@@ -33,14 +37,25 @@ func holdLimit(answers, crowded bool, replicas int) int64 {
 	return min(absentLimit, logBudget/int64(max(1, replicas)))
 }
 
-// weighLogs adds up the applied log that the store still keeps. A follower that
-// lags and answers keeps its range awake.
+// weighLogs adds up the applied log that the store still keeps, and the log that
+// it has yet to apply. A follower that lags and answers keeps its range awake.
 func (s *scheduler) weighLogs() {
-	var kept int64
+	var unspent, backlog uint64
 	for g := range s.awake {
-		kept += int64(g.stored.LogBytes(g.spent)) - int64(g.stored.LogBytes(g.applied))
+		unspent += g.stored.LogBytes(g.spent)
+		backlog += g.stored.LogBytes(g.applied)
 	}
-	s.crowded = kept > logBudget
+	s.crowded = unspent > backlog+logBudget
+	s.backlogLimit = maxBacklogBytes
+	if backlog > s.backlogBudget {
+		s.backlogLimit = min(maxBacklogBytes, s.backlogBudget/uint64(len(s.groups)))
+	}
+}
+
+// overBacklogLimit reports whether appends must wait for the applier. With
+// nothing committed they never do: only an append can commit or replace the rest.
+func (g *group) overBacklogLimit() bool {
+	return g.stored.LogBytes(g.applied) > g.scheduler.backlogLimit && g.applied < g.node.BasicStatus().GetCommit()
 }
 
 // worthKeeping chooses between the log and the difference for one follower. The

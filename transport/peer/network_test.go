@@ -12,11 +12,11 @@ import (
 	"time"
 
 	pb "go.etcd.io/raft/v3/raftpb"
-	"google.golang.org/protobuf/proto"
-
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
 
+	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
 
@@ -71,10 +71,7 @@ func (testRaft) Fence(_ context.Context, req *wire.FenceRequest) (*wire.FenceRes
 // startNode starts a node on a new port, and joins it to its seeds' cluster or founds one.
 func startNode(t *testing.T, disk *memoryDisk, seeds ...*testNode) *testNode {
 	t.Helper()
-	listener, err := net.Listen("tcp", "127.0.0.1:0")
-	if err != nil {
-		t.Fatal(err)
-	}
+	listener := must.Get(net.Listen("tcp", "127.0.0.1:0"))
 	id := wire.StoreID(disk.Identity().StoreId)
 	// A seed that never answers keeps the node from being solitary.
 	opts := Options{Name: "n" + id.String(), Address: listener.Addr().String(), Seeds: []string{"nobody"}, Log: slog.New(slog.DiscardHandler)}
@@ -87,17 +84,12 @@ func startNode(t *testing.T, disk *memoryDisk, seeds ...*testNode) *testNode {
 	for _, seed := range seeds {
 		opts.Seeds = append(opts.Seeds, seed.opts.Address)
 	}
-	network, err := New(disk, opts)
-	if err != nil {
-		t.Fatal(err)
-	}
+	network := must.Get(New(disk, opts))
 	n := &testNode{Network: network, disk: disk, received: make(chan wire.StoreID, 100), closed: make(chan wire.StoreID, 100)}
 	n.stop = sync.OnceFunc(network.Close)
 	t.Cleanup(n.stop)
 	network.Serve(listener, testRaft{n})
-	if err := network.Join(t.Context(), nil); err != nil {
-		t.Fatal(err)
-	}
+	must.Succeed(t, network.Join(t.Context(), nil))
 	network.Connect()
 	return n
 }
@@ -179,9 +171,7 @@ func TestRetiredStoreIsTold(t *testing.T) {
 		a := startNode(t, member(1, 9))
 		b := startNode(t, member(2, 0), a)
 		linked(t, a, b)
-		if err := a.Retire(b.id, replaced); err != nil {
-			t.Fatal(err)
-		}
+		must.Succeed(t, a.Retire(b.id, replaced))
 		if err := next(t, b.Failed()); !errors.Is(err, want) {
 			t.Fatalf("got %v, want %v", err, want)
 		}
@@ -192,27 +182,19 @@ func TestRetiredStoreIsTold(t *testing.T) {
 func TestStrangersAreRefused(t *testing.T) {
 	a := startNode(t, member(1, 0xa))
 	stranger := startNode(t, member(2, 0xb), a)
-	conn, err := dial(stranger.opts, a.opts.Address)
-	if err != nil {
-		t.Fatal(err)
-	}
+	conn := must.Get(dial(stranger.opts, a.opts.Address))
 	defer conn.Close()
 
 	const byName = `node "n1" belongs to cluster a, not to cluster b`
-	_, err = wire.NewFencingClient(&session{ClientConn: conn, caller: stranger.caller(a.id)}).Fence(t.Context(), &wire.FenceRequest{})
+	_, err := wire.NewFencingClient(&session{ClientConn: conn, caller: stranger.caller(a.id)}).Fence(t.Context(), &wire.FenceRequest{})
 	if status.Code(err) != codes.Unavailable || !strings.Contains(err.Error(), byName) {
 		t.Errorf("call from another cluster: %v", err)
 	}
 	newer := a.greeting(a.id)
 	newer.Protocol++
 	for want, greeting := range map[string]*wire.Greeting{byName: stranger.greeting(a.id), "speaks protocol 1, not 2": newer} {
-		stream, err := wire.NewMeetingClient(conn).Link(t.Context())
-		if err != nil {
-			t.Fatal(err)
-		}
-		if err := stream.Send(&wire.Envelope{Greeting: greeting}); err != nil {
-			t.Fatal(err)
-		}
+		stream := must.Get(wire.NewMeetingClient(conn).Link(t.Context()))
+		must.Succeed(t, stream.Send(&wire.Envelope{Greeting: greeting}))
 		if _, err := stream.Recv(); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want %q", err, want)
 		}

@@ -6,6 +6,8 @@ import (
 	"testing"
 
 	"google.golang.org/protobuf/proto"
+
+	"github.com/flotilla-kv/flotilla/internal/must"
 )
 
 // TestFenceWireFormatIsPinned guards F5: a node of another version must find the same names and numbers.
@@ -27,10 +29,7 @@ func TestFenceWireFormatIsPinned(t *testing.T) {
 		},
 		"1028180722040802100b220408071028": &RangeState{AppliedIndex: 40, AppliedTerm: 7, Epochs: history},
 	} {
-		data, err := hex.DecodeString(stored)
-		if err != nil {
-			t.Fatal(err)
-		}
+		data := must.Get(hex.DecodeString(stored))
 		got := want.ProtoReflect().New().Interface()
 		if err := proto.Unmarshal(data, got); err != nil || !proto.Equal(got, want) {
 			t.Errorf("%s decodes to %v, %v; want %v", stored, got, err, want)

@@ -1,0 +1,6 @@
+package raftstore
+
+// SetBacklogBudget spares a test from writing storeBacklogBytes.
+func (s *Store) SetBacklogBudget(bytes uint64) {
+	s.scheduler.post(func() { s.scheduler.backlogBudget = bytes })
+}
