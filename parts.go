@@ -74,7 +74,7 @@ func (n *Node) open() (_ *Parts, err error) {
 	}
 	p.room = headroom.New(p.Disk.Usage, n.env.Memory, n.log)
 	options := n.peerOptions()
-	options.Full = p.room.Full
+	options.Full, options.Whole = p.room.Full, p.whole
 	if p.Network, err = peer.New(p.Disk, options); err != nil {
 		return nil, err
 	}

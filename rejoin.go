@@ -85,8 +85,8 @@ func (n *Node) judge(disk *storage.Store, fault error) error {
 	}
 }
 
-// standBy is the phase of a node whose store must not vote (A8). Once the
-// cluster is seen to work without it, its files are set aside, and the next
+// standBy is the phase of a node whose store must not vote (A8). Once every
+// range is seen to work without it, its files are set aside, and the next
 // phase joins under a new store ID.
 func (n *Node) standBy(cause error) (phase, error) {
 	listener, err := n.env.Listen(n.cfg.Peer.Listen)
@@ -105,4 +105,11 @@ func (n *Node) standBy(cause error) (phase, error) {
 		n.log.Warn("the old files were set aside; delete them when they are no longer wanted", "folder", folder)
 		return nil
 	}, nil
+}
+
+// whole answers another node that stands by. That node gives no report, so
+// recovery has nothing to do just when no range needs it.
+func (p *Parts) whole(ctx context.Context) bool {
+	plan, err := p.Steward.PlanRecovery(ctx)
+	return err == nil && len(plan.Ranges) == 0
 }

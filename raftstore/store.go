@@ -122,12 +122,6 @@ func (s *Store) Replicas() []*Replica {
 	})
 }
 
-// HasLeader reports whether this store knows a leader of range 1.
-func (s *Store) HasLeader() bool {
-	r := s.Replica(wire.FirstRange)
-	return r != nil && r.Leadership().Leader != 0
-}
-
 // LeaderChanges returns a channel that is closed when any replica's Leadership
 // next changes, or a replica starts or is deleted.
 func (s *Store) LeaderChanges() <-chan struct{} { return s.leaderChanges.Next() }

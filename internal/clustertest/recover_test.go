@@ -112,21 +112,28 @@ func TestRecoverUsesTheMostAdvancedSurvivor(t *testing.T) {
 	}
 }
 
+// startWithLoneRange starts a cluster with one copy of each range: key "a" is in range 1 on first, and "n" in range 2 on second.
+func startWithLoneRange(t *testing.T) (c *testcluster.Cluster, first, second *testcluster.Node) {
+	c = testcluster.Start(t, testcluster.Options{Configure: func(cfg *config.Config) { cfg.Ranges.Replicas = 1 }})
+	first = c.Leader(wire.FirstRange)
+	client, second := c.Client(first), c.Running(first)[0]
+	mustPut(t, client, "a")
+	mustPut(t, client, "n")
+	must.Succeed(t, first.Parts().Keyspace.Split(t.Context(), []byte("m"), true))
+	testcluster.Eventually(t, func() error {
+		if second.Replica(2) != nil && first.Replica(2) == nil && c.Running(first)[1].Replica(2) == nil {
+			return nil
+		}
+		err := first.Parts().Steward.Move(t.Context(), &wire.ReplicaMove{RangeId: 2, FromStore: uint64(c.Leader(2).ID()), ToStore: uint64(second.ID())})
+		return fmt.Errorf("range 2 has not moved: %w", err)
+	})
+	return c, first, second
+}
+
 func TestRecoverRecreatesARangeWithNoSurvivor(t *testing.T) {
 	testcluster.Simulate(t, func(t *testing.T) {
-		c := testcluster.Start(t, testcluster.Options{Configure: func(cfg *config.Config) { cfg.Ranges.Replicas = 1 }})
-		kept := c.Leader(wire.FirstRange)
-		client, lost := c.Client(kept), c.Running(kept)[0]
-		mustPut(t, client, "a")
-		mustPut(t, client, "n")
-		must.Succeed(t, kept.Parts().Keyspace.Split(t.Context(), []byte("m"), true))
-		testcluster.Eventually(t, func() error {
-			if lost.Replica(2) != nil && kept.Replica(2) == nil && c.Running(kept)[1].Replica(2) == nil {
-				return nil
-			}
-			err := kept.Parts().Steward.Move(t.Context(), &wire.ReplicaMove{RangeId: 2, FromStore: uint64(c.Leader(2).ID()), ToStore: uint64(lost.ID())})
-			return fmt.Errorf("range 2 has not moved: %w", err)
-		})
+		c, kept, lost := startWithLoneRange(t)
+		client := c.Client(kept)
 		lost.Crash()
 
 		if plan := recoverThrough(t, c, kept, 1); len(plan.Ranges) != 1 || plan.Ranges[0].Kind != wire.RangeRescue_RECREATE {

@@ -110,6 +110,26 @@ func TestDamagedClusterIsNeverFoundedAnew(t *testing.T) {
 	}
 }
 
+// TestDamagedStoreWaitsForEveryRange guards A8: range 1 can do without the store, but range 2 cannot.
+func TestDamagedStoreWaitsForEveryRange(t *testing.T) {
+	testcluster.Simulate(t, func(t *testing.T) {
+		c, kept, damaged := startWithLoneRange(t)
+		old := damaged.ID()
+		damaged.Stop()
+		must.Succeed(t, os.Truncate(filepath.Join(damaged.Config.DataDir, "store.db"), 100))
+		damaged.Start()
+		time.Sleep(time.Minute)
+		if storage.HasSetAside(damaged.Config.DataDir) {
+			t.Fatal("the only copy of range 2 was given up")
+		}
+		waitLogged(t, c, "holds the only copy")
+		recoverThrough(t, c, kept, 1)
+		waitNewStore(t, damaged, old)
+		damaged.WaitReady()
+		wantKeys(t, c.Client(damaged), "a")
+	})
+}
+
 // TestLoneNodeRefusesJoiners guards J1.
 func TestLoneNodeRefusesJoiners(t *testing.T) {
 	testcluster.Simulate(t, func(t *testing.T) {

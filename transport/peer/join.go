@@ -31,14 +31,14 @@ type answer struct {
 
 func (a answer) store() wire.StoreID { return wire.StoreID(a.GetSelf().GetStoreId()) }
 
-func askSeeds(ctx context.Context, opts Options, seeds []string) []answer {
+func askSeeds(ctx context.Context, opts Options, seeds []string, req *wire.HelloRequest) []answer {
 	ctx, cancel := context.WithTimeout(ctx, helloTimeout)
 	defer cancel()
 	answers := make([]answer, len(seeds))
 	var asking sync.WaitGroup
 	for i, seed := range seeds {
 		asking.Go(func() {
-			hello, err := askSeed(ctx, opts, seed)
+			hello, err := askSeed(ctx, opts, seed, req)
 			answers[i] = answer{hello, seed, err}
 		})
 	}
@@ -46,13 +46,13 @@ func askSeeds(ctx context.Context, opts Options, seeds []string) []answer {
 	return answers
 }
 
-func askSeed(ctx context.Context, opts Options, seed string) (*wire.HelloResponse, error) {
+func askSeed(ctx context.Context, opts Options, seed string, req *wire.HelloRequest) (*wire.HelloResponse, error) {
 	conn, err := dial(opts, seed)
 	if err != nil {
 		return nil, err
 	}
 	defer conn.Close()
-	hello, err := wire.NewMeetingClient(conn).Hello(ctx, &wire.HelloRequest{})
+	hello, err := wire.NewMeetingClient(conn).Hello(ctx, req)
 	if err == nil && hello.Protocol != Protocol {
 		return nil, fmt.Errorf("it speaks protocol %d, and this node speaks %d", hello.Protocol, Protocol)
 	}
@@ -60,10 +60,10 @@ func askSeed(ctx context.Context, opts Options, seed string) (*wire.HelloRespons
 }
 
 // pollSeeds asks the seeds until decide names nothing to wait for.
-func pollSeeds(ctx context.Context, opts Options, decide func([]answer) (waitingFor string, err error)) error {
+func pollSeeds(ctx context.Context, opts Options, req *wire.HelloRequest, decide func([]answer) (waitingFor string, err error)) error {
 	reported, remindAt := "", time.Now().Add(quietWait)
 	for pause := minSeedPause; ; pause = min(pause*5/4, maxSeedPause) {
-		waitingFor, err := decide(askSeeds(ctx, opts, opts.Seeds))
+		waitingFor, err := decide(askSeeds(ctx, opts, opts.Seeds, req))
 		if waitingFor == "" || err != nil {
 			return err
 		}
@@ -133,7 +133,7 @@ func (n *Network) Join(ctx context.Context, found func() error) error {
 	if n.disk.Identity().ClusterId != 0 {
 		return nil
 	}
-	return pollSeeds(ctx, n.opts, func(answers []answer) (string, error) {
+	return pollSeeds(ctx, n.opts, &wire.HelloRequest{}, func(answers []answer) (string, error) {
 		switch v := decideJoin(n.id, n.opts.Seeds, n.opts.Veteran, answers); {
 		case v.found:
 			n.noteSolitude(answers)
@@ -160,7 +160,7 @@ func (n *Network) courtSeeds() {
 	known := map[string]wire.StoreID{}
 	for first := true; ; first = false {
 		missing := slices.DeleteFunc(slices.Clone(n.opts.Seeds), func(seed string) bool { return n.Up(known[seed]) })
-		answers := askSeeds(n.ctx, n.opts, missing)
+		answers := askSeeds(n.ctx, n.opts, missing, &wire.HelloRequest{})
 		if first {
 			n.noteSolitude(answers)
 		}

@@ -266,10 +266,7 @@ func (l *link) review() {
 		return
 	}
 	n := l.network
-	n.mu.Lock()
-	close(n.changed)
-	n.changed = make(chan struct{})
-	n.mu.Unlock()
+	n.changed.Raise()
 	n.raft.PeerChanged(l.store)
 	n.unsaved.Ring()
 	if up {

@@ -3,6 +3,7 @@ package peer
 import (
 	"context"
 	"net"
+	"slices"
 	"sync"
 
 	"google.golang.org/grpc/codes"
@@ -16,7 +17,7 @@ type meetingServer struct {
 	network *Network
 }
 
-func (s meetingServer) Hello(context.Context, *wire.HelloRequest) (*wire.HelloResponse, error) {
+func (s meetingServer) Hello(ctx context.Context, req *wire.HelloRequest) (*wire.HelloResponse, error) {
 	n := s.network
 	id := n.disk.Identity()
 	self := n.self()
@@ -29,7 +30,7 @@ func (s meetingServer) Hello(context.Context, *wire.HelloRequest) (*wire.HelloRe
 		Seeds:     n.opts.Seeds,
 		Veteran:   n.opts.Veteran,
 		Solitary:  n.solitary.Load(),
-		HasLeader: n.connected.Load() && n.raft.HasLeader(),
+		Whole:     req.StandingBy && n.connected.Load() && n.opts.Whole(ctx),
 	}, nil
 }
 
@@ -80,8 +81,8 @@ func (b bystander) Link(wire.Meeting_LinkServer) error {
 }
 
 // StandBy is for a node whose store must not vote (A8). It answers on listener
-// as a veteran, and returns nil once a seed has a leader without this node, so
-// that its files can be set aside. Until then it logs why it waits.
+// as a veteran, and returns nil once a seed finds that no range needs this node,
+// so that its files can be set aside. Until then it logs why it waits.
 func StandBy(ctx context.Context, listener net.Listener, opts Options) error {
 	server := newServer(opts)
 	wire.RegisterMeetingServer(server, bystander{opts: opts})
@@ -89,13 +90,11 @@ func StandBy(ctx context.Context, listener net.Listener, opts Options) error {
 	defer serving.Wait()
 	defer server.Stop()
 	serving.Go(func() { _ = server.Serve(listener) }) // Seeds that get no answer wait, just as they do for a veteran.
-	return pollSeeds(ctx, opts, func(answers []answer) (waitingFor string, err error) {
-		for _, a := range answers {
-			if a.GetHasLeader() {
-				return "", nil
-			}
+	return pollSeeds(ctx, opts, &wire.HelloRequest{StandingBy: true}, func(answers []answer) (waitingFor string, err error) {
+		if slices.ContainsFunc(answers, answer.GetWhole) {
+			return "", nil
 		}
-		return "the cluster has no quorum without this node, or this node holds the only copy; " +
+		return "a range has no quorum without this node, or this node holds the only copy; " +
 			"start the other nodes, or else use `flotilla recover` on a survivor or `flotilla restore`", nil
 	})
 }

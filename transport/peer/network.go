@@ -56,6 +56,8 @@ type Options struct {
 	Veteran bool
 	// Full, if set, reports that this node has no room for more data.
 	Full func() bool
+	// Whole reports whether every range can go on with the nodes that answer now.
+	Whole func(context.Context) bool
 	// TLS serves both for listening and for dialling. It is nil on a plain network.
 	TLS *tls.Config
 	// Dial, if set, stands in for TCP.
@@ -80,8 +82,6 @@ type Raft interface {
 	// PeerClosed says that the connection from a store has ended.
 	PeerClosed(wire.StoreID)
 	Fence(context.Context, *wire.FenceRequest) (*wire.FenceResponse, error)
-	// HasLeader reports whether range 1 is known to have a leader.
-	HasLeader() bool
 }
 
 // Network is one node's end of the peer network.
@@ -102,11 +102,11 @@ type Network struct {
 	connected atomic.Bool
 	// unsaved asks for the address book to be stored soon.
 	unsaved wait.Bell
+	// changed is raised when a link comes up or goes down.
+	changed wait.Signal
 
 	mu    sync.RWMutex
 	links map[wire.StoreID]*link
-	// changed is closed when a link next comes up or goes down.
-	changed chan struct{}
 }
 
 const (
@@ -132,7 +132,6 @@ func New(disk Disk, opts Options) (*Network, error) {
 		failed:  make(chan error, 1),
 		unsaved: wait.NewBell(),
 		links:   map[wire.StoreID]*link{},
-		changed: make(chan struct{}),
 	}
 	n.ctx, n.cancel = context.WithCancel(context.Background())
 	n.server = newServer(opts, grpc.UnaryInterceptor(n.admitUnary), grpc.StreamInterceptor(n.admitStream))
@@ -254,11 +253,7 @@ func (n *Network) Full(store wire.StoreID) bool {
 }
 
 // Changed returns a channel that is closed when Up next changes for any store.
-func (n *Network) Changed() <-chan struct{} {
-	n.mu.RLock()
-	defer n.mu.RUnlock()
-	return n.changed
-}
+func (n *Network) Changed() <-chan struct{} { return n.changed.Next() }
 
 // Address returns a store's peer address, or "" if the store is unknown.
 func (n *Network) Address(store wire.StoreID) string {

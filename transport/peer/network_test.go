@@ -60,7 +60,6 @@ type testNode struct {
 func (n *testNode) Receive(from wire.StoreID, _ []*wire.RaftMessage) { n.received <- from }
 func (n *testNode) PeerClosed(store wire.StoreID)                    { n.closed <- store }
 func (n *testNode) PeerChanged(wire.StoreID)                         {}
-func (n *testNode) HasLeader() bool                                  { return true }
 
 type testRaft struct{ *testNode }
 

@@ -72,7 +72,9 @@ func (Greeting_Refusal) EnumDescriptor() ([]byte, []int) {
 }
 
 type HelloRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The caller cannot use its store, and asks whether the cluster can do without it.
+	StandingBy    bool `protobuf:"varint,1,opt,name=standing_by,json=standingBy,proto3" json:"standing_by,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -107,6 +109,13 @@ func (*HelloRequest) Descriptor() ([]byte, []int) {
 	return file_flotilla_peer_proto_rawDescGZIP(), []int{0}
 }
 
+func (x *HelloRequest) GetStandingBy() bool {
+	if x != nil {
+		return x.StandingBy
+	}
+	return false
+}
+
 type HelloResponse struct {
 	state    protoimpl.MessageState `protogen:"open.v1"`
 	Protocol uint32                 `protobuf:"varint,1,opt,name=protocol,proto3" json:"protocol,omitempty"`
@@ -119,8 +128,8 @@ type HelloResponse struct {
 	Veteran bool `protobuf:"varint,6,opt,name=veteran,proto3" json:"veteran,omitempty"`
 	// The node's seeds name no other node, so it takes no joiners.
 	Solitary bool `protobuf:"varint,7,opt,name=solitary,proto3" json:"solitary,omitempty"`
-	// The node knows a leader of range 1.
-	HasLeader     bool `protobuf:"varint,8,opt,name=has_leader,json=hasLeader,proto3" json:"has_leader,omitempty"`
+	// For a caller that stands by: every range has a quorum and a sound replica on the nodes that answer.
+	Whole         bool `protobuf:"varint,8,opt,name=whole,proto3" json:"whole,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -204,9 +213,9 @@ func (x *HelloResponse) GetSolitary() bool {
 	return false
 }
 
-func (x *HelloResponse) GetHasLeader() bool {
+func (x *HelloResponse) GetWhole() bool {
 	if x != nil {
-		return x.HasLeader
+		return x.Whole
 	}
 	return false
 }
@@ -579,8 +588,10 @@ var File_flotilla_peer_proto protoreflect.FileDescriptor
 const file_flotilla_peer_proto_rawDesc = "" +
 	"\n" +
 	"\x13flotilla/peer.proto\x12\vflotilla.v1\x1a\x13flotilla/node.proto\x1a\x14flotilla/range.proto\x1a\n" +
-	"raft.proto\"\x0e\n" +
-	"\fHelloRequest\"\xf9\x01\n" +
+	"raft.proto\"/\n" +
+	"\fHelloRequest\x12\x1f\n" +
+	"\vstanding_by\x18\x01 \x01(\bR\n" +
+	"standingBy\"\xf0\x01\n" +
 	"\rHelloResponse\x12\x1a\n" +
 	"\bprotocol\x18\x01 \x01(\rR\bprotocol\x12%\n" +
 	"\x04self\x18\x02 \x01(\v2\x11.flotilla.v1.PeerR\x04self\x12\x1d\n" +
@@ -589,9 +600,8 @@ const file_flotilla_peer_proto_rawDesc = "" +
 	"\ttree_seed\x18\x04 \x01(\x04R\btreeSeed\x12\x14\n" +
 	"\x05seeds\x18\x05 \x03(\tR\x05seeds\x12\x18\n" +
 	"\aveteran\x18\x06 \x01(\bR\aveteran\x12\x1a\n" +
-	"\bsolitary\x18\a \x01(\bR\bsolitary\x12\x1d\n" +
-	"\n" +
-	"has_leader\x18\b \x01(\bR\thasLeader\"\x99\x02\n" +
+	"\bsolitary\x18\a \x01(\bR\bsolitary\x12\x14\n" +
+	"\x05whole\x18\b \x01(\bR\x05whole\"\x99\x02\n" +
 	"\bGreeting\x12\x1a\n" +
 	"\bprotocol\x18\x01 \x01(\rR\bprotocol\x12\x1d\n" +
 	"\n" +
