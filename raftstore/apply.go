@@ -139,7 +139,7 @@ func (r *Replica) open(ctx context.Context) error {
 	}
 	r.state.Store(state)
 	r.changed.Raise()
-	r.store.leaderChanges.Raise()
+	r.store.announce(r.RangeID())
 	return nil
 }
 
@@ -259,6 +259,9 @@ func (a *applier) applyBatch(ctx context.Context, entries []*pb.Entry) (int, err
 	}
 	r.state.Store(machine.State(view))
 	r.changed.Raise()
+	if view.State().Desc != before.Desc() {
+		r.store.announce(r.RangeID())
+	}
 	for _, e := range applied {
 		if e.proposal != nil {
 			r.proposals.finish(e.proposal, e.outcome)

@@ -93,7 +93,7 @@ func (s *Store) restart(id wire.RangeID, change func() error) error {
 		delete(s.replicas, id)
 		s.mu.Unlock()
 		r.forget()
-		s.leaderChanges.Raise()
+		s.announce(id)
 		r = nil
 	}
 	if stored != nil {
@@ -132,7 +132,7 @@ func (s *Store) startGroup(stored *storage.Replica, r *Replica) {
 	s.mu.Lock()
 	s.replicas[g.rangeID] = r
 	s.mu.Unlock()
-	s.leaderChanges.Raise()
+	s.announce(g.rangeID)
 }
 
 // create makes an uninitialized replica (C1) because a peer has written to it.

@@ -73,7 +73,7 @@ func (r *Replica) publish(now Leadership) Leadership {
 	if now != before {
 		r.leadership.Store(new(now))
 		r.changed.Raise()
-		r.store.leaderChanges.Raise()
+		r.store.announce(r.RangeID())
 	}
 	return before
 }

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"slices"
 	"sync/atomic"
 	"testing"
 
@@ -250,6 +251,24 @@ func TestRemovedReplicaIsCollectedOnlyOnEvidence(t *testing.T) {
 		t.Fatal("the replica is still there")
 	}
 	leader.put("k")
+}
+
+func TestChangesOfLeaderAndDescriptorAreAnnounced(t *testing.T) {
+	g := newGroup(t, 3)
+	leader := g.leader()
+	follower, gone := g.others(leader)[0], g.others(leader)[1]
+	g.settle(leader, g.nodes...)
+	announced := func() bool { return slices.Contains(follower.TakeChanged(), wire.FirstRange) }
+	eventually(t, "the start", announced)
+	leader.put("k")
+	g.settle(leader, follower)
+	if announced() {
+		t.Fatal("a write was announced")
+	}
+	must.Succeed(t, leader.first().ChangeReplicas(t.Context(), &wire.ReplicaChange{Generation: 1, RemoveStore: uint64(gone.id)}))
+	eventually(t, "the new descriptor", announced)
+	must.Succeed(t, leader.first().TransferLeader(t.Context(), follower.id))
+	eventually(t, "the new leader", announced)
 }
 
 func TestSleepingLeaderCanBeRestarted(t *testing.T) {

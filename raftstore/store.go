@@ -53,7 +53,9 @@ type Store struct {
 
 	mu       sync.RWMutex
 	replicas map[wire.RangeID]*Replica
-	closed   bool
+	// changed holds the ranges announced since the last TakeChanged.
+	changed map[wire.RangeID]struct{}
+	closed  bool
 }
 
 const maxPulls = 4
@@ -72,6 +74,7 @@ func New(disk *storage.Store, peers Peers, log *slog.Logger) *Store {
 		failed:    make(chan error, 1),
 		pulls:     make(chan struct{}, maxPulls),
 		replicas:  map[wire.RangeID]*Replica{},
+		changed:   map[wire.RangeID]struct{}{},
 	}
 	s.claims.held = map[wire.RangeID]*claim{}
 	s.scheduler.init(s)
@@ -122,9 +125,25 @@ func (s *Store) Replicas() []*Replica {
 	})
 }
 
-// LeaderChanges returns a channel that is closed when any replica's Leadership
-// next changes, or a replica starts or is deleted.
+// LeaderChanges returns a channel that is closed when any replica's Leadership or
+// descriptor next changes, or a replica starts or is deleted.
 func (s *Store) LeaderChanges() <-chan struct{} { return s.leaderChanges.Next() }
+
+// TakeChanged returns the ranges behind the LeaderChanges since its last call. It is for one caller.
+func (s *Store) TakeChanged() []wire.RangeID {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	changed := slices.Collect(maps.Keys(s.changed))
+	s.changed = map[wire.RangeID]struct{}{} // A cleared map would still cost its old size to read.
+	return changed
+}
+
+func (s *Store) announce(id wire.RangeID) {
+	s.mu.Lock()
+	s.changed[id] = struct{}{}
+	s.mu.Unlock()
+	s.leaderChanges.Raise()
+}
 
 func (s *Store) replicaCount() int {
 	s.mu.RLock()

@@ -126,8 +126,10 @@ func (k *Keyspace) RangeStarts() (starts []string) {
 func (rs *routes) followStore() {
 	for {
 		changed := rs.k.store.LeaderChanges()
-		for _, replica := range rs.k.store.Replicas() {
-			rs.learnLocal(replica)
+		for _, id := range rs.k.store.TakeChanged() {
+			if replica := rs.k.store.Replica(id); replica != nil {
+				rs.learnLocal(replica)
+			}
 		}
 		select {
 		case <-changed:

@@ -389,6 +389,13 @@ func (st simStore) LeaderChanges() (changed <-chan struct{}) {
 	return changed
 }
 
+func (st simStore) TakeChanged() (ids []wire.RangeID) {
+	for _, r := range st.Replicas() {
+		ids = append(ids, r.RangeID())
+	}
+	return ids
+}
+
 func (r *simReplica) wrong() bool { return time.Now().Before(r.wrongUntil) }
 
 func (r simHandle) gone() bool {

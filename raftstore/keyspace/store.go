@@ -15,6 +15,7 @@ type Store interface {
 	Replica(wire.RangeID) Replica
 	Replicas() []Replica
 	LeaderChanges() <-chan struct{}
+	TakeChanged() []wire.RangeID
 }
 
 // Replica is this node's member of one range, as in raftstore.
