@@ -91,7 +91,3 @@ func (h history) Position(ctx context.Context) (watch.Position, error) {
 	}
 	return watch.Position{Revision: revision, Compacted: compacted}, err
 }
-
-func (h history) WaitPast(ctx context.Context, revision int64) (int64, error) {
-	return h.WaitRevision(ctx, revision)
-}

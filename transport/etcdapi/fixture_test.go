@@ -107,6 +107,10 @@ type port struct {
 func serve(t testing.TB, store *mirror, options Options) *port {
 	options.Store, options.Auth, options.Leases, options.Node = store, store, store, store
 	options.ProgressInterval, options.Log = time.Hour, slog.New(slog.DiscardHandler)
+	options.Observe = func(string, time.Duration, error) {}
+	if options.Admit == nil {
+		options.Admit = func(net.Addr) error { return nil }
+	}
 	listener := must.Get(net.Listen("tcp", "127.0.0.1:0"))
 	p := &port{Server: New(options), t: t, address: listener.Addr().String()}
 	served := make(chan error)

@@ -49,11 +49,9 @@ func (i *interceptor) stream(impl any, stream grpc.ServerStream, info *grpc.Stre
 }
 
 func (i *interceptor) check(ctx context.Context) error {
-	if i.admit != nil {
-		caller, _ := peer.FromContext(ctx)
-		if err := i.admit(caller.Addr); err != nil {
-			return status.Error(codes.PermissionDenied, err.Error())
-		}
+	caller, _ := peer.FromContext(ctx)
+	if err := i.admit(caller.Addr); err != nil {
+		return status.Error(codes.PermissionDenied, err.Error())
 	}
 	// In this order, the usual call does not look at its metadata.
 	if i.leader.missing() && requiresLeader(ctx) {

@@ -3,12 +3,14 @@ package etcdapi
 import (
 	"context"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/statemachine"
 )
 
@@ -31,17 +33,13 @@ var errReplyTooLarge = status.Error(codes.ResourceExhausted, "flotilla: the repl
 // memory than a few. A read that has a turn never waits for one that has none.
 type replyMemory struct {
 	large, huge chan struct{}
-
-	mu     sync.Mutex
-	unsent int
-	// roomy is closed while unsent is under its limit.
-	roomy chan struct{}
+	unsent      atomic.Int64
+	// sent is raised when unsent falls.
+	sent wait.Signal
 }
 
 func newReplyMemory() *replyMemory {
-	m := &replyMemory{large: make(chan struct{}, largeBuilders), huge: make(chan struct{}, 1), roomy: make(chan struct{})}
-	close(m.roomy)
-	return m
+	return &replyMemory{large: make(chan struct{}, largeBuilders), huge: make(chan struct{}, 1)}
 }
 
 // hold counts an encoded reply until the result is called, once or more.
@@ -49,21 +47,11 @@ func (m *replyMemory) hold(bytes int) (release func()) {
 	if bytes < largeReplyBytes {
 		return func() {}
 	}
-	m.addUnsent(bytes)
-	return sync.OnceFunc(func() { m.addUnsent(-bytes) })
-}
-
-func (m *replyMemory) addUnsent(bytes int) {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	wasFull := m.unsent >= maxUnsentBytes
-	m.unsent += bytes
-	switch full := m.unsent >= maxUnsentBytes; {
-	case full && !wasFull:
-		m.roomy = make(chan struct{})
-	case wasFull && !full:
-		close(m.roomy)
-	}
+	m.unsent.Add(int64(bytes))
+	return sync.OnceFunc(func() {
+		m.unsent.Add(-int64(bytes))
+		m.sent.Raise()
+	})
 }
 
 // reservation is one read's share of replyMemory.
@@ -71,7 +59,9 @@ type reservation struct {
 	memory *replyMemory
 	ctx    context.Context
 
-	mu          sync.Mutex // a read of several ranges charges from several goroutines
+	// busy guards the rest, since a read of several ranges charges from several
+	// goroutines. It is no mutex because it is held while waiting for a turn.
+	busy        chan struct{}
 	bytes       int
 	large, huge bool
 	released    bool
@@ -79,13 +69,13 @@ type reservation struct {
 
 // reserve returns the context for a read that may be large.
 func (m *replyMemory) reserve(ctx context.Context) (context.Context, *reservation) {
-	r := &reservation{memory: m, ctx: ctx}
+	r := &reservation{memory: m, ctx: ctx, busy: make(chan struct{}, 1)}
 	return statemachine.WithMeter(ctx, r.charge), r
 }
 
 func (r *reservation) charge(bytes int) error {
-	r.mu.Lock()
-	defer r.mu.Unlock()
+	r.busy <- struct{}{}
+	defer func() { <-r.busy }()
 	r.bytes += bytes
 	switch {
 	case r.released:
@@ -113,20 +103,22 @@ func (r *reservation) takeTurn(turns chan<- struct{}, taken *bool) error {
 	case <-ctx.Done():
 		return context.Cause(ctx)
 	}
-	r.memory.mu.Lock()
-	roomy := r.memory.roomy
-	r.memory.mu.Unlock()
-	select {
-	case <-roomy:
-		return nil
-	case <-ctx.Done():
-		return context.Cause(ctx)
+	for {
+		sent := r.memory.sent.Next()
+		if r.memory.unsent.Load() < maxUnsentBytes {
+			return nil
+		}
+		select {
+		case <-sent:
+		case <-ctx.Done():
+			return context.Cause(ctx)
+		}
 	}
 }
 
 func (r *reservation) release() {
-	r.mu.Lock()
-	defer r.mu.Unlock()
+	r.busy <- struct{}{}
+	defer func() { <-r.busy }()
 	r.released = true
 	if r.huge {
 		<-r.memory.huge

@@ -6,6 +6,7 @@ import (
 	"runtime"
 	"testing"
 	"testing/synctest"
+	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
@@ -47,13 +48,25 @@ func TestLargeReadsTakeTurns(t *testing.T) {
 	})
 }
 
+func TestPartsOfOneReadWaitForOneTurn(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		memory := newReplyMemory()
+		_, ahead := memory.reserve(t.Context())
+		must.Succeed(t, ahead.charge(hugeReplyBytes))
+		time.AfterFunc(time.Second, ahead.release)
+		_, r := memory.reserve(t.Context())
+		other := make(chan error)
+		go func() { other <- r.charge(hugeReplyBytes) }()
+		must.Succeed(t, errors.Join(r.charge(hugeReplyBytes), <-other))
+		if r.release(); len(memory.large)+len(memory.huge) > 0 {
+			t.Error("a turn was not given back")
+		}
+	})
+}
+
 func TestEncodedReplyIsCountedUntilSentOrDropped(t *testing.T) {
 	memory := newReplyMemory()
-	unsent := func() int {
-		memory.mu.Lock()
-		defer memory.mu.Unlock()
-		return memory.unsent
-	}
+	unsent := func() int { return int(memory.unsent.Load()) }
 	reply := &pb.RangeResponse{Kvs: []*mvccpb.KeyValue{{Value: make([]byte, largeReplyBytes)}}}
 	encoded := must.Get(newCodec(memory).Marshal(reply))
 	if unsent() != encoded.Len() {

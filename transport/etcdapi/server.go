@@ -56,9 +56,9 @@ type Options struct {
 	TLS *tls.Config
 	// PeerTLS decides the scheme of the peer URLs in the member list.
 	PeerTLS bool
-	// Admit, if set, is asked about every call and HTTP request.
+	// Admit is asked about every call and HTTP request.
 	Admit func(remote net.Addr) error
-	// Observe, if set, is told of every call when it ends.
+	// Observe is told of every call when it ends.
 	Observe func(method string, took time.Duration, err error)
 	Log     *slog.Logger
 }
@@ -101,9 +101,6 @@ func New(options Options) *Server {
 	leader := newLeaderMonitor(func() bool { return hasLeader(options.Store) })
 	s.front.Go(func() { leader.run(s.stopping) })
 	calls := &interceptor{admit: options.Admit, observe: options.Observe, leader: leader, stopping: s.stopping}
-	if calls.observe == nil {
-		calls.observe = func(string, time.Duration, error) {}
-	}
 	memory := newReplyMemory()
 	s.grpc, s.http = newGRPCServer(calls, memory), s.newHTTPServer()
 
@@ -175,11 +172,9 @@ func (s *Server) newHTTPServer() *http.Server {
 
 func (s *Server) serveHTTP(w http.ResponseWriter, r *http.Request) {
 	client := r.Context().Value(connKey{}).(*clientConn)
-	if s.admit != nil {
-		if err := s.admit(client.RemoteAddr()); err != nil {
-			http.Error(w, err.Error(), http.StatusForbidden)
-			return
-		}
+	if err := s.admit(client.RemoteAddr()); err != nil {
+		http.Error(w, err.Error(), http.StatusForbidden)
+		return
 	}
 	r = r.WithContext(withMetadata(r.Context(), r.Header))
 	r.TLS = client.tls

@@ -77,7 +77,7 @@ func (m *memory) Position(context.Context) (Position, error) {
 	return m.at, nil
 }
 
-func (m *memory) WaitPast(ctx context.Context, revision int64) (int64, error) {
+func (m *memory) WaitRevision(ctx context.Context, revision int64) (int64, error) {
 	for {
 		m.mu.Lock()
 		now, advanced := m.at.Revision, m.advanced

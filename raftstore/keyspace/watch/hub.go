@@ -48,8 +48,8 @@ type Position struct {
 type Source interface {
 	// Position is linearizable while the store has a leader.
 	Position(ctx context.Context) (Position, error)
-	// WaitPast returns the store's revision once it is above revision.
-	WaitPast(ctx context.Context, revision int64) (int64, error)
+	// WaitRevision returns the store's revision once it is above revision.
+	WaitRevision(ctx context.Context, revision int64) (int64, error)
 	// Changes covers at least one revision, or fails; with
 	// rpctypes.ErrGRPCCompacted if that part of history is gone, and with the
 	// code DataLoss if the first revision asked for has lost a value.
@@ -156,7 +156,7 @@ func (h *Hub) awaitWork(ctx context.Context) {
 	case idle:
 		<-ctx.Done()
 	default:
-		newest, err := h.source.WaitPast(ctx, revision)
+		newest, err := h.source.WaitRevision(ctx, revision)
 		if err != nil {
 			wait.Sleep(ctx, retryDelay)
 			return
