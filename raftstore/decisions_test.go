@@ -7,6 +7,7 @@ import (
 	"testing"
 
 	"go.etcd.io/raft/v3"
+	"go.etcd.io/raft/v3/quorum"
 	pb "go.etcd.io/raft/v3/raftpb"
 	"google.golang.org/protobuf/proto"
 
@@ -16,6 +17,7 @@ import (
 
 // TestDescriptorTracksRaftConfiguration checks that raft accepts every change
 // that changeReplicas does, and ends in the configuration that the descriptor gives.
+// It guards F4 and R1 too, which count quorums by the descriptor.
 func TestDescriptorTracksRaftConfiguration(t *testing.T) {
 	random := rand.New(rand.NewPCG(1, 2))
 	desc := &wire.Descriptor{Replicas: []*wire.Replica{{ReplicaId: 1, StoreId: 1}}, NextReplicaId: 2}
@@ -30,6 +32,13 @@ func TestDescriptorTracksRaftConfiguration(t *testing.T) {
 			t.Fatalf("from %v to %v: %v", desc, next, err)
 		}
 		desc = next
+		votes, tally := map[uint64]bool{}, node.Status().Config.Voters
+		for _, r := range desc.Replicas {
+			votes[r.ReplicaId] = random.IntN(2) == 0
+		}
+		if got := desc.Quorum(func(r *wire.Replica) bool { return votes[r.ReplicaId] }); got != (tally.VoteResult(votes) == quorum.VoteWon) {
+			t.Fatalf("%v is a quorum of %v: %v, but not to raft", votes, desc, got)
+		}
 	}
 	someStore := func() uint64 { return random.Uint64N(2) * random.Uint64N(6) }
 	joints := 0

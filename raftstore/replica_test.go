@@ -89,7 +89,13 @@ func TestAskerCountsTowardsTheQuorum(t *testing.T) {
 			leader.put("k")
 			g.settle(leader, g.nodes...)
 			term, asker := leader.leadership().Term, g.others(leader)[0].first()
-			g.setDrop(func(_, _ *node, m *pb.Message) bool { return m.GetType() == pb.MsgHeartbeatResp && len(m.Context) > 0 })
+			var answeredStale atomic.Bool
+			g.setDrop(func(_, _ *node, m *pb.Message) bool {
+				if m.GetType() == pb.MsgReadIndexResp && string(m.Entries[0].Data) == "stale" {
+					answeredStale.Store(true)
+				}
+				return m.GetType() == pb.MsgHeartbeatResp && len(m.Context) > 0
+			})
 
 			witnessed, stale := make(chan error, 2), make(chan error, 1)
 			go func() { _, err := asker.ReadIndex(t.Context()); witnessed <- err }()
@@ -100,8 +106,9 @@ func TestAskerCountsTowardsTheQuorum(t *testing.T) {
 			earlier := asker.Witness()
 			earlier.Term--
 			go func() { stale <- leader.first().Confirm(t.Context(), term, earlier) }()
+			leader.inject(g.others(leader)[0], &pb.Message{Type: pb.MsgReadIndex.Enum(), Term: &earlier.Term, Entries: []*pb.Entry{{Data: []byte("stale")}}})
 			g.heartbeats(3)
-			if len(witnessed)+len(stale) > 0 {
+			if len(witnessed)+len(stale) > 0 || answeredStale.Load() {
 				t.Error("a read was confirmed without a quorum")
 			}
 			g.setDrop(nil)
