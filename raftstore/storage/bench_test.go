@@ -6,6 +6,7 @@ import (
 	"testing"
 
 	"github.com/flotilla-kv/flotilla/antientropy/mst"
+	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/raftstore/storage"
 )
 
@@ -30,9 +31,9 @@ func putAll(b *testing.B, r *storage.Replica, keys []string, n int) {
 			batch.AppendVersion(keys[i%len(keys)], value, func(*mst.Item) (mst.Version, bool) { return mst.Version{Rev: int64(i + 1)}, true })
 		}
 		_, err := batch.Commit(ctx)
-		check(b, err)
+		must.Succeed(b, err)
 	}
-	check(b, r.Flush(ctx))
+	must.Succeed(b, r.Flush(ctx))
 }
 
 // BenchmarkPut uses few keys, so that it measures storage and not the index.
@@ -65,7 +66,7 @@ func BenchmarkOpen(b *testing.B) {
 	putAll(b, r, benchKeys(500_000), 500_000)
 	b.ReportAllocs()
 	for b.Loop() {
-		check(b, n.Close())
+		must.Succeed(b, n.Close())
 		n.restart()
 	}
 }

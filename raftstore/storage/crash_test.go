@@ -11,6 +11,7 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/raftstore/storage"
 	"github.com/flotilla-kv/flotilla/raftstore/storage/storagetest"
 	"github.com/flotilla-kv/flotilla/transport/wire"
@@ -57,24 +58,25 @@ func lifeStory(t *testing.T) []step {
 
 // TestCrashAtEveryStep cuts the power at each sync and commit of the life cycle,
 // then at each of recovery, and wants each step to be all or nothing (S3, L1, L2,
-// L8). It does so again with bbolt falling back one commit (S4).
+// L8). It does so again with bbolt falling back one commit, at once and
+// just after a start (S4).
 func TestCrashAtEveryStep(t *testing.T) {
 	t.Parallel()
 	story := lifeStory(t)
 	whole := stopped(t, storage.OpenSmall, "")
-	check(t, whole.start(new(storagetest.Disk)))
+	must.Succeed(t, whole.start(new(storagetest.Disk)))
 	for i, s := range story {
-		check(t, whole.Close())
+		must.Succeed(t, whole.Close())
 		whole.restart()
 		before, start := whole.world(), stopped(t, nil, whole.dir).dir
-		check(t, s.run(whole))
+		must.Succeed(t, s.run(whole))
 		after := whole.world()
 		t.Run(s.name, func(t *testing.T) {
 			t.Parallel()
 			for cut, finished := 0, false; !finished; cut++ {
 				n := stopped(t, storage.OpenSmall, start)
-				check(t, n.start(&storagetest.Disk{Tear: rand.New(rand.NewPCG(uint64(i), uint64(cut)))}))
-				check(t, n.FlushOnce())
+				must.Succeed(t, n.start(&storagetest.Disk{Tear: rand.New(rand.NewPCG(uint64(i), uint64(cut)))}))
+				must.Succeed(t, n.FlushOnce())
 				n.disk.CutPowerAfter(cut)
 				allowed := []string{before, after}
 				if err := s.run(n); err == nil && n.Flush(ctx) == nil {
@@ -85,6 +87,11 @@ func TestCrashAtEveryStep(t *testing.T) {
 				n.crash()
 				fallen := stopped(t, storage.OpenSmall, n.dir)
 				fallen.loseNewestCommit()
+				fallsLater := stopped(t, storage.OpenSmall, n.dir)
+				fallsLater.restart()
+				fallsLater.crash()
+				fallsLater.loseNewestCommit()
+				wantRecovery(t, fallsLater, allowed)
 				wantRecovery(t, n, allowed)
 				wantRecovery(t, fallen, allowed)
 			}
@@ -116,11 +123,10 @@ func wantRecovery(t *testing.T, n *node, allowed []string) {
 	n.wantSound()
 	if n.Replica(4) == nil {
 		// Were D2 to come before D1, recovery would take the deletion for a merge, and bar the range.
-		_, err := n.Create(4, 3)
-		check(t, err)
+		must.Get(n.Create(4, 3))
 	}
 	n.crash()
-	check(t, os.RemoveAll(n.dir))
+	must.Succeed(t, os.RemoveAll(n.dir))
 }
 
 // TestPowerCutKeepsAcknowledgedWrites tears the journal at each step while it
@@ -169,10 +175,10 @@ func TestPowerCutDuringFirstStart(t *testing.T) {
 			return
 		}
 		if err := os.Truncate(filepath.Join(n.dir, "store.db.new"), 100); !errors.Is(err, os.ErrNotExist) {
-			check(t, err)
+			must.Succeed(t, err)
 		}
 		n.restart()
-		check(t, n.found())
+		must.Succeed(t, n.found())
 	}
 }
 
@@ -180,12 +186,12 @@ func TestPowerCutDuringFirstStart(t *testing.T) {
 func TestLogOutlivesStateByOneCommit(t *testing.T) {
 	t.Parallel()
 	n, r := founded(t, storage.OpenUnhurried)
-	check(t, n.put(r, 1, "a"))
+	must.Succeed(t, n.put(r, 1, "a"))
 	r.Truncate(r.LastIndex())
 	wantEqual(t, "first index before a flush", r.FirstIndex(), 11)
-	check(t, n.FlushOnce())
+	must.Succeed(t, n.FlushOnce())
 	wantEqual(t, "first index after one commit", r.FirstIndex(), 11)
-	check(t, n.FlushOnce())
+	must.Succeed(t, n.FlushOnce())
 	wantEqual(t, "first index after two commits", r.FirstIndex(), 12)
 }
 
@@ -194,14 +200,13 @@ func TestIdleStoreReleasesLogAndRests(t *testing.T) {
 	t.Parallel()
 	synctest.Test(t, func(t *testing.T) {
 		n, r := founded(t, storage.Open)
-		check(t, n.put(r, 1, "a"))
-		check(t, n.put(r, 2, "a"))
-		check(t, n.apply(r, "compact", func(b *storage.Batch) { b.DropOldest(kv("a"), 1) }))
+		must.Succeed(t, n.put(r, 1, "a"))
+		must.Succeed(t, n.put(r, 2, "a"))
+		must.Succeed(t, n.apply(r, "compact", func(b *storage.Batch) { b.DropOldest(kv("a"), 1) }))
 		r.Truncate(r.LastIndex())
 		time.Sleep(10 * time.Second)
 		wantEqual(t, "first index", r.FirstIndex(), r.LastIndex()+1)
-		stored, err := n.RecordsOnDisk()
-		check(t, err)
+		stored := must.Get(n.RecordsOnDisk())
 		wantEqual(t, "records on disk", stored, 1)
 		steps := n.disk.Steps()
 		time.Sleep(time.Hour)

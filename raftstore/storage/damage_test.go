@@ -13,6 +13,7 @@ import (
 	"testing"
 
 	"github.com/flotilla-kv/flotilla/antientropy/mst"
+	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/raftstore/storage"
 	"github.com/flotilla-kv/flotilla/raftstore/storage/storagetest"
 )
@@ -23,8 +24,8 @@ var damageRounds = flag.Int("damage-rounds", 40, "how many randomly damaged stor
 func filled(t *testing.T) (*node, *storage.Replica) {
 	n, r := founded(t, storage.OpenUnhurried)
 	for rev := range int64(4) {
-		check(t, n.put(r, rev+1, numbered("k", 150)...))
-		check(t, n.Flush(ctx))
+		must.Succeed(t, n.put(r, rev+1, numbered("k", 150)...))
+		must.Succeed(t, n.Flush(ctx))
 	}
 	return n, r
 }
@@ -43,11 +44,10 @@ func (n *node) twin() *node {
 // and often at the start of a page, since damage elsewhere tests little.
 func (n *node) scramble(random *rand.Rand, name string) {
 	path := filepath.Join(n.dir, name)
-	data, err := os.ReadFile(path)
-	check(n.t, err)
+	data := must.Get(os.ReadFile(path))
 	used := len(bytes.TrimRight(data, "\x00"))
 	if random.IntN(6) == 0 {
-		check(n.t, os.Truncate(path, random.Int64N(int64(used)+1)))
+		must.Succeed(n.t, os.Truncate(path, random.Int64N(int64(used)+1)))
 		return
 	}
 	n.edit(name, func(data []byte) {
@@ -66,14 +66,14 @@ func (n *node) scramble(random *rand.Rand, name string) {
 func TestRandomDamageIsNeverServed(t *testing.T) {
 	t.Parallel()
 	original, r := filled(t)
-	check(t, original.split(r, "k00100", 2))
-	check(t, original.Close())
+	must.Succeed(t, original.split(r, "k00100", 2))
+	must.Succeed(t, original.Close())
 	original.restart()
 	r = original.Replica(1)
-	check(t, original.apply(r, "compact", func(b *storage.Batch) { b.DropOldest(kv("k00001"), 2) }))
-	check(t, original.Flush(ctx))
-	check(t, original.wait(r, hardState(5, 2, 0), entry(r.LastIndex()+1, 5, "not applied")))
-	check(t, original.wait(original.Replica(2), hardState(6, 0, 0))) // The newest write may pass for torn.
+	must.Succeed(t, original.apply(r, "compact", func(b *storage.Batch) { b.DropOldest(kv("k00001"), 2) }))
+	must.Succeed(t, original.Flush(ctx))
+	must.Succeed(t, original.wait(r, hardState(5, 2, 0), entry(r.LastIndex()+1, 5, "not applied")))
+	must.Succeed(t, original.wait(original.Replica(2), hardState(6, 0, 0))) // The newest write may pass for torn.
 	want, last := original.world(), r.LastIndex()
 	original.crash()
 
@@ -87,7 +87,7 @@ func TestRandomDamageIsNeverServed(t *testing.T) {
 			outcomes["unreadable"]++
 			continue
 		}
-		check(t, err)
+		must.Succeed(t, err)
 		n.wantConsistent()
 		r := n.Replica(1)
 		wantEqual(t, fmt.Sprint("round ", round, ": last index and vote"), [2]uint64{r.LastIndex(), r.HardState().GetVote()}, [2]uint64{last, 2})
@@ -95,11 +95,11 @@ func TestRandomDamageIsNeverServed(t *testing.T) {
 			outcomes["wrong"]++
 		} else {
 			wantEqual(t, fmt.Sprint("round ", round), n.world(), want)
-			check(t, n.put(n.Replica(2), 9, "z"))
+			must.Succeed(t, n.put(n.Replica(2), 9, "z"))
 			outcomes["sound"]++
 		}
 		readAll(t, r.View())
-		check(t, errors.Join(n.Close(), os.RemoveAll(n.dir)))
+		must.Succeed(t, errors.Join(n.Close(), os.RemoveAll(n.dir)))
 	}
 	if t.Log(outcomes); outcomes["sound"] == 0 {
 		t.Fatal("no damage was survived")
@@ -116,20 +116,20 @@ func TestRandomDamageWhileRunning(t *testing.T) {
 		n := stopped(t, storage.OpenUnhurried, original.dir)
 		n.mend = original.mend
 		n.restart()
-		check(t, n.FlushOnce())
+		must.Succeed(t, n.FlushOnce())
 		r := n.Replica(1)
 		n.scramble(rand.New(rand.NewPCG(4, uint64(round))), "store.db")
-		check(t, n.put(r, 9, "z"))
-		check(t, n.Flush(ctx))
+		must.Succeed(t, n.put(r, 9, "z"))
+		must.Succeed(t, n.Flush(ctx))
 		wantEqual(t, "damaged after mending", readAll(t, r.View()), 0)
-		check(t, n.Defragment(ctx))
+		must.Succeed(t, n.Defragment(ctx))
 		wantEqual(t, "damaged after mending", readAll(t, r.View()), 0)
 		want := n.world()
-		check(t, n.Close())
+		must.Succeed(t, n.Close())
 		n.restart()
 		wantEqual(t, fmt.Sprint("round ", round), n.world(), want)
 		n.wantSound()
-		check(t, errors.Join(n.Close(), os.RemoveAll(n.dir)))
+		must.Succeed(t, errors.Join(n.Close(), os.RemoveAll(n.dir)))
 	}
 }
 
@@ -149,17 +149,17 @@ func TestDamagedStructureLosesNothing(t *testing.T) {
 			t.Run(fmt.Sprint(name, ", running=", running), func(t *testing.T) {
 				t.Parallel()
 				n, r := filled(t)
-				check(t, n.put(r, 8, "y"))
-				check(t, n.FlushOnce())
+				must.Succeed(t, n.put(r, 8, "y"))
+				must.Succeed(t, n.FlushOnce())
 				if !running {
-					check(t, n.FlushOnce())
+					must.Succeed(t, n.FlushOnce())
 				}
 				meta, freelist, top := n.Pages()
 				n.edit("store.db", func(data []byte) { damage(data, meta, freelist, top) })
 				readAll(t, r.View())
 				if running {
-					check(t, n.put(r, 9, "z"))
-					check(t, n.Flush(ctx))
+					must.Succeed(t, n.put(r, 9, "z"))
+					must.Succeed(t, n.Flush(ctx))
 				}
 				want := n.world()
 				n.restart()
@@ -177,7 +177,7 @@ func TestDamagedValueIsMended(t *testing.T) {
 		n, r := filled(t)
 		want := n.world()
 		if checkpointed {
-			check(t, n.Close())
+			must.Succeed(t, n.Close())
 		}
 		n.crash()
 		alone := stopped(t, storage.OpenUnhurried, n.dir)
@@ -219,19 +219,17 @@ func TestLostRecordMakesReplicaWrong(t *testing.T) {
 	n.flip(kv("k00070<value of k00070 at 2>"), -20)
 	n.flip(kv("k00070<value of k00070 at 2>"), -30)
 	n.restart()
-	check(t, n.Replica(1).MarkWrong("again"))
+	must.Succeed(t, n.Replica(1).MarkWrong("again"))
 	n.restart()
 	r := n.Replica(1)
 	if r.Wrong() == "" {
 		t.Fatal("a replica that lost a record is not wrong")
 	}
-	st, err := r.Stage(r.View().State().Desc)
-	check(t, err)
+	st := must.Get(r.Stage(r.View().State().Desc))
 	wantError(t, st.SealRestored(), storage.ErrMismatch)
 	record, err := good.Record(kv("k00070"), good.Tree().Get(kv("k00070")).Index(1))
-	check(t, errors.Join(err, st.Add(ctx, record), st.SealRestored()))
-	view, err := st.Install(ctx)
-	check(t, err)
+	must.Succeed(t, errors.Join(err, st.Add(ctx, record), st.SealRestored()))
+	view := must.Get(st.Install(ctx))
 	wantEqual(t, "root", view.Root(), good.Root())
 	n.restart()
 	n.wantSound()
@@ -241,9 +239,9 @@ func TestLostRecordMakesReplicaWrong(t *testing.T) {
 func TestLostRaftStateIsUnreadable(t *testing.T) {
 	t.Parallel()
 	original, r := filled(t)
-	check(t, original.split(r, "where the ranges meet", 2))
+	must.Succeed(t, original.split(r, "where the ranges meet", 2))
 	older := stopped(t, nil, original.dir)
-	check(t, original.wait(r, nil, entry(r.LastIndex()+1, 1, "acknowledged, not applied")))
+	must.Succeed(t, original.wait(r, nil, entry(r.LastIndex()+1, 1, "acknowledged, not applied")))
 	sequence := original.Sequence()
 	eventually(t, "an empty frame follows the last write", func() bool { return original.Sequence() > sequence })
 	original.crash()
@@ -256,20 +254,20 @@ func TestLostRaftStateIsUnreadable(t *testing.T) {
 			for _, name := range storeFiles[1:] {
 				data, _ := os.ReadFile(filepath.Join(n.dir, name))
 				if at := bytes.Index(data, []byte("acknowledged")); at > 0 {
-					check(t, os.Truncate(filepath.Join(n.dir, name), int64(at)))
+					must.Succeed(t, os.Truncate(filepath.Join(n.dir, name), int64(at)))
 				}
 			}
 		},
 		"older file": func(n *node) {
 			n.restart()
-			check(t, n.split(n.Replica(2), "x", 3))
+			must.Succeed(t, n.split(n.Replica(2), "x", 3))
 			n.crash()
-			check(t, os.Rename(filepath.Join(older.dir, "store.db"), filepath.Join(n.dir, "store.db")))
+			must.Succeed(t, os.Rename(filepath.Join(older.dir, "store.db"), filepath.Join(n.dir, "store.db")))
 		},
 	}
 	for _, name := range storeFiles {
-		cases["no "+name] = func(n *node) { check(t, os.Remove(filepath.Join(n.dir, name))) }
-		cases["empty "+name] = func(n *node) { check(t, os.Truncate(filepath.Join(n.dir, name), 0)) }
+		cases["no "+name] = func(n *node) { must.Succeed(t, os.Remove(filepath.Join(n.dir, name))) }
+		cases["empty "+name] = func(n *node) { must.Succeed(t, os.Truncate(filepath.Join(n.dir, name), 0)) }
 	}
 	for name, damage := range cases {
 		n := stopped(t, storage.OpenUnhurried, original.dir)

@@ -12,6 +12,7 @@ import (
 
 	pb "go.etcd.io/raft/v3/raftpb"
 
+	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/raftstore/storage"
 )
 
@@ -33,7 +34,7 @@ func TestFailedSyncIsFatal(t *testing.T) {
 			wantError(t, <-n.Failed(), syscall.ENOSPC)
 			r.Append(hardState(3, 1, 0), nil, func() { t.Error("a write was acknowledged after a failure") })
 			time.Sleep(time.Minute)
-			check(t, n.Close())
+			must.Succeed(t, n.Close())
 			wantEqual(t, "syncs tried", n.disk.Steps(), steps+1)
 		})
 	}
@@ -43,12 +44,12 @@ func TestFullDiskLosesNothing(t *testing.T) {
 	t.Parallel()
 	synctest.Test(t, func(t *testing.T) {
 		n, r := founded(t, storage.Open)
-		check(t, n.put(r, 1, "a"))
+		must.Succeed(t, n.put(r, 1, "a"))
 		time.Sleep(time.Minute)
 		n.disk.SetFull(true)
 		for rev := int64(2); rev < 6; rev++ {
-			check(t, n.put(r, rev, "a", "b"))
-			check(t, n.apply(r, "compact", func(b *storage.Batch) { b.DropOldest(kv("a"), 1) }))
+			must.Succeed(t, n.put(r, rev, "a", "b"))
+			must.Succeed(t, n.apply(r, "compact", func(b *storage.Batch) { b.DropOldest(kv("a"), 1) }))
 			r.Truncate(r.LastIndex())
 			time.Sleep(time.Second)
 		}
@@ -75,32 +76,32 @@ func TestDefragmentUnderWrites(t *testing.T) {
 	n, r := founded(t, storage.Open)
 	keys := numbered("k", 20000)
 	for rev := range int64(3) {
-		check(t, n.put(r, rev+1, keys...))
+		must.Succeed(t, n.put(r, rev+1, keys...))
 	}
-	check(t, n.apply(r, "compact", func(b *storage.Batch) {
+	must.Succeed(t, n.apply(r, "compact", func(b *storage.Batch) {
 		for _, key := range keys {
 			b.DropOldest(kv(key), 2)
 		}
 	}))
-	check(t, n.Flush(ctx))
+	must.Succeed(t, n.Flush(ctx))
 	before := n.Usage().FileSize
 	done := make(chan error)
 	go func() { done <- n.Defragment(ctx) }()
 	var err error
 	for rev, running := int64(4), true; running; rev++ {
-		check(t, n.apply(r, "", func(b *storage.Batch) {
+		must.Succeed(t, n.apply(r, "", func(b *storage.Batch) {
 			appendVersion(b, keys[rev], rev, 0)
 			b.DropOldest(kv(keys[rev]), 1)
 			b.SetRecord(storage.Key("own", []byte(keys[rev])), []byte("lands in the part already copied"))
 		}))
-		check(t, n.Flush(ctx))
+		must.Succeed(t, n.Flush(ctx))
 		select {
 		case err = <-done:
 			running = false
 		default:
 		}
 	}
-	check(t, err)
+	must.Succeed(t, err)
 	if after := n.Usage().FileSize; after > before/2 {
 		t.Fatalf("the file went from %d to %d bytes, want less than half", before, after)
 	}
@@ -128,10 +129,10 @@ func TestDefragmentWithoutRoom(t *testing.T) {
 	n, r := founded(t, func(dir string, opts storage.Options) (*storage.Store, error) {
 		return storage.OpenUnhurried(dir, storage.Options{Disk: fullFor{opts.Disk, dir + "/store.db.copy"}})
 	})
-	check(t, n.put(r, 1, "a"))
+	must.Succeed(t, n.put(r, 1, "a"))
 	wantError(t, n.Defragment(ctx), syscall.ENOSPC)
 	files, err := os.ReadDir(n.dir)
-	check(t, errors.Join(err, n.put(r, 2, "a"), n.Flush(ctx)))
+	must.Succeed(t, errors.Join(err, n.put(r, 2, "a"), n.Flush(ctx)))
 	wantEqual(t, "files", len(files), len(storeFiles))
 	n.wantSound()
 }

@@ -14,6 +14,7 @@ import (
 	pb "go.etcd.io/raft/v3/raftpb"
 
 	"github.com/flotilla-kv/flotilla/antientropy/mst"
+	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/raftstore/storage"
 	"github.com/flotilla-kv/flotilla/raftstore/storage/storagetest"
 	"github.com/flotilla-kv/flotilla/transport/wire"
@@ -42,7 +43,7 @@ type node struct {
 func stopped(t testing.TB, open opener, from string) *node {
 	n := &node{t: t, dir: t.TempDir(), open: open}
 	if from != "" {
-		check(t, os.CopyFS(n.dir, os.DirFS(from)))
+		must.Succeed(t, os.CopyFS(n.dir, os.DirFS(from)))
 	}
 	t.Cleanup(n.crash)
 	return n
@@ -51,8 +52,8 @@ func stopped(t testing.TB, open opener, from string) *node {
 // founded returns a running node that holds range 1.
 func founded(t testing.TB, open opener) (*node, *storage.Replica) {
 	n := stopped(t, open, "")
-	check(t, n.start(new(storagetest.Disk)))
-	check(t, n.found())
+	must.Succeed(t, n.start(new(storagetest.Disk)))
+	must.Succeed(t, n.found())
 	return n, n.Replica(1)
 }
 
@@ -79,7 +80,7 @@ func (n *node) crash() {
 func (n *node) restart() {
 	n.t.Helper()
 	n.crash()
-	check(n.t, n.start(new(storagetest.Disk)))
+	must.Succeed(n.t, n.start(new(storagetest.Disk)))
 	n.wantConsistent()
 }
 
@@ -214,7 +215,7 @@ func (n *node) install(r *storage.Replica, source *storage.View, state *wire.Ran
 // source returns the view of another store that holds keys at revision 1000.
 func source(t testing.TB, keys ...string) *storage.View {
 	n, r := founded(t, storage.OpenUnhurried)
-	check(t, n.put(r, 1000, keys...))
+	must.Succeed(t, n.put(r, 1000, keys...))
 	return r.View()
 }
 
@@ -266,7 +267,7 @@ func (n *node) wantSound() {
 			live += v.Tree().Totals().Versions
 		}
 	}
-	check(n.t, errors.Join(n.FlushOnce(), n.FlushOnce(), n.FlushOnce()))
+	must.Succeed(n.t, errors.Join(n.FlushOnce(), n.FlushOnce(), n.FlushOnce()))
 	if stored, err := n.RecordsOnDisk(); err != nil || stored != live {
 		n.t.Fatalf("the disk holds %d records (%v), want %d", stored, err, live)
 	}
@@ -275,13 +276,11 @@ func (n *node) wantSound() {
 // edit changes one of the node's files in place.
 func (n *node) edit(name string, change func(data []byte)) {
 	n.t.Helper()
-	f, err := os.OpenFile(filepath.Join(n.dir, name), os.O_RDWR, 0)
-	check(n.t, err)
-	data, err := os.ReadFile(f.Name())
-	check(n.t, err)
+	f := must.Get(os.OpenFile(filepath.Join(n.dir, name), os.O_RDWR, 0))
+	data := must.Get(os.ReadFile(f.Name()))
 	change(data)
-	_, err = f.WriteAt(data, 0)
-	check(n.t, errors.Join(err, f.Close()))
+	_, err := f.WriteAt(data, 0)
+	must.Succeed(n.t, errors.Join(err, f.Close()))
 }
 
 // flip changes the byte at an offset from each copy of text, in every file.
@@ -309,13 +308,6 @@ func (n *node) flip(text string, offset int) {
 // loseNewestCommit makes bbolt fall back one commit.
 func (n *node) loseNewestCommit() {
 	n.edit("store.db", func(data []byte) { data[storage.NewestMeta(data)+40] ^= 1 })
-}
-
-func check(t testing.TB, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
 }
 
 func wantError(t testing.TB, got, want error) {

@@ -10,6 +10,7 @@ import (
 	pb "go.etcd.io/raft/v3/raftpb"
 
 	"github.com/flotilla-kv/flotilla/antientropy/mst"
+	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
 
@@ -76,9 +77,7 @@ func FuzzStoredRow(f *testing.F) {
 		f.Add(key, value[:len(value)/2])
 		return nil
 	})
-	if err != nil {
-		f.Fatal(err)
-	}
+	must.Succeed(f, err)
 	f.Fuzz(func(t *testing.T, key, value []byte) {
 		if len(key) == 0 {
 			return
@@ -91,13 +90,6 @@ func FuzzStoredRow(f *testing.F) {
 
 func emptyStoreFile(f *testing.F) []byte {
 	dir := f.TempDir()
-	s, err := Open(dir, Options{})
-	if err == nil {
-		err = s.Close()
-	}
-	sound, readErr := os.ReadFile(filepath.Join(dir, storeName))
-	if err != nil || readErr != nil {
-		f.Fatal(err, readErr)
-	}
-	return sound
+	must.Succeed(f, must.Get(Open(dir, Options{})).Close())
+	return must.Get(os.ReadFile(filepath.Join(dir, storeName)))
 }

@@ -48,6 +48,16 @@ func (s *Store) init() error {
 		return err
 	}
 	s.running.Go(s.journal.run)
+	// The ops rest on the newest commit, so another must follow it first (S4). If the
+	// disk is too full for that, their serial number at least exposes a fall back.
+	if len(ops) > 0 {
+		if err := s.file.commit(stateBatch{}); err != nil && !isFull(err) {
+			return err
+		}
+	}
+	for _, op := range ops {
+		op.Serial = inv.numbers[serialPrefix]
+	}
 	if err := s.journal.do(ops...); err != nil {
 		return err
 	}

@@ -10,6 +10,7 @@ import (
 	"go.etcd.io/raft/v3"
 
 	"github.com/flotilla-kv/flotilla/antientropy/mst"
+	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/raftstore/storage"
 	"github.com/flotilla-kv/flotilla/raftstore/storage/storagetest"
 	"github.com/flotilla-kv/flotilla/transport/wire"
@@ -20,7 +21,7 @@ func TestOpenRefusals(t *testing.T) {
 	n, _ := founded(t, storage.OpenUnhurried)
 	_, err := storage.Open(n.dir, storage.Options{})
 	wantError(t, err, storage.ErrLocked)
-	check(t, n.SetFormat(2))
+	must.Succeed(t, n.SetFormat(2))
 	n.crash()
 	wantError(t, n.start(new(storagetest.Disk)), storage.ErrNewerFormat)
 }
@@ -28,8 +29,8 @@ func TestOpenRefusals(t *testing.T) {
 func TestLogReads(t *testing.T) {
 	t.Parallel()
 	n, r := founded(t, storage.OpenUnhurried)
-	check(t, n.wait(r, hardState(2, 1, 0), entry(11, 2, "a"), entry(12, 2, "b"), entry(13, 2, "c")))
-	check(t, n.wait(r, hardState(3, 0, 11), entry(12, 3, "longer")))
+	must.Succeed(t, n.wait(r, hardState(2, 1, 0), entry(11, 2, "a"), entry(12, 2, "b"), entry(13, 2, "c")))
+	must.Succeed(t, n.wait(r, hardState(3, 0, 11), entry(12, 3, "longer")))
 	for range 2 {
 		wantEqual(t, "last index", r.LastIndex(), 12)
 		_, err := r.Term(9)
@@ -43,7 +44,7 @@ func TestLogReads(t *testing.T) {
 		wantEqual(t, "entries within no bytes", len(one), 1)
 		wantEqual(t, "second entry", string(both[1].Data), "longer")
 		wantEqual(t, "bytes of the first entry", r.LogBytes(10)-r.LogBytes(11)+5, r.LogBytes(11))
-		check(t, n.Close())
+		must.Succeed(t, n.Close())
 		n.restart()
 		r = n.Replica(1)
 	}
@@ -53,11 +54,10 @@ func TestLogReads(t *testing.T) {
 func TestReplicaIDsAreNeverReused(t *testing.T) {
 	t.Parallel()
 	n, _ := founded(t, storage.OpenUnhurried)
-	r, err := n.Create(2, 5)
-	check(t, err)
-	_, err = n.Create(2, 6)
+	r := must.Get(n.Create(2, 5))
+	_, err := n.Create(2, 6)
 	wantError(t, err, storage.ErrExists)
-	check(t, r.Discard())
+	must.Succeed(t, r.Discard())
 	wantEqual(t, "phase", r.Phase(), storage.Deleted)
 	for range 3 { // From memory, from the journal, and from a checkpoint.
 		for _, id := range []wire.ReplicaID{4, 5} {
@@ -65,10 +65,10 @@ func TestReplicaIDsAreNeverReused(t *testing.T) {
 			wantError(t, err, storage.ErrDeleted)
 		}
 		n.restart()
-		check(t, n.FlushOnce())
+		must.Succeed(t, n.FlushOnce())
 	}
 	r, err = n.Create(2, 6)
-	check(t, err)
+	must.Succeed(t, err)
 	wantEqual(t, "phase", r.Phase(), storage.Uninitialized)
 }
 
@@ -83,8 +83,8 @@ func TestInstallAlignsLog(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			n, r := founded(t, storage.OpenUnhurried)
-			check(t, n.wait(r, hardState(3, 9, 0), entry(11, 2, ""), entry(12, 2, ""), entry(13, 2, "")))
-			check(t, r.MarkWrong("outvoted"))
+			must.Succeed(t, n.wait(r, hardState(3, 9, 0), entry(11, 2, ""), entry(12, 2, ""), entry(13, 2, "")))
+			must.Succeed(t, r.MarkWrong("outvoted"))
 			n.restart()
 			r = n.Replica(1)
 			_, err := r.Begin().Commit(ctx)
@@ -93,8 +93,8 @@ func TestInstallAlignsLog(t *testing.T) {
 			wantError(t, n.install(r, from, state), storage.ErrStale)
 
 			state.AppliedIndex, state.AppliedTerm = c.index, c.term
-			check(t, n.install(r, from, state))
-			check(t, n.wait(r, hardState(3, 9, 0))) // A write from before the install changes nothing.
+			must.Succeed(t, n.install(r, from, state))
+			must.Succeed(t, n.wait(r, hardState(3, 9, 0))) // A write from before the install changes nothing.
 			for range 2 {
 				hard := r.HardState()
 				got := [...]uint64{r.FirstIndex(), r.LastIndex(), hard.GetTerm(), hard.GetVote(), hard.GetCommit()}
@@ -111,22 +111,19 @@ func TestInstallAlignsLog(t *testing.T) {
 func TestStageRefusals(t *testing.T) {
 	t.Parallel()
 	n, left := founded(t, storage.OpenUnhurried)
-	check(t, n.split(left, "m", 2))
-	third, err := n.Create(3, 1)
-	check(t, err)
-	_, err = third.Stage(n.desc(3, 1, "t", "", 3))
+	must.Succeed(t, n.split(left, "m", 2))
+	third := must.Get(n.Create(3, 1))
+	_, err := third.Stage(n.desc(3, 1, "t", "", 3))
 	wantError(t, err, storage.ErrOverlap)
 	_, err = left.Stage(n.desc(1, 1, "", "", 1))
 	wantError(t, err, storage.ErrStale)
 
-	check(t, n.Replica(2).Discard())
-	st, err := third.Stage(n.desc(3, 1, "t", "", 3))
-	check(t, err)
+	must.Succeed(t, n.Replica(2).Discard())
+	st := must.Get(third.Stage(n.desc(3, 1, "t", "", 3)))
 	_, err = left.Stage(n.desc(1, 1, "", "", 4))
 	wantError(t, err, storage.ErrOverlap)
 	from := source(t, "a")
-	record, err := from.Record(kv("a"), from.Tree().Get(kv("a")).Latest())
-	check(t, err)
+	record := must.Get(from.Record(kv("a"), from.Tree().Get(kv("a")).Latest()))
 	if st.Add(ctx, record) == nil {
 		t.Fatal("a stage took a key outside its span")
 	}
@@ -136,8 +133,8 @@ func TestStageRefusals(t *testing.T) {
 
 	// What a stale stage wrote must not take with it the same record, applied since.
 	st, err = n.stage(left, from, &wire.RangeState{Desc: left.View().State().Desc, AppliedIndex: 20, AppliedTerm: 1})
-	check(t, err)
-	check(t, n.put(left, 1000, "a"))
+	must.Succeed(t, err)
+	must.Succeed(t, n.put(left, 1000, "a"))
 	_, err = st.Install(ctx)
 	wantError(t, err, storage.ErrStale)
 	n.wantSound()
@@ -159,14 +156,13 @@ func TestSplitLooksAtRightHalf(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			n, left := founded(t, storage.OpenUnhurried)
-			check(t, n.put(left, 1, "a", "x"))
-			right, err := n.Create(2, c.existing)
-			check(t, err)
-			check(t, n.wait(right, hardState(5, 3, 0)))
+			must.Succeed(t, n.put(left, 1, "a", "x"))
+			right := must.Get(n.Create(2, c.existing))
+			must.Succeed(t, n.wait(right, hardState(5, 3, 0)))
 			if c.discard {
-				check(t, right.Discard())
+				must.Succeed(t, right.Discard())
 			}
-			check(t, n.split(left, "m", 2))
+			must.Succeed(t, n.split(left, "m", 2))
 			for range 2 {
 				n.wantSound()
 				right, keys := n.Replica(2), int64(0)
@@ -189,15 +185,15 @@ func TestSplitLooksAtRightHalf(t *testing.T) {
 func TestMergedRangeStaysGone(t *testing.T) {
 	t.Parallel()
 	n, left := founded(t, storage.OpenUnhurried)
-	check(t, n.split(left, "m", 2))
+	must.Succeed(t, n.split(left, "m", 2))
 	right := n.Replica(2)
 	early := right.View()
-	check(t, n.put(right, 1, "x"))
+	must.Succeed(t, n.put(right, 1, "x"))
 	merge := func(v *storage.View) error {
 		return n.apply(left, "merge", func(b *storage.Batch) { b.Merge(v, n.desc(1, 1, "", "", 3)) })
 	}
 	wantError(t, merge(early), storage.ErrStale)
-	check(t, merge(right.View()))
+	must.Succeed(t, merge(right.View()))
 	wantEqual(t, "phase", right.Phase(), storage.Deleted)
 	n.restart()
 	n.wantSound()
@@ -213,17 +209,17 @@ func TestPinsKeepRecordsButCrashesDoNot(t *testing.T) {
 		n, r := founded(t, storage.Open)
 		own := storage.Key("own", nil)
 		set := func(value string) {
-			check(t, n.apply(r, value, func(b *storage.Batch) { b.SetRecord(own, []byte(value)) }))
+			must.Succeed(t, n.apply(r, value, func(b *storage.Batch) { b.SetRecord(own, []byte(value)) }))
 		}
 		set("first")
-		check(t, n.put(r, 1, "a"))
+		must.Succeed(t, n.put(r, 1, "a"))
 		old := r.View()
 		old.Pin(time.Minute)
 		set("second")
-		check(t, n.apply(r, "compact", func(b *storage.Batch) { b.DropOldest(kv("a"), 1) }))
+		must.Succeed(t, n.apply(r, "compact", func(b *storage.Batch) { b.DropOldest(kv("a"), 1) }))
 		time.Sleep(30 * time.Second)
 		set("first") // This revives the record that was removed.
-		check(t, n.Flush(ctx))
+		must.Succeed(t, n.Flush(ctx))
 		wantEqual(t, "damaged under the pin", readAll(t, old), 0)
 
 		crashed := stopped(t, storage.OpenUnhurried, n.dir)
@@ -245,8 +241,7 @@ func TestBatch(t *testing.T) {
 	b := r.Begin()
 	appendVersion(b, "a", 1, 0)
 	v := b.Index().Get(kv("a")).Latest()
-	got, err := b.Value(ctx, kv("a"), v)
-	check(t, err)
+	got := must.Get(b.Value(ctx, kv("a"), v))
 	wantEqual(t, "own write", string(got), string(valueOf(kv("a"), 1)))
 	wantEqual(t, "value size", storage.ValueSize(kv("a"), v), len(got))
 	wantEqual(t, "marked", b.MarkLost(kv("a"), v.Digest), true)
@@ -255,9 +250,9 @@ func TestBatch(t *testing.T) {
 		b.Advance(12+2*term, 2+term)
 	}
 	wantEqual(t, "root before Commit", r.View().Root(), before)
-	_, err = b.Commit(ctx)
-	check(t, err)
-	check(t, n.Close())
+	_, err := b.Commit(ctx)
+	must.Succeed(t, err)
+	must.Succeed(t, n.Close())
 	n.restart()
 	view := n.Replica(1).View()
 	_, err = view.Value(ctx, kv("a"), view.Tree().Get(kv("a")).Latest())
@@ -270,25 +265,23 @@ func TestLoader(t *testing.T) {
 	t.Parallel()
 	n := stopped(t, storage.OpenUnhurried, "")
 	load := func() *storage.Loader {
-		l, err := storage.NewLoader(n.dir)
-		check(t, err)
+		l := must.Get(storage.NewLoader(n.dir))
 		for i, key := range numbered("k", 20000) {
-			check(t, l.AppendVersion(kv(key), mst.Version{Rev: int64(i + 1)}, valueOf(kv(key), int64(i+1))))
+			must.Succeed(t, l.AppendVersion(kv(key), mst.Version{Rev: int64(i + 1)}, valueOf(kv(key), int64(i+1))))
 		}
 		l.SetRecord(storage.Key("own", nil), []byte("replaced"))
 		l.SetRecord(storage.Key("own", nil), []byte("kept"))
 		return l
 	}
-	check(t, load().Abort())
-	left, err := os.ReadDir(n.dir)
-	check(t, err)
+	must.Succeed(t, load().Abort())
+	left := must.Get(os.ReadDir(n.dir))
 	wantEqual(t, "files after Abort", len(left), 0)
 
 	l := load()
 	desc := &wire.Descriptor{RangeId: 1, Replicas: []*wire.Replica{{ReplicaId: 1, StoreId: uint64(l.StoreID())}}}
-	check(t, l.Finish(7, seed, &wire.RangeState{Desc: desc, AppliedIndex: wire.InitialIndex, AppliedTerm: wire.InitialTerm}))
-	check(t, l.Abort())
-	_, err = storage.NewLoader(n.dir)
+	must.Succeed(t, l.Finish(7, seed, &wire.RangeState{Desc: desc, AppliedIndex: wire.InitialIndex, AppliedTerm: wire.InitialTerm}))
+	must.Succeed(t, l.Abort())
+	_, err := storage.NewLoader(n.dir)
 	wantError(t, err, storage.ErrNotEmpty)
 	n.restart()
 	n.wantSound()
@@ -303,8 +296,7 @@ func TestSetAsideDeletesNothing(t *testing.T) {
 	old := n.Identity().StoreId
 	n.crash()
 	wantEqual(t, "has set aside", storage.HasSetAside(n.dir), false)
-	folder, err := storage.SetAside(n.dir)
-	check(t, err)
+	folder := must.Get(storage.SetAside(n.dir))
 	wantEqual(t, "has set aside", storage.HasSetAside(n.dir), true)
 	n.restart()
 	wantEqual(t, "keeps its ID", n.Identity().StoreId == old, false)
