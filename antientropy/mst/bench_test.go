@@ -73,6 +73,22 @@ func BenchmarkAppend(b *testing.B) {
 	})
 }
 
+func BenchmarkRoot(b *testing.B) {
+	forKeyShapes(b, func(b *testing.B, keys []string) {
+		for b.Loop() {
+			b.StopTimer()
+			e := New(1).Edit()
+			for _, key := range keys {
+				e.Insert(key, Version{Rev: 1})
+			}
+			runtime.GC()
+			b.StartTimer()
+			e.Tree().Root()
+		}
+		b.ReportMetric(float64(b.Elapsed())/float64(b.N*len(keys)), "ns/key")
+	})
+}
+
 func BenchmarkChanges(b *testing.B) {
 	tree := filled(1_000_000, randomKey)
 	b.Run("last50", func(b *testing.B) {

@@ -3,6 +3,7 @@ package mst
 import (
 	"encoding/binary"
 	"encoding/hex"
+	"runtime"
 
 	"github.com/zeebo/blake3"
 )
@@ -28,6 +29,12 @@ func (n *node) digest() (h Hash) {
 		binary.LittleEndian.PutUint64(h[:8], low)
 		binary.LittleEndian.PutUint64(h[8:], n.hash[1].Load())
 		return h
+	}
+	switch n.level {
+	case 1:
+		n.prefetchUnhashed()
+	case 3: // Some 4,000 keys. Unasked, Go would let others wait for 10 ms.
+		runtime.Gosched()
 	}
 	h = hashEntries(n.level, len(n.entries), n.export)
 	// Goroutines that race here store the same words, hash[0] last.

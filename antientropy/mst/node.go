@@ -76,20 +76,23 @@ func (n *node) entryTotals(i int) Totals {
 
 // allocNode returns an empty node with room for size entries. All but the
 // largest come in one piece, which saves an allocation and a cache miss.
+// The capacities are those that fill the size classes of Go's allocator.
 func allocNode(size int) *node {
 	switch {
 	case size <= 4:
 		return allocWith(func(a *[4]entry) []entry { return a[:0] })
-	case size <= 8:
-		return allocWith(func(a *[8]entry) []entry { return a[:0] })
-	case size <= 12:
-		return allocWith(func(a *[12]entry) []entry { return a[:0] })
-	case size <= 16:
-		return allocWith(func(a *[16]entry) []entry { return a[:0] })
-	case size <= 24:
-		return allocWith(func(a *[24]entry) []entry { return a[:0] })
-	case size <= 31:
-		return allocWith(func(a *[31]entry) []entry { return a[:0] })
+	case size <= 7:
+		return allocWith(func(a *[7]entry) []entry { return a[:0] })
+	case size <= 11:
+		return allocWith(func(a *[11]entry) []entry { return a[:0] })
+	case size <= 15:
+		return allocWith(func(a *[15]entry) []entry { return a[:0] })
+	case size <= 19:
+		return allocWith(func(a *[19]entry) []entry { return a[:0] })
+	case size <= 23:
+		return allocWith(func(a *[23]entry) []entry { return a[:0] })
+	case size <= 30:
+		return allocWith(func(a *[30]entry) []entry { return a[:0] })
 	}
 	return &node{entries: make([]entry, 0, size)}
 }

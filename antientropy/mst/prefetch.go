@@ -44,6 +44,23 @@ func (e *Editor) Prefetch(keys []string) {
 	}
 }
 
+// prefetchUnhashed reads what hashing a node of level 1 will read.
+func (n *node) prefetchUnhashed() {
+	leaves, items := make([]*node, 0, prefetchGroup), make([]*Item, 0, 4*prefetchGroup)
+	for i := range n.entries {
+		if leaf := n.child(i); leaf.hash[0].Load() == 0 {
+			leaves = append(leaves, leaf)
+		}
+	}
+	runtime.KeepAlive(touchNodes(leaves))
+	for _, leaf := range leaves {
+		for i := range leaf.entries {
+			items = append(items, leaf.item(i))
+		}
+	}
+	runtime.KeepAlive(touchItems(items))
+}
+
 // touchNodes and touchItems load a word of each cache line. Their loops are short,
 // and no load needs another of its loop, so the processor runs far ahead.
 func touchNodes(nodes []*node) (sum uint64) {
