@@ -2,8 +2,9 @@ package storage
 
 import (
 	"context"
-	"maps"
 	"math"
+	"slices"
+	"sync"
 	"time"
 
 	"github.com/flotilla-kv/flotilla/antientropy/mst"
@@ -32,12 +33,63 @@ func removalsOutside(changes []change, owner wire.RangeID, tree mst.View, start,
 	return removals(removals(changes, owner, tree, "", start), owner, tree, end, "")
 }
 
-// backlog is what has been applied and not yet handed to the flusher.
+// pending is the changes that are not yet readable on disk, oldest first. Few of
+// their records are read that early, so they are indexed only when one is.
+type pending struct {
+	mu      sync.Mutex
+	batches [][]change
+	records recordMap // of the first indexed batches
+	indexed int
+}
+
+func (p *pending) add(changes []change) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.batches = append(p.batches, changes)
+}
+
+func (p *pending) all() [][]change {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.batches
+}
+
+// drop forgets the n oldest batches.
+func (p *pending) drop(n int) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.batches, p.records, p.indexed = slices.Clone(p.batches[n:]), nil, 0
+}
+
+// record returns the record at a location, or nil.
+func (p *pending) record(at location) Record {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for ; p.indexed < len(p.batches); p.indexed++ {
+		p.records.add(p.batches[p.indexed])
+	}
+	return p.records[at]
+}
+
+// recordMap holds the records that changes carry. The zero value is ready.
+type recordMap map[location]Record
+
+func (m *recordMap) add(changes []change) {
+	for _, c := range changes {
+		if c.record == nil {
+			continue
+		}
+		if *m == nil {
+			*m = recordMap{}
+		}
+		(*m)[c.at] = c.record
+	}
+}
+
+// backlog describes what has been enqueued and not yet taken by the flusher.
 type backlog struct {
-	changes [][]change
-	records map[location]Record
-	ranges  map[wire.RangeID]*Replica // those whose view or soundness changed
-	bytes   int
+	ranges map[wire.RangeID]*Replica // those whose view or soundness changed; nil if nothing waits
+	bytes  int
 }
 
 // pin keeps on disk the records of views from its serial number on.
@@ -51,22 +103,20 @@ type pin struct {
 func (s *Store) enqueue(changes []change, replicas ...*Replica) {
 	s.serial++
 	b := &s.backlog
-	idle := b.records == nil
+	idle := b.ranges == nil
 	if idle {
-		b.records, b.ranges = make(map[location]Record, len(s.flushing)), map[wire.RangeID]*Replica{}
+		b.ranges = map[wire.RangeID]*Replica{}
 	}
 	for _, r := range replicas {
 		b.ranges[r.rangeID] = r
 	}
 	if len(changes) > 0 {
-		b.changes = append(b.changes, changes)
+		s.pending.add(changes)
 	}
 	const changeOverhead = 128
 	size := 0
 	for _, c := range changes {
-		if size += changeOverhead + len(c.record); c.record != nil {
-			b.records[c.at] = c.record
-		}
+		size += changeOverhead + len(c.record)
 	}
 	b.bytes += size
 	s.unflushed += size
@@ -75,19 +125,6 @@ func (s *Store) enqueue(changes []change, replicas ...*Replica) {
 	} else if idle {
 		s.flusher.wake.Ring()
 	}
-}
-
-// takeBacklog moves the backlog to the flusher, and its records to s.flushing.
-// The caller holds s.mu.
-func (s *Store) takeBacklog() backlog {
-	b := s.backlog
-	s.backlog = backlog{}
-	if s.flushing == nil {
-		s.flushing = b.records
-	} else {
-		maps.Copy(s.flushing, b.records)
-	}
-	return b
 }
 
 // oldestPin returns the lowest serial number that is pinned. The caller holds s.mu.
@@ -109,21 +146,12 @@ func (s *Store) unpin(p *pin) {
 	delete(s.pins, p)
 }
 
-// unflushedRecord returns a record that may not be on disk yet, or nil.
-func (s *Store) unflushedRecord(at location) Record {
-	s.mu.RLock()
-	defer s.mu.RUnlock()
-	if r := s.backlog.records[at]; r != nil {
-		return r
-	}
-	return s.flushing[at]
-}
-
 // await waits until ready, which runs under s.mu, holds after a commit.
 func (s *Store) await(ctx context.Context, ready func() bool) error {
 	for {
+		committed := s.committed.Next()
 		s.mu.RLock()
-		ok, committed := ready(), s.committed
+		ok := ready()
 		s.mu.RUnlock()
 		if err := s.err(); ok || err != nil {
 			return err

@@ -24,7 +24,7 @@ type Batch struct {
 
 	// Few batches read their own writes, so changes is indexed only when one may.
 	lowestRev int64
-	written   map[location]Record
+	written   recordMap
 	indexed   int
 
 	right    *Batch // after Split
@@ -67,14 +67,7 @@ func (b *Batch) Value(ctx context.Context, key string, v mst.Version) ([]byte, e
 }
 
 func (b *Batch) ownWrite(at location) Record {
-	for _, c := range b.changes[b.indexed:] {
-		if b.written == nil {
-			b.written = map[location]Record{}
-		}
-		if c.record != nil {
-			b.written[c.at] = c.record
-		}
-	}
+	b.written.add(b.changes[b.indexed:])
 	b.indexed = len(b.changes)
 	return b.written[at]
 }

@@ -30,10 +30,13 @@ type File interface {
 	Sync() error
 }
 
+// RealDisk is the Disk that does just what it is asked.
 type RealDisk struct{}
 
+// Commit implements Disk.
 func (RealDisk) Commit(commit func() error) error { return commit() }
 
+// Open implements Disk.
 func (RealDisk) Open(path string) (File, error) {
 	f, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE, 0o600)
 	if err != nil {

@@ -136,3 +136,19 @@ func TestDefragmentWithoutRoom(t *testing.T) {
 	wantEqual(t, "files", len(files), len(storeFiles))
 	n.wantSound()
 }
+
+// TestValuesAreReadableThroughAFlush reads each value for as long as it takes to reach the file.
+func TestValuesAreReadableThroughAFlush(t *testing.T) {
+	t.Parallel()
+	n, r := founded(t, storage.OpenUnhurried)
+	for _, key := range numbered("k", 40) {
+		must.Succeed(t, n.put(r, 1, key))
+		view, flushed := r.View(), make(chan error, 1)
+		go func() { flushed <- n.FlushOnce() }()
+		for len(flushed) == 0 {
+			_, err := view.Record(kv(key), view.Tree().Get(kv(key)).Latest())
+			must.Succeed(t, err)
+		}
+		must.Succeed(t, <-flushed)
+	}
+}

@@ -10,6 +10,9 @@ import (
 	"golang.org/x/sys/unix"
 )
 
+// maxGrowth bounds the room that a growing file takes in advance. Below it, the file doubles.
+const maxGrowth = 16 << 20
+
 // file is a bbolt file. bbolt writes it; reads go through a mapping of its own
 // and need no transaction. One goroutine at a time may commit, and that one may
 // use the snapshot freely. Any number may read.
@@ -35,6 +38,7 @@ func createFile(disk Disk, path string) (*file, error) {
 		if err != nil {
 			return err
 		}
+		db.AllocSize = 0
 		return errors.Join(db.Update(func(tx *bolt.Tx) error {
 			_, raftErr := tx.CreateBucket([]byte(raftBucket))
 			_, stateErr := tx.CreateBucket([]byte(stateBucket))
@@ -49,7 +53,10 @@ func createFile(disk Disk, path string) (*file, error) {
 
 func openBolt(path string) (*bolt.DB, error) {
 	// The freelist is stored: without it bbolt walks every page, unchecked, after a failed commit.
-	return bolt.Open(path, 0o600, &bolt.Options{PageSize: pageSize, FreelistType: bolt.FreelistMapType, NoStatistics: true})
+	// The mapping starts large: each time that it grows, bbolt copies all that the commit holds.
+	return bolt.Open(path, 0o600, &bolt.Options{
+		PageSize: pageSize, FreelistType: bolt.FreelistMapType, NoStatistics: true, InitialMmapSize: 1 << 30,
+	})
 }
 
 func openFile(disk Disk, path string) (*file, error) {
@@ -141,6 +148,7 @@ func (f *file) update(bucket string, writes []write) (err error) {
 			return err
 		}
 	}
+	db.AllocSize = min(len(f.data), maxGrowth)
 	f.db = nil // A panic in Begin leaves bbolt locked, and closing it would hang.
 	tx, err := db.Begin(true)
 	if f.db = db; err != nil {
@@ -162,7 +170,8 @@ func (f *file) update(bucket string, writes []write) (err error) {
 	return tx.Commit()
 }
 
-// record returns an unchecked copy of a record of known size, in buffer if it fits, or nil if none can be read.
+// record returns a checked copy of a record of known size, in buffer if it fits,
+// or nil if that is missing or damaged. Its only error is ErrClosed.
 func (f *file) record(buffer []byte, at location, size uint32) (r Record, err error) {
 	f.mu.RLock()
 	defer f.mu.RUnlock()
@@ -178,6 +187,9 @@ func (f *file) record(buffer []byte, at location, size uint32) (r Record, err er
 		}
 		return err
 	})
+	if !r.is(at.digest) {
+		return nil, nil
+	}
 	return r, nil
 }
 

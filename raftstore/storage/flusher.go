@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"slices"
 	"sync/atomic"
 	"time"
 
@@ -39,7 +40,7 @@ type flusher struct {
 	taken       progress
 	takenRanges map[wire.RangeID]write
 	takenBytes  int
-	changes     [][]change
+	changes     [][]change // the oldest of store.pending
 }
 
 func (f *flusher) requestCheckpoint() {
@@ -106,6 +107,21 @@ func (f *flusher) flush(grace time.Duration) error {
 	return err
 }
 
+// finish leaves the file such that the next start needs nothing from the journal.
+func (f *flusher) finish() error {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	err := f.flush(f.store.limits.grace)
+	if err == nil {
+		f.checkpointDue.Store(true)
+		err = f.flush(f.store.limits.grace)
+	}
+	if isFull(err) { // The logs still hold it all.
+		return nil
+	}
+	return err
+}
+
 func (f *flusher) writeAll(grace time.Duration) error {
 	s, before := f.store, f.store.file.txid
 	checkpointed := f.checkpointDue.Swap(false)
@@ -161,26 +177,26 @@ func (f *flusher) checkpoint() error {
 func (f *flusher) take(grace time.Duration) (horizon, uint64) {
 	s, now := f.store, time.Now()
 	s.mu.Lock()
-	b, serial, awaited := s.takeBacklog(), s.serial, s.awaited
+	b, pending, serial, awaited := s.backlog, s.pending.all(), s.serial, s.awaited
+	s.backlog = backlog{}
 	h := horizon{serial: s.oldestPin(now), time: now.Add(-grace)}
 	stored := make(map[*Replica]*wire.StoredRange, len(b.ranges))
 	for _, r := range b.ranges {
 		stored[r] = r.stored()
 	}
 	s.mu.Unlock()
-	if b.records == nil {
+	if b.ranges == nil {
 		return h, awaited
 	}
 	f.taken.serial = serial
 	f.takenBytes += b.bytes
-	f.changes = append(f.changes, b.changes...)
 	for r, state := range stored {
 		f.takenRanges[r.rangeID] = rangeWrite(r.rangeID, state)
 		if state != nil {
 			f.taken.applied[r.log] = state.State.AppliedIndex
 		}
 	}
-	for _, changes := range b.changes {
+	for _, changes := range pending[len(f.changes):] {
 		for _, c := range changes {
 			if c.live {
 				f.graves.revive(c.at)
@@ -189,6 +205,7 @@ func (f *flusher) take(grace time.Duration) (horizon, uint64) {
 			}
 		}
 	}
+	f.changes = pending
 	return h, awaited
 }
 
@@ -210,7 +227,7 @@ func manifestOf(ranges map[wire.RangeID]write) (sum uint64) {
 
 func (f *flusher) writeState(purged int) error {
 	s := f.store
-	b := make(stateBatch, 0, len(f.takenRanges)+len(s.flushing)+1)
+	var b stateBatch
 	for id, w := range f.takenRanges {
 		if b = append(b, w); w.value == nil {
 			delete(f.ranges, id)
@@ -222,8 +239,31 @@ func (f *flusher) writeState(purged int) error {
 	if f.taken.serial > 0 {
 		b = append(b, sealedNumber(serialPrefix, f.taken.serial))
 	}
-	keys := make([]byte, 0, len(s.flushing)*locationSize)
-	for _, changes := range f.changes { // They are nearly in order already, unlike s.flushing.
+	if err := f.commit(appendRecords(b, f.changes), f.taken); err != nil {
+		return err
+	}
+	f.graves.committed(purged)
+	s.pending.drop(len(f.changes))
+	s.mu.Lock()
+	s.unflushed -= f.takenBytes
+	s.mu.Unlock()
+	s.committed.Raise()
+	f.resetTaken()
+	return nil
+}
+
+// appendRecords adds to b a write for each record that the changes carry.
+func appendRecords(b stateBatch, batches [][]change) stateBatch {
+	n := 0
+	for _, changes := range batches {
+		for _, c := range changes {
+			if c.record != nil {
+				n++
+			}
+		}
+	}
+	b, keys := slices.Grow(b, n), make([]byte, 0, n*locationSize)
+	for _, changes := range batches {
 		for _, c := range changes {
 			if c.record != nil {
 				keys = c.at.appendTo(keys)
@@ -231,17 +271,7 @@ func (f *flusher) writeState(purged int) error {
 			}
 		}
 	}
-	if err := f.commit(b, f.taken); err != nil {
-		return err
-	}
-	f.graves.committed(purged)
-	s.mu.Lock()
-	s.flushing = nil
-	s.unflushed -= f.takenBytes
-	s.announceCommit()
-	s.mu.Unlock()
-	f.resetTaken()
-	return nil
+	return b
 }
 
 func (f *flusher) resetTaken() {
@@ -268,15 +298,9 @@ func (f *flusher) commit(b batch, p progress) error {
 	}
 	s.mu.Lock()
 	s.settled = max(s.settled, settled.serial)
-	s.announceCommit()
 	s.mu.Unlock()
+	s.committed.Raise()
 	return nil
-}
-
-// announceCommit wakes the callers of await. The caller holds s.mu.
-func (s *Store) announceCommit() {
-	close(s.committed)
-	s.committed = make(chan struct{})
 }
 
 // distrust makes the next flush store again all that memory holds.

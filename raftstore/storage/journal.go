@@ -1,6 +1,7 @@
 package storage
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"slices"
@@ -143,7 +144,10 @@ func (j *journal) submit(requests ...request) {
 }
 
 // do makes ops durable and visible, all or none.
-func (j *journal) do(ops ...*wire.JournalOp) error {
+func (j *journal) do(ops ...*wire.JournalOp) error { return j.doWithin(context.Background(), ops...) }
+
+// doWithin is do, but stops waiting when ctx ends. The ops are written all the same.
+func (j *journal) doWithin(ctx context.Context, ops ...*wire.JournalOp) error {
 	done := make(chan struct{})
 	var requests []request
 	for _, op := range ops {
@@ -153,6 +157,8 @@ func (j *journal) do(ops ...*wire.JournalOp) error {
 	select {
 	case <-done:
 		return nil
+	case <-ctx.Done():
+		return ctx.Err()
 	case <-j.store.alive.Done():
 		return j.store.err()
 	}
@@ -245,9 +251,7 @@ func (j *journal) write(frame []byte, sequence uint64) error {
 			j.store.log.Warn("the disk is full; Raft writes wait for room", "error", err)
 			warned = true
 		}
-		select {
-		case <-time.After(fullRetry):
-		case <-j.store.alive.Done():
+		if !wait.Sleep(j.store.alive, fullRetry) {
 			return j.store.err()
 		}
 	}

@@ -8,6 +8,8 @@ import (
 	"time"
 
 	"github.com/dustin/go-humanize"
+
+	"github.com/flotilla-kv/flotilla/internal/wait"
 )
 
 // filler writes a new file in commits of bounded size.
@@ -228,9 +230,7 @@ func (f *flusher) purge(ctx context.Context) error {
 		if err != nil || !left {
 			return err
 		}
-		select {
-		case <-time.After(grace - time.Since(began)):
-		case <-ctx.Done():
+		if !wait.Sleep(ctx, grace-time.Since(began)) {
 			return ctx.Err()
 		}
 	}

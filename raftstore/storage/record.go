@@ -109,8 +109,8 @@ func (r Record) intact() bool {
 	return r.identified() && int(r.version().Size) == len(r) && xxh3.Hash(r.Value()) == le.Uint64(r[valueSumAt:])
 }
 
-// is reports whether r is intact and is the given version.
-func (r Record) is(v mst.Version) bool { return r.intact() && le.Uint64(r[digestAt:]) == v.Digest }
+// is reports whether r is intact and has the given digest.
+func (r Record) is(digest uint64) bool { return r.intact() && le.Uint64(r[digestAt:]) == digest }
 
 func (r Record) version() mst.Version {
 	v := mst.Version{

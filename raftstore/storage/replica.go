@@ -155,17 +155,9 @@ func (r *Replica) Append(hard *pb.HardState, entries []*pb.Entry, done func()) {
 
 // SyncCommit waits until a crash can no longer take the commit index below index.
 func (r *Replica) SyncCommit(ctx context.Context, index uint64) error {
-	op, done := logOp(wire.JournalOp_APPEND, r.rangeID, r.ID()), make(chan struct{})
+	op := logOp(wire.JournalOp_APPEND, r.rangeID, r.ID())
 	op.Commit = index
-	r.store.journal.submit(request{op: op, sync: true, done: func() { close(done) }})
-	select {
-	case <-done:
-		return nil
-	case <-ctx.Done():
-		return ctx.Err()
-	case <-r.store.alive.Done():
-		return r.store.err()
-	}
+	return r.store.journal.doWithin(ctx, op)
 }
 
 // Truncate allows the log to be cut through index. That happens only as the

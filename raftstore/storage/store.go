@@ -48,7 +48,7 @@ func (g gate) Unlock() { <-g }
 
 // Store is an open data directory. It is safe for concurrent use.
 //
-// Locks are taken in this order: shape, flusher.mu, mu, raft.mu, a log's mu.
+// Locks are taken in this order: shape, flusher.mu, mu, pending.mu or raft.mu, a log's mu.
 type Store struct {
 	log    *slog.Logger
 	disk   Disk
@@ -79,12 +79,13 @@ type Store struct {
 	stages    map[*Stage]struct{}
 	pins      map[*pin]struct{}
 	backlog   backlog
-	flushing  map[location]Record // taken from the backlog, and not yet readable on disk
-	unflushed int                 // bytes in both
-	serial    uint64              // counts additions to the backlog
-	awaited   uint64              // the highest serial number that Flush has asked for
-	settled   uint64              // the highest that is durable one commit ago; only the flusher writes it
-	committed chan struct{}       // closed and replaced after each commit
+	unflushed int    // bytes enqueued and not yet durable
+	serial    uint64 // counts additions to the backlog
+	awaited   uint64 // the highest serial number that Flush has asked for
+	settled   uint64 // the highest that is durable one commit ago; only the flusher writes it
+
+	pending   pending // added to under mu, so that it agrees with serial
+	committed wait.Signal
 }
 
 // Open opens the store in dir, or makes one if there has never been any, and
@@ -107,7 +108,6 @@ func open(dir string, opts Options, limits limits) (*Store, error) {
 		limits: limits, dir: d, failed: make(chan error, 1),
 		defragmenting: make(gate, 1), identityMu: make(gate, 1), shape: make(gate, 1),
 		replicas: map[wire.RangeID]*Replica{}, stages: map[*Stage]struct{}{}, pins: map[*pin]struct{}{},
-		committed: make(chan struct{}),
 	}
 	s.alive, s.stop = context.WithCancelCause(context.Background())
 	s.journal = &journal{store: s, wake: wait.NewBell()}
@@ -125,33 +125,14 @@ func open(dir string, opts Options, limits limits) (*Store, error) {
 func (s *Store) Close() (err error) {
 	s.closing.Do(func() {
 		// On a full disk the journal may wait for ever, and what it holds back was never acknowledged.
-		drained := make(chan struct{})
-		s.journal.submit(request{done: func() { close(drained) }})
-		select {
-		case <-drained:
-		case <-s.alive.Done():
-		case <-time.After(2 * fullRetry):
-		}
+		patience, cancel := context.WithTimeout(context.Background(), 2*fullRetry)
+		defer cancel()
+		_ = s.journal.doWithin(patience)
 		if s.err() == nil {
 			err = s.flusher.finish()
 		}
 		err = errors.Join(err, s.release())
 	})
-	return err
-}
-
-// finish leaves the file such that the next start needs nothing from the journal.
-func (f *flusher) finish() error {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	err := f.flush(f.store.limits.grace)
-	if err == nil {
-		f.checkpointDue.Store(true)
-		err = f.flush(f.store.limits.grace)
-	}
-	if isFull(err) { // The logs still hold it all.
-		return nil
-	}
 	return err
 }
 

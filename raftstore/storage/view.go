@@ -60,7 +60,7 @@ func (v *View) Value(ctx context.Context, key string, version mst.Version) ([]by
 	}
 	r, err := v.Record(key, version)
 	if mend := v.replica.store.mend; errors.Is(err, ErrDamaged) && mend != nil {
-		if r, err = mend(ctx, v, key, version); err == nil && !r.is(version) {
+		if r, err = mend(ctx, v, key, version); err == nil && !r.is(version.Digest) {
 			err = ErrDamaged
 		}
 		if err != nil {
@@ -76,8 +76,8 @@ func (v *View) Value(ctx context.Context, key string, version mst.Version) ([]by
 
 // ValueIn is Value for a caller that reads many and keeps none: the result may lie in scratch, which it reuses.
 func (v *View) ValueIn(ctx context.Context, scratch *Record, key string, version mst.Version) ([]byte, error) {
-	r, err := v.replica.store.file.record(*scratch, locate(v.replica.rangeID, key, version), version.Size)
-	if err != nil || version.Kind == mst.Lost || !r.is(version) {
+	r, _ := v.replica.store.file.record(*scratch, locate(v.replica.rangeID, key, version), version.Size)
+	if r == nil || version.Kind == mst.Lost {
 		return v.Value(ctx, key, version)
 	}
 	*scratch = r
@@ -89,11 +89,15 @@ func (v *View) ValueIn(ctx context.Context, scratch *Record, key string, version
 func (v *View) Record(key string, version mst.Version) (Record, error) {
 	s, owner := v.replica.store, v.replica.rangeID
 	at := locate(owner, key, version)
-	if r := s.unflushedRecord(at); r != nil {
-		return r, nil
-	}
+	// The file comes first, so that reads of older records leave pending unindexed.
 	r, err := s.file.record(nil, at, version.Size)
-	if err != nil || r.is(version) {
+	if r == nil {
+		r = s.pending.record(at)
+	}
+	if r == nil { // A flush may have moved it in between.
+		r, err = s.file.record(nil, at, version.Size)
+	}
+	if r != nil || err != nil {
 		return r, err
 	}
 	if ValueSize(key, version) == 0 { // The index holds all of it.
