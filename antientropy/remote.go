@@ -80,7 +80,7 @@ func (r *remote) diff(ctx context.Context, local mst.Tree, handle func([]mst.Dif
 	const maxKeys = 4096
 	var batch []mst.Difference
 	size := 0
-	stats, err := local.Diff(ctx, r.treeRoot, r, func(d mst.Difference) error {
+	comparisons, err := local.Diff(ctx, r.treeRoot, r, func(d mst.Difference) error {
 		batch, size = append(batch, d), size+len(d.Key)
 		if len(batch) < maxKeys && size < batchBytes {
 			return nil
@@ -89,7 +89,7 @@ func (r *remote) diff(ctx context.Context, local mst.Tree, handle func([]mst.Dif
 		batch, size = nil, 0
 		return handle(full)
 	})
-	r.progress.comparisons.Add(uint64(stats.Comparisons))
+	r.progress.comparisons.Add(uint64(comparisons))
 	if err != nil {
 		return err
 	}

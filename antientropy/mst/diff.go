@@ -19,19 +19,14 @@ type Difference struct {
 	Sum      uint64 // the remote item's Sum
 }
 
-// DiffStats is the cost of a diff.
-type DiffStats struct {
-	Comparisons int // of an entry or a root with its counterpart
-	RoundTrips  int
-}
-
 // Diff calls report, in key order, for each key on which t differs from the
 // tree that has the given root and is served by remote. It fetches only nodes
 // that t lacks, one round trip a level while those are few, and its memory
 // does not grow with the difference. Every node is checked against the hash
-// that led to it before it is used; a mismatch is ErrMalformed.
-func (t Tree) Diff(ctx context.Context, root Hash, remote Source, report func(Difference) error) (DiffStats, error) {
-	d := differ{local: t, remote: remote, report: report, stats: DiffStats{Comparisons: 1}}
+// that led to it before it is used; a mismatch is ErrMalformed. It returns how many
+// entries and roots it compared.
+func (t Tree) Diff(ctx context.Context, root Hash, remote Source, report func(Difference) error) (comparisons int, err error) {
+	d := differ{local: t, remote: remote, report: report, comparisons: 1}
 	switch root {
 	case t.Root():
 	case Hash{}:
@@ -41,13 +36,13 @@ func (t Tree) Diff(ctx context.Context, root Hash, remote Source, report func(Di
 	}
 	for len(d.todo) > 0 {
 		if err := ctx.Err(); err != nil {
-			return d.stats, err
+			return d.comparisons, err
 		}
 		if err := d.step(ctx); err != nil {
-			return d.stats, err
+			return d.comparisons, err
 		}
 	}
-	return d.stats, nil
+	return d.comparisons, nil
 }
 
 // task is a span that has yet to be compared.
@@ -63,10 +58,10 @@ type task struct {
 }
 
 type differ struct {
-	local  Tree
-	remote Source
-	report func(Difference) error
-	stats  DiffStats
+	local       Tree
+	remote      Source
+	report      func(Difference) error
+	comparisons int
 	// todo is a stack with the lowest keys on top. Working from the top keeps it
 	// short, and keeps all leaves above all other nodes.
 	todo []task
@@ -113,7 +108,6 @@ func (d *differ) fetch(ctx context.Context) ([]Node, error) {
 	if len(refs) == 0 {
 		return nil, nil
 	}
-	d.stats.RoundTrips++
 	nodes, err := d.remote.Nodes(ctx, refs)
 	if err != nil {
 		return nil, fmt.Errorf("fetch tree nodes: %w", err)
@@ -154,7 +148,7 @@ func (d *differ) receive(next []task, t task, n Node) ([]task, error) {
 		if i+1 < len(n.Entries) {
 			s.end = n.Entries[i+1].Key
 		}
-		d.stats.Comparisons++
+		d.comparisons++
 		local, following := d.local.nodeAt(n.Level-1, e.Key)
 		switch {
 		case local == nil || local.digest() != e.Child:
@@ -212,7 +206,7 @@ func (d *differ) compareItems(s span, remote []Entry) error {
 }
 
 func (d *differ) compare(here *Item, there Entry) error {
-	d.stats.Comparisons++
+	d.comparisons++
 	if uint64(here.Len()) == there.Versions && here.Sum() == there.Sum {
 		return nil
 	}

@@ -10,13 +10,15 @@ import (
 	"slices"
 	"strings"
 	"testing"
+
+	"github.com/flotilla-kv/flotilla/internal/must"
 )
 
 // wireSource serves a tree through the wire encoding, and measures it.
 type wireSource struct {
-	tree           Tree
-	tamper         func([]Node) []Node
-	bytes, largest int
+	tree                  Tree
+	tamper                func([]Node) []Node
+	trips, bytes, largest int
 }
 
 func (s *wireSource) Nodes(ctx context.Context, refs []Ref) ([]Node, error) {
@@ -33,21 +35,20 @@ func (s *wireSource) Nodes(ctx context.Context, refs []Ref) ([]Node, error) {
 		nodes = s.tamper(nodes)
 	}
 	reply := EncodeNodes(nodes)
+	s.trips++
 	s.bytes += len(request) + len(reply)
 	s.largest = max(s.largest, len(request), len(reply))
 	return DecodeNodes(reply)
 }
 
-func (s *wireSource) diff(t *testing.T, local Tree) (found []Difference, stats DiffStats) {
+func (s *wireSource) diff(t *testing.T, local Tree) (found []Difference, comparisons int) {
 	t.Helper()
-	stats, err := local.Diff(t.Context(), s.tree.Root(), s, func(d Difference) error {
+	comparisons, err := local.Diff(t.Context(), s.tree.Root(), s, func(d Difference) error {
 		found = append(found, d)
 		return nil
 	})
-	if err != nil {
-		t.Fatal(err)
-	}
-	return found, stats
+	must.Succeed(t, err)
+	return found, comparisons
 }
 
 // dribble ends each reply as early as a Source may.
@@ -113,15 +114,15 @@ func TestDiffCostFollowsTheDifference(t *testing.T) {
 	cost := func(keys, differences int) (comparisons, bytes int) {
 		local := filled(keys, randomKey)
 		source := wireSource{tree: touched(local, differences, randomKey)}
-		found, stats := source.diff(t, local)
-		t.Logf("%d differences among %d keys: %+v, %d bytes", differences, keys, stats, source.bytes)
+		found, comparisons := source.diff(t, local)
+		t.Logf("%d differences among %d keys: %d comparisons, %d bytes", differences, keys, comparisons, source.bytes)
 		if len(found) != differences {
 			t.Errorf("found %d differences, want %d", len(found), differences)
 		}
-		if levels := int(local.root.level) + 1; differences <= 20 && stats.RoundTrips != levels {
-			t.Errorf("%d round trips for %d levels", stats.RoundTrips, levels)
+		if levels := int(local.root.level) + 1; differences <= 20 && source.trips != levels {
+			t.Errorf("%d round trips for %d levels", source.trips, levels)
 		}
-		return stats.Comparisons, source.bytes
+		return comparisons, source.bytes
 	}
 	small, _ := cost(10_000, 20)
 	large, _ := cost(1_000_000, 20)
@@ -145,9 +146,7 @@ func TestDiffAgainstNothingIsBounded(t *testing.T) {
 			d := differ{local: New(1), remote: &source, todo: []task{{hash: tree.Root()}}}
 			d.report = func(Difference) error { found++; return nil }
 			for len(d.todo) > 0 {
-				if err := d.step(t.Context()); err != nil {
-					t.Fatal(err)
-				}
+				must.Succeed(t, d.step(t.Context()))
 				if len(d.todo) > 16*maxRefs {
 					t.Fatalf("%d tasks wait", len(d.todo))
 				}
@@ -215,10 +214,7 @@ func FuzzDecodeRefs(f *testing.F) {
 }
 
 func FuzzDecodeNodes(f *testing.F) {
-	nodes, err := filled(200, randomKey).Nodes(f.Context(), []Ref{{}, {Path: []uint32{0}}})
-	if err != nil {
-		f.Fatal(err)
-	}
+	nodes := must.Get(filled(200, randomKey).Nodes(f.Context(), []Ref{{}, {Path: []uint32{0}}}))
 	f.Add(EncodeNodes(nodes))
 	f.Add(EncodeNodes(nodes)[:30])
 	f.Add([]byte{0, 2, 5, 0xff, 0xff, 0xff, 0x7f})

@@ -31,15 +31,10 @@ func (e *Editor) Tree() Tree {
 	return Tree{e.View, e.seed}
 }
 
-// Append gives key a new latest version, in time that does not depend on the
-// length of its history. It panics unless v follows every version of the key.
-func (e *Editor) Append(key string, v Version) {
-	e.AppendFunc(key, func(*Item) (Version, bool) { return v, true })
-}
-
-// AppendFunc looks key up and appends to it in one descent. next receives the
-// key's item, or nil, and returns the version to append, or false to change
-// nothing. It must not edit.
+// AppendFunc gives key a new latest version, in one descent and in time that does
+// not depend on the length of its history. next receives the key's item, or nil,
+// and returns the version, or false to change nothing. It must not edit.
+// AppendFunc panics unless the version follows every other of the key.
 func (e *Editor) AppendFunc(key string, next func(old *Item) (Version, bool)) {
 	e.update(key, func(old *Item) *Item {
 		v, ok := next(old)
@@ -75,28 +70,20 @@ func (e *Editor) Set(key string, v Version) (old *Item) {
 	return old
 }
 
-// Remove takes one version from key, and the key itself with its last one. It
-// reports whether the version was there.
-func (e *Editor) Remove(key string, rev int64, op uint32) (found bool) {
+// Remove takes one version from key, if it is there, and the key itself with its last one.
+func (e *Editor) Remove(key string, rev int64, op uint32) {
 	e.update(key, func(old *Item) *Item {
-		var i int
-		if i, found = old.Search(rev, op); !found {
-			return old
+		if i, found := old.Search(rev, op); found {
+			return old.without(i)
 		}
-		return old.without(i)
+		return old
 	})
-	return found
 }
 
 // DropOldest takes the n oldest versions from key, and the key itself if it
 // has no more. It takes amortised time in proportion to n.
 func (e *Editor) DropOldest(key string, n int) {
 	e.update(key, func(old *Item) *Item { return old.withoutOldest(n) })
-}
-
-// Delete removes key with all its versions.
-func (e *Editor) Delete(key string) {
-	e.update(key, func(*Item) *Item { return nil })
 }
 
 // update replaces the item of key by what change makes of it. Either may be nil.

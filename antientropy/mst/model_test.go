@@ -61,6 +61,10 @@ func (m model) build(seed uint64) Tree {
 	return b.Tree()
 }
 
+func (e *Editor) Append(key string, v Version) {
+	e.AppendFunc(key, func(*Item) (Version, bool) { return v, true })
+}
+
 // world applies the same random edits to an editor and to a model.
 type world struct {
 	*rand.Rand
@@ -142,7 +146,7 @@ func (w *world) edit(times int) {
 			w.editor.DropOldest(key, n)
 			w.model.set(key, old[min(n, len(old)):])
 		default:
-			w.editor.Delete(key)
+			w.editor.DropOldest(key, len(old))
 			delete(w.model, key)
 		}
 	}

@@ -22,7 +22,7 @@ func TestEqualContentsHaveEqualRoots(t *testing.T) {
 			}
 		}
 		for key := range w.model {
-			w.editor.Delete(key)
+			w.editor.DropOldest(key, math.MaxInt)
 			if delete(w.model, key); len(w.model)%97 < 3 {
 				wantTree(t, w.editor.Tree(), w.model)
 			}
@@ -110,6 +110,21 @@ func TestForkedEditorsAreIndependent(t *testing.T) {
 	})
 }
 
+// TestPrefetchChangesNothing tries keys that are present, absent and below all others.
+func TestPrefetchChangesNothing(t *testing.T) {
+	forSeeds(t, func(t *testing.T, w *world) {
+		for range 5 {
+			keys := []string{""}
+			for range 100 {
+				keys = append(keys, w.key())
+			}
+			w.editor.Prefetch(keys)
+			wantTree(t, w.editor.Tree(), w.model)
+			w.edit(w.keys)
+		}
+	})
+}
+
 func TestAppendFunc(t *testing.T) {
 	e := New(1).Edit()
 	for rev := range int64(3) {
@@ -119,9 +134,8 @@ func TestAppendFunc(t *testing.T) {
 		})
 	}
 	e.AppendFunc("b", func(*Item) (Version, bool) { return Version{}, false })
-	if e.Remove("a", 2, 1) || e.Remove("b", 1, 0) {
-		t.Error("Remove found a version that is not there")
-	}
+	e.Remove("a", 2, 1) // Neither version is there.
+	e.Remove("b", 1, 0)
 	wantTree(t, e.Tree(), model{"a": {{Rev: 1, Count: 1}, {Rev: 2, Count: 2}, {Rev: 3, Count: 3}}})
 }
 

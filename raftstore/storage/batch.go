@@ -47,9 +47,6 @@ func (b *Batch) State() *wire.RangeState { return b.state }
 // Index returns the index so far. It is valid until the next write.
 func (b *Batch) Index() mst.View { return b.editor.View }
 
-// Tree returns the index so far, as a snapshot. Later writes copy the nodes that they change.
-func (b *Batch) Tree() mst.Tree { return b.editor.Tree() }
-
 // Prefetch makes the next writes to keys faster.
 func (b *Batch) Prefetch(keys []string) {
 	b.editor.Prefetch(keys)

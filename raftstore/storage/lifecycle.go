@@ -189,13 +189,13 @@ func (s *Store) split(b *Batch) (*View, error) {
 		s.mu.Unlock()
 		return nil, err
 	}
-	view := left.newView(b.state, b.Tree())
+	view := left.newView(b.state, b.editor.Tree())
 	left.latest = view
 	var born []*View
 	if right == nil {
 		s.enqueue(changes, left)
 	} else {
-		right.latest = right.newView(half.state, half.Tree())
+		right.latest = right.newView(half.state, half.editor.Tree())
 		born = append(born, right.latest)
 		s.enqueue(changes, left, right)
 	}
@@ -239,7 +239,7 @@ func (s *Store) merge(b *Batch) (*View, error) {
 		s.mu.Unlock()
 		return nil, fmt.Errorf("merge: %w", err)
 	}
-	view := left.newView(b.state, b.Tree())
+	view := left.newView(b.state, b.editor.Tree())
 	left.latest = view
 	s.forget(right)
 	s.enqueue(removalsOutside(b.changes, right.rangeID, current.tree.View, start, end), left, right)

@@ -79,9 +79,6 @@ func (r *Replica) Stage(d *wire.Descriptor) (*Stage, error) {
 	return st, nil
 }
 
-// Replica returns the replica that the stage is for.
-func (st *Stage) Replica() *Replica { return st.replica }
-
 // Absorbed returns the local replicas whose ranges the descriptor shows to have
 // been merged away, in key order. Install deletes them.
 func (st *Stage) Absorbed() []*Replica { return st.absorbed }
@@ -92,9 +89,6 @@ func (st *Stage) Base() mst.Tree { return st.base }
 
 // Tree returns what the stage holds now.
 func (st *Stage) Tree() mst.Tree { return st.editor.Tree() }
-
-// State returns the state that Seal was given, or nil.
-func (st *Stage) State() *wire.RangeState { return st.state }
 
 // Add checks a record and puts it in the stage, in place of any version of its
 // key with the same Rev and Op. It keeps the slice. It waits while too much is unflushed.
