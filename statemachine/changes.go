@@ -86,12 +86,12 @@ func changeCost(c *wire.Change) int64 {
 }
 
 // MergeChanges joins the changes of disjoint spans, as far as all of them are
-// complete. There must be at least one part.
-func MergeChanges(parts []*wire.Changes) *wire.Changes {
+// complete and no further than through.
+func MergeChanges(through int64, parts []*wire.Changes) *wire.Changes {
 	if len(parts) == 1 {
 		return parts[0]
 	}
-	merged := &wire.Changes{Through: parts[0].Through}
+	merged := &wire.Changes{Through: through}
 	for _, part := range parts {
 		merged.Through = min(merged.Through, part.Through)
 	}

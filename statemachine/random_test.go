@@ -208,7 +208,7 @@ func checkChanges(t *testing.T, d dice, s *statemachine.State) {
 				Start: span.Start, End: span.End, After: got.Through, Through: s.Revision(), MaxBytes: d.Int64N(4000), PrevKv: true,
 			})))
 		}
-		page := statemachine.MergeChanges(parts)
+		page := statemachine.MergeChanges(s.Revision(), parts)
 		if page.Through <= got.Through {
 			t.Fatalf("no progress after revision %d", got.Through)
 		}

@@ -74,13 +74,20 @@ type changeList struct {
 	made int
 }
 
+func (l *changeList) above(revision int64) []Change {
+	return l.changes[sort.Search(len(l.changes), func(i int) bool { return l.changes[i].rev > revision }):]
+}
+
 // Changes yields the versions above after of a span that has both bounds,
 // ordered by revision and operation.
 func (b *Backlog) Changes(v View, start, end string, after int64) iter.Seq[Change] {
-	if changes, all := b.collect(v, span{start, end}, after, fewChanges); all {
-		return slices.Values(changes)
+	keys := span{start, end}
+	if !b.knownToBeMany(keys, after) {
+		if changes, all := b.collect(v, keys, after, fewChanges); all {
+			return slices.Values(changes)
+		}
 	}
-	changes, newest := b.shared(v, span{start, end}, after), v.Totals().MaxRev
+	changes, newest := b.shared(v, keys, after), v.Totals().MaxRev
 	return func(yield func(Change) bool) {
 		for _, c := range changes {
 			b.visits.Add(1)
@@ -89,6 +96,16 @@ func (b *Backlog) Changes(v View, start, end string, after int64) iter.Seq[Chang
 			}
 		}
 	}
+}
+
+// knownToBeMany spares a reader of the list's own span from counting. It does not wait for a sort.
+func (b *Backlog) knownToBeMany(keys span, after int64) bool {
+	if !b.mu.TryLock() {
+		return false
+	}
+	defer b.mu.Unlock()
+	list := b.list.Value()
+	return list != nil && list.span == keys && len(list.above(after)) > fewChanges
 }
 
 // collect returns the versions above after, in order, unless they are more than limit.
@@ -123,12 +140,12 @@ func (b *Backlog) shared(v View, keys span, after int64) []Change {
 		list.changes, list.through = append(list.changes, more...), newest
 	}
 	b.inUse.Put(list)
-	return list.changes[sort.Search(len(list.changes), func(i int) bool { return list.changes[i].rev > after }):]
+	return list.above(after)
 }
 
 func (b *Backlog) begin(v View, keys span, after int64) *changeList {
 	changes, _ := b.collect(v, keys, after, math.MaxInt)
-	list := &changeList{keys, after, v.Totals().MaxRev, changes, len(changes)}
+	list := &changeList{keys, after, max(after, v.Totals().MaxRev), changes, len(changes)}
 	b.list = weak.Make(list)
 	return list
 }

@@ -3,6 +3,7 @@ package keyspace
 import (
 	"context"
 	"errors"
+	"slices"
 	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
@@ -16,44 +17,57 @@ const minChangesBytes = 16 << 10
 
 // Changes returns what happened to a span of keys, over all its ranges. The
 // reply may end before r.Through, but covers at least one revision if the
-// store has one after r.After. A Through of zero is the newest that this node knows.
+// store has one after r.After.
 func (k *Keyspace) Changes(ctx context.Context, r *wire.ChangesRequest) (*wire.Changes, error) {
 	v, err := k.reaching(ctx, r.After+1)
 	if err != nil {
 		return nil, err
 	}
-	through := v.revision
-	if r.Through > 0 {
-		through = min(through, r.Through)
-	}
-	span := statemachine.Span{Start: r.Start, End: r.End}
+	through, span := min(v.revision, r.Through), statemachine.Span{Start: r.Start, End: r.End}
 	if through <= r.After || span.Empty() {
 		return &wire.Changes{Through: max(through, r.After)}, nil
 	}
-	query := &wire.ReadRequest{Revision: through, Query: &wire.ReadRequest_Changes{Changes: r}}
-	if r.MaxBytes > 0 {
-		routes, _, _ := k.routes.over(span)
-		busy := int64(0)
-		for _, route := range routes {
-			if !v.unchanged(route, query) {
-				busy++
-			}
+	routes, _, _ := k.routes.over(span)
+	whole := changesQuery(r, through, 1)
+	busy := len(slices.DeleteFunc(routes, func(route *route) bool { return v.unchanged(route, whole) }))
+	for {
+		answers, err := v.gather(ctx, span, changesQuery(r, through, busy))
+		if err != nil {
+			return nil, err
 		}
-		share := max(r.MaxBytes/max(busy, 1), min(r.MaxBytes, minChangesBytes))
-		query.Query = &wire.ReadRequest_Changes{Changes: &wire.ChangesRequest{After: r.After, MaxBytes: share, PrevKv: r.PrevKv}}
+		parts := make([]*wire.Changes, len(answers))
+		for i, answer := range answers {
+			parts[i] = answer.Changes
+		}
+		page := statemachine.MergeChanges(through, parts)
+		dense, othersThrough := densest(parts, page.Through, through)
+		if dense == 0 || dense > busy/4 || othersThrough == page.Through {
+			return page, nil
+		}
+		// A few ranges have cut the page short. Unless they get all of it, the
+		// others' parts would be read again and again, and thrown away.
+		busy, through = dense, othersThrough
 	}
-	answers, err := v.gather(ctx, span, query)
-	if err != nil {
-		return nil, err
+}
+
+// changesQuery asks each of some ranges for its share of r.
+func changesQuery(r *wire.ChangesRequest, through int64, ranges int) *wire.ReadRequest {
+	share := max(r.MaxBytes/int64(max(ranges, 1)), min(r.MaxBytes, minChangesBytes))
+	return &wire.ReadRequest{Revision: through, Query: &wire.ReadRequest_Changes{Changes: &wire.ChangesRequest{After: r.After, MaxBytes: share, PrevKv: r.PrevKv}}}
+}
+
+// densest counts the parts that ended before through and lie mostly in the
+// page. It also returns the revision up to which the others are complete.
+func densest(parts []*wire.Changes, pageThrough, through int64) (dense int, othersThrough int64) {
+	othersThrough = through
+	for _, part := range parts {
+		if n := len(part.Changes); n > 0 && part.Through < through && part.Changes[n/2].Kv.ModRevision <= pageThrough {
+			dense++
+		} else {
+			othersThrough = min(othersThrough, part.Through)
+		}
 	}
-	if len(answers) == 0 {
-		return &wire.Changes{Through: through}, nil
-	}
-	parts := make([]*wire.Changes, len(answers))
-	for i, answer := range answers {
-		parts[i] = answer.Changes
-	}
-	return statemachine.MergeChanges(parts), nil
+	return dense, othersThrough
 }
 
 // known returns the newest view that needs no call.

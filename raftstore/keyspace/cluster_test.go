@@ -294,6 +294,28 @@ func TestBacklogFollowsItsRange(t *testing.T) {
 	})
 }
 
+// Ranges that were written one after another do not share each page of history.
+func TestPagesStayFullOverManyRanges(t *testing.T) {
+	withCluster(t, testcluster.Options{Nodes: 1}, func(t *testing.T, c cluster) {
+		const perRange, size, page = 32, 8 << 10, 128 << 10
+		c.split("b", "c", "d", "e", "f", "g", "h")
+		var last int64
+		for _, prefix := range "dahcgbfe" {
+			for i := range perRange {
+				last = c.put(c.Nodes[0], fmt.Sprintf("%c%d", prefix, i), strings.Repeat("v", size))
+			}
+		}
+		pages, changes := 0, 0
+		for after := int64(0); after < last; pages++ {
+			read := must(on(c.Nodes[0]).Changes(t.Context(), &wire.ChangesRequest{After: after, Through: last, MaxBytes: page}))(t)
+			after, changes = read.Through, changes+len(read.Changes)
+		}
+		if full := 8 * perRange * size / page; changes != 8*perRange || pages > 2*full {
+			t.Errorf("%d changes took %d pages, and would fill %d", changes, pages, full)
+		}
+	})
+}
+
 // R1: a compaction and a withdrawn permission hold in every range, on every node, once acknowledged.
 func TestCompactionAndAuthCoverAllRanges(t *testing.T) {
 	withCluster(t, testcluster.Options{Nodes: 4}, func(t *testing.T, c cluster) {

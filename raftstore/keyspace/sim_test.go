@@ -6,6 +6,7 @@ import (
 	"flag"
 	"fmt"
 	"maps"
+	"math"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -155,7 +156,7 @@ func (w *workload) follow(ctx context.Context, k *keyspace.Keyspace, after int64
 	if _, err := k.WaitRevision(ctx, after); err != nil {
 		return after
 	}
-	changes, err := k.Changes(ctx, &wire.ChangesRequest{After: after, MaxBytes: 1000})
+	changes, err := k.Changes(ctx, &wire.ChangesRequest{After: after, Through: math.MaxInt64, MaxBytes: 1000})
 	w.history.update(func() {
 		switch {
 		case err == nil:
