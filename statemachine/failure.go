@@ -51,6 +51,7 @@ var failureErrors = map[wire.Failure]error{
 	wire.Failure_INVALID_AUTH_CHANGE:    rpctypes.ErrGRPCInvalidAuthMgmt,
 	wire.Failure_ACCESS_TOO_LARGE:       errAccessTooLarge,
 	wire.Failure_REPLY_TOO_LARGE:        errReplyTooLarge,
+	wire.Failure_WRITE_TOO_LARGE:        rpctypes.ErrGRPCRequestTooLarge,
 
 	wire.Failure_UNKNOWN_COMMAND:    errUnknownCommand,
 	wire.Failure_WRONG_RANGE:        errWrongRange,

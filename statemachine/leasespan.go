@@ -14,20 +14,13 @@ import (
 // which ranges to lock. Any other range has a record with only the lease's ID
 // and the spans within its own, so that a put needs no word from range 1.
 
-// CheckLease returns an error unless range 1 has the lease, and it takes keys.
-func (s *State) CheckLease(id int64) error {
-	if l := s.Lease(id); l == nil || l.Revoking {
-		return rpctypes.ErrGRPCLeaseNotFound
-	}
-	return nil
-}
-
-// checkLease returns an error unless key may be attached to the lease.
+// checkLease returns an error unless key may be attached to the lease. One that is
+// being revoked takes keys until its round, in range 1 as in the ranges that cannot know.
 func (a *Applier) checkLease(id int64, key []byte) error {
-	if a.desc.ID() == wire.FirstRange {
-		return a.state.CheckLease(id)
-	}
-	if !a.state.Registered(id, key) {
+	switch first := a.desc.ID() == wire.FirstRange; {
+	case first && a.state.Lease(id) == nil:
+		return rpctypes.ErrGRPCLeaseNotFound
+	case !first && !a.state.Registered(id, key):
 		return errLeaseUnregistered
 	}
 	return nil
@@ -93,21 +86,6 @@ func (a *Applier) divideLeases(left, right *wire.Descriptor) (records []*wire.Le
 		}
 	}
 	return records
-}
-
-// Within returns the part of s that a range owns.
-func (s Span) Within(desc *wire.Descriptor) Span {
-	if bytes.Compare(s.Start, desc.Start) < 0 {
-		s.Start = desc.Start
-	}
-	if endsAfter(s.End, desc.End) {
-		s.End = desc.End
-	}
-	return s
-}
-
-func endsAfter(end, other []byte) bool {
-	return len(other) > 0 && (len(end) == 0 || bytes.Compare(end, other) > 0)
 }
 
 func clip(spans []*wire.KeySpan, desc *wire.Descriptor) (clipped []*wire.KeySpan) {

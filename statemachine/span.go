@@ -5,6 +5,8 @@ import (
 	"iter"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+
+	"github.com/flotilla-kv/flotilla/transport/wire"
 )
 
 // Span is the keys in [Start, End). An empty End is unbounded.
@@ -28,6 +30,21 @@ func (s Span) Contains(key []byte) bool {
 
 // Empty reports whether no key lies in s.
 func (s Span) Empty() bool { return !s.Contains(s.Start) }
+
+// Within returns the part of s that a range owns.
+func (s Span) Within(desc *wire.Descriptor) Span {
+	if bytes.Compare(s.Start, desc.Start) < 0 {
+		s.Start = desc.Start
+	}
+	if endsAfter(s.End, desc.End) {
+		s.End = desc.End
+	}
+	return s
+}
+
+func endsAfter(end, other []byte) bool {
+	return len(other) > 0 && (len(end) == 0 || bytes.Compare(end, other) > 0)
+}
 
 // TxnSpans yields the key and range_end of every compare and operation in
 // both branches of txn, nested ones too.

@@ -56,6 +56,8 @@ const (
 	Failure_ACCESS_TOO_LARGE       Failure = 22
 	// The command took effect, but its reply would be too large.
 	Failure_REPLY_TOO_LARGE Failure = 23
+	// The values that the command keeps would not fit in a cross-range commit.
+	Failure_WRITE_TOO_LARGE Failure = 24
 	// For the node that sent the command.
 	Failure_UNKNOWN_COMMAND Failure = 32
 	// A key lies outside the range, or the command belongs in range 1.
@@ -109,6 +111,7 @@ var (
 		21: "INVALID_AUTH_CHANGE",
 		22: "ACCESS_TOO_LARGE",
 		23: "REPLY_TOO_LARGE",
+		24: "WRITE_TOO_LARGE",
 		32: "UNKNOWN_COMMAND",
 		33: "WRONG_RANGE",
 		34: "STALE_ACCESS",
@@ -148,6 +151,7 @@ var (
 		"INVALID_AUTH_CHANGE":    21,
 		"ACCESS_TOO_LARGE":       22,
 		"REPLY_TOO_LARGE":        23,
+		"WRITE_TOO_LARGE":        24,
 		"UNKNOWN_COMMAND":        32,
 		"WRONG_RANGE":            33,
 		"STALE_ACCESS":           34,
@@ -1460,7 +1464,7 @@ const file_flotilla_command_proto_rawDesc = "" +
 	"\x03txn\x18\x05 \x01(\v2\x19.etcdserverpb.TxnResponseR\x03txn\x12\x12\n" +
 	"\x04ttls\x18\x06 \x03(\x03R\x04ttls\x12/\n" +
 	"\x05alarm\x18\a \x01(\v2\x19.etcdserverpb.AlarmMemberR\x05alarm\x12\x12\n" +
-	"\x04lost\x18\b \x01(\tR\x04lost*\xd8\x05\n" +
+	"\x04lost\x18\b \x01(\tR\x04lost*\xed\x05\n" +
 	"\aFailure\x12\x0e\n" +
 	"\n" +
 	"NO_FAILURE\x10\x00\x12\r\n" +
@@ -1490,6 +1494,7 @@ const file_flotilla_command_proto_rawDesc = "" +
 	"\x13INVALID_AUTH_CHANGE\x10\x15\x12\x14\n" +
 	"\x10ACCESS_TOO_LARGE\x10\x16\x12\x13\n" +
 	"\x0fREPLY_TOO_LARGE\x10\x17\x12\x13\n" +
+	"\x0fWRITE_TOO_LARGE\x10\x18\x12\x13\n" +
 	"\x0fUNKNOWN_COMMAND\x10 \x12\x0f\n" +
 	"\vWRONG_RANGE\x10!\x12\x10\n" +
 	"\fSTALE_ACCESS\x10\"\x12\x0f\n" +

@@ -127,6 +127,52 @@ func TestNoKeyJoinsALeaseThatItsRoundRevokes(t *testing.T) {
 	}
 }
 
+// R1: until its round, a revocation has not happened for any put.
+func TestLeaseTakesKeysUntilItsRound(t *testing.T) {
+	first := machinetest.New(t)
+	first.Do(&wire.Command{Op: &wire.Command_GrantLease{GrantLease: &pb.LeaseGrantRequest{ID: 7, TTL: 60}}})
+	r := NewLedger(wire.InitialTerm).Begin()
+	r.Hold(desc(2, "m", ""))
+	put := &wire.Command{Op: &wire.Command_Put{Put: &pb.PutRequest{Key: []byte("n"), Lease: 7}}}
+	for range 2 {
+		d, results, err := r.Evaluate(t.Context(), storeOf(first.State()), first.State(), []*wire.Command{put})
+		if err != nil || results[0].Failure != wire.Failure_NO_FAILURE {
+			t.Fatalf("a put with the lease got %v, %v", results, err)
+		}
+		first.Apply(wire.InitialTerm, &wire.Entry{Control: &wire.Control{Kind: &wire.Control_Decision{Decision: d}}}, false)
+		first.Do(&wire.Command{Op: &wire.Command_RevokeLease{RevokeLease: &wire.RevokeLease{Id: 7}}})
+	}
+	if res := first.Do(put); !first.State().Lease(7).GetRevoking() || res.Failure != wire.Failure_NO_FAILURE {
+		t.Errorf("with the lease %v, a put in range 1 got %v", first.State().Lease(7), res)
+	}
+}
+
+func TestKeptValuesCannotSwellADecision(t *testing.T) {
+	const size = maxCommandBytes / 10
+	keys := machinetest.New(t)
+	keeping := func(count int) *wire.Command {
+		txn := &pb.TxnRequest{}
+		for i := range count {
+			put := &pb.PutRequest{Key: []byte{byte(i + 1)}, IgnoreValue: true}
+			txn.Success = append(txn.Success, &pb.RequestOp{Request: &pb.RequestOp_RequestPut{RequestPut: put}})
+		}
+		return &wire.Command{Op: &wire.Command_Txn{Txn: txn}}
+	}
+	for i := range 11 {
+		keys.Do(&wire.Command{Op: &wire.Command_Put{Put: &pb.PutRequest{Key: []byte{byte(i + 1)}, Value: make([]byte, size)}}})
+	}
+	state := keys.State()
+	d, results, err := NewLedger(1).Begin().Evaluate(t.Context(), storeOf(state), state, []*wire.Command{keeping(2), keeping(11), keeping(1)})
+	if err != nil || len(d.Changes) != 2 || d.Revision != state.Revision()+3 {
+		t.Fatalf("the round has %d changes up to revision %d, and %v", len(d.GetChanges()), d.GetRevision(), err)
+	}
+	for i, want := range []wire.Failure{wire.Failure_NO_FAILURE, wire.Failure_WRITE_TOO_LARGE, wire.Failure_ABORTED} {
+		if results[i].Failure != want {
+			t.Errorf("command %d got %v, want %v", i, results[i].Failure, want)
+		}
+	}
+}
+
 func TestRevocationIsOneChangeInEachRange(t *testing.T) {
 	keys := machinetest.New(t)
 	keys.Do(&wire.Command{Op: &wire.Command_GrantLease{GrantLease: &pb.LeaseGrantRequest{ID: 7, TTL: 60}}})

@@ -9,10 +9,14 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"google.golang.org/protobuf/proto"
 
 	"github.com/flotilla-kv/flotilla/statemachine"
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
+
+// maxCommandBytes is the most that one command may write, since a decision is one log entry.
+const maxCommandBytes = 16 << 20
 
 // firstRange is a span that range 1 always owns.
 var firstRange = statemachine.Span{End: []byte{0}}
@@ -113,12 +117,9 @@ func (r *Round) Evaluate(ctx context.Context, store Store, first *statemachine.S
 			if (c.GetRevokeLease() != nil) != revocations {
 				continue
 			}
-			results[i] = &wire.Result{Revision: e.series.Revision()}
-			changes, err := e.run(ctx, c, results[i])
-			if err != nil {
+			if results[i], err = e.add(ctx, c); err != nil {
 				return nil, nil, err
 			}
-			e.series.Add(changes)
 		}
 	}
 	return &wire.Decision{
@@ -154,6 +155,32 @@ type evaluation struct {
 	first   *statemachine.State
 	series  *statemachine.Series
 	revoked []int64
+	// bytes is what the round's changes and replies hold so far.
+	bytes int
+}
+
+// add gives c the next revision. Small commands can copy large values, into a
+// reply or by ignore_value, so those that come after too much wait for another round.
+func (e *evaluation) add(ctx context.Context, c *wire.Command) (res *wire.Result, err error) {
+	var changes []*wire.Change
+	res = &wire.Result{Revision: e.series.Revision()}
+	if e.bytes > maxCommandBytes {
+		res.Failure = wire.Failure_ABORTED
+	} else if changes, err = e.run(ctx, c, res); err != nil {
+		return nil, err
+	}
+	written := 0
+	for _, change := range changes {
+		if !statemachine.IsDeletion(change.Kv) {
+			written += len(change.Kv.Key) + len(change.Kv.Value)
+		}
+	}
+	e.bytes += written + proto.Size(res)
+	if written > maxCommandBytes {
+		res, changes = &wire.Result{Revision: e.series.Revision(), Failure: wire.Failure_WRITE_TOO_LARGE}, nil
+	}
+	e.series.Add(changes)
+	return res, nil
 }
 
 func (e *evaluation) run(ctx context.Context, c *wire.Command, res *wire.Result) ([]*wire.Change, error) {
@@ -187,7 +214,7 @@ func (e *evaluation) checkLease(id int64, _ []byte) error {
 	if e.lease(id) == nil {
 		return rpctypes.ErrGRPCLeaseNotFound
 	}
-	return e.first.CheckLease(id)
+	return nil
 }
 
 func (e *evaluation) revoke(ctx context.Context, r *wire.RevokeLease, res *wire.Result) (changes []*wire.Change, _ error) {
