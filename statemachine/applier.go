@@ -51,14 +51,17 @@ func (a *Applier) Apply(ctx context.Context, term uint64, e *wire.Entry, wantRes
 		return a.control(ctx, term, e.Control)
 	}
 
-	a.prefetch(e.Commands)
 	var reply *wire.Results
 	results := make([]wire.Result, 1)
 	if wantResults {
 		reply = &wire.Results{Results: make([]*wire.Result, len(e.Commands))}
 		results = make([]wire.Result, len(e.Commands))
 	}
+	prefetched := 0
 	for i, c := range e.Commands {
+		if i == prefetched {
+			prefetched += a.prefetch(e.Commands[i:])
+		}
 		res := &results[i%len(results)]
 		if wantResults {
 			reply.Results[i] = res

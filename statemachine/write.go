@@ -7,10 +7,14 @@ import (
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
 
-// prefetch warms the index for the keys that commands name.
-func (a *Applier) prefetch(commands []*wire.Command) {
-	keys := make([]string, 0, len(commands))
-	for _, c := range commands {
+// prefetchKeys is about how many keys' paths stay in the processor's cache until they are written.
+const prefetchKeys = 128
+
+// prefetch warms the index for the puts of the first commands, and returns for how many commands.
+func (a *Applier) prefetch(commands []*wire.Command) (count int) {
+	keys := make([]string, 0, min(len(commands), prefetchKeys))
+	for ; count < len(commands) && len(keys) < prefetchKeys; count++ {
+		c := commands[count]
 		if put := c.GetPut(); put != nil {
 			keys = append(keys, treeKey(put.Key))
 		}
@@ -20,6 +24,7 @@ func (a *Applier) prefetch(commands []*wire.Command) {
 		})
 	}
 	a.batch.Prefetch(keys)
+	return count
 }
 
 // write stores the changes that an Evaluation made to this range's keys.
