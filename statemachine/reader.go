@@ -18,6 +18,7 @@ import (
 // values is a storage view, or a batch with its own writes.
 type values interface {
 	Value(ctx context.Context, treeKey string, v mst.Version) ([]byte, error)
+	StoredValues(count int, at func(i int) (treeKey string, v mst.Version)) [storage.GroupSize][]byte
 }
 
 // Reader is one range's keys as a Source. Keys outside the range read as absent.
@@ -175,15 +176,23 @@ func (rd *Reader) fill(ctx context.Context, r *pb.RangeRequest, candidates iter.
 		if err := m.add(ctx, p.cost(!r.KeysOnly)); err != nil {
 			return err
 		}
+		if len(picks) == cap(picks) {
+			picks = slices.Grow(picks, min(7*len(picks), limit-len(picks))) // append would copy them five times over
+		}
 		picks = append(picks, p)
 		keyBytes += len(clientKey(p.key))
 	}
 	keys := make([]byte, keyBytes)
 	kvs := make([]mvccpb.KeyValue, len(picks))
 	resp.Kvs = make([]*mvccpb.KeyValue, len(picks))
+	var stored [storage.GroupSize][]byte
 	for i, p := range picks {
+		if rest := picks[i:]; i%len(stored) == 0 && !r.KeysOnly {
+			stored = rd.values.StoredValues(min(len(rest), len(stored)), func(j int) (string, mst.Version) { return rest[j].key, rest[j].version })
+		}
+		kvs[i].Value = stored[i%len(stored)]
 		n := copy(keys, clientKey(p.key))
-		if err := p.read(ctx, rd.values, keys[:n:n], !r.KeysOnly, &kvs[i]); err != nil {
+		if err := p.read(ctx, rd.values, keys[:n:n], !r.KeysOnly && kvs[i].Value == nil, &kvs[i]); err != nil {
 			return err
 		}
 		keys, resp.Kvs[i] = keys[n:], &kvs[i]
