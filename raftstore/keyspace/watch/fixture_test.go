@@ -152,7 +152,7 @@ func simulate(t *testing.T, test func(*testing.T, *memory, *Hub)) {
 		hub := NewHub(store, Options{ProgressInterval: testProgressInterval, MaxPerConnection: testMaxPerConnection})
 		t.Cleanup(func() {
 			synctest.Wait()
-			if left := hub.Stats(); left != (Stats{}) || len(hub.perConnection) > 0 || hub.live.root != nil {
+			if left := hub.Stats(); left != (Stats{}) || len(hub.perConnection) > 0 || hub.live.root != nil || len(hub.live.groups) > 0 {
 				t.Errorf("closed streams left %+v", left)
 			}
 			hub.Close()

@@ -285,7 +285,7 @@ func (h *Hub) fanOut(changes []*wire.Change, through int64) (woken int) {
 			break
 		}
 		var shared *change
-		h.live.root.stab(string(c.Kv.Key), func(g *group) {
+		h.live.stab(c.Kv.Key, func(g *group) {
 			if shared == nil {
 				shared = newChange(c)
 			}

@@ -15,7 +15,7 @@ type group struct {
 	reach string
 }
 
-// index finds the watchers of a key. It is a treap ordered by span.
+// index finds the watchers of a key. The groups of more than one key are also in a treap, ordered by span.
 type index struct {
 	root   *group
 	groups map[span]*group
@@ -27,8 +27,10 @@ func (x *index) add(w *watcher) bool {
 	if !known {
 		g = &group{span: w.span, watchers: map[*watcher]struct{}{}, priority: rand.Uint64(), reach: w.span.end}
 		x.groups[w.span] = g
-		low, high := x.root.split(w.span)
-		x.root = merge(merge(low, g), high)
+		if !w.span.isOneKey() {
+			low, high := x.root.split(w.span)
+			x.root = merge(merge(low, g), high)
+		}
 	}
 	g.watchers[w] = struct{}{}
 	return !known
@@ -42,11 +44,21 @@ func (x *index) remove(w *watcher) bool {
 		return false
 	}
 	delete(x.groups, w.span)
-	x.root = x.root.without(w.span)
+	if !w.span.isOneKey() {
+		x.root = x.root.without(w.span)
+	}
 	return true
 }
 
 // stab visits the groups whose span holds key.
+func (x *index) stab(key []byte, visit func(*group)) {
+	one := oneKey(key)
+	if g := x.groups[one]; g != nil {
+		visit(g)
+	}
+	x.root.stab(one.start, visit)
+}
+
 func (g *group) stab(key string, visit func(*group)) {
 	for ; g != nil && before(key, g.reach); g = g.right {
 		g.left.stab(key, visit)

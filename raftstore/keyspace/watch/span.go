@@ -12,12 +12,22 @@ type span struct{ start, end string }
 func spanOf(key, rangeEnd []byte) (span, bool) {
 	switch start, end := string(key), string(rangeEnd); end {
 	case "":
-		return span{start, start + "\x00"}, true
+		return oneKey(key), true
 	case "\x00":
 		return span{start, ""}, true
 	default:
 		return span{start, end}, start < end
 	}
+}
+
+func oneKey(key []byte) span {
+	end := string(key) + "\x00"
+	return span{end[:len(key)], end}
+}
+
+func (s span) isOneKey() bool {
+	rest, follows := strings.CutPrefix(s.end, s.start)
+	return follows && rest == "\x00"
 }
 
 func before(key, end string) bool { return end == "" || key < end }

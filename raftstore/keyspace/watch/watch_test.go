@@ -386,7 +386,7 @@ func TestIndexAgreesWithAScan(t *testing.T) {
 			all = slices.Delete(all, i, i+1)
 		}
 		probe, got, want := key(), 0, 0
-		x.root.stab(probe, func(g *group) { got += len(g.watchers) })
+		x.stab([]byte(probe), func(g *group) { got += len(g.watchers) })
 		for _, w := range all {
 			if holds(w.span, probe) {
 				want++
