@@ -151,7 +151,7 @@ func (g *group) tookEffect(state *wire.RangeState, messages []*pb.Message) {
 			g.step(response)
 		}
 		if g.reign != nil && slices.ContainsFunc(m.Entries, func(e *pb.Entry) bool { return e.GetType() == pb.EntryConfChangeV2 }) {
-			g.reign.changing = false
+			g.reign.changing = g.desc.Joint()
 		}
 	}
 }

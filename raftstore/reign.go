@@ -34,7 +34,7 @@ type reign struct {
 	ticks     int
 	// commits holds the commit index at each of the last lagTicks ticks.
 	commits [lagTicks]uint64
-	// changing is true from the proposal of a replica change until it is applied.
+	// changing is true from the proposal of a replica change until it is applied, and left if it is joint.
 	changing bool
 	// handOvers counts attempts to give leadership away, so that each tries another heir.
 	handOvers int
