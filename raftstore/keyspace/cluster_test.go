@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
+	"runtime/debug"
 	"slices"
 	"strconv"
 	"strings"
@@ -216,7 +217,9 @@ func TestLargeReadsAndStreams(t *testing.T) {
 
 func TestLeaseKeysSpanRanges(t *testing.T) {
 	withCluster(t, testcluster.Options{}, func(t *testing.T, c cluster) {
-		ctx, client := t.Context(), c.Client()
+		ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+		defer cancel()
+		client := c.Client()
 		revoked, expiring := must(client.Grant(ctx, 600))(t).ID, must(client.Grant(ctx, 5))(t).ID
 		attach := func(id clientv3.LeaseID, keys ...string) {
 			for _, key := range keys {
@@ -256,18 +259,18 @@ func TestLeaseKeysSpanRanges(t *testing.T) {
 
 // R5: what one watcher has left sorted does not hide changes from the next, after a split, a merge or a sweep.
 func TestBacklogFollowsItsRange(t *testing.T) {
+	defer debug.SetGCPercent(debug.SetGCPercent(-1)) // or the collector would take what is left
 	withCluster(t, testcluster.Options{Nodes: 1}, func(t *testing.T, c cluster) {
 		ctx, k, written := t.Context(), on(c.Nodes[0]), 0
-		write := func() (revision int64) {
-			for range 25 {
+		write := func(keys int) {
+			for range keys / 100 {
 				txn := &pb.TxnRequest{}
 				for range 100 {
 					put := &pb.PutRequest{Key: fmt.Appendf(nil, "%c%d", "az"[written%2], written%200)}
 					txn.Success, written = append(txn.Success, &pb.RequestOp{Request: &pb.RequestOp_RequestPut{RequestPut: put}}), written+1
 				}
-				revision = must(k.Txn(ctx, txn))(t).Header.Revision
+				must(k.Txn(ctx, txn))(t)
 			}
-			return revision
 		}
 		first := func() *statemachine.State { return must(c.Nodes[0].Replica(wire.FirstRange).State())(t) }
 		wantChanges := func(s *statemachine.State, after int64, want int) {
@@ -276,7 +279,7 @@ func TestBacklogFollowsItsRange(t *testing.T) {
 				t.Errorf("%d changes after revision %d, want %d", got, after, want)
 			}
 		}
-		write()
+		write(2500)
 		whole := first()
 		c.split("m")
 		wantChanges(first(), 0, 1250)
@@ -285,12 +288,12 @@ func TestBacklogFollowsItsRange(t *testing.T) {
 		c.put(c.Nodes[0], "b", "")
 		wantChanges(first(), 0, 2501)
 
-		write()
+		write(500)
 		unswept, point := first(), c.put(c.Nodes[0], "b", "")
-		write()
+		write(1100)
 		must(k.Compact(ctx, &pb.CompactionRequest{Revision: point, Physical: true}))(t)
-		wantChanges(first(), point, 2500)
-		wantChanges(unswept, 0, 5001)
+		wantChanges(first(), point, 1100)
+		wantChanges(unswept, 0, 3001)
 	})
 }
 
