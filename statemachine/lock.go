@@ -81,7 +81,7 @@ func (a *Applier) release(ctx context.Context, outcome *wire.Outcome) error {
 	if d.Merge {
 		return a.merge(ctx, d.Participants[1].ID())
 	}
-	a.write(d.Changes)
+	a.writeDecided(d.Changes)
 	if a.desc.ID() != wire.FirstRange {
 		a.settleLeases(d, []*wire.Descriptor{a.desc})
 	}

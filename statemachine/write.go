@@ -1,6 +1,8 @@
 package statemachine
 
 import (
+	"slices"
+
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 
 	"github.com/flotilla-kv/flotilla/antientropy/mst"
@@ -25,6 +27,18 @@ func (a *Applier) prefetch(commands []*wire.Command) (count int) {
 	}
 	a.batch.Prefetch(keys)
 	return count
+}
+
+// writeDecided stores the changes that a cross-range commit made to this range's keys.
+func (a *Applier) writeDecided(changes []*wire.Change) {
+	for some := range slices.Chunk(changes, prefetchKeys) {
+		keys := make([]string, len(some))
+		for i, c := range some {
+			keys[i] = treeKey(c.Kv.Key)
+		}
+		a.batch.Prefetch(keys)
+		a.write(some)
+	}
 }
 
 // write stores the changes that an Evaluation made to this range's keys.
