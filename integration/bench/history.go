@@ -13,7 +13,7 @@ var historyLoads = []load{
 	{name: "backlog-16", about: "backlog, over 16 ranges", run: backlog(100_000, 16)},
 	{name: "backlog-sorted", about: "backlog-16, with the keys written in order", run: sortedBacklog},
 	{name: "backlog-5x", about: "backlog, with 500,000 keys", run: backlog(500_000, 1)},
-	{name: "revoke-16", about: "the revocation of one lease with 1,000,000 keys, over 16 ranges", run: largeRevoke(1_000_000, 16)},
+	{name: "revoke-16", about: "the revocation of one lease with 250,000 keys, over 16 ranges", run: largeRevoke(250_000, 16)},
 }
 
 func backlog(keys, ranges int) func(*trial) {
