@@ -2,6 +2,7 @@ package main
 
 import (
 	"math/rand/v2"
+	"slices"
 	"strings"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
@@ -25,7 +26,7 @@ func wideLoads() []load {
 		{name: "scrub", about: "put, while 200,000 keys are checked: by flotilla verify, or by HashKV on every etcd", run: scrubUnderLoad},
 		{name: "get-10x", about: "get, among 1,000,000 keys", run: gets(1_000_000, 1)},
 	}
-	wide = append(wide, historyLoads...)
+	wide = slices.Concat(wide, historyLoads, shapeLoads)
 	for i := range wide {
 		wide[i].targets = targets{rate: noWorse, p99: noWorse, elapsed: noWorse}
 	}
