@@ -72,12 +72,20 @@ func TestFullFilesystem(t *testing.T) {
 	for _, dir := range mounts {
 		check(os.Remove(filepath.Join(dir, "filler")))
 	}
-	wantPut(nil)
 
 	// Every other key goes, so that freeing the space rewrites every page.
-	for i := 0; err == nil && i < 100_000; i++ {
-		_, err = client.Put(ctx, fmt.Sprintf("%d/%d", i%2, i), value)
+	keys := 0
+	fill := func(ctx context.Context, upTo int) error {
+		for ; keys < upTo; keys++ {
+			if _, err := client.Put(ctx, fmt.Sprintf("%d/%d", keys%2, keys), value); err != nil {
+				return err
+			}
+		}
+		return nil
 	}
+	// The nodes hear at different moments that the others have room again.
+	cluster.Eventually(t, "room for 64 MiB", func(ctx context.Context) error { return fill(ctx, 4096) })
+	err = fill(ctx, 100_000)
 	if !errors.Is(err, rpctypes.ErrNoSpace) {
 		t.Fatalf("got %v, want %v", err, rpctypes.ErrNoSpace)
 	}
