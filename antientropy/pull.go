@@ -91,7 +91,7 @@ func (p puller) level(ctx context.Context, keys []mst.Difference) error {
 			continue
 		}
 		want := &wire.PullWant{Key: []byte(d.Key)}
-		// A record at revision 0 has no history, and is replaced in place.
+		// A record at revision 0 has no history: the remote's is taken, whichever is newer.
 		if d.Local != nil && d.Local.Latest().Rev > 0 {
 			want.After = refOf(d.Local.Latest())
 		}

@@ -1,6 +1,7 @@
 package antientropy_test
 
 import (
+	"encoding/binary"
 	"errors"
 	"strings"
 	"testing"
@@ -140,6 +141,36 @@ func TestAllReplicasLoseDifferentRecords(t *testing.T) {
 		c.wantHealed(1000)
 		if got, err := follower.get(t.Context(), "later"); err != nil || got != "y" {
 			t.Errorf("value = %q, %v", got, err)
+		}
+	})
+}
+
+// TestSalvageIgnoresRewrittenRecords guards A7: what peers have since made of the
+// leases that a replica still holds must not hide the one that it has lost.
+func TestSalvageIgnoresRewrittenRecords(t *testing.T) {
+	simulate(t, 300, func(t *testing.T, c *cluster) {
+		leader, follower, other := c.roles()
+		var leases []clientv3.LeaseID
+		for range 20 {
+			leases = append(leases, must.Get(leader.client.Grant(t.Context(), 600)).ID)
+		}
+		time.Sleep(2 * time.Second) // so that a renewal changes the record
+		c.settle()
+		follower.Stop()
+		for _, id := range leases[1:] {
+			must.Get(leader.client.KeepAliveOnce(t.Context(), id))
+		}
+		c.settle()
+		c.each((*node).Stop)
+		follower.spoil(storage.Key("lease", binary.BigEndian.AppendUint64(nil, uint64(leases[0]))))
+		// No replica holds this version, so these two can only pull from the follower.
+		for _, n := range []*node{leader, other} {
+			n.spoil(storage.Key("lease", binary.BigEndian.AppendUint64(nil, uint64(leases[1]))))
+		}
+		c.each((*node).Start)
+		c.wantHealed(300)
+		if got := must.Get(leader.client.Leases(t.Context())).Leases; len(got) != len(leases) {
+			t.Errorf("%d leases are left of %d", len(got), len(leases))
 		}
 	})
 }

@@ -92,7 +92,9 @@ func (r *remote) collect(ctx context.Context, view *storage.View, candidates map
 		}
 		previous := make([]*wire.VersionRef, len(keys))
 		return r.list(ctx, wants, func(i int, v mst.Version) {
-			if _, held := keys[i].Local.Search(v.Rev, v.Op); !held && len(candidates) < maxCandidates {
+			// A record outside KV has one version, so holding any leaves no gap.
+			_, held := keys[i].Local.Search(v.Rev, v.Op)
+			if gap := !held && (isKV(keys[i].Key) || keys[i].Local == nil); gap && len(candidates) < maxCandidates {
 				candidates[v.Digest] = candidate{key: keys[i].Key, version: v, after: previous[i], source: r}
 			}
 			previous[i] = refOf(v)
