@@ -139,14 +139,16 @@ func (b *Batch) SetRecord(key string, value []byte) {
 	// The log index as Op puts the record after the range's others in the file. By
 	// digest alone, a flush of new leases would rewrite a page for each.
 	r, v := newRecord(b.owner, key, mst.Version{Op: uint32(b.state.AppliedIndex)}, value)
-	if old := b.editor.Set(key, v); old != nil {
-		b.remove(key, old.Latest())
+	// A replica that recovery accepted as it was may hold more than one.
+	old := b.editor.Set(key, v)
+	for i := range old.Len() {
+		b.remove(key, old.Index(i))
 	}
 	b.changes = append(b.changes, change{at: locate(b.owner, key, v), record: r, live: true})
 }
 
 // DeleteRecord removes a key outside KV, if it exists.
-func (b *Batch) DeleteRecord(key string) { b.DropOldest(key, 1) }
+func (b *Batch) DeleteRecord(key string) { b.DropOldest(key, math.MaxInt) }
 
 // Split moves the KV keys of right's span to a new range, and returns the batch
 // that gives that range its header and other records. Committing b commits both.

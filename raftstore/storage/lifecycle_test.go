@@ -209,7 +209,12 @@ func TestPinsKeepRecordsButCrashesDoNot(t *testing.T) {
 		n, r := founded(t, storage.Open)
 		own := storage.Key("own", nil)
 		set := func(value string) {
-			must.Succeed(t, n.apply(r, value, func(b *storage.Batch) { b.SetRecord(own, []byte(value)) }))
+			must.Succeed(t, n.apply(r, value, func(b *storage.Batch) {
+				// The same value is the same record only at the same index, or 2^32 entries on.
+				defer b.Advance(b.State().AppliedIndex, b.State().AppliedTerm)
+				b.Advance(1, b.State().AppliedTerm)
+				b.SetRecord(own, []byte(value))
+			}))
 		}
 		set("first")
 		must.Succeed(t, n.put(r, 1, "a"))
@@ -303,4 +308,28 @@ func TestSetAsideDeletesNothing(t *testing.T) {
 	kept := stopped(t, storage.OpenUnhurried, folder)
 	kept.restart()
 	wantEqual(t, "ID of the old files", kept.Identity().StoreId, old)
+}
+
+// A lost grave brings an old version back beside the new, and recovery may accept
+// the replica so. The next write must still leave nothing of either.
+func TestRecordHeldTwiceIsReplacedWhole(t *testing.T) {
+	own := storage.Key("own", nil)
+	set := func(b *storage.Batch) { b.SetRecord(own, []byte("value")) }
+	for versions, write := range []func(*storage.Batch){func(b *storage.Batch) { b.DeleteRecord(own) }, set} {
+		n, r := founded(t, storage.OpenUnhurried)
+		must.Succeed(t, n.apply(r, "set", set))
+		old := must.Get(r.View().Record(own, r.View().Tree().Get(own).Latest()))
+		must.Succeed(t, n.apply(r, "set again", set))
+		state := r.View().State()
+		st := must.Get(r.Stage(state.Desc))
+		must.Succeed(t, st.Add(ctx, old))
+		must.Succeed(t, st.Seal(state, storage.RootOf(st.Tree().Root(), state)))
+		must.Get(st.Install(ctx))
+
+		must.Succeed(t, n.apply(r, "write", write))
+		must.Succeed(t, n.Flush(ctx))
+		n.restart()
+		wantEqual(t, "versions", n.Replica(1).View().Tree().Get(own).Len(), versions)
+		wantEqual(t, "wrong", n.Replica(1).Wrong(), "")
+	}
 }
