@@ -14,6 +14,8 @@ import (
 
 const (
 	helloTimeout = time.Second
+	// standByTimeout lets a seed survey the other nodes first, and give up on one that is stuck.
+	standByTimeout = 5 * time.Second
 	// Seeds are asked eagerly at first, and then once every maxSeedPause.
 	minSeedPause = 20 * time.Millisecond
 	maxSeedPause = time.Second
@@ -32,7 +34,11 @@ type answer struct {
 func (a answer) store() wire.StoreID { return wire.StoreID(a.GetSelf().GetStoreId()) }
 
 func askSeeds(ctx context.Context, opts Options, seeds []string, req *wire.HelloRequest) []answer {
-	ctx, cancel := context.WithTimeout(ctx, helloTimeout)
+	timeout := helloTimeout
+	if req.StandingBy {
+		timeout = standByTimeout
+	}
+	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	answers := make([]answer, len(seeds))
 	var asking sync.WaitGroup

@@ -17,6 +17,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/flotilla-kv/flotilla/internal/must"
+	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
 
@@ -80,6 +81,7 @@ func startNode(t *testing.T, disk *memoryDisk, seeds ...*testNode) *testNode {
 		}
 		return new(net.Dialer).DialContext(ctx, "tcp", address)
 	}
+	opts.Whole = func(ctx context.Context) bool { return wait.Sleep(ctx, helloTimeout*5/4) }
 	for _, seed := range seeds {
 		opts.Seeds = append(opts.Seeds, seed.opts.Address)
 	}
@@ -201,4 +203,14 @@ func TestStrangersAreRefused(t *testing.T) {
 	if len(a.Stores())+len(stranger.Stores()) > 0 {
 		t.Error("nodes of two clusters have learned of each other")
 	}
+}
+
+// TestStandByOutwaitsASlowSurvey guards A8: a seed that must wait for a stuck node still gets to answer.
+func TestStandByOutwaitsASlowSurvey(t *testing.T) {
+	seed := startNode(t, member(1, 9))
+	opts := seed.opts
+	opts.Seeds = []string{seed.opts.Address}
+	ctx, cancel := context.WithTimeout(t.Context(), 20*time.Second)
+	defer cancel()
+	must.Succeed(t, StandBy(ctx, must.Get(net.Listen("tcp", "127.0.0.1:0")), opts))
 }
