@@ -193,7 +193,7 @@ func (a *Applier) evaluate(ctx context.Context, c *wire.Command, wantReply bool,
 		Source:     &Reader{index: a.batch.Index(), values: a.batch, revision: a.now, compacted: a.state.Compacted()},
 		Next:       a.next,
 		CheckLease: a.checkLease,
-		SkipReply:  !wantReply,
+		skipReply:  !wantReply,
 	}.Run(ctx, c, res)
 	if err != nil {
 		return err

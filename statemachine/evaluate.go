@@ -22,9 +22,9 @@ type Evaluation struct {
 	Next int64
 	// CheckLease returns an error unless key may be attached to the lease.
 	CheckLease func(id int64, key []byte) error
-	// SkipReply leaves out the reads that only the reply needs.
-	SkipReply bool
 
+	// skipReply leaves out the reads that only the reply needs.
+	skipReply bool
 	// readOnly leaves the size of the reply to the caller's meter.
 	readOnly bool
 }
@@ -150,7 +150,7 @@ func (v *evaluator) readForReply(ctx context.Context, src Source, r *pb.RangeReq
 	if v.replyBytes > maxWriteReply && !v.readOnly {
 		v.replyLost = errReplyTooLarge
 	}
-	if v.SkipReply || v.replyLost != nil {
+	if v.skipReply || v.replyLost != nil {
 		return nil, nil
 	}
 	resp, err := Range(ctx, src, r)

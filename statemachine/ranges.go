@@ -108,7 +108,7 @@ func (a *Applier) accessEpoch(e *wire.Entry) uint64 {
 	return max(a.state.access.Epoch, e.Stamp.GetAccessEpoch())
 }
 
-// control applies an entry about the range itself.
+// control applies an entry about the range itself, other than a lock.
 func (a *Applier) control(ctx context.Context, term uint64, c *wire.Control) (*wire.Results, error) {
 	reply := &wire.Results{Control: &wire.ControlResult{}}
 	var err error

@@ -22,11 +22,11 @@ type State struct {
 	lastCount *atomic.Pointer[pastCount]
 	// backlog is shared too, until a split, a merge or a sweep changes what history the range has.
 	backlog *mst.Backlog
+	leases  leaseTable
 
 	// Only range 1 has these.
 	cluster *wire.Cluster
 	access  *wire.Access
-	leases  leaseTable
 }
 
 // Genesis returns the header of a new cluster's first range.

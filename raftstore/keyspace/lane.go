@@ -69,7 +69,7 @@ type lane struct {
 	announced, closed bool
 }
 
-// batch is the jobs that travel as one entry.
+// batch is the jobs that travel as one entry. A control travels alone, except that a lock may end a batch.
 type batch struct {
 	lane     *lane
 	jobs     []*job

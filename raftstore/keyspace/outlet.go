@@ -28,7 +28,7 @@ type outlet struct {
 	// ordered takes the entries that the clock orders. The others must not wait
 	// behind them, since one of those may be the outcome that they wait for.
 	ordered, unordered lane
-	// locks forwards those, so that they join the writes that wait at the leader.
+	// locks forwards a round's lock at once, so that it joins the writes that wait at the leader.
 	locks     lane
 	resolving atomic.Bool
 

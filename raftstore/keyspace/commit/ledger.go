@@ -1,6 +1,6 @@
-// Package commit decides the rounds of the cross-range commit. It sends nothing
-// and waits for nothing: the caller locks ranges, takes revisions from the
-// clock, logs the decision in range 1 and delivers the outcomes.
+// Package commit decides the rounds of the cross-range commit. It only reads, through
+// a Store: the caller locks ranges, takes revisions from the clock, logs the
+// decision in range 1 and delivers the outcomes.
 //
 // One coordinator runs one round at a time, so rounds cannot deadlock.
 //
