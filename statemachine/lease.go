@@ -20,6 +20,9 @@ const (
 	maxTTL = 9_000_000_000
 )
 
+// RevokingTTL is what a renewal gets for a lease that can no longer be renewed, but whose keys are still there.
+const RevokingTTL = -1
+
 // maxClockStep is the most milliseconds that one entry adds to the lease clock.
 // The leader logs its time more often than this, so a longer gap means that it
 // could not serve.
@@ -35,7 +38,7 @@ var firstSlot = leaseSlot{rank: math.MinInt64, id: math.MinInt64}
 
 func (a leaseSlot) Less(b leaseSlot) bool { return a.rank < b.rank || a.rank == b.rank && a.id < b.id }
 
-// leaseTable indexes range 1's lease records.
+// leaseTable indexes the range's lease records.
 type leaseTable struct{ byID, byDeadline sharedSet[leaseSlot] }
 
 func (t *leaseTable) freeze() {
@@ -60,7 +63,7 @@ func leaseRecord(id int64) string {
 	return string(binary.BigEndian.AppendUint64([]byte(leaseBucket+"\x00"), uint64(id)))
 }
 
-// Lease returns one of range 1's leases, or nil.
+// Lease returns the range's record of a lease, or nil. Outside range 1 it has only spans.
 func (s *State) Lease(id int64) *wire.Lease {
 	slot, _ := s.leases.byID.get(leaseSlot{id: id})
 	return slot.lease
@@ -154,7 +157,11 @@ func (a *Applier) renewLeases(ids []int64, res *wire.Result) {
 	res.Ttls = make([]int64, len(ids))
 	for i, id := range ids {
 		l := a.state.Lease(id)
-		if l == nil || l.Revoking {
+		if l == nil {
+			continue
+		}
+		if l.Revoking {
+			res.Ttls[i] = RevokingTTL
 			continue
 		}
 		res.Ttls[i] = l.Ttl

@@ -2,8 +2,11 @@ package clustertest
 
 import (
 	"context"
+	"errors"
 	"fmt"
+	"io"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -12,6 +15,7 @@ import (
 
 	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/internal/testcluster"
+	"github.com/flotilla-kv/flotilla/raftstore/storage"
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
 
@@ -177,6 +181,68 @@ func TestRevokeLeaseWithManyKeys(t *testing.T) {
 		must.Succeed(t, err)
 		if after := countLeased(t, client); before.Count != int64(keys) || after != 0 || len(others.errors) > 0 {
 			t.Fatalf("%d keys before the revocation and %d after; others got %v", before.Count, after, others.errors)
+		}
+	})
+}
+
+// TestKeepAliveWaitsForRevocation guards R1: a lease is not called gone while its
+// keys are there, and the other leases of the stream do not wait with it.
+func TestKeepAliveWaitsForRevocation(t *testing.T) {
+	testcluster.Simulate(t, func(t *testing.T) {
+		ctx, c := t.Context(), testcluster.Start(t, testcluster.Options{Nodes: 1})
+		node, client := c.Nodes[0], c.Client()
+		must.Succeed(t, node.Parts().Keyspace.Split(ctx, []byte("m"), true))
+		doomed, kept := must.Get(client.Grant(ctx, 600)).ID, must.Get(client.Grant(ctx, 600)).ID
+		for _, key := range []string{"a", "z"} {
+			must.Get(client.Put(ctx, key, "", clientv3.WithLease(doomed)))
+		}
+		must.Get(client.Get(ctx, "z"))
+
+		var background sync.WaitGroup
+		defer background.Wait()
+		paused := make(chan struct{})
+		pause, resume := context.WithCancel(ctx)
+		defer resume()
+		right := node.Replica(must.Get(node.Parts().Keyspace.Directory(ctx))[1].ID())
+		background.Go(func() {
+			_ = right.Replace(ctx, func(context.Context) (*storage.Stage, error) { // It applies nothing meanwhile.
+				close(paused)
+				<-pause.Done()
+				return nil, pause.Err()
+			})
+		})
+		<-paused
+		background.Go(func() { _, _ = client.Revoke(ctx, doomed) }) // If it times out, expiry finishes it.
+		testcluster.Await(t, "the revocation to begin", func() bool {
+			return must.Get(node.Replica(wire.FirstRange).State()).Lease(int64(doomed)).GetRevoking()
+		})
+
+		stream := must.Get(pb.NewLeaseClient(client.ActiveConnection()).LeaseKeepAlive(ctx))
+		want := func(id clientv3.LeaseID, ttl int64) {
+			t.Helper()
+			if got := must.Get(stream.Recv()); got.ID != int64(id) || got.TTL != ttl {
+				t.Fatalf("lease %d was renewed for %d s, want lease %d for %d s", got.ID, got.TTL, id, ttl)
+			}
+		}
+		for range 2 {
+			must.Succeed(t, stream.Send(&pb.LeaseKeepAliveRequest{ID: int64(doomed)}))
+			time.Sleep(time.Second)
+			must.Succeed(t, stream.Send(&pb.LeaseKeepAliveRequest{ID: int64(kept)}))
+			want(kept, 600)
+		}
+		must.Succeed(t, stream.CloseSend())
+		if ttl, listed := must.Get(client.TimeToLive(ctx, doomed)).TTL, must.Get(client.Leases(ctx)).Leases; ttl < 0 || len(listed) != 2 {
+			t.Errorf("with its keys still there, the lease has a TTL of %d, and the list is %v", ttl, listed)
+		}
+
+		resume()
+		want(doomed, 0)
+		if left := must.Get(client.Get(ctx, "", clientv3.WithPrefix())).Kvs; len(left) > 0 {
+			t.Errorf("the lease is gone, and these are not: %v", left)
+		}
+		want(doomed, 0)
+		if _, err := stream.Recv(); !errors.Is(err, io.EOF) {
+			t.Errorf("the stream ended with %v", err)
 		}
 	})
 }

@@ -4,12 +4,20 @@ import (
 	"context"
 	"errors"
 	"io"
+	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 )
 
-// maxRenewals is how many of one stream's renewals are read ahead, and sent on together.
-const maxRenewals = 1024
+const (
+	// maxRenewals is how many of one stream's renewals are read ahead, and sent on together.
+	maxRenewals = 1024
+	// maxPostponed is how many may wait for their leases' revocations. They are
+	// tried again soon at first, and rarely while a range is down.
+	maxPostponed                        = 64 * maxRenewals
+	firstRenewalPause, lastRenewalPause = 5 * time.Millisecond, 500 * time.Millisecond
+)
 
 // Leases is the Lease service without its stream. It checks the caller's permissions.
 type Leases interface {
@@ -17,7 +25,7 @@ type Leases interface {
 	LeaseRevoke(context.Context, *pb.LeaseRevokeRequest) (*pb.LeaseRevokeResponse, error)
 	LeaseTimeToLive(context.Context, *pb.LeaseTimeToLiveRequest) (*pb.LeaseTimeToLiveResponse, error)
 	LeaseLeases(context.Context, *pb.LeaseLeasesRequest) (*pb.LeaseLeasesResponse, error)
-	// Renew answers for each lease, in order.
+	// Renew answers for each lease, in order; with nil for one that is being revoked.
 	Renew(ctx context.Context, ids []int64) ([]*pb.LeaseKeepAliveResponse, error)
 }
 
@@ -27,6 +35,7 @@ type leaseService struct {
 }
 
 // LeaseKeepAlive renews together the requests that arrived during the last renewal.
+// One for a lease that is being revoked is answered when that is done, and later ones pass it.
 func (s leaseService) LeaseKeepAlive(client pb.Lease_LeaseKeepAliveServer) error {
 	ctx := client.Context()
 	asked := make(chan int64, maxRenewals)
@@ -35,23 +44,31 @@ func (s leaseService) LeaseKeepAlive(client pb.Lease_LeaseKeepAliveServer) error
 		defer close(asked)
 		readErr = readRenewals(client, asked)
 	}()
-	for {
+	var later postponed
+	for incoming := asked; incoming != nil || len(later.ids) > 0; {
+		var ids []int64
 		select {
 		case <-ctx.Done():
 			return ctx.Err()
-		case id, open := <-asked:
-			if !open {
+		case <-later.due():
+			ids = later.take()
+		case id, open := <-incoming:
+			if !open && readErr != nil {
 				return readErr
+			} else if !open {
+				incoming = nil
+				continue
 			}
-			ids := []int64{id}
+			ids = append(ids, id)
 			for range len(asked) {
 				ids = append(ids, <-asked)
 			}
-			if err := s.renew(client, ids); err != nil {
-				return err
-			}
+		}
+		if err := s.renew(client, ids, &later); err != nil {
+			return err
 		}
 	}
+	return nil
 }
 
 func readRenewals(client pb.Lease_LeaseKeepAliveServer, asked chan<- int64) error {
@@ -71,15 +88,44 @@ func readRenewals(client pb.Lease_LeaseKeepAliveServer, asked chan<- int64) erro
 	}
 }
 
-func (s leaseService) renew(client pb.Lease_LeaseKeepAliveServer, ids []int64) error {
+func (s leaseService) renew(client pb.Lease_LeaseKeepAliveServer, ids []int64, later *postponed) error {
 	replies, err := s.Renew(client.Context(), ids)
 	if err != nil {
 		return err
 	}
-	for _, reply := range replies {
-		if err := client.Send(reply); err != nil {
+	for i, reply := range replies {
+		if reply == nil {
+			later.ids = append(later.ids, ids[i])
+		} else if err := client.Send(reply); err != nil {
 			return err
 		}
 	}
+	if len(later.ids) > maxPostponed {
+		return rpctypes.ErrGRPCRequestTooManyRequests
+	}
 	return nil
+}
+
+// postponed is a stream's renewals that are still to be answered, oldest first.
+type postponed struct {
+	ids   []int64
+	pause time.Duration
+	timer <-chan time.Time
+}
+
+// due returns a channel that says when to call take. It is nil if nothing waits.
+func (p *postponed) due() <-chan time.Time {
+	if len(p.ids) == 0 {
+		*p = postponed{}
+	} else if p.timer == nil {
+		p.pause = min(max(2*p.pause, firstRenewalPause), lastRenewalPause)
+		p.timer = time.After(p.pause)
+	}
+	return p.timer
+}
+
+func (p *postponed) take() (ids []int64) {
+	n := min(len(p.ids), maxRenewals)
+	ids, p.ids, p.timer = p.ids[:n], p.ids[n:], nil
+	return ids
 }

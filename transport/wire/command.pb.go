@@ -1281,7 +1281,7 @@ type Result struct {
 	// The headers of these two hold only revisions.
 	DeleteRange *etcdserverpb.DeleteRangeResponse `protobuf:"bytes,4,opt,name=delete_range,json=deleteRange,proto3" json:"delete_range,omitempty"`
 	Txn         *etcdserverpb.TxnResponse         `protobuf:"bytes,5,opt,name=txn,proto3" json:"txn,omitempty"`
-	// The TTL of each lease granted or renewed; zero for one that is gone.
+	// The TTL of each lease granted or renewed; zero for one that is gone, and -1 while it is being revoked.
 	Ttls []int64 `protobuf:"varint,6,rep,packed,name=ttls,proto3" json:"ttls,omitempty"`
 	// The alarm that was raised or cleared.
 	Alarm *etcdserverpb.AlarmMember `protobuf:"bytes,7,opt,name=alarm,proto3" json:"alarm,omitempty"`

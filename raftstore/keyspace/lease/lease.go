@@ -9,6 +9,7 @@
 //     real time, and a renewal is answered only once it is in the log.
 //   - An election extends a lease only by the time that no leader logged.
 //   - An expiry names its term, and is refused in any other (F6).
+//   - No call says that a lease is gone while its keys can be read (R1).
 package lease
 
 import (
@@ -71,7 +72,8 @@ func (s *Service) LeaseRevoke(ctx context.Context, r *pb.LeaseRevokeRequest) (*p
 }
 
 // Renew restarts the leases' TTLs in one command, and answers for each in
-// order. A lease that is gone has a TTL of zero.
+// order. A lease that is gone has a TTL of zero. One that is being revoked has a
+// nil answer, since it is not gone until its keys are (R1): ask again.
 func (s *Service) Renew(ctx context.Context, ids []int64) ([]*pb.LeaseKeepAliveResponse, error) {
 	// Taken later, the header could show a revision at which the lease was already revoked.
 	header := s.store.Header(0)
@@ -81,13 +83,22 @@ func (s *Service) Renew(ctx context.Context, ids []int64) ([]*pb.LeaseKeepAliveR
 	}
 	replies := make([]*pb.LeaseKeepAliveResponse, len(ids))
 	for i, id := range ids {
-		replies[i] = &pb.LeaseKeepAliveResponse{Header: header, ID: id, TTL: res.Ttls[i]}
+		if ttl := res.Ttls[i]; ttl != statemachine.RevokingTTL {
+			replies[i] = &pb.LeaseKeepAliveResponse{Header: header, ID: id, TTL: ttl}
+		}
 	}
 	return replies, nil
 }
 
 // LeaseTimeToLive says how long a lease has left, or -1 if it is gone. It writes nothing to the log.
-func (s *Service) LeaseTimeToLive(ctx context.Context, r *pb.LeaseTimeToLiveRequest) (*pb.LeaseTimeToLiveResponse, error) {
+func (s *Service) LeaseTimeToLive(ctx context.Context, r *pb.LeaseTimeToLiveRequest) (_ *pb.LeaseTimeToLiveResponse, err error) {
+	// Keys first: a revocation between the reads must not show a live lease without them.
+	var keys [][]byte
+	if r.Keys {
+		if keys, err = s.store.LeaseKeys(ctx, r.ID); err != nil {
+			return nil, err
+		}
+	}
 	lease, now, err := s.store.Lease(ctx, r.ID)
 	if err != nil {
 		return nil, err
@@ -96,11 +107,7 @@ func (s *Service) LeaseTimeToLive(ctx context.Context, r *pb.LeaseTimeToLiveRequ
 	if lease != nil {
 		// The lease clock may be a tick behind, and the answer must not promise too much.
 		resp.TTL, resp.GrantedTTL = min(max(0, lease.Deadline-now-tick.Milliseconds())/1000, lease.Ttl), lease.Ttl
-		if r.Keys {
-			if resp.Keys, err = s.store.LeaseKeys(ctx, r.ID); err != nil {
-				return nil, err
-			}
-		}
+		resp.Keys = keys
 	}
 	if err := s.gate.Check(ctx, auth.ToReadKeys(resp.Keys)); err != nil {
 		return nil, err

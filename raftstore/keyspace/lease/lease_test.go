@@ -32,6 +32,8 @@ type cluster struct {
 	leaderless atomic.Bool
 	// refuse, if set, makes the batches that it picks fail.
 	refuse func([]*wire.Command) bool
+	// beforeKeys, if set, runs just before a lease's keys are read.
+	beforeKeys func()
 
 	mu           sync.Mutex
 	largestBatch int
@@ -76,6 +78,9 @@ func (c *cluster) Leases(context.Context) (ids []int64, _ error) {
 }
 
 func (c *cluster) LeaseKeys(_ context.Context, id int64) ([][]byte, error) {
+	if c.beforeKeys != nil {
+		c.beforeKeys()
+	}
 	return c.State().LeaseKeys(id), nil
 }
 
@@ -260,6 +265,18 @@ func TestCalls(t *testing.T) {
 		}
 		if got := must(c.Renew(ctx, []int64{id, long})); got[0].TTL != 0 || got[1].TTL != 60 {
 			t.Errorf("renewals: %v", got)
+		}
+	})
+}
+
+// R1: a revocation between the two reads does not show a live lease that has lost its keys.
+func TestTimeToLiveIsNotTorn(t *testing.T) {
+	simulate(t, func(t *testing.T, c *cluster) {
+		id := c.grant(60)
+		c.Do(attach("a", id))
+		c.beforeKeys = func() { must(c.LeaseRevoke(t.Context(), &pb.LeaseRevokeRequest{ID: id})) }
+		if got := must(c.LeaseTimeToLive(t.Context(), &pb.LeaseTimeToLiveRequest{ID: id, Keys: true})); got.TTL != -1 && len(got.Keys) == 0 {
+			t.Errorf("time to live: %v", got)
 		}
 	})
 }
