@@ -39,6 +39,8 @@ func (c *checker) checkLease(l *lease) {
 			c.checkError(made, what)
 		} else if made.returned < l.earliestEnd() {
 			c.fail("%s was not found before its end at %v: %v", what, l.earliestEnd(), made)
+		} else {
+			c.claim(made, awaited, gone, "miss "+what)
 		}
 	}
 	for _, revocation := range l.revocations {

@@ -95,6 +95,10 @@ func TestBadHistoriesFail(t *testing.T) {
 		"expiry in two steps": {"nothing explains", func(h *history) {
 			h.events[6].mod, h.events[7].mod = 19, 20
 		}},
+		"lease gone before its keys": {"no order", func(h *history) {
+			h.leases[1].renewals = append(h.leases[1].renewals, call{began: 104, returned: 105, err: rpctypes.ErrGRPCLeaseNotFound})
+			h.operations = append(h.operations, operation{call{began: 115, returned: 116}, single(step{verb: get, keys: span{start: "c"}}), reply{true, []result{{}}}, 18})
+		}},
 		"key outlives lease": {"outlived", func(h *history) { h.events = h.events[:7] }},
 		"lock held twice":    {"no order", func(h *history) { h.leases[1].lock.returned = 90 }},
 		"event skipped":      {"R5", func(h *history) { h.watches[0].deliveries = h.watches[0].deliveries[1:] }},
