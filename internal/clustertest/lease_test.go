@@ -11,6 +11,7 @@ import (
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/flotilla-kv/flotilla/internal/must"
@@ -243,6 +244,37 @@ func TestKeepAliveWaitsForRevocation(t *testing.T) {
 		want(doomed, 0)
 		if _, err := stream.Recv(); !errors.Is(err, io.EOF) {
 			t.Errorf("the stream ended with %v", err)
+		}
+	})
+}
+
+// TestOneOfManyRevocationsSucceeds guards R1 for a lease whose keys span ranges.
+func TestOneOfManyRevocationsSucceeds(t *testing.T) {
+	testcluster.Simulate(t, func(t *testing.T) {
+		ctx, c := t.Context(), testcluster.Start(t, testcluster.Options{Nodes: 1})
+		client := c.Client()
+		must.Succeed(t, c.Nodes[0].Parts().Keyspace.Split(ctx, []byte("m"), true))
+		for range 20 {
+			lease := must.Get(client.Grant(ctx, 600)).ID
+			must.Get(client.Put(ctx, "z", "", clientv3.WithLease(lease)))
+			outcomes := make(chan error, 8)
+			for range cap(outcomes) {
+				go func() {
+					_, err := client.Revoke(ctx, lease)
+					outcomes <- err
+				}()
+			}
+			succeeded := 0
+			for range cap(outcomes) {
+				if err := <-outcomes; err == nil {
+					succeeded++
+				} else if !errors.Is(err, rpctypes.ErrLeaseNotFound) {
+					t.Error(err)
+				}
+			}
+			if succeeded != 1 {
+				t.Fatalf("%d revocations of one lease succeeded", succeeded)
+			}
 		}
 	})
 }

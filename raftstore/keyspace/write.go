@@ -86,7 +86,7 @@ func (k *Keyspace) write(ctx context.Context, commands []*wire.Command) (results
 		if err != nil {
 			return err
 		}
-		if results = reply.Results; results[0].Failure == wire.Failure_WRONG_RANGE {
+		if results = reply.Results; results[0].Failure == wire.Failure_WRONG_RANGE || results[0].Failure == wire.Failure_LOCKED {
 			return errAgain
 		}
 		return nil

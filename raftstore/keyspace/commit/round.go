@@ -196,6 +196,9 @@ func (e *evaluation) run(ctx context.Context, c *wire.Command, res *wire.Result)
 	case c.AccessEpoch != 0 && c.AccessEpoch < e.first.Access().Epoch:
 		res.Failure = wire.Failure_STALE_ACCESS
 		return nil, nil
+	case revoke != nil && e.lease(revoke.Id).GetRevoking():
+		res.Failure = wire.Failure_ABORTED // Another has begun it, and that one succeeds.
+		return nil, nil
 	case revoke != nil:
 		return e.revoke(ctx, revoke, res)
 	}
