@@ -10,6 +10,7 @@ import (
 	pb "go.etcd.io/raft/v3/raftpb"
 	"go.etcd.io/raft/v3/tracker"
 
+	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
 
@@ -20,6 +21,9 @@ const (
 	lagTicks = 5
 	// transferTimeout outlasts raft's own attempt, which ends after one election timeout.
 	transferTimeout = 2 * electionTicks * tickInterval
+	// handOverGrace lets the other nodes hear of the heirs, and have their answers to what they
+	// forwarded here meanwhile. If this node stopped first, they could not know the outcome (R6).
+	handOverGrace = 2 * tickInterval
 )
 
 // reign is what a group knows only while it leads in one term.
@@ -215,5 +219,8 @@ func (s *Store) HandOver(ctx context.Context) {
 			leader := r.Leadership().Leader
 			return leader != 0 && leader != s.id && r.proposals.empty()
 		})
+	}
+	if len(handing) > 0 {
+		wait.Sleep(ctx, handOverGrace)
 	}
 }
