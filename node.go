@@ -52,11 +52,6 @@ type Environment struct {
 
 // Start opens the data directory and returns once the node listens. Joining or
 // founding a cluster goes on in the background, and clients wait for it.
-func Start(cfg config.Config, log *slog.Logger) (*Node, error) {
-	return Environment{}.Start(cfg, log)
-}
-
-// Start starts a node in the environment.
 func (env Environment) Start(cfg config.Config, log *slog.Logger) (*Node, error) {
 	if err := cfg.Resolve(); err != nil {
 		return nil, err

@@ -27,7 +27,7 @@ func startSecured(t *testing.T, dir string) []*devNode {
 		_, peerPort, _ := net.SplitHostPort(n.peer)
 		mustInit(t, dir, n.name+"=127.0.0.1", "--client-port", clientPort, "--peer-port", peerPort)
 		cfg, _ := loadKitNode(t, dir, n.name)
-		node, err := flotilla.Start(cfg, slog.New(slog.NewTextHandler(t.Output(), nil)).With("node", n.name))
+		node, err := flotilla.Environment{}.Start(cfg, slog.New(slog.NewTextHandler(t.Output(), nil)).With("node", n.name))
 		if err != nil {
 			t.Fatal(err)
 		}
