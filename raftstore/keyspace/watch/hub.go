@@ -34,7 +34,7 @@ const (
 	// A message costs far more than one more event in it. So after waking a
 	// crowd of watchers, the hub lets changes gather before it does so again.
 	crowd          = 64
-	restPerWatcher = 5 * time.Microsecond
+	restPerWatcher = 10 * time.Microsecond
 	maxRest        = 3 * time.Millisecond
 )
 
