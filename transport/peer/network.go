@@ -33,7 +33,7 @@ import (
 )
 
 // Protocol is the version of what nodes say to each other.
-const Protocol = 1
+const Protocol = 2
 
 var (
 	// errUnreachable means that the link to a store is down. Nothing was sent.
