@@ -1,6 +1,9 @@
 package storage
 
-import "time"
+import (
+	"errors"
+	"time"
+)
 
 const PageSize = pageSize
 
@@ -54,5 +57,13 @@ func (s *Store) SetFormat(version uint64) error {
 	s.flusher.mu.Lock()
 	defer s.flusher.mu.Unlock()
 	s.stop(ErrClosed)
-	return s.file.commit(raftBatch{sealedNumber(formatPrefix, version)})
+	return errors.Join(s.file.commit(raftBatch{sealedNumber(formatPrefix, version)}), s.file.commit(raftBatch{}))
+}
+
+// Formats returns the format that each commit of a file's contents states, newest first.
+func Formats(data []byte) (formats []uint64) {
+	for _, m := range validMetas(data) {
+		formats = append(formats, snapshot{m, data}.format())
+	}
+	return formats
 }

@@ -44,6 +44,9 @@ func (s *Store) init() error {
 	if err != nil {
 		return err
 	}
+	if err := s.file.upgrade(); err != nil {
+		return err
+	}
 	if err := s.journal.open(files, tail); err != nil {
 		return err
 	}

@@ -8,10 +8,6 @@ import (
 	"github.com/zeebo/xxh3"
 )
 
-// format is the version of everything in a data directory. Whatever else
-// changes, the page size and the way that this number is stored must not.
-const format = 1
-
 const (
 	raftBucket  = "raft"
 	stateBucket = "state"

@@ -21,7 +21,7 @@ func TestOpenRefusals(t *testing.T) {
 	n, _ := founded(t, storage.OpenUnhurried)
 	_, err := storage.Open(n.dir, storage.Options{})
 	wantError(t, err, storage.ErrLocked)
-	must.Succeed(t, n.SetFormat(2))
+	must.Succeed(t, n.SetFormat(3))
 	n.crash()
 	wantError(t, n.start(new(storagetest.Disk)), storage.ErrNewerFormat)
 }

@@ -42,18 +42,13 @@ func newInventory() *inventory {
 func load(f *file) (*inventory, error) {
 	inv := newInventory()
 	// The format comes first: what looks like damage may be a later version's doing.
-	_ = guard(func() error {
-		key := diskKey(formatPrefix)
-		value, _ := f.get(raftBucket, key)
-		return inv.visit(key, value)
-	})
-	if found := inv.numbers[formatPrefix]; found > format {
+	if found := f.format(); found > format {
 		return nil, fmt.Errorf("%w: its format is %d, and this version reads %d", ErrNewerFormat, found, format)
 	}
 	if err := f.audit(inv.visit); err != nil {
 		return nil, err
 	}
-	if inv.raft.GetIdentity() == nil || inv.numbers[formatPrefix] != format {
+	if inv.raft.GetIdentity() == nil || inv.numbers[formatPrefix] == 0 {
 		return nil, fmt.Errorf("%w: %s has lost its identity and Raft state", ErrUnreadable, storeName)
 	}
 	if sum, ok := inv.numbers[manifestPrefix]; !ok || sum != manifestOf(inv.sealed) {

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"hash/fnv"
 	"runtime/debug"
+	"slices"
 	"sort"
 )
 
@@ -105,21 +106,29 @@ func (p page) check(b bounds, depth int) error {
 // meta is what one of the file's two meta pages says.
 type meta struct{ root, freelist, pages, txid uint64 }
 
-// newestMeta returns the commit that bbolt would open.
-func newestMeta(data []byte) (newest meta, err error) {
+// validMetas returns the commits whose meta pages pass their checksums, newest first.
+func validMetas(data []byte) (metas []meta) {
 	const size, magic, version = 64, 0xED0CDAED, 2
-	err = fmt.Errorf("%w: neither meta page is valid", errBadPage)
 	for at := pageHeaderSize; at < 2*pageSize && at+size <= len(data); at += pageSize {
 		b, sum := data[at:at+size], fnv.New64a()
 		sum.Write(b[:56])
-		m := meta{root: native.Uint64(b[16:]), freelist: native.Uint64(b[32:]), pages: native.Uint64(b[40:]), txid: native.Uint64(b[48:])}
-		valid := native.Uint32(b) == magic && native.Uint32(b[4:]) == version && native.Uint32(b[8:]) == pageSize &&
-			native.Uint64(b[56:]) == sum.Sum64()
-		if valid && (err != nil || m.txid > newest.txid) {
-			newest, err = m, nil
+		if native.Uint32(b) == magic && native.Uint32(b[4:]) == version && native.Uint32(b[8:]) == pageSize && native.Uint64(b[56:]) == sum.Sum64() {
+			metas = append(metas, meta{root: native.Uint64(b[16:]), freelist: native.Uint64(b[32:]), pages: native.Uint64(b[40:]), txid: native.Uint64(b[48:])})
 		}
 	}
-	return newest, err
+	if len(metas) == 2 && metas[1].txid > metas[0].txid {
+		slices.Reverse(metas)
+	}
+	return metas
+}
+
+// newestMeta returns the commit that bbolt would open.
+func newestMeta(data []byte) (meta, error) {
+	metas := validMetas(data)
+	if len(metas) == 0 {
+		return meta{}, fmt.Errorf("%w: neither meta page is valid", errBadPage)
+	}
+	return metas[0], nil
 }
 
 // snapshot is one commit of the file. Its pages stay as they are until the

@@ -1,0 +1,43 @@
+package storage
+
+import "fmt"
+
+// format is the version of everything in a data directory. Whatever else
+// changes, the page size and the way that this number is stored must not.
+// Format 2 only adds fields to the messages of format 1.
+const format = 2
+
+// format returns the version that the commit states, or 0 if that cannot be read.
+func (s snapshot) format() (version uint64) {
+	_ = guard(func() error {
+		key := diskKey(formatPrefix)
+		value, err := s.get(raftBucket, key)
+		if body, ok := unseal(key, value); ok {
+			version = le.Uint64(body)
+		}
+		return err
+	})
+	return version
+}
+
+// upgrade makes both commits of the file state the present format. An older
+// version, which would drop new fields in silence, then refuses the directory
+// even if bbolt falls back one commit.
+func (f *file) upgrade() error {
+	for {
+		outdated := false
+		err := guard(func() error {
+			for _, m := range validMetas(f.data) {
+				found := snapshot{m, f.data}.format()
+				outdated = outdated || 0 < found && found < format
+			}
+			return nil
+		})
+		if err != nil || !outdated {
+			return err
+		}
+		if err := f.commit(raftBatch{sealedNumber(formatPrefix, format)}); err != nil {
+			return fmt.Errorf("raise the data format to %d: %w", format, err)
+		}
+	}
+}
