@@ -19,27 +19,30 @@ type interceptor struct {
 	admit    func(remote net.Addr) error
 	observe  func(method string, took time.Duration, err error)
 	leader   *leaderMonitor
+	gate     *joinGate
 	stopping context.Context
 }
 
 func (i *interceptor) unary(ctx context.Context, request any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (reply any, err error) {
 	began := time.Now()
-	if err = i.check(ctx); err == nil {
+	if err = i.check(ctx, info.FullMethod, request); err == nil {
 		reply, err = handler(ctx, request)
 	}
 	i.observe(info.FullMethod, time.Since(began), err)
 	return reply, err
 }
 
-// stream ends the handler's context when the server stops, or when the caller
-// requires a leader and there has been none for a while.
+// stream ends the handler's context when the server stops or goes back to waiting,
+// or when the caller requires a leader and there has been none for a while.
 func (i *interceptor) stream(impl any, stream grpc.ServerStream, info *grpc.StreamServerInfo, handler grpc.StreamHandler) (err error) {
 	began := time.Now()
 	defer func() { i.observe(info.FullMethod, time.Since(began), err) }()
-	if err := i.check(stream.Context()); err != nil {
+	if err := i.check(stream.Context(), info.FullMethod, nil); err != nil {
 		return err
 	}
 	ctx, release := endingWith(stream.Context(), i.stopping)
+	defer release()
+	ctx, release = endingWith(ctx, i.gate.untilShut())
 	defer release()
 	if requiresLeader(ctx) {
 		ctx, release = endingWith(ctx, i.leader.tenure())
@@ -48,7 +51,10 @@ func (i *interceptor) stream(impl any, stream grpc.ServerStream, info *grpc.Stre
 	return causeOr(ctx, handler(impl, streamWithContext{stream, ctx}))
 }
 
-func (i *interceptor) check(ctx context.Context) error {
+func (i *interceptor) check(ctx context.Context, method string, request any) error {
+	if err := i.gate.check(method, request); err != nil {
+		return err
+	}
 	caller, _ := peer.FromContext(ctx)
 	if err := i.admit(caller.Addr); err != nil {
 		return status.Error(codes.PermissionDenied, err.Error())

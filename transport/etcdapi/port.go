@@ -134,6 +134,10 @@ func (s *Server) route(raw net.Conn, servers map[protocol]*handoff) {
 		}
 		return
 	}
+	if protocol == protocolGRPC && s.gate.get() == Waiting {
+		conn.Close()
+		return
+	}
 	servers[protocol].pass(conn)
 }
 
@@ -148,7 +152,7 @@ func (s *Server) greet(raw net.Conn) (*clientConn, protocol, error) {
 		close(hurried)
 	})
 	conn := &clientConn{Conn: raw, adopted: make(chan struct{})}
-	protocol, err := conn.open(s.tls)
+	protocol, err := conn.open(s.gate.untilOpen(), s.tls)
 	if !disarm() {
 		<-hurried
 	}
@@ -158,7 +162,7 @@ func (s *Server) greet(raw net.Conn) (*clientConn, protocol, error) {
 	return conn, protocol, raw.SetDeadline(time.Time{})
 }
 
-func (c *clientConn) open(config *tls.Config) (found protocol, err error) {
+func (c *clientConn) open(hold context.Context, config *tls.Config) (found protocol, err error) {
 	if config != nil {
 		secured := tls.Server(c.Conn, config)
 		if err := secured.Handshake(); err != nil {
@@ -166,6 +170,6 @@ func (c *clientConn) open(config *tls.Config) (found protocol, err error) {
 		}
 		c.Conn, c.tls = secured, new(secured.ConnectionState())
 	}
-	found, c.sniffed, err = sniff(c.Conn)
+	found, c.sniffed, err = sniff(hold, c.Conn)
 	return found, err
 }

@@ -1,6 +1,7 @@
 package etcdapi
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -24,8 +25,27 @@ const probeTimeout = 7 * time.Second
 
 // probes answer load balancers and orchestrators. They need no credentials, and show no data.
 type probes struct {
-	store Store
-	node  Node
+	store  Store
+	node   Node
+	checks Checks
+	state  func() JoinState
+}
+
+// Checks are what the probes ask besides a read. One that is nil passes.
+type Checks struct {
+	// Live fails if the node is stuck, so that a restart may help.
+	Live func(context.Context) error
+	// Voting fails until the replicas that the node is meant to hold are voters (K5).
+	Voting func(context.Context) error
+	// Cluster returns the alarms that nodes have raised by themselves, and fails if a range does not serve.
+	Cluster func(context.Context) ([]pb.AlarmType, error)
+	// WaitingFor says why the node is in the state Waiting.
+	WaitingFor func() string
+}
+
+// WaitingPages returns the probes of a node in the state Waiting, which need no store.
+func WaitingPages(checks Checks) *http.ServeMux {
+	return probes{checks: checks, state: func() JoinState { return Waiting }}.routes()
 }
 
 type check struct {
@@ -33,20 +53,18 @@ type check struct {
 	run  func(context.Context) error
 }
 
-func newProbes(store Store, node Node) http.Handler {
-	p := probes{store, node}
+func (p probes) routes() *http.ServeMux {
 	mux := http.NewServeMux()
 	mux.HandleFunc("GET /version", serveVersion)
 	mux.HandleFunc("GET /health", p.serveHealth)
-	serializable := check{"serializable_read", func(ctx context.Context) error { return p.read(ctx, false) }}
 	for path, checks := range map[string][]check{
-		"/livez": {serializable},
+		// The check has etcd's name. A read would also fail on a node that is rightly waiting.
+		"/livez": {{"serializable_read", p.checks.Live}},
 		"/readyz": {
 			{"data_corruption", p.checkCorruption},
-			serializable,
+			{"serializable_read", func(ctx context.Context) error { return p.read(ctx, false) }},
 			{"linearizable_read", func(ctx context.Context) error { return p.read(ctx, true) }},
-			// Every node serves every key, whatever its replicas' roles.
-			{"non_learner", func(context.Context) error { return nil }},
+			{"non_learner", p.checkVoting},
 		},
 	} {
 		mux.Handle("GET "+path, serveChecks(checks))
@@ -75,33 +93,62 @@ func (p probes) serveHealth(w http.ResponseWriter, r *http.Request) {
 }
 
 func (p probes) whyUnhealthy(ctx context.Context, excluded []string, linearizable bool) string {
+	if err := p.checkWaiting(); err != nil {
+		return err.Error()
+	}
+	var alarms []pb.AlarmType
+	var unserved error
+	if linearizable && p.checks.Cluster != nil {
+		alarms, unserved = p.checks.Cluster(ctx)
+	}
 	for _, alarm := range localAlarms(ctx, p.store, p.node) {
-		if !slices.Contains(excluded, alarm.Alarm.String()) {
-			return "ALARM " + alarm.Alarm.String()
+		alarms = append(alarms, alarm.Alarm)
+	}
+	for _, alarm := range alarms {
+		if !slices.Contains(excluded, alarm.String()) {
+			return "ALARM " + alarm.String()
 		}
 	}
 	if linearizable && !hasLeader(p.store) {
 		return "RAFT NO LEADER"
 	}
-	if err := p.read(ctx, linearizable); err != nil {
+	if err := cmp.Or(p.read(ctx, linearizable), unserved); err != nil {
 		return "RANGE ERROR:" + statusOf(err).Message()
 	}
 	return ""
 }
 
+func (p probes) checkWaiting() error {
+	if p.state() == Waiting {
+		return errors.New("waiting to join: " + p.checks.WaitingFor())
+	}
+	return nil
+}
+
+func (p probes) checkVoting(ctx context.Context) error {
+	if err := p.checkWaiting(); err != nil || p.checks.Voting == nil {
+		return err
+	}
+	return p.checks.Voting(ctx)
+}
+
 func (p probes) read(ctx context.Context, linearizable bool) error {
+	if err := p.checkWaiting(); err != nil {
+		return err
+	}
+	if linearizable && p.state() == CutOff {
+		return errNotJoined
+	}
 	ctx, cancel := context.WithTimeout(ctx, probeTimeout)
 	defer cancel()
-	if linearizable {
-		if err := p.store.WaitOpen(ctx); err != nil {
-			return fmt.Errorf("the cluster is still forming: %w", err)
-		}
-	}
 	_, _, err := p.store.Revision(ctx, linearizable)
 	return err
 }
 
 func (p probes) checkCorruption(ctx context.Context) error {
+	if p.state() == Waiting {
+		return nil
+	}
 	for _, alarm := range localAlarms(ctx, p.store, p.node) {
 		if alarm.Alarm == pb.AlarmType_CORRUPT {
 			return errors.New("alarm activated: CORRUPT")
@@ -119,7 +166,11 @@ func serveChecks(checks []check) http.HandlerFunc {
 			if slices.Contains(query["exclude"], c.name) {
 				continue
 			}
-			if err := c.run(r.Context()); err != nil {
+			var err error
+			if c.run != nil {
+				err = c.run(r.Context())
+			}
+			if err != nil {
 				failed = true
 				fmt.Fprintf(&report, "[-]%s failed: %s\n", c.name, statusOf(err).Message())
 			} else {

@@ -47,6 +47,9 @@ type Options struct {
 	Leases  Leases
 	Steward Steward
 	Node    Node
+	Checks  Checks
+	// Waiting has the pages that anyone may see while the node is in that state. See WaitingPages.
+	Waiting *http.ServeMux
 	// Backup streams a snapshot file.
 	Backup func(ctx context.Context, send func(*pb.SnapshotResponse) error) error
 
@@ -65,15 +68,17 @@ type Options struct {
 
 // Server is the client port of one node.
 type Server struct {
-	log    *slog.Logger
-	tls    *tls.Config
-	admit  func(remote net.Addr) error
-	grpc   *grpc.Server
-	http   *http.Server
-	pages  *http.ServeMux
-	probes http.Handler
-	health *health.Server
-	hub    *watch.Hub
+	log     *slog.Logger
+	tls     *tls.Config
+	admit   func(remote net.Addr) error
+	grpc    *grpc.Server
+	http    *http.Server
+	pages   *http.ServeMux
+	probes  *http.ServeMux
+	gate    *joinGate
+	waiting *http.ServeMux
+	health  *health.Server
+	hub     *watch.Hub
 
 	// stopping ends, with etcd's "server stopped", when Shutdown begins.
 	stopping context.Context
@@ -91,6 +96,7 @@ func New(options Options) *Server {
 		tls:    options.TLS,
 		admit:  options.Admit,
 		pages:  http.NewServeMux(),
+		gate:   newJoinGate(),
 		health: health.NewServer(),
 		hub: watch.NewHub(history{options.Store}, watch.Options{
 			ProgressInterval: options.ProgressInterval,
@@ -100,7 +106,7 @@ func New(options Options) *Server {
 	s.stopping, s.stop = context.WithCancelCause(context.Background())
 	leader := newLeaderMonitor(func() bool { return hasLeader(options.Store) })
 	s.front.Go(func() { leader.run(s.stopping) })
-	calls := &interceptor{admit: options.Admit, observe: options.Observe, leader: leader, stopping: s.stopping}
+	calls := &interceptor{admit: options.Admit, observe: options.Observe, leader: leader, gate: s.gate, stopping: s.stopping}
 	memory := newReplyMemory()
 	s.grpc, s.http = newGRPCServer(calls, memory), s.newHTTPServer()
 
@@ -108,7 +114,8 @@ func New(options Options) *Server {
 	s.registerServices(options, memory, s.grpc, json)
 	healthpb.RegisterHealthServer(s.grpc, s.health)
 	registerReflection(s.grpc)
-	s.probes = newProbes(options.Store, options.Node)
+	s.probes = probes{options.Store, options.Node, options.Checks, s.gate.get}.routes()
+	s.waiting = options.Waiting
 	s.pages.Handle("/", s.probes)
 	s.pages.Handle("/v3/", json)
 	s.pages.Handle("/v3beta/", json)
@@ -171,6 +178,12 @@ func (s *Server) newHTTPServer() *http.Server {
 }
 
 func (s *Server) serveHTTP(w http.ResponseWriter, r *http.Request) {
+	if s.gate.get() == Waiting {
+		if page, pattern := s.waiting.Handler(r); pattern != "" {
+			page.ServeHTTP(w, r)
+			return
+		}
+	}
 	client := r.Context().Value(connKey{}).(*clientConn)
 	if err := s.admit(client.RemoteAddr()); err != nil {
 		http.Error(w, err.Error(), http.StatusForbidden)
@@ -191,6 +204,9 @@ func (s *Server) Handle(pattern string, handler http.Handler) { s.pages.Handle(p
 
 // Probes serves /health, /livez, /readyz and /version, for use on another listener too.
 func (s *Server) Probes() http.Handler { return s.probes }
+
+// SetJoinState says which clients to take from now on. A new server takes all.
+func (s *Server) SetJoinState(state JoinState) { s.gate.set(state) }
 
 // WatchStats counts the watches being served.
 func (s *Server) WatchStats() watch.Stats { return s.hub.Stats() }

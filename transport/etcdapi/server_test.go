@@ -197,7 +197,7 @@ func FuzzSniff(f *testing.F) {
 	f.Add([]byte(http2.ClientPreface + "\x00\x00\x00\x04\x01\x00\x00\x00\x00" + "\x00\x00\x03\x01\x05\x00\x00\x00\x01\x82\x86\x84"))
 	f.Add([]byte(http2.ClientPreface + "\xff\xff\xff\x01\x00\x00\x00\x00\x01"))
 	f.Fuzz(func(t *testing.T, input []byte) {
-		_, replay, err := sniff(struct {
+		_, replay, err := sniff(t.Context(), struct {
 			io.Reader
 			io.Writer
 		}{bytes.NewReader(input), io.Discard})

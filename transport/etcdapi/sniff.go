@@ -2,10 +2,12 @@ package etcdapi
 
 import (
 	"bytes"
+	"context"
 	"errors"
 	"io"
 	"os"
 	"strings"
+	"sync"
 
 	"golang.org/x/net/http2"
 	"golang.org/x/net/http2/hpack"
@@ -33,7 +35,10 @@ const (
 // apart. gRPC clients send none until they have seen SETTINGS, so sniff sends
 // an empty one. A client that pings first, or says nothing until the read
 // deadline, is a gRPC channel waiting for its first call.
-func sniff(conn io.ReadWriter) (protocol, []byte, error) {
+//
+// The SETTINGS are held back until the context hold ends, and that keeps a gRPC
+// client from counting the connection as usable (K5).
+func sniff(hold context.Context, conn io.ReadWriter) (protocol, []byte, error) {
 	var seen bytes.Buffer
 	in := io.TeeReader(io.LimitReader(conn, maxSniffed), &seen)
 	preface := make([]byte, len(http2.ClientPreface))
@@ -48,9 +53,14 @@ func sniff(conn io.ReadWriter) (protocol, []byte, error) {
 	framer.SetMaxReadFrameSize(initialFrameSize)
 	framer.MaxHeaderListSize = maxHeaderBytes
 	framer.ReadMetaHeaders = hpack.NewDecoder(initialHeaderTable, nil)
-	if err := framer.WriteSettings(); err != nil {
-		return 0, nil, err
-	}
+	// A connection that cannot be written fails the next read too.
+	sendSettings := sync.OnceFunc(func() { _ = framer.WriteSettings() })
+	stop := context.AfterFunc(hold, sendSettings)
+	defer func() {
+		if !stop() {
+			sendSettings() // Waits for the write, so that it comes before the next server's.
+		}
+	}()
 	var isHTTP, acknowledged bool
 	for !isHTTP || !acknowledged {
 		frameStart := seen.Len()
@@ -78,6 +88,7 @@ func sniff(conn io.ReadWriter) (protocol, []byte, error) {
 				return protocolGRPC, seen.Bytes(), nil
 			}
 			isHTTP = true
+			sendSettings()
 		}
 	}
 	return protocolHTTP, seen.Bytes(), nil
