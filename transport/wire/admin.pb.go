@@ -58,8 +58,9 @@ func (*ClusterStatusRequest) Descriptor() ([]byte, []int) {
 }
 
 type ClusterStatus struct {
-	state protoimpl.MessageState `protogen:"open.v1"`
-	// Empty if all is well.
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Verdict *Verdict               `protobuf:"bytes,7,opt,name=verdict,proto3" json:"verdict,omitempty"`
+	// The causes of the verdict's problems. Empty if all is well.
 	Problems []string `protobuf:"bytes,1,rep,name=problems,proto3" json:"problems,omitempty"`
 	// Ordered by name.
 	Nodes []*NodeSummary `protobuf:"bytes,2,rep,name=nodes,proto3" json:"nodes,omitempty"`
@@ -105,6 +106,13 @@ func (*ClusterStatus) Descriptor() ([]byte, []int) {
 	return file_flotilla_admin_proto_rawDescGZIP(), []int{1}
 }
 
+func (x *ClusterStatus) GetVerdict() *Verdict {
+	if x != nil {
+		return x.Verdict
+	}
+	return nil
+}
+
 func (x *ClusterStatus) GetProblems() []string {
 	if x != nil {
 		return x.Problems
@@ -147,6 +155,156 @@ func (x *ClusterStatus) GetLostKeys() [][]byte {
 	return nil
 }
 
+// Verdict is the one judgement of the cluster's health (H1).
+type Verdict struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// "serving", "degraded", "read-only" or "down". Only "serving" has no problems.
+	State string `protobuf:"bytes,1,opt,name=state,proto3" json:"state,omitempty"`
+	// Whether every range takes reads now, and writes.
+	Reads  *bool `protobuf:"varint,2,opt,name=reads,proto3,oneof" json:"reads,omitempty"`
+	Writes *bool `protobuf:"varint,3,opt,name=writes,proto3,oneof" json:"writes,omitempty"`
+	// How many more nodes may fail, whichever they are, before some range stops.
+	MayFail *uint32 `protobuf:"varint,4,opt,name=may_fail,json=mayFail,proto3,oneof" json:"may_fail,omitempty"`
+	// The gravest first.
+	Problems      []*Problem `protobuf:"bytes,5,rep,name=problems,proto3" json:"problems,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Verdict) Reset() {
+	*x = Verdict{}
+	mi := &file_flotilla_admin_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Verdict) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Verdict) ProtoMessage() {}
+
+func (x *Verdict) ProtoReflect() protoreflect.Message {
+	mi := &file_flotilla_admin_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Verdict.ProtoReflect.Descriptor instead.
+func (*Verdict) Descriptor() ([]byte, []int) {
+	return file_flotilla_admin_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *Verdict) GetState() string {
+	if x != nil {
+		return x.State
+	}
+	return ""
+}
+
+func (x *Verdict) GetReads() bool {
+	if x != nil && x.Reads != nil {
+		return *x.Reads
+	}
+	return false
+}
+
+func (x *Verdict) GetWrites() bool {
+	if x != nil && x.Writes != nil {
+		return *x.Writes
+	}
+	return false
+}
+
+func (x *Verdict) GetMayFail() uint32 {
+	if x != nil && x.MayFail != nil {
+		return *x.MayFail
+	}
+	return 0
+}
+
+func (x *Verdict) GetProblems() []*Problem {
+	if x != nil {
+		return x.Problems
+	}
+	return nil
+}
+
+type Problem struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Names a section of docs/troubleshooting.md.
+	Kind          string `protobuf:"bytes,1,opt,name=kind,proto3" json:"kind,omitempty"`
+	Cause         string `protobuf:"bytes,2,opt,name=cause,proto3" json:"cause,omitempty"`
+	Effect        string `protobuf:"bytes,3,opt,name=effect,proto3" json:"effect,omitempty"`
+	Remedy        string `protobuf:"bytes,4,opt,name=remedy,proto3" json:"remedy,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Problem) Reset() {
+	*x = Problem{}
+	mi := &file_flotilla_admin_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Problem) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Problem) ProtoMessage() {}
+
+func (x *Problem) ProtoReflect() protoreflect.Message {
+	mi := &file_flotilla_admin_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Problem.ProtoReflect.Descriptor instead.
+func (*Problem) Descriptor() ([]byte, []int) {
+	return file_flotilla_admin_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *Problem) GetKind() string {
+	if x != nil {
+		return x.Kind
+	}
+	return ""
+}
+
+func (x *Problem) GetCause() string {
+	if x != nil {
+		return x.Cause
+	}
+	return ""
+}
+
+func (x *Problem) GetEffect() string {
+	if x != nil {
+		return x.Effect
+	}
+	return ""
+}
+
+func (x *Problem) GetRemedy() string {
+	if x != nil {
+		return x.Remedy
+	}
+	return ""
+}
+
 type NodeSummary struct {
 	state       protoimpl.MessageState `protogen:"open.v1"`
 	Id          string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
@@ -170,7 +328,7 @@ type NodeSummary struct {
 
 func (x *NodeSummary) Reset() {
 	*x = NodeSummary{}
-	mi := &file_flotilla_admin_proto_msgTypes[2]
+	mi := &file_flotilla_admin_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -182,7 +340,7 @@ func (x *NodeSummary) String() string {
 func (*NodeSummary) ProtoMessage() {}
 
 func (x *NodeSummary) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_admin_proto_msgTypes[2]
+	mi := &file_flotilla_admin_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -195,7 +353,7 @@ func (x *NodeSummary) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use NodeSummary.ProtoReflect.Descriptor instead.
 func (*NodeSummary) Descriptor() ([]byte, []int) {
-	return file_flotilla_admin_proto_rawDescGZIP(), []int{2}
+	return file_flotilla_admin_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *NodeSummary) GetId() string {
@@ -306,7 +464,7 @@ type RangeSummary struct {
 
 func (x *RangeSummary) Reset() {
 	*x = RangeSummary{}
-	mi := &file_flotilla_admin_proto_msgTypes[3]
+	mi := &file_flotilla_admin_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -318,7 +476,7 @@ func (x *RangeSummary) String() string {
 func (*RangeSummary) ProtoMessage() {}
 
 func (x *RangeSummary) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_admin_proto_msgTypes[3]
+	mi := &file_flotilla_admin_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -331,7 +489,7 @@ func (x *RangeSummary) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RangeSummary.ProtoReflect.Descriptor instead.
 func (*RangeSummary) Descriptor() ([]byte, []int) {
-	return file_flotilla_admin_proto_rawDescGZIP(), []int{3}
+	return file_flotilla_admin_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *RangeSummary) GetId() uint64 {
@@ -426,7 +584,7 @@ type ReplicaSummary struct {
 
 func (x *ReplicaSummary) Reset() {
 	*x = ReplicaSummary{}
-	mi := &file_flotilla_admin_proto_msgTypes[4]
+	mi := &file_flotilla_admin_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -438,7 +596,7 @@ func (x *ReplicaSummary) String() string {
 func (*ReplicaSummary) ProtoMessage() {}
 
 func (x *ReplicaSummary) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_admin_proto_msgTypes[4]
+	mi := &file_flotilla_admin_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -451,7 +609,7 @@ func (x *ReplicaSummary) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReplicaSummary.ProtoReflect.Descriptor instead.
 func (*ReplicaSummary) Descriptor() ([]byte, []int) {
-	return file_flotilla_admin_proto_rawDescGZIP(), []int{4}
+	return file_flotilla_admin_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *ReplicaSummary) GetNode() string {
@@ -503,7 +661,7 @@ type RepairSummary struct {
 
 func (x *RepairSummary) Reset() {
 	*x = RepairSummary{}
-	mi := &file_flotilla_admin_proto_msgTypes[5]
+	mi := &file_flotilla_admin_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -515,7 +673,7 @@ func (x *RepairSummary) String() string {
 func (*RepairSummary) ProtoMessage() {}
 
 func (x *RepairSummary) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_admin_proto_msgTypes[5]
+	mi := &file_flotilla_admin_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -528,7 +686,7 @@ func (x *RepairSummary) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RepairSummary.ProtoReflect.Descriptor instead.
 func (*RepairSummary) Descriptor() ([]byte, []int) {
-	return file_flotilla_admin_proto_rawDescGZIP(), []int{5}
+	return file_flotilla_admin_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *RepairSummary) GetNode() string {
@@ -574,7 +732,7 @@ type VerifyRequest struct {
 
 func (x *VerifyRequest) Reset() {
 	*x = VerifyRequest{}
-	mi := &file_flotilla_admin_proto_msgTypes[6]
+	mi := &file_flotilla_admin_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -586,7 +744,7 @@ func (x *VerifyRequest) String() string {
 func (*VerifyRequest) ProtoMessage() {}
 
 func (x *VerifyRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_admin_proto_msgTypes[6]
+	mi := &file_flotilla_admin_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -599,7 +757,7 @@ func (x *VerifyRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use VerifyRequest.ProtoReflect.Descriptor instead.
 func (*VerifyRequest) Descriptor() ([]byte, []int) {
-	return file_flotilla_admin_proto_rawDescGZIP(), []int{6}
+	return file_flotilla_admin_proto_rawDescGZIP(), []int{8}
 }
 
 type Verification struct {
@@ -619,7 +777,7 @@ type Verification struct {
 
 func (x *Verification) Reset() {
 	*x = Verification{}
-	mi := &file_flotilla_admin_proto_msgTypes[7]
+	mi := &file_flotilla_admin_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -631,7 +789,7 @@ func (x *Verification) String() string {
 func (*Verification) ProtoMessage() {}
 
 func (x *Verification) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_admin_proto_msgTypes[7]
+	mi := &file_flotilla_admin_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -644,7 +802,7 @@ func (x *Verification) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Verification.ProtoReflect.Descriptor instead.
 func (*Verification) Descriptor() ([]byte, []int) {
-	return file_flotilla_admin_proto_rawDescGZIP(), []int{7}
+	return file_flotilla_admin_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Verification) GetRanges() uint32 {
@@ -705,7 +863,7 @@ type BoundaryRequest struct {
 
 func (x *BoundaryRequest) Reset() {
 	*x = BoundaryRequest{}
-	mi := &file_flotilla_admin_proto_msgTypes[8]
+	mi := &file_flotilla_admin_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -717,7 +875,7 @@ func (x *BoundaryRequest) String() string {
 func (*BoundaryRequest) ProtoMessage() {}
 
 func (x *BoundaryRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_admin_proto_msgTypes[8]
+	mi := &file_flotilla_admin_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -730,7 +888,7 @@ func (x *BoundaryRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use BoundaryRequest.ProtoReflect.Descriptor instead.
 func (*BoundaryRequest) Descriptor() ([]byte, []int) {
-	return file_flotilla_admin_proto_rawDescGZIP(), []int{8}
+	return file_flotilla_admin_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *BoundaryRequest) GetKey() []byte {
@@ -751,7 +909,7 @@ type MoveRequest struct {
 
 func (x *MoveRequest) Reset() {
 	*x = MoveRequest{}
-	mi := &file_flotilla_admin_proto_msgTypes[9]
+	mi := &file_flotilla_admin_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -763,7 +921,7 @@ func (x *MoveRequest) String() string {
 func (*MoveRequest) ProtoMessage() {}
 
 func (x *MoveRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_admin_proto_msgTypes[9]
+	mi := &file_flotilla_admin_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -776,7 +934,7 @@ func (x *MoveRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MoveRequest.ProtoReflect.Descriptor instead.
 func (*MoveRequest) Descriptor() ([]byte, []int) {
-	return file_flotilla_admin_proto_rawDescGZIP(), []int{9}
+	return file_flotilla_admin_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *MoveRequest) GetRangeId() uint64 {
@@ -808,7 +966,7 @@ type AdminDone struct {
 
 func (x *AdminDone) Reset() {
 	*x = AdminDone{}
-	mi := &file_flotilla_admin_proto_msgTypes[10]
+	mi := &file_flotilla_admin_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -820,7 +978,7 @@ func (x *AdminDone) String() string {
 func (*AdminDone) ProtoMessage() {}
 
 func (x *AdminDone) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_admin_proto_msgTypes[10]
+	mi := &file_flotilla_admin_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -833,7 +991,7 @@ func (x *AdminDone) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AdminDone.ProtoReflect.Descriptor instead.
 func (*AdminDone) Descriptor() ([]byte, []int) {
-	return file_flotilla_admin_proto_rawDescGZIP(), []int{10}
+	return file_flotilla_admin_proto_rawDescGZIP(), []int{12}
 }
 
 var File_flotilla_admin_proto protoreflect.FileDescriptor
@@ -841,8 +999,9 @@ var File_flotilla_admin_proto protoreflect.FileDescriptor
 const file_flotilla_admin_proto_rawDesc = "" +
 	"\n" +
 	"\x14flotilla/admin.proto\x12\vflotilla.v1\x1a\x18flotilla/reconcile.proto\x1a\x17flotilla/recovery.proto\"\x16\n" +
-	"\x14ClusterStatusRequest\"\xe4\x02\n" +
-	"\rClusterStatus\x12\x1a\n" +
+	"\x14ClusterStatusRequest\"\x94\x03\n" +
+	"\rClusterStatus\x12.\n" +
+	"\averdict\x18\a \x01(\v2\x14.flotilla.v1.VerdictR\averdict\x12\x1a\n" +
 	"\bproblems\x18\x01 \x03(\tR\bproblems\x12.\n" +
 	"\x05nodes\x18\x02 \x03(\v2\x18.flotilla.v1.NodeSummaryR\x05nodes\x121\n" +
 	"\x06ranges\x18\x03 \x03(\v2\x19.flotilla.v1.RangeSummaryR\x06ranges\x12D\n" +
@@ -851,7 +1010,21 @@ const file_flotilla_admin_proto_rawDesc = "" +
 	"\tlost_keys\x18\x06 \x03(\fR\blostKeys\x1a;\n" +
 	"\rSettingsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xb7\x02\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xcb\x01\n" +
+	"\aVerdict\x12\x14\n" +
+	"\x05state\x18\x01 \x01(\tR\x05state\x12\x19\n" +
+	"\x05reads\x18\x02 \x01(\bH\x00R\x05reads\x88\x01\x01\x12\x1b\n" +
+	"\x06writes\x18\x03 \x01(\bH\x01R\x06writes\x88\x01\x01\x12\x1e\n" +
+	"\bmay_fail\x18\x04 \x01(\rH\x02R\amayFail\x88\x01\x01\x120\n" +
+	"\bproblems\x18\x05 \x03(\v2\x14.flotilla.v1.ProblemR\bproblemsB\b\n" +
+	"\x06_readsB\t\n" +
+	"\a_writesB\v\n" +
+	"\t_may_fail\"c\n" +
+	"\aProblem\x12\x12\n" +
+	"\x04kind\x18\x01 \x01(\tR\x04kind\x12\x14\n" +
+	"\x05cause\x18\x02 \x01(\tR\x05cause\x12\x16\n" +
+	"\x06effect\x18\x03 \x01(\tR\x06effect\x12\x16\n" +
+	"\x06remedy\x18\x04 \x01(\tR\x06remedy\"\xb7\x02\n" +
 	"\vNodeSummary\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x12\n" +
@@ -934,49 +1107,53 @@ func file_flotilla_admin_proto_rawDescGZIP() []byte {
 	return file_flotilla_admin_proto_rawDescData
 }
 
-var file_flotilla_admin_proto_msgTypes = make([]protoimpl.MessageInfo, 12)
+var file_flotilla_admin_proto_msgTypes = make([]protoimpl.MessageInfo, 14)
 var file_flotilla_admin_proto_goTypes = []any{
 	(*ClusterStatusRequest)(nil), // 0: flotilla.v1.ClusterStatusRequest
 	(*ClusterStatus)(nil),        // 1: flotilla.v1.ClusterStatus
-	(*NodeSummary)(nil),          // 2: flotilla.v1.NodeSummary
-	(*RangeSummary)(nil),         // 3: flotilla.v1.RangeSummary
-	(*ReplicaSummary)(nil),       // 4: flotilla.v1.ReplicaSummary
-	(*RepairSummary)(nil),        // 5: flotilla.v1.RepairSummary
-	(*VerifyRequest)(nil),        // 6: flotilla.v1.VerifyRequest
-	(*Verification)(nil),         // 7: flotilla.v1.Verification
-	(*BoundaryRequest)(nil),      // 8: flotilla.v1.BoundaryRequest
-	(*MoveRequest)(nil),          // 9: flotilla.v1.MoveRequest
-	(*AdminDone)(nil),            // 10: flotilla.v1.AdminDone
-	nil,                          // 11: flotilla.v1.ClusterStatus.SettingsEntry
-	(*Repair)(nil),               // 12: flotilla.v1.Repair
-	(*RecoveryPlan)(nil),         // 13: flotilla.v1.RecoveryPlan
+	(*Verdict)(nil),              // 2: flotilla.v1.Verdict
+	(*Problem)(nil),              // 3: flotilla.v1.Problem
+	(*NodeSummary)(nil),          // 4: flotilla.v1.NodeSummary
+	(*RangeSummary)(nil),         // 5: flotilla.v1.RangeSummary
+	(*ReplicaSummary)(nil),       // 6: flotilla.v1.ReplicaSummary
+	(*RepairSummary)(nil),        // 7: flotilla.v1.RepairSummary
+	(*VerifyRequest)(nil),        // 8: flotilla.v1.VerifyRequest
+	(*Verification)(nil),         // 9: flotilla.v1.Verification
+	(*BoundaryRequest)(nil),      // 10: flotilla.v1.BoundaryRequest
+	(*MoveRequest)(nil),          // 11: flotilla.v1.MoveRequest
+	(*AdminDone)(nil),            // 12: flotilla.v1.AdminDone
+	nil,                          // 13: flotilla.v1.ClusterStatus.SettingsEntry
+	(*Repair)(nil),               // 14: flotilla.v1.Repair
+	(*RecoveryPlan)(nil),         // 15: flotilla.v1.RecoveryPlan
 }
 var file_flotilla_admin_proto_depIdxs = []int32{
-	2,  // 0: flotilla.v1.ClusterStatus.nodes:type_name -> flotilla.v1.NodeSummary
-	3,  // 1: flotilla.v1.ClusterStatus.ranges:type_name -> flotilla.v1.RangeSummary
-	11, // 2: flotilla.v1.ClusterStatus.settings:type_name -> flotilla.v1.ClusterStatus.SettingsEntry
-	5,  // 3: flotilla.v1.ClusterStatus.repairs:type_name -> flotilla.v1.RepairSummary
-	4,  // 4: flotilla.v1.RangeSummary.replicas:type_name -> flotilla.v1.ReplicaSummary
-	12, // 5: flotilla.v1.RepairSummary.repair:type_name -> flotilla.v1.Repair
-	0,  // 6: flotilla.v1.Admin.Status:input_type -> flotilla.v1.ClusterStatusRequest
-	6,  // 7: flotilla.v1.Admin.Verify:input_type -> flotilla.v1.VerifyRequest
-	8,  // 8: flotilla.v1.Admin.Split:input_type -> flotilla.v1.BoundaryRequest
-	8,  // 9: flotilla.v1.Admin.Merge:input_type -> flotilla.v1.BoundaryRequest
-	9,  // 10: flotilla.v1.Admin.Move:input_type -> flotilla.v1.MoveRequest
-	0,  // 11: flotilla.v1.Admin.PlanRecovery:input_type -> flotilla.v1.ClusterStatusRequest
-	13, // 12: flotilla.v1.Admin.Recover:input_type -> flotilla.v1.RecoveryPlan
-	1,  // 13: flotilla.v1.Admin.Status:output_type -> flotilla.v1.ClusterStatus
-	7,  // 14: flotilla.v1.Admin.Verify:output_type -> flotilla.v1.Verification
-	10, // 15: flotilla.v1.Admin.Split:output_type -> flotilla.v1.AdminDone
-	10, // 16: flotilla.v1.Admin.Merge:output_type -> flotilla.v1.AdminDone
-	10, // 17: flotilla.v1.Admin.Move:output_type -> flotilla.v1.AdminDone
-	13, // 18: flotilla.v1.Admin.PlanRecovery:output_type -> flotilla.v1.RecoveryPlan
-	10, // 19: flotilla.v1.Admin.Recover:output_type -> flotilla.v1.AdminDone
-	13, // [13:20] is the sub-list for method output_type
-	6,  // [6:13] is the sub-list for method input_type
-	6,  // [6:6] is the sub-list for extension type_name
-	6,  // [6:6] is the sub-list for extension extendee
-	0,  // [0:6] is the sub-list for field type_name
+	2,  // 0: flotilla.v1.ClusterStatus.verdict:type_name -> flotilla.v1.Verdict
+	4,  // 1: flotilla.v1.ClusterStatus.nodes:type_name -> flotilla.v1.NodeSummary
+	5,  // 2: flotilla.v1.ClusterStatus.ranges:type_name -> flotilla.v1.RangeSummary
+	13, // 3: flotilla.v1.ClusterStatus.settings:type_name -> flotilla.v1.ClusterStatus.SettingsEntry
+	7,  // 4: flotilla.v1.ClusterStatus.repairs:type_name -> flotilla.v1.RepairSummary
+	3,  // 5: flotilla.v1.Verdict.problems:type_name -> flotilla.v1.Problem
+	6,  // 6: flotilla.v1.RangeSummary.replicas:type_name -> flotilla.v1.ReplicaSummary
+	14, // 7: flotilla.v1.RepairSummary.repair:type_name -> flotilla.v1.Repair
+	0,  // 8: flotilla.v1.Admin.Status:input_type -> flotilla.v1.ClusterStatusRequest
+	8,  // 9: flotilla.v1.Admin.Verify:input_type -> flotilla.v1.VerifyRequest
+	10, // 10: flotilla.v1.Admin.Split:input_type -> flotilla.v1.BoundaryRequest
+	10, // 11: flotilla.v1.Admin.Merge:input_type -> flotilla.v1.BoundaryRequest
+	11, // 12: flotilla.v1.Admin.Move:input_type -> flotilla.v1.MoveRequest
+	0,  // 13: flotilla.v1.Admin.PlanRecovery:input_type -> flotilla.v1.ClusterStatusRequest
+	15, // 14: flotilla.v1.Admin.Recover:input_type -> flotilla.v1.RecoveryPlan
+	1,  // 15: flotilla.v1.Admin.Status:output_type -> flotilla.v1.ClusterStatus
+	9,  // 16: flotilla.v1.Admin.Verify:output_type -> flotilla.v1.Verification
+	12, // 17: flotilla.v1.Admin.Split:output_type -> flotilla.v1.AdminDone
+	12, // 18: flotilla.v1.Admin.Merge:output_type -> flotilla.v1.AdminDone
+	12, // 19: flotilla.v1.Admin.Move:output_type -> flotilla.v1.AdminDone
+	15, // 20: flotilla.v1.Admin.PlanRecovery:output_type -> flotilla.v1.RecoveryPlan
+	12, // 21: flotilla.v1.Admin.Recover:output_type -> flotilla.v1.AdminDone
+	15, // [15:22] is the sub-list for method output_type
+	8,  // [8:15] is the sub-list for method input_type
+	8,  // [8:8] is the sub-list for extension type_name
+	8,  // [8:8] is the sub-list for extension extendee
+	0,  // [0:8] is the sub-list for field type_name
 }
 
 func init() { file_flotilla_admin_proto_init() }
@@ -986,13 +1163,14 @@ func file_flotilla_admin_proto_init() {
 	}
 	file_flotilla_reconcile_proto_init()
 	file_flotilla_recovery_proto_init()
+	file_flotilla_admin_proto_msgTypes[2].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_flotilla_admin_proto_rawDesc), len(file_flotilla_admin_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   12,
+			NumMessages:   14,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -360,6 +360,7 @@ type Command struct {
 	//	*Command_RegisterMember
 	//	*Command_SetMemberState
 	//	*Command_OpenCluster
+	//	*Command_DefaultReplicas
 	Op            isCommand_Op `protobuf_oneof:"op"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -535,6 +536,15 @@ func (x *Command) GetOpenCluster() *OpenCluster {
 	return nil
 }
 
+func (x *Command) GetDefaultReplicas() uint32 {
+	if x != nil {
+		if x, ok := x.Op.(*Command_DefaultReplicas); ok {
+			return x.DefaultReplicas
+		}
+	}
+	return 0
+}
+
 type isCommand_Op interface {
 	isCommand_Op()
 }
@@ -599,6 +609,11 @@ type Command_OpenCluster struct {
 	OpenCluster *OpenCluster `protobuf:"bytes,15,opt,name=open_cluster,json=openCluster,proto3,oneof"`
 }
 
+type Command_DefaultReplicas struct {
+	// Sets Cluster.default_replicas.
+	DefaultReplicas uint32 `protobuf:"varint,20,opt,name=default_replicas,json=defaultReplicas,proto3,oneof"`
+}
+
 func (*Command_Put) isCommand_Op() {}
 
 func (*Command_DeleteRange) isCommand_Op() {}
@@ -626,6 +641,8 @@ func (*Command_RegisterMember) isCommand_Op() {}
 func (*Command_SetMemberState) isCommand_Op() {}
 
 func (*Command_OpenCluster) isCommand_Op() {}
+
+func (*Command_DefaultReplicas) isCommand_Op() {}
 
 // Sweep takes one bounded step in removing compacted history.
 type Sweep struct {
@@ -1395,7 +1412,7 @@ const file_flotilla_command_proto_rawDesc = "" +
 	"\vleader_time\x18\x02 \x01(\x03R\n" +
 	"leaderTime\x12(\n" +
 	"\x05stamp\x18\x10 \x01(\v2\x12.flotilla.v1.StampR\x05stamp\x12.\n" +
-	"\acontrol\x18\x11 \x01(\v2\x14.flotilla.v1.ControlR\acontrol\"\xe1\x06\n" +
+	"\acontrol\x18\x11 \x01(\v2\x14.flotilla.v1.ControlR\acontrol\"\x8e\a\n" +
 	"\aCommand\x12!\n" +
 	"\faccess_epoch\x18\x01 \x01(\x04R\vaccessEpoch\x12,\n" +
 	"\x03put\x18\x02 \x01(\v2\x18.etcdserverpb.PutRequestH\x00R\x03put\x12E\n" +
@@ -1413,7 +1430,8 @@ const file_flotilla_command_proto_rawDesc = "" +
 	"\x05alarm\x18\f \x01(\v2\x1a.etcdserverpb.AlarmRequestH\x00R\x05alarm\x12>\n" +
 	"\x0fregister_member\x18\r \x01(\v2\x13.flotilla.v1.MemberH\x00R\x0eregisterMember\x12G\n" +
 	"\x10set_member_state\x18\x0e \x01(\v2\x1b.flotilla.v1.SetMemberStateH\x00R\x0esetMemberState\x12=\n" +
-	"\fopen_cluster\x18\x0f \x01(\v2\x18.flotilla.v1.OpenClusterH\x00R\vopenClusterB\x04\n" +
+	"\fopen_cluster\x18\x0f \x01(\v2\x18.flotilla.v1.OpenClusterH\x00R\vopenCluster\x12+\n" +
+	"\x10default_replicas\x18\x14 \x01(\rH\x00R\x0fdefaultReplicasB\x04\n" +
 	"\x02op\"\x1f\n" +
 	"\x05Sweep\x12\x16\n" +
 	"\x06target\x18\x01 \x01(\x03R\x06target\"H\n" +
@@ -1642,6 +1660,7 @@ func file_flotilla_command_proto_init() {
 		(*Command_RegisterMember)(nil),
 		(*Command_SetMemberState)(nil),
 		(*Command_OpenCluster)(nil),
+		(*Command_DefaultReplicas)(nil),
 	}
 	file_flotilla_command_proto_msgTypes[8].OneofWrappers = []any{
 		(*AuthChange_Enable)(nil),

@@ -30,7 +30,9 @@ type ReportRequest struct {
 	// Name a split key for each range that the node leads and that is larger than this, unless it is zero.
 	SplitSize uint64 `protobuf:"varint,3,opt,name=split_size,json=splitSize,proto3" json:"split_size,omitempty"`
 	// Include NodeReport.detail.
-	Detail        bool `protobuf:"varint,4,opt,name=detail,proto3" json:"detail,omitempty"`
+	Detail bool `protobuf:"varint,4,opt,name=detail,proto3" json:"detail,omitempty"`
+	// Include NodeReport.access.
+	Access        bool `protobuf:"varint,5,opt,name=access,proto3" json:"access,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -93,6 +95,13 @@ func (x *ReportRequest) GetDetail() bool {
 	return false
 }
 
+func (x *ReportRequest) GetAccess() bool {
+	if x != nil {
+		return x.Access
+	}
+	return false
+}
+
 type NodeReport struct {
 	state    protoimpl.MessageState `protogen:"open.v1"`
 	StoreId  uint64                 `protobuf:"varint,1,opt,name=store_id,json=storeId,proto3" json:"store_id,omitempty"`
@@ -100,8 +109,11 @@ type NodeReport struct {
 	// The alarms that the node raises by itself.
 	Alarms []etcdserverpb.AlarmType `protobuf:"varint,3,rep,packed,name=alarms,proto3,enum=etcdserverpb.AlarmType" json:"alarms,omitempty"`
 	// The node is shutting down.
-	Stopping      bool        `protobuf:"varint,4,opt,name=stopping,proto3" json:"stopping,omitempty"`
-	Detail        *NodeDetail `protobuf:"bytes,5,opt,name=detail,proto3" json:"detail,omitempty"`
+	Stopping bool        `protobuf:"varint,4,opt,name=stopping,proto3" json:"stopping,omitempty"`
+	Detail   *NodeDetail `protobuf:"bytes,5,opt,name=detail,proto3" json:"detail,omitempty"`
+	Capacity *Capacity   `protobuf:"bytes,6,opt,name=capacity,proto3" json:"capacity,omitempty"`
+	// The node's newest copy of the permissions. Absent if it has none.
+	Access        *Access `protobuf:"bytes,7,opt,name=access,proto3" json:"access,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -171,6 +183,89 @@ func (x *NodeReport) GetDetail() *NodeDetail {
 	return nil
 }
 
+func (x *NodeReport) GetCapacity() *Capacity {
+	if x != nil {
+		return x.Capacity
+	}
+	return nil
+}
+
+func (x *NodeReport) GetAccess() *Access {
+	if x != nil {
+		return x.Access
+	}
+	return nil
+}
+
+// Capacity is the bytes that a node's data takes, and how many more it can take before it is full.
+type Capacity struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	DiskUsed      int64                  `protobuf:"varint,1,opt,name=disk_used,json=diskUsed,proto3" json:"disk_used,omitempty"`
+	DiskRoom      int64                  `protobuf:"varint,2,opt,name=disk_room,json=diskRoom,proto3" json:"disk_room,omitempty"`
+	IndexUsed     int64                  `protobuf:"varint,3,opt,name=index_used,json=indexUsed,proto3" json:"index_used,omitempty"`
+	IndexRoom     int64                  `protobuf:"varint,4,opt,name=index_room,json=indexRoom,proto3" json:"index_room,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Capacity) Reset() {
+	*x = Capacity{}
+	mi := &file_flotilla_control_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Capacity) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Capacity) ProtoMessage() {}
+
+func (x *Capacity) ProtoReflect() protoreflect.Message {
+	mi := &file_flotilla_control_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Capacity.ProtoReflect.Descriptor instead.
+func (*Capacity) Descriptor() ([]byte, []int) {
+	return file_flotilla_control_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *Capacity) GetDiskUsed() int64 {
+	if x != nil {
+		return x.DiskUsed
+	}
+	return 0
+}
+
+func (x *Capacity) GetDiskRoom() int64 {
+	if x != nil {
+		return x.DiskRoom
+	}
+	return 0
+}
+
+func (x *Capacity) GetIndexUsed() int64 {
+	if x != nil {
+		return x.IndexUsed
+	}
+	return 0
+}
+
+func (x *Capacity) GetIndexRoom() int64 {
+	if x != nil {
+		return x.IndexRoom
+	}
+	return 0
+}
+
 // NodeDetail is what only operators need to know.
 type NodeDetail struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -184,15 +279,22 @@ type NodeDetail struct {
 	// On the steward: what it is doing or failed to do last, by range.
 	Activity map[uint64]string `protobuf:"bytes,5,rep,name=activity,proto3" json:"activity,omitempty" protobuf_key:"varint,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	Repairs  *RepairReport     `protobuf:"bytes,6,opt,name=repairs,proto3" json:"repairs,omitempty"`
-	// The node's ranges.replicas.
+	// The settings as they would apply if this node led range 1. A split size of zero splits nothing.
 	WantedReplicas uint32 `protobuf:"varint,7,opt,name=wanted_replicas,json=wantedReplicas,proto3" json:"wanted_replicas,omitempty"`
+	SplitSize      uint64 `protobuf:"varint,8,opt,name=split_size,json=splitSize,proto3" json:"split_size,omitempty"`
+	// How many seeds the node lists.
+	Seeds uint32 `protobuf:"varint,9,opt,name=seeds,proto3" json:"seeds,omitempty"`
+	// From the node's replica of range 1: the cluster has yet to open to clients, and the operators' alarms.
+	Forming        bool                        `protobuf:"varint,10,opt,name=forming,proto3" json:"forming,omitempty"`
+	OperatorAlarms []*etcdserverpb.AlarmMember `protobuf:"bytes,11,rep,name=operator_alarms,json=operatorAlarms,proto3" json:"operator_alarms,omitempty"`
+	Condition      *NodeCondition              `protobuf:"bytes,12,opt,name=condition,proto3" json:"condition,omitempty"`
 	unknownFields  protoimpl.UnknownFields
 	sizeCache      protoimpl.SizeCache
 }
 
 func (x *NodeDetail) Reset() {
 	*x = NodeDetail{}
-	mi := &file_flotilla_control_proto_msgTypes[2]
+	mi := &file_flotilla_control_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -204,7 +306,7 @@ func (x *NodeDetail) String() string {
 func (*NodeDetail) ProtoMessage() {}
 
 func (x *NodeDetail) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_control_proto_msgTypes[2]
+	mi := &file_flotilla_control_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -217,7 +319,7 @@ func (x *NodeDetail) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use NodeDetail.ProtoReflect.Descriptor instead.
 func (*NodeDetail) Descriptor() ([]byte, []int) {
-	return file_flotilla_control_proto_rawDescGZIP(), []int{2}
+	return file_flotilla_control_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *NodeDetail) GetMember() *Member {
@@ -269,6 +371,141 @@ func (x *NodeDetail) GetWantedReplicas() uint32 {
 	return 0
 }
 
+func (x *NodeDetail) GetSplitSize() uint64 {
+	if x != nil {
+		return x.SplitSize
+	}
+	return 0
+}
+
+func (x *NodeDetail) GetSeeds() uint32 {
+	if x != nil {
+		return x.Seeds
+	}
+	return 0
+}
+
+func (x *NodeDetail) GetForming() bool {
+	if x != nil {
+		return x.Forming
+	}
+	return false
+}
+
+func (x *NodeDetail) GetOperatorAlarms() []*etcdserverpb.AlarmMember {
+	if x != nil {
+		return x.OperatorAlarms
+	}
+	return nil
+}
+
+func (x *NodeDetail) GetCondition() *NodeCondition {
+	if x != nil {
+		return x.Condition
+	}
+	return nil
+}
+
+// NodeCondition is what a node knows to be amiss with itself, apart from its replicas.
+type NodeCondition struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The stores to which it has no working link.
+	UnreachableStores []uint64 `protobuf:"varint,1,rep,packed,name=unreachable_stores,json=unreachableStores,proto3" json:"unreachable_stores,omitempty"`
+	// How long the journal's current write has taken.
+	DiskStalledMs int64 `protobuf:"varint,2,opt,name=disk_stalled_ms,json=diskStalledMs,proto3" json:"disk_stalled_ms,omitempty"`
+	// What the node is short of, while it raises NOSPACE.
+	Shortage string `protobuf:"bytes,3,opt,name=shortage,proto3" json:"shortage,omitempty"`
+	// How much more free disk a waiting repair needs.
+	RepairNeeds int64 `protobuf:"varint,4,opt,name=repair_needs,json=repairNeeds,proto3" json:"repair_needs,omitempty"`
+	// Why the next start would refuse the certificate files, by port.
+	BadCertificates map[string]string `protobuf:"bytes,5,rep,name=bad_certificates,json=badCertificates,proto3" json:"bad_certificates,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// A file of the running store that is no longer in its directory.
+	MissingFile string `protobuf:"bytes,6,opt,name=missing_file,json=missingFile,proto3" json:"missing_file,omitempty"`
+	// The node's seeds that belong to another cluster.
+	ForeignSeeds  []string `protobuf:"bytes,7,rep,name=foreign_seeds,json=foreignSeeds,proto3" json:"foreign_seeds,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *NodeCondition) Reset() {
+	*x = NodeCondition{}
+	mi := &file_flotilla_control_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *NodeCondition) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*NodeCondition) ProtoMessage() {}
+
+func (x *NodeCondition) ProtoReflect() protoreflect.Message {
+	mi := &file_flotilla_control_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use NodeCondition.ProtoReflect.Descriptor instead.
+func (*NodeCondition) Descriptor() ([]byte, []int) {
+	return file_flotilla_control_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *NodeCondition) GetUnreachableStores() []uint64 {
+	if x != nil {
+		return x.UnreachableStores
+	}
+	return nil
+}
+
+func (x *NodeCondition) GetDiskStalledMs() int64 {
+	if x != nil {
+		return x.DiskStalledMs
+	}
+	return 0
+}
+
+func (x *NodeCondition) GetShortage() string {
+	if x != nil {
+		return x.Shortage
+	}
+	return ""
+}
+
+func (x *NodeCondition) GetRepairNeeds() int64 {
+	if x != nil {
+		return x.RepairNeeds
+	}
+	return 0
+}
+
+func (x *NodeCondition) GetBadCertificates() map[string]string {
+	if x != nil {
+		return x.BadCertificates
+	}
+	return nil
+}
+
+func (x *NodeCondition) GetMissingFile() string {
+	if x != nil {
+		return x.MissingFile
+	}
+	return ""
+}
+
+func (x *NodeCondition) GetForeignSeeds() []string {
+	if x != nil {
+		return x.ForeignSeeds
+	}
+	return nil
+}
+
 type ReplicaReport struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
 	Status *ReplicaStatus         `protobuf:"bytes,1,opt,name=status,proto3" json:"status,omitempty"`
@@ -284,7 +521,7 @@ type ReplicaReport struct {
 
 func (x *ReplicaReport) Reset() {
 	*x = ReplicaReport{}
-	mi := &file_flotilla_control_proto_msgTypes[3]
+	mi := &file_flotilla_control_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -296,7 +533,7 @@ func (x *ReplicaReport) String() string {
 func (*ReplicaReport) ProtoMessage() {}
 
 func (x *ReplicaReport) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_control_proto_msgTypes[3]
+	mi := &file_flotilla_control_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -309,7 +546,7 @@ func (x *ReplicaReport) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReplicaReport.ProtoReflect.Descriptor instead.
 func (*ReplicaReport) Descriptor() ([]byte, []int) {
-	return file_flotilla_control_proto_rawDescGZIP(), []int{3}
+	return file_flotilla_control_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *ReplicaReport) GetStatus() *ReplicaStatus {
@@ -366,7 +603,7 @@ type PlacementOrder struct {
 
 func (x *PlacementOrder) Reset() {
 	*x = PlacementOrder{}
-	mi := &file_flotilla_control_proto_msgTypes[4]
+	mi := &file_flotilla_control_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -378,7 +615,7 @@ func (x *PlacementOrder) String() string {
 func (*PlacementOrder) ProtoMessage() {}
 
 func (x *PlacementOrder) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_control_proto_msgTypes[4]
+	mi := &file_flotilla_control_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -391,7 +628,7 @@ func (x *PlacementOrder) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PlacementOrder.ProtoReflect.Descriptor instead.
 func (*PlacementOrder) Descriptor() ([]byte, []int) {
-	return file_flotilla_control_proto_rawDescGZIP(), []int{4}
+	return file_flotilla_control_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *PlacementOrder) GetRangeId() uint64 {
@@ -462,7 +699,7 @@ type Garbage struct {
 
 func (x *Garbage) Reset() {
 	*x = Garbage{}
-	mi := &file_flotilla_control_proto_msgTypes[5]
+	mi := &file_flotilla_control_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -474,7 +711,7 @@ func (x *Garbage) String() string {
 func (*Garbage) ProtoMessage() {}
 
 func (x *Garbage) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_control_proto_msgTypes[5]
+	mi := &file_flotilla_control_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -487,7 +724,7 @@ func (x *Garbage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Garbage.ProtoReflect.Descriptor instead.
 func (*Garbage) Descriptor() ([]byte, []int) {
-	return file_flotilla_control_proto_rawDescGZIP(), []int{5}
+	return file_flotilla_control_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Garbage) GetRangeId() uint64 {
@@ -529,7 +766,7 @@ type PlacementPetition struct {
 
 func (x *PlacementPetition) Reset() {
 	*x = PlacementPetition{}
-	mi := &file_flotilla_control_proto_msgTypes[6]
+	mi := &file_flotilla_control_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -541,7 +778,7 @@ func (x *PlacementPetition) String() string {
 func (*PlacementPetition) ProtoMessage() {}
 
 func (x *PlacementPetition) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_control_proto_msgTypes[6]
+	mi := &file_flotilla_control_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -554,7 +791,7 @@ func (x *PlacementPetition) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PlacementPetition.ProtoReflect.Descriptor instead.
 func (*PlacementPetition) Descriptor() ([]byte, []int) {
-	return file_flotilla_control_proto_rawDescGZIP(), []int{6}
+	return file_flotilla_control_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *PlacementPetition) GetKind() isPlacementPetition_Kind {
@@ -663,7 +900,7 @@ type ReplicaMove struct {
 
 func (x *ReplicaMove) Reset() {
 	*x = ReplicaMove{}
-	mi := &file_flotilla_control_proto_msgTypes[7]
+	mi := &file_flotilla_control_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -675,7 +912,7 @@ func (x *ReplicaMove) String() string {
 func (*ReplicaMove) ProtoMessage() {}
 
 func (x *ReplicaMove) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_control_proto_msgTypes[7]
+	mi := &file_flotilla_control_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -688,7 +925,7 @@ func (x *ReplicaMove) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReplicaMove.ProtoReflect.Descriptor instead.
 func (*ReplicaMove) Descriptor() ([]byte, []int) {
-	return file_flotilla_control_proto_rawDescGZIP(), []int{7}
+	return file_flotilla_control_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *ReplicaMove) GetRangeId() uint64 {
@@ -720,7 +957,7 @@ type PlacementDone struct {
 
 func (x *PlacementDone) Reset() {
 	*x = PlacementDone{}
-	mi := &file_flotilla_control_proto_msgTypes[8]
+	mi := &file_flotilla_control_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -732,7 +969,7 @@ func (x *PlacementDone) String() string {
 func (*PlacementDone) ProtoMessage() {}
 
 func (x *PlacementDone) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_control_proto_msgTypes[8]
+	mi := &file_flotilla_control_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -745,28 +982,38 @@ func (x *PlacementDone) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PlacementDone.ProtoReflect.Descriptor instead.
 func (*PlacementDone) Descriptor() ([]byte, []int) {
-	return file_flotilla_control_proto_rawDescGZIP(), []int{8}
+	return file_flotilla_control_proto_rawDescGZIP(), []int{10}
 }
 
 var File_flotilla_control_proto protoreflect.FileDescriptor
 
 const file_flotilla_control_proto_rawDesc = "" +
 	"\n" +
-	"\x16flotilla/control.proto\x12\vflotilla.v1\x1a\x14flotilla/range.proto\x1a\x18flotilla/reconcile.proto\x1a\x17flotilla/recovery.proto\x1a\x14flotilla/state.proto\x1a\trpc.proto\"\x80\x01\n" +
+	"\x16flotilla/control.proto\x12\vflotilla.v1\x1a\x14flotilla/range.proto\x1a\x18flotilla/reconcile.proto\x1a\x17flotilla/recovery.proto\x1a\x14flotilla/state.proto\x1a\trpc.proto\"\x98\x01\n" +
 	"\rReportRequest\x12\x19\n" +
 	"\brange_id\x18\x01 \x01(\x04R\arangeId\x12\x1d\n" +
 	"\n" +
 	"all_ranges\x18\x02 \x01(\bR\tallRanges\x12\x1d\n" +
 	"\n" +
 	"split_size\x18\x03 \x01(\x04R\tsplitSize\x12\x16\n" +
-	"\x06detail\x18\x04 \x01(\bR\x06detail\"\xdd\x01\n" +
+	"\x06detail\x18\x04 \x01(\bR\x06detail\x12\x16\n" +
+	"\x06access\x18\x05 \x01(\bR\x06access\"\xbd\x02\n" +
 	"\n" +
 	"NodeReport\x12\x19\n" +
 	"\bstore_id\x18\x01 \x01(\x04R\astoreId\x126\n" +
 	"\breplicas\x18\x02 \x03(\v2\x1a.flotilla.v1.ReplicaReportR\breplicas\x12/\n" +
 	"\x06alarms\x18\x03 \x03(\x0e2\x17.etcdserverpb.AlarmTypeR\x06alarms\x12\x1a\n" +
 	"\bstopping\x18\x04 \x01(\bR\bstopping\x12/\n" +
-	"\x06detail\x18\x05 \x01(\v2\x17.flotilla.v1.NodeDetailR\x06detail\"\xe0\x03\n" +
+	"\x06detail\x18\x05 \x01(\v2\x17.flotilla.v1.NodeDetailR\x06detail\x121\n" +
+	"\bcapacity\x18\x06 \x01(\v2\x15.flotilla.v1.CapacityR\bcapacity\x12+\n" +
+	"\x06access\x18\a \x01(\v2\x13.flotilla.v1.AccessR\x06access\"\x82\x01\n" +
+	"\bCapacity\x12\x1b\n" +
+	"\tdisk_used\x18\x01 \x01(\x03R\bdiskUsed\x12\x1b\n" +
+	"\tdisk_room\x18\x02 \x01(\x03R\bdiskRoom\x12\x1d\n" +
+	"\n" +
+	"index_used\x18\x03 \x01(\x03R\tindexUsed\x12\x1d\n" +
+	"\n" +
+	"index_room\x18\x04 \x01(\x03R\tindexRoom\"\xad\x05\n" +
 	"\n" +
 	"NodeDetail\x12+\n" +
 	"\x06member\x18\x01 \x01(\v2\x13.flotilla.v1.MemberR\x06member\x12\x18\n" +
@@ -775,12 +1022,30 @@ const file_flotilla_control_proto_rawDesc = "" +
 	"\amembers\x18\x04 \x03(\v2\x13.flotilla.v1.MemberR\amembers\x12A\n" +
 	"\bactivity\x18\x05 \x03(\v2%.flotilla.v1.NodeDetail.ActivityEntryR\bactivity\x123\n" +
 	"\arepairs\x18\x06 \x01(\v2\x19.flotilla.v1.RepairReportR\arepairs\x12'\n" +
-	"\x0fwanted_replicas\x18\a \x01(\rR\x0ewantedReplicas\x1a;\n" +
+	"\x0fwanted_replicas\x18\a \x01(\rR\x0ewantedReplicas\x12\x1d\n" +
+	"\n" +
+	"split_size\x18\b \x01(\x04R\tsplitSize\x12\x14\n" +
+	"\x05seeds\x18\t \x01(\rR\x05seeds\x12\x18\n" +
+	"\aforming\x18\n" +
+	" \x01(\bR\aforming\x12B\n" +
+	"\x0foperator_alarms\x18\v \x03(\v2\x19.etcdserverpb.AlarmMemberR\x0eoperatorAlarms\x128\n" +
+	"\tcondition\x18\f \x01(\v2\x1a.flotilla.v1.NodeConditionR\tcondition\x1a;\n" +
 	"\rSettingsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a;\n" +
 	"\rActivityEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\x04R\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x8d\x03\n" +
+	"\rNodeCondition\x12-\n" +
+	"\x12unreachable_stores\x18\x01 \x03(\x04R\x11unreachableStores\x12&\n" +
+	"\x0fdisk_stalled_ms\x18\x02 \x01(\x03R\rdiskStalledMs\x12\x1a\n" +
+	"\bshortage\x18\x03 \x01(\tR\bshortage\x12!\n" +
+	"\frepair_needs\x18\x04 \x01(\x03R\vrepairNeeds\x12Z\n" +
+	"\x10bad_certificates\x18\x05 \x03(\v2/.flotilla.v1.NodeCondition.BadCertificatesEntryR\x0fbadCertificates\x12!\n" +
+	"\fmissing_file\x18\x06 \x01(\tR\vmissingFile\x12#\n" +
+	"\rforeign_seeds\x18\a \x03(\tR\fforeignSeeds\x1aB\n" +
+	"\x14BadCertificatesEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xab\x01\n" +
 	"\rReplicaReport\x122\n" +
 	"\x06status\x18\x01 \x01(\v2\x1a.flotilla.v1.ReplicaStatusR\x06status\x12\x14\n" +
@@ -836,56 +1101,66 @@ func file_flotilla_control_proto_rawDescGZIP() []byte {
 	return file_flotilla_control_proto_rawDescData
 }
 
-var file_flotilla_control_proto_msgTypes = make([]protoimpl.MessageInfo, 11)
+var file_flotilla_control_proto_msgTypes = make([]protoimpl.MessageInfo, 14)
 var file_flotilla_control_proto_goTypes = []any{
-	(*ReportRequest)(nil),       // 0: flotilla.v1.ReportRequest
-	(*NodeReport)(nil),          // 1: flotilla.v1.NodeReport
-	(*NodeDetail)(nil),          // 2: flotilla.v1.NodeDetail
-	(*ReplicaReport)(nil),       // 3: flotilla.v1.ReplicaReport
-	(*PlacementOrder)(nil),      // 4: flotilla.v1.PlacementOrder
-	(*Garbage)(nil),             // 5: flotilla.v1.Garbage
-	(*PlacementPetition)(nil),   // 6: flotilla.v1.PlacementPetition
-	(*ReplicaMove)(nil),         // 7: flotilla.v1.ReplicaMove
-	(*PlacementDone)(nil),       // 8: flotilla.v1.PlacementDone
-	nil,                         // 9: flotilla.v1.NodeDetail.SettingsEntry
-	nil,                         // 10: flotilla.v1.NodeDetail.ActivityEntry
-	(etcdserverpb.AlarmType)(0), // 11: etcdserverpb.AlarmType
-	(*Member)(nil),              // 12: flotilla.v1.Member
-	(*RepairReport)(nil),        // 13: flotilla.v1.RepairReport
-	(*ReplicaStatus)(nil),       // 14: flotilla.v1.ReplicaStatus
-	(*ReplicaChange)(nil),       // 15: flotilla.v1.ReplicaChange
-	(*Settlement)(nil),          // 16: flotilla.v1.Settlement
-	(*Revival)(nil),             // 17: flotilla.v1.Revival
-	(*Descriptor)(nil),          // 18: flotilla.v1.Descriptor
+	(*ReportRequest)(nil),            // 0: flotilla.v1.ReportRequest
+	(*NodeReport)(nil),               // 1: flotilla.v1.NodeReport
+	(*Capacity)(nil),                 // 2: flotilla.v1.Capacity
+	(*NodeDetail)(nil),               // 3: flotilla.v1.NodeDetail
+	(*NodeCondition)(nil),            // 4: flotilla.v1.NodeCondition
+	(*ReplicaReport)(nil),            // 5: flotilla.v1.ReplicaReport
+	(*PlacementOrder)(nil),           // 6: flotilla.v1.PlacementOrder
+	(*Garbage)(nil),                  // 7: flotilla.v1.Garbage
+	(*PlacementPetition)(nil),        // 8: flotilla.v1.PlacementPetition
+	(*ReplicaMove)(nil),              // 9: flotilla.v1.ReplicaMove
+	(*PlacementDone)(nil),            // 10: flotilla.v1.PlacementDone
+	nil,                              // 11: flotilla.v1.NodeDetail.SettingsEntry
+	nil,                              // 12: flotilla.v1.NodeDetail.ActivityEntry
+	nil,                              // 13: flotilla.v1.NodeCondition.BadCertificatesEntry
+	(etcdserverpb.AlarmType)(0),      // 14: etcdserverpb.AlarmType
+	(*Access)(nil),                   // 15: flotilla.v1.Access
+	(*Member)(nil),                   // 16: flotilla.v1.Member
+	(*RepairReport)(nil),             // 17: flotilla.v1.RepairReport
+	(*etcdserverpb.AlarmMember)(nil), // 18: etcdserverpb.AlarmMember
+	(*ReplicaStatus)(nil),            // 19: flotilla.v1.ReplicaStatus
+	(*ReplicaChange)(nil),            // 20: flotilla.v1.ReplicaChange
+	(*Settlement)(nil),               // 21: flotilla.v1.Settlement
+	(*Revival)(nil),                  // 22: flotilla.v1.Revival
+	(*Descriptor)(nil),               // 23: flotilla.v1.Descriptor
 }
 var file_flotilla_control_proto_depIdxs = []int32{
-	3,  // 0: flotilla.v1.NodeReport.replicas:type_name -> flotilla.v1.ReplicaReport
-	11, // 1: flotilla.v1.NodeReport.alarms:type_name -> etcdserverpb.AlarmType
-	2,  // 2: flotilla.v1.NodeReport.detail:type_name -> flotilla.v1.NodeDetail
-	12, // 3: flotilla.v1.NodeDetail.member:type_name -> flotilla.v1.Member
-	9,  // 4: flotilla.v1.NodeDetail.settings:type_name -> flotilla.v1.NodeDetail.SettingsEntry
-	12, // 5: flotilla.v1.NodeDetail.members:type_name -> flotilla.v1.Member
-	10, // 6: flotilla.v1.NodeDetail.activity:type_name -> flotilla.v1.NodeDetail.ActivityEntry
-	13, // 7: flotilla.v1.NodeDetail.repairs:type_name -> flotilla.v1.RepairReport
-	14, // 8: flotilla.v1.ReplicaReport.status:type_name -> flotilla.v1.ReplicaStatus
-	15, // 9: flotilla.v1.PlacementOrder.change:type_name -> flotilla.v1.ReplicaChange
-	5,  // 10: flotilla.v1.PlacementOrder.garbage:type_name -> flotilla.v1.Garbage
-	16, // 11: flotilla.v1.PlacementOrder.settle:type_name -> flotilla.v1.Settlement
-	17, // 12: flotilla.v1.PlacementOrder.revive:type_name -> flotilla.v1.Revival
-	18, // 13: flotilla.v1.Garbage.evidence:type_name -> flotilla.v1.Descriptor
-	12, // 14: flotilla.v1.PlacementPetition.register:type_name -> flotilla.v1.Member
-	7,  // 15: flotilla.v1.PlacementPetition.move:type_name -> flotilla.v1.ReplicaMove
-	0,  // 16: flotilla.v1.Placement.Report:input_type -> flotilla.v1.ReportRequest
-	4,  // 17: flotilla.v1.Placement.Order:input_type -> flotilla.v1.PlacementOrder
-	6,  // 18: flotilla.v1.Placement.Petition:input_type -> flotilla.v1.PlacementPetition
-	1,  // 19: flotilla.v1.Placement.Report:output_type -> flotilla.v1.NodeReport
-	8,  // 20: flotilla.v1.Placement.Order:output_type -> flotilla.v1.PlacementDone
-	8,  // 21: flotilla.v1.Placement.Petition:output_type -> flotilla.v1.PlacementDone
-	19, // [19:22] is the sub-list for method output_type
-	16, // [16:19] is the sub-list for method input_type
-	16, // [16:16] is the sub-list for extension type_name
-	16, // [16:16] is the sub-list for extension extendee
-	0,  // [0:16] is the sub-list for field type_name
+	5,  // 0: flotilla.v1.NodeReport.replicas:type_name -> flotilla.v1.ReplicaReport
+	14, // 1: flotilla.v1.NodeReport.alarms:type_name -> etcdserverpb.AlarmType
+	3,  // 2: flotilla.v1.NodeReport.detail:type_name -> flotilla.v1.NodeDetail
+	2,  // 3: flotilla.v1.NodeReport.capacity:type_name -> flotilla.v1.Capacity
+	15, // 4: flotilla.v1.NodeReport.access:type_name -> flotilla.v1.Access
+	16, // 5: flotilla.v1.NodeDetail.member:type_name -> flotilla.v1.Member
+	11, // 6: flotilla.v1.NodeDetail.settings:type_name -> flotilla.v1.NodeDetail.SettingsEntry
+	16, // 7: flotilla.v1.NodeDetail.members:type_name -> flotilla.v1.Member
+	12, // 8: flotilla.v1.NodeDetail.activity:type_name -> flotilla.v1.NodeDetail.ActivityEntry
+	17, // 9: flotilla.v1.NodeDetail.repairs:type_name -> flotilla.v1.RepairReport
+	18, // 10: flotilla.v1.NodeDetail.operator_alarms:type_name -> etcdserverpb.AlarmMember
+	4,  // 11: flotilla.v1.NodeDetail.condition:type_name -> flotilla.v1.NodeCondition
+	13, // 12: flotilla.v1.NodeCondition.bad_certificates:type_name -> flotilla.v1.NodeCondition.BadCertificatesEntry
+	19, // 13: flotilla.v1.ReplicaReport.status:type_name -> flotilla.v1.ReplicaStatus
+	20, // 14: flotilla.v1.PlacementOrder.change:type_name -> flotilla.v1.ReplicaChange
+	7,  // 15: flotilla.v1.PlacementOrder.garbage:type_name -> flotilla.v1.Garbage
+	21, // 16: flotilla.v1.PlacementOrder.settle:type_name -> flotilla.v1.Settlement
+	22, // 17: flotilla.v1.PlacementOrder.revive:type_name -> flotilla.v1.Revival
+	23, // 18: flotilla.v1.Garbage.evidence:type_name -> flotilla.v1.Descriptor
+	16, // 19: flotilla.v1.PlacementPetition.register:type_name -> flotilla.v1.Member
+	9,  // 20: flotilla.v1.PlacementPetition.move:type_name -> flotilla.v1.ReplicaMove
+	0,  // 21: flotilla.v1.Placement.Report:input_type -> flotilla.v1.ReportRequest
+	6,  // 22: flotilla.v1.Placement.Order:input_type -> flotilla.v1.PlacementOrder
+	8,  // 23: flotilla.v1.Placement.Petition:input_type -> flotilla.v1.PlacementPetition
+	1,  // 24: flotilla.v1.Placement.Report:output_type -> flotilla.v1.NodeReport
+	10, // 25: flotilla.v1.Placement.Order:output_type -> flotilla.v1.PlacementDone
+	10, // 26: flotilla.v1.Placement.Petition:output_type -> flotilla.v1.PlacementDone
+	24, // [24:27] is the sub-list for method output_type
+	21, // [21:24] is the sub-list for method input_type
+	21, // [21:21] is the sub-list for extension type_name
+	21, // [21:21] is the sub-list for extension extendee
+	0,  // [0:21] is the sub-list for field type_name
 }
 
 func init() { file_flotilla_control_proto_init() }
@@ -897,7 +1172,7 @@ func file_flotilla_control_proto_init() {
 	file_flotilla_reconcile_proto_init()
 	file_flotilla_recovery_proto_init()
 	file_flotilla_state_proto_init()
-	file_flotilla_control_proto_msgTypes[6].OneofWrappers = []any{
+	file_flotilla_control_proto_msgTypes[8].OneofWrappers = []any{
 		(*PlacementPetition_Register)(nil),
 		(*PlacementPetition_RemoveStore)(nil),
 		(*PlacementPetition_Move)(nil),
@@ -910,7 +1185,7 @@ func file_flotilla_control_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_flotilla_control_proto_rawDesc), len(file_flotilla_control_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   11,
+			NumMessages:   14,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -383,9 +383,11 @@ type Cluster struct {
 	// Ordered by store ID. Removed members stay.
 	Members []*Member `protobuf:"bytes,1,rep,name=members,proto3" json:"members,omitempty"`
 	// The cluster has had enough voters, and serves clients.
-	Open          bool `protobuf:"varint,2,opt,name=open,proto3" json:"open,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Open bool `protobuf:"varint,2,opt,name=open,proto3" json:"open,omitempty"`
+	// The replica count that holds while ranges.replicas is unset (K7). Zero stands for the first default.
+	DefaultReplicas uint32 `protobuf:"varint,3,opt,name=default_replicas,json=defaultReplicas,proto3" json:"default_replicas,omitempty"`
+	unknownFields   protoimpl.UnknownFields
+	sizeCache       protoimpl.SizeCache
 }
 
 func (x *Cluster) Reset() {
@@ -430,6 +432,13 @@ func (x *Cluster) GetOpen() bool {
 		return x.Open
 	}
 	return false
+}
+
+func (x *Cluster) GetDefaultReplicas() uint32 {
+	if x != nil {
+		return x.DefaultReplicas
+	}
+	return 0
 }
 
 type Member struct {
@@ -928,10 +937,11 @@ const file_flotilla_state_proto_rawDesc = "" +
 	"\x05point\x18\x01 \x01(\x03R\x05point\x12\x16\n" +
 	"\x06target\x18\x02 \x01(\x03R\x06target\x12\x14\n" +
 	"\x05swept\x18\x03 \x01(\x03R\x05swept\x12\x16\n" +
-	"\x06cursor\x18\x04 \x01(\fR\x06cursor\"L\n" +
+	"\x06cursor\x18\x04 \x01(\fR\x06cursor\"w\n" +
 	"\aCluster\x12-\n" +
 	"\amembers\x18\x01 \x03(\v2\x13.flotilla.v1.MemberR\amembers\x12\x12\n" +
-	"\x04open\x18\x02 \x01(\bR\x04open\"\x8c\x02\n" +
+	"\x04open\x18\x02 \x01(\bR\x04open\x12)\n" +
+	"\x10default_replicas\x18\x03 \x01(\rR\x0fdefaultReplicas\"\x8c\x02\n" +
 	"\x06Member\x12\x19\n" +
 	"\bstore_id\x18\x01 \x01(\x04R\astoreId\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12!\n" +
