@@ -22,6 +22,69 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
+// Fitness is how well a replica could lead, from best to worst (K2).
+type Fitness int32
+
+const (
+	Fitness_FITNESS_GOOD Fitness = 0
+	// It may soon be unable to apply, or is pulling another's state.
+	Fitness_FITNESS_IMPAIRED Fitness = 1
+	// It cannot apply what is committed.
+	Fitness_FITNESS_STUCK Fitness = 2
+	// It has no room for the log that it lacks.
+	Fitness_FITNESS_NO_ROOM Fitness = 3
+	// It serves nothing until it is repaired.
+	Fitness_FITNESS_WRONG    Fitness = 4
+	Fitness_FITNESS_STOPPING Fitness = 5
+)
+
+// Enum value maps for Fitness.
+var (
+	Fitness_name = map[int32]string{
+		0: "FITNESS_GOOD",
+		1: "FITNESS_IMPAIRED",
+		2: "FITNESS_STUCK",
+		3: "FITNESS_NO_ROOM",
+		4: "FITNESS_WRONG",
+		5: "FITNESS_STOPPING",
+	}
+	Fitness_value = map[string]int32{
+		"FITNESS_GOOD":     0,
+		"FITNESS_IMPAIRED": 1,
+		"FITNESS_STUCK":    2,
+		"FITNESS_NO_ROOM":  3,
+		"FITNESS_WRONG":    4,
+		"FITNESS_STOPPING": 5,
+	}
+)
+
+func (x Fitness) Enum() *Fitness {
+	p := new(Fitness)
+	*p = x
+	return p
+}
+
+func (x Fitness) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (Fitness) Descriptor() protoreflect.EnumDescriptor {
+	return file_flotilla_peer_proto_enumTypes[0].Descriptor()
+}
+
+func (Fitness) Type() protoreflect.EnumType {
+	return &file_flotilla_peer_proto_enumTypes[0]
+}
+
+func (x Fitness) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use Fitness.Descriptor instead.
+func (Fitness) EnumDescriptor() ([]byte, []int) {
+	return file_flotilla_peer_proto_rawDescGZIP(), []int{0}
+}
+
 type Greeting_Refusal int32
 
 const (
@@ -55,11 +118,11 @@ func (x Greeting_Refusal) String() string {
 }
 
 func (Greeting_Refusal) Descriptor() protoreflect.EnumDescriptor {
-	return file_flotilla_peer_proto_enumTypes[0].Descriptor()
+	return file_flotilla_peer_proto_enumTypes[1].Descriptor()
 }
 
 func (Greeting_Refusal) Type() protoreflect.EnumType {
-	return &file_flotilla_peer_proto_enumTypes[0]
+	return &file_flotilla_peer_proto_enumTypes[1]
 }
 
 func (x Greeting_Refusal) Number() protoreflect.EnumNumber {
@@ -313,7 +376,9 @@ type Envelope struct {
 	Sequence uint64         `protobuf:"varint,2,opt,name=sequence,proto3" json:"sequence,omitempty"`
 	Messages []*RaftMessage `protobuf:"bytes,3,rep,name=messages,proto3" json:"messages,omitempty"`
 	// The sender has no room for more data.
-	Full          bool `protobuf:"varint,4,opt,name=full,proto3" json:"full,omitempty"`
+	Full bool `protobuf:"varint,4,opt,name=full,proto3" json:"full,omitempty"`
+	// How many bytes of writes that add data to the sender one node may have in flight.
+	WriteWindow   int64 `protobuf:"varint,5,opt,name=write_window,json=writeWindow,proto3" json:"write_window,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -376,6 +441,13 @@ func (x *Envelope) GetFull() bool {
 	return false
 }
 
+func (x *Envelope) GetWriteWindow() int64 {
+	if x != nil {
+		return x.WriteWindow
+	}
+	return 0
+}
+
 type RaftMessage struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	RangeId uint64                 `protobuf:"varint,1,opt,name=range_id,json=rangeId,proto3" json:"range_id,omitempty"`
@@ -383,7 +455,9 @@ type RaftMessage struct {
 	// On a heartbeat: no follower needs the log through this index.
 	SpentIndex uint64 `protobuf:"varint,3,opt,name=spent_index,json=spentIndex,proto3" json:"spent_index,omitempty"`
 	// On a heartbeat: the range is idle, and its leader stops ticking.
-	Sleep         bool `protobuf:"varint,4,opt,name=sleep,proto3" json:"sleep,omitempty"`
+	Sleep bool `protobuf:"varint,4,opt,name=sleep,proto3" json:"sleep,omitempty"`
+	// The sender's.
+	Fitness       Fitness `protobuf:"varint,5,opt,name=fitness,proto3,enum=flotilla.v1.Fitness" json:"fitness,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -444,6 +518,13 @@ func (x *RaftMessage) GetSleep() bool {
 		return x.Sleep
 	}
 	return false
+}
+
+func (x *RaftMessage) GetFitness() Fitness {
+	if x != nil {
+		return x.Fitness
+	}
+	return Fitness_FITNESS_GOOD
 }
 
 type FenceRequest struct {
@@ -613,18 +694,20 @@ const file_flotilla_peer_proto_rawDesc = "" +
 	"\aRefusal\x12\b\n" +
 	"\x04NONE\x10\x00\x12\v\n" +
 	"\aREMOVED\x10\x01\x12\f\n" +
-	"\bREPLACED\x10\x02\"\xa3\x01\n" +
+	"\bREPLACED\x10\x02\"\xc6\x01\n" +
 	"\bEnvelope\x121\n" +
 	"\bgreeting\x18\x01 \x01(\v2\x15.flotilla.v1.GreetingR\bgreeting\x12\x1a\n" +
 	"\bsequence\x18\x02 \x01(\x04R\bsequence\x124\n" +
 	"\bmessages\x18\x03 \x03(\v2\x18.flotilla.v1.RaftMessageR\bmessages\x12\x12\n" +
-	"\x04full\x18\x04 \x01(\bR\x04full\"\x8a\x01\n" +
+	"\x04full\x18\x04 \x01(\bR\x04full\x12!\n" +
+	"\fwrite_window\x18\x05 \x01(\x03R\vwriteWindow\"\xba\x01\n" +
 	"\vRaftMessage\x12\x19\n" +
 	"\brange_id\x18\x01 \x01(\x04R\arangeId\x12)\n" +
 	"\amessage\x18\x02 \x01(\v2\x0f.raftpb.MessageR\amessage\x12\x1f\n" +
 	"\vspent_index\x18\x03 \x01(\x04R\n" +
 	"spentIndex\x12\x14\n" +
-	"\x05sleep\x18\x04 \x01(\bR\x05sleep\"^\n" +
+	"\x05sleep\x18\x04 \x01(\bR\x05sleep\x12.\n" +
+	"\afitness\x18\x05 \x01(\x0e2\x14.flotilla.v1.FitnessR\afitness\"^\n" +
 	"\fFenceRequest\x12\x19\n" +
 	"\brange_id\x18\x01 \x01(\x04R\arangeId\x12\x1d\n" +
 	"\n" +
@@ -636,7 +719,14 @@ const file_flotilla_peer_proto_rawDesc = "" +
 	"last_index\x18\x02 \x01(\x04R\tlastIndex\x12!\n" +
 	"\fcommit_index\x18\x03 \x01(\x04R\vcommitIndex\x12#\n" +
 	"\rapplied_index\x18\x04 \x01(\x04R\fappliedIndex\x121\n" +
-	"\ahistory\x18\x05 \x03(\v2\x17.flotilla.v1.EpochStartR\ahistory2\x83\x01\n" +
+	"\ahistory\x18\x05 \x03(\v2\x17.flotilla.v1.EpochStartR\ahistory*\x82\x01\n" +
+	"\aFitness\x12\x10\n" +
+	"\fFITNESS_GOOD\x10\x00\x12\x14\n" +
+	"\x10FITNESS_IMPAIRED\x10\x01\x12\x11\n" +
+	"\rFITNESS_STUCK\x10\x02\x12\x13\n" +
+	"\x0fFITNESS_NO_ROOM\x10\x03\x12\x11\n" +
+	"\rFITNESS_WRONG\x10\x04\x12\x14\n" +
+	"\x10FITNESS_STOPPING\x10\x052\x83\x01\n" +
 	"\aMeeting\x12>\n" +
 	"\x05Hello\x12\x19.flotilla.v1.HelloRequest\x1a\x1a.flotilla.v1.HelloResponse\x128\n" +
 	"\x04Link\x12\x15.flotilla.v1.Envelope\x1a\x15.flotilla.v1.Envelope(\x010\x012I\n" +
@@ -655,41 +745,43 @@ func file_flotilla_peer_proto_rawDescGZIP() []byte {
 	return file_flotilla_peer_proto_rawDescData
 }
 
-var file_flotilla_peer_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
+var file_flotilla_peer_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
 var file_flotilla_peer_proto_msgTypes = make([]protoimpl.MessageInfo, 7)
 var file_flotilla_peer_proto_goTypes = []any{
-	(Greeting_Refusal)(0),  // 0: flotilla.v1.Greeting.Refusal
-	(*HelloRequest)(nil),   // 1: flotilla.v1.HelloRequest
-	(*HelloResponse)(nil),  // 2: flotilla.v1.HelloResponse
-	(*Greeting)(nil),       // 3: flotilla.v1.Greeting
-	(*Envelope)(nil),       // 4: flotilla.v1.Envelope
-	(*RaftMessage)(nil),    // 5: flotilla.v1.RaftMessage
-	(*FenceRequest)(nil),   // 6: flotilla.v1.FenceRequest
-	(*FenceResponse)(nil),  // 7: flotilla.v1.FenceResponse
-	(*Peer)(nil),           // 8: flotilla.v1.Peer
-	(*raftpb.Message)(nil), // 9: raftpb.Message
-	(*EpochStart)(nil),     // 10: flotilla.v1.EpochStart
+	(Fitness)(0),           // 0: flotilla.v1.Fitness
+	(Greeting_Refusal)(0),  // 1: flotilla.v1.Greeting.Refusal
+	(*HelloRequest)(nil),   // 2: flotilla.v1.HelloRequest
+	(*HelloResponse)(nil),  // 3: flotilla.v1.HelloResponse
+	(*Greeting)(nil),       // 4: flotilla.v1.Greeting
+	(*Envelope)(nil),       // 5: flotilla.v1.Envelope
+	(*RaftMessage)(nil),    // 6: flotilla.v1.RaftMessage
+	(*FenceRequest)(nil),   // 7: flotilla.v1.FenceRequest
+	(*FenceResponse)(nil),  // 8: flotilla.v1.FenceResponse
+	(*Peer)(nil),           // 9: flotilla.v1.Peer
+	(*raftpb.Message)(nil), // 10: raftpb.Message
+	(*EpochStart)(nil),     // 11: flotilla.v1.EpochStart
 }
 var file_flotilla_peer_proto_depIdxs = []int32{
-	8,  // 0: flotilla.v1.HelloResponse.self:type_name -> flotilla.v1.Peer
-	8,  // 1: flotilla.v1.Greeting.self:type_name -> flotilla.v1.Peer
-	8,  // 2: flotilla.v1.Greeting.peers:type_name -> flotilla.v1.Peer
-	0,  // 3: flotilla.v1.Greeting.refusal:type_name -> flotilla.v1.Greeting.Refusal
-	3,  // 4: flotilla.v1.Envelope.greeting:type_name -> flotilla.v1.Greeting
-	5,  // 5: flotilla.v1.Envelope.messages:type_name -> flotilla.v1.RaftMessage
-	9,  // 6: flotilla.v1.RaftMessage.message:type_name -> raftpb.Message
-	10, // 7: flotilla.v1.FenceResponse.history:type_name -> flotilla.v1.EpochStart
-	1,  // 8: flotilla.v1.Meeting.Hello:input_type -> flotilla.v1.HelloRequest
-	4,  // 9: flotilla.v1.Meeting.Link:input_type -> flotilla.v1.Envelope
-	6,  // 10: flotilla.v1.Fencing.Fence:input_type -> flotilla.v1.FenceRequest
-	2,  // 11: flotilla.v1.Meeting.Hello:output_type -> flotilla.v1.HelloResponse
-	4,  // 12: flotilla.v1.Meeting.Link:output_type -> flotilla.v1.Envelope
-	7,  // 13: flotilla.v1.Fencing.Fence:output_type -> flotilla.v1.FenceResponse
-	11, // [11:14] is the sub-list for method output_type
-	8,  // [8:11] is the sub-list for method input_type
-	8,  // [8:8] is the sub-list for extension type_name
-	8,  // [8:8] is the sub-list for extension extendee
-	0,  // [0:8] is the sub-list for field type_name
+	9,  // 0: flotilla.v1.HelloResponse.self:type_name -> flotilla.v1.Peer
+	9,  // 1: flotilla.v1.Greeting.self:type_name -> flotilla.v1.Peer
+	9,  // 2: flotilla.v1.Greeting.peers:type_name -> flotilla.v1.Peer
+	1,  // 3: flotilla.v1.Greeting.refusal:type_name -> flotilla.v1.Greeting.Refusal
+	4,  // 4: flotilla.v1.Envelope.greeting:type_name -> flotilla.v1.Greeting
+	6,  // 5: flotilla.v1.Envelope.messages:type_name -> flotilla.v1.RaftMessage
+	10, // 6: flotilla.v1.RaftMessage.message:type_name -> raftpb.Message
+	0,  // 7: flotilla.v1.RaftMessage.fitness:type_name -> flotilla.v1.Fitness
+	11, // 8: flotilla.v1.FenceResponse.history:type_name -> flotilla.v1.EpochStart
+	2,  // 9: flotilla.v1.Meeting.Hello:input_type -> flotilla.v1.HelloRequest
+	5,  // 10: flotilla.v1.Meeting.Link:input_type -> flotilla.v1.Envelope
+	7,  // 11: flotilla.v1.Fencing.Fence:input_type -> flotilla.v1.FenceRequest
+	3,  // 12: flotilla.v1.Meeting.Hello:output_type -> flotilla.v1.HelloResponse
+	5,  // 13: flotilla.v1.Meeting.Link:output_type -> flotilla.v1.Envelope
+	8,  // 14: flotilla.v1.Fencing.Fence:output_type -> flotilla.v1.FenceResponse
+	12, // [12:15] is the sub-list for method output_type
+	9,  // [9:12] is the sub-list for method input_type
+	9,  // [9:9] is the sub-list for extension type_name
+	9,  // [9:9] is the sub-list for extension extendee
+	0,  // [0:9] is the sub-list for field type_name
 }
 
 func init() { file_flotilla_peer_proto_init() }
@@ -704,7 +796,7 @@ func file_flotilla_peer_proto_init() {
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_flotilla_peer_proto_rawDesc), len(file_flotilla_peer_proto_rawDesc)),
-			NumEnums:      1,
+			NumEnums:      2,
 			NumMessages:   7,
 			NumExtensions: 0,
 			NumServices:   2,

@@ -460,8 +460,10 @@ type ReplicaStatus struct {
 	Alarm string `protobuf:"bytes,13,opt,name=alarm,proto3" json:"alarm,omitempty"`
 	// On a leader: the stores whose replicas answer and are near the end of the log, its own included.
 	CaughtUpStores []uint64 `protobuf:"varint,14,rep,packed,name=caught_up_stores,json=caughtUpStores,proto3" json:"caught_up_stores,omitempty"`
-	unknownFields  protoimpl.UnknownFields
-	sizeCache      protoimpl.SizeCache
+	// Why the replica has committed entries that it cannot apply; empty otherwise.
+	Stuck         string `protobuf:"bytes,15,opt,name=stuck,proto3" json:"stuck,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ReplicaStatus) Reset() {
@@ -592,6 +594,13 @@ func (x *ReplicaStatus) GetCaughtUpStores() []uint64 {
 	return nil
 }
 
+func (x *ReplicaStatus) GetStuck() string {
+	if x != nil {
+		return x.Stuck
+	}
+	return ""
+}
+
 var File_flotilla_range_proto protoreflect.FileDescriptor
 
 const file_flotilla_range_proto_rawDesc = "" +
@@ -635,7 +644,7 @@ const file_flotilla_range_proto_rawDesc = "" +
 	"generation\x12*\n" +
 	"\x11add_learner_store\x18\x02 \x01(\x04R\x0faddLearnerStore\x12#\n" +
 	"\rpromote_store\x18\x03 \x01(\x04R\fpromoteStore\x12!\n" +
-	"\fremove_store\x18\x04 \x01(\x04R\vremoveStore\"\xb6\x03\n" +
+	"\fremove_store\x18\x04 \x01(\x04R\vremoveStore\"\xcc\x03\n" +
 	"\rReplicaStatus\x12\x19\n" +
 	"\brange_id\x18\x01 \x01(\x04R\arangeId\x12\x1d\n" +
 	"\n" +
@@ -653,7 +662,8 @@ const file_flotilla_range_proto_rawDesc = "" +
 	"\apulling\x18\v \x01(\bR\apulling\x12\x14\n" +
 	"\x05wrong\x18\f \x01(\tR\x05wrong\x12\x14\n" +
 	"\x05alarm\x18\r \x01(\tR\x05alarm\x12(\n" +
-	"\x10caught_up_stores\x18\x0e \x03(\x04R\x0ecaughtUpStoresB0Z.github.com/flotilla-kv/flotilla/transport/wireb\x06proto3"
+	"\x10caught_up_stores\x18\x0e \x03(\x04R\x0ecaughtUpStores\x12\x14\n" +
+	"\x05stuck\x18\x0f \x01(\tR\x05stuckB0Z.github.com/flotilla-kv/flotilla/transport/wireb\x06proto3"
 
 var (
 	file_flotilla_range_proto_rawDescOnce sync.Once

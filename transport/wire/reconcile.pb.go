@@ -163,11 +163,13 @@ func (x *PullOpen) GetSalvage() bool {
 }
 
 type PullOffer struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Pin           uint64                 `protobuf:"varint,1,opt,name=pin,proto3" json:"pin,omitempty"`
-	Epoch         uint64                 `protobuf:"varint,2,opt,name=epoch,proto3" json:"epoch,omitempty"`
-	State         *RangeState            `protobuf:"bytes,3,opt,name=state,proto3" json:"state,omitempty"`
-	TreeRoot      []byte                 `protobuf:"bytes,4,opt,name=tree_root,json=treeRoot,proto3" json:"tree_root,omitempty"`
+	state    protoimpl.MessageState `protogen:"open.v1"`
+	Pin      uint64                 `protobuf:"varint,1,opt,name=pin,proto3" json:"pin,omitempty"`
+	Epoch    uint64                 `protobuf:"varint,2,opt,name=epoch,proto3" json:"epoch,omitempty"`
+	State    *RangeState            `protobuf:"bytes,3,opt,name=state,proto3" json:"state,omitempty"`
+	TreeRoot []byte                 `protobuf:"bytes,4,opt,name=tree_root,json=treeRoot,proto3" json:"tree_root,omitempty"`
+	// The size of all its records.
+	RecordBytes   int64 `protobuf:"varint,5,opt,name=record_bytes,json=recordBytes,proto3" json:"record_bytes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -228,6 +230,13 @@ func (x *PullOffer) GetTreeRoot() []byte {
 		return x.TreeRoot
 	}
 	return nil
+}
+
+func (x *PullOffer) GetRecordBytes() int64 {
+	if x != nil {
+		return x.RecordBytes
+	}
+	return 0
 }
 
 // PullNodes holds references to nodes in a request, and nodes in a reply, as package mst encodes them.
@@ -1347,12 +1356,13 @@ const file_flotilla_reconcile_proto_rawDesc = "" +
 	"\rReconcileDone\"?\n" +
 	"\bPullOpen\x12\x19\n" +
 	"\brange_id\x18\x01 \x01(\x04R\arangeId\x12\x18\n" +
-	"\asalvage\x18\x02 \x01(\bR\asalvage\"\x7f\n" +
+	"\asalvage\x18\x02 \x01(\bR\asalvage\"\xa2\x01\n" +
 	"\tPullOffer\x12\x10\n" +
 	"\x03pin\x18\x01 \x01(\x04R\x03pin\x12\x14\n" +
 	"\x05epoch\x18\x02 \x01(\x04R\x05epoch\x12-\n" +
 	"\x05state\x18\x03 \x01(\v2\x17.flotilla.v1.RangeStateR\x05state\x12\x1b\n" +
-	"\ttree_root\x18\x04 \x01(\fR\btreeRoot\"1\n" +
+	"\ttree_root\x18\x04 \x01(\fR\btreeRoot\x12!\n" +
+	"\frecord_bytes\x18\x05 \x01(\x03R\vrecordBytes\"1\n" +
 	"\tPullNodes\x12\x10\n" +
 	"\x03pin\x18\x01 \x01(\x04R\x03pin\x12\x12\n" +
 	"\x04data\x18\x02 \x01(\fR\x04data\"P\n" +
