@@ -20,6 +20,8 @@ type Disk interface {
 	Open(path string) (File, error)
 	// Commit calls commit, which makes one atomic and durable change to a bbolt file.
 	Commit(commit func() error) error
+	// Free returns how many more bytes the file system that holds dir can take.
+	Free(dir string) (int64, error)
 }
 
 // File is a file of the journal.
@@ -43,6 +45,15 @@ func (RealDisk) Open(path string) (File, error) {
 		return nil, err
 	}
 	return dataFile{f}, nil
+}
+
+// Free implements Disk.
+func (RealDisk) Free(dir string) (int64, error) {
+	var stat unix.Statfs_t
+	if err := unix.Statfs(dir, &stat); err != nil {
+		return 0, err
+	}
+	return freeBytes(&stat), nil
 }
 
 // dataFile is a file whose Sync leaves out timestamps, where the system can.
@@ -131,10 +142,10 @@ func (d directory) promote(name string) error {
 	return d.handle.Sync()
 }
 
-func (d directory) free() (int64, error) {
-	var stat unix.Statfs_t
-	err := unix.Fstatfs(int(d.handle.Fd()), &stat)
-	return int64(stat.Bavail) * int64(stat.Bsize), err //nolint:unconvert // The types differ between systems.
+// free returns the room left on the directory's file system. Unknown counts as none.
+func (d directory) free(disk Disk) int64 {
+	free, _ := disk.Free(d.handle.Name())
+	return free
 }
 
 func syncPath(path string) error {

@@ -12,3 +12,8 @@ func (f dataFile) Sync() error {
 	}
 	return nil
 }
+
+// freeBytes counts in Frsize. Bsize is only the best size for I/O, and can be far larger.
+func freeBytes(stat *unix.Statfs_t) int64 {
+	return int64(stat.Bavail) * int64(stat.Frsize) //nolint:unconvert // The types differ between architectures.
+}

@@ -160,7 +160,7 @@ func (f *flusher) purgeable(due []location) int {
 		return 0
 	}
 	total, used := f.store.file.sizes()
-	free, _ := f.store.dir.free() // Unknown counts as none.
+	free := f.store.dir.free(f.store.disk)
 	return affordable(f.store.file.snapshot, due, int(min((free+total-used)/8, purgeBytes)))
 }
 

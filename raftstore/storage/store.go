@@ -230,7 +230,7 @@ func (s *Store) Usage() Usage {
 	const perKey, perVersion = 128, 56
 	var u Usage
 	u.FileSize, u.InUse = s.file.sizes()
-	u.DiskFree, _ = s.dir.free()
+	u.DiskFree = s.dir.free(s.disk)
 	for _, r := range s.Replicas() {
 		if v := r.View(); v != nil {
 			t := v.tree.Totals()

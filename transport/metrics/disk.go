@@ -10,17 +10,17 @@ import (
 func (m *Metrics) TimeDisk(disk storage.Disk) storage.Disk { return timedDisk{disk, m} }
 
 type timedDisk struct {
-	disk    storage.Disk
+	storage.Disk
 	metrics *Metrics
 }
 
 func (d timedDisk) Commit(commit func() error) error {
 	defer prometheus.NewTimer(d.metrics.storeCommits).ObserveDuration()
-	return d.disk.Commit(commit)
+	return d.Disk.Commit(commit)
 }
 
 func (d timedDisk) Open(path string) (storage.File, error) {
-	file, err := d.disk.Open(path)
+	file, err := d.Disk.Open(path)
 	if err != nil {
 		return nil, err
 	}

@@ -7,7 +7,9 @@ import (
 	"io/fs"
 	"math/rand/v2"
 	"os"
+	"path/filepath"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -27,6 +29,8 @@ type Disk struct {
 	Tear *rand.Rand
 	// Latency, if set, says how long the next step takes. Calls do not overlap.
 	Latency func() time.Duration
+
+	capacity atomic.Int64 // 0 for that of the real disk
 
 	mu      sync.Mutex
 	steps   int
@@ -72,6 +76,26 @@ func (d *Disk) SetFull(full bool) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	d.full = full
+}
+
+// SetCapacity makes Free answer as if the directory had a file system of that
+// size to itself. Writes beyond it still succeed, and make Free negative.
+func (d *Disk) SetCapacity(bytes int64) { d.capacity.Store(bytes) }
+
+// Free implements storage.Disk.
+func (d *Disk) Free(dir string) (int64, error) {
+	free := d.capacity.Load()
+	if free == 0 {
+		return storage.RealDisk{}.Free(dir)
+	}
+	err := filepath.WalkDir(dir, func(path string, _ fs.DirEntry, _ error) error {
+		var stat syscall.Stat_t
+		if syscall.Stat(path, &stat) == nil { // It may have been removed meanwhile.
+			free -= stat.Blocks * 512
+		}
+		return nil
+	})
+	return free, err
 }
 
 // Stall makes steps hang until resume is called, which must happen before the store is closed.
