@@ -42,6 +42,8 @@ type Auth interface {
 	// RequireRoot works without a quorum, and ConfirmRoot is for calls that need one.
 	RequireRoot(context.Context) error
 	ConfirmRoot(context.Context) error
+	// KeepToken keeps the caller's token from expiring until release is called.
+	KeepToken(context.Context) (release func())
 	// PermitWatch checks a new watch, and returns the check for its later deliveries.
 	PermitWatch(ctx context.Context, key, rangeEnd []byte) (func(context.Context) error, error)
 }

@@ -92,6 +92,7 @@ func (m *mirror) PermitWatch(context.Context, []byte, []byte) (func(context.Cont
 	return func(context.Context) error { return nil }, nil
 }
 
+func (m *mirror) KeepToken(context.Context) func()                   { return func() {} }
 func (m *mirror) WaitOpen(context.Context) error                     { return nil }
 func (m *mirror) RangeStarts() []string                              { return nil }
 func (m *mirror) Access(context.Context, bool) (*wire.Access, error) { return &wire.Access{}, nil }

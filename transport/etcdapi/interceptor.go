@@ -6,6 +6,7 @@ import (
 	"slices"
 	"time"
 
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
@@ -18,6 +19,7 @@ import (
 type interceptor struct {
 	admit    func(remote net.Addr) error
 	observe  func(method string, took time.Duration, err error)
+	auth     Auth
 	leader   *leaderMonitor
 	gate     *joinGate
 	stopping context.Context
@@ -25,11 +27,23 @@ type interceptor struct {
 
 func (i *interceptor) unary(ctx context.Context, request any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (reply any, err error) {
 	began := time.Now()
+	if mayTakeLong(info.FullMethod) {
+		defer i.auth.KeepToken(ctx)()
+	}
 	if err = i.check(ctx, info.FullMethod, request); err == nil {
 		reply, err = handler(ctx, request)
 	}
 	i.observe(info.FullMethod, time.Since(began), err)
 	return reply, err
+}
+
+// mayTakeLong spares the frequent calls, which time out well before a token does.
+func mayTakeLong(method string) bool {
+	switch method {
+	case pb.KV_Range_FullMethodName, pb.KV_Put_FullMethodName, pb.KV_DeleteRange_FullMethodName, pb.KV_Txn_FullMethodName:
+		return false
+	}
+	return true
 }
 
 // stream ends the handler's context when the server stops or goes back to waiting,
@@ -40,6 +54,7 @@ func (i *interceptor) stream(impl any, stream grpc.ServerStream, info *grpc.Stre
 	if err := i.check(stream.Context(), info.FullMethod, nil); err != nil {
 		return err
 	}
+	defer i.auth.KeepToken(stream.Context())()
 	ctx, release := endingWith(stream.Context(), i.stopping)
 	defer release()
 	ctx, release = endingWith(ctx, i.gate.untilShut())

@@ -11,6 +11,9 @@ import (
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
+
+	"github.com/flotilla-kv/flotilla/internal/wait"
+	"github.com/flotilla-kv/flotilla/raftstore/keyspace/auth"
 )
 
 const (
@@ -18,6 +21,7 @@ const (
 	sessionTTL = 60
 	// leaveTimeout bounds the removal of a caller that gave up waiting.
 	leaveTimeout = 5 * time.Second
+	leavePause   = 50 * time.Millisecond
 )
 
 // The text is that of clientv3's concurrency package.
@@ -26,7 +30,7 @@ var errSessionExpired = errors.New("mutex: session is expired")
 // queues implements both locks and elections. A queue is the keys under
 // "name/", in order of create revision. Each is named after its lease, as
 // clientv3's concurrency package does it, so the two kinds of caller can mix.
-// All of it runs as the caller, with the caller's permissions.
+// All but abandon runs as the caller, with the caller's permissions.
 type queues struct {
 	kv       *kvService
 	leases   Leases
@@ -77,18 +81,31 @@ func oneOf(name []byte, order pb.RangeRequest_SortOrder) *pb.RangeRequest {
 func (q *queues) acquire(ctx context.Context, name []byte, lease int64, value []byte) (ticket, *pb.ResponseHeader, error) {
 	ctx, release := endingWith(ctx, q.stopping)
 	defer release()
-	t, first, err := q.join(ctx, name, lease, value)
+	// If the caller's leaving cut this short, nobody would know whether its key is queued.
+	t, first, err := q.join(context.WithoutCancel(ctx), name, lease, value)
 	if err != nil || first {
 		return t, t.joined, causeOr(ctx, err)
 	}
 	header, err := q.awaitTurn(ctx, name, t)
 	if err != nil {
-		// Left in the queue, the caller would come to hold the lock without knowing.
-		cleanup, cancel := context.WithTimeout(context.WithoutCancel(ctx), leaveTimeout)
-		defer cancel()
-		_, _ = q.leave(cleanup, t) // if this fails too, the lease ends it
+		q.abandon(ctx, t)
 	}
 	return t, header, causeOr(ctx, err)
+}
+
+// abandon removes a waiter that has failed, which would otherwise come to hold
+// the lock without knowing. The cause may be that it has lost its permissions.
+//
+// It does not outwait a lost quorum: by then the caller may have taken up the same key
+// through another node, and hold the lock. The lease ends the key instead.
+func (q *queues) abandon(ctx context.Context, t ticket) {
+	ctx, cancel := context.WithTimeout(auth.AsNode(context.WithoutCancel(ctx)), leaveTimeout)
+	defer cancel()
+	for {
+		if _, err := q.leave(ctx, t); status.Code(err) != codes.Unavailable || !wait.Sleep(ctx, leavePause) {
+			return
+		}
+	}
 }
 
 func (q *queues) join(ctx context.Context, name []byte, lease int64, value []byte) (t ticket, first bool, err error) {

@@ -106,7 +106,7 @@ func New(options Options) *Server {
 	s.stopping, s.stop = context.WithCancelCause(context.Background())
 	leader := newLeaderMonitor(func() bool { return hasLeader(options.Store) })
 	s.front.Go(func() { leader.run(s.stopping) })
-	calls := &interceptor{admit: options.Admit, observe: options.Observe, leader: leader, gate: s.gate, stopping: s.stopping}
+	calls := &interceptor{admit: options.Admit, observe: options.Observe, auth: options.Auth, leader: leader, gate: s.gate, stopping: s.stopping}
 	memory := newReplyMemory()
 	s.grpc, s.http = newGRPCServer(calls, memory), s.newHTTPServer()
 

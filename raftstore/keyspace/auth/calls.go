@@ -70,6 +70,11 @@ func (g *Gate) Authenticate(ctx context.Context, r *pb.AuthenticateRequest) (*pb
 	if err := g.passwords.verify(ctx, user, r.Password); err != nil {
 		return nil, err
 	}
+	// The check takes long enough for a change to overtake it, and a watch
+	// that is opened with a stale token is not tried again.
+	if now, err := g.policy(ctx, false); err == nil && !now.sameLogin(p, r.Name) {
+		return g.Authenticate(ctx, r)
+	}
 	return &pb.AuthenticateResponse{Header: g.store.Header(0), Token: issueToken(p.TokenKey, user, time.Now().Add(tokenTTL))}, nil
 }
 

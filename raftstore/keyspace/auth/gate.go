@@ -44,13 +44,13 @@ type Gate struct {
 	pb.UnsafeAuthServer
 	store     Store
 	newest    atomic.Pointer[policy]
-	sessions  sessions
+	sessions  *sessions
 	passwords *hasher
 }
 
 // NewGate returns a gate in front of store.
 func NewGate(store Store) *Gate {
-	return &Gate{store: store, passwords: newHasher()}
+	return &Gate{store: store, sessions: newSessions(), passwords: newHasher()}
 }
 
 // Do calls run if the caller has what is needed. run must refuse to act under
@@ -62,7 +62,7 @@ func (g *Gate) Do(ctx context.Context, need Need, run func(epoch uint64) error) 
 		if err != nil {
 			return err
 		}
-		if err := g.check(ctx, p, need); err != nil {
+		if err := g.check(ctx, p, need); err != nil && !g.exempt(ctx, p, need) {
 			if fresh || !g.hasLeader() {
 				return err
 			}
@@ -72,6 +72,16 @@ func (g *Gate) Do(ctx context.Context, need Need, run func(epoch uint64) error) 
 			return err
 		}
 	}
+}
+
+type asNodeKey struct{}
+
+// AsNode returns a context whose requests need no permission, for a node that
+// undoes what it did for a caller. Alarms still refuse them.
+func AsNode(ctx context.Context) context.Context { return context.WithValue(ctx, asNodeKey{}, true) }
+
+func (g *Gate) exempt(ctx context.Context, p *policy, need Need) bool {
+	return ctx.Value(asNodeKey{}) != nil && g.check(ctx, &policy{Access: &wire.Access{Alarms: p.Alarms}}, need) == nil
 }
 
 // Submit runs c, tagged with the epoch under which the caller had what is needed.
@@ -136,8 +146,7 @@ func (g *Gate) require(ctx context.Context, need Need) error {
 }
 
 // PermitWatch checks a new watch. The function that it returns says whether
-// the watch may go on, and costs next to nothing until auth changes. A watch
-// outlives its token's expiry, but not its user's password.
+// the watch may go on, and costs next to nothing until auth changes.
 func (g *Gate) PermitWatch(ctx context.Context, key, rangeEnd []byte) (func(context.Context) error, error) {
 	need := ToRange(&pb.RangeRequest{Key: key, RangeEnd: rangeEnd})
 	var permitted atomic.Uint64

@@ -6,9 +6,7 @@ import (
 	"crypto/sha256"
 	"encoding/base64"
 	"encoding/binary"
-	"maps"
 	"strings"
-	"sync"
 	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
@@ -20,13 +18,9 @@ import (
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
 
-const (
-	// tokenTTL is how long a token works after it is issued, on every node, and
-	// after its last use, on the node that saw that use. It is etcd's default.
-	tokenTTL = 5 * time.Minute
-	// maxSessions is how many tokens a node extends. Others last their first TTL.
-	maxSessions = 1 << 16
-)
+// tokenTTL is how long a token works after it is issued, on every node, and
+// after its last use, on the node that saw that use. It is etcd's default.
+const tokenTTL = 5 * time.Minute
 
 // A token is the base64 of: signature, expiry in Unix seconds, the epoch of
 // the user's password, and the user's name.
@@ -41,6 +35,15 @@ func issueToken(key []byte, user *wire.User, expires time.Time) string {
 	claims = binary.BigEndian.AppendUint64(claims, user.PasswordEpoch)
 	claims = append(claims, user.Name...)
 	return base64.RawURLEncoding.EncodeToString(append(sign(key, claims), claims...))
+}
+
+// decodeToken checks no signature. It returns nil for what cannot be a token.
+func decodeToken(token string) (raw []byte, expires time.Time) {
+	raw, err := base64.RawURLEncoding.Strict().DecodeString(token)
+	if err != nil || len(raw) < nameAt {
+		return nil, expires
+	}
+	return raw, time.Unix(int64(binary.BigEndian.Uint64(raw[expiryAt:])), 0)
 }
 
 func sign(key, claims []byte) []byte {
@@ -75,42 +78,19 @@ func (p *policy) identify(shown credentials) (name string, expires time.Time, er
 	if !shown.hasToken || !p.AuthEnabled {
 		return shown.certificateName, expires, nil
 	}
-	raw, err := base64.RawURLEncoding.Strict().DecodeString(shown.token)
-	if err != nil || len(raw) < nameAt || !hmac.Equal(raw[:expiryAt], sign(p.TokenKey, raw[expiryAt:])) {
+	raw, expires := decodeToken(shown.token)
+	if raw == nil || !hmac.Equal(raw[:expiryAt], sign(p.TokenKey, raw[expiryAt:])) {
 		return "", expires, rpctypes.ErrGRPCInvalidAuthToken
 	}
 	user := statemachine.FindUser(p.Access, string(raw[nameAt:]))
 	if user == nil || user.PasswordEpoch != binary.BigEndian.Uint64(raw[epochAt:]) {
 		return "", expires, rpctypes.ErrGRPCInvalidAuthToken
 	}
-	return user.Name, time.Unix(int64(binary.BigEndian.Uint64(raw[expiryAt:])), 0), nil
+	return user.Name, expires, nil
 }
 
-// sessions keeps tokens alive while they are in use, as etcd does: some
-// clients authenticate only once.
-type sessions struct {
-	mu      sync.Mutex
-	until   map[string]time.Time
-	sweepAt time.Time
-}
-
-// use takes a token whose signature has been checked.
-func (s *sessions) use(token string, expires, now time.Time) error {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	until, known := s.until[token]
-	if now.After(expires) && now.After(until) {
-		return rpctypes.ErrGRPCInvalidAuthToken
-	}
-	if s.until == nil {
-		s.until = map[string]time.Time{}
-	}
-	if now.After(s.sweepAt) {
-		maps.DeleteFunc(s.until, func(_ string, until time.Time) bool { return now.After(until) })
-		s.sweepAt = now.Add(tokenTTL)
-	}
-	if known || len(s.until) < maxSessions {
-		s.until[token] = now.Add(tokenTTL)
-	}
-	return nil
+// sameLogin reports whether a user's tokens are the same under both policies.
+func (p *policy) sameLogin(other *policy, name string) bool {
+	return hmac.Equal(p.TokenKey, other.TokenKey) &&
+		statemachine.FindUser(p.Access, name).GetPasswordEpoch() == statemachine.FindUser(other.Access, name).GetPasswordEpoch()
 }

@@ -1,0 +1,82 @@
+package auth
+
+import (
+	"context"
+	"maps"
+	"sync"
+	"time"
+
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+)
+
+// maxSessions is how many idle tokens a node extends. Others last their first TTL.
+const maxSessions = 1 << 16
+
+// KeepToken counts the caller's token as in use until release is called, so that
+// it cannot expire under a long call or an open stream. It revives none.
+func (g *Gate) KeepToken(ctx context.Context) (release func()) {
+	token := credentialsOf(ctx).token
+	if _, expires := decodeToken(token); expires.IsZero() || !g.sessions.open(token, expires, time.Now()) {
+		return func() {}
+	}
+	return func() { g.sessions.close(token, time.Now()) }
+}
+
+// sessions keeps tokens alive while they are in use, as etcd does: some
+// clients authenticate only once.
+type sessions struct {
+	mu sync.Mutex
+	// until holds only tokens whose signature has been checked.
+	until map[string]time.Time
+	// calls counts the open calls of each token.
+	calls   map[string]int
+	sweepAt time.Time
+}
+
+func newSessions() *sessions {
+	return &sessions{until: map[string]time.Time{}, calls: map[string]int{}}
+}
+
+// alive needs the mutex.
+func (s *sessions) alive(token string, expires, now time.Time) bool {
+	return !now.After(expires) || !now.After(s.until[token]) || s.calls[token] > 0
+}
+
+// use takes a token whose signature has been checked.
+func (s *sessions) use(token string, expires, now time.Time) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if !s.alive(token, expires, now) {
+		return rpctypes.ErrGRPCInvalidAuthToken
+	}
+	if now.After(s.sweepAt) {
+		maps.DeleteFunc(s.until, func(token string, until time.Time) bool { return !s.alive(token, until, now) })
+		s.sweepAt = now.Add(tokenTTL)
+	}
+	if _, known := s.until[token]; known || len(s.until) < maxSessions {
+		s.until[token] = now.Add(tokenTTL)
+	}
+	return nil
+}
+
+// open counts a call, and reports whether it did: the token must be alive.
+func (s *sessions) open(token string, expires, now time.Time) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if !s.alive(token, expires, now) {
+		return false
+	}
+	s.calls[token]++
+	return true
+}
+
+func (s *sessions) close(token string, now time.Time) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.calls[token]--; s.calls[token] == 0 {
+		delete(s.calls, token)
+	}
+	if _, known := s.until[token]; known {
+		s.until[token] = now.Add(tokenTTL)
+	}
+}
