@@ -138,6 +138,7 @@ func (r *Replica) open(ctx context.Context) error {
 		return fmt.Errorf("open state: %w", err)
 	}
 	r.state.Store(state)
+	r.store.watermark.NoteState(state)
 	r.changed.Raise()
 	r.store.announce(r.RangeID())
 	return nil
@@ -224,6 +225,7 @@ func (a *applier) applyBatch(ctx context.Context, entries []*pb.Entry) (int, err
 		e.outcome.index = e.GetIndex()
 		switch e.kind {
 		case kindCommands:
+			r.store.watermark.NoteAccessEpoch(e.commands.GetStamp().GetAccessEpoch())
 			if e.outcome.results, err = machine.Apply(ctx, e.GetTerm(), e.commands, e.proposal != nil); err != nil {
 				return i, err
 			}
@@ -257,7 +259,9 @@ func (a *applier) applyBatch(ctx context.Context, entries []*pb.Entry) (int, err
 			a.group.node.ApplyConfChange(last.conf)
 		})
 	}
-	r.state.Store(machine.State(view))
+	state := machine.State(view)
+	r.state.Store(state)
+	r.store.watermark.NoteState(state)
 	r.changed.Raise()
 	if view.State().Desc != before.Desc() {
 		r.store.announce(r.RangeID())

@@ -50,6 +50,7 @@ type Store struct {
 	claims        claims
 	scheduler     scheduler
 	leaderChanges wait.Signal
+	watermark     Watermark
 
 	mu       sync.RWMutex
 	replicas map[wire.RangeID]*Replica

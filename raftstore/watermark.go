@@ -1,0 +1,52 @@
+package raftstore
+
+import (
+	"sync/atomic"
+
+	"github.com/flotilla-kv/flotilla/internal/wait"
+	"github.com/flotilla-kv/flotilla/statemachine"
+)
+
+// Watermark is how far the furthest of a node's replicas has come since the
+// store first split. Until then it is zero, and range 1's state says it all.
+// It only rises. The zero value is ready, and it is safe for concurrent use.
+type Watermark struct {
+	revision    atomic.Int64
+	accessEpoch atomic.Uint64
+	raised      wait.Signal
+}
+
+// Revision returns the highest revision that a replica has applied.
+func (w *Watermark) Revision() int64 { return w.revision.Load() }
+
+// AccessEpoch returns the newest epoch of permissions in the stamps applied since the node started.
+func (w *Watermark) AccessEpoch() uint64 { return w.accessEpoch.Load() }
+
+// Raised returns a channel that is closed when Revision next rises.
+func (w *Watermark) Raised() <-chan struct{} { return w.raised.Next() }
+
+// NoteAccessEpoch takes in a stamp's epoch, before the entry's writes can be read.
+func (w *Watermark) NoteAccessEpoch(epoch uint64) { raise(&w.accessEpoch, epoch) }
+
+// NoteState takes in a replica's state, once it can be read.
+func (w *Watermark) NoteState(state *statemachine.State) {
+	if state.Clocked() && raise(&w.revision, state.Revision()) {
+		w.raised.Raise()
+	}
+}
+
+// raise sets a to value if that is higher, and reports whether it was.
+func raise[T int64 | uint64](a interface {
+	Load() T
+	CompareAndSwap(old, value T) bool
+}, value T) bool {
+	for old := a.Load(); old < value; old = a.Load() {
+		if a.CompareAndSwap(old, value) {
+			return true
+		}
+	}
+	return false
+}
+
+// Watermark returns that of the store's replicas.
+func (s *Store) Watermark() *Watermark { return &s.watermark }
