@@ -54,7 +54,7 @@ const (
 	Failure_PERMISSION_NOT_GRANTED Failure = 20
 	Failure_INVALID_AUTH_CHANGE    Failure = 21
 	Failure_ACCESS_TOO_LARGE       Failure = 22
-	// The command took effect, but its reply would be too large.
+	// A command with no max_reply_bytes took effect, but its reply would be too large.
 	Failure_REPLY_TOO_LARGE Failure = 23
 	// The values that the command keeps would not fit in a cross-range commit.
 	Failure_WRITE_TOO_LARGE Failure = 24
@@ -78,7 +78,7 @@ const (
 	Failure_OVERLOADED Failure = 52
 	// The replica has not applied far enough to answer a read.
 	Failure_BEHIND Failure = 53
-	// The reply is large, and the reader has not set memory aside for it.
+	// The reply is large, and the sender has not set memory aside for it.
 	Failure_LARGE_REPLY Failure = 54
 	// The round ended without the command.
 	Failure_ABORTED Failure = 55
@@ -344,6 +344,10 @@ type Command struct {
 	// The epoch of the Access record that let a client's command in. The command
 	// is refused under a newer one. Zero for the cluster's own commands.
 	AccessEpoch uint64 `protobuf:"varint,1,opt,name=access_epoch,json=accessEpoch,proto3" json:"access_epoch,omitempty"`
+	// The memory that the sender has reserved for the reply. A write whose reply
+	// needs more fails with LARGE_REPLY. If zero, as in entries of data format 1,
+	// the write takes effect whatever its reply.
+	MaxReplyBytes int64 `protobuf:"varint,24,opt,name=max_reply_bytes,json=maxReplyBytes,proto3" json:"max_reply_bytes,omitempty"`
 	// Types that are valid to be assigned to Op:
 	//
 	//	*Command_Put
@@ -399,6 +403,13 @@ func (*Command) Descriptor() ([]byte, []int) {
 func (x *Command) GetAccessEpoch() uint64 {
 	if x != nil {
 		return x.AccessEpoch
+	}
+	return 0
+}
+
+func (x *Command) GetMaxReplyBytes() int64 {
+	if x != nil {
+		return x.MaxReplyBytes
 	}
 	return 0
 }
@@ -1303,7 +1314,9 @@ type Result struct {
 	// The alarm that was raised or cleared.
 	Alarm *etcdserverpb.AlarmMember `protobuf:"bytes,7,opt,name=alarm,proto3" json:"alarm,omitempty"`
 	// With VALUE_LOST and REPLY_LOST: the message, which names the key.
-	Lost          string `protobuf:"bytes,8,opt,name=lost,proto3" json:"lost,omitempty"`
+	Lost string `protobuf:"bytes,8,opt,name=lost,proto3" json:"lost,omitempty"`
+	// With LARGE_REPLY: the memory that the reply needs.
+	ReplyBytes    int64 `protobuf:"varint,12,opt,name=reply_bytes,json=replyBytes,proto3" json:"reply_bytes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1394,6 +1407,13 @@ func (x *Result) GetLost() string {
 	return ""
 }
 
+func (x *Result) GetReplyBytes() int64 {
+	if x != nil {
+		return x.ReplyBytes
+	}
+	return 0
+}
+
 var File_flotilla_command_proto protoreflect.FileDescriptor
 
 const file_flotilla_command_proto_rawDesc = "" +
@@ -1412,9 +1432,10 @@ const file_flotilla_command_proto_rawDesc = "" +
 	"\vleader_time\x18\x02 \x01(\x03R\n" +
 	"leaderTime\x12(\n" +
 	"\x05stamp\x18\x10 \x01(\v2\x12.flotilla.v1.StampR\x05stamp\x12.\n" +
-	"\acontrol\x18\x11 \x01(\v2\x14.flotilla.v1.ControlR\acontrol\"\x8e\a\n" +
+	"\acontrol\x18\x11 \x01(\v2\x14.flotilla.v1.ControlR\acontrol\"\xb6\a\n" +
 	"\aCommand\x12!\n" +
-	"\faccess_epoch\x18\x01 \x01(\x04R\vaccessEpoch\x12,\n" +
+	"\faccess_epoch\x18\x01 \x01(\x04R\vaccessEpoch\x12&\n" +
+	"\x0fmax_reply_bytes\x18\x18 \x01(\x03R\rmaxReplyBytes\x12,\n" +
 	"\x03put\x18\x02 \x01(\v2\x18.etcdserverpb.PutRequestH\x00R\x03put\x12E\n" +
 	"\fdelete_range\x18\x03 \x01(\v2 .etcdserverpb.DeleteRangeRequestH\x00R\vdeleteRange\x12,\n" +
 	"\x03txn\x18\x04 \x01(\v2\x18.etcdserverpb.TxnRequestH\x00R\x03txn\x12;\n" +
@@ -1473,7 +1494,7 @@ const file_flotilla_command_proto_rawDesc = "" +
 	"\aResults\x12.\n" +
 	"\arefusal\x18\x01 \x01(\x0e2\x14.flotilla.v1.FailureR\arefusal\x12-\n" +
 	"\aresults\x18\x02 \x03(\v2\x13.flotilla.v1.ResultR\aresults\x124\n" +
-	"\acontrol\x18\x10 \x01(\v2\x1a.flotilla.v1.ControlResultR\acontrol\"\xcb\x02\n" +
+	"\acontrol\x18\x10 \x01(\v2\x1a.flotilla.v1.ControlResultR\acontrol\"\xec\x02\n" +
 	"\x06Result\x12.\n" +
 	"\afailure\x18\x01 \x01(\x0e2\x14.flotilla.v1.FailureR\afailure\x12\x1a\n" +
 	"\brevision\x18\x02 \x01(\x03R\brevision\x12)\n" +
@@ -1482,7 +1503,9 @@ const file_flotilla_command_proto_rawDesc = "" +
 	"\x03txn\x18\x05 \x01(\v2\x19.etcdserverpb.TxnResponseR\x03txn\x12\x12\n" +
 	"\x04ttls\x18\x06 \x03(\x03R\x04ttls\x12/\n" +
 	"\x05alarm\x18\a \x01(\v2\x19.etcdserverpb.AlarmMemberR\x05alarm\x12\x12\n" +
-	"\x04lost\x18\b \x01(\tR\x04lost*\xed\x05\n" +
+	"\x04lost\x18\b \x01(\tR\x04lost\x12\x1f\n" +
+	"\vreply_bytes\x18\f \x01(\x03R\n" +
+	"replyBytes*\xed\x05\n" +
 	"\aFailure\x12\x0e\n" +
 	"\n" +
 	"NO_FAILURE\x10\x00\x12\r\n" +

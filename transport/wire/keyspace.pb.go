@@ -398,6 +398,7 @@ type ReadRequest struct {
 	//	*ReadRequest_LeaseKeys
 	//	*ReadRequest_Swept
 	//	*ReadRequest_Heads
+	//	*ReadRequest_Size
 	Query         isReadRequest_Query `protobuf_oneof:"query"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -536,6 +537,15 @@ func (x *ReadRequest) GetHeads() *Keys {
 	return nil
 }
 
+func (x *ReadRequest) GetSize() *etcdserverpb.RangeRequest {
+	if x != nil {
+		if x, ok := x.Query.(*ReadRequest_Size); ok {
+			return x.Size
+		}
+	}
+	return nil
+}
+
 type isReadRequest_Query interface {
 	isReadRequest_Query()
 }
@@ -568,6 +578,11 @@ type ReadRequest_Heads struct {
 	Heads *Keys `protobuf:"bytes,12,opt,name=heads,proto3,oneof"`
 }
 
+type ReadRequest_Size struct {
+	// Asks how large this part would be.
+	Size *etcdserverpb.RangeRequest `protobuf:"bytes,13,opt,name=size,proto3,oneof"`
+}
+
 func (*ReadRequest_Part) isReadRequest_Query() {}
 
 func (*ReadRequest_Changes) isReadRequest_Query() {}
@@ -579,6 +594,8 @@ func (*ReadRequest_LeaseKeys) isReadRequest_Query() {}
 func (*ReadRequest_Swept) isReadRequest_Query() {}
 
 func (*ReadRequest_Heads) isReadRequest_Query() {}
+
+func (*ReadRequest_Size) isReadRequest_Query() {}
 
 type Keys struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -629,12 +646,15 @@ type ReadResponse struct {
 	Refusal Failure                `protobuf:"varint,1,opt,name=refusal,proto3,enum=flotilla.v1.Failure" json:"refusal,omitempty"`
 	Desc    *Descriptor            `protobuf:"bytes,2,opt,name=desc,proto3" json:"desc,omitempty"`
 	// The last block that the replica had applied.
-	Applied       int64                       `protobuf:"varint,3,opt,name=applied,proto3" json:"applied,omitempty"`
-	Part          *etcdserverpb.RangeResponse `protobuf:"bytes,4,opt,name=part,proto3" json:"part,omitempty"`
-	Changes       *Changes                    `protobuf:"bytes,5,opt,name=changes,proto3" json:"changes,omitempty"`
-	Hash          uint64                      `protobuf:"varint,6,opt,name=hash,proto3" json:"hash,omitempty"`
-	LeaseKeys     [][]byte                    `protobuf:"bytes,7,rep,name=lease_keys,json=leaseKeys,proto3" json:"lease_keys,omitempty"`
-	Swept         bool                        `protobuf:"varint,8,opt,name=swept,proto3" json:"swept,omitempty"`
+	Applied   int64                       `protobuf:"varint,3,opt,name=applied,proto3" json:"applied,omitempty"`
+	Part      *etcdserverpb.RangeResponse `protobuf:"bytes,4,opt,name=part,proto3" json:"part,omitempty"`
+	Changes   *Changes                    `protobuf:"bytes,5,opt,name=changes,proto3" json:"changes,omitempty"`
+	Hash      uint64                      `protobuf:"varint,6,opt,name=hash,proto3" json:"hash,omitempty"`
+	LeaseKeys [][]byte                    `protobuf:"bytes,7,rep,name=lease_keys,json=leaseKeys,proto3" json:"lease_keys,omitempty"`
+	Swept     bool                        `protobuf:"varint,8,opt,name=swept,proto3" json:"swept,omitempty"`
+	// The size of a part that was asked about, or refused with LARGE_REPLY.
+	PartKeys      int64 `protobuf:"varint,9,opt,name=part_keys,json=partKeys,proto3" json:"part_keys,omitempty"`
+	PartBytes     int64 `protobuf:"varint,10,opt,name=part_bytes,json=partBytes,proto3" json:"part_bytes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -723,6 +743,20 @@ func (x *ReadResponse) GetSwept() bool {
 		return x.Swept
 	}
 	return false
+}
+
+func (x *ReadResponse) GetPartKeys() int64 {
+	if x != nil {
+		return x.PartKeys
+	}
+	return 0
+}
+
+func (x *ReadResponse) GetPartBytes() int64 {
+	if x != nil {
+		return x.PartBytes
+	}
+	return 0
 }
 
 // RecordsRequest reads the cluster's own records in range 1.
@@ -1611,7 +1645,7 @@ const file_flotilla_keyspace_proto_rawDesc = "" +
 	"\x06Answer\x12\x14\n" +
 	"\x05index\x18\x01 \x01(\rR\x05index\x12.\n" +
 	"\aresults\x18\x02 \x01(\v2\x14.flotilla.v1.ResultsR\aresults\x12\x1b\n" +
-	"\ttimed_out\x18\x03 \x01(\bR\btimedOut\"\xb0\x03\n" +
+	"\ttimed_out\x18\x03 \x01(\bR\btimedOut\"\xe2\x03\n" +
 	"\vReadRequest\x12\x19\n" +
 	"\brange_id\x18\x01 \x01(\x04R\arangeId\x12(\n" +
 	"\x04span\x18\x02 \x01(\v2\x14.flotilla.v1.KeySpanR\x04span\x12\x1a\n" +
@@ -1626,10 +1660,11 @@ const file_flotilla_keyspace_proto_rawDesc = "" +
 	"lease_keys\x18\n" +
 	" \x01(\x03H\x00R\tleaseKeys\x12\x16\n" +
 	"\x05swept\x18\v \x01(\x03H\x00R\x05swept\x12)\n" +
-	"\x05heads\x18\f \x01(\v2\x11.flotilla.v1.KeysH\x00R\x05headsB\a\n" +
+	"\x05heads\x18\f \x01(\v2\x11.flotilla.v1.KeysH\x00R\x05heads\x120\n" +
+	"\x04size\x18\r \x01(\v2\x1a.etcdserverpb.RangeRequestH\x00R\x04sizeB\a\n" +
 	"\x05query\"\x1a\n" +
 	"\x04Keys\x12\x12\n" +
-	"\x04keys\x18\x01 \x03(\fR\x04keys\"\xaf\x02\n" +
+	"\x04keys\x18\x01 \x03(\fR\x04keys\"\xeb\x02\n" +
 	"\fReadResponse\x12.\n" +
 	"\arefusal\x18\x01 \x01(\x0e2\x14.flotilla.v1.FailureR\arefusal\x12+\n" +
 	"\x04desc\x18\x02 \x01(\v2\x17.flotilla.v1.DescriptorR\x04desc\x12\x18\n" +
@@ -1639,7 +1674,11 @@ const file_flotilla_keyspace_proto_rawDesc = "" +
 	"\x04hash\x18\x06 \x01(\x04R\x04hash\x12\x1d\n" +
 	"\n" +
 	"lease_keys\x18\a \x03(\fR\tleaseKeys\x12\x14\n" +
-	"\x05swept\x18\b \x01(\bR\x05swept\"\xf2\x01\n" +
+	"\x05swept\x18\b \x01(\bR\x05swept\x12\x1b\n" +
+	"\tpart_keys\x18\t \x01(\x03R\bpartKeys\x12\x1d\n" +
+	"\n" +
+	"part_bytes\x18\n" +
+	" \x01(\x03R\tpartBytes\"\xf2\x01\n" +
 	"\x0eRecordsRequest\x124\n" +
 	"\x04kind\x18\x01 \x01(\x0e2 .flotilla.v1.RecordsRequest.KindR\x04kind\x12\"\n" +
 	"\flinearizable\x18\x02 \x01(\bR\flinearizable\x12\x19\n" +
@@ -1781,52 +1820,53 @@ var file_flotilla_keyspace_proto_depIdxs = []int32{
 	28, // 10: flotilla.v1.ReadRequest.part:type_name -> etcdserverpb.RangeRequest
 	29, // 11: flotilla.v1.ReadRequest.changes:type_name -> flotilla.v1.ChangesRequest
 	8,  // 12: flotilla.v1.ReadRequest.heads:type_name -> flotilla.v1.Keys
-	26, // 13: flotilla.v1.ReadResponse.refusal:type_name -> flotilla.v1.Failure
-	24, // 14: flotilla.v1.ReadResponse.desc:type_name -> flotilla.v1.Descriptor
-	30, // 15: flotilla.v1.ReadResponse.part:type_name -> etcdserverpb.RangeResponse
-	31, // 16: flotilla.v1.ReadResponse.changes:type_name -> flotilla.v1.Changes
-	0,  // 17: flotilla.v1.RecordsRequest.kind:type_name -> flotilla.v1.RecordsRequest.Kind
-	26, // 18: flotilla.v1.RecordsResponse.refusal:type_name -> flotilla.v1.Failure
-	32, // 19: flotilla.v1.RecordsResponse.cluster:type_name -> flotilla.v1.Cluster
-	33, // 20: flotilla.v1.RecordsResponse.access:type_name -> flotilla.v1.Access
-	34, // 21: flotilla.v1.RecordsResponse.lease:type_name -> flotilla.v1.Lease
-	24, // 22: flotilla.v1.RecordsResponse.directory:type_name -> flotilla.v1.Descriptor
-	22, // 23: flotilla.v1.ClockRequest.asks:type_name -> flotilla.v1.ClockRequest.Ask
-	13, // 24: flotilla.v1.ClockRequest.witness:type_name -> flotilla.v1.Witness
-	26, // 25: flotilla.v1.ClockResponse.refusal:type_name -> flotilla.v1.Failure
-	23, // 26: flotilla.v1.ClockResponse.marks:type_name -> flotilla.v1.ClockResponse.Mark
-	26, // 27: flotilla.v1.AwaitResponse.refusal:type_name -> flotilla.v1.Failure
-	35, // 28: flotilla.v1.CommitRequest.commands:type_name -> flotilla.v1.Command
-	24, // 29: flotilla.v1.CommitRequest.merge:type_name -> flotilla.v1.Descriptor
-	25, // 30: flotilla.v1.ResolveRequest.round:type_name -> flotilla.v1.Round
-	24, // 31: flotilla.v1.ResolveRequest.desc:type_name -> flotilla.v1.Descriptor
-	26, // 32: flotilla.v1.ResolveResponse.refusal:type_name -> flotilla.v1.Failure
-	36, // 33: flotilla.v1.ResolveResponse.outcome:type_name -> flotilla.v1.Outcome
-	37, // 34: flotilla.v1.ProposeRequest.Proposal.entry:type_name -> flotilla.v1.Entry
-	38, // 35: flotilla.v1.ProposeResponse.Answer.results:type_name -> flotilla.v1.Results
-	27, // 36: flotilla.v1.Keyspace.Locate:input_type -> flotilla.v1.KeySpan
-	3,  // 37: flotilla.v1.Keyspace.Flush:input_type -> flotilla.v1.FlushRequest
-	5,  // 38: flotilla.v1.Keyspace.Propose:input_type -> flotilla.v1.ProposeRequest
-	7,  // 39: flotilla.v1.Keyspace.Read:input_type -> flotilla.v1.ReadRequest
-	10, // 40: flotilla.v1.Keyspace.Records:input_type -> flotilla.v1.RecordsRequest
-	12, // 41: flotilla.v1.Keyspace.Clock:input_type -> flotilla.v1.ClockRequest
-	15, // 42: flotilla.v1.Keyspace.AwaitRevision:input_type -> flotilla.v1.AwaitRequest
-	17, // 43: flotilla.v1.Keyspace.Commit:input_type -> flotilla.v1.CommitRequest
-	18, // 44: flotilla.v1.Keyspace.Resolve:input_type -> flotilla.v1.ResolveRequest
-	2,  // 45: flotilla.v1.Keyspace.Locate:output_type -> flotilla.v1.Locations
-	4,  // 46: flotilla.v1.Keyspace.Flush:output_type -> flotilla.v1.FlushResponse
-	6,  // 47: flotilla.v1.Keyspace.Propose:output_type -> flotilla.v1.ProposeResponse
-	9,  // 48: flotilla.v1.Keyspace.Read:output_type -> flotilla.v1.ReadResponse
-	11, // 49: flotilla.v1.Keyspace.Records:output_type -> flotilla.v1.RecordsResponse
-	14, // 50: flotilla.v1.Keyspace.Clock:output_type -> flotilla.v1.ClockResponse
-	16, // 51: flotilla.v1.Keyspace.AwaitRevision:output_type -> flotilla.v1.AwaitResponse
-	38, // 52: flotilla.v1.Keyspace.Commit:output_type -> flotilla.v1.Results
-	19, // 53: flotilla.v1.Keyspace.Resolve:output_type -> flotilla.v1.ResolveResponse
-	45, // [45:54] is the sub-list for method output_type
-	36, // [36:45] is the sub-list for method input_type
-	36, // [36:36] is the sub-list for extension type_name
-	36, // [36:36] is the sub-list for extension extendee
-	0,  // [0:36] is the sub-list for field type_name
+	28, // 13: flotilla.v1.ReadRequest.size:type_name -> etcdserverpb.RangeRequest
+	26, // 14: flotilla.v1.ReadResponse.refusal:type_name -> flotilla.v1.Failure
+	24, // 15: flotilla.v1.ReadResponse.desc:type_name -> flotilla.v1.Descriptor
+	30, // 16: flotilla.v1.ReadResponse.part:type_name -> etcdserverpb.RangeResponse
+	31, // 17: flotilla.v1.ReadResponse.changes:type_name -> flotilla.v1.Changes
+	0,  // 18: flotilla.v1.RecordsRequest.kind:type_name -> flotilla.v1.RecordsRequest.Kind
+	26, // 19: flotilla.v1.RecordsResponse.refusal:type_name -> flotilla.v1.Failure
+	32, // 20: flotilla.v1.RecordsResponse.cluster:type_name -> flotilla.v1.Cluster
+	33, // 21: flotilla.v1.RecordsResponse.access:type_name -> flotilla.v1.Access
+	34, // 22: flotilla.v1.RecordsResponse.lease:type_name -> flotilla.v1.Lease
+	24, // 23: flotilla.v1.RecordsResponse.directory:type_name -> flotilla.v1.Descriptor
+	22, // 24: flotilla.v1.ClockRequest.asks:type_name -> flotilla.v1.ClockRequest.Ask
+	13, // 25: flotilla.v1.ClockRequest.witness:type_name -> flotilla.v1.Witness
+	26, // 26: flotilla.v1.ClockResponse.refusal:type_name -> flotilla.v1.Failure
+	23, // 27: flotilla.v1.ClockResponse.marks:type_name -> flotilla.v1.ClockResponse.Mark
+	26, // 28: flotilla.v1.AwaitResponse.refusal:type_name -> flotilla.v1.Failure
+	35, // 29: flotilla.v1.CommitRequest.commands:type_name -> flotilla.v1.Command
+	24, // 30: flotilla.v1.CommitRequest.merge:type_name -> flotilla.v1.Descriptor
+	25, // 31: flotilla.v1.ResolveRequest.round:type_name -> flotilla.v1.Round
+	24, // 32: flotilla.v1.ResolveRequest.desc:type_name -> flotilla.v1.Descriptor
+	26, // 33: flotilla.v1.ResolveResponse.refusal:type_name -> flotilla.v1.Failure
+	36, // 34: flotilla.v1.ResolveResponse.outcome:type_name -> flotilla.v1.Outcome
+	37, // 35: flotilla.v1.ProposeRequest.Proposal.entry:type_name -> flotilla.v1.Entry
+	38, // 36: flotilla.v1.ProposeResponse.Answer.results:type_name -> flotilla.v1.Results
+	27, // 37: flotilla.v1.Keyspace.Locate:input_type -> flotilla.v1.KeySpan
+	3,  // 38: flotilla.v1.Keyspace.Flush:input_type -> flotilla.v1.FlushRequest
+	5,  // 39: flotilla.v1.Keyspace.Propose:input_type -> flotilla.v1.ProposeRequest
+	7,  // 40: flotilla.v1.Keyspace.Read:input_type -> flotilla.v1.ReadRequest
+	10, // 41: flotilla.v1.Keyspace.Records:input_type -> flotilla.v1.RecordsRequest
+	12, // 42: flotilla.v1.Keyspace.Clock:input_type -> flotilla.v1.ClockRequest
+	15, // 43: flotilla.v1.Keyspace.AwaitRevision:input_type -> flotilla.v1.AwaitRequest
+	17, // 44: flotilla.v1.Keyspace.Commit:input_type -> flotilla.v1.CommitRequest
+	18, // 45: flotilla.v1.Keyspace.Resolve:input_type -> flotilla.v1.ResolveRequest
+	2,  // 46: flotilla.v1.Keyspace.Locate:output_type -> flotilla.v1.Locations
+	4,  // 47: flotilla.v1.Keyspace.Flush:output_type -> flotilla.v1.FlushResponse
+	6,  // 48: flotilla.v1.Keyspace.Propose:output_type -> flotilla.v1.ProposeResponse
+	9,  // 49: flotilla.v1.Keyspace.Read:output_type -> flotilla.v1.ReadResponse
+	11, // 50: flotilla.v1.Keyspace.Records:output_type -> flotilla.v1.RecordsResponse
+	14, // 51: flotilla.v1.Keyspace.Clock:output_type -> flotilla.v1.ClockResponse
+	16, // 52: flotilla.v1.Keyspace.AwaitRevision:output_type -> flotilla.v1.AwaitResponse
+	38, // 53: flotilla.v1.Keyspace.Commit:output_type -> flotilla.v1.Results
+	19, // 54: flotilla.v1.Keyspace.Resolve:output_type -> flotilla.v1.ResolveResponse
+	46, // [46:55] is the sub-list for method output_type
+	37, // [37:46] is the sub-list for method input_type
+	37, // [37:37] is the sub-list for extension type_name
+	37, // [37:37] is the sub-list for extension extendee
+	0,  // [0:37] is the sub-list for field type_name
 }
 
 func init() { file_flotilla_keyspace_proto_init() }
@@ -1845,6 +1885,7 @@ func file_flotilla_keyspace_proto_init() {
 		(*ReadRequest_LeaseKeys)(nil),
 		(*ReadRequest_Swept)(nil),
 		(*ReadRequest_Heads)(nil),
+		(*ReadRequest_Size)(nil),
 	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
