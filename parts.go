@@ -12,6 +12,7 @@ import (
 	"github.com/flotilla-kv/flotilla/antientropy"
 	"github.com/flotilla-kv/flotilla/antientropy/mst"
 	"github.com/flotilla-kv/flotilla/backup"
+	"github.com/flotilla-kv/flotilla/health"
 	"github.com/flotilla-kv/flotilla/raftstore"
 	"github.com/flotilla-kv/flotilla/raftstore/headroom"
 	"github.com/flotilla-kv/flotilla/raftstore/keyspace"
@@ -33,6 +34,7 @@ type Parts struct {
 	Keyspace *keyspace.Keyspace
 	Repair   *antientropy.Service
 	Steward  *steward.Steward
+	Health   *health.Monitor
 
 	node      *Node
 	room      *headroom.Guard
@@ -130,15 +132,18 @@ func (p *Parts) buildCore() {
 		Log:      log,
 	})
 	p.Steward = steward.New(steward.Options{
-		Config:   cfg,
-		Version:  Version(),
-		Store:    p.Store,
-		Keyspace: p.Keyspace,
-		Peers:    p.Network,
-		Alarms:   p.alarms,
-		Repairs:  p.Repair.Report,
-		Log:      log,
+		Config:    cfg,
+		Version:   Version(),
+		Store:     p.Store,
+		Keyspace:  p.Keyspace,
+		Peers:     p.Network,
+		Alarms:    p.alarms,
+		Repairs:   p.Repair.Report,
+		Condition: p.condition,
+		Capacity:  p.capacity,
+		Log:       log,
 	})
+	p.Health = health.NewMonitor(p.Steward.Survey, log)
 }
 
 func (p *Parts) buildPorts() {
@@ -163,7 +168,7 @@ func (p *Parts) buildPorts() {
 		Observe:          p.metrics.ObserveCall,
 		Log:              log,
 	})
-	admin.Register(p.clients, admin.Options{Steward: p.Steward, Splitter: p.Keyspace, Verifier: p.Repair, Auth: p.Keyspace.Gate()})
+	admin.Register(p.clients, admin.Options{Health: p.Health, Steward: p.Steward, Splitter: p.Keyspace, Verifier: p.Repair, Auth: p.Keyspace.Gate()})
 	scrape := p.metrics.Handler(metrics.Node{
 		Disk:         p.Disk,
 		Replicas:     p.Store,
@@ -173,6 +178,7 @@ func (p *Parts) buildPorts() {
 		Alarms:       p.alarms,
 		Repairs:      p.Repair.Report,
 		Certificates: ports.Expiries,
+		Verdict:      p.Health.Verdict,
 	})
 	p.clients.Handle("/metrics", scrape)
 	p.probes = metrics.NewProbeServer(p.clients.Probes(), scrape, cfg.Metrics.Pprof, log)

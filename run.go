@@ -47,6 +47,7 @@ func (p *Parts) run(ctx context.Context) (fault error) {
 			"store", p.Store.ID(), "cluster", wire.ClusterID(p.Disk.Identity().ClusterId))
 		chores.Go(func() { p.Steward.Run(ctx) })
 		chores.Go(func() { p.Repair.Run(ctx) })
+		chores.Go(func() { p.Health.Run(ctx) })
 		chores.Go(func() { p.room.Run(ctx) })
 		chores.Go(func() { p.leases.Run(ctx) })
 		chores.Go(func() { p.metrics.CountLeaderChanges(ctx, p.Store) })

@@ -59,8 +59,8 @@ type Cluster struct {
 
 // Ranges steers placement. Range 1's leader's values hold for the cluster (J3).
 type Ranges struct {
-	Replicas  int
-	SplitSize int64         // bytes
+	Replicas  int           // zero follows the number of members (K7)
+	SplitSize int64         // bytes; zero follows the store's size and the number of members (K8)
 	DeadAfter time.Duration // replace the replicas of a node dead this long
 }
 
@@ -109,7 +109,7 @@ func Default() Config {
 		DataDir: "flotilla-data",
 		Client:  Listener{Listen: "127.0.0.1:2379"},
 		Peer:    Listener{Listen: "127.0.0.1:2380"},
-		Ranges:  Ranges{Replicas: 3, SplitSize: 512 << 20, DeadAfter: 5 * time.Minute},
+		Ranges:  Ranges{DeadAfter: 5 * time.Minute},
 		Watch:   Watch{ProgressInterval: 10 * time.Minute},
 		Repair:  Repair{ScrubInterval: 6 * time.Hour, CheckInterval: 30 * time.Second, Rate: 32 << 20},
 		Log:     Log{Level: slog.LevelInfo, Format: LogText},

@@ -135,7 +135,9 @@ func (a *Applier) applyCommand(ctx context.Context, term uint64, c *wire.Command
 	case *wire.Command_SetMemberState:
 		res.Failure = a.setMemberState(op.SetMemberState)
 	case *wire.Command_OpenCluster:
-		a.saveCluster(a.state.cluster.Members, true)
+		a.editCluster(func(c *wire.Cluster) { c.Open = true })
+	case *wire.Command_DefaultReplicas:
+		a.editCluster(func(c *wire.Cluster) { c.DefaultReplicas = op.DefaultReplicas })
 	default:
 		res.Failure = wire.Failure_UNKNOWN_COMMAND
 	}

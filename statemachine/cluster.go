@@ -25,7 +25,7 @@ func (a *Applier) registerMember(m *wire.Member) {
 	} else {
 		members = slices.Insert(members, i, m)
 	}
-	a.saveCluster(members, a.state.cluster.Open)
+	a.editCluster(func(c *wire.Cluster) { c.Members = members })
 }
 
 func (a *Applier) setMemberState(c *wire.SetMemberState) wire.Failure {
@@ -36,11 +36,17 @@ func (a *Applier) setMemberState(c *wire.SetMemberState) wire.Failure {
 	}
 	members[i] = proto.CloneOf(members[i])
 	members[i].State = c.State
-	a.saveCluster(members, a.state.cluster.Open)
+	a.editCluster(func(c *wire.Cluster) { c.Members = members })
 	return wire.Failure_NO_FAILURE
 }
 
-func (a *Applier) saveCluster(members []*wire.Member, open bool) {
-	a.state.cluster = &wire.Cluster{Members: members, Open: open}
+// editCluster saves a changed copy of the cluster's record. The copy shares its members with the original.
+func (a *Applier) editCluster(edit func(*wire.Cluster)) {
+	old := a.state.cluster
+	a.state.cluster = &wire.Cluster{Members: old.Members, Open: old.Open, DefaultReplicas: old.DefaultReplicas}
+	edit(a.state.cluster)
 	a.saveRecord(clusterRecord, a.state.cluster)
 }
+
+// DefaultReplicas returns the replica count that range 1 has recorded (K7), or zero.
+func (s *State) DefaultReplicas() int { return int(s.cluster.DefaultReplicas) }

@@ -11,6 +11,7 @@ import (
 	"github.com/dustin/go-humanize"
 	"github.com/spf13/cobra"
 
+	"github.com/flotilla-kv/flotilla/health"
 	"github.com/flotilla-kv/flotilla/transport/admin"
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
@@ -24,8 +25,9 @@ const (
 func statusCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "status",
-		Short: "Show nodes, ranges and anything under repair",
-		Long: "Show nodes, ranges, repairs and problems, as the nodes that answer report them.\n" +
+		Short: "Say how healthy the cluster is, and show its nodes and ranges",
+		Long: "Say whether the cluster is serving, degraded, read-only or down, how many more nodes may fail, and what to do\n" +
+			"about each problem. Then show nodes, ranges and repairs, as the nodes that answer report them.\n" +
 			"It needs no quorum, and exits 0 whenever a node answers.",
 		Args: cobra.NoArgs,
 	}
@@ -46,6 +48,10 @@ func statusCommand() *cobra.Command {
 }
 
 func printStatus(w io.Writer, cluster *wire.ClusterStatus) error {
+	if printVerdict(w, cluster.Verdict); len(cluster.Nodes) == 0 {
+		return nil
+	}
+	fmt.Fprintln(w)
 	if err := printNodes(w, cluster.Nodes); err != nil {
 		return err
 	}
@@ -70,15 +76,14 @@ func printStatus(w io.Writer, cluster *wire.ClusterStatus) error {
 	for _, key := range cluster.LostKeys {
 		fmt.Fprintln(w, " ", admin.QuoteKey(key))
 	}
-	if len(cluster.Problems) == 0 {
-		fmt.Fprintln(w, "\nThe cluster is healthy.")
-	} else {
-		fmt.Fprintln(w, "\nProblems:")
-	}
-	for _, problem := range cluster.Problems {
-		fmt.Fprintln(w, " ", printable(problem))
-	}
 	return nil
+}
+
+func printVerdict(w io.Writer, verdict *wire.Verdict) {
+	fmt.Fprintf(w, "%s: %s.\n", printable(verdict.GetState()), health.Summary(verdict))
+	for _, p := range verdict.GetProblems() {
+		fmt.Fprintf(w, "\n%s: %s\n  Effect: %s\n  Remedy: %s\n", printable(p.Kind), printable(p.Cause), printable(p.Effect), printable(p.Remedy))
+	}
 }
 
 func printNodes(w io.Writer, nodes []*wire.NodeSummary) error {

@@ -74,7 +74,7 @@ func TestStatusPrintsNoControlCharacters(t *testing.T) {
 	const hostile = "\x1b]0;title\a\u009b\r"
 	var out bytes.Buffer
 	err := printStatus(&out, &wire.ClusterStatus{
-		Problems: []string{hostile},
+		Verdict:  &wire.Verdict{State: hostile, Problems: []*wire.Problem{{Kind: hostile, Cause: hostile, Effect: hostile, Remedy: hostile}}},
 		Nodes:    []*wire.NodeSummary{{Name: hostile, Zone: hostile}},
 		Ranges:   []*wire.RangeSummary{{Start: []byte(hostile), End: []byte(hostile), Problem: hostile}},
 		Repairs:  []*wire.RepairSummary{{Repair: &wire.Repair{Reason: hostile}}},

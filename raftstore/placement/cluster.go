@@ -41,6 +41,8 @@ type Node struct {
 	Full bool
 	// Fresh nodes have only just begun to answer, and are not made leaders yet.
 	Fresh bool
+	// Capacity is nil for a node that does not answer.
+	Capacity *wire.Capacity
 }
 
 func (n Node) sound() bool { return n.Health == Live && !n.Leaving }
@@ -102,7 +104,8 @@ type Cluster struct {
 	// Ranges are in key order. There may be gaps where no replica answered.
 	Ranges []*Range
 	// Replicas is the number of voters that each range should have.
-	Replicas  int
+	Replicas int
+	// SplitSize is zero if nothing splits by size.
 	SplitSize uint64
 }
 

@@ -134,7 +134,7 @@ func (p *planner) healthy(r *Range) bool {
 // split divides an oversized range, unless one part would be so small that it
 // could be merged again: a key with a huge history would be split off forever.
 func (p *planner) split(r *Range) {
-	if !p.free(r) || r.Bytes <= p.SplitSize || len(r.SplitKey) == 0 || r.BytesBelow > r.Bytes {
+	if !p.free(r) || p.SplitSize == 0 || r.Bytes <= p.SplitSize || len(r.SplitKey) == 0 || r.BytesBelow > r.Bytes {
 		return
 	}
 	if min(r.BytesBelow, r.Bytes-r.BytesBelow) >= p.SplitSize/4 {

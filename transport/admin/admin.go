@@ -15,7 +15,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
-	"github.com/flotilla-kv/flotilla/raftstore/placement"
+	"github.com/flotilla-kv/flotilla/health"
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
 
@@ -24,7 +24,6 @@ const maxBoundary = 4096
 
 // Steward knows and changes where ranges live.
 type Steward interface {
-	Survey(context.Context) ([]*wire.NodeReport, []*placement.Range)
 	Merge(ctx context.Context, key []byte) error
 	Move(context.Context, *wire.ReplicaMove) error
 	PlanRecovery(context.Context) (*wire.RecoveryPlan, error)
@@ -51,6 +50,7 @@ type Auth interface {
 
 // Options are the parts of a node that operators reach.
 type Options struct {
+	Health   *health.Monitor
 	Steward  Steward
 	Splitter Splitter
 	Verifier Verifier
@@ -75,13 +75,16 @@ type service struct {
 	opts Options
 }
 
-func (s *service) survey(ctx context.Context) *survey { return newSurvey(s.opts.Steward.Survey(ctx)) }
+func (s *service) survey(ctx context.Context) *health.Cluster {
+	cluster, _ := s.opts.Health.Look(ctx)
+	return cluster
+}
 
 func (s *service) Status(ctx context.Context, _ *wire.ClusterStatusRequest) (*wire.ClusterStatus, error) {
 	if err := s.opts.Auth.RequireRoot(ctx); err != nil {
 		return nil, err
 	}
-	return s.survey(ctx).status(), nil
+	return statusOf(s.opts.Health.Look(ctx)), nil
 }
 
 func (s *service) Split(ctx context.Context, req *wire.BoundaryRequest) (*wire.AdminDone, error) {
@@ -106,15 +109,33 @@ func (s *service) Move(ctx context.Context, req *wire.MoveRequest) (*wire.AdminD
 		return nil, err
 	}
 	cluster := s.survey(ctx)
-	from, err := cluster.storeCalled(req.From)
+	from, err := storeCalled(cluster, req.From)
 	if err != nil {
 		return nil, err
 	}
-	to, err := cluster.storeCalled(req.To)
+	to, err := storeCalled(cluster, req.To)
 	if err != nil {
 		return nil, err
 	}
 	return &wire.AdminDone{}, s.opts.Steward.Move(ctx, &wire.ReplicaMove{RangeId: req.RangeId, FromStore: uint64(from), ToStore: uint64(to)})
+}
+
+// storeCalled finds a node by its name or its store ID.
+func storeCalled(cluster *health.Cluster, text string) (wire.StoreID, error) {
+	var found []wire.StoreID
+	for _, n := range cluster.Nodes {
+		if n.Store.String() == text || n.Name() == text && n.Membership != health.Replaced {
+			found = append(found, n.Store)
+		}
+	}
+	switch len(found) {
+	case 0:
+		return 0, status.Errorf(codes.NotFound, "no node is called %q; `flotilla status` lists them", text)
+	case 1:
+		return found[0], nil
+	default:
+		return 0, status.Errorf(codes.InvalidArgument, "several nodes are called %q; give one of the IDs %v", text, found)
+	}
 }
 
 func (s *service) PlanRecovery(ctx context.Context, _ *wire.ClusterStatusRequest) (*wire.RecoveryPlan, error) {

@@ -13,6 +13,7 @@ import (
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 
+	"github.com/flotilla-kv/flotilla/health"
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
 
@@ -20,10 +21,11 @@ import (
 var pageSource string
 
 var pageTemplate = template.Must(template.New("page").Funcs(template.FuncMap{
-	"key":   QuoteKey,
-	"size":  humanize.IBytes,
-	"count": func(n uint64) string { return humanize.Comma(int64(n)) },
-	"ago":   func(unix int64) string { return humanize.Time(time.Unix(unix, 0)) },
+	"key":     QuoteKey,
+	"summary": health.Summary,
+	"size":    humanize.IBytes,
+	"count":   func(n uint64) string { return humanize.Comma(int64(n)) },
+	"ago":     func(unix int64) string { return humanize.Time(time.Unix(unix, 0)) },
 	"replicaOn": func(r *wire.RangeSummary, n *wire.NodeSummary) *wire.ReplicaSummary {
 		for _, replica := range r.Replicas {
 			if replica.NodeId == n.Id {
@@ -60,7 +62,7 @@ func (s *service) servePage(w http.ResponseWriter, r *http.Request) {
 		return
 	}
 
-	p := page{ClusterStatus: s.survey(r.Context()).status(), Taken: time.Now().UTC()}
+	p := page{ClusterStatus: statusOf(s.opts.Health.Look(r.Context())), Taken: time.Now().UTC()}
 	for _, rng := range p.Ranges {
 		p.Bytes, p.Keys, p.LargestRange = p.Bytes+rng.Bytes, p.Keys+rng.Keys, max(p.LargestRange, rng.Bytes)
 	}

@@ -8,8 +8,9 @@ import (
 	"slices"
 	"strings"
 
-	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"github.com/dustin/go-humanize"
 
+	"github.com/flotilla-kv/flotilla/health"
 	"github.com/flotilla-kv/flotilla/raftstore/placement"
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
@@ -18,8 +19,6 @@ const (
 	maxRepairsShown = 20
 	// maxKeyShown is how many bytes of a key QuoteKey shows.
 	maxKeyShown = 64
-
-	missingRanges = "some keys lie in a range of which no replica answers"
 )
 
 // QuoteKey returns a key as a Go string literal, which is safe in a terminal.
@@ -31,25 +30,24 @@ func QuoteKey(key []byte) string {
 	return fmt.Sprintf("%q", key)
 }
 
-// status describes the cluster to an operator.
-func (s *survey) status() *wire.ClusterStatus {
-	out := &wire.ClusterStatus{Settings: s.authority.GetSettings(), Repairs: s.repairs()}
+// statusOf describes the cluster to an operator.
+func statusOf(c *health.Cluster, verdict *wire.Verdict) *wire.ClusterStatus {
+	out := &wire.ClusterStatus{Verdict: verdict, Settings: settingsInForce(c.Authority), Repairs: repairsOf(c)}
+	for _, problem := range verdict.Problems {
+		out.Problems = append(out.Problems, problem.Cause)
+	}
 	summaries := map[wire.StoreID]*wire.NodeSummary{}
-	for _, n := range s.nodes {
-		summaries[n.store] = &wire.NodeSummary{
-			Id: n.store.String(), Name: n.name(), Zone: n.member.GetZone(),
-			PeerAddress: n.member.GetPeerAddress(), ClientUrls: n.member.GetClientUrls(),
-			Version: n.report.GetDetail().GetVersion(), Up: n.report != nil, Membership: string(n.membership),
+	for _, n := range c.Nodes {
+		summaries[n.Store] = &wire.NodeSummary{
+			Id: n.Store.String(), Name: n.Name(), Zone: n.Member.GetZone(),
+			PeerAddress: n.Member.GetPeerAddress(), ClientUrls: n.Member.GetClientUrls(),
+			Version: n.Report.GetDetail().GetVersion(), Up: n.Report != nil, Membership: string(n.Membership),
 		}
-		out.Nodes = append(out.Nodes, summaries[n.store])
-		out.Problems = append(out.Problems, s.nodeProblems(n)...)
-		out.LostKeys = append(out.LostKeys, n.report.GetDetail().GetRepairs().GetLostKeys()...)
+		out.Nodes = append(out.Nodes, summaries[n.Store])
+		out.LostKeys = append(out.LostKeys, n.Report.GetDetail().GetRepairs().GetLostKeys()...)
 	}
-	if !placement.Whole(s.ranges) {
-		out.Problems = append(out.Problems, missingRanges)
-	}
-	for _, r := range s.ranges {
-		out.Ranges = append(out.Ranges, s.summarize(r))
+	for _, r := range c.Ranges {
+		out.Ranges = append(out.Ranges, summarizeRange(c, r))
 		for _, replica := range r.Desc.Replicas {
 			summary := summaries[replica.Store()]
 			summary.Replicas++
@@ -60,79 +58,36 @@ func (s *survey) status() *wire.ClusterStatus {
 			}
 		}
 	}
-	out.Problems = append(out.Problems, rangeProblems(out.Ranges)...)
 	slices.SortFunc(out.LostKeys, bytes.Compare)
-	if out.LostKeys = slices.CompactFunc(out.LostKeys, bytes.Equal); len(out.LostKeys) > 0 {
-		out.Problems = append(out.Problems, "no replica holds the values of the lost keys; put or delete them")
-	}
+	out.LostKeys = slices.CompactFunc(out.LostKeys, bytes.Equal)
 	return out
 }
 
-func (s *survey) nodeProblems(n *node) (problems []string) {
-	note := func(format string, args ...any) {
-		problems = append(problems, "node "+n.name()+" "+fmt.Sprintf(format, args...))
+// settingsInForce puts the values that apply in place of those that are unset.
+func settingsInForce(authority *wire.NodeDetail) map[string]string {
+	settings := map[string]string{}
+	maps.Copy(settings, authority.GetSettings())
+	settings["ranges.replicas"], settings["ranges.split_size"] = fmt.Sprint(authority.GetWantedReplicas()), "none"
+	if size := authority.GetSplitSize(); size > 0 {
+		settings["ranges.split_size"] = humanize.IBytes(size)
 	}
-	if n.membership == replaced {
-		note("has a new store, and the replicas of its old one, %v, are being replaced", n.store)
-		return problems
-	}
-	if slices.ContainsFunc(s.nodes, func(other *node) bool {
-		return other.name() == n.name() && other.store < n.store && other.membership != replaced
-	}) {
-		note("shares its name with another node")
-	}
-	if n.report == nil {
-		note("does not answer")
-		return problems
-	}
-	if slices.Contains(n.report.Alarms, pb.AlarmType_NOSPACE) {
-		note("is out of disk space or memory, and refuses new writes")
-	}
-	inForce := s.authority.GetSettings()
-	for _, key := range slices.Sorted(maps.Keys(inForce)) {
-		if own := n.report.Detail.GetSettings()[key]; own != inForce[key] {
-			note("has %s = %s, but %s is in force", key, own, inForce[key])
-		}
-	}
-	return problems
+	return settings
 }
 
-// rangeProblems names each problem once, with the ranges that have it.
-func rangeProblems(ranges []*wire.RangeSummary) (problems []string) {
-	const maxNamed = 8
-	affected := map[string][]string{}
-	for _, r := range ranges {
-		if r.Problem != "" {
-			affected[r.Problem] = append(affected[r.Problem], fmt.Sprint(r.Id))
-		}
-	}
-	for _, problem := range slices.Sorted(maps.Keys(affected)) {
-		switch ids := affected[problem]; {
-		case len(ids) == 1:
-			problems = append(problems, fmt.Sprintf("range %s: %s", ids[0], problem))
-		case len(ids) <= maxNamed:
-			problems = append(problems, fmt.Sprintf("ranges %s: %s", strings.Join(ids, ", "), problem))
-		default:
-			problems = append(problems, fmt.Sprintf("%d ranges: %s", len(ids), problem))
-		}
-	}
-	return problems
-}
-
-func (s *survey) summarize(r *placement.Range) *wire.RangeSummary {
+func summarizeRange(c *health.Cluster, r *placement.Range) *wire.RangeSummary {
 	desc := r.Desc
 	out := &wire.RangeSummary{
 		Id: desc.RangeId, Start: desc.Start, End: desc.End, Manual: desc.ManualStart, Generation: desc.Generation,
-		Bytes: r.Bytes, Keys: r.Keys, Activity: s.authority.GetActivity()[desc.RangeId], Problem: s.problem(r),
+		Bytes: r.Bytes, Keys: r.Keys, Activity: c.Authority.GetActivity()[desc.RangeId], Problem: c.RangeProblem(r),
 	}
 	for _, replica := range desc.Replicas {
-		n := s.byStore[replica.Store()]
+		n := c.Node(replica.Store())
 		summary := &wire.ReplicaSummary{
-			Node: n.name(), NodeId: n.store.String(), Role: strings.ToLower(replica.Role.String()),
-			State: n.stateOf(r), AppliedIndex: n.replicas[desc.ID()].GetAppliedIndex(),
+			Node: n.Name(), NodeId: n.Store.String(), Role: strings.ToLower(replica.Role.String()),
+			State: replicaState(n, r), AppliedIndex: n.Replicas[desc.ID()].GetAppliedIndex(),
 		}
-		if n.store == r.Leader {
-			out.Leader, summary.Role = n.name(), "leader"
+		if n.Store == r.Leader {
+			out.Leader, summary.Role = n.Name(), "leader"
 		}
 		out.Replicas = append(out.Replicas, summary)
 	}
@@ -140,9 +95,9 @@ func (s *survey) summarize(r *placement.Range) *wire.RangeSummary {
 	return out
 }
 
-func (n *node) stateOf(r *placement.Range) string {
-	switch replica := n.replicas[r.Desc.ID()]; {
-	case n.report == nil:
+func replicaState(n *health.Node, r *placement.Range) string {
+	switch replica := n.Replicas[r.Desc.ID()]; {
+	case n.Report == nil:
 		return "down"
 	case replica.GetWrong() != "":
 		return "wrong"
@@ -150,63 +105,25 @@ func (n *node) stateOf(r *placement.Range) string {
 		return "copying"
 	case replica.GetDesc() == nil:
 		return "empty"
-	case !slices.Contains(r.Ready, n.store):
+	case !slices.Contains(r.Ready, n.Store):
 		return "behind"
 	default:
 		return "ok"
 	}
 }
 
-// problem returns the gravest thing that is amiss with a range, or "".
-func (s *survey) problem(r *placement.Range) string {
-	id, voters, answering := r.Desc.ID(), r.Desc.Voters(), 0
-	var alarm, wrong string
-	for _, voter := range voters {
-		n := s.byStore[voter.Store()]
-		if n.report != nil {
-			answering++
-		}
-		alarm = cmp.Or(alarm, n.replicas[id].GetAlarm(), n.report.GetDetail().GetRepairs().GetAlarms()[uint64(id)])
-		if why := n.replicas[id].GetWrong(); why != "" {
-			wrong = fmt.Sprintf("the replica on %s is under repair: %s", n.name(), why)
-		}
-	}
-	switch {
-	case !r.Desc.Quorum(func(voter *wire.Replica) bool { return s.byStore[voter.Store()].report != nil }):
-		return fmt.Sprintf("no quorum: %d of %d voters answer", answering, len(voters))
-	case alarm != "":
-		return alarm
-	case wrong != "":
-		return wrong
-	case r.Leader == 0:
-		return "no leader"
-	case answering < len(voters):
-		return fmt.Sprintf("%d of %d voters answer", answering, len(voters))
-	default:
-		return s.shortfall(r)
-	}
-}
-
-// shortfall says if a range has fewer voters than the nodes allow, or is "".
-func (s *survey) shortfall(r *placement.Range) string {
-	if have, want := len(r.Desc.Voters()), s.wantedVoters(); have < want {
-		return fmt.Sprintf("has only %d of %d voters", have, want)
-	}
-	return ""
-}
-
-func (s *survey) repairs() []*wire.RepairSummary {
+func repairsOf(c *health.Cluster) []*wire.RepairSummary {
 	var running, mended, copied []*wire.RepairSummary
-	for _, n := range s.nodes {
+	for _, n := range c.Nodes {
 		summarize := func(repair *wire.Repair, running bool) *wire.RepairSummary {
 			kind := strings.ReplaceAll(strings.ToLower(repair.Kind.String()), "_", "-")
-			summary := &wire.RepairSummary{Node: n.name(), Running: running, Kind: kind, Repair: repair}
+			summary := &wire.RepairSummary{Node: n.Name(), Running: running, Kind: kind, Repair: repair}
 			if repair.SourceStore != 0 {
-				summary.Source = s.name(wire.StoreID(repair.SourceStore))
+				summary.Source = c.Name(wire.StoreID(repair.SourceStore))
 			}
 			return summary
 		}
-		report := n.report.GetDetail().GetRepairs()
+		report := n.Report.GetDetail().GetRepairs()
 		for _, repair := range report.GetRunning() {
 			running = append(running, summarize(repair, true))
 		}

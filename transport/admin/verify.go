@@ -10,6 +10,7 @@ import (
 
 	"google.golang.org/grpc"
 
+	"github.com/flotilla-kv/flotilla/health"
 	"github.com/flotilla-kv/flotilla/raftstore/placement"
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
@@ -42,22 +43,22 @@ func (s *service) Verify(_ *wire.VerifyRequest, stream grpc.ServerStreamingServe
 	v := &verification{verifier: s.opts.Verifier, stream: stream, seen: map[wire.RangeID]bool{}, progress: &wire.Verification{}}
 	cluster := s.survey(ctx)
 	// A split or merge in progress can make one survey incomplete.
-	for tries := 1; tries < verifyPasses && !placement.Whole(cluster.ranges); tries++ {
+	for tries := 1; tries < verifyPasses && !placement.Whole(cluster.Ranges); tries++ {
 		cluster = s.survey(ctx)
 	}
 	var problems []string
-	if !placement.Whole(cluster.ranges) {
-		problems = append(problems, missingRanges)
+	if !placement.Whole(cluster.Ranges) {
+		problems = append(problems, health.MissingRanges)
 	}
 	var faults []fault
-	for pass, todo := 1, cluster.ranges; len(todo) > 0; pass++ {
+	for pass, todo := 1, cluster.Ranges; len(todo) > 0; pass++ {
 		found, err := v.run(ctx, cluster, todo)
 		if err != nil {
 			return err
 		}
 		if faults, todo = append(faults, found...), nil; pass < verifyPasses {
 			cluster = s.survey(ctx)
-			faults, todo = v.outdate(faults, cluster.ranges)
+			faults, todo = v.outdate(faults, cluster.Ranges)
 		}
 	}
 	slices.SortFunc(faults, func(a, b fault) int { return cmp.Compare(a.desc.RangeId, b.desc.RangeId) })
@@ -91,7 +92,7 @@ func (v *verification) outdate(faults []fault, ranges []*placement.Range) (stand
 }
 
 // run verifies ranges, and sends its progress at the start and after each.
-func (v *verification) run(ctx context.Context, cluster *survey, ranges []*placement.Range) (faults []fault, _ error) {
+func (v *verification) run(ctx context.Context, cluster *health.Cluster, ranges []*placement.Range) (faults []fault, _ error) {
 	type outcome struct {
 		r       *placement.Range
 		verdict *wire.RangeVerdict
@@ -110,7 +111,7 @@ func (v *verification) run(ctx context.Context, cluster *survey, ranges []*place
 			running.Go(func() { outcomes <- outcome{r, v.verifier.Verify(ctx, r.Desc)} })
 		}
 		o := <-outcomes
-		if why := cmp.Or(cluster.explain(o.verdict), cluster.shortfall(o.r)); why != "" {
+		if why := cmp.Or(explain(cluster, o.verdict), cluster.Shortfall(o.r)); why != "" {
 			faults = append(faults, fault{o.r.Desc, why})
 		}
 		v.progress.RangesDone++
@@ -123,11 +124,11 @@ func (v *verification) run(ctx context.Context, cluster *survey, ranges []*place
 }
 
 // explain returns a verdict's problem, in terms of nodes where it can.
-func (s *survey) explain(verdict *wire.RangeVerdict) string {
+func explain(cluster *health.Cluster, verdict *wire.RangeVerdict) string {
 	var whys []string
 	for _, replica := range verdict.Replicas {
 		if replica.Problem != "" {
-			whys = append(whys, fmt.Sprintf("on %s: %s", s.name(wire.StoreID(replica.StoreId)), replica.Problem))
+			whys = append(whys, fmt.Sprintf("on %s: %s", cluster.Name(wire.StoreID(replica.StoreId)), replica.Problem))
 		}
 	}
 	return cmp.Or(strings.Join(whys, "; "), verdict.Problem)

@@ -8,6 +8,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 
+	"github.com/flotilla-kv/flotilla/health"
 	"github.com/flotilla-kv/flotilla/raftstore"
 	"github.com/flotilla-kv/flotilla/raftstore/keyspace/watch"
 	"github.com/flotilla-kv/flotilla/raftstore/storage"
@@ -17,7 +18,7 @@ import (
 // statusTimeout lets a scrape report the rest of a node whose Raft loop is stuck.
 const statusTimeout = 2 * time.Second
 
-// Node is what a scrape reads. Reading wakes no range and calls no other node.
+// Node is what a scrape reads. Reading wakes no range, and only Verdict calls other nodes.
 type Node struct {
 	Disk     *storage.Store
 	Replicas *raftstore.Store
@@ -30,6 +31,7 @@ type Node struct {
 	Alarms       func() []pb.AlarmType
 	Repairs      func() *wire.RepairReport
 	Certificates func() map[string]time.Time // expiry by port
+	Verdict      func() *wire.Verdict
 }
 
 // Describe implements prometheus.Collector. It is empty because the set of
@@ -44,6 +46,7 @@ func (n Node) Collect(metrics chan<- prometheus.Metric) {
 	n.collectMembership(out)
 	n.collectWatches(out)
 	collectRepairs(out, n.Repairs())
+	collectVerdict(out, n.Verdict())
 
 	ctx, cancel := context.WithTimeout(context.Background(), statusTimeout)
 	defer cancel()
@@ -109,6 +112,17 @@ func (n Node) collectWatches(out scrape) {
 	out.gauge("etcd_debugging_mvcc_watch_stream_total", "Open watch streams.", int64(watches.Streams))
 	out.gauge("etcd_debugging_mvcc_watcher_total", "Watchers.", int64(watches.Watchers))
 	out.gauge("etcd_debugging_mvcc_slow_watcher_total", "Watchers that are reading history.", int64(watches.Watchers-watches.Live))
+}
+
+func collectVerdict(out scrape, verdict *wire.Verdict) {
+	for _, state := range health.States {
+		out.labelled("flotilla_health_state", "1 for the state of the cluster, as this node judges it.", "state", string(state), oneIf(verdict.State == string(state)))
+	}
+	out.gauge("flotilla_health_nodes_may_fail", "How many more nodes may fail before some range stops.", int64(verdict.GetMayFail()))
+	for _, kind := range health.Kinds {
+		found := slices.ContainsFunc(verdict.Problems, func(p *wire.Problem) bool { return p.Kind == kind.Name })
+		out.labelled("flotilla_health_problem", "1 while the cluster has a problem of this kind.", "kind", kind.Name, oneIf(found))
+	}
 }
 
 func collectRepairs(out scrape, report *wire.RepairReport) {

@@ -55,6 +55,17 @@ func (p *Ports) Expiries() map[string]time.Time {
 	return expiries
 }
 
+// Unusable says, by port, why a start would now refuse the port's files.
+func (p *Ports) Unusable() map[string]string {
+	problems := map[string]string{}
+	for port, r := range p.reloaders {
+		if err := r.usable(); err != nil {
+			problems[port] = err.Error()
+		}
+	}
+	return problems
+}
+
 // errLoopbackOnly refuses a remote client that nothing would authenticate.
 var errLoopbackOnly = errors.New("this node serves only loopback callers until clients must prove who they are: " +
 	"run `etcdctl auth enable` on its host, or set client.tls.ca, or set `insecure: true` on a network you trust")

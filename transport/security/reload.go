@@ -57,6 +57,17 @@ func (r *reloader) current() *identity {
 	return loaded
 }
 
+// usable returns what a start would say of the files. Files that have not changed may have expired.
+func (r *reloader) usable() error {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	id, err := r.load()
+	if err != nil {
+		return err
+	}
+	return r.check(id)
+}
+
 // load returns r.good itself if nothing changed. It compares contents, which is
 // cheap beside a handshake, because copies and mounts can keep a file's time.
 func (r *reloader) load() (*identity, error) {

@@ -33,10 +33,7 @@ cluster:
     - "{{.}}"
 {{- end}}
 
-# Keep these two sections the same on every node.
-ranges:
-  replicas: 3
-  split_size: 512MiB
+# Keep this section the same on every node.
 history:
   # Old revisions are kept until a client compacts them, unless this is set.
   # retention: 24h

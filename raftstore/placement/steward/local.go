@@ -3,14 +3,13 @@ package steward
 import (
 	"context"
 	"errors"
-	"strconv"
 
-	"github.com/dustin/go-humanize"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
 	"github.com/flotilla-kv/flotilla/raftstore"
 	"github.com/flotilla-kv/flotilla/raftstore/storage"
+	"github.com/flotilla-kv/flotilla/statemachine"
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
 
@@ -22,6 +21,7 @@ func (s *Steward) Report(ctx context.Context, req *wire.ReportRequest) (*wire.No
 	}
 	var statuses []*wire.ReplicaStatus
 	if req.AllRanges {
+		report.Capacity = s.opts.Capacity()
 		var err error
 		if statuses, err = s.opts.Store.Statuses(ctx); err != nil {
 			return nil, status.Error(codes.Unavailable, err.Error())
@@ -61,18 +61,19 @@ func measure(report *wire.ReplicaReport, view *storage.View, splitSize uint64) {
 
 func (s *Steward) detail() *wire.NodeDetail {
 	c := s.opts.Config
-	detail := &wire.NodeDetail{Member: s.self(), Version: s.opts.Version, Settings: map[string]string{
-		"ranges.replicas":   strconv.Itoa(c.Ranges.Replicas),
-		"ranges.split_size": humanize.IBytes(uint64(c.Ranges.SplitSize)),
-		"ranges.dead_after": c.Ranges.DeadAfter.String(),
-		"history.retention": c.History.Retention.String(),
-	}}
-	detail.Repairs, detail.WantedReplicas = s.opts.Repairs(), uint32(c.Ranges.Replicas)
-	if first := s.opts.Store.Replica(wire.FirstRange); first != nil {
-		if state, err := first.State(); err == nil {
-			detail.Members = state.Members()
-		}
+	detail := &wire.NodeDetail{
+		Member: s.self(), Version: s.opts.Version, Settings: describeSettings(c), Seeds: uint32(len(c.Cluster.Seeds)),
+		Repairs: s.opts.Repairs(), Condition: s.opts.Condition(),
 	}
+	var first *statemachine.State
+	if replica := s.opts.Store.Replica(wire.FirstRange); replica != nil {
+		first, _ = replica.State() // The replica's status says why it has none.
+	}
+	if first != nil {
+		detail.Members, detail.Forming, detail.OperatorAlarms = first.Members(), !first.IsOpen(), first.Access().Alarms
+	}
+	settings := settingsOf(c.Ranges, first)
+	detail.WantedReplicas, detail.SplitSize = uint32(settings.replicas), settings.splitSize
 	if r := s.reign.Load(); r != nil {
 		detail.Activity = r.activity()
 	}

@@ -49,6 +49,16 @@ func (ms roster) leaving(store wire.StoreID) bool {
 	return ms.find(store).GetState() != wire.Member_ACTIVE || ms.replaced(store)
 }
 
+// staying counts the members that are not leaving.
+func (ms roster) staying() (count int) {
+	for _, m := range ms {
+		if !ms.leaving(wire.StoreID(m.StoreId)) {
+			count++
+		}
+	}
+	return count
+}
+
 // enrol adds a member, or updates its name and addresses. Whether a new store
 // replaces a namesake is decided here, once: a namesake that is alive now must
 // not be thrown out when it next restarts.

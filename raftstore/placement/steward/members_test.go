@@ -229,12 +229,12 @@ func TestLeadersSettingsHold(t *testing.T) {
 		odd.Config.Ranges.Replicas = 4
 		odd.Start()
 		odd.WaitReady()
-		f.wantProblem(odd.Config.Name + " has ranges.replicas = 4, but 3 is in force")
+		f.wantProblem(odd.Config.Name + " has ranges.replicas = 4, but unset is in force")
 		f.want("replicas", holders(f.settle().Ranges[0]), "n1", "n2", "n3")
 
 		_, err := f.Client(leader).MoveLeader(t.Context(), uint64(odd.ID()))
 		must.Succeed(f.t, err)
 		f.want("replicas", holders(f.settle().Ranges[0]), "n1", "n2", "n3", "n4")
-		f.wantProblem(leader.Config.Name + " has ranges.replicas = 3, but 4 is in force")
+		f.wantProblem(leader.Config.Name + " has ranges.replicas = unset, but 4 is in force")
 	})
 }

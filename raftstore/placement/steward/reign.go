@@ -31,6 +31,7 @@ const (
 type reign struct {
 	*Steward
 	term   uint64
+	began  time.Time
 	ctx    context.Context
 	cancel context.CancelFunc
 	tasks  sync.WaitGroup
@@ -61,6 +62,7 @@ func newReign(ctx context.Context, s *Steward, term uint64) *reign {
 	r := &reign{
 		Steward:    s,
 		term:       term,
+		began:      time.Now(),
 		roundSoon:  wait.NewBell(),
 		membership: semaphore.NewWeighted(1),
 		removedAt:  map[wire.StoreID]time.Time{},
@@ -142,7 +144,8 @@ func (r *reign) round(members roster, open bool) int {
 		return 0
 	}
 	cluster, reports := r.look(r.ctx, members)
-	if !open {
+	cluster.Replicas = r.reviewReplicas(cluster)
+	if !open && !r.awaitsSeeds(members) {
 		r.open(cluster)
 	}
 	byID := map[wire.RangeID]*placement.Range{}
@@ -160,8 +163,13 @@ func (r *reign) round(members roster, open bool) int {
 
 // look surveys the members and returns the cluster as a plan needs it.
 func (r *reign) look(ctx context.Context, members roster) (placement.Cluster, []*wire.NodeReport) {
-	settings := r.opts.Config.Ranges
-	cluster := placement.Cluster{Replicas: settings.Replicas, SplitSize: uint64(settings.SplitSize)}
+	first := r.state()
+	if first == nil {
+		// Without range 1's record, the default replica count would seem to have fallen.
+		return placement.Cluster{}, nil
+	}
+	settings := settingsOf(r.opts.Config.Ranges, first)
+	cluster := placement.Cluster{Replicas: settings.replicas, SplitSize: settings.splitSize}
 	// An action that ends during the survey may not show in it, and must not be planned again.
 	r.mu.Lock()
 	doing := maps.Clone(r.doing)
@@ -213,10 +221,11 @@ func (r *reign) judge(store wire.StoreID, members roster, report *wire.NodeRepor
 	r.presence[store] = p
 
 	node := placement.Node{
-		Store:   store,
-		Zone:    members.find(store).GetZone(),
-		Leaving: members.leaving(store),
-		Full:    slices.Contains(report.GetAlarms(), pb.AlarmType_NOSPACE),
+		Store:    store,
+		Zone:     members.find(store).GetZone(),
+		Leaving:  members.leaving(store),
+		Full:     slices.Contains(report.GetAlarms(), pb.AlarmType_NOSPACE),
+		Capacity: report.GetCapacity(),
 	}
 	switch lasted := now.Sub(p.since); {
 	case answers:

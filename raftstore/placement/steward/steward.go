@@ -61,9 +61,11 @@ type Options struct {
 	Keyspace Keyspace
 	Peers    Peers
 	// Alarms returns the alarms that this node raises by itself. It must not block.
-	Alarms  func() []pb.AlarmType
-	Repairs func() *wire.RepairReport
-	Log     *slog.Logger
+	Alarms    func() []pb.AlarmType
+	Repairs   func() *wire.RepairReport
+	Condition func() *wire.NodeCondition
+	Capacity  func() *wire.Capacity
+	Log       *slog.Logger
 }
 
 // Steward is one node's part in placement. Its methods work on any node, and

@@ -1,0 +1,24 @@
+package flotilla
+
+import (
+	"github.com/flotilla-kv/flotilla/transport/wire"
+)
+
+// condition is this node's part of the facts behind the health verdict (H1).
+func (p *Parts) condition() *wire.NodeCondition {
+	condition := &wire.NodeCondition{
+		DiskStalledMs:   p.Disk.Stalled().Milliseconds(),
+		BadCertificates: p.node.ports.Unusable(),
+	}
+	for _, store := range p.Network.Stores() {
+		if !p.Network.Up(store) {
+			condition.UnreachableStores = append(condition.UnreachableStores, uint64(store))
+		}
+	}
+	return condition
+}
+
+func (p *Parts) capacity() *wire.Capacity {
+	u := p.Disk.Usage()
+	return &wire.Capacity{DiskUsed: u.InUse, DiskRoom: u.DiskFree + u.FileSize - u.InUse, IndexUsed: u.IndexBytes, IndexRoom: p.node.env.Memory*45/100 - u.IndexBytes}
+}

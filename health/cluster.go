@@ -1,0 +1,158 @@
+package health
+
+import (
+	"cmp"
+	"maps"
+	"slices"
+
+	"github.com/flotilla-kv/flotilla/raftstore/placement"
+	"github.com/flotilla-kv/flotilla/transport/wire"
+)
+
+// Cluster is the facts that a verdict rests on: the reports of the nodes that answer, indexed.
+type Cluster struct {
+	// Ranges are in key order, and Nodes by name.
+	Ranges []*placement.Range
+	Nodes  []*Node
+	// Authority is range 1's leader, or else the node that has applied most of
+	// that range, or else any that answers. Its member list and settings count.
+	Authority *wire.NodeDetail
+
+	byStore map[wire.StoreID]*Node
+}
+
+// Node is a store that is a member, answers, or holds a replica.
+type Node struct {
+	Store wire.StoreID
+	// Member is nil for a store that is known by its replicas alone.
+	Member     *wire.Member
+	Membership Membership
+	// Report is nil if the node does not answer.
+	Report   *wire.NodeReport
+	Replicas map[wire.RangeID]*wire.ReplicaStatus
+}
+
+// Membership is a store's place in the member list.
+type Membership string
+
+// The values of Membership. It is Unknown while no replica of range 1 answers.
+const (
+	Active   Membership = "active"
+	Joining  Membership = "joining"
+	Draining Membership = "draining"
+	Replaced Membership = "replaced"
+	Unknown  Membership = "unknown"
+)
+
+// Name returns the node's name, or its store ID if that is all that is known.
+func (n *Node) Name() string { return cmp.Or(n.Member.GetName(), n.Store.String()) }
+
+func (n *Node) condition() *wire.NodeCondition { return n.Report.GetDetail().GetCondition() }
+
+// NewCluster takes detailed reports, and the ranges that they add up to.
+func NewCluster(reports []*wire.NodeReport, ranges []*placement.Range) *Cluster {
+	c := &Cluster{Ranges: ranges, byStore: map[wire.StoreID]*Node{}}
+	var furthest *wire.ReplicaStatus
+	for _, report := range reports {
+		n := c.add(wire.StoreID(report.StoreId))
+		n.Report, n.Member, n.Replicas = report, report.Detail.GetMember(), map[wire.RangeID]*wire.ReplicaStatus{}
+		for _, replica := range report.Replicas {
+			n.Replicas[wire.RangeID(replica.Status.GetRangeId())] = replica.Status
+		}
+		first := n.Replicas[wire.FirstRange]
+		if len(report.Detail.GetMembers()) == 0 {
+			first = nil
+		}
+		if c.Authority == nil || further(first, furthest) {
+			c.Authority, furthest = report.Detail, first
+		}
+	}
+	c.addMembers(c.Authority.GetMembers())
+	for _, r := range ranges {
+		for _, replica := range r.Desc.Replicas {
+			c.add(replica.Store())
+		}
+	}
+	c.Nodes = slices.SortedFunc(maps.Values(c.byStore), func(a, b *Node) int {
+		return cmp.Or(cmp.Compare(a.Name(), b.Name()), cmp.Compare(a.Store, b.Store))
+	})
+	return c
+}
+
+// further reports whether a knows more of range 1 than b. Either may be nil.
+func further(a, b *wire.ReplicaStatus) bool {
+	if a.GetTerm() != b.GetTerm() {
+		return a.GetTerm() > b.GetTerm()
+	}
+	return a.GetServing() || !b.GetServing() && a.GetAppliedIndex() > b.GetAppliedIndex()
+}
+
+func (c *Cluster) add(store wire.StoreID) *Node {
+	if c.byStore[store] == nil {
+		c.byStore[store] = &Node{Store: store, Membership: Unknown}
+	}
+	return c.byStore[store]
+}
+
+func (c *Cluster) addMembers(members []*wire.Member) {
+	if len(members) == 0 {
+		return
+	}
+	for _, n := range c.byStore {
+		n.Membership = Joining
+	}
+	for _, m := range members {
+		if m.State == wire.Member_REMOVED {
+			delete(c.byStore, wire.StoreID(m.StoreId))
+			continue
+		}
+		n := c.add(wire.StoreID(m.StoreId))
+		if n.Member, n.Membership = cmp.Or(n.Member, m), Active; m.State == wire.Member_DRAINING {
+			n.Membership = Draining
+		}
+	}
+	for _, m := range members {
+		for _, store := range m.Replaces {
+			if n := c.byStore[wire.StoreID(store)]; n != nil {
+				n.Membership = Replaced
+			}
+		}
+	}
+}
+
+// Node returns the node of a store, which is never nil for one that a range names.
+func (c *Cluster) Node(store wire.StoreID) *Node { return c.byStore[store] }
+
+// Name returns a store's name, or its ID if it has left.
+func (c *Cluster) Name(store wire.StoreID) string {
+	if n := c.byStore[store]; n != nil {
+		return n.Name()
+	}
+	return store.String()
+}
+
+// linked reports whether both nodes answer, and neither misses the other.
+func linked(a, b *Node) bool {
+	return a.Report != nil && b.Report != nil &&
+		!slices.Contains(a.condition().GetUnreachableStores(), uint64(b.Store)) &&
+		!slices.Contains(b.condition().GetUnreachableStores(), uint64(a.Store))
+}
+
+// staying counts the members that are not on their way out.
+func (c *Cluster) staying() (count int) {
+	for _, n := range c.Nodes {
+		if n.Membership == Active || n.Membership == Joining {
+			count++
+		}
+	}
+	return count
+}
+
+// possibleVoters is how many voters a range should have, if every seed and member ran.
+func (c *Cluster) possibleVoters() int {
+	nodes := c.staying()
+	for _, n := range c.Nodes {
+		nodes = max(nodes, int(n.Report.GetDetail().GetSeeds()))
+	}
+	return min(nodes, int(c.Authority.GetWantedReplicas()))
+}

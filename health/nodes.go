@@ -1,0 +1,88 @@
+package health
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/dustin/go-humanize"
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+)
+
+// stalledDisk is how long a journal write may take before its node counts as stuck. A leader hands over then too.
+const stalledDisk = 2 * time.Second
+
+func (n *Node) diskStalled() bool {
+	return n.condition().GetDiskStalledMs() > stalledDisk.Milliseconds()
+}
+
+func (c *Cluster) nodeFindings() (found []finding) {
+	for _, n := range c.Nodes {
+		note := func(kind *Kind, format string, args ...any) {
+			found = append(found, finding{kind, "node " + n.Name() + " " + fmt.Sprintf(format, args...)})
+		}
+		if n.Membership == Replaced {
+			note(nodeReplaced, "has a new store, and the replicas of its old one, %v, are being replaced", n.Store)
+			continue
+		}
+		if slices.ContainsFunc(c.Nodes, func(other *Node) bool {
+			return other.Name() == n.Name() && other.Store < n.Store && other.Membership != Replaced
+		}) {
+			note(duplicateName, "shares its name with another node")
+		}
+		if n.Report == nil {
+			note(nodeDown, "does not answer")
+			continue
+		}
+		if cutOff := c.cutOffFrom(n); len(cutOff) > 0 {
+			note(nodeCutOff, "has no link to %s", strings.Join(cutOff, ", "))
+		}
+		inForce := c.Authority.GetSettings()
+		for _, key := range slices.Sorted(maps.Keys(inForce)) {
+			if own := n.Report.Detail.GetSettings()[key]; own != inForce[key] {
+				note(settingsDiffer, "has %s = %s, but %s is in force", key, own, inForce[key])
+			}
+		}
+		n.noteCondition(note)
+	}
+	return found
+}
+
+// cutOffFrom names the nodes that answer, follow n in the list, and have no link with it.
+func (c *Cluster) cutOffFrom(n *Node) (names []string) {
+	for _, other := range c.Nodes[slices.Index(c.Nodes, n)+1:] {
+		if other.Report != nil && !linked(n, other) {
+			names = append(names, other.Name())
+		}
+	}
+	return names
+}
+
+// noteCondition notes what the node says of itself.
+func (n *Node) noteCondition(note func(kind *Kind, format string, args ...any)) {
+	condition := n.condition()
+	if slices.Contains(n.Report.Alarms, pb.AlarmType_NOSPACE) {
+		kind := noSpace
+		if len(n.Replicas) == 0 {
+			kind = nodeFull
+		}
+		note(kind, "is full: %s", condition.GetShortage())
+	}
+	if n.diskStalled() {
+		note(nodeStuck, "has a disk that does not answer")
+	}
+	if needs := condition.GetRepairNeeds(); needs > 0 {
+		note(repairNeedsRoom, "has a damaged file, and needs %s more free disk to repair it", humanize.IBytes(uint64(needs)))
+	}
+	if file := condition.GetMissingFile(); file != "" {
+		note(filesMissing, "no longer has %s", file)
+	}
+	if seeds := condition.GetForeignSeeds(); len(seeds) > 0 {
+		note(foreignSeed, "has seeds that belong to another cluster: %s", strings.Join(seeds, ", "))
+	}
+	for _, port := range slices.Sorted(maps.Keys(condition.GetBadCertificates())) {
+		note(badCertificate, "cannot use the files of %s.tls: %s", port, condition.BadCertificates[port])
+	}
+}

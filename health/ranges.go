@@ -1,0 +1,113 @@
+package health
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"math"
+	"slices"
+	"strings"
+
+	"github.com/flotilla-kv/flotilla/raftstore/placement"
+)
+
+// maxNamedRanges is how many ranges a problem names. More are only counted.
+const maxNamedRanges = 8
+
+// rangeFindings names each problem once, with the ranges that have it.
+func (c *Cluster) rangeFindings() (found []finding) {
+	affected := map[finding][]string{}
+	for _, r := range c.Ranges {
+		// A node that is down is named once, and not again with each of its ranges.
+		if f := c.rangeFinding(r); f.kind != nil && f.kind != nodeDown {
+			affected[f] = append(affected[f], fmt.Sprint(r.Desc.ID()))
+		}
+	}
+	for _, f := range slices.SortedFunc(maps.Keys(affected), func(a, b finding) int { return cmp.Compare(a.cause, b.cause) }) {
+		subject := "range "
+		switch ids := affected[f]; {
+		case len(ids) == 1:
+			subject += ids[0]
+		case len(ids) <= maxNamedRanges:
+			subject = "ranges " + strings.Join(ids, ", ")
+		default:
+			subject = fmt.Sprintf("%d ranges", len(ids))
+		}
+		found = append(found, finding{f.kind, subject + ": " + f.cause})
+	}
+	return found
+}
+
+// RangeProblem returns the gravest thing that is amiss with a range, or "".
+func (c *Cluster) RangeProblem(r *placement.Range) string { return c.rangeFinding(r).cause }
+
+// Shortfall says if a range has fewer voters than the members could hold, or is "".
+func (c *Cluster) Shortfall(r *placement.Range) string {
+	return shortfall(r, min(c.staying(), int(c.Authority.GetWantedReplicas())))
+}
+
+func shortfall(r *placement.Range, want int) string {
+	if have := len(r.Desc.Voters()); have < want {
+		return fmt.Sprintf("has only %d of %d voters", have, want)
+	}
+	return ""
+}
+
+func (c *Cluster) rangeFinding(r *placement.Range) finding {
+	voters := c.votersOf(r)
+	answering := voters.count(voter.answers)
+	first := func(kind *Kind, cause func(voter) string) finding {
+		for _, v := range voters.all {
+			if text := cause(v); text != "" {
+				return finding{kind, text}
+			}
+		}
+		return finding{}
+	}
+	when := func(holds bool, kind *Kind, cause string) finding {
+		if holds {
+			return finding{kind, cause}
+		}
+		return finding{}
+	}
+	answers := fmt.Sprintf("%d of %d voters answer", answering, len(voters.all))
+	damage := first(replicaDamaged, voter.damage)
+	missing := shortfall(r, c.possibleVoters())
+	return cmp.Or(
+		when(voters.spare(voter.answers) < 0, noQuorum, "no quorum: "+answers),
+		when(damage.kind != nil && voters.count(voter.sound) == 0, noSoundReplica, "no replica is sound: "+damage.cause),
+		first(lostCommit, func(v voter) string { return v.status.GetAlarm() }),
+		when(r.Leader == 0, noLeader, "no leader"),
+		when(!c.leaderCommits(r, voters), noLeader, "its leader cannot commit, since too few voters can be reached and take writes"),
+		first(dispute, voter.dispute),
+		damage,
+		first(nodeStuck, voter.stuck),
+		first(replicaCopying, voter.copying),
+		when(missing != "", tooFewCopies, missing),
+		when(answering < len(voters.all), nodeDown, answers),
+	)
+}
+
+// leaderCommits reports whether the range's leader can commit and apply a write.
+func (c *Cluster) leaderCommits(r *placement.Range, voters voters) bool {
+	leader := c.Node(r.Leader)
+	if leader == nil {
+		return false
+	}
+	own := voter{node: leader, status: leader.Replicas[r.Desc.ID()]}
+	return own.applies() && voters.spare(func(v voter) bool { return v.appends() && linked(v.node, leader) }) >= 0
+}
+
+// mayFail returns how many more nodes, whichever they are, every range can do without.
+func (c *Cluster) mayFail() int {
+	least := math.MaxInt
+	for _, r := range c.Ranges {
+		voters := c.votersOf(r)
+		// A voter that some other cannot reach may be of no use once the leader has gone.
+		counts := func(v voter) bool {
+			return v.appends() && !slices.ContainsFunc(voters.all, func(other voter) bool { return other.answers() && !linked(v.node, other.node) })
+		}
+		least = min(least, voters.spare(counts), voters.count(func(v voter) bool { return counts(v) && v.applies() })-1)
+	}
+	return max(least, 0)
+}

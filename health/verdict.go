@@ -1,0 +1,116 @@
+// Package health judges a cluster from its nodes' reports. `flotilla status`,
+// the status page, the metrics and the log all show that one verdict (H1).
+//
+// Invariants:
+//   - Judge does no I/O and has no clock.
+//   - A verdict is Serving only if it has no problem, and whatever makes a
+//     request fail, or leaves a range fewer copies than it could have, is one.
+package health
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+
+	"github.com/flotilla-kv/flotilla/raftstore/placement"
+	"github.com/flotilla-kv/flotilla/transport/wire"
+)
+
+// State is a verdict in one word.
+type State string
+
+// The values of State.
+const (
+	Serving  State = "serving"
+	Degraded State = "degraded"
+	ReadOnly State = "read-only"
+	Down     State = "down"
+)
+
+// States lists every State, the best first.
+var States = []State{Serving, Degraded, ReadOnly, Down}
+
+// MissingRanges is the cause given when the known ranges do not cover all keys.
+const MissingRanges = "some keys lie in a range of which no replica answers"
+
+// finding is a problem whose kind supplies the effect and the remedy.
+type finding struct {
+	kind  *Kind
+	cause string
+}
+
+// Judge returns the verdict on a cluster.
+func Judge(c *Cluster) *wire.Verdict {
+	found := slices.Concat(c.storeFindings(), c.rangeFindings(), c.nodeFindings())
+	slices.SortStableFunc(found, func(a, b finding) int { return cmp.Compare(slices.Index(Kinds, a.kind), slices.Index(Kinds, b.kind)) })
+	state, mayFail := Serving, 0
+	if len(found) > 0 {
+		state = found[0].kind.state
+	}
+	if state != Down {
+		mayFail = c.mayFail()
+	}
+	verdict := newVerdict(state, mayFail)
+	for _, f := range found {
+		verdict.Problems = append(verdict.Problems, f.kind.because(f.cause))
+	}
+	return verdict
+}
+
+// NotJoined returns the verdict of a node that waits to become a member, and so has no cluster to judge.
+func NotJoined(cause, remedy string) *wire.Verdict {
+	verdict, problem := newVerdict(Down, 0), notJoined.because(cause)
+	problem.Remedy, verdict.Problems = remedy, []*wire.Problem{problem}
+	return verdict
+}
+
+func newVerdict(state State, mayFail int) *wire.Verdict {
+	return &wire.Verdict{
+		State: string(state), MayFail: new(uint32(mayFail)),
+		Reads: new(state != Down), Writes: new(state == Serving || state == Degraded),
+	}
+}
+
+// Summary puts a verdict in one sentence, without its problems.
+func Summary(v *wire.Verdict) string {
+	margin := fmt.Sprintf("%d more nodes may fail", v.GetMayFail())
+	switch v.GetMayFail() {
+	case 0:
+		margin = "no node may fail"
+	case 1:
+		margin = "1 more node may fail"
+	}
+	switch State(v.GetState()) {
+	case Serving:
+		return "the cluster is healthy, and " + margin
+	case Degraded:
+		return "reads and writes work, and " + margin
+	case ReadOnly:
+		return "reads work but writes are refused, and " + margin
+	default:
+		return "reads and writes fail, for some keys or all"
+	}
+}
+
+// storeFindings returns what concerns no one node or range.
+func (c *Cluster) storeFindings() (found []finding) {
+	if !placement.Whole(c.Ranges) {
+		found = append(found, finding{rangeMissing, MissingRanges})
+	}
+	if c.Authority.GetForming() {
+		found = append(found, finding{forming, "the cluster is still forming"})
+	}
+	for _, alarm := range c.Authority.GetOperatorAlarms() {
+		kind := alarmNoSpace
+		if alarm.Alarm == pb.AlarmType_CORRUPT {
+			kind = alarmCorrupt
+		}
+		found = append(found, finding{kind, fmt.Sprintf("the %v alarm was raised through the API, for member %v", alarm.Alarm, wire.StoreID(alarm.MemberID))})
+	}
+	if slices.ContainsFunc(c.Nodes, func(n *Node) bool { return n.Report.GetDetail().GetRepairs().GetLostKeyCount() > 0 }) {
+		found = append(found, finding{lostKeys, "no replica holds the values of the lost keys"})
+	}
+	return found
+}

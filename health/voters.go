@@ -1,0 +1,86 @@
+package health
+
+import (
+	"fmt"
+
+	"github.com/flotilla-kv/flotilla/raftstore/placement"
+	"github.com/flotilla-kv/flotilla/transport/wire"
+)
+
+// voter is a voting replica, as its node reports it.
+type voter struct {
+	node *Node
+	// status is nil if the node does not answer, or has not created the replica.
+	status *wire.ReplicaStatus
+}
+
+func (v voter) answers() bool { return v.node.Report != nil }
+
+// sound reports whether the replica has a state that may be served.
+func (v voter) sound() bool { return v.status.GetDesc() != nil && v.status.Wrong == "" }
+
+// appends reports whether the replica helps to commit. A damaged one does, but not one that is behind the log.
+func (v voter) appends() bool { return v.answers() && !v.node.diskStalled() && v.copying() == "" }
+
+// applies reports whether the replica could serve as leader.
+func (v voter) applies() bool { return v.sound() && v.appends() && v.stuck() == "" }
+
+// These say what is amiss with the replica, or return "".
+
+func (v voter) damage() string { return v.explain("is damaged", v.status.GetWrong()) }
+func (v voter) stuck() string  { return v.explain("cannot apply", v.status.GetStuck()) }
+
+func (v voter) dispute() string {
+	if !v.sound() {
+		return ""
+	}
+	return v.node.Report.Detail.GetRepairs().GetAlarms()[v.status.RangeId]
+}
+
+func (v voter) copying() string {
+	if v.answers() && (v.status.GetDesc() == nil || v.status.Pulling && v.sound()) {
+		return fmt.Sprintf("the replica on %s is being copied", v.node.Name())
+	}
+	return ""
+}
+
+func (v voter) explain(what, why string) string {
+	if why == "" {
+		return ""
+	}
+	return fmt.Sprintf("the replica on %s %s: %s", v.node.Name(), what, why)
+}
+
+// voters is the voters of one range.
+type voters struct {
+	desc *wire.Descriptor
+	all  []voter
+}
+
+func (c *Cluster) votersOf(r *placement.Range) voters {
+	vs := voters{desc: r.Desc}
+	for _, replica := range r.Desc.Voters() {
+		n := c.Node(replica.Store())
+		vs.all = append(vs.all, voter{n, n.Replicas[r.Desc.ID()]})
+	}
+	return vs
+}
+
+func (vs voters) count(is func(voter) bool) (n int) {
+	for _, v := range vs.all {
+		if is(v) {
+			n++
+		}
+	}
+	return n
+}
+
+// spare returns how many more voters count than a quorum needs, which is negative if there is none.
+// During a joint change both the old voters and the new need a majority.
+func (vs voters) spare(counts func(voter) bool) int {
+	without := func(absent wire.Replica_Role) int {
+		belongs := func(v voter) bool { return vs.desc.On(v.node.Store).Role != absent }
+		return vs.count(func(v voter) bool { return belongs(v) && counts(v) }) - vs.count(belongs)/2 - 1
+	}
+	return min(without(wire.Replica_INCOMING), without(wire.Replica_OUTGOING))
+}
