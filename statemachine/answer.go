@@ -36,6 +36,8 @@ func (s *State) Answer(ctx context.Context, r *wire.ReadRequest) (_ *wire.ReadRe
 	switch q := r.Query.(type) {
 	case *wire.ReadRequest_Part:
 		answer.Part, err = s.At(r.Revision).Part(ctx, narrow(q.Part, span))
+	case *wire.ReadRequest_Size:
+		answer.PartKeys, answer.PartBytes, err = s.At(r.Revision).Size(ctx, narrow(q.Size, span))
 	case *wire.ReadRequest_Changes:
 		c := q.Changes
 		answer.Changes, err = s.Changes(ctx, &wire.ChangesRequest{

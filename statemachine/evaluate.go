@@ -10,9 +10,8 @@ import (
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
 
-// maxWriteReply is the size of a write's reply past which nothing more is read
-// for it. It is built while applying, where no meter can make it wait.
-const maxWriteReply = 256 << 20
+// maxUnsizedReply is where a command with no MaxReplyBytes gives up its reply, but not its writes.
+const maxUnsizedReply = 256 << 20
 
 // Evaluation works out what a Put, DeleteRange or Txn changes and answers,
 // and writes nothing. A range and the cross-range coordinator both use it.
@@ -32,7 +31,7 @@ type Evaluation struct {
 // Run evaluates c into res, and returns its changes in order. A failure of the
 // command is in res; an error is trouble in reading the source.
 func (e Evaluation) Run(ctx context.Context, c *wire.Command, res *wire.Result) ([]*wire.Change, error) {
-	v := evaluator{Evaluation: e, draft: draft{Source: e.Source, next: e.Next}}
+	v := evaluator{Evaluation: e, draft: draft{Source: e.Source, next: e.Next}, maxReplyBytes: c.MaxReplyBytes}
 	var err error
 	switch op := c.Op.(type) {
 	case *wire.Command_Put:
@@ -49,6 +48,11 @@ func (e Evaluation) Run(ctx context.Context, c *wire.Command, res *wire.Result) 
 	if err != nil {
 		res.Revision = e.Source.Revision()
 		return nil, fail(res, err)
+	}
+	if v.oversized() {
+		res.PrevKv, res.DeleteRange, res.Txn = nil, nil, nil
+		res.Revision, res.Failure, res.ReplyBytes = e.Source.Revision(), wire.Failure_LARGE_REPLY, v.replyBytes
+		return nil, nil
 	}
 	res.Revision = v.draft.Revision()
 	if v.replyLost != nil {
@@ -75,9 +79,11 @@ type evaluator struct {
 	Evaluation
 	draft draft
 	// replyLost is the error of a read that only the reply needed.
-	replyLost  error
-	replyBytes int
+	replyLost                 error
+	replyBytes, maxReplyBytes int64
 }
+
+func (v *evaluator) oversized() bool { return v.maxReplyBytes > 0 && v.replyBytes > v.maxReplyBytes }
 
 func (v *evaluator) header() *pb.ResponseHeader {
 	return &pb.ResponseHeader{Revision: v.draft.Revision()}
@@ -147,10 +153,17 @@ func (v *evaluator) rangeKeys(ctx context.Context, r *pb.RangeRequest) (*pb.Rang
 
 // readForReply returns nil if no reply is wanted, or none can be given.
 func (v *evaluator) readForReply(ctx context.Context, src Source, r *pb.RangeRequest) (*pb.RangeResponse, error) {
-	if v.replyBytes > maxWriteReply && !v.readOnly {
+	if v.maxReplyBytes > 0 {
+		// Replicas that skip the reply measure it too, or they would apply what the others refuse.
+		_, bytes, err := src.Size(ctx, partFor(r))
+		if err != nil {
+			return nil, err
+		}
+		v.replyBytes += bytes
+	} else if v.replyBytes > maxUnsizedReply && !v.readOnly {
 		v.replyLost = errReplyTooLarge
 	}
-	if v.skipReply || v.replyLost != nil {
+	if v.skipReply || v.replyLost != nil || v.oversized() {
 		return nil, nil
 	}
 	resp, err := Range(ctx, src, r)
@@ -158,8 +171,10 @@ func (v *evaluator) readForReply(ctx context.Context, src Source, r *pb.RangeReq
 		v.replyLost = err
 		return nil, nil
 	}
-	for _, kv := range resp.GetKvs() {
-		v.replyBytes += keyOverhead + len(kv.Key) + len(kv.Value)
+	if v.maxReplyBytes == 0 {
+		for _, kv := range resp.GetKvs() {
+			v.replyBytes += int64(keyOverhead + len(kv.Key) + len(kv.Value))
+		}
 	}
 	return resp, err
 }
@@ -169,7 +184,8 @@ func (v *evaluator) readForReply(ctx context.Context, src Source, r *pb.RangeReq
 func (v *evaluator) previous(ctx context.Context, key, rangeEnd []byte, forReply bool) ([]*mvccpb.KeyValue, error) {
 	if forReply {
 		resp, err := v.readForReply(ctx, &v.draft, &pb.RangeRequest{Key: key, RangeEnd: rangeEnd})
-		if resp != nil || err != nil {
+		// A refused command needs no list of keys, however long.
+		if resp != nil || err != nil || v.oversized() && len(rangeEnd) > 0 {
 			return resp.GetKvs(), err
 		}
 	}

@@ -11,7 +11,7 @@ import (
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
 
-// A1: the replica that gives up on a reply holds the same as one that built none.
+// A1: an entry of data format 1 keeps its outcome. The replica that gives up on its reply holds the same as one that built none.
 func TestWriteGivesUpAHugeReply(t *testing.T) {
 	read := rangeOp(&pb.RangeRequest{Key: []byte("large")})
 	ops := append(slices.Repeat([]*pb.RequestOp{read}, 300), putOp(&pb.PutRequest{Key: []byte("small"), PrevKv: true}))

@@ -22,6 +22,9 @@ type Source interface {
 	// with Count and More but no header. Ties are in key order, and KeysOnly
 	// keeps the lease. Parts of disjoint keys are joined with MergeParts.
 	Part(ctx context.Context, r *pb.RangeRequest) (*pb.RangeResponse, error)
+	// Size returns how many keys Part would read for r, and the memory that they
+	// would take. It goes by the index alone, so all replicas agree.
+	Size(ctx context.Context, r *pb.RangeRequest) (keys, bytes int64, _ error)
 }
 
 // Range answers r as etcd does. The reply's header holds only the revision.
@@ -31,36 +34,44 @@ func Range(ctx context.Context, src Source, r *pb.RangeRequest) (*pb.RangeRespon
 			return nil, err
 		}
 	}
-	// etcd keeps the lease in a keys-only reply just when it sorts by value.
-	byValue := r.SortTarget == pb.RangeRequest_VALUE
-	// Given a target but no order and no filter, etcd sorts only the first limit+1 keys.
-	sortsFirstKeys := r.SortTarget != pb.RangeRequest_KEY && r.SortOrder == pb.RangeRequest_NONE && r.Limit > 0 && !Filtered(r)
-
-	ask := r
-	if byValue || sortsFirstKeys {
-		ask = cloneRange(r)
-		ask.KeysOnly = r.KeysOnly && !byValue
-	}
-	if sortsFirstKeys {
-		ask.SortTarget, ask.Limit = pb.RangeRequest_KEY, widen(r.Limit, 1)
-	}
-	resp, err := src.Part(ctx, ask)
+	resp, err := src.Part(ctx, partFor(r))
 	if err != nil {
 		return nil, err
 	}
-	if sortsFirstKeys {
+	if sortsFirstKeys(r) {
 		sortAndCut(r, resp)
 	}
 	if r.KeysOnly {
 		for _, kv := range resp.Kvs {
 			kv.Value = nil
-			if !byValue {
+			// etcd keeps the lease in a keys-only reply just when it sorts by value.
+			if r.SortTarget != pb.RangeRequest_VALUE {
 				kv.Lease = 0
 			}
 		}
 	}
 	resp.Header = &pb.ResponseHeader{Revision: src.Revision()}
 	return resp, nil
+}
+
+// partFor returns what must be read to answer r.
+func partFor(r *pb.RangeRequest) *pb.RangeRequest {
+	byValue := r.SortTarget == pb.RangeRequest_VALUE
+	if !byValue && !sortsFirstKeys(r) {
+		return r
+	}
+	part := cloneRange(r)
+	part.KeysOnly = r.KeysOnly && !byValue
+	if sortsFirstKeys(r) {
+		part.SortTarget, part.Limit = pb.RangeRequest_KEY, widen(r.Limit, 1)
+	}
+	return part
+}
+
+// sortsFirstKeys reports whether r has a target but no order and no filter,
+// for which etcd sorts only the first limit+1 keys.
+func sortsFirstKeys(r *pb.RangeRequest) bool {
+	return r.SortTarget != pb.RangeRequest_KEY && r.SortOrder == pb.RangeRequest_NONE && r.Limit > 0 && !Filtered(r)
 }
 
 // MergeParts joins the answers that sources with disjoint keys gave to r.

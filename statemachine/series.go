@@ -37,15 +37,27 @@ func (s *Series) Compacted() int64 { return s.latest.Compacted() }
 
 // Part implements Source.
 func (s *Series) Part(ctx context.Context, r *pb.RangeRequest) (*pb.RangeResponse, error) {
+	src, r := s.sourceFor(r)
+	return src.Part(ctx, r)
+}
+
+// Size implements Source.
+func (s *Series) Size(ctx context.Context, r *pb.RangeRequest) (keys, bytes int64, _ error) {
+	src, r := s.sourceFor(r)
+	return src.Size(ctx, r)
+}
+
+// sourceFor returns the state at r's revision, and the request to put to it.
+func (s *Series) sourceFor(r *pb.RangeRequest) (Source, *pb.RangeRequest) {
 	base, changes := s.latest.Source, s.latest.changes
 	switch {
 	case r.Revision <= 0:
-		return s.latest.Part(ctx, r)
+		return &s.latest, r
 	case r.Revision <= base.Revision():
-		return base.Part(ctx, r)
+		return base, r
 	}
 	n := sort.Search(len(changes), func(i int) bool { return changes[i].Kv.ModRevision > r.Revision })
 	r = cloneRange(r)
 	r.Revision = 0
-	return (&draft{Source: base, changes: changes[:n]}).Part(ctx, r)
+	return &draft{Source: base, changes: changes[:n]}, r
 }

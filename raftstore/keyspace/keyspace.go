@@ -9,6 +9,7 @@ import (
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 
+	"github.com/flotilla-kv/flotilla/internal/quota"
 	"github.com/flotilla-kv/flotilla/raftstore/keyspace/auth"
 	"github.com/flotilla-kv/flotilla/statemachine"
 	"github.com/flotilla-kv/flotilla/transport/wire"
@@ -44,7 +45,7 @@ type Keyspace struct {
 	settings settings
 	// keyBudget and recordBudget bound the queues of all ranges together. They are
 	// apart so that a flood of puts cannot keep leases from being renewed.
-	keyBudget, recordBudget budget
+	keyBudget, recordBudget quota.Pool
 
 	// shown is the highest revision that this node has learned from a reply.
 	shown atomic.Int64
@@ -81,6 +82,7 @@ func New(options Options) *Keyspace {
 	}
 	k.ctx, k.cancel = context.WithCancel(context.Background())
 	k.service = &service{k: k, largeReads: make(chan struct{}, maxLargeReads)}
+	k.keyBudget.Size, k.recordBudget.Size = budgetBytes, budgetBytes
 	k.gate = auth.NewGate(k)
 	k.settings.compacted.Store(-1)
 	k.routes.init(k)

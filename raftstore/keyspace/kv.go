@@ -19,7 +19,8 @@ const (
 	firstChunkKeys = 10
 	maxChunkKeys   = 4096
 	chunkBytes     = 1 << 20
-	maxChunkBytes  = 8 << 20
+	// MaxChunkBytes bounds each chunk but the first, which is metered like any read.
+	MaxChunkBytes = 4 << 20
 )
 
 // Put is etcd's call. Like the other KV calls, it takes a request that has
@@ -59,6 +60,12 @@ func (k *Keyspace) Txn(ctx context.Context, r *pb.TxnRequest) (resp *pb.TxnRespo
 	}
 	k.fill(resp.Header)
 	return resp, nil
+}
+
+// ReadOnly reports whether Txn answers txn without a write.
+func ReadOnly(txn *pb.TxnRequest) bool {
+	readOnly, _ := classify(txn)
+	return readOnly
 }
 
 func classify(txn *pb.TxnRequest) (readOnly, serializable bool) {
@@ -141,7 +148,7 @@ func readChunk(ctx context.Context, from *view, page *pb.RangeRequest) (*pb.Rang
 	for ; ; page.Limit = max(page.Limit/8, 1) {
 		var size atomic.Int64
 		metered := statemachine.WithMeter(ctx, func(bytes int) error {
-			if size.Add(int64(bytes)) > maxChunkBytes && page.Limit > 1 {
+			if size.Add(int64(bytes)) > MaxChunkBytes && page.Limit > 1 {
 				return errChunkTooLarge
 			}
 			return nil

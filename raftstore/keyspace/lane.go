@@ -7,13 +7,15 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
+	"github.com/flotilla-kv/flotilla/internal/quota"
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
 
 const (
-	// A batch closes at either limit.
-	maxBatchCommands = 1024
-	maxBatchBytes    = 1 << 20
+	// A batch closes at any of these limits.
+	maxBatchCommands   = 1024
+	maxBatchBytes      = 1 << 20
+	maxBatchReplyBytes = 32 << 20
 	// While one batch is in flight the next only grows, unless it is already
 	// large enough that its fixed costs do not matter.
 	eagerCommands = 128
@@ -25,26 +27,15 @@ const (
 	commandOverhead = 4 << 10
 )
 
-// budget counts the bytes that wait in queues or are in flight.
-type budget struct{ used atomic.Int64 }
-
-// take always admits one request, however large, into an empty budget.
-func (b *budget) take(bytes int) bool {
-	if used := b.used.Add(int64(bytes)); used > budgetBytes && used != int64(bytes) {
-		b.give(bytes)
-		return false
-	}
-	return true
-}
-
-func (b *budget) give(bytes int) { b.used.Add(-int64(bytes)) }
-
 // job is commands that stay together in one entry, or a control.
 type job struct {
 	ctx      context.Context
+	account  *quota.Account
 	commands []*wire.Command
 	control  *wire.Control
 	bytes    int
+	// replyBytes is the memory that the commands' replies may take.
+	replyBytes int64
 
 	done chan struct{}
 	// reply and err are set when done is closed. With an error the outcome is unknown.
@@ -52,12 +43,13 @@ type job struct {
 	err   error
 }
 
-func (j *job) cost() int { return j.bytes + commandOverhead*max(len(j.commands), 1) }
+func (j *job) cost() int64 { return int64(j.bytes + commandOverhead*max(len(j.commands), 1)) }
 
 // lane turns waiting jobs into entries, first come first served. It has no
 // goroutine and no timer: whoever adds a job or finishes a batch announces the next.
 type lane struct {
-	budget *budget
+	// budget counts the bytes that wait in queues or are in flight.
+	budget *quota.Pool
 	// ready announces a batch, and must not block. One call of take must follow,
 	// as late as possible: the batch grows until then.
 	ready func(l *lane, large bool)
@@ -79,14 +71,14 @@ type batch struct {
 
 // submit returns once the commands or the control have been applied or refused, or ctx ends.
 func (l *lane) submit(ctx context.Context, commands []*wire.Command, control *wire.Control) (*wire.Results, error) {
-	j := &job{ctx: ctx, commands: commands, control: control, done: make(chan struct{})}
+	j := &job{ctx: ctx, account: quota.Writes(ctx), commands: commands, control: control, done: make(chan struct{})}
 	for _, c := range commands {
-		j.bytes += proto.Size(c)
+		j.bytes, j.replyBytes = j.bytes+proto.Size(c), j.replyBytes+c.MaxReplyBytes
 	}
 	if control != nil {
 		j.bytes = proto.Size(control)
 	}
-	if !l.budget.take(j.cost()) {
+	if !l.budget.Take(j.account, j.cost()) {
 		return &wire.Results{Refusal: wire.Failure_OVERLOADED}, nil
 	}
 	l.mu.Lock()
@@ -131,7 +123,8 @@ func (l *lane) take() *batch {
 	b := &batch{lane: l, jobs: make([]*job, 0, len(l.waiting)), entry: &wire.Entry{}}
 	e := b.entry
 	e.Commands = make([]*wire.Command, 0, min(l.commands, maxBatchCommands))
-	for bytes := 0; len(l.waiting) > 0 && e.Control == nil && len(e.Commands) < maxBatchCommands && bytes < maxBatchBytes; {
+	bytes, replyBytes := 0, int64(0)
+	for len(l.waiting) > 0 && e.Control == nil && len(e.Commands) < maxBatchCommands && bytes < maxBatchBytes && replyBytes < maxBatchReplyBytes {
 		if c := l.waiting[0].control; c != nil && c.GetLock() == nil && len(b.jobs) > 0 {
 			break
 		}
@@ -140,7 +133,7 @@ func (l *lane) take() *batch {
 			l.refuse(j)
 			continue
 		}
-		b.jobs, bytes = append(b.jobs, j), bytes+j.bytes
+		b.jobs, bytes, replyBytes = append(b.jobs, j), bytes+j.bytes, replyBytes+j.replyBytes
 		e.Commands, e.Control = append(e.Commands, j.commands...), j.control
 	}
 	if len(b.jobs) == 0 {
@@ -164,7 +157,7 @@ func (l *lane) refuse(j *job) {
 }
 
 func (l *lane) end(j *job) {
-	l.budget.give(j.cost())
+	l.budget.Give(j.account, j.cost())
 	close(j.done)
 }
 

@@ -11,6 +11,7 @@ import (
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/flotilla-kv/flotilla/internal/quota"
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
 
@@ -21,7 +22,7 @@ func putOf(value []byte) []*wire.Command {
 func TestLaneBatchesWhatArrivesMeanwhile(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		sent := make(chan *batch, 10)
-		l := &lane{budget: &budget{}, ready: func(l *lane, _ bool) { sent <- l.take() }}
+		l := &lane{budget: &quota.Pool{Size: budgetBytes}, ready: func(l *lane, _ bool) { sent <- l.take() }}
 		abandoned, abandon := context.WithCancel(t.Context())
 		var clients sync.WaitGroup
 		for i := range 6 {
@@ -54,7 +55,7 @@ func TestLaneBatchesWhatArrivesMeanwhile(t *testing.T) {
 
 func TestOnlyALockJoinsTheCommandsBeforeIt(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		l := &lane{budget: &budget{}, ready: func(*lane, bool) {}}
+		l := &lane{budget: &quota.Pool{Size: budgetBytes}, ready: func(*lane, bool) {}}
 		lock, split := &wire.Control{Kind: &wire.Control_Lock{Lock: &wire.Round{}}}, &wire.Control{Kind: &wire.Control_Split{Split: &wire.Split{}}}
 		for _, e := range []*wire.Entry{{Commands: putOf(nil)}, {Control: lock}, {Commands: putOf(nil)}, {Control: split}} {
 			go func() { _, _ = l.submit(t.Context(), e.Commands, e.Control) }()
@@ -74,7 +75,7 @@ func TestOnlyALockJoinsTheCommandsBeforeIt(t *testing.T) {
 func TestLaneIsBounded(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		sent := make(chan *batch, 2*maxInFlight)
-		l := &lane{budget: &budget{}, ready: func(l *lane, _ bool) { sent <- l.take() }}
+		l := &lane{budget: &quota.Pool{Size: budgetBytes}, ready: func(l *lane, _ bool) { sent <- l.take() }}
 		const fit, extra = 127, 5
 		value, outcomes := make([]byte, budgetBytes/(fit+1)), make(chan error, fit+extra)
 		for range fit + extra {
@@ -102,8 +103,48 @@ func TestLaneIsBounded(t *testing.T) {
 			(<-sent).finish(nil, rpctypes.ErrGRPCLeaderChanged)
 		}
 		expect(maxInFlight, rpctypes.ErrGRPCLeaderChanged)
-		if used := l.budget.used.Load(); used != 0 {
+		if used := l.budget.Used(); used != 0 {
 			t.Errorf("%d bytes are still counted", used)
+		}
+	})
+}
+
+// K4: one connection cannot fill the budget.
+func TestLaneKeepsRoomForOtherConnections(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		l := &lane{budget: &quota.Pool{Size: budgetBytes}, ready: func(*lane, bool) {}}
+		defer l.close()
+		value := make([]byte, 1<<20)
+		flood := func(count int) (accepted int) {
+			ctx, refused := quota.WithClient(t.Context(), quota.NewClient()), make(chan *wire.Results, count)
+			for range count {
+				go func() {
+					reply, _ := l.submit(ctx, putOf(value), nil)
+					refused <- reply
+				}()
+				synctest.Wait()
+			}
+			return count - len(refused)
+		}
+		if first, second := flood(200), flood(3); first != 95 || second != 3 {
+			t.Errorf("%d and %d writes wait, want 95 and 3", first, second)
+		}
+	})
+}
+
+// K4: an entry's replies are all in memory at once.
+func TestLargeRepliesDoNotShareAnEntry(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		l := &lane{budget: &quota.Pool{Size: budgetBytes}, ready: func(*lane, bool) {}}
+		defer l.close()
+		for range 5 {
+			go func() { _, _ = l.submit(t.Context(), []*wire.Command{{MaxReplyBytes: maxBatchReplyBytes / 2}}, nil) }()
+		}
+		synctest.Wait()
+		b := l.take()
+		defer b.refuse(wire.Failure_NOT_LEADER)
+		if len(b.entry.Commands) != 2 {
+			t.Errorf("the entry has %d commands, want 2", len(b.entry.Commands))
 		}
 	})
 }

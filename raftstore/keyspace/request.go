@@ -11,6 +11,7 @@ import (
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/flotilla-kv/flotilla/internal/quota"
 	"github.com/flotilla-kv/flotilla/raftstore/keyspace/commit"
 	"github.com/flotilla-kv/flotilla/statemachine"
 	"github.com/flotilla-kv/flotilla/transport/wire"
@@ -56,10 +57,11 @@ func (f *office) requestCommands(ctx context.Context, commands []*wire.Command) 
 		requests[i] = &request{ctx: ctx, command: c, bytes: proto.Size(c), done: make(chan struct{})}
 		bytes += requests[i].bytes + commandOverhead
 	}
-	if !f.k.keyBudget.take(bytes) {
+	account := quota.Writes(ctx)
+	if !f.k.keyBudget.Take(account, int64(bytes)) {
 		return &wire.Results{Refusal: wire.Failure_OVERLOADED}, nil
 	}
-	defer f.k.keyBudget.give(bytes)
+	defer f.k.keyBudget.Give(account, int64(bytes))
 	dead := f.probe(ctx, f.needed(requests, first))
 	for _, r := range requests {
 		if len(dead) > 0 && slices.ContainsFunc(f.needed([]*request{r}, first), func(needed *route) bool { return dead[needed.id] }) {

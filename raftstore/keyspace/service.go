@@ -111,7 +111,7 @@ func (s *service) Read(ctx context.Context, request *wire.ReadRequest) (*wire.Re
 		return nil
 	}), request)
 	if errors.Is(err, errLargeReply) {
-		return &wire.ReadResponse{Refusal: wire.Failure_LARGE_REPLY}, nil
+		return refuseLarge(ctx, state, request)
 	}
 	return answer, err
 }

@@ -10,6 +10,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/flotilla-kv/flotilla/internal/quota"
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
 
@@ -29,6 +30,11 @@ func newHasher() *hasher {
 }
 
 func (h *hasher) inTurn(ctx context.Context, work func() error) error {
+	done, err := quota.AwaitLogin(ctx)
+	if err != nil {
+		return err
+	}
+	defer done()
 	defer h.waiting.Add(-1)
 	if h.waiting.Add(1) > int64(waitersPerWorker*cap(h.workers)) {
 		return rpctypes.ErrGRPCRequestTooManyRequests
