@@ -47,7 +47,7 @@ type Keyspace struct {
 	// apart so that a flood of puts cannot keep leases from being renewed.
 	keyBudget, recordBudget quota.Pool
 
-	// shown is the highest revision that this node has learned from a reply.
+	// shown is the highest revision that this node has shown in a reply, or read at.
 	shown atomic.Int64
 	// opened is closed once the cluster serves clients (J2), and settled once
 	// this node may answer from its own state.
@@ -89,6 +89,8 @@ func New(options Options) *Keyspace {
 	k.clock.init(k)
 	k.spawn(k.routes.followStore)
 	k.spawn(k.clock.run)
+	k.spawn(clockFollower{k}.followWrites)
+	k.spawn(clockFollower{k}.followElections)
 	k.spawn(k.settle)
 	k.spawn(k.followSettings)
 	k.spawn(k.resolveLocks)
@@ -148,14 +150,6 @@ func (k *Keyspace) Header(revision int64) *pb.ResponseHeader {
 func (k *Keyspace) fill(header *pb.ResponseHeader) *pb.ResponseHeader {
 	header.ClusterId, header.MemberId, header.RaftTerm = uint64(k.cluster()), uint64(k.self), k.routes.first.term.Load()
 	return header
-}
-
-func (k *Keyspace) knownRevision() int64 {
-	revision := max(k.shown.Load(), 1)
-	if _, state := k.local(wire.FirstRange); state != nil {
-		return max(revision, state.Revision())
-	}
-	return revision
 }
 
 func (k *Keyspace) show(revision int64) {

@@ -89,6 +89,15 @@ func (c *clockClient) stampAll(outlets []*outlet) {
 	}
 }
 
+// askClock returns a moment after the call.
+func (k *Keyspace) askClock(ctx context.Context) (m moment, err error) {
+	err = k.persist(ctx, nil, requestTimeout, func(ctx context.Context) (err error) {
+		m, err = k.clock.now(ctx)
+		return err
+	})
+	return m, err
+}
+
 // now returns a moment after the call, or errAgain.
 func (c *clockClient) now(ctx context.Context) (moment, error) {
 	c.mu.Lock()
@@ -119,6 +128,16 @@ func (c *clockClient) mark(id wire.RangeID) (mark int64, granted bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	return c.marks.Of(id)
+}
+
+// finalThrough returns the newest revision at which state is known to be final.
+func (c *clockClient) finalThrough(state *statemachine.State) int64 {
+	if state.Locked() {
+		return state.Revision()
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.marks.FinalThrough(state.Desc().ID(), state.Revision())
 }
 
 func (c *clockClient) run() {
@@ -165,7 +184,6 @@ func (c *clockClient) send(call *clockCall, since int64) {
 	c.marks.Update(answer)
 	c.latest, c.asked = call.moment, asked
 	c.mu.Unlock()
-	c.k.show(answer.Revision)
 	for i, stamp := range clock.Stamps(request, answer) {
 		batches[i].entry.Stamp = stamp
 		batches[i].to.propose(batches[i].batch)

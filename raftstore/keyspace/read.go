@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"iter"
-	"math"
 	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
@@ -14,9 +13,10 @@ import (
 )
 
 const (
-	// A serializable read takes a clock answer of up to staleness, and waits
-	// up to serializablePatience for anything before it makes do with local state.
-	staleness            = 100 * time.Millisecond
+	// staleness is how old a clock answer a serializable read may use. It bounds
+	// what a node misses of the writes that its replicas have not applied.
+	staleness = 100 * time.Millisecond
+	// serializablePatience is how long such a read waits for anything before it makes do with local state.
 	serializablePatience = 500 * time.Millisecond
 	// leaderlessStart is how long a node that has just started looks for a
 	// leader before it trusts its own state.
@@ -40,7 +40,7 @@ func (k *Keyspace) read(ctx context.Context, accessEpoch uint64, serializable bo
 	}
 	if serializable {
 		// Only a fresh answer may call a revision future.
-		if err := k.readRecent(ctx, touched, do); !errors.Is(err, rpctypes.ErrGRPCFutureRev) && !errors.Is(err, errOvertaken) {
+		if err := k.readRecent(ctx, accessEpoch, touched, do); !errors.Is(err, rpctypes.ErrGRPCFutureRev) && !errors.Is(err, errOvertaken) {
 			return err
 		}
 	}
@@ -76,8 +76,8 @@ func (k *Keyspace) now(ctx context.Context) (v *view, err error) {
 }
 
 // readRecent serves a serializable read. It sees the writes that this node has
-// acknowledged unless that takes long, and needs no leader.
-func (k *Keyspace) readRecent(ctx context.Context, touched keys, do func(*view) error) error {
+// acknowledged, shown or applied unless that takes long, and needs no leader.
+func (k *Keyspace) readRecent(ctx context.Context, accessEpoch uint64, touched keys, do func(*view) error) error {
 	if err := k.waitFor(ctx, k.settled); err != nil {
 		return err
 	}
@@ -93,7 +93,7 @@ func (k *Keyspace) readRecent(ctx context.Context, touched keys, do func(*view) 
 		}
 	}
 	if k.hasLeader() {
-		v, err := k.recent(ctx, shown)
+		v, err := k.recent(ctx, touched)
 		if err == nil {
 			v.patience = serializablePatience
 			err = do(v)
@@ -102,7 +102,7 @@ func (k *Keyspace) readRecent(ctx context.Context, touched keys, do func(*view) 
 			return err
 		}
 	}
-	if v := k.localView(touched); v != nil {
+	if v := k.localView(accessEpoch, touched); v != nil {
 		if err := do(v); !errors.Is(err, errOvertaken) {
 			return err
 		}
@@ -110,44 +110,67 @@ func (k *Keyspace) readRecent(ctx context.Context, touched keys, do func(*view) 
 	return errOvertaken
 }
 
-func (k *Keyspace) recent(ctx context.Context, atLeast int64) (*view, error) {
+// recent returns a view at the newest revision that this node knows. It calls
+// the clock only for marks that it lacks, or for keys of which it has no replica.
+func (k *Keyspace) recent(ctx context.Context, touched keys) (_ *view, err error) {
+	compacted := k.knownCompaction()
+	known := k.knownRevision()
 	m, asked := k.clock.last()
-	if m.revision >= atLeast && time.Since(asked) < staleness {
-		v := k.clockView(m)
-		v.compacted = max(v.compacted, k.settings.compacted.Load())
-		return v, nil
+	_, held := k.localStates(touched)
+	informed := held && time.Since(asked) < staleness
+	if !informed || m.revision < known {
+		ctx, cancel := context.WithTimeout(ctx, serializablePatience)
+		defer cancel()
+		if m, err = k.askClock(ctx); err != nil {
+			return nil, err
+		}
 	}
-	ctx, cancel := context.WithTimeout(ctx, serializablePatience)
-	defer cancel()
-	return k.now(ctx)
+	m.compacted = max(m.compacted, compacted)
+	if informed {
+		// The clock is ahead by the writes in flight, which the read need not wait for.
+		m.revision = min(m.revision, max(known, m.compacted))
+	}
+	return k.clockView(m), nil
 }
 
-// localView returns the newest view that this node's replicas can serve by
-// themselves, or nil if they do not hold all the keys.
-func (k *Keyspace) localView(touched keys) *view {
-	last, _ := k.clock.last()
-	v := &view{k: k, moment: moment{revision: math.MaxInt64, compacted: last.compacted}}
+// localStates returns the states of the ranges that hold the keys, if this node has them all.
+func (k *Keyspace) localStates(touched keys) (states []*statemachine.State, held bool) {
 	for key, rangeEnd := range touched {
 		routes, _, covered := k.routes.over(statemachine.SpanOf(key, rangeEnd))
 		if !covered {
-			return nil
+			return nil, false
 		}
 		for _, r := range routes {
 			_, state := k.local(r.id)
 			if state == nil {
-				return nil
+				return nil, false
 			}
-			final := state.Revision()
-			if mark, _ := k.clock.mark(r.id); final >= mark && !state.Locked() {
-				final = max(final, last.revision)
-			}
-			v.revision, v.compacted = min(v.revision, final), max(v.compacted, state.Compacted())
-			v.pinned = append(v.pinned, state)
+			states = append(states, state)
 		}
 	}
-	if len(v.pinned) == 0 {
-		v.revision = k.knownRevision()
+	return states, true
+}
+
+// localView returns the newest view that this node's replicas can serve by themselves
+// to a caller who was let in under accessEpoch, or nil if there is none.
+func (k *Keyspace) localView(accessEpoch uint64, touched keys) *view {
+	last, _ := k.clock.last()
+	states, held := k.localStates(touched)
+	if !held {
+		return nil
 	}
+	v := &view{k: k, moment: moment{revision: max(k.knownRevision(), last.revision), compacted: last.compacted}, pinned: states}
+	for _, state := range states {
+		v.revision, v.compacted = min(v.revision, k.clock.finalThrough(state)), max(v.compacted, state.Compacted())
+	}
+	if accessEpoch != 0 && accessEpoch < k.store.Watermark().AccessEpoch() {
+		// Some writes here follow a change of permissions that this node has missed.
+		if last.revision == 0 {
+			return nil
+		}
+		v.revision, v.accessEpoch = min(v.revision, last.revision), last.accessEpoch
+	}
+	k.show(v.revision)
 	return v
 }
 
@@ -201,10 +224,32 @@ func (k *Keyspace) Revision(ctx context.Context, linearizable bool) (revision, c
 	return k.knownRevision(), k.knownCompaction(), nil
 }
 
+// knownRevision returns the newest revision that this node has shown, applied or
+// seen compacted. The clock has granted it, so no later write is at or below it (R2).
+func (k *Keyspace) knownRevision() int64 {
+	revision := max(k.shown.Load(), k.store.Watermark().Revision(), k.knownCompaction(), 1)
+	if _, state := k.local(wire.FirstRange); state != nil {
+		return max(revision, state.Revision())
+	}
+	return revision
+}
+
 func (k *Keyspace) knownCompaction() int64 {
 	last, _ := k.clock.last()
+	point := max(last.compacted, k.settings.compacted.Load())
 	if _, state := k.local(wire.FirstRange); state != nil {
-		return max(last.compacted, state.Compacted())
+		return max(point, state.Compacted())
 	}
-	return max(last.compacted, k.settings.compacted.Load())
+	return point
+}
+
+// learnRevision brings the headers of this node's replies up to date, before a request
+// to range 1. Until the first split, that range's replica does so by itself.
+func (k *Keyspace) learnRevision(ctx context.Context) error {
+	if _, state := k.local(wire.FirstRange); state != nil && !state.Clocked() {
+		return nil
+	}
+	m, err := k.askClock(ctx)
+	k.show(m.revision)
+	return err
 }

@@ -42,7 +42,13 @@ func (s *settings) update(answer *wire.RecordsResponse) {
 }
 
 // records reads range 1's records, from the local replica if that has a leader.
+// After a linearizable read, a header covers every write acknowledged before it.
 func (k *Keyspace) records(ctx context.Context, request *wire.RecordsRequest) (answer *wire.RecordsResponse, err error) {
+	if request.Linearizable {
+		if err := k.learnRevision(ctx); err != nil {
+			return nil, err
+		}
+	}
 	request.KnownAccessEpoch = k.settings.access.Load().GetEpoch()
 	err = k.persist(ctx, nil, requestTimeout, func(ctx context.Context) (err error) {
 		if replica, _ := k.local(wire.FirstRange); replica == nil || replica.Leadership().Leader == 0 {

@@ -80,6 +80,7 @@ type simNode struct {
 	replicas map[wire.RangeID]*simReplica
 	// A node hears nothing from Raft, and is not heard, until then.
 	deafUntil time.Time
+	watermark raftstore.Watermark
 }
 
 type simReplica struct {
@@ -189,6 +190,7 @@ func (s *sim) spread() {
 				leads := g.leader == n
 				for ; r.applied < len(g.log)-1 && (leads || !now.Before(r.lagUntil)); r.applied++ {
 					e := g.log[r.applied+1]
+					n.watermark.NoteState(e.state)
 					if born := s.groups[e.born]; born != nil {
 						n.replicas[e.born], again = &simReplica{node: n, group: born}, true
 					}
@@ -363,6 +365,8 @@ type simHandle struct {
 	*simReplica
 	startedIn int
 }
+
+func (st simStore) Watermark() *raftstore.Watermark { return &st.watermark }
 
 func (st simStore) ID() wire.StoreID { return st.id }
 

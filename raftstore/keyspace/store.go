@@ -16,6 +16,7 @@ type Store interface {
 	Replicas() []Replica
 	LeaderChanges() <-chan struct{}
 	TakeChanged() []wire.RangeID
+	Watermark() *raftstore.Watermark
 }
 
 // Replica is this node's member of one range, as in raftstore.

@@ -49,7 +49,9 @@ func (k *Keyspace) denseView(state *statemachine.State) *view {
 	return v
 }
 
+// clockView counts m's revision as shown, so that this node's later reads do not go back before it.
 func (k *Keyspace) clockView(m moment) *view {
+	k.show(m.revision)
 	return &view{k: k, moment: m, marked: true, patience: requestTimeout}
 }
 

@@ -41,6 +41,13 @@ func (k *Keyspace) SubmitAll(ctx context.Context, commands []*wire.Command) ([]*
 	if k.noSpace != nil && slices.ContainsFunc(commands, k.lacksRoom) {
 		return nil, rpctypes.ErrGRPCNoSpace
 	}
+	if commands[0].AccessEpoch != 0 && !statemachine.TouchesKeys(commands[0]) {
+		if err := k.learnRevision(ctx); err != nil {
+			return nil, err
+		}
+	}
+	// Taken later, this could be a revision at which a renewed lease was already revoked.
+	shown := k.shown.Load()
 	results, err := k.write(ctx, commands)
 	if err == nil {
 		err = k.commitUnfinished(ctx, commands, results)
@@ -51,7 +58,7 @@ func (k *Keyspace) SubmitAll(ctx context.Context, commands []*wire.Command) ([]*
 	for i, result := range results {
 		if !statemachine.TouchesKeys(commands[i]) {
 			// Range 1's own revision falls behind the clock's while it is idle.
-			result.Revision = max(result.Revision, k.shown.Load())
+			result.Revision = max(result.Revision, shown)
 		}
 		k.show(result.Revision)
 	}

@@ -54,3 +54,20 @@ func TestGrantsAndMarks(t *testing.T) {
 		}
 	}
 }
+
+// R2: a replica is final only up to an answer whose mark it has reached, and a new clock takes none of that back.
+func TestFinalThroughOutlastsAClock(t *testing.T) {
+	const idle, busy = wire.RangeID(1), wire.RangeID(2)
+	var marks Marks
+	marks.Update(&wire.ClockResponse{Floor: 5, Revision: 20, Marks: []*wire.ClockResponse_Mark{{RangeId: uint64(busy), Revision: 20}}})
+	marks.Update(&wire.ClockResponse{Floor: 100, Revision: 100})
+	marks.Update(&wire.ClockResponse{Floor: 200, Revision: 210})
+	for _, c := range []struct {
+		id            wire.RangeID
+		applied, want int64
+	}{{idle, 4, 4}, {idle, 5, 20}, {busy, 19, 19}, {busy, 20, 20}, {idle, 150, 150}, {idle, 200, 210}} {
+		if got := marks.FinalThrough(c.id, c.applied); got != c.want {
+			t.Errorf("range %d, applied to %d, is final through %d, want %d", c.id, c.applied, got, c.want)
+		}
+	}
+}

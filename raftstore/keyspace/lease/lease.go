@@ -75,12 +75,12 @@ func (s *Service) LeaseRevoke(ctx context.Context, r *pb.LeaseRevokeRequest) (*p
 // order. A lease that is gone has a TTL of zero. One that is being revoked has a
 // nil answer, since it is not gone until its keys are (R1): ask again.
 func (s *Service) Renew(ctx context.Context, ids []int64) ([]*pb.LeaseKeepAliveResponse, error) {
-	// Taken later, the header could show a revision at which the lease was already revoked.
-	header := s.store.Header(0)
 	res, err := s.gate.Submit(ctx, auth.ToRenewLeases(ids), renew(ids))
 	if err != nil {
 		return nil, err
 	}
+	// Not the newest revision known: at that one the lease may already be revoked.
+	header := s.store.Header(res.Revision)
 	replies := make([]*pb.LeaseKeepAliveResponse, len(ids))
 	for i, id := range ids {
 		if ttl := res.Ttls[i]; ttl != statemachine.RevokingTTL {
