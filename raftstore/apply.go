@@ -5,7 +5,9 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	pb "go.etcd.io/raft/v3/raftpb"
@@ -26,6 +28,8 @@ type applier struct {
 	group   *group
 	replica *Replica
 	work    wait.Bell
+	// obstacle says why the last attempt failed, or what this one waits for. It is nil if neither.
+	obstacle atomic.Pointer[string]
 
 	// cancel and paused belong to the holder of the range's claim.
 	cancel context.CancelFunc
@@ -49,7 +53,7 @@ func (a *applier) push(m *pb.Message) {
 }
 
 func (a *applier) resume() {
-	ctx, cancel := context.WithCancel(context.WithValue(a.replica.store.ctx, applyingKey{}, true))
+	ctx, cancel := context.WithCancel(context.WithValue(a.replica.store.ctx, applyingKey{}, a))
 	paused := make(chan struct{})
 	a.cancel, a.paused = cancel, paused
 	if !a.replica.store.spawn(func() { defer close(paused); a.run(ctx) }) {
@@ -71,7 +75,10 @@ func (a *applier) run(ctx context.Context) {
 				reported = err.Error()
 				a.replica.log.Warn("cannot apply yet", "error", err)
 			}
+			a.obstacle.Store(new(strings.ToValidUTF8(err.Error(), "?")))
 			retry = time.After(applyRetry)
+		} else {
+			a.obstacle.Store(nil)
 		}
 		work := a.work
 		if retry != nil {

@@ -34,9 +34,10 @@ type group struct {
 	// acked is the last append that this run has acknowledged.
 	acked logPosition
 	// reign is non-nil while the RawNode leads.
-	reign *reign
-	reads readRounds
-	alarm string
+	reign   *reign
+	reads   readRounds
+	alarm   string
+	checkup checkup
 
 	dirty, asleep bool
 	idleTicks     int
@@ -88,6 +89,7 @@ func (g *group) start() {
 	g.scheduler.groups[g.rangeID] = g
 	g.scheduler.awake[g] = struct{}{}
 	g.wake()
+	g.diagnose()
 	if voters := g.desc.Voters(); len(voters) == 1 && voters[0].ID() == g.id {
 		g.campaign()
 	}
@@ -137,6 +139,7 @@ func (g *group) campaign() {
 func (g *group) tick() {
 	g.touch()
 	g.replica.proposals.expire()
+	g.tickFitness()
 	g.tickReads()
 	g.backlogged = g.overBacklogLimit()
 	g.idleTicks++

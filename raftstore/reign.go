@@ -1,10 +1,10 @@
 package raftstore
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
-	"time"
 
 	"go.etcd.io/raft/v3"
 	pb "go.etcd.io/raft/v3/raftpb"
@@ -15,8 +15,6 @@ import (
 )
 
 const (
-	// hungDisk is how long a journal write may take before this store's leaders step down.
-	hungDisk = 2 * time.Second
 	// lagTicks is how far behind a follower may be, and how long silent, and still count as caught up.
 	lagTicks = 5
 	// transferTimeout outlasts raft's own attempt, which ends after one election timeout.
@@ -50,6 +48,8 @@ type follower struct {
 	// silentTicks and offerTicks count from its last answer and the last snapshot offered to it.
 	silentTicks, offerTicks int
 	hold                    logHold
+	// fitness is what its last answer told of.
+	fitness wire.Fitness
 }
 
 func (g *group) beginReign(term uint64) {
@@ -83,10 +83,10 @@ func (g *group) follower(id wire.ReplicaID) *follower {
 	return f
 }
 
-func (g *group) heardFollower(m *pb.Message) {
-	id := wire.ReplicaID(m.GetFrom())
-	if f := g.follower(id); f != nil && m.GetTerm() == g.reign.term {
-		f.silentTicks = 0
+func (g *group) heardFollower(rm *wire.RaftMessage) {
+	id := wire.ReplicaID(rm.Message.GetFrom())
+	if f := g.follower(id); f != nil && rm.Message.GetTerm() == g.reign.term {
+		f.silentTicks, f.fitness = 0, rm.Fitness
 		g.fenceReplica(id)
 	}
 }
@@ -110,12 +110,14 @@ func (g *group) tickReign() {
 		}
 	})
 	g.spendLog()
-	if reason := g.unfitToLead(); reason != "" {
-		// Where every replica is unfit, pausing keeps leadership from racing in a circle.
-		if status.LeadTransferee == raft.None && (g.scheduler.leaving || reign.ticks > lagTicks) {
-			g.handOver(reason)
+	switch fitness := g.checkup.fitness; {
+	case status.LeadTransferee != raft.None:
+		if f := g.follower(wire.ReplicaID(status.LeadTransferee)); f != nil && f.fitness > fitness {
+			g.node.TransferLeader(uint64(g.id)) // This calls the transfer off.
 		}
-	} else if g.maySleep(status) {
+	// The pause lets a new leader hear from all, and bounds the cost of a fitness that comes and goes.
+	case fitness != wire.Fitness_FITNESS_GOOD && (g.scheduler.leaving || reign.ticks > lagTicks) && g.handOver():
+	case g.maySleep(status):
 		g.sleep()
 	}
 }
@@ -144,35 +146,36 @@ func (g *group) caughtUp() []*wire.Replica {
 	return members
 }
 
-// heirs returns the replicas that could take over at once.
-func (g *group) heirs() []*wire.Replica {
-	return slices.DeleteFunc(g.caughtUp(), func(r *wire.Replica) bool {
-		return r.ID() == g.id || r.Role == wire.Replica_LEARNER || r.Role == wire.Replica_OUTGOING
-	})
+// fitnessOf returns what a leader knows of the fitness of one of its range's replicas.
+func (g *group) fitnessOf(member *wire.Replica) wire.Fitness {
+	if member.ID() == g.id {
+		return g.checkup.fitness
+	}
+	return g.follower(member.ID()).fitness
 }
 
-func (g *group) unfitToLead() string {
-	switch {
-	case g.scheduler.leaving:
-		return "the node is stopping"
-	case !g.replica.sound():
-		return "the replica needs repair"
-	case g.store.disk.Stalled() > hungDisk:
-		return "the disk does not answer"
-	default:
-		return ""
+// heirs returns the fittest of the replicas that could take over at once. All are
+// fitter than this one, so leadership cannot go in a circle where every replica is unfit.
+func (g *group) heirs() []*wire.Replica {
+	heirs := slices.DeleteFunc(g.caughtUp(), func(r *wire.Replica) bool {
+		return g.fitnessOf(r) >= g.checkup.fitness || r.Role == wire.Replica_LEARNER || r.Role == wire.Replica_OUTGOING
+	})
+	if len(heirs) == 0 {
+		return nil
 	}
+	best := slices.MinFunc(heirs, func(a, b *wire.Replica) int { return cmp.Compare(g.fitnessOf(a), g.fitnessOf(b)) })
+	return slices.DeleteFunc(heirs, func(r *wire.Replica) bool { return g.fitnessOf(r) > g.fitnessOf(best) })
 }
 
 // handOver starts a transfer to some heir, and reports whether there is one.
-func (g *group) handOver(reason string) bool {
+func (g *group) handOver() bool {
 	heirs := g.heirs()
 	if len(heirs) == 0 {
 		return false
 	}
 	heir := heirs[(uint64(g.reign.handOvers)+g.reign.term)%uint64(len(heirs))]
 	g.reign.handOvers++
-	g.replica.log.Info("handing leadership over", "to", heir.Store(), "because", reason)
+	g.replica.log.Info("handing leadership over", "to", heir.Store(), "because", g.checkup.reason)
 	g.node.TransferLeader(heir.ReplicaId)
 	g.wake()
 	return true
@@ -190,6 +193,8 @@ func (r *Replica) TransferLeader(ctx context.Context, to wire.StoreID) error {
 			return ErrNotLeader
 		case heir == nil || heir.Role == wire.Replica_LEARNER:
 			return fmt.Errorf("%w: store %v has no voter of range %d", ErrChangeRefused, to, g.rangeID)
+		case g.fitnessOf(heir) > g.checkup.fitness:
+			return fmt.Errorf("%w: store %v is not fit to lead range %d; see flotilla status", ErrChangeRefused, to, g.rangeID)
 		}
 		g.node.TransferLeader(heir.ReplicaId)
 		g.wake()
@@ -207,7 +212,8 @@ func (s *Store) HandOver(ctx context.Context) {
 	handing, _ := ask(ctx, &s.scheduler, func() (handing []*Replica) {
 		s.scheduler.leaving = true
 		for _, g := range s.scheduler.groups {
-			if g.observe(); g.reign != nil && g.handOver(g.unfitToLead()) {
+			g.diagnose()
+			if g.observe(); g.reign != nil && g.handOver() {
 				handing = append(handing, g.replica)
 			}
 		}

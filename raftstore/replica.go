@@ -21,9 +21,11 @@ type Replica struct {
 	state      atomic.Pointer[statemachine.State]
 	leadership atomic.Pointer[Leadership]
 	pulling    atomic.Bool
-	changed    wait.Signal
-	proposals  proposals
-	checks     checks
+	// bypassed is true while the replica is unfit, and follows a leader that is fitter (K2).
+	bypassed  atomic.Bool
+	changed   wait.Signal
+	proposals proposals
+	checks    checks
 
 	// offer is the last snapshot offer that is still unanswered. It belongs to the scheduler.
 	offer heldMessage
@@ -53,7 +55,7 @@ func (r *Replica) Storage() *storage.Replica { return r.stored }
 // State returns the newest applied state, or ErrUnavailable.
 func (r *Replica) State() (*statemachine.State, error) {
 	state := r.state.Load()
-	if state == nil || !r.sound() || state.View().State().Desc.Replica(r.stored.ID()) == nil {
+	if state == nil || !r.sound() || r.bypassed.Load() || state.View().State().Desc.Replica(r.stored.ID()) == nil {
 		return nil, ErrUnavailable
 	}
 	return state, nil
@@ -149,9 +151,11 @@ func (s *Store) Statuses(ctx context.Context) ([]*wire.ReplicaStatus, error) {
 func (r *Replica) status() *wire.ReplicaStatus {
 	status := r.storedStatus()
 	if g := r.group(); g != nil {
-		status.Asleep, status.Alarm = g.asleep, g.alarm
+		status.Asleep, status.Alarm, status.Stuck = g.asleep, g.alarm, g.checkup.stuck()
 		for _, member := range g.caughtUp() {
-			status.CaughtUpStores = append(status.CaughtUpStores, member.StoreId)
+			if g.fitnessOf(member) == wire.Fitness_FITNESS_GOOD {
+				status.CaughtUpStores = append(status.CaughtUpStores, member.StoreId)
+			}
 		}
 	}
 	return status

@@ -111,8 +111,13 @@ func (g *group) receive(from wire.StoreID, rm *wire.RaftMessage) {
 			g.step(m)
 		}
 	case pb.MsgAppResp, pb.MsgHeartbeatResp:
-		g.heardFollower(m)
+		g.heardFollower(rm)
 		g.step(m)
+	case pb.MsgTimeoutNow:
+		// The sender may not have heard yet. It calls the transfer off when it does.
+		if g.checkup.fitness <= rm.Fitness {
+			g.step(m)
+		}
 	default:
 		g.step(m)
 	}
@@ -120,7 +125,10 @@ func (g *group) receive(from wire.StoreID, rm *wire.RaftMessage) {
 
 // send queues a message for the end of this turn.
 func (g *group) send(m *pb.Message) {
-	rm := &wire.RaftMessage{RangeId: uint64(g.rangeID), Message: m}
+	if g.yields(m) {
+		return
+	}
+	rm := &wire.RaftMessage{RangeId: uint64(g.rangeID), Message: m, Fitness: g.checkup.fitness}
 	switch m.GetType() {
 	case pb.MsgHeartbeat:
 		rm.SpentIndex, rm.Sleep = g.spent, g.asleep

@@ -15,6 +15,7 @@ func (g *group) wake() {
 	g.touch()
 	if g.asleep {
 		g.asleep = false
+		g.diagnose()
 		g.scheduler.awake[g] = struct{}{}
 	}
 }
@@ -22,6 +23,9 @@ func (g *group) wake() {
 // sleep stops the ticks. A leader's last tick sends the heartbeats that tell its followers.
 func (g *group) sleep() {
 	g.asleep = true
+	// No tick would bring these up to date.
+	g.checkup.diagnosis = diagnosis{}
+	g.replica.setBypassed(false)
 	delete(g.scheduler.awake, g)
 }
 
@@ -39,7 +43,7 @@ func (g *group) maySleep(status raft.BasicStatus) bool {
 	up := func(r *wire.Replica) bool { return r.ID() == g.id || g.store.peers.Up(r.Store()) }
 	settled := g.desc.Quorum(up)
 	g.eachFollower(func(member *wire.Replica, f *follower, progress tracker.Progress) {
-		if member.ID() != g.id && up(member) && (progress.Match != g.applied || f.silentTicks >= lagTicks) {
+		if member.ID() != g.id && up(member) && (progress.Match != g.applied || f.silentTicks >= lagTicks || f.fitness != wire.Fitness_FITNESS_GOOD) {
 			settled = false
 		}
 	})
@@ -52,7 +56,7 @@ func (g *group) heardHeartbeat(m *wire.RaftMessage) {
 	if status.GetTerm() != m.Message.GetTerm() || status.Lead != m.Message.GetFrom() {
 		return
 	}
-	g.alarm = ""
+	g.alarm, g.checkup.leader = "", m.Fitness
 	g.spend(m.SpentIndex)
 	if m.Sleep && g.idle() {
 		g.sleep()

@@ -28,13 +28,14 @@ type flusher struct {
 
 	wake, urgent  wait.Bell
 	checkpointDue atomic.Bool
+	trouble       atomic.Pointer[Trouble]   // nil unless a salvage runs, or the last flush lacked room
+	commitDue     atomic.Pointer[time.Time] // when the commit under way should have ended
 
 	mu     gate // held across commits
 	ranges map[wire.RangeID]write
 	graves graveyard
 	newest progress // of the last commit
 	copy   *rebuild // follows the commits while Defragment runs
-	full   bool     // the last flush found the disk full
 
 	// What has been taken from the backlog, and is not yet durable.
 	taken       progress
@@ -91,19 +92,26 @@ func (f *flusher) flush(grace time.Duration) error {
 	if err := s.err(); err != nil {
 		return err
 	}
+	before := f.trouble.Load()
+	trouble := Trouble{DiskFull, "the disk is full"}
 	err := f.writeAll(grace)
 	if errors.Is(err, errBadPage) {
+		f.trouble.Store(&Trouble{Salvaging, "the store's file is damaged, and is being salvaged"})
 		if err = f.salvage(err); err == nil {
 			err = f.writeAll(grace)
+		} else {
+			trouble = Trouble{Salvaging, fmt.Sprint("the store's file is damaged, and its salvage waits for room: ", err)}
 		}
 	}
-	full := isFull(err)
-	if full && !f.full {
-		s.log.Warn("the disk is full; applied writes wait in memory and in the log", "error", err)
-	} else if err != nil && !full {
-		s.fail(fmt.Errorf("write %s: %w", s.file.path, err))
+	if !isFull(err) {
+		if f.trouble.Store(nil); err != nil {
+			s.fail(fmt.Errorf("write %s: %w", s.file.path, err))
+		}
+		return err
 	}
-	f.full = full
+	if f.trouble.Store(&trouble); before == nil {
+		s.log.Warn("the disk is full; applied writes wait in memory and in the log", "error", err)
+	}
 	return err
 }
 
@@ -282,7 +290,9 @@ func (f *flusher) resetTaken() {
 // commit writes b, which makes p durable, and acts on the commit before it.
 func (f *flusher) commit(b batch, p progress) error {
 	s := f.store
-	if err := s.file.commit(b); err != nil {
+	f.commitDue.Store(new(time.Now().Add(commitTimeout(sizeOf(b)))))
+	err := s.file.commit(b)
+	if f.commitDue.Store(nil); err != nil {
 		return err
 	}
 	if f.copy != nil {
