@@ -84,6 +84,8 @@ type Store struct {
 	awaited   uint64 // the highest serial number that Flush has asked for
 	settled   uint64 // the highest that is durable one commit ago; only the flusher writes it
 
+	allowance atomic.Int64 // see Allowance
+
 	pending   pending // added to under mu, so that it agrees with serial
 	committed wait.Signal
 }
@@ -113,6 +115,7 @@ func open(dir string, opts Options, limits limits) (*Store, error) {
 	s.journal = &journal{store: s, wake: wait.NewBell()}
 	s.flusher = &flusher{store: s, wake: wait.NewBell(), urgent: wait.NewBell(), mu: make(gate, 1)}
 	s.flusher.resetTaken()
+	s.allowance.Store(unlimited)
 	if err := s.init(); err != nil {
 		return nil, errors.Join(fmt.Errorf("open %s: %w", dir, err), s.release())
 	}
@@ -215,29 +218,4 @@ func (s *Store) Replica(id wire.RangeID) *Replica {
 	s.mu.RLock()
 	defer s.mu.RUnlock()
 	return s.replicas[id]
-}
-
-// Usage is a store's use of space, in bytes.
-type Usage struct {
-	FileSize   int64 // of store.db
-	InUse      int64 // the part of that which Defragment would keep
-	DiskFree   int64 // 0 if the file system does not say
-	IndexBytes int64 // an estimate of the memory that the key indexes take
-}
-
-// Usage takes time in proportion to the number of replicas.
-func (s *Store) Usage() Usage {
-	const perKey, perVersion = 128, 56
-	var u Usage
-	u.FileSize, u.InUse = s.file.sizes()
-	u.DiskFree = s.dir.free(s.disk)
-	for _, r := range s.Replicas() {
-		if v := r.View(); v != nil {
-			t := v.tree.Totals()
-			// A key that is only a tombstone at the compaction point is left out: no client can
-			// remove it without a later write, which a full node would refuse.
-			u.IndexBytes += min(t.Keys, t.Live+t.Versions-t.Keys)*perKey + t.KeyBytes + t.Versions*perVersion
-		}
-	}
-	return u
 }
