@@ -42,6 +42,7 @@ func (s *State) Answer(ctx context.Context, r *wire.ReadRequest) (_ *wire.ReadRe
 		c := q.Changes
 		answer.Changes, err = s.Changes(ctx, &wire.ChangesRequest{
 			Start: span.Start, End: span.End, After: c.After, Through: r.Revision, MaxBytes: c.MaxBytes, PrevKv: c.PrevKv,
+			MaxRevisionBytes: c.MaxRevisionBytes,
 		})
 	case *wire.ReadRequest_Hash:
 		if q.Hash < s.header.Compaction.GetTarget() {

@@ -7,17 +7,24 @@ import (
 
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 
 	"github.com/flotilla-kv/flotilla/antientropy/mst"
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
+
+// ErrRevisionTooLarge means that one revision's changes are past the reader's limit.
+var ErrRevisionTooLarge = status.Error(codes.ResourceExhausted,
+	"flotilla: the events of one revision are too large for this node's memory; list the keys again, and watch from there")
 
 // Changes returns what happened to the range's part of r's span. It takes
 // r.Through as final, and a MaxBytes of zero as no limit.
 //
 // It serves history below the compaction point until a sweep begins to remove
 // it, so that compaction does not overtake a live watcher. The reply stops
-// before a change whose value is lost, and a call that starts there fails.
+// before a revision that has lost a value or is too large, and a call that
+// starts there fails.
 func (s *State) Changes(ctx context.Context, r *wire.ChangesRequest) (*wire.Changes, error) {
 	span := Span{r.Start, r.End}
 	if r.After >= r.Through || span.Empty() {
@@ -28,7 +35,7 @@ func (s *State) Changes(ctx context.Context, r *wire.ChangesRequest) (*wire.Chan
 	}
 	start, end := span.inTree()
 	reply := &wire.Changes{Through: r.Through}
-	var size, revision int64
+	var size, earlierSize, revision int64
 	var whole int // how many changes belong to earlier revisions
 	for c := range s.backlog.Changes(s.view.Tree().View, start, end, r.After) {
 		if next := c.Version().Rev; next != revision {
@@ -36,10 +43,14 @@ func (s *State) Changes(ctx context.Context, r *wire.ChangesRequest) (*wire.Chan
 				reply.Through = min(next-1, r.Through)
 				break
 			}
-			revision, whole = next, len(reply.Changes)
+			revision, whole, earlierSize = next, len(reply.Changes), size
 		}
 		change, err := s.readChange(ctx, c, r.PrevKv)
-		if isLost(err) && revision > r.After+1 {
+		tooLarge := r.MaxRevisionBytes > 0 && size-earlierSize > r.MaxRevisionBytes
+		if tooLarge {
+			err = ErrRevisionTooLarge
+		}
+		if (tooLarge || isLost(err)) && revision > r.After+1 {
 			reply.Changes, reply.Through = reply.Changes[:whole], revision-1
 			break
 		}
@@ -63,8 +74,8 @@ func (s *State) readChange(ctx context.Context, c mst.Change, withPrev bool) (*w
 	if err := (pick{key, v}).read(ctx, s.view, []byte(clientKey(key)), v.Kind != mst.Tombstone, change.Kv); err != nil {
 		return nil, err
 	}
-	// As in etcd, a creation and a change at the compaction point have no prev_kv.
-	if !withPrev || v.Create == v.Rev || v.Rev == s.Compacted() {
+	// A sweep removes the previous values of the changes at its target.
+	if !withPrev || v.Create == v.Rev || v.Rev == s.header.Compaction.GetTarget() {
 		return change, nil
 	}
 	before, ok := c.Item.At(v.Rev - 1)

@@ -193,11 +193,12 @@ func checkRandomReads(t *testing.T, d dice, s *statemachine.State) {
 // checkChanges reads from the compaction point in small pages, and from two spans.
 func checkChanges(t *testing.T, d dice, s *statemachine.State) {
 	got, want := &wire.Changes{Through: max(s.Compacted()-1, 0)}, &wire.Changes{Through: s.Revision()}
+	_, unswept := s.History(s.Compacted()-1, s.Revision())
 	for _, c := range d.model.changes {
 		switch {
-		case c.Kv.ModRevision == s.Compacted():
+		case c.Kv.ModRevision == s.Compacted() && !unswept:
 			want.Changes = append(want.Changes, &wire.Change{Op: c.Op, Kv: c.Kv})
-		case c.Kv.ModRevision > s.Compacted():
+		case c.Kv.ModRevision >= s.Compacted():
 			want.Changes = append(want.Changes, c)
 		}
 	}

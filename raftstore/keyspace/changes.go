@@ -53,7 +53,9 @@ func (k *Keyspace) Changes(ctx context.Context, r *wire.ChangesRequest) (*wire.C
 // changesQuery asks each of some ranges for its share of r.
 func changesQuery(r *wire.ChangesRequest, through int64, ranges int) *wire.ReadRequest {
 	share := max(r.MaxBytes/int64(max(ranges, 1)), min(r.MaxBytes, minChangesBytes))
-	return &wire.ReadRequest{Revision: through, Query: &wire.ReadRequest_Changes{Changes: &wire.ChangesRequest{After: r.After, MaxBytes: share, PrevKv: r.PrevKv}}}
+	return &wire.ReadRequest{Revision: through, Query: &wire.ReadRequest_Changes{Changes: &wire.ChangesRequest{
+		After: r.After, MaxBytes: share, MaxRevisionBytes: r.MaxRevisionBytes, PrevKv: r.PrevKv,
+	}}}
 }
 
 // densest counts the parts that ended before through and lie mostly in the

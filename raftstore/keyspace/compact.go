@@ -3,6 +3,7 @@ package keyspace
 import (
 	"context"
 	"errors"
+	"math"
 	"slices"
 	"time"
 
@@ -16,8 +17,10 @@ import (
 
 const (
 	upkeepInterval = 250 * time.Millisecond
-	// sweepDelay lets live watchers pass a compaction point before its history goes.
+	// sweepDelay lets reads that have begun finish before their history goes.
 	sweepDelay = 500 * time.Millisecond
+	// physicalHoldWait is how long a physical compaction waits for watchers that hold its history.
+	physicalHoldWait = 1500 * time.Millisecond
 	// sweepRecheck is how soon a swept point is looked at again, for a new leader's range or a late write.
 	sweepRecheck = 3 * time.Second
 	// retentionSamples is how often per retention period history is compacted.
@@ -26,7 +29,8 @@ const (
 )
 
 // Compact moves the compaction point of the whole store at once. Each range's
-// leader then removes the history in steps; Physical waits for that.
+// leader then removes the history in steps; Physical waits for that, but not
+// for a node that is away, and whose watchers still need the history.
 func (k *Keyspace) Compact(ctx context.Context, r *pb.CompactionRequest) (*pb.CompactionResponse, error) {
 	if err := k.WaitOpen(ctx); err != nil {
 		return nil, err
@@ -49,7 +53,7 @@ func (k *Keyspace) Compact(ctx context.Context, r *pb.CompactionRequest) (*pb.Co
 }
 
 func (k *Keyspace) waitSwept(ctx context.Context, point int64) error {
-	for {
+	for began := time.Now(); time.Since(began) < physicalHoldWait || k.heldAfter() >= point; {
 		v, err := k.now(ctx)
 		if err != nil {
 			return err
@@ -62,6 +66,15 @@ func (k *Keyspace) waitSwept(ctx context.Context, point int64) error {
 			return ctx.Err()
 		}
 	}
+	return nil
+}
+
+// heldAfter returns the revision after which history is held. Room on a full node comes first.
+func (k *Keyspace) heldAfter() int64 {
+	if k.noSpace != nil && (k.noSpace(k.self) || slices.ContainsFunc(k.peers.Stores(), k.noSpace)) {
+		return math.MaxInt64
+	}
+	return k.holds.lowest(time.Now())
 }
 
 // HashKV hashes the history up to a revision, from this node's replicas where it has them.
@@ -95,15 +108,17 @@ func (k *Keyspace) HashKV(ctx context.Context, r *pb.HashKVRequest) (*pb.HashKVR
 	}
 }
 
-// sweep has the ranges that this node leads remove their compacted history,
-// one step at a time, so that clients' writes go in between (A1).
+// sweep has the ranges that this node leads remove their compacted history once
+// watchers have passed it, one step at a time, so that clients' writes go in between (A1).
 func (k *Keyspace) sweep() {
 	swept, checked := int64(-1), time.Now()
+	queue := sweepQueue{newest: -1, due: -1}
 	for {
-		point := k.knownCompaction()
+		queue.add(k.knownCompaction(), time.Now())
 		if !wait.Sleep(k.ctx, sweepDelay) {
 			return
 		}
+		point := queue.next(k.heldAfter(), time.Now())
 		if (point > swept || time.Since(checked) > sweepRecheck) && k.sweepTo(point) {
 			swept, checked = point, time.Now()
 		}

@@ -43,6 +43,7 @@ type Keyspace struct {
 	routes   routes
 	clock    clockClient
 	settings settings
+	holds    holds
 	// keyBudget and recordBudget bound the queues of all ranges together. They are
 	// apart so that a flood of puts cannot keep leases from being renewed.
 	keyBudget, recordBudget quota.Pool

@@ -79,6 +79,10 @@ func (l simLink) Flush(ctx context.Context, r *wire.FlushRequest) (*wire.FlushRe
 	return call(ctx, l, keyspace.Peer.Flush, r)
 }
 
+func (l simLink) Hold(ctx context.Context, r *wire.HoldRequest) (*wire.HoldResponse, error) {
+	return call(ctx, l, keyspace.Peer.Hold, r)
+}
+
 func (l simLink) Propose(ctx context.Context, r *wire.ProposeRequest, deliver func(*wire.ProposeResponse) error) error {
 	_, err := call(ctx, l, func(p keyspace.Peer, served context.Context, r *wire.ProposeRequest) (*wire.ProposeResponse, error) {
 		return nil, p.Propose(served, r, func(reply *wire.ProposeResponse) error {

@@ -47,6 +47,7 @@ type Peers interface {
 type Peer interface {
 	Locate(context.Context, *wire.KeySpan) (*wire.Locations, error)
 	Flush(context.Context, *wire.FlushRequest) (*wire.FlushResponse, error)
+	Hold(context.Context, *wire.HoldRequest) (*wire.HoldResponse, error)
 	Propose(context.Context, *wire.ProposeRequest, func(*wire.ProposeResponse) error) error
 	Read(context.Context, *wire.ReadRequest) (*wire.ReadResponse, error)
 	Records(context.Context, *wire.RecordsRequest) (*wire.RecordsResponse, error)

@@ -46,6 +46,10 @@ func (c keyspaceClient) Flush(ctx context.Context, r *wire.FlushRequest) (*wire.
 	return c.client.Flush(ctx, r)
 }
 
+func (c keyspaceClient) Hold(ctx context.Context, r *wire.HoldRequest) (*wire.HoldResponse, error) {
+	return c.client.Hold(ctx, r)
+}
+
 func (c keyspaceClient) Propose(ctx context.Context, r *wire.ProposeRequest, deliver func(*wire.ProposeResponse) error) error {
 	stream, err := c.client.Propose(ctx, r)
 	for err == nil {

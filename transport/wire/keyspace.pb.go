@@ -72,7 +72,7 @@ func (x RecordsRequest_Kind) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use RecordsRequest_Kind.Descriptor instead.
 func (RecordsRequest_Kind) EnumDescriptor() ([]byte, []int) {
-	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{9, 0}
+	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{11, 0}
 }
 
 // Location is what one replica knows of where its range is.
@@ -287,6 +287,96 @@ func (x *FlushResponse) GetRefusal() Failure {
 	return Failure_NO_FAILURE
 }
 
+// HoldRequest asks a store to leave compacted history in place for the sender's watchers.
+type HoldRequest struct {
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	StoreId uint64                 `protobuf:"varint,1,opt,name=store_id,json=storeId,proto3" json:"store_id,omitempty"`
+	// They have read every change up to this revision.
+	After         int64 `protobuf:"varint,2,opt,name=after,proto3" json:"after,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *HoldRequest) Reset() {
+	*x = HoldRequest{}
+	mi := &file_flotilla_keyspace_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *HoldRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*HoldRequest) ProtoMessage() {}
+
+func (x *HoldRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_flotilla_keyspace_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use HoldRequest.ProtoReflect.Descriptor instead.
+func (*HoldRequest) Descriptor() ([]byte, []int) {
+	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *HoldRequest) GetStoreId() uint64 {
+	if x != nil {
+		return x.StoreId
+	}
+	return 0
+}
+
+func (x *HoldRequest) GetAfter() int64 {
+	if x != nil {
+		return x.After
+	}
+	return 0
+}
+
+type HoldResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *HoldResponse) Reset() {
+	*x = HoldResponse{}
+	mi := &file_flotilla_keyspace_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *HoldResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*HoldResponse) ProtoMessage() {}
+
+func (x *HoldResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_flotilla_keyspace_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use HoldResponse.ProtoReflect.Descriptor instead.
+func (*HoldResponse) Descriptor() ([]byte, []int) {
+	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{5}
+}
+
 // ProposeRequest holds entries for any of the ranges that the receiver leads.
 type ProposeRequest struct {
 	state         protoimpl.MessageState     `protogen:"open.v1"`
@@ -297,7 +387,7 @@ type ProposeRequest struct {
 
 func (x *ProposeRequest) Reset() {
 	*x = ProposeRequest{}
-	mi := &file_flotilla_keyspace_proto_msgTypes[4]
+	mi := &file_flotilla_keyspace_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -309,7 +399,7 @@ func (x *ProposeRequest) String() string {
 func (*ProposeRequest) ProtoMessage() {}
 
 func (x *ProposeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_keyspace_proto_msgTypes[4]
+	mi := &file_flotilla_keyspace_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -322,7 +412,7 @@ func (x *ProposeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ProposeRequest.ProtoReflect.Descriptor instead.
 func (*ProposeRequest) Descriptor() ([]byte, []int) {
-	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{4}
+	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *ProposeRequest) GetProposals() []*ProposeRequest_Proposal {
@@ -342,7 +432,7 @@ type ProposeResponse struct {
 
 func (x *ProposeResponse) Reset() {
 	*x = ProposeResponse{}
-	mi := &file_flotilla_keyspace_proto_msgTypes[5]
+	mi := &file_flotilla_keyspace_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -354,7 +444,7 @@ func (x *ProposeResponse) String() string {
 func (*ProposeResponse) ProtoMessage() {}
 
 func (x *ProposeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_keyspace_proto_msgTypes[5]
+	mi := &file_flotilla_keyspace_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -367,7 +457,7 @@ func (x *ProposeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ProposeResponse.ProtoReflect.Descriptor instead.
 func (*ProposeResponse) Descriptor() ([]byte, []int) {
-	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{5}
+	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *ProposeResponse) GetAnswers() []*ProposeResponse_Answer {
@@ -406,7 +496,7 @@ type ReadRequest struct {
 
 func (x *ReadRequest) Reset() {
 	*x = ReadRequest{}
-	mi := &file_flotilla_keyspace_proto_msgTypes[6]
+	mi := &file_flotilla_keyspace_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -418,7 +508,7 @@ func (x *ReadRequest) String() string {
 func (*ReadRequest) ProtoMessage() {}
 
 func (x *ReadRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_keyspace_proto_msgTypes[6]
+	mi := &file_flotilla_keyspace_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -431,7 +521,7 @@ func (x *ReadRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReadRequest.ProtoReflect.Descriptor instead.
 func (*ReadRequest) Descriptor() ([]byte, []int) {
-	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{6}
+	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *ReadRequest) GetRangeId() uint64 {
@@ -606,7 +696,7 @@ type Keys struct {
 
 func (x *Keys) Reset() {
 	*x = Keys{}
-	mi := &file_flotilla_keyspace_proto_msgTypes[7]
+	mi := &file_flotilla_keyspace_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -618,7 +708,7 @@ func (x *Keys) String() string {
 func (*Keys) ProtoMessage() {}
 
 func (x *Keys) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_keyspace_proto_msgTypes[7]
+	mi := &file_flotilla_keyspace_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -631,7 +721,7 @@ func (x *Keys) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Keys.ProtoReflect.Descriptor instead.
 func (*Keys) Descriptor() ([]byte, []int) {
-	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{7}
+	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Keys) GetKeys() [][]byte {
@@ -661,7 +751,7 @@ type ReadResponse struct {
 
 func (x *ReadResponse) Reset() {
 	*x = ReadResponse{}
-	mi := &file_flotilla_keyspace_proto_msgTypes[8]
+	mi := &file_flotilla_keyspace_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -673,7 +763,7 @@ func (x *ReadResponse) String() string {
 func (*ReadResponse) ProtoMessage() {}
 
 func (x *ReadResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_keyspace_proto_msgTypes[8]
+	mi := &file_flotilla_keyspace_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -686,7 +776,7 @@ func (x *ReadResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReadResponse.ProtoReflect.Descriptor instead.
 func (*ReadResponse) Descriptor() ([]byte, []int) {
-	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{8}
+	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *ReadResponse) GetRefusal() Failure {
@@ -773,7 +863,7 @@ type RecordsRequest struct {
 
 func (x *RecordsRequest) Reset() {
 	*x = RecordsRequest{}
-	mi := &file_flotilla_keyspace_proto_msgTypes[9]
+	mi := &file_flotilla_keyspace_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -785,7 +875,7 @@ func (x *RecordsRequest) String() string {
 func (*RecordsRequest) ProtoMessage() {}
 
 func (x *RecordsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_keyspace_proto_msgTypes[9]
+	mi := &file_flotilla_keyspace_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -798,7 +888,7 @@ func (x *RecordsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RecordsRequest.ProtoReflect.Descriptor instead.
 func (*RecordsRequest) Descriptor() ([]byte, []int) {
-	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{9}
+	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *RecordsRequest) GetKind() RecordsRequest_Kind {
@@ -848,7 +938,7 @@ type RecordsResponse struct {
 
 func (x *RecordsResponse) Reset() {
 	*x = RecordsResponse{}
-	mi := &file_flotilla_keyspace_proto_msgTypes[10]
+	mi := &file_flotilla_keyspace_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -860,7 +950,7 @@ func (x *RecordsResponse) String() string {
 func (*RecordsResponse) ProtoMessage() {}
 
 func (x *RecordsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_keyspace_proto_msgTypes[10]
+	mi := &file_flotilla_keyspace_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -873,7 +963,7 @@ func (x *RecordsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RecordsResponse.ProtoReflect.Descriptor instead.
 func (*RecordsResponse) Descriptor() ([]byte, []int) {
-	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{10}
+	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *RecordsResponse) GetRefusal() Failure {
@@ -959,7 +1049,7 @@ type ClockRequest struct {
 
 func (x *ClockRequest) Reset() {
 	*x = ClockRequest{}
-	mi := &file_flotilla_keyspace_proto_msgTypes[11]
+	mi := &file_flotilla_keyspace_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -971,7 +1061,7 @@ func (x *ClockRequest) String() string {
 func (*ClockRequest) ProtoMessage() {}
 
 func (x *ClockRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_keyspace_proto_msgTypes[11]
+	mi := &file_flotilla_keyspace_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -984,7 +1074,7 @@ func (x *ClockRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ClockRequest.ProtoReflect.Descriptor instead.
 func (*ClockRequest) Descriptor() ([]byte, []int) {
-	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{11}
+	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *ClockRequest) GetAsks() []*ClockRequest_Ask {
@@ -1019,7 +1109,7 @@ type Witness struct {
 
 func (x *Witness) Reset() {
 	*x = Witness{}
-	mi := &file_flotilla_keyspace_proto_msgTypes[12]
+	mi := &file_flotilla_keyspace_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1031,7 +1121,7 @@ func (x *Witness) String() string {
 func (*Witness) ProtoMessage() {}
 
 func (x *Witness) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_keyspace_proto_msgTypes[12]
+	mi := &file_flotilla_keyspace_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1044,7 +1134,7 @@ func (x *Witness) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Witness.ProtoReflect.Descriptor instead.
 func (*Witness) Descriptor() ([]byte, []int) {
-	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{12}
+	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Witness) GetReplicaId() uint64 {
@@ -1078,7 +1168,7 @@ type ClockResponse struct {
 
 func (x *ClockResponse) Reset() {
 	*x = ClockResponse{}
-	mi := &file_flotilla_keyspace_proto_msgTypes[13]
+	mi := &file_flotilla_keyspace_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1090,7 +1180,7 @@ func (x *ClockResponse) String() string {
 func (*ClockResponse) ProtoMessage() {}
 
 func (x *ClockResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_keyspace_proto_msgTypes[13]
+	mi := &file_flotilla_keyspace_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1103,7 +1193,7 @@ func (x *ClockResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ClockResponse.ProtoReflect.Descriptor instead.
 func (*ClockResponse) Descriptor() ([]byte, []int) {
-	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{13}
+	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *ClockResponse) GetRefusal() Failure {
@@ -1157,7 +1247,7 @@ type AwaitRequest struct {
 
 func (x *AwaitRequest) Reset() {
 	*x = AwaitRequest{}
-	mi := &file_flotilla_keyspace_proto_msgTypes[14]
+	mi := &file_flotilla_keyspace_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1169,7 +1259,7 @@ func (x *AwaitRequest) String() string {
 func (*AwaitRequest) ProtoMessage() {}
 
 func (x *AwaitRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_keyspace_proto_msgTypes[14]
+	mi := &file_flotilla_keyspace_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1182,7 +1272,7 @@ func (x *AwaitRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AwaitRequest.ProtoReflect.Descriptor instead.
 func (*AwaitRequest) Descriptor() ([]byte, []int) {
-	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{14}
+	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *AwaitRequest) GetAfter() int64 {
@@ -1202,7 +1292,7 @@ type AwaitResponse struct {
 
 func (x *AwaitResponse) Reset() {
 	*x = AwaitResponse{}
-	mi := &file_flotilla_keyspace_proto_msgTypes[15]
+	mi := &file_flotilla_keyspace_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1214,7 +1304,7 @@ func (x *AwaitResponse) String() string {
 func (*AwaitResponse) ProtoMessage() {}
 
 func (x *AwaitResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_keyspace_proto_msgTypes[15]
+	mi := &file_flotilla_keyspace_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1227,7 +1317,7 @@ func (x *AwaitResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AwaitResponse.ProtoReflect.Descriptor instead.
 func (*AwaitResponse) Descriptor() ([]byte, []int) {
-	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{15}
+	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *AwaitResponse) GetRefusal() Failure {
@@ -1249,7 +1339,7 @@ type CommitRequest struct {
 
 func (x *CommitRequest) Reset() {
 	*x = CommitRequest{}
-	mi := &file_flotilla_keyspace_proto_msgTypes[16]
+	mi := &file_flotilla_keyspace_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1261,7 +1351,7 @@ func (x *CommitRequest) String() string {
 func (*CommitRequest) ProtoMessage() {}
 
 func (x *CommitRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_keyspace_proto_msgTypes[16]
+	mi := &file_flotilla_keyspace_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1274,7 +1364,7 @@ func (x *CommitRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CommitRequest.ProtoReflect.Descriptor instead.
 func (*CommitRequest) Descriptor() ([]byte, []int) {
-	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{16}
+	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *CommitRequest) GetCommands() []*Command {
@@ -1302,7 +1392,7 @@ type ResolveRequest struct {
 
 func (x *ResolveRequest) Reset() {
 	*x = ResolveRequest{}
-	mi := &file_flotilla_keyspace_proto_msgTypes[17]
+	mi := &file_flotilla_keyspace_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1314,7 +1404,7 @@ func (x *ResolveRequest) String() string {
 func (*ResolveRequest) ProtoMessage() {}
 
 func (x *ResolveRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_keyspace_proto_msgTypes[17]
+	mi := &file_flotilla_keyspace_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1327,7 +1417,7 @@ func (x *ResolveRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResolveRequest.ProtoReflect.Descriptor instead.
 func (*ResolveRequest) Descriptor() ([]byte, []int) {
-	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{17}
+	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *ResolveRequest) GetRound() *Round {
@@ -1355,7 +1445,7 @@ type ResolveResponse struct {
 
 func (x *ResolveResponse) Reset() {
 	*x = ResolveResponse{}
-	mi := &file_flotilla_keyspace_proto_msgTypes[18]
+	mi := &file_flotilla_keyspace_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1367,7 +1457,7 @@ func (x *ResolveResponse) String() string {
 func (*ResolveResponse) ProtoMessage() {}
 
 func (x *ResolveResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_keyspace_proto_msgTypes[18]
+	mi := &file_flotilla_keyspace_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1380,7 +1470,7 @@ func (x *ResolveResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResolveResponse.ProtoReflect.Descriptor instead.
 func (*ResolveResponse) Descriptor() ([]byte, []int) {
-	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{18}
+	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *ResolveResponse) GetRefusal() Failure {
@@ -1408,7 +1498,7 @@ type ProposeRequest_Proposal struct {
 
 func (x *ProposeRequest_Proposal) Reset() {
 	*x = ProposeRequest_Proposal{}
-	mi := &file_flotilla_keyspace_proto_msgTypes[19]
+	mi := &file_flotilla_keyspace_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1420,7 +1510,7 @@ func (x *ProposeRequest_Proposal) String() string {
 func (*ProposeRequest_Proposal) ProtoMessage() {}
 
 func (x *ProposeRequest_Proposal) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_keyspace_proto_msgTypes[19]
+	mi := &file_flotilla_keyspace_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1433,7 +1523,7 @@ func (x *ProposeRequest_Proposal) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ProposeRequest_Proposal.ProtoReflect.Descriptor instead.
 func (*ProposeRequest_Proposal) Descriptor() ([]byte, []int) {
-	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{4, 0}
+	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{6, 0}
 }
 
 func (x *ProposeRequest_Proposal) GetRangeId() uint64 {
@@ -1464,7 +1554,7 @@ type ProposeResponse_Answer struct {
 
 func (x *ProposeResponse_Answer) Reset() {
 	*x = ProposeResponse_Answer{}
-	mi := &file_flotilla_keyspace_proto_msgTypes[20]
+	mi := &file_flotilla_keyspace_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1476,7 +1566,7 @@ func (x *ProposeResponse_Answer) String() string {
 func (*ProposeResponse_Answer) ProtoMessage() {}
 
 func (x *ProposeResponse_Answer) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_keyspace_proto_msgTypes[20]
+	mi := &file_flotilla_keyspace_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1489,7 +1579,7 @@ func (x *ProposeResponse_Answer) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ProposeResponse_Answer.ProtoReflect.Descriptor instead.
 func (*ProposeResponse_Answer) Descriptor() ([]byte, []int) {
-	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{5, 0}
+	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{7, 0}
 }
 
 func (x *ProposeResponse_Answer) GetIndex() uint32 {
@@ -1524,7 +1614,7 @@ type ClockRequest_Ask struct {
 
 func (x *ClockRequest_Ask) Reset() {
 	*x = ClockRequest_Ask{}
-	mi := &file_flotilla_keyspace_proto_msgTypes[21]
+	mi := &file_flotilla_keyspace_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1536,7 +1626,7 @@ func (x *ClockRequest_Ask) String() string {
 func (*ClockRequest_Ask) ProtoMessage() {}
 
 func (x *ClockRequest_Ask) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_keyspace_proto_msgTypes[21]
+	mi := &file_flotilla_keyspace_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1549,7 +1639,7 @@ func (x *ClockRequest_Ask) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ClockRequest_Ask.ProtoReflect.Descriptor instead.
 func (*ClockRequest_Ask) Descriptor() ([]byte, []int) {
-	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{11, 0}
+	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{13, 0}
 }
 
 func (x *ClockRequest_Ask) GetRangeId() uint64 {
@@ -1576,7 +1666,7 @@ type ClockResponse_Mark struct {
 
 func (x *ClockResponse_Mark) Reset() {
 	*x = ClockResponse_Mark{}
-	mi := &file_flotilla_keyspace_proto_msgTypes[22]
+	mi := &file_flotilla_keyspace_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1588,7 +1678,7 @@ func (x *ClockResponse_Mark) String() string {
 func (*ClockResponse_Mark) ProtoMessage() {}
 
 func (x *ClockResponse_Mark) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_keyspace_proto_msgTypes[22]
+	mi := &file_flotilla_keyspace_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1601,7 +1691,7 @@ func (x *ClockResponse_Mark) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ClockResponse_Mark.ProtoReflect.Descriptor instead.
 func (*ClockResponse_Mark) Descriptor() ([]byte, []int) {
-	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{13, 0}
+	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{15, 0}
 }
 
 func (x *ClockResponse_Mark) GetRangeId() uint64 {
@@ -1634,7 +1724,11 @@ const file_flotilla_keyspace_proto_rawDesc = "" +
 	"\x05right\x18\x02 \x01(\v2\x17.flotilla.v1.DescriptorR\x05right\x12(\n" +
 	"\x05round\x18\x03 \x01(\v2\x12.flotilla.v1.RoundR\x05round\"?\n" +
 	"\rFlushResponse\x12.\n" +
-	"\arefusal\x18\x01 \x01(\x0e2\x14.flotilla.v1.FailureR\arefusal\"\xa5\x01\n" +
+	"\arefusal\x18\x01 \x01(\x0e2\x14.flotilla.v1.FailureR\arefusal\">\n" +
+	"\vHoldRequest\x12\x19\n" +
+	"\bstore_id\x18\x01 \x01(\x04R\astoreId\x12\x14\n" +
+	"\x05after\x18\x02 \x01(\x03R\x05after\"\x0e\n" +
+	"\fHoldResponse\"\xa5\x01\n" +
 	"\x0eProposeRequest\x12B\n" +
 	"\tproposals\x18\x01 \x03(\v2$.flotilla.v1.ProposeRequest.ProposalR\tproposals\x1aO\n" +
 	"\bProposal\x12\x19\n" +
@@ -1739,10 +1833,11 @@ const file_flotilla_keyspace_proto_rawDesc = "" +
 	"\x04desc\x18\x02 \x01(\v2\x17.flotilla.v1.DescriptorR\x04desc\"q\n" +
 	"\x0fResolveResponse\x12.\n" +
 	"\arefusal\x18\x01 \x01(\x0e2\x14.flotilla.v1.FailureR\arefusal\x12.\n" +
-	"\aoutcome\x18\x02 \x01(\v2\x14.flotilla.v1.OutcomeR\aoutcome2\xd7\x04\n" +
+	"\aoutcome\x18\x02 \x01(\v2\x14.flotilla.v1.OutcomeR\aoutcome2\x94\x05\n" +
 	"\bKeyspace\x126\n" +
 	"\x06Locate\x12\x14.flotilla.v1.KeySpan\x1a\x16.flotilla.v1.Locations\x12>\n" +
-	"\x05Flush\x12\x19.flotilla.v1.FlushRequest\x1a\x1a.flotilla.v1.FlushResponse\x12F\n" +
+	"\x05Flush\x12\x19.flotilla.v1.FlushRequest\x1a\x1a.flotilla.v1.FlushResponse\x12;\n" +
+	"\x04Hold\x12\x18.flotilla.v1.HoldRequest\x1a\x19.flotilla.v1.HoldResponse\x12F\n" +
 	"\aPropose\x12\x1b.flotilla.v1.ProposeRequest\x1a\x1c.flotilla.v1.ProposeResponse0\x01\x12;\n" +
 	"\x04Read\x12\x18.flotilla.v1.ReadRequest\x1a\x19.flotilla.v1.ReadResponse\x12D\n" +
 	"\aRecords\x12\x1b.flotilla.v1.RecordsRequest\x1a\x1c.flotilla.v1.RecordsResponse\x12>\n" +
@@ -1764,106 +1859,110 @@ func file_flotilla_keyspace_proto_rawDescGZIP() []byte {
 }
 
 var file_flotilla_keyspace_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_flotilla_keyspace_proto_msgTypes = make([]protoimpl.MessageInfo, 23)
+var file_flotilla_keyspace_proto_msgTypes = make([]protoimpl.MessageInfo, 25)
 var file_flotilla_keyspace_proto_goTypes = []any{
 	(RecordsRequest_Kind)(0),           // 0: flotilla.v1.RecordsRequest.Kind
 	(*Location)(nil),                   // 1: flotilla.v1.Location
 	(*Locations)(nil),                  // 2: flotilla.v1.Locations
 	(*FlushRequest)(nil),               // 3: flotilla.v1.FlushRequest
 	(*FlushResponse)(nil),              // 4: flotilla.v1.FlushResponse
-	(*ProposeRequest)(nil),             // 5: flotilla.v1.ProposeRequest
-	(*ProposeResponse)(nil),            // 6: flotilla.v1.ProposeResponse
-	(*ReadRequest)(nil),                // 7: flotilla.v1.ReadRequest
-	(*Keys)(nil),                       // 8: flotilla.v1.Keys
-	(*ReadResponse)(nil),               // 9: flotilla.v1.ReadResponse
-	(*RecordsRequest)(nil),             // 10: flotilla.v1.RecordsRequest
-	(*RecordsResponse)(nil),            // 11: flotilla.v1.RecordsResponse
-	(*ClockRequest)(nil),               // 12: flotilla.v1.ClockRequest
-	(*Witness)(nil),                    // 13: flotilla.v1.Witness
-	(*ClockResponse)(nil),              // 14: flotilla.v1.ClockResponse
-	(*AwaitRequest)(nil),               // 15: flotilla.v1.AwaitRequest
-	(*AwaitResponse)(nil),              // 16: flotilla.v1.AwaitResponse
-	(*CommitRequest)(nil),              // 17: flotilla.v1.CommitRequest
-	(*ResolveRequest)(nil),             // 18: flotilla.v1.ResolveRequest
-	(*ResolveResponse)(nil),            // 19: flotilla.v1.ResolveResponse
-	(*ProposeRequest_Proposal)(nil),    // 20: flotilla.v1.ProposeRequest.Proposal
-	(*ProposeResponse_Answer)(nil),     // 21: flotilla.v1.ProposeResponse.Answer
-	(*ClockRequest_Ask)(nil),           // 22: flotilla.v1.ClockRequest.Ask
-	(*ClockResponse_Mark)(nil),         // 23: flotilla.v1.ClockResponse.Mark
-	(*Descriptor)(nil),                 // 24: flotilla.v1.Descriptor
-	(*Round)(nil),                      // 25: flotilla.v1.Round
-	(Failure)(0),                       // 26: flotilla.v1.Failure
-	(*KeySpan)(nil),                    // 27: flotilla.v1.KeySpan
-	(*etcdserverpb.RangeRequest)(nil),  // 28: etcdserverpb.RangeRequest
-	(*ChangesRequest)(nil),             // 29: flotilla.v1.ChangesRequest
-	(*etcdserverpb.RangeResponse)(nil), // 30: etcdserverpb.RangeResponse
-	(*Changes)(nil),                    // 31: flotilla.v1.Changes
-	(*Cluster)(nil),                    // 32: flotilla.v1.Cluster
-	(*Access)(nil),                     // 33: flotilla.v1.Access
-	(*Lease)(nil),                      // 34: flotilla.v1.Lease
-	(*Command)(nil),                    // 35: flotilla.v1.Command
-	(*Outcome)(nil),                    // 36: flotilla.v1.Outcome
-	(*Entry)(nil),                      // 37: flotilla.v1.Entry
-	(*Results)(nil),                    // 38: flotilla.v1.Results
+	(*HoldRequest)(nil),                // 5: flotilla.v1.HoldRequest
+	(*HoldResponse)(nil),               // 6: flotilla.v1.HoldResponse
+	(*ProposeRequest)(nil),             // 7: flotilla.v1.ProposeRequest
+	(*ProposeResponse)(nil),            // 8: flotilla.v1.ProposeResponse
+	(*ReadRequest)(nil),                // 9: flotilla.v1.ReadRequest
+	(*Keys)(nil),                       // 10: flotilla.v1.Keys
+	(*ReadResponse)(nil),               // 11: flotilla.v1.ReadResponse
+	(*RecordsRequest)(nil),             // 12: flotilla.v1.RecordsRequest
+	(*RecordsResponse)(nil),            // 13: flotilla.v1.RecordsResponse
+	(*ClockRequest)(nil),               // 14: flotilla.v1.ClockRequest
+	(*Witness)(nil),                    // 15: flotilla.v1.Witness
+	(*ClockResponse)(nil),              // 16: flotilla.v1.ClockResponse
+	(*AwaitRequest)(nil),               // 17: flotilla.v1.AwaitRequest
+	(*AwaitResponse)(nil),              // 18: flotilla.v1.AwaitResponse
+	(*CommitRequest)(nil),              // 19: flotilla.v1.CommitRequest
+	(*ResolveRequest)(nil),             // 20: flotilla.v1.ResolveRequest
+	(*ResolveResponse)(nil),            // 21: flotilla.v1.ResolveResponse
+	(*ProposeRequest_Proposal)(nil),    // 22: flotilla.v1.ProposeRequest.Proposal
+	(*ProposeResponse_Answer)(nil),     // 23: flotilla.v1.ProposeResponse.Answer
+	(*ClockRequest_Ask)(nil),           // 24: flotilla.v1.ClockRequest.Ask
+	(*ClockResponse_Mark)(nil),         // 25: flotilla.v1.ClockResponse.Mark
+	(*Descriptor)(nil),                 // 26: flotilla.v1.Descriptor
+	(*Round)(nil),                      // 27: flotilla.v1.Round
+	(Failure)(0),                       // 28: flotilla.v1.Failure
+	(*KeySpan)(nil),                    // 29: flotilla.v1.KeySpan
+	(*etcdserverpb.RangeRequest)(nil),  // 30: etcdserverpb.RangeRequest
+	(*ChangesRequest)(nil),             // 31: flotilla.v1.ChangesRequest
+	(*etcdserverpb.RangeResponse)(nil), // 32: etcdserverpb.RangeResponse
+	(*Changes)(nil),                    // 33: flotilla.v1.Changes
+	(*Cluster)(nil),                    // 34: flotilla.v1.Cluster
+	(*Access)(nil),                     // 35: flotilla.v1.Access
+	(*Lease)(nil),                      // 36: flotilla.v1.Lease
+	(*Command)(nil),                    // 37: flotilla.v1.Command
+	(*Outcome)(nil),                    // 38: flotilla.v1.Outcome
+	(*Entry)(nil),                      // 39: flotilla.v1.Entry
+	(*Results)(nil),                    // 40: flotilla.v1.Results
 }
 var file_flotilla_keyspace_proto_depIdxs = []int32{
-	24, // 0: flotilla.v1.Location.desc:type_name -> flotilla.v1.Descriptor
+	26, // 0: flotilla.v1.Location.desc:type_name -> flotilla.v1.Descriptor
 	1,  // 1: flotilla.v1.Locations.locations:type_name -> flotilla.v1.Location
-	24, // 2: flotilla.v1.FlushRequest.left:type_name -> flotilla.v1.Descriptor
-	24, // 3: flotilla.v1.FlushRequest.right:type_name -> flotilla.v1.Descriptor
-	25, // 4: flotilla.v1.FlushRequest.round:type_name -> flotilla.v1.Round
-	26, // 5: flotilla.v1.FlushResponse.refusal:type_name -> flotilla.v1.Failure
-	20, // 6: flotilla.v1.ProposeRequest.proposals:type_name -> flotilla.v1.ProposeRequest.Proposal
-	21, // 7: flotilla.v1.ProposeResponse.answers:type_name -> flotilla.v1.ProposeResponse.Answer
-	27, // 8: flotilla.v1.ReadRequest.span:type_name -> flotilla.v1.KeySpan
-	25, // 9: flotilla.v1.ReadRequest.round:type_name -> flotilla.v1.Round
-	28, // 10: flotilla.v1.ReadRequest.part:type_name -> etcdserverpb.RangeRequest
-	29, // 11: flotilla.v1.ReadRequest.changes:type_name -> flotilla.v1.ChangesRequest
-	8,  // 12: flotilla.v1.ReadRequest.heads:type_name -> flotilla.v1.Keys
-	28, // 13: flotilla.v1.ReadRequest.size:type_name -> etcdserverpb.RangeRequest
-	26, // 14: flotilla.v1.ReadResponse.refusal:type_name -> flotilla.v1.Failure
-	24, // 15: flotilla.v1.ReadResponse.desc:type_name -> flotilla.v1.Descriptor
-	30, // 16: flotilla.v1.ReadResponse.part:type_name -> etcdserverpb.RangeResponse
-	31, // 17: flotilla.v1.ReadResponse.changes:type_name -> flotilla.v1.Changes
+	26, // 2: flotilla.v1.FlushRequest.left:type_name -> flotilla.v1.Descriptor
+	26, // 3: flotilla.v1.FlushRequest.right:type_name -> flotilla.v1.Descriptor
+	27, // 4: flotilla.v1.FlushRequest.round:type_name -> flotilla.v1.Round
+	28, // 5: flotilla.v1.FlushResponse.refusal:type_name -> flotilla.v1.Failure
+	22, // 6: flotilla.v1.ProposeRequest.proposals:type_name -> flotilla.v1.ProposeRequest.Proposal
+	23, // 7: flotilla.v1.ProposeResponse.answers:type_name -> flotilla.v1.ProposeResponse.Answer
+	29, // 8: flotilla.v1.ReadRequest.span:type_name -> flotilla.v1.KeySpan
+	27, // 9: flotilla.v1.ReadRequest.round:type_name -> flotilla.v1.Round
+	30, // 10: flotilla.v1.ReadRequest.part:type_name -> etcdserverpb.RangeRequest
+	31, // 11: flotilla.v1.ReadRequest.changes:type_name -> flotilla.v1.ChangesRequest
+	10, // 12: flotilla.v1.ReadRequest.heads:type_name -> flotilla.v1.Keys
+	30, // 13: flotilla.v1.ReadRequest.size:type_name -> etcdserverpb.RangeRequest
+	28, // 14: flotilla.v1.ReadResponse.refusal:type_name -> flotilla.v1.Failure
+	26, // 15: flotilla.v1.ReadResponse.desc:type_name -> flotilla.v1.Descriptor
+	32, // 16: flotilla.v1.ReadResponse.part:type_name -> etcdserverpb.RangeResponse
+	33, // 17: flotilla.v1.ReadResponse.changes:type_name -> flotilla.v1.Changes
 	0,  // 18: flotilla.v1.RecordsRequest.kind:type_name -> flotilla.v1.RecordsRequest.Kind
-	26, // 19: flotilla.v1.RecordsResponse.refusal:type_name -> flotilla.v1.Failure
-	32, // 20: flotilla.v1.RecordsResponse.cluster:type_name -> flotilla.v1.Cluster
-	33, // 21: flotilla.v1.RecordsResponse.access:type_name -> flotilla.v1.Access
-	34, // 22: flotilla.v1.RecordsResponse.lease:type_name -> flotilla.v1.Lease
-	24, // 23: flotilla.v1.RecordsResponse.directory:type_name -> flotilla.v1.Descriptor
-	22, // 24: flotilla.v1.ClockRequest.asks:type_name -> flotilla.v1.ClockRequest.Ask
-	13, // 25: flotilla.v1.ClockRequest.witness:type_name -> flotilla.v1.Witness
-	26, // 26: flotilla.v1.ClockResponse.refusal:type_name -> flotilla.v1.Failure
-	23, // 27: flotilla.v1.ClockResponse.marks:type_name -> flotilla.v1.ClockResponse.Mark
-	26, // 28: flotilla.v1.AwaitResponse.refusal:type_name -> flotilla.v1.Failure
-	35, // 29: flotilla.v1.CommitRequest.commands:type_name -> flotilla.v1.Command
-	24, // 30: flotilla.v1.CommitRequest.merge:type_name -> flotilla.v1.Descriptor
-	25, // 31: flotilla.v1.ResolveRequest.round:type_name -> flotilla.v1.Round
-	24, // 32: flotilla.v1.ResolveRequest.desc:type_name -> flotilla.v1.Descriptor
-	26, // 33: flotilla.v1.ResolveResponse.refusal:type_name -> flotilla.v1.Failure
-	36, // 34: flotilla.v1.ResolveResponse.outcome:type_name -> flotilla.v1.Outcome
-	37, // 35: flotilla.v1.ProposeRequest.Proposal.entry:type_name -> flotilla.v1.Entry
-	38, // 36: flotilla.v1.ProposeResponse.Answer.results:type_name -> flotilla.v1.Results
-	27, // 37: flotilla.v1.Keyspace.Locate:input_type -> flotilla.v1.KeySpan
+	28, // 19: flotilla.v1.RecordsResponse.refusal:type_name -> flotilla.v1.Failure
+	34, // 20: flotilla.v1.RecordsResponse.cluster:type_name -> flotilla.v1.Cluster
+	35, // 21: flotilla.v1.RecordsResponse.access:type_name -> flotilla.v1.Access
+	36, // 22: flotilla.v1.RecordsResponse.lease:type_name -> flotilla.v1.Lease
+	26, // 23: flotilla.v1.RecordsResponse.directory:type_name -> flotilla.v1.Descriptor
+	24, // 24: flotilla.v1.ClockRequest.asks:type_name -> flotilla.v1.ClockRequest.Ask
+	15, // 25: flotilla.v1.ClockRequest.witness:type_name -> flotilla.v1.Witness
+	28, // 26: flotilla.v1.ClockResponse.refusal:type_name -> flotilla.v1.Failure
+	25, // 27: flotilla.v1.ClockResponse.marks:type_name -> flotilla.v1.ClockResponse.Mark
+	28, // 28: flotilla.v1.AwaitResponse.refusal:type_name -> flotilla.v1.Failure
+	37, // 29: flotilla.v1.CommitRequest.commands:type_name -> flotilla.v1.Command
+	26, // 30: flotilla.v1.CommitRequest.merge:type_name -> flotilla.v1.Descriptor
+	27, // 31: flotilla.v1.ResolveRequest.round:type_name -> flotilla.v1.Round
+	26, // 32: flotilla.v1.ResolveRequest.desc:type_name -> flotilla.v1.Descriptor
+	28, // 33: flotilla.v1.ResolveResponse.refusal:type_name -> flotilla.v1.Failure
+	38, // 34: flotilla.v1.ResolveResponse.outcome:type_name -> flotilla.v1.Outcome
+	39, // 35: flotilla.v1.ProposeRequest.Proposal.entry:type_name -> flotilla.v1.Entry
+	40, // 36: flotilla.v1.ProposeResponse.Answer.results:type_name -> flotilla.v1.Results
+	29, // 37: flotilla.v1.Keyspace.Locate:input_type -> flotilla.v1.KeySpan
 	3,  // 38: flotilla.v1.Keyspace.Flush:input_type -> flotilla.v1.FlushRequest
-	5,  // 39: flotilla.v1.Keyspace.Propose:input_type -> flotilla.v1.ProposeRequest
-	7,  // 40: flotilla.v1.Keyspace.Read:input_type -> flotilla.v1.ReadRequest
-	10, // 41: flotilla.v1.Keyspace.Records:input_type -> flotilla.v1.RecordsRequest
-	12, // 42: flotilla.v1.Keyspace.Clock:input_type -> flotilla.v1.ClockRequest
-	15, // 43: flotilla.v1.Keyspace.AwaitRevision:input_type -> flotilla.v1.AwaitRequest
-	17, // 44: flotilla.v1.Keyspace.Commit:input_type -> flotilla.v1.CommitRequest
-	18, // 45: flotilla.v1.Keyspace.Resolve:input_type -> flotilla.v1.ResolveRequest
-	2,  // 46: flotilla.v1.Keyspace.Locate:output_type -> flotilla.v1.Locations
-	4,  // 47: flotilla.v1.Keyspace.Flush:output_type -> flotilla.v1.FlushResponse
-	6,  // 48: flotilla.v1.Keyspace.Propose:output_type -> flotilla.v1.ProposeResponse
-	9,  // 49: flotilla.v1.Keyspace.Read:output_type -> flotilla.v1.ReadResponse
-	11, // 50: flotilla.v1.Keyspace.Records:output_type -> flotilla.v1.RecordsResponse
-	14, // 51: flotilla.v1.Keyspace.Clock:output_type -> flotilla.v1.ClockResponse
-	16, // 52: flotilla.v1.Keyspace.AwaitRevision:output_type -> flotilla.v1.AwaitResponse
-	38, // 53: flotilla.v1.Keyspace.Commit:output_type -> flotilla.v1.Results
-	19, // 54: flotilla.v1.Keyspace.Resolve:output_type -> flotilla.v1.ResolveResponse
-	46, // [46:55] is the sub-list for method output_type
-	37, // [37:46] is the sub-list for method input_type
+	5,  // 39: flotilla.v1.Keyspace.Hold:input_type -> flotilla.v1.HoldRequest
+	7,  // 40: flotilla.v1.Keyspace.Propose:input_type -> flotilla.v1.ProposeRequest
+	9,  // 41: flotilla.v1.Keyspace.Read:input_type -> flotilla.v1.ReadRequest
+	12, // 42: flotilla.v1.Keyspace.Records:input_type -> flotilla.v1.RecordsRequest
+	14, // 43: flotilla.v1.Keyspace.Clock:input_type -> flotilla.v1.ClockRequest
+	17, // 44: flotilla.v1.Keyspace.AwaitRevision:input_type -> flotilla.v1.AwaitRequest
+	19, // 45: flotilla.v1.Keyspace.Commit:input_type -> flotilla.v1.CommitRequest
+	20, // 46: flotilla.v1.Keyspace.Resolve:input_type -> flotilla.v1.ResolveRequest
+	2,  // 47: flotilla.v1.Keyspace.Locate:output_type -> flotilla.v1.Locations
+	4,  // 48: flotilla.v1.Keyspace.Flush:output_type -> flotilla.v1.FlushResponse
+	6,  // 49: flotilla.v1.Keyspace.Hold:output_type -> flotilla.v1.HoldResponse
+	8,  // 50: flotilla.v1.Keyspace.Propose:output_type -> flotilla.v1.ProposeResponse
+	11, // 51: flotilla.v1.Keyspace.Read:output_type -> flotilla.v1.ReadResponse
+	13, // 52: flotilla.v1.Keyspace.Records:output_type -> flotilla.v1.RecordsResponse
+	16, // 53: flotilla.v1.Keyspace.Clock:output_type -> flotilla.v1.ClockResponse
+	18, // 54: flotilla.v1.Keyspace.AwaitRevision:output_type -> flotilla.v1.AwaitResponse
+	40, // 55: flotilla.v1.Keyspace.Commit:output_type -> flotilla.v1.Results
+	21, // 56: flotilla.v1.Keyspace.Resolve:output_type -> flotilla.v1.ResolveResponse
+	47, // [47:57] is the sub-list for method output_type
+	37, // [37:47] is the sub-list for method input_type
 	37, // [37:37] is the sub-list for extension type_name
 	37, // [37:37] is the sub-list for extension extendee
 	0,  // [0:37] is the sub-list for field type_name
@@ -1878,7 +1977,7 @@ func file_flotilla_keyspace_proto_init() {
 	file_flotilla_range_proto_init()
 	file_flotilla_stamp_proto_init()
 	file_flotilla_state_proto_init()
-	file_flotilla_keyspace_proto_msgTypes[6].OneofWrappers = []any{
+	file_flotilla_keyspace_proto_msgTypes[8].OneofWrappers = []any{
 		(*ReadRequest_Part)(nil),
 		(*ReadRequest_Changes)(nil),
 		(*ReadRequest_Hash)(nil),
@@ -1893,7 +1992,7 @@ func file_flotilla_keyspace_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_flotilla_keyspace_proto_rawDesc), len(file_flotilla_keyspace_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   23,
+			NumMessages:   25,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -21,6 +21,7 @@ const _ = grpc.SupportPackageIsVersion9
 const (
 	Keyspace_Locate_FullMethodName        = "/flotilla.v1.Keyspace/Locate"
 	Keyspace_Flush_FullMethodName         = "/flotilla.v1.Keyspace/Flush"
+	Keyspace_Hold_FullMethodName          = "/flotilla.v1.Keyspace/Hold"
 	Keyspace_Propose_FullMethodName       = "/flotilla.v1.Keyspace/Propose"
 	Keyspace_Read_FullMethodName          = "/flotilla.v1.Keyspace/Read"
 	Keyspace_Records_FullMethodName       = "/flotilla.v1.Keyspace/Records"
@@ -40,6 +41,7 @@ type KeyspaceClient interface {
 	// To any node.
 	Locate(ctx context.Context, in *KeySpan, opts ...grpc.CallOption) (*Locations, error)
 	Flush(ctx context.Context, in *FlushRequest, opts ...grpc.CallOption) (*FlushResponse, error)
+	Hold(ctx context.Context, in *HoldRequest, opts ...grpc.CallOption) (*HoldResponse, error)
 	// To a range's leader.
 	Propose(ctx context.Context, in *ProposeRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[ProposeResponse], error)
 	Read(ctx context.Context, in *ReadRequest, opts ...grpc.CallOption) (*ReadResponse, error)
@@ -73,6 +75,16 @@ func (c *keyspaceClient) Flush(ctx context.Context, in *FlushRequest, opts ...gr
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(FlushResponse)
 	err := c.cc.Invoke(ctx, Keyspace_Flush_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *keyspaceClient) Hold(ctx context.Context, in *HoldRequest, opts ...grpc.CallOption) (*HoldResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(HoldResponse)
+	err := c.cc.Invoke(ctx, Keyspace_Hold_FullMethodName, in, out, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -168,6 +180,7 @@ type KeyspaceServer interface {
 	// To any node.
 	Locate(context.Context, *KeySpan) (*Locations, error)
 	Flush(context.Context, *FlushRequest) (*FlushResponse, error)
+	Hold(context.Context, *HoldRequest) (*HoldResponse, error)
 	// To a range's leader.
 	Propose(*ProposeRequest, grpc.ServerStreamingServer[ProposeResponse]) error
 	Read(context.Context, *ReadRequest) (*ReadResponse, error)
@@ -192,6 +205,9 @@ func (UnimplementedKeyspaceServer) Locate(context.Context, *KeySpan) (*Locations
 }
 func (UnimplementedKeyspaceServer) Flush(context.Context, *FlushRequest) (*FlushResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method Flush not implemented")
+}
+func (UnimplementedKeyspaceServer) Hold(context.Context, *HoldRequest) (*HoldResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method Hold not implemented")
 }
 func (UnimplementedKeyspaceServer) Propose(*ProposeRequest, grpc.ServerStreamingServer[ProposeResponse]) error {
 	return status.Error(codes.Unimplemented, "method Propose not implemented")
@@ -267,6 +283,24 @@ func _Keyspace_Flush_Handler(srv interface{}, ctx context.Context, dec func(inte
 	}
 	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
 		return srv.(KeyspaceServer).Flush(ctx, req.(*FlushRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Keyspace_Hold_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(HoldRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(KeyspaceServer).Hold(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Keyspace_Hold_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(KeyspaceServer).Hold(ctx, req.(*HoldRequest))
 	}
 	return interceptor(ctx, in, info, handler)
 }
@@ -404,6 +438,10 @@ var Keyspace_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "Flush",
 			Handler:    _Keyspace_Flush_Handler,
+		},
+		{
+			MethodName: "Hold",
+			Handler:    _Keyspace_Hold_Handler,
 		},
 		{
 			MethodName: "Read",

@@ -172,10 +172,12 @@ type ChangesRequest struct {
 	After   int64                  `protobuf:"varint,3,opt,name=after,proto3" json:"after,omitempty"`
 	Through int64                  `protobuf:"varint,4,opt,name=through,proto3" json:"through,omitempty"`
 	// The reply ends with the revision in which it passes about this size.
-	MaxBytes      int64 `protobuf:"varint,5,opt,name=max_bytes,json=maxBytes,proto3" json:"max_bytes,omitempty"`
-	PrevKv        bool  `protobuf:"varint,6,opt,name=prev_kv,json=prevKv,proto3" json:"prev_kv,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	MaxBytes int64 `protobuf:"varint,5,opt,name=max_bytes,json=maxBytes,proto3" json:"max_bytes,omitempty"`
+	PrevKv   bool  `protobuf:"varint,6,opt,name=prev_kv,json=prevKv,proto3" json:"prev_kv,omitempty"`
+	// If set, a revision that takes more than this in one range is not read.
+	MaxRevisionBytes int64 `protobuf:"varint,7,opt,name=max_revision_bytes,json=maxRevisionBytes,proto3" json:"max_revision_bytes,omitempty"`
+	unknownFields    protoimpl.UnknownFields
+	sizeCache        protoimpl.SizeCache
 }
 
 func (x *ChangesRequest) Reset() {
@@ -248,6 +250,13 @@ func (x *ChangesRequest) GetPrevKv() bool {
 		return x.PrevKv
 	}
 	return false
+}
+
+func (x *ChangesRequest) GetMaxRevisionBytes() int64 {
+	if x != nil {
+		return x.MaxRevisionBytes
+	}
+	return 0
 }
 
 type Changes struct {
@@ -921,14 +930,15 @@ const file_flotilla_state_proto_rawDesc = "" +
 	"\aprev_kv\x18\x03 \x01(\v2\x10.mvccpb.KeyValueR\x06prevKv\x12\x1a\n" +
 	"\badjacent\x18\x04 \x01(\bR\badjacent\x12\x1c\n" +
 	"\tfollowing\x18\x05 \x01(\rR\tfollowing\x12#\n" +
-	"\rrevoked_lease\x18\x06 \x01(\x03R\frevokedLease\"\x9e\x01\n" +
+	"\rrevoked_lease\x18\x06 \x01(\x03R\frevokedLease\"\xcc\x01\n" +
 	"\x0eChangesRequest\x12\x14\n" +
 	"\x05start\x18\x01 \x01(\fR\x05start\x12\x10\n" +
 	"\x03end\x18\x02 \x01(\fR\x03end\x12\x14\n" +
 	"\x05after\x18\x03 \x01(\x03R\x05after\x12\x18\n" +
 	"\athrough\x18\x04 \x01(\x03R\athrough\x12\x1b\n" +
 	"\tmax_bytes\x18\x05 \x01(\x03R\bmaxBytes\x12\x17\n" +
-	"\aprev_kv\x18\x06 \x01(\bR\x06prevKv\"R\n" +
+	"\aprev_kv\x18\x06 \x01(\bR\x06prevKv\x12,\n" +
+	"\x12max_revision_bytes\x18\a \x01(\x03R\x10maxRevisionBytes\"R\n" +
 	"\aChanges\x12-\n" +
 	"\achanges\x18\x01 \x03(\v2\x13.flotilla.v1.ChangeR\achanges\x12\x18\n" +
 	"\athrough\x18\x02 \x01(\x03R\athrough\"h\n" +
