@@ -20,7 +20,7 @@ const (
 	// markPatience is how long a read waits for a local replica before it goes to the leader.
 	markPatience     = 20 * time.Millisecond
 	maxParallelReads = 32
-	// largeReplyCharge is what a reader pays ahead for a large reply from another node.
+	// largeReplyCharge is the least that a reader pays ahead for a large reply from another node.
 	largeReplyCharge = 1 << 20
 )
 
@@ -255,12 +255,13 @@ func (v *view) askLeader(ctx context.Context, o *outlet, request *wire.ReadReque
 	if !errors.Is(err, errLargeReply) {
 		return answer, err
 	}
-	if err := statemachine.Charge(ctx, largeReplyCharge); err != nil {
+	paid := max(int(answer.GetPartBytes()), largeReplyCharge)
+	if err := statemachine.Charge(ctx, paid); err != nil {
 		return nil, err
 	}
 	request.Large = true
 	if answer, err = ask(ctx, o, Peer.Read, request); err != nil {
 		return answer, err
 	}
-	return answer, statemachine.Charge(ctx, proto.Size(answer))
+	return answer, statemachine.Charge(ctx, max(proto.Size(answer)-paid, 0))
 }
