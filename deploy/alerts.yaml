@@ -8,6 +8,18 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} does not answer. Read its log."
+      - alert: FlotillaRefusesRequests
+        expr: flotilla_health_state{state=~"down|read-only"} == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} finds the cluster {{ $labels.state }}. Run flotilla status."
+      - alert: FlotillaHasProblem
+        expr: max by (job, kind) (flotilla_health_problem) == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The cluster has the problem {{ $labels.kind }}. flotilla status gives the remedy."
       - alert: FlotillaNoLeader
         expr: etcd_server_has_leader{job="flotilla"} == 0 or flotilla_replicas_leaderless > 0
         for: 1m

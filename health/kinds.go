@@ -2,7 +2,7 @@ package health
 
 import "github.com/flotilla-kv/flotilla/transport/wire"
 
-// Kind is one sort of problem. docs/troubleshooting.md has a section for each.
+// Kind is one sort of problem. docs/troubleshooting.md has a row for each.
 type Kind struct {
 	Name string
 	// state is the best that a cluster with the problem can be in.

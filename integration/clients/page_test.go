@@ -31,7 +31,7 @@ func TestStatusPageInChromium(t *testing.T) {
 		"--host-resolver-rules=MAP * ~NOTFOUND , EXCLUDE 127.0.0.1", "--user-data-dir=" + cluster.Dir(t, "chromium"),
 	}}
 	url := c.Nodes[0].URL("/status")
-	browser.eventually("<title>Flotilla: healthy</title>", "--dump-dom", url)
+	browser.eventually("<title>Flotilla: serving</title>", "--dump-dom", url)
 	if *screenshot != "" {
 		browser.want("", "--screenshot="+*screenshot, "--window-size=1180,1000", "--hide-scrollbars", url)
 	}
@@ -42,7 +42,7 @@ func TestStatusPageInChromium(t *testing.T) {
 	c.WaitReady()
 	dom, err := cluster.Output(browser.command(ctx, "--dump-dom", url))
 	must.Succeed(t, err)
-	for _, want := range []string{"<title>Flotilla: needs attention</title>", "node n4 does not answer", "/registry/pods/", "★"} {
+	for _, want := range []string{"<title>Flotilla: degraded</title>", "node n4 does not answer", "/registry/pods/", "★"} {
 		must.Succeed(t, wantText("the page", dom, want))
 	}
 	must.Succeed(t, wantText("the page", html.UnescapeString(dom), fmt.Sprintf("%q", markup)))

@@ -185,7 +185,10 @@ func TestRemovalNeverCostsTheQuorum(t *testing.T) {
 		if err := f.remove(n1.ID()); !errors.Is(err, rpctypes.ErrMemberNotEnoughStarted) {
 			t.Fatalf("removing the last member: %v", err)
 		}
-		f.want("replicas", holders(f.wantHealthy().Ranges[0]), "n1")
+		f.want("replicas", holders(f.settle().Ranges[0]), "n1")
+		f.want("failures of verify", f.verify())
+		// The seeds still name three nodes (H1).
+		f.wantProblem("range 1: has only 1 of 3 voters")
 	})
 }
 
