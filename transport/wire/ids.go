@@ -4,7 +4,10 @@
 // A message that has been handed to another package is never changed again.
 package wire
 
-import "fmt"
+import (
+	"fmt"
+	"log/slog"
+)
 
 type (
 	// ClusterID names a cluster. It is random, and fixed at founding.
@@ -29,3 +32,9 @@ const (
 
 func (id ClusterID) String() string { return fmt.Sprintf("%x", uint64(id)) }
 func (id StoreID) String() string   { return fmt.Sprintf("%x", uint64(id)) }
+
+// LogValue keeps the ID hexadecimal in JSON logs, where many readers would round a number.
+func (id ClusterID) LogValue() slog.Value { return slog.StringValue(id.String()) }
+
+// LogValue is as for a ClusterID.
+func (id StoreID) LogValue() slog.Value { return slog.StringValue(id.String()) }
