@@ -50,6 +50,13 @@ func (d *Disk) CutPowerAfter(n int) {
 	d.cutAt = d.steps + n + 1
 }
 
+// KeepPower calls off a cut that has not happened yet.
+func (d *Disk) KeepPower() {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.cutAt = 0
+}
+
 // Fail makes every step from now on return err.
 func (d *Disk) Fail(err error) {
 	d.mu.Lock()
@@ -76,6 +83,13 @@ func (d *Disk) SetFull(full bool) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	d.full = full
+}
+
+// Full returns what SetFull has said.
+func (d *Disk) Full() bool {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return d.full
 }
 
 // SetCapacity makes Free answer as if the directory had a file system of that
