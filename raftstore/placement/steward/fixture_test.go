@@ -36,7 +36,7 @@ func withFleet(t *testing.T, nodes int, test func(*testing.T, *fleet)) {
 	t.Parallel()
 	testcluster.Simulate(t, func(t *testing.T) {
 		test(t, newFleet(t, testcluster.Start(t, testcluster.Options{Nodes: nodes, Configure: func(c *config.Config) {
-			c.Ranges.SplitSize, c.Ranges.DeadAfter = splitSize, deadAfter
+			c.Ranges = config.Ranges{Replicas: 3, SplitSize: splitSize, DeadAfter: deadAfter}
 		}})))
 	})
 }

@@ -16,9 +16,9 @@ import (
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
 
-// TestClusterOpensWithEnoughVoters guards J2.
+// TestClusterOpensWithEnoughVoters guards J2 and K7.
 func TestClusterOpensWithEnoughVoters(t *testing.T) {
-	for _, seeds := range []int{1, 2, 3, 5} {
+	for seeds, voters := range map[int]int{1: 1, 2: 2, 3: 3, 4: 3, 5: 5} {
 		testcluster.Simulate(t, func(t *testing.T) {
 			f := newFleet(t, testcluster.New(t, testcluster.Options{Nodes: seeds}))
 			for _, n := range f.Nodes {
@@ -27,7 +27,7 @@ func TestClusterOpensWithEnoughVoters(t *testing.T) {
 			_, err := f.client().Put(t.Context(), "k", "v")
 			must.Succeed(f.t, err)
 			state, err := f.Leader(wire.FirstRange).Replica(wire.FirstRange).State()
-			if must.Succeed(f.t, err); len(state.Desc().Voters()) != min(seeds, 3) {
+			if must.Succeed(f.t, err); len(state.Desc().Voters()) != voters {
 				t.Errorf("%d seeds took a write with %v", seeds, state.Desc())
 			}
 		})
@@ -232,12 +232,12 @@ func TestLeadersSettingsHold(t *testing.T) {
 		odd.Config.Ranges.Replicas = 4
 		odd.Start()
 		odd.WaitReady()
-		f.wantProblem(odd.Config.Name + " has ranges.replicas = 4, but unset is in force")
+		f.wantProblem(odd.Config.Name + " has ranges.replicas = 4, but 3 is in force")
 		f.want("replicas", holders(f.settle().Ranges[0]), "n1", "n2", "n3")
 
 		_, err := f.Client(leader).MoveLeader(t.Context(), uint64(odd.ID()))
 		must.Succeed(f.t, err)
 		f.want("replicas", holders(f.settle().Ranges[0]), "n1", "n2", "n3", "n4")
-		f.wantProblem(leader.Config.Name + " has ranges.replicas = unset, but 4 is in force")
+		f.wantProblem(leader.Config.Name + " has ranges.replicas = 3, but 4 is in force")
 	})
 }
