@@ -66,10 +66,14 @@ func (s *Service) compare(ctx context.Context, view *storage.View) error {
 		}
 	}
 	result, majority := judge(state.Desc, self, roots)
+	var cause string
+	if result == disputed && !s.disputed(id) {
+		cause = s.describeDispute(ctx, view, roots)
+	}
 	s.care(id, func(c *rangeCare) {
 		switch {
-		case result == disputed && c.dispute == "":
-			c.dispute, c.disputedAt = "the replicas disagree, and none has a majority: "+listRoots(roots, req.Index), req.Index
+		case cause != "" && c.dispute == "":
+			c.dispute, c.disputedAt = cause, req.Index
 			s.log.Error("the range cannot be repaired, and nothing is overwritten", "range", id, "reason", c.dispute)
 		case result == outvoted:
 			c.majority = majority

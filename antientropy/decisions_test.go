@@ -1,6 +1,7 @@
 package antientropy
 
 import (
+	"cmp"
 	"errors"
 	"slices"
 	"testing"
@@ -51,35 +52,41 @@ func TestJudge(t *testing.T) {
 // TestFate guards A4. The damaged replica is at index 20.
 func TestFate(t *testing.T) {
 	type fetched = answer[*wire.FetchResponse]
-	voter := &wire.Replica{}
 	var (
-		damaged     = fetched{member: voter, reply: &wire.FetchResponse{Indexed: true, AppliedIndex: 20}}
-		ahead       = fetched{member: voter, reply: &wire.FetchResponse{Indexed: true, AppliedIndex: 21}}
-		compacted   = fetched{member: voter, reply: &wire.FetchResponse{AppliedIndex: 21}}
-		diverged    = fetched{member: voter, reply: &wire.FetchResponse{AppliedIndex: 20}}
-		lagging     = fetched{member: voter, reply: &wire.FetchResponse{AppliedIndex: 19}}
-		stalled     = fetched{member: voter, reply: &wire.FetchResponse{AppliedIndex: 19, Stalled: true}}
-		away        = fetched{member: voter, err: errBadReply}
+		damaged     = fetched{reply: &wire.FetchResponse{Indexed: true, AppliedIndex: 20}}
+		ahead       = fetched{reply: &wire.FetchResponse{Indexed: true, AppliedIndex: 21}}
+		compacted   = fetched{reply: &wire.FetchResponse{AppliedIndex: 21}}
+		diverged    = fetched{reply: &wire.FetchResponse{AppliedIndex: 20}}
+		lagging     = fetched{reply: &wire.FetchResponse{AppliedIndex: 19}}
+		stalled     = fetched{reply: &wire.FetchResponse{AppliedIndex: 19, Stalled: true}}
+		away        = fetched{err: errBadReply}
 		learnerAway = fetched{member: &wire.Replica{Role: wire.Replica_LEARNER}, err: errBadReply}
 	)
 	for name, test := range map[string]struct {
 		answers           []fetched
 		reading, applying error
 	}{
-		"only copy":    {nil, storage.ErrLost, storage.ErrLost},
-		"all damaged":  {[]fetched{damaged, damaged}, storage.ErrLost, storage.ErrLost},
-		"voter away":   {[]fetched{damaged, away}, errUndecided, errUndecided},
-		"learner away": {[]fetched{damaged, learnerAway}, storage.ErrLost, storage.ErrLost},
-		"lagging":      {[]fetched{damaged, lagging}, errUndecided, errUndecided},
-		"stalled":      {[]fetched{damaged, stalled}, storage.ErrLost, storage.ErrLost},
-		"ahead":        {[]fetched{damaged, ahead}, storage.ErrLost, errOvertaken},
-		"compacted":    {[]fetched{away, compacted}, storage.ErrGone, errOvertaken},
-		"diverged":     {[]fetched{diverged, diverged}, storage.ErrGone, errOvertaken},
+		"only copy":     {nil, storage.ErrLost, storage.ErrLost},
+		"all damaged":   {[]fetched{damaged, damaged}, storage.ErrLost, storage.ErrLost},
+		"voter away":    {[]fetched{damaged, away}, errVoterAway, errVoterAway},
+		"cut off":       {[]fetched{away, away}, errUndecided, errUndecided},
+		"stalled, away": {[]fetched{stalled, away}, errUndecided, errUndecided},
+		"learner away":  {[]fetched{damaged, learnerAway}, storage.ErrLost, storage.ErrLost},
+		"lagging":       {[]fetched{damaged, lagging}, errVoterAway, errVoterAway},
+		"stalled":       {[]fetched{damaged, stalled}, storage.ErrLost, storage.ErrLost},
+		"ahead":         {[]fetched{damaged, ahead}, storage.ErrLost, errOvertaken},
+		"compacted":     {[]fetched{away, compacted}, storage.ErrGone, errOvertaken},
+		"diverged":      {[]fetched{diverged, diverged}, storage.ErrGone, errOvertaken},
 	} {
-		if got := fate(test.answers, 20, false); !errors.Is(got, test.reading) {
+		desc := &wire.Descriptor{Replicas: []*wire.Replica{{}}}
+		for i, a := range test.answers {
+			test.answers[i].member = cmp.Or(a.member, &wire.Replica{})
+			desc.Replicas = append(desc.Replicas, test.answers[i].member)
+		}
+		if got := fate(desc, test.answers, 20, false); !errors.Is(test.reading, got) || !errors.Is(got, test.reading) {
 			t.Errorf("%s, reading: %v, want %v", name, got, test.reading)
 		}
-		if got := fate(test.answers, 20, true); !errors.Is(got, test.applying) {
+		if got := fate(desc, test.answers, 20, true); !errors.Is(got, test.applying) {
 			t.Errorf("%s, applying: %v, want %v", name, got, test.applying)
 		}
 	}

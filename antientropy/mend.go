@@ -7,6 +7,9 @@ import (
 	"strings"
 	"time"
 
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
 	"github.com/flotilla-kv/flotilla/antientropy/mst"
 	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/raftstore"
@@ -14,26 +17,26 @@ import (
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
 
-const mendRetry = 100 * time.Millisecond
+const (
+	mendRetry = 100 * time.Millisecond
+	// mendTimeout is how long readers wait for a voter that may hold a record, from when its damage is found.
+	mendTimeout = 3 * time.Second
+)
 
 var (
-	errUndecided = errors.New("no replica that answers holds the record")
+	// errUndecided tells a client to try another node.
+	errUndecided = status.Error(codes.Unavailable, "the record is damaged on this node, and the nodes that may hold a sound copy do not answer")
+	errVoterAway = fmt.Errorf("most replicas cannot read it: %w", errUndecided)
 	errOvertaken = errors.New("another replica has applied entries that may have needed the record")
 )
 
 // Mend returns another replica's copy of a record that a reader of view found
-// damaged (A4). It waits for as long as a voter that may hold one is away. It
-// returns storage.ErrLost if none does, and storage.ErrGone if the others have
-// removed the record.
+// damaged (A4). It returns storage.ErrLost if none can read it, and
+// storage.ErrGone if the others have removed it. A failure changes nothing (K1).
 func (s *Service) Mend(ctx context.Context, view *storage.View, key string, v mst.Version) (storage.Record, error) {
-	s.scrubSoon.Ring() // Damage seldom comes alone.
-	for {
-		record, err := s.fetch(ctx, view, key, v, raftstore.Applying(ctx))
-		if errors.Is(err, errOvertaken) {
-			// Applying without the value could give another outcome than the peer's.
-			return nil, errors.Join(err, s.markWrong(view.Replica(), "it cannot apply without "+describe(key, v)))
-		}
-		if !errors.Is(err, errUndecided) {
+	for applying := raftstore.Applying(ctx); ; {
+		record, err := s.fetch(ctx, view, key, v, applying)
+		if !errors.Is(err, errUndecided) || applying || s.unreadable.overdue(v) {
 			return record, err
 		}
 		if !wait.Sleep(ctx, mendRetry) {
@@ -42,54 +45,97 @@ func (s *Service) Mend(ctx context.Context, view *storage.View, key string, v ms
 	}
 }
 
-// mendInPlace makes one attempt to replace a damaged record.
-func (s *Service) mendInPlace(ctx context.Context, view *storage.View, key string, v mst.Version) (storage.Record, error) {
-	record, err := s.fetch(ctx, view, key, v, false)
-	if err != nil {
-		return nil, fmt.Errorf("%s is damaged: %w", describe(key, v), err)
+// reread checks a record, and makes one attempt to replace it if it is damaged.
+func (s *Service) reread(ctx context.Context, view *storage.View, key string, v mst.Version) (mended bool, _ error) {
+	record, err := view.Record(key, v)
+	if !errors.Is(err, storage.ErrDamaged) {
+		s.unreadable.forget(v)
+		return false, err
 	}
-	return record, view.Replica().Rewrite(record)
+	if record, err = s.fetch(ctx, view, key, v, false); err != nil {
+		return false, fmt.Errorf("%s: %w", storage.Describe(key, v), err)
+	}
+	return true, view.Replica().Rewrite(record)
 }
 
-// fetch asks each other replica once for a record.
+// fetch makes one attempt to get a sound copy of a damaged record, and notes the outcome.
 func (s *Service) fetch(ctx context.Context, view *storage.View, key string, v mst.Version, applying bool) (storage.Record, error) {
+	record, err := s.askFor(ctx, view, key, v, applying)
+	if err == nil {
+		s.unreadable.forget(v)
+		s.scrubSoon.Ring() // Damage seldom comes alone.
+	}
+	if err == nil || errors.Is(err, storage.ErrGone) || ctx.Err() != nil {
+		return record, err
+	}
+	if errors.Is(err, errVoterAway) && !applying && s.unreadable.overdue(v) {
+		err = storage.ErrLost
+	}
+	lost := errors.Is(err, storage.ErrLost)
+	before, known := s.unreadable.note(unreadable{replica: view.Replica(), key: key, version: v, since: time.Now(), lost: lost})
+	if !known {
+		s.scrubSoon.Ring()
+	}
+	if lost && !before.lost {
+		s.lostLines.Do(func() {
+			s.log.Error("no replica can read a record; it is kept, and tried again", "record", storage.Describe(key, v))
+		})
+	}
+	return nil, err
+}
+
+// askFor asks each other replica once for a record.
+func (s *Service) askFor(ctx context.Context, view *storage.View, key string, v mst.Version, applying bool) (storage.Record, error) {
 	local := view.Replica()
 	if local.Phase() == storage.Deleted {
 		return nil, storage.ErrGone
 	}
+	if record := s.remembered(view, key, v); record != nil {
+		s.ledger.mended(local.RangeID(), s.store.ID(), storage.Describe(key, v), len(record))
+		return record, nil
+	}
 	ctx, cancel := context.WithTimeout(ctx, askTimeout)
 	defer cancel()
-	req := &wire.FetchRequest{RangeId: uint64(local.RangeID()), Key: []byte(key), Version: refOf(v)}
+	desc := local.View().State().Desc
+	req := &wire.FetchRequest{RangeId: desc.RangeId, Key: []byte(key), Version: refOf(v)}
 	var lacking []answer[*wire.FetchResponse]
-	for a := range askAll(ctx, s.others(local.View().State().Desc), func(ctx context.Context, store wire.StoreID) (*wire.FetchResponse, error) {
+	for a := range askAll(ctx, s.others(desc), func(ctx context.Context, store wire.StoreID) (*wire.FetchResponse, error) {
 		return s.peer(store).Fetch(ctx, req)
 	}) {
 		if a.err == nil && len(a.reply.Record) > 0 {
 			record := storage.Record(a.reply.Record)
 			if _, got, err := record.Parse(); err == nil && got.Digest == v.Digest {
-				s.ledger.mended(local.RangeID(), a.member.Store(), describe(key, v), len(record))
+				s.ledger.mended(local.RangeID(), a.member.Store(), storage.Describe(key, v), len(record))
 				return record, nil
 			}
 			a.err = errBadReply
 		}
 		lacking = append(lacking, a)
 	}
-	err := fate(lacking, view.State().AppliedIndex, applying)
-	if errors.Is(err, storage.ErrLost) && isKV(key) {
-		select {
-		case s.lost <- &wire.MarkLost{Key: clientKey(key), Revision: v.Rev, Op: v.Op}:
-		default:
-		}
+	return nil, fate(desc, lacking, view.State().AppliedIndex, applying)
+}
+
+// remembered rebuilds a record from the state machine's memory, or returns nil.
+func (s *Service) remembered(view *storage.View, key string, v mst.Version) storage.Record {
+	r := s.store.Replica(view.Replica().RangeID())
+	if r == nil {
+		return nil
 	}
-	return nil, err
+	state, err := r.State()
+	if err != nil {
+		return nil
+	}
+	return view.Rebuild(key, v, state.Remembered(key))
 }
 
 // fate says what follows when no other replica has sent a record that the
 // state at index holds.
-func fate(answers []answer[*wire.FetchResponse], index uint64, applying bool) error {
+func fate(desc *wire.Descriptor, answers []answer[*wire.FetchResponse], index uint64, applying bool) error {
 	var undecided, gone bool
+	untried := map[*wire.Replica]bool{}
 	for _, a := range answers {
 		votes := a.member.Role != wire.Replica_LEARNER
+		untried[a.member] = a.err != nil || !a.reply.Indexed
 		switch {
 		case a.err != nil:
 			undecided = undecided || votes
@@ -107,10 +153,12 @@ func fate(answers []answer[*wire.FetchResponse], index uint64, applying bool) er
 		return errOvertaken
 	case gone:
 		return storage.ErrGone
-	case undecided:
-		return errUndecided
+	case !undecided:
+		return storage.ErrLost
+	case desc.Quorum(func(r *wire.Replica) bool { return !untried[r] }):
+		return errVoterAway
 	}
-	return storage.ErrLost
+	return errUndecided
 }
 
 // Fetch returns a record by its digest. A wrong replica answers too: the record proves itself.
@@ -141,31 +189,16 @@ func (s *Service) Fetch(_ context.Context, req *wire.FetchRequest) (*wire.FetchR
 			continue
 		}
 		record, err := view.Record(key, item.Index(i))
-		if errors.Is(err, storage.ErrDamaged) {
-			continue
+		if !errors.Is(err, storage.ErrDamaged) {
+			return &wire.FetchResponse{Record: record}, err
 		}
-		return &wire.FetchResponse{Record: record}, err
+		if record = s.remembered(view, key, item.Index(i)); record != nil {
+			return &wire.FetchResponse{Record: record}, nil
+		}
+		// The retries take it from here, so that this store reports it too.
+		s.unreadable.note(unreadable{replica: r.Storage(), key: key, version: item.Index(i), since: time.Now()})
 	}
 	return reply, nil
-}
-
-// markLost logs the loss of values, so that every replica gives them up at one index (A4).
-func (s *Service) markLost(ctx context.Context) {
-	for {
-		select {
-		case lost := <-s.lost:
-			s.log.Error("no replica holds a value; put or delete the key to replace it",
-				"key", fmt.Sprintf("%.200s", lost.Key), "revision", lost.Revision)
-			attempt, cancel := context.WithTimeout(ctx, askTimeout)
-			if err := s.opts.MarkLost(attempt, lost); err != nil && ctx.Err() == nil {
-				s.log.Warn("cannot record the loss yet", "error", err)
-				s.scrubSoon.Ring()
-			}
-			cancel()
-		case <-ctx.Done():
-			return
-		}
-	}
 }
 
 func (s *Service) markWrong(stored *storage.Replica, reason string) error {
@@ -179,12 +212,3 @@ func (s *Service) markWrong(stored *storage.Replica, reason string) error {
 
 func isKV(key string) bool        { return strings.HasPrefix(key, storage.KVPrefix) }
 func clientKey(key string) []byte { return []byte(key[len(storage.KVPrefix):]) }
-
-// describe names a record for a log. Keys outside KV may be secrets.
-func describe(key string, v mst.Version) string {
-	if isKV(key) {
-		return fmt.Sprintf("key %.200q at revision %d", clientKey(key), v.Rev)
-	}
-	bucket, _, _ := strings.Cut(key, "\x00")
-	return "a record of the bucket " + bucket
-}

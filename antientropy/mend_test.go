@@ -1,15 +1,11 @@
 package antientropy_test
 
 import (
-	"context"
-	"errors"
 	"strings"
 	"testing"
-	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 
-	"github.com/flotilla-kv/flotilla/antientropy/mst"
 	"github.com/flotilla-kv/flotilla/internal/testcluster"
 )
 
@@ -63,45 +59,6 @@ func TestVerifyMendsAndCounts(t *testing.T) {
 		other.Stop()
 		if problem := leader.verify().Problem; !strings.Contains(problem, missing) {
 			t.Errorf("problem = %q, want it to name the missing store %v", problem, missing)
-		}
-	})
-}
-
-// TestValueIsLostOnlyWhenEveryVoterLacksIt guards A4.
-func TestValueIsLostOnlyWhenEveryVoterLacksIt(t *testing.T) {
-	simulate(t, 100, func(t *testing.T, c *cluster) {
-		leader, follower, other := c.roles()
-		other.Stop()
-		c.each(func(n *node) { n.spoilValue(99) })
-		leader.spoilValue(5)
-		follower.spoilValue(5)
-
-		ctx, cancel := context.WithTimeout(t.Context(), 20*time.Second)
-		defer cancel()
-		if _, err := leader.get(ctx, keyName(5)); !errors.Is(err, context.DeadlineExceeded) {
-			t.Fatalf("error = %v, want the read to wait for the third voter", err)
-		}
-		other.Start()
-		if got, err := leader.get(t.Context(), keyName(5)); err != nil || got != valueOf(5) {
-			t.Fatalf("value = %q, %v", got, err)
-		}
-
-		if _, err := follower.get(t.Context(), keyName(99)); err == nil || !strings.Contains(err.Error(), keyName(99)) {
-			t.Fatalf("error = %v, want one that names the key", err)
-		}
-		c.each(func(n *node) {
-			testcluster.Await(t, "the key to be marked lost", func() bool { return n.view().Tree().Get(treeKey(keyName(99))).Latest().Kind == mst.Lost })
-			if report := n.service().Report(); report.LostKeyCount != 1 || string(report.LostKeys[0]) != keyName(99) {
-				t.Errorf("report = %v, want it to name %s", report, keyName(99))
-			}
-		})
-		if leader.verify().Problem == "" {
-			t.Error("verify passes with a lost value")
-		}
-		c.apply(clientv3.OpPut(keyName(99), valueOf(99)))
-		c.wantHealed(100)
-		if report := leader.service().Report(); report.LostKeyCount != 0 {
-			t.Errorf("report = %v after the key was replaced", report)
 		}
 	})
 }

@@ -20,7 +20,15 @@ func (s *Service) Pull(ctx context.Context, target *storage.Replica, from wire.S
 	progress := s.ledger.begin(target, from)
 	defer func() { s.ledger.end(progress, err == nil) }()
 
-	source, err := s.openFor(ctx, target, from, progress)
+	req := &wire.PullOpen{RangeId: uint64(target.RangeID())}
+	source, err := s.openFor(ctx, target, from, req, progress)
+	if own := soundView(target); err != nil && own != nil {
+		if from, req.Corroborated = s.arbitrate(ctx, own); req.Corroborated {
+			s.ledger.end(progress, false)
+			progress = s.ledger.begin(target, from)
+			source, err = s.openFor(ctx, target, from, req, progress)
+		}
+	}
 	if err != nil {
 		return nil, err
 	}
@@ -35,7 +43,7 @@ func (s *Service) Pull(ctx context.Context, target *storage.Replica, from wire.S
 	if err == nil && source.offer.Epoch < target.HardState().GetTerm() {
 		// An election changes nothing that was applied, so the work stands if the source has seen it too.
 		var again *remote
-		if again, err = s.openFor(ctx, target, from, progress); err == nil {
+		if again, err = s.openFor(ctx, target, from, req, progress); err == nil {
 			again.close(ctx)
 		}
 	}
@@ -46,12 +54,15 @@ func (s *Service) Pull(ctx context.Context, target *storage.Replica, from wire.S
 		stage.Abort()
 		return nil, err
 	}
+	if source.sentUnreadable {
+		s.scrubSoon.Ring()
+	}
 	return stage, nil
 }
 
 // openFor is open for a state that target may take.
-func (s *Service) openFor(ctx context.Context, target *storage.Replica, from wire.StoreID, progress *progress) (*remote, error) {
-	source, err := s.open(ctx, from, &wire.PullOpen{RangeId: uint64(target.RangeID())}, progress)
+func (s *Service) openFor(ctx context.Context, target *storage.Replica, from wire.StoreID, req *wire.PullOpen, progress *progress) (*remote, error) {
+	source, err := s.open(ctx, from, req, progress)
 	if err != nil {
 		return nil, err
 	}

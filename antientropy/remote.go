@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"google.golang.org/protobuf/proto"
@@ -27,6 +28,8 @@ type remote struct {
 	offer    *wire.PullOffer
 	treeRoot mst.Hash
 	progress *progress
+	// sentUnreadable says that some record was copied without a sound value.
+	sentUnreadable bool
 }
 
 // open pins a state on another store. The caller must close it.
@@ -112,13 +115,17 @@ func (r *remote) copyTo(ctx context.Context, stage *storage.Stage, wants []*wire
 		if len(history.Records) == 0 {
 			return nil, nil
 		}
-		for _, record := range history.Records {
-			if err := stage.Add(ctx, record); err != nil {
+		for i, record := range history.Records {
+			add := stage.Add
+			if slices.Contains(history.Unreadable, uint32(i)) {
+				add, r.sentUnreadable = stage.AddRemains, true
+			}
+			if err := add(ctx, record); err != nil {
 				return nil, err
 			}
 		}
 		r.progress.records.Add(uint64(len(history.Records)))
-		_, last, err := storage.Record(history.Records[len(history.Records)-1]).Parse()
+		_, last, err := storage.Record(history.Records[len(history.Records)-1]).Header()
 		return refOf(last), err
 	})
 }

@@ -13,9 +13,14 @@ import (
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
 
-// repair makes one attempt to replace the state of a wrong replica (A5).
+// repair makes one attempt to get a wrong replica what it lacks (A5).
 func (s *Service) repair(ctx context.Context, r *raftstore.Replica) {
-	err := s.replace(ctx, r)
+	var err error
+	if wanted := r.Storage().Suspended(); wanted != nil {
+		err = s.resume(ctx, r, wanted)
+	} else {
+		err = s.replace(ctx, r)
+	}
 	if err == nil {
 		s.scrubSoon.Ring() // What hit the index may have hit values too.
 		return
@@ -35,6 +40,33 @@ func (s *Service) repair(ctx context.Context, r *raftstore.Replica) {
 	})
 }
 
+// resume ends a suspension if the record can be read again, here or on another replica (K1).
+func (s *Service) resume(ctx context.Context, r *raftstore.Replica, wanted *storage.Suspension) error {
+	r.Wake() // If it leads, it must hand over.
+	stored, view := r.Storage(), r.Storage().View()
+	if _, err := view.Record(wanted.Key, wanted.Version); errors.Is(err, storage.ErrDamaged) {
+		record, err := s.fetch(ctx, view, wanted.Key, wanted.Version, wanted.Need != storage.ToServe)
+		switch {
+		case errors.Is(err, errOvertaken), errors.Is(err, storage.ErrGone):
+			// Going on without the record could give another outcome than the peer's.
+			if err := s.markWrong(stored, "it cannot apply without "+storage.Describe(wanted.Key, wanted.Version)); err != nil {
+				return err
+			}
+			return s.replace(ctx, r)
+		case err == nil:
+			err = stored.Rewrite(record)
+		case wanted.Need == storage.ToApplyUnlessLost && errors.Is(err, storage.ErrLost):
+			err = nil
+		}
+		if err != nil {
+			return err
+		}
+	}
+	s.log.Info("the replica goes on", "range", r.RangeID(), "after", stored.Wrong())
+	r.Resume()
+	return nil
+}
+
 func (s *Service) replace(ctx context.Context, r *raftstore.Replica) error {
 	var failures []string
 	for _, from := range s.sources(r) {
@@ -47,7 +79,7 @@ func (s *Service) replace(ctx context.Context, r *raftstore.Replica) error {
 		failures = append(failures, fmt.Sprintf("store %v: %v", from, err))
 	}
 	if len(failures) == 0 {
-		return errors.New("the range has no other replica; restore a backup, or run flotilla recover")
+		return errors.New("the range has no other replica")
 	}
 	if view := r.Storage().View(); deficit(view).Versions > 0 {
 		err := r.Replace(ctx, func(ctx context.Context) (*storage.Stage, error) {

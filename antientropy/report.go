@@ -15,8 +15,7 @@ import (
 )
 
 const (
-	keptRepairs   = 32
-	namedLostKeys = 100
+	keptRepairs = 32
 	// mendRun is how long mended records are counted as one repair.
 	mendRun = time.Minute
 	// alarmAfter gives peers that are only starting time to answer before a failed repair is an alarm.
@@ -26,23 +25,11 @@ const (
 // Report says what this store is repairing, has repaired, and cannot repair.
 func (s *Service) Report() *wire.RepairReport {
 	report := s.ledger.report()
-	report.Alarms = s.alarms()
+	report.RangeAlarms = s.alarms()
 	for _, store := range s.gossip.Alive() {
 		report.AliveStores = append(report.AliveStores, uint64(store))
 	}
-	for _, r := range s.store.Replicas() {
-		view := soundView(r.Storage())
-		if view == nil {
-			continue
-		}
-		report.LostKeyCount += uint64(view.Tree().Totals().Lost)
-		for item := range view.Tree().LostItems() {
-			if len(report.LostKeys) == namedLostKeys {
-				break
-			}
-			report.LostKeys = append(report.LostKeys, clientKey(item.Key()))
-		}
-	}
+	s.reportLostKeys(report)
 	return report
 }
 
@@ -50,15 +37,15 @@ func (s *Service) Report() *wire.RepairReport {
 // dispute that no majority settles. It clears itself with the cause.
 func (s *Service) Alarmed() bool { return len(s.alarms()) > 0 }
 
-func (s *Service) alarms() map[uint64]string {
-	alarms := map[uint64]string{}
+func (s *Service) alarms() map[uint64]*wire.RangeAlarm {
+	alarms := map[uint64]*wire.RangeAlarm{}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for id, c := range s.ranges {
 		if c.dispute != "" {
-			alarms[uint64(id)] = c.dispute
+			alarms[uint64(id)] = &wire.RangeAlarm{Kind: wire.RangeAlarm_DISPUTE, Cause: c.dispute}
 		} else if c.failure != "" && time.Since(c.failingSince) > alarmAfter {
-			alarms[uint64(id)] = c.failure
+			alarms[uint64(id)] = &wire.RangeAlarm{Kind: wire.RangeAlarm_UNREPAIRED, Cause: c.failure}
 		}
 	}
 	return alarms
@@ -71,6 +58,8 @@ type progress struct {
 	reason  string
 	source  wire.StoreID // zero for several
 	started time.Time
+	// firstCopy is a new replica's pull, which repairs nothing.
+	firstCopy bool
 
 	records, removed, bytes, comparisons atomic.Uint64
 }
@@ -99,7 +88,8 @@ func (l *ledger) begin(target *storage.Replica, source wire.StoreID) *progress {
 	case p.reason != "":
 		p.kind = wire.Repair_REPLACE
 	case target.View() == nil:
-		p.reason = "the replica is new"
+		p.firstCopy = true
+		return p
 	default:
 		p.reason = "the replica is behind its leader's log"
 	}
@@ -111,6 +101,13 @@ func (l *ledger) begin(target *storage.Replica, source wire.StoreID) *progress {
 
 func (l *ledger) end(p *progress, succeeded bool) {
 	r := p.snapshot()
+	if p.firstCopy {
+		if succeeded {
+			l.log.Info("copied a range to this node", "range", p.rangeID, "source", p.source, "records", r.Records, "bytes", r.Bytes,
+				"took", time.Since(p.started).Round(time.Millisecond))
+		}
+		return
+	}
 	if succeeded {
 		source := p.source.String()
 		if p.source == 0 {

@@ -86,12 +86,8 @@ func (r *remote) collect(ctx context.Context, view *storage.View, candidates map
 	return r.diff(ctx, view.Tree(), func(keys []mst.Difference) error {
 		// The remote may be on the other side of a split or a merge.
 		keys = slices.DeleteFunc(keys, func(d mst.Difference) bool { return isKV(d.Key) && (d.Key < start || d.Key >= end) })
-		wants := make([]*wire.PullWant, len(keys))
-		for i, d := range keys {
-			wants[i] = &wire.PullWant{Key: []byte(d.Key)}
-		}
 		previous := make([]*wire.VersionRef, len(keys))
-		return r.list(ctx, wants, func(i int, v mst.Version) {
+		return r.list(ctx, wholeHistories(keys), func(i int, v mst.Version) {
 			// A record outside KV has one version, so holding any leaves no gap.
 			_, held := keys[i].Local.Search(v.Rev, v.Op)
 			if gap := !held && (isKV(keys[i].Key) || keys[i].Local == nil); gap && len(candidates) < maxCandidates {

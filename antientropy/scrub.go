@@ -79,13 +79,12 @@ func (s *Service) scrub(ctx context.Context, r *storage.Replica, through int64, 
 			return unmended
 		}
 		for _, at = range batch {
-			_, err := view.Record(at.key, at.version)
-			if errors.Is(err, storage.ErrDamaged) {
-				if _, err = s.mendInPlace(ctx, view, at.key, at.version); err == nil {
-					tally.Mended++
-				}
+			mended, err := s.reread(ctx, view, at.key, at.version)
+			if mended {
+				tally.Mended++
 			}
-			if !errors.Is(err, storage.ErrGone) {
+			// A lost value is reported as a lost key, for as long as it is the key's current one.
+			if !errors.Is(err, storage.ErrGone) && (!errors.Is(err, storage.ErrLost) || !isKV(at.key)) {
 				unmended = cmp.Or(unmended, err)
 			}
 		}

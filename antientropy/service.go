@@ -12,7 +12,7 @@
 //     root is in dispute is not copied (A4).
 //  3. Nothing is installed before it is proved: a record by its digest, a pulled
 //     state by its root, and a replica's own state by its count and sum (A6, A7).
-//  4. A value is given up as lost only when every voter has said that it lacks it.
+//  4. A record that no replica can read is kept as it is, and tried again (K1).
 package antientropy
 
 import (
@@ -86,9 +86,9 @@ type Service struct {
 	ledger ledger
 
 	// scrubSoon brings the next scrub forward.
-	scrubSoon wait.Bell
-	// lost holds values to be marked lost. If it is full, a later read or scrub finds them again.
-	lost chan *wire.MarkLost
+	scrubSoon  wait.Bell
+	unreadable unreadables
+	lostLines  rate.Sometimes
 
 	mu     sync.Mutex
 	ranges map[wire.RangeID]*rangeCare
@@ -105,6 +105,8 @@ type rangeCare struct {
 	// disputedAt does not settle it.
 	dispute    string
 	disputedAt uint64
+	// arbitrationDue is when a replica that is behind the log may next try to decide the others' dispute.
+	arbitrationDue time.Time
 	// majority is the stores that outvoted the replica.
 	majority []wire.StoreID
 
@@ -126,7 +128,7 @@ func New(opts Options) *Service {
 		pace:      rate.NewLimiter(rate.Limit(max(opts.Config.Rate, minRate)), batchBytes),
 		ledger:    ledger{log: opts.Log, mendLines: rate.Sometimes{First: 20, Interval: time.Second}},
 		scrubSoon: wait.NewBell(),
-		lost:      make(chan *wire.MarkLost, 1024),
+		lostLines: rate.Sometimes{First: 20, Interval: time.Second},
 		ranges:    map[wire.RangeID]*rangeCare{},
 	}
 	s.claims.Store(&claims{})
@@ -148,7 +150,7 @@ func (s *Service) Run(ctx context.Context) {
 	})
 	tasks.Go(func() { s.announce(ctx) })
 	tasks.Go(func() { s.keepScrubbing(ctx) })
-	tasks.Go(func() { s.markLost(ctx) })
+	tasks.Go(func() { s.retryUnreadable(ctx) })
 
 	jobs := make(chan struct{}, maxJobs)
 	var replicas []*raftstore.Replica

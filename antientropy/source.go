@@ -94,15 +94,18 @@ func (p *pins) expire() {
 }
 
 // Open pins a replica's state for a peer to pull.
-func (s *Service) Open(_ context.Context, req *wire.PullOpen) (*wire.PullOffer, error) {
+func (s *Service) Open(ctx context.Context, req *wire.PullOpen) (*wire.PullOffer, error) {
 	r := s.store.Replica(wire.RangeID(req.RangeId))
 	if r == nil {
 		return nil, raftstore.ErrUnavailable
 	}
-	view := soundView(r.Storage())
-	if req.Salvage {
+	view, disputed := soundView(r.Storage()), s.disputed(r.RangeID())
+	switch {
+	case req.Index != 0:
+		view, _ = viewAt(ctx, r, req.Index) // Without one the replica is unavailable.
+	case req.Salvage:
 		view = r.Storage().View()
-	} else if s.disputed(r.RangeID()) {
+	case disputed && !req.Corroborated:
 		// A copy would count as a second opinion, and outvote what may be the right one.
 		return nil, errDisputed
 	}
@@ -114,7 +117,7 @@ func (s *Service) Open(_ context.Context, req *wire.PullOpen) (*wire.PullOffer, 
 		return nil, err
 	}
 	root := view.Tree().Root()
-	return &wire.PullOffer{Pin: id, Epoch: r.Storage().HardState().GetTerm(), State: view.State(), TreeRoot: root[:]}, nil
+	return &wire.PullOffer{Pin: id, Epoch: r.Storage().HardState().GetTerm(), State: view.State(), TreeRoot: root[:], Disputed: disputed}, nil
 }
 
 // Release ends a pull.
@@ -158,7 +161,11 @@ func (s *Service) Versions(ctx context.Context, req *wire.PullWants) (*wire.Pull
 				continue
 			}
 			record, err := s.soundRecord(ctx, view, item.Key(), item.Index(i))
-			if err != nil {
+			if errors.Is(err, storage.ErrLost) || errors.Is(err, errUndecided) {
+				// One value must not keep a range from getting its replicas back.
+				history.Unreadable = append(history.Unreadable, uint32(len(history.Records)))
+				record = view.Remains(item.Key(), item.Index(i))
+			} else if err != nil {
 				return nil, err
 			}
 			history.Records = append(history.Records, record)
@@ -186,10 +193,13 @@ func wanted(item *mst.Item, want *wire.PullWant) (start, end int) {
 // soundRecord reads a record, and mends it first if need be: damage must not spread.
 func (s *Service) soundRecord(ctx context.Context, view *storage.View, key string, v mst.Version) (storage.Record, error) {
 	record, err := view.Record(key, v)
-	if errors.Is(err, storage.ErrDamaged) {
-		return s.mendInPlace(ctx, view, key, v)
+	if !errors.Is(err, storage.ErrDamaged) {
+		return record, err
 	}
-	return record, err
+	if record, err = s.Mend(ctx, view, key, v); err != nil {
+		return nil, err
+	}
+	return record, view.Replica().Rewrite(record)
 }
 
 func refOf(v mst.Version) *wire.VersionRef {

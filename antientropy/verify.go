@@ -84,16 +84,18 @@ func (s *Service) Inspect(ctx context.Context, req *wire.RootRequest) (*wire.Rep
 	if err := s.compare(ctx, view); err != nil {
 		return nil, err
 	}
-	root, lost := view.Root(), view.Tree().Totals().Lost
+	root := view.Root()
 	verdict := &wire.ReplicaVerdict{StoreId: uint64(s.store.ID()), Root: root[:]}
 	err = s.scrub(ctx, r.Storage(), math.MaxInt64, s.pace, verdict)
-	switch wrong := r.Storage().Wrong(); {
+	var report wire.RepairReport
+	s.reportLostKeys(&report)
+	switch wrong, lost := r.Storage().Wrong(), report.LostKeysByRange[req.RangeId]; {
 	case wrong != "":
 		verdict.Problem = "the replica awaits repair: " + wrong
 	case err != nil:
 		verdict.Problem = err.Error()
 	case lost > 0:
-		verdict.Problem = fmt.Sprintf("keys whose value no replica holds: %d", lost)
+		verdict.Problem = fmt.Sprintf("keys whose value no replica can read: %d", lost)
 	}
 	return verdict, nil
 }

@@ -34,7 +34,10 @@ func (v voter) dispute() string {
 	if !v.sound() {
 		return ""
 	}
-	return v.node.Report.Detail.GetRepairs().GetAlarms()[v.status.RangeId]
+	if alarm := v.node.Report.Detail.GetRepairs().GetRangeAlarms()[v.status.RangeId]; alarm.GetKind() == wire.RangeAlarm_DISPUTE {
+		return alarm.Cause
+	}
+	return ""
 }
 
 func (v voter) copying() string {

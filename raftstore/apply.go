@@ -2,7 +2,6 @@ package raftstore
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -138,9 +137,6 @@ func (r *Replica) open(ctx context.Context) error {
 		return nil
 	}
 	state, err := statemachine.Open(ctx, view)
-	if errors.Is(err, storage.ErrLost) {
-		err = errors.Join(err, r.stored.MarkWrong(err.Error()))
-	}
 	if err != nil {
 		return fmt.Errorf("open state: %w", err)
 	}

@@ -44,6 +44,9 @@ func (r *Replica) commit(ctx context.Context, batch *storage.Batch, machine *sta
 // If that has been lost, r cannot merge, and must take the merged range from a peer.
 func (r *Replica) neighbour(ctx context.Context, id wire.RangeID) (*statemachine.State, error) {
 	right := r.store.Replica(id)
+	if right != nil && right.stored.Suspended() != nil {
+		return nil, ErrUnavailable // Its fault may pass.
+	}
 	if right == nil || right.stored.View() == nil || !right.sound() {
 		reason := fmt.Sprintf("range %d, which it must absorb, is missing or wrong on this node", id)
 		return nil, errors.Join(errors.New(reason), r.stored.MarkWrong(reason))

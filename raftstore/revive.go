@@ -18,15 +18,20 @@ import (
 // indexJump takes a revived range past every index that its lost replicas reached.
 const indexJump = 1 << 32
 
-// Settle declares a wrong replica sound as it is. With commitLog it also takes
-// its whole log for committed, and waits until it has applied all that it can.
-func (r *Replica) Settle(ctx context.Context, commitLog bool) error {
-	if !r.sound() {
-		if err := r.rewrite(ctx, func(*wire.RangeState) error { return nil }); err != nil {
-			return err
-		}
+// Settle declares a wrong replica sound as it is, less the records that it needs
+// and cannot read. With CommitLog it also takes its whole log for committed, and
+// waits until it has applied all that it can.
+func (r *Replica) Settle(ctx context.Context, how *wire.Settlement) error {
+	if how.Concede {
+		defer r.Wake()
+		return r.stored.MarkWrong("an operator has chosen another replica's side of a dispute")
 	}
-	if !commitLog {
+	r.stored.AcceptLosses()
+	// A sound replica may have unreadable records too, and a revival would stop at them.
+	if err := r.rewrite(ctx, how.RootPassword, func(*wire.RangeState) error { return nil }); err != nil {
+		return err
+	}
+	if !how.CommitLog {
 		return nil
 	}
 	var last uint64
@@ -54,7 +59,7 @@ func (s *Store) Revive(ctx context.Context, revival *wire.Revival) error {
 		return ErrUnavailable
 	}
 	r.log.Warn("reviving the range from this replica alone", "epoch", revival.Term)
-	return r.rewrite(ctx, func(state *wire.RangeState) (err error) {
+	return r.rewrite(ctx, nil, func(state *wire.RangeState) (err error) {
 		// No log holds this index and term, so every survivor drops its own (C3).
 		state.Desc, state.AppliedIndex, state.AppliedTerm = revival.Desc, state.AppliedIndex+indexJump, revival.Term
 		state.Epochs = append(slices.Clip(state.Epochs), &wire.EpochStart{Epoch: state.AppliedTerm, Index: state.AppliedIndex})
@@ -64,11 +69,12 @@ func (s *Store) Revive(ctx context.Context, revival *wire.Revival) error {
 }
 
 // rewrite installs the replica's own records under a state that edit may change.
-func (r *Replica) rewrite(ctx context.Context, edit func(*wire.RangeState) error) error {
+// For rootPassword see statemachine.DropUnreadable.
+func (r *Replica) rewrite(ctx context.Context, rootPassword []byte, edit func(*wire.RangeState) error) error {
 	return r.store.withClaim(ctx, r.RangeID(), interrupt, func(ctx context.Context) error {
-		return r.replaceClaimed(ctx, func(context.Context) (*storage.Stage, error) {
-			state := &wire.RangeState{}
-			if view := r.stored.View(); view != nil {
+		return r.replaceClaimed(ctx, func(ctx context.Context) (*storage.Stage, error) {
+			view, state := r.stored.View(), &wire.RangeState{}
+			if view != nil {
 				state = proto.CloneOf(view.State())
 			}
 			if err := edit(state); err != nil {
@@ -78,7 +84,14 @@ func (r *Replica) rewrite(ctx context.Context, edit func(*wire.RangeState) error
 			if err != nil {
 				return nil, err
 			}
-			if err := stage.Seal(state, storage.RootOf(stage.Tree().Root(), state)); err != nil {
+			if view != nil {
+				// As for an apply, no read waits for the missing voters.
+				err = statemachine.DropUnreadable(context.WithValue(ctx, applyingKey{}, r.applier), view, stage, rootPassword)
+			}
+			if err == nil {
+				err = stage.Seal(state, storage.RootOf(stage.Tree().Root(), state))
+			}
+			if err != nil {
 				stage.Abort()
 				return nil, err
 			}

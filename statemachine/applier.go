@@ -192,7 +192,7 @@ func (a *Applier) plainPut(p *pb.PutRequest, res *wire.Result) error {
 
 func (a *Applier) evaluate(ctx context.Context, c *wire.Command, wantReply bool, res *wire.Result) error {
 	changes, err := Evaluation{
-		Source:     &Reader{index: a.batch.Index(), values: a.batch, revision: a.now, compacted: a.state.Compacted()},
+		Source:     &Reader{index: a.batch.Index(), values: commandValues{a.batch, c}, revision: a.now, compacted: a.state.Compacted()},
 		Next:       a.next,
 		CheckLease: a.checkLease,
 		skipReply:  !wantReply,

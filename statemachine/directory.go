@@ -6,6 +6,7 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
+	"github.com/flotilla-kv/flotilla/raftstore/storage"
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
 
@@ -20,7 +21,9 @@ func (s *State) Directory(ctx context.Context) ([]*wire.Descriptor, error) {
 	ranges := []*wire.Descriptor{s.Desc()}
 	for item := range s.view.Tree().Ascend(bucketSpan(directoryBucket)) {
 		desc := &wire.Descriptor{}
-		if err := s.loadRecord(ctx, item.Key(), desc); err != nil {
+		if err := s.readRecord(ctx, item.Key(), desc); asUnreadable(err) != nil {
+			continue
+		} else if err != nil {
 			return nil, err
 		}
 		if !desc.Overlaps(s.Desc()) {
@@ -56,7 +59,7 @@ func (a *Applier) listedOver(ctx context.Context, desc *wire.Descriptor) (overla
 	for item := range a.batch.Index().Descend(start, end) {
 		data, err := a.batch.Value(ctx, item.Key(), item.Latest())
 		if err != nil {
-			return nil, err
+			return nil, suspendFor(err, storage.ToApply)
 		}
 		listed := &wire.Descriptor{}
 		if err := proto.Unmarshal(data, listed); err != nil {

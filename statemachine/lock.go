@@ -7,6 +7,7 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
+	"github.com/flotilla-kv/flotilla/raftstore/storage"
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
 
@@ -36,8 +37,8 @@ func (s *State) LockedBy(round *wire.Round) bool { return s.Locked() && proto.Eq
 func (s *State) Decision(ctx context.Context, round *wire.Round) (*wire.Decision, error) {
 	for _, bucket := range []string{decisionBucket, mergeBucket} {
 		d := &wire.Decision{}
-		if err := s.loadRecord(ctx, roundRecord(bucket, round), d); err != nil || d.Round != nil {
-			return d, err
+		if err := s.readRecord(ctx, roundRecord(bucket, round), d); err != nil || d.Round != nil {
+			return d, suspendFor(err, storage.ToServe)
 		}
 	}
 	return nil, nil
@@ -45,7 +46,8 @@ func (s *State) Decision(ctx context.Context, round *wire.Round) (*wire.Decision
 
 // Decisions returns those that some participant may not have applied.
 func (s *State) Decisions(ctx context.Context) ([]*wire.Decision, error) {
-	return s.decisionsIn(ctx, decisionBucket)
+	decisions, err := s.decisionsIn(ctx, decisionBucket)
+	return decisions, suspendFor(err, storage.ToServe)
 }
 
 // Merges returns the decision of every merge there has been.
@@ -56,7 +58,7 @@ func (s *State) Merges(ctx context.Context) ([]*wire.Decision, error) {
 func (s *State) decisionsIn(ctx context.Context, bucket string) (decisions []*wire.Decision, err error) {
 	for item := range s.view.Tree().Ascend(bucketSpan(bucket)) {
 		d := &wire.Decision{}
-		if err := s.loadRecord(ctx, item.Key(), d); err != nil {
+		if err := s.readRecord(ctx, item.Key(), d); err != nil {
 			return nil, err
 		}
 		decisions = append(decisions, d)

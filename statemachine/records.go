@@ -12,12 +12,18 @@ import (
 // These records stay in range 1 through splits and merges.
 const (
 	clusterRecord = "cluster\x00"
-	accessRecord  = "auth\x00"
+	accessBucket  = "auth"
+	accessRecord  = accessBucket + "\x00"
 	leaseBucket   = "lease"
 )
 
-// loadRecord decodes the record under treeKey into m, and leaves m alone if there is none.
+// loadRecord is readRecord for a record without which the state cannot be opened.
 func (s *State) loadRecord(ctx context.Context, treeKey string, m proto.Message) error {
+	return suspendFor(s.readRecord(ctx, treeKey, m), storage.ToApply)
+}
+
+// readRecord decodes the record under treeKey into m, and leaves m alone if there is none.
+func (s *State) readRecord(ctx context.Context, treeKey string, m proto.Message) error {
 	item := s.view.Tree().Get(treeKey)
 	if item == nil {
 		return nil
@@ -27,7 +33,7 @@ func (s *State) loadRecord(ctx context.Context, treeKey string, m proto.Message)
 		err = proto.Unmarshal(data, m)
 	}
 	if err != nil {
-		return fmt.Errorf("load record %q: %w", treeKey, err)
+		return fmt.Errorf("load record: %w", err)
 	}
 	return nil
 }

@@ -112,7 +112,7 @@ func (a *Applier) wrote(treeKey string, revision, oldLease, newLease int64) {
 	}
 }
 
-// markLost keeps all that the index knows of a version, and gives up its value (A4).
+// markLost keeps all that the index knows of a version, and gives up its value. Only logs of format 1 ask for it.
 func (a *Applier) markLost(m *wire.MarkLost) {
 	key := treeKey(m.Key)
 	item := a.batch.Index().Get(key)

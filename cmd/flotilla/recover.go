@@ -6,11 +6,13 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"slices"
 	"strconv"
 	"strings"
 
 	"github.com/dustin/go-humanize"
 	"github.com/spf13/cobra"
+	"golang.org/x/crypto/bcrypt"
 
 	"github.com/flotilla-kv/flotilla/statemachine"
 	"github.com/flotilla-kv/flotilla/transport/wire"
@@ -27,6 +29,8 @@ func recoverCommand() *cobra.Command {
 	}
 	flags := addClusterFlags(cmd)
 	yes := cmd.Flags().BoolP("yes", "y", false, "go on without asking")
+	keep := cmd.Flags().String("keep", "", "where replicas disagree with no majority, keep the side of this `node`")
+	rootPassword := cmd.Flags().String("root-password", "", "root's new `password`, used only if the users and roles are lost")
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		return flags.callAdmin(cmd, func(ctx context.Context, client wire.AdminClient) error {
 			plan, err := client.PlanRecovery(ctx, &wire.ClusterStatusRequest{})
@@ -40,8 +44,18 @@ func recoverCommand() *cobra.Command {
 					return err
 				}
 			}
-			if printRecoveryPlan(notes, plan); len(plan.Ranges) == 0 {
+			plan.KeepNode = *keep
+			printRecoveryPlan(notes, plan)
+			if chosen := slices.ContainsFunc(plan.Disputes, func(d *wire.Dispute) bool { return slices.Contains(d.Nodes, *keep) }); !chosen && len(plan.Ranges) == 0 {
+				if len(plan.Disputes) > 0 {
+					return errors.New("nothing was changed; choose a side with --keep NODE")
+				}
 				return nil
+			}
+			if *rootPassword != "" {
+				if plan.RootPassword, err = bcrypt.GenerateFromPassword([]byte(*rootPassword), bcrypt.DefaultCost); err != nil {
+					return fmt.Errorf("--root-password: %w", err)
+				}
 			}
 			if !*yes && !confirmed(cmd.InOrStdin(), cmd.ErrOrStderr()) {
 				return errors.New("nothing was changed")
@@ -63,8 +77,16 @@ func confirmed(in io.Reader, prompt io.Writer) bool {
 }
 
 func printRecoveryPlan(w io.Writer, plan *wire.RecoveryPlan) {
-	if len(plan.Ranges) == 0 {
+	if len(plan.Ranges)+len(plan.Disputes) == 0 {
 		fmt.Fprintln(w, "Every range has a quorum and a sound replica. There is nothing to recover.")
+	}
+	for _, d := range plan.Disputes {
+		fmt.Fprintf(w, "Range %d is in dispute between %s: %s\n", d.RangeId, printable(strings.Join(d.Nodes, ", ")), printable(d.Cause))
+		if slices.Contains(d.Nodes, plan.KeepNode) {
+			fmt.Fprintf(w, "  The replica on %s is kept. Whatever the others hold differently is lost.\n", printable(plan.KeepNode))
+		} else {
+			fmt.Fprintln(w, "  It is left as it is. Read the keys on each of these nodes with `etcdctl get --consistency=s`, and name the right one with --keep.")
+		}
 	}
 	for _, node := range plan.LostNodes {
 		fmt.Fprintf(w, "Node %s (%s) does not answer. It will be removed, and its data never used again.\n", printable(node.Name), node.Id)

@@ -64,12 +64,31 @@ func (o *outlet) submit(ctx context.Context, commands []*wire.Command, control *
 	switch {
 	case o == nil:
 		return &wire.Results{Refusal: wire.Failure_NOT_LEADER}, nil
+	case o.replica != nil && checkValues(ctx, o.replica, commands) != nil:
+		return &wire.Results{Refusal: wire.Failure_NOT_LEADER}, ctx.Err()
 	case o.replica == nil && control.GetLock() != nil:
 		return o.locks.submit(ctx, commands, control)
 	case statemachine.Ordered(&wire.Entry{Commands: commands, Control: control}):
 		return o.ordered.submit(ctx, commands, control)
 	}
 	return o.unordered.submit(ctx, commands, control)
+}
+
+// checkValues gives commands one outcome, whichever replica can read their values and when (K1).
+func checkValues(ctx context.Context, leader Replica, commands []*wire.Command) error {
+	for _, c := range commands {
+		if !statemachine.NeedsValues(c) {
+			continue
+		}
+		state, err := leader.State()
+		if err == nil {
+			err = state.CheckValues(ctx, c)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // try is submit with a refusal as an error.

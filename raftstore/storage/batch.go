@@ -27,6 +27,8 @@ type Batch struct {
 	written   recordMap
 	indexed   int
 
+	unrepeatable bool // a replay might apply its entries otherwise
+
 	right    *Batch // after Split
 	absorbed *View  // after Merge
 }
@@ -120,7 +122,8 @@ func (b *Batch) DropOldest(key string, n int) {
 }
 
 // MarkLost turns the live version of key that has the given digest into a lost
-// one (A4), and reports whether there was one.
+// one, and reports whether there was one. That drops its bytes, so it serves
+// only to replay the logs of format 1.
 func (b *Batch) MarkLost(key string, digest uint64) bool {
 	item := b.editor.Get(key)
 	for i := item.Len() - 1; i >= 0; i-- {
@@ -183,13 +186,22 @@ func graft(t, from mst.Tree, d *wire.Descriptor) mst.Tree {
 }
 
 // Commit makes the batch the replica's state. It does not wait for the disk
-// (S4), unless too much is unflushed or the batch splits or merges. After an
-// error nothing has changed, or else the store has stopped.
+// (S4), unless too much is unflushed or the batch splits, merges or accepts a
+// loss. After an error nothing has changed, or else the store has stopped.
 func (b *Batch) Commit(ctx context.Context) (*View, error) {
-	r, s := b.base.replica, b.base.replica.store
+	s := b.base.replica.store
 	if b.right != nil || b.absorbed != nil {
 		return s.reshape(ctx, b)
 	}
+	view, err := b.enqueue(ctx)
+	if err == nil && b.unrepeatable {
+		err = s.Flush(context.WithoutCancel(ctx))
+	}
+	return view, err
+}
+
+func (b *Batch) enqueue(ctx context.Context) (*View, error) {
+	r, s := b.base.replica, b.base.replica.store
 	if err := s.awaitRoom(ctx); err != nil {
 		return nil, err
 	}

@@ -39,8 +39,8 @@ var (
 var (
 	// ErrDamaged means that a record is missing or fails its checksum.
 	ErrDamaged = errors.New("damaged record")
-	// ErrLost means that no replica holds the value.
-	ErrLost = errors.New("the value is lost on every replica")
+	// ErrLost means that no replica can read the value at present.
+	ErrLost = errors.New("no replica can read the value")
 	// ErrGone means that the record was removed after the view was taken.
 	ErrGone = errors.New("the record has been removed")
 )

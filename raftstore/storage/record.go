@@ -56,6 +56,10 @@ const (
 	headerSize = 61
 )
 
+// placeholderFlag, in the kind, marks a record that has no value. It keeps the
+// digest of the one that it stands for, and has its own checksum in place of the value's.
+const placeholderFlag = 0x80
+
 var le = binary.LittleEndian
 
 // ValueSize returns the length of a version's value without reading it.
@@ -80,6 +84,24 @@ func newRecord(owner wire.RangeID, key string, v mst.Version, value []byte) (Rec
 	return r, v
 }
 
+// newPlaceholder encodes all that the index knows of a version.
+func newPlaceholder(owner wire.RangeID, key string, v mst.Version) Record {
+	r, _ := newRecord(owner, key, v, nil)
+	r[kindAt] |= placeholderFlag
+	le.PutUint32(r[valueLenAt:], uint32(ValueSize(key, v)))
+	le.PutUint64(r[digestAt:], v.Digest)
+	le.PutUint64(r[valueSumAt:], v.Digest^xxh3.Hash(r[majorAt:]))
+	return r
+}
+
+// Header is Parse for a record whose value may be damaged or absent.
+func (r Record) Header() (key string, v mst.Version, err error) {
+	if !r.identified() {
+		return "", v, ErrDamaged
+	}
+	return string(r.key()), r.version(), nil
+}
+
 // Parse checks every byte of r and says what it is. Its error is ErrDamaged.
 func (r Record) Parse() (key string, v mst.Version, err error) {
 	if !r.intact() {
@@ -101,8 +123,13 @@ func (r Record) isKV() bool {
 
 // identified reports whether the header and the key are sound.
 func (r Record) identified() bool {
-	return len(r) >= headerSize && r.keyEnd() <= len(r) &&
-		xxh3.Hash(r[valueSumAt:r.keyEnd()]) == le.Uint64(r[digestAt:])
+	if len(r) < headerSize || r.keyEnd() > len(r) {
+		return false
+	}
+	if r[kindAt]&placeholderFlag != 0 {
+		return xxh3.Hash(r[majorAt:r.keyEnd()])^le.Uint64(r[valueSumAt:]) == le.Uint64(r[digestAt:])
+	}
+	return xxh3.Hash(r[valueSumAt:r.keyEnd()]) == le.Uint64(r[digestAt:])
 }
 
 func (r Record) intact() bool {
@@ -120,7 +147,7 @@ func (r Record) version() mst.Version {
 		Create: int64(le.Uint64(r[createAt:])),
 		Count:  int64(le.Uint64(r[countAt:])),
 		Lease:  int64(le.Uint64(r[leaseAt:])),
-		Kind:   mst.Kind(r[kindAt]),
+		Kind:   mst.Kind(r[kindAt] &^ placeholderFlag),
 	}
 	if r.isKV() {
 		v.Rev = int64(le.Uint64(r[majorAt:]))
@@ -204,6 +231,14 @@ func tallyOf(t mst.Totals) Tally { return Tally{Versions: t.Versions, Sum: t.Sum
 
 // recordError names the record that err is about.
 func recordError(err error, key string, v mst.Version) error {
+	return fmt.Errorf("%s: %w", Describe(key, v), err)
+}
+
+// Describe names a record for a message. Keys outside KV may be secrets.
+func Describe(key string, v mst.Version) string {
 	bucket, name, _ := strings.Cut(key, "\x00")
-	return fmt.Errorf("%w: %s key %.200q at revision %d", err, bucket, name, v.Rev)
+	if bucket == KV {
+		return fmt.Sprintf("key %.200q at revision %d", name, v.Rev)
+	}
+	return "a record of the bucket " + bucket
 }

@@ -36,6 +36,9 @@ type Replica struct {
 	wrong   atomic.Pointer[string]
 	deleted atomic.Bool
 
+	suspended     atomic.Pointer[Suspension]
+	lossesThrough atomic.Uint64 // see AcceptLosses
+
 	// latest, under store.mu, is the state that the next flush stores. It is
 	// ahead of view while a step of the life cycle waits for the disk.
 	latest *View
@@ -178,6 +181,9 @@ func (r *Replica) Wrong() string {
 	if reason := r.wrong.Load(); reason != nil {
 		return *reason
 	}
+	if s := r.suspended.Load(); s != nil {
+		return s.reason
+	}
 	return ""
 }
 
@@ -202,6 +208,7 @@ func (r *Replica) stored() *wire.StoredRange {
 	}
 	stored := &wire.StoredRange{
 		State: v.state, ReplicaId: uint64(r.ID()), TreeSeed: v.tree.Seed(), Versions: v.tally.Versions, Sum: v.tally.Sum,
+		Buckets: v.buckets(),
 	}
 	if reason := r.wrong.Load(); reason != nil && reason != r.cured {
 		stored.Wrong = *reason

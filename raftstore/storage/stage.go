@@ -93,7 +93,15 @@ func (st *Stage) Tree() mst.Tree { return st.editor.Tree() }
 // Add checks a record and puts it in the stage, in place of any version of its
 // key with the same Rev and Op. It keeps the slice. It waits while too much is unflushed.
 func (st *Stage) Add(ctx context.Context, record Record) error {
-	key, v, err := record.Parse()
+	if !record.intact() {
+		return ErrDamaged
+	}
+	return st.AddRemains(ctx, record)
+}
+
+// AddRemains is Add for what View.Remains returns.
+func (st *Stage) AddRemains(ctx context.Context, record Record) error {
+	key, v, err := record.Header()
 	if err != nil {
 		return err
 	}
@@ -106,7 +114,8 @@ func (st *Stage) Add(ctx context.Context, record Record) error {
 	}
 	live := treeHolds(st.base.View, key, v)
 	s.mu.Lock()
-	if err = st.check(); err == nil {
+	// The replica's own copy may be better than what remains of another's.
+	if err = st.check(); err == nil && (!live || record.intact()) {
 		s.enqueue([]change{{at: at, record: record, live: live}})
 	}
 	s.mu.Unlock()
@@ -117,6 +126,12 @@ func (st *Stage) Add(ctx context.Context, record Record) error {
 	st.editor.Insert(key, v)
 	st.flips = append(st.flips, change{at: at, live: true})
 	return nil
+}
+
+// SetRecord adds a key outside KV that the stage lacks.
+func (st *Stage) SetRecord(ctx context.Context, key string, value []byte) error {
+	record, _ := newRecord(st.replica.rangeID, key, mst.Version{}, value)
+	return st.Add(ctx, record)
 }
 
 // Remove takes from the stage the version of key that has the Rev and Op of v, if there is one.
@@ -201,6 +216,7 @@ func (st *Stage) Install(ctx context.Context) (*View, error) {
 		return nil, err
 	}
 	r.wrong.CompareAndSwap(wrong, nil) // Only now has the view that was wrong been replaced.
+	r.Resume()
 	return view, nil
 }
 

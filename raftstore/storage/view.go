@@ -1,6 +1,7 @@
 package storage
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"time"
@@ -20,6 +21,8 @@ type View struct {
 	tree    mst.Tree
 	tally   Tally
 	serial  uint64
+	// loadedBuckets is the stored list of buckets, in a view that start-up made.
+	loadedBuckets []string
 }
 
 // newView returns the view that the next enqueue stores. The caller holds store.mu.
@@ -50,7 +53,7 @@ func RootOf(tree mst.Hash, state *wire.RangeState) mst.Hash {
 
 // Value returns the value of a version in the tree, which the caller must not
 // change. A damaged record is mended first, and the call waits for that (A4).
-// See ErrLost and ErrGone.
+// See UnreadableError, ErrLost and ErrGone.
 func (v *View) Value(ctx context.Context, key string, version mst.Version) ([]byte, error) {
 	if version.Kind == mst.Lost {
 		return nil, recordError(ErrLost, key, version)
@@ -63,8 +66,10 @@ func (v *View) Value(ctx context.Context, key string, version mst.Version) ([]by
 		if r, err = mend(ctx, v, key, version); err == nil && !r.is(version.Digest) {
 			err = ErrDamaged
 		}
-		if err != nil {
-			return nil, recordError(err, key, version)
+		if err != nil && (ctx.Err() != nil || errors.Is(err, ErrGone)) {
+			return nil, recordError(cmp.Or(ctx.Err(), err), key, version)
+		} else if err != nil {
+			return nil, &UnreadableError{Key: key, Version: version, Err: err, replica: v.replica}
 		}
 		err = v.replica.Rewrite(r)
 	}
@@ -92,7 +97,9 @@ func (v *View) Record(key string, version mst.Version) (Record, error) {
 	// The file comes first, so that reads of older records leave pending unindexed.
 	r, err := s.file.record(nil, at, version.Size)
 	if r == nil {
-		r = s.pending.record(at)
+		if r = s.pending.record(at); !r.is(at.digest) { // A pull may have brought only its remains.
+			r = nil
+		}
 	}
 	if r == nil { // A flush may have moved it in between.
 		r, err = s.file.record(nil, at, version.Size)

@@ -344,6 +344,8 @@ type Command struct {
 	// The epoch of the Access record that let a client's command in. The command
 	// is refused under a newer one. Zero for the cluster's own commands.
 	AccessEpoch uint64 `protobuf:"varint,1,opt,name=access_epoch,json=accessEpoch,proto3" json:"access_epoch,omitempty"`
+	// Set by the leader if the command compares or keeps a value. Logs of format 1 lack it.
+	ValueCheck *ValueCheck `protobuf:"bytes,32,opt,name=value_check,json=valueCheck,proto3" json:"value_check,omitempty"`
 	// The memory that the sender has reserved for the reply. A write whose reply
 	// needs more fails with LARGE_REPLY. If zero, as in entries of data format 1,
 	// the write takes effect whatever its reply.
@@ -405,6 +407,13 @@ func (x *Command) GetAccessEpoch() uint64 {
 		return x.AccessEpoch
 	}
 	return 0
+}
+
+func (x *Command) GetValueCheck() *ValueCheck {
+	if x != nil {
+		return x.ValueCheck
+	}
+	return nil
 }
 
 func (x *Command) GetMaxReplyBytes() int64 {
@@ -702,7 +711,54 @@ func (x *Sweep) GetTarget() int64 {
 	return 0
 }
 
-// MarkLost records that no replica holds the value of one version of a key.
+// ValueCheck is what the leader found when it read the values that a command needs.
+type ValueCheck struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The digests of the versions that no replica could read, in order. For this
+	// command they are lost on every replica, even if they can be read again.
+	Unreadable    []uint64 `protobuf:"fixed64,1,rep,packed,name=unreadable,proto3" json:"unreadable,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ValueCheck) Reset() {
+	*x = ValueCheck{}
+	mi := &file_flotilla_command_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ValueCheck) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ValueCheck) ProtoMessage() {}
+
+func (x *ValueCheck) ProtoReflect() protoreflect.Message {
+	mi := &file_flotilla_command_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ValueCheck.ProtoReflect.Descriptor instead.
+func (*ValueCheck) Descriptor() ([]byte, []int) {
+	return file_flotilla_command_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *ValueCheck) GetUnreadable() []uint64 {
+	if x != nil {
+		return x.Unreadable
+	}
+	return nil
+}
+
+// MarkLost gives up the value of one version of a key for good. Only logs of format 1 hold it.
 type MarkLost struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Key           []byte                 `protobuf:"bytes,1,opt,name=key,proto3" json:"key,omitempty"`
@@ -714,7 +770,7 @@ type MarkLost struct {
 
 func (x *MarkLost) Reset() {
 	*x = MarkLost{}
-	mi := &file_flotilla_command_proto_msgTypes[4]
+	mi := &file_flotilla_command_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -726,7 +782,7 @@ func (x *MarkLost) String() string {
 func (*MarkLost) ProtoMessage() {}
 
 func (x *MarkLost) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_command_proto_msgTypes[4]
+	mi := &file_flotilla_command_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -739,7 +795,7 @@ func (x *MarkLost) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MarkLost.ProtoReflect.Descriptor instead.
 func (*MarkLost) Descriptor() ([]byte, []int) {
-	return file_flotilla_command_proto_rawDescGZIP(), []int{4}
+	return file_flotilla_command_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *MarkLost) GetKey() []byte {
@@ -773,7 +829,7 @@ type RenewLeases struct {
 
 func (x *RenewLeases) Reset() {
 	*x = RenewLeases{}
-	mi := &file_flotilla_command_proto_msgTypes[5]
+	mi := &file_flotilla_command_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -785,7 +841,7 @@ func (x *RenewLeases) String() string {
 func (*RenewLeases) ProtoMessage() {}
 
 func (x *RenewLeases) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_command_proto_msgTypes[5]
+	mi := &file_flotilla_command_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -798,7 +854,7 @@ func (x *RenewLeases) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RenewLeases.ProtoReflect.Descriptor instead.
 func (*RenewLeases) Descriptor() ([]byte, []int) {
-	return file_flotilla_command_proto_rawDescGZIP(), []int{5}
+	return file_flotilla_command_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *RenewLeases) GetIds() []int64 {
@@ -823,7 +879,7 @@ type RevokeLease struct {
 
 func (x *RevokeLease) Reset() {
 	*x = RevokeLease{}
-	mi := &file_flotilla_command_proto_msgTypes[6]
+	mi := &file_flotilla_command_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -835,7 +891,7 @@ func (x *RevokeLease) String() string {
 func (*RevokeLease) ProtoMessage() {}
 
 func (x *RevokeLease) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_command_proto_msgTypes[6]
+	mi := &file_flotilla_command_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -848,7 +904,7 @@ func (x *RevokeLease) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RevokeLease.ProtoReflect.Descriptor instead.
 func (*RevokeLease) Descriptor() ([]byte, []int) {
-	return file_flotilla_command_proto_rawDescGZIP(), []int{6}
+	return file_flotilla_command_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *RevokeLease) GetId() int64 {
@@ -883,7 +939,7 @@ type Writable struct {
 
 func (x *Writable) Reset() {
 	*x = Writable{}
-	mi := &file_flotilla_command_proto_msgTypes[7]
+	mi := &file_flotilla_command_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -895,7 +951,7 @@ func (x *Writable) String() string {
 func (*Writable) ProtoMessage() {}
 
 func (x *Writable) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_command_proto_msgTypes[7]
+	mi := &file_flotilla_command_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -908,7 +964,7 @@ func (x *Writable) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Writable.ProtoReflect.Descriptor instead.
 func (*Writable) Descriptor() ([]byte, []int) {
-	return file_flotilla_command_proto_rawDescGZIP(), []int{7}
+	return file_flotilla_command_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Writable) GetSpans() []*KeySpan {
@@ -941,7 +997,7 @@ type AuthChange struct {
 
 func (x *AuthChange) Reset() {
 	*x = AuthChange{}
-	mi := &file_flotilla_command_proto_msgTypes[8]
+	mi := &file_flotilla_command_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -953,7 +1009,7 @@ func (x *AuthChange) String() string {
 func (*AuthChange) ProtoMessage() {}
 
 func (x *AuthChange) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_command_proto_msgTypes[8]
+	mi := &file_flotilla_command_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -966,7 +1022,7 @@ func (x *AuthChange) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AuthChange.ProtoReflect.Descriptor instead.
 func (*AuthChange) Descriptor() ([]byte, []int) {
-	return file_flotilla_command_proto_rawDescGZIP(), []int{8}
+	return file_flotilla_command_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *AuthChange) GetChange() isAuthChange_Change {
@@ -1158,7 +1214,7 @@ type SetMemberState struct {
 
 func (x *SetMemberState) Reset() {
 	*x = SetMemberState{}
-	mi := &file_flotilla_command_proto_msgTypes[9]
+	mi := &file_flotilla_command_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1170,7 +1226,7 @@ func (x *SetMemberState) String() string {
 func (*SetMemberState) ProtoMessage() {}
 
 func (x *SetMemberState) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_command_proto_msgTypes[9]
+	mi := &file_flotilla_command_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1183,7 +1239,7 @@ func (x *SetMemberState) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetMemberState.ProtoReflect.Descriptor instead.
 func (*SetMemberState) Descriptor() ([]byte, []int) {
-	return file_flotilla_command_proto_rawDescGZIP(), []int{9}
+	return file_flotilla_command_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *SetMemberState) GetStoreId() uint64 {
@@ -1209,7 +1265,7 @@ type OpenCluster struct {
 
 func (x *OpenCluster) Reset() {
 	*x = OpenCluster{}
-	mi := &file_flotilla_command_proto_msgTypes[10]
+	mi := &file_flotilla_command_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1221,7 +1277,7 @@ func (x *OpenCluster) String() string {
 func (*OpenCluster) ProtoMessage() {}
 
 func (x *OpenCluster) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_command_proto_msgTypes[10]
+	mi := &file_flotilla_command_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1234,7 +1290,7 @@ func (x *OpenCluster) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OpenCluster.ProtoReflect.Descriptor instead.
 func (*OpenCluster) Descriptor() ([]byte, []int) {
-	return file_flotilla_command_proto_rawDescGZIP(), []int{10}
+	return file_flotilla_command_proto_rawDescGZIP(), []int{11}
 }
 
 type Results struct {
@@ -1250,7 +1306,7 @@ type Results struct {
 
 func (x *Results) Reset() {
 	*x = Results{}
-	mi := &file_flotilla_command_proto_msgTypes[11]
+	mi := &file_flotilla_command_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1262,7 +1318,7 @@ func (x *Results) String() string {
 func (*Results) ProtoMessage() {}
 
 func (x *Results) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_command_proto_msgTypes[11]
+	mi := &file_flotilla_command_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1275,7 +1331,7 @@ func (x *Results) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Results.ProtoReflect.Descriptor instead.
 func (*Results) Descriptor() ([]byte, []int) {
-	return file_flotilla_command_proto_rawDescGZIP(), []int{11}
+	return file_flotilla_command_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Results) GetRefusal() Failure {
@@ -1323,7 +1379,7 @@ type Result struct {
 
 func (x *Result) Reset() {
 	*x = Result{}
-	mi := &file_flotilla_command_proto_msgTypes[12]
+	mi := &file_flotilla_command_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1335,7 +1391,7 @@ func (x *Result) String() string {
 func (*Result) ProtoMessage() {}
 
 func (x *Result) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_command_proto_msgTypes[12]
+	mi := &file_flotilla_command_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1348,7 +1404,7 @@ func (x *Result) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Result.ProtoReflect.Descriptor instead.
 func (*Result) Descriptor() ([]byte, []int) {
-	return file_flotilla_command_proto_rawDescGZIP(), []int{12}
+	return file_flotilla_command_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *Result) GetFailure() Failure {
@@ -1432,9 +1488,11 @@ const file_flotilla_command_proto_rawDesc = "" +
 	"\vleader_time\x18\x02 \x01(\x03R\n" +
 	"leaderTime\x12(\n" +
 	"\x05stamp\x18\x10 \x01(\v2\x12.flotilla.v1.StampR\x05stamp\x12.\n" +
-	"\acontrol\x18\x11 \x01(\v2\x14.flotilla.v1.ControlR\acontrol\"\xb6\a\n" +
+	"\acontrol\x18\x11 \x01(\v2\x14.flotilla.v1.ControlR\acontrol\"\xf0\a\n" +
 	"\aCommand\x12!\n" +
-	"\faccess_epoch\x18\x01 \x01(\x04R\vaccessEpoch\x12&\n" +
+	"\faccess_epoch\x18\x01 \x01(\x04R\vaccessEpoch\x128\n" +
+	"\vvalue_check\x18  \x01(\v2\x17.flotilla.v1.ValueCheckR\n" +
+	"valueCheck\x12&\n" +
 	"\x0fmax_reply_bytes\x18\x18 \x01(\x03R\rmaxReplyBytes\x12,\n" +
 	"\x03put\x18\x02 \x01(\v2\x18.etcdserverpb.PutRequestH\x00R\x03put\x12E\n" +
 	"\fdelete_range\x18\x03 \x01(\v2 .etcdserverpb.DeleteRangeRequestH\x00R\vdeleteRange\x12,\n" +
@@ -1455,7 +1513,12 @@ const file_flotilla_command_proto_rawDesc = "" +
 	"\x10default_replicas\x18\x14 \x01(\rH\x00R\x0fdefaultReplicasB\x04\n" +
 	"\x02op\"\x1f\n" +
 	"\x05Sweep\x12\x16\n" +
-	"\x06target\x18\x01 \x01(\x03R\x06target\"H\n" +
+	"\x06target\x18\x01 \x01(\x03R\x06target\",\n" +
+	"\n" +
+	"ValueCheck\x12\x1e\n" +
+	"\n" +
+	"unreadable\x18\x01 \x03(\x06R\n" +
+	"unreadable\"H\n" +
 	"\bMarkLost\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\fR\x03key\x12\x1a\n" +
 	"\brevision\x18\x02 \x01(\x03R\brevision\x12\x0e\n" +
@@ -1567,98 +1630,100 @@ func file_flotilla_command_proto_rawDescGZIP() []byte {
 }
 
 var file_flotilla_command_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_flotilla_command_proto_msgTypes = make([]protoimpl.MessageInfo, 13)
+var file_flotilla_command_proto_msgTypes = make([]protoimpl.MessageInfo, 14)
 var file_flotilla_command_proto_goTypes = []any{
 	(Failure)(0),                                         // 0: flotilla.v1.Failure
 	(*Header)(nil),                                       // 1: flotilla.v1.Header
 	(*Entry)(nil),                                        // 2: flotilla.v1.Entry
 	(*Command)(nil),                                      // 3: flotilla.v1.Command
 	(*Sweep)(nil),                                        // 4: flotilla.v1.Sweep
-	(*MarkLost)(nil),                                     // 5: flotilla.v1.MarkLost
-	(*RenewLeases)(nil),                                  // 6: flotilla.v1.RenewLeases
-	(*RevokeLease)(nil),                                  // 7: flotilla.v1.RevokeLease
-	(*Writable)(nil),                                     // 8: flotilla.v1.Writable
-	(*AuthChange)(nil),                                   // 9: flotilla.v1.AuthChange
-	(*SetMemberState)(nil),                               // 10: flotilla.v1.SetMemberState
-	(*OpenCluster)(nil),                                  // 11: flotilla.v1.OpenCluster
-	(*Results)(nil),                                      // 12: flotilla.v1.Results
-	(*Result)(nil),                                       // 13: flotilla.v1.Result
-	(*Compaction)(nil),                                   // 14: flotilla.v1.Compaction
-	(*LeaseClock)(nil),                                   // 15: flotilla.v1.LeaseClock
-	(*Sharding)(nil),                                     // 16: flotilla.v1.Sharding
-	(*Stamp)(nil),                                        // 17: flotilla.v1.Stamp
-	(*Control)(nil),                                      // 18: flotilla.v1.Control
-	(*etcdserverpb.PutRequest)(nil),                      // 19: etcdserverpb.PutRequest
-	(*etcdserverpb.DeleteRangeRequest)(nil),              // 20: etcdserverpb.DeleteRangeRequest
-	(*etcdserverpb.TxnRequest)(nil),                      // 21: etcdserverpb.TxnRequest
-	(*etcdserverpb.CompactionRequest)(nil),               // 22: etcdserverpb.CompactionRequest
-	(*etcdserverpb.LeaseGrantRequest)(nil),               // 23: etcdserverpb.LeaseGrantRequest
-	(*etcdserverpb.AlarmRequest)(nil),                    // 24: etcdserverpb.AlarmRequest
-	(*Member)(nil),                                       // 25: flotilla.v1.Member
-	(*KeySpan)(nil),                                      // 26: flotilla.v1.KeySpan
-	(*etcdserverpb.AuthDisableRequest)(nil),              // 27: etcdserverpb.AuthDisableRequest
-	(*User)(nil),                                         // 28: flotilla.v1.User
-	(*etcdserverpb.AuthUserDeleteRequest)(nil),           // 29: etcdserverpb.AuthUserDeleteRequest
-	(*etcdserverpb.AuthUserGrantRoleRequest)(nil),        // 30: etcdserverpb.AuthUserGrantRoleRequest
-	(*etcdserverpb.AuthUserRevokeRoleRequest)(nil),       // 31: etcdserverpb.AuthUserRevokeRoleRequest
-	(*etcdserverpb.AuthRoleAddRequest)(nil),              // 32: etcdserverpb.AuthRoleAddRequest
-	(*etcdserverpb.AuthRoleDeleteRequest)(nil),           // 33: etcdserverpb.AuthRoleDeleteRequest
-	(*etcdserverpb.AuthRoleGrantPermissionRequest)(nil),  // 34: etcdserverpb.AuthRoleGrantPermissionRequest
-	(*etcdserverpb.AuthRoleRevokePermissionRequest)(nil), // 35: etcdserverpb.AuthRoleRevokePermissionRequest
-	(Member_State)(0),                                    // 36: flotilla.v1.Member.State
-	(*ControlResult)(nil),                                // 37: flotilla.v1.ControlResult
-	(*mvccpb.KeyValue)(nil),                              // 38: mvccpb.KeyValue
-	(*etcdserverpb.DeleteRangeResponse)(nil),             // 39: etcdserverpb.DeleteRangeResponse
-	(*etcdserverpb.TxnResponse)(nil),                     // 40: etcdserverpb.TxnResponse
-	(*etcdserverpb.AlarmMember)(nil),                     // 41: etcdserverpb.AlarmMember
+	(*ValueCheck)(nil),                                   // 5: flotilla.v1.ValueCheck
+	(*MarkLost)(nil),                                     // 6: flotilla.v1.MarkLost
+	(*RenewLeases)(nil),                                  // 7: flotilla.v1.RenewLeases
+	(*RevokeLease)(nil),                                  // 8: flotilla.v1.RevokeLease
+	(*Writable)(nil),                                     // 9: flotilla.v1.Writable
+	(*AuthChange)(nil),                                   // 10: flotilla.v1.AuthChange
+	(*SetMemberState)(nil),                               // 11: flotilla.v1.SetMemberState
+	(*OpenCluster)(nil),                                  // 12: flotilla.v1.OpenCluster
+	(*Results)(nil),                                      // 13: flotilla.v1.Results
+	(*Result)(nil),                                       // 14: flotilla.v1.Result
+	(*Compaction)(nil),                                   // 15: flotilla.v1.Compaction
+	(*LeaseClock)(nil),                                   // 16: flotilla.v1.LeaseClock
+	(*Sharding)(nil),                                     // 17: flotilla.v1.Sharding
+	(*Stamp)(nil),                                        // 18: flotilla.v1.Stamp
+	(*Control)(nil),                                      // 19: flotilla.v1.Control
+	(*etcdserverpb.PutRequest)(nil),                      // 20: etcdserverpb.PutRequest
+	(*etcdserverpb.DeleteRangeRequest)(nil),              // 21: etcdserverpb.DeleteRangeRequest
+	(*etcdserverpb.TxnRequest)(nil),                      // 22: etcdserverpb.TxnRequest
+	(*etcdserverpb.CompactionRequest)(nil),               // 23: etcdserverpb.CompactionRequest
+	(*etcdserverpb.LeaseGrantRequest)(nil),               // 24: etcdserverpb.LeaseGrantRequest
+	(*etcdserverpb.AlarmRequest)(nil),                    // 25: etcdserverpb.AlarmRequest
+	(*Member)(nil),                                       // 26: flotilla.v1.Member
+	(*KeySpan)(nil),                                      // 27: flotilla.v1.KeySpan
+	(*etcdserverpb.AuthDisableRequest)(nil),              // 28: etcdserverpb.AuthDisableRequest
+	(*User)(nil),                                         // 29: flotilla.v1.User
+	(*etcdserverpb.AuthUserDeleteRequest)(nil),           // 30: etcdserverpb.AuthUserDeleteRequest
+	(*etcdserverpb.AuthUserGrantRoleRequest)(nil),        // 31: etcdserverpb.AuthUserGrantRoleRequest
+	(*etcdserverpb.AuthUserRevokeRoleRequest)(nil),       // 32: etcdserverpb.AuthUserRevokeRoleRequest
+	(*etcdserverpb.AuthRoleAddRequest)(nil),              // 33: etcdserverpb.AuthRoleAddRequest
+	(*etcdserverpb.AuthRoleDeleteRequest)(nil),           // 34: etcdserverpb.AuthRoleDeleteRequest
+	(*etcdserverpb.AuthRoleGrantPermissionRequest)(nil),  // 35: etcdserverpb.AuthRoleGrantPermissionRequest
+	(*etcdserverpb.AuthRoleRevokePermissionRequest)(nil), // 36: etcdserverpb.AuthRoleRevokePermissionRequest
+	(Member_State)(0),                                    // 37: flotilla.v1.Member.State
+	(*ControlResult)(nil),                                // 38: flotilla.v1.ControlResult
+	(*mvccpb.KeyValue)(nil),                              // 39: mvccpb.KeyValue
+	(*etcdserverpb.DeleteRangeResponse)(nil),             // 40: etcdserverpb.DeleteRangeResponse
+	(*etcdserverpb.TxnResponse)(nil),                     // 41: etcdserverpb.TxnResponse
+	(*etcdserverpb.AlarmMember)(nil),                     // 42: etcdserverpb.AlarmMember
 }
 var file_flotilla_command_proto_depIdxs = []int32{
-	14, // 0: flotilla.v1.Header.compaction:type_name -> flotilla.v1.Compaction
-	15, // 1: flotilla.v1.Header.lease_clock:type_name -> flotilla.v1.LeaseClock
-	16, // 2: flotilla.v1.Header.sharding:type_name -> flotilla.v1.Sharding
+	15, // 0: flotilla.v1.Header.compaction:type_name -> flotilla.v1.Compaction
+	16, // 1: flotilla.v1.Header.lease_clock:type_name -> flotilla.v1.LeaseClock
+	17, // 2: flotilla.v1.Header.sharding:type_name -> flotilla.v1.Sharding
 	3,  // 3: flotilla.v1.Entry.commands:type_name -> flotilla.v1.Command
-	17, // 4: flotilla.v1.Entry.stamp:type_name -> flotilla.v1.Stamp
-	18, // 5: flotilla.v1.Entry.control:type_name -> flotilla.v1.Control
-	19, // 6: flotilla.v1.Command.put:type_name -> etcdserverpb.PutRequest
-	20, // 7: flotilla.v1.Command.delete_range:type_name -> etcdserverpb.DeleteRangeRequest
-	21, // 8: flotilla.v1.Command.txn:type_name -> etcdserverpb.TxnRequest
-	22, // 9: flotilla.v1.Command.compact:type_name -> etcdserverpb.CompactionRequest
-	4,  // 10: flotilla.v1.Command.sweep:type_name -> flotilla.v1.Sweep
-	5,  // 11: flotilla.v1.Command.mark_lost:type_name -> flotilla.v1.MarkLost
-	23, // 12: flotilla.v1.Command.grant_lease:type_name -> etcdserverpb.LeaseGrantRequest
-	6,  // 13: flotilla.v1.Command.renew_leases:type_name -> flotilla.v1.RenewLeases
-	7,  // 14: flotilla.v1.Command.revoke_lease:type_name -> flotilla.v1.RevokeLease
-	9,  // 15: flotilla.v1.Command.auth:type_name -> flotilla.v1.AuthChange
-	24, // 16: flotilla.v1.Command.alarm:type_name -> etcdserverpb.AlarmRequest
-	25, // 17: flotilla.v1.Command.register_member:type_name -> flotilla.v1.Member
-	10, // 18: flotilla.v1.Command.set_member_state:type_name -> flotilla.v1.SetMemberState
-	11, // 19: flotilla.v1.Command.open_cluster:type_name -> flotilla.v1.OpenCluster
-	8,  // 20: flotilla.v1.RevokeLease.writable:type_name -> flotilla.v1.Writable
-	26, // 21: flotilla.v1.Writable.spans:type_name -> flotilla.v1.KeySpan
-	27, // 22: flotilla.v1.AuthChange.disable:type_name -> etcdserverpb.AuthDisableRequest
-	28, // 23: flotilla.v1.AuthChange.add_user:type_name -> flotilla.v1.User
-	28, // 24: flotilla.v1.AuthChange.change_password:type_name -> flotilla.v1.User
-	29, // 25: flotilla.v1.AuthChange.delete_user:type_name -> etcdserverpb.AuthUserDeleteRequest
-	30, // 26: flotilla.v1.AuthChange.grant_role:type_name -> etcdserverpb.AuthUserGrantRoleRequest
-	31, // 27: flotilla.v1.AuthChange.revoke_role:type_name -> etcdserverpb.AuthUserRevokeRoleRequest
-	32, // 28: flotilla.v1.AuthChange.add_role:type_name -> etcdserverpb.AuthRoleAddRequest
-	33, // 29: flotilla.v1.AuthChange.delete_role:type_name -> etcdserverpb.AuthRoleDeleteRequest
-	34, // 30: flotilla.v1.AuthChange.grant_permission:type_name -> etcdserverpb.AuthRoleGrantPermissionRequest
-	35, // 31: flotilla.v1.AuthChange.revoke_permission:type_name -> etcdserverpb.AuthRoleRevokePermissionRequest
-	36, // 32: flotilla.v1.SetMemberState.state:type_name -> flotilla.v1.Member.State
-	0,  // 33: flotilla.v1.Results.refusal:type_name -> flotilla.v1.Failure
-	13, // 34: flotilla.v1.Results.results:type_name -> flotilla.v1.Result
-	37, // 35: flotilla.v1.Results.control:type_name -> flotilla.v1.ControlResult
-	0,  // 36: flotilla.v1.Result.failure:type_name -> flotilla.v1.Failure
-	38, // 37: flotilla.v1.Result.prev_kv:type_name -> mvccpb.KeyValue
-	39, // 38: flotilla.v1.Result.delete_range:type_name -> etcdserverpb.DeleteRangeResponse
-	40, // 39: flotilla.v1.Result.txn:type_name -> etcdserverpb.TxnResponse
-	41, // 40: flotilla.v1.Result.alarm:type_name -> etcdserverpb.AlarmMember
-	41, // [41:41] is the sub-list for method output_type
-	41, // [41:41] is the sub-list for method input_type
-	41, // [41:41] is the sub-list for extension type_name
-	41, // [41:41] is the sub-list for extension extendee
-	0,  // [0:41] is the sub-list for field type_name
+	18, // 4: flotilla.v1.Entry.stamp:type_name -> flotilla.v1.Stamp
+	19, // 5: flotilla.v1.Entry.control:type_name -> flotilla.v1.Control
+	5,  // 6: flotilla.v1.Command.value_check:type_name -> flotilla.v1.ValueCheck
+	20, // 7: flotilla.v1.Command.put:type_name -> etcdserverpb.PutRequest
+	21, // 8: flotilla.v1.Command.delete_range:type_name -> etcdserverpb.DeleteRangeRequest
+	22, // 9: flotilla.v1.Command.txn:type_name -> etcdserverpb.TxnRequest
+	23, // 10: flotilla.v1.Command.compact:type_name -> etcdserverpb.CompactionRequest
+	4,  // 11: flotilla.v1.Command.sweep:type_name -> flotilla.v1.Sweep
+	6,  // 12: flotilla.v1.Command.mark_lost:type_name -> flotilla.v1.MarkLost
+	24, // 13: flotilla.v1.Command.grant_lease:type_name -> etcdserverpb.LeaseGrantRequest
+	7,  // 14: flotilla.v1.Command.renew_leases:type_name -> flotilla.v1.RenewLeases
+	8,  // 15: flotilla.v1.Command.revoke_lease:type_name -> flotilla.v1.RevokeLease
+	10, // 16: flotilla.v1.Command.auth:type_name -> flotilla.v1.AuthChange
+	25, // 17: flotilla.v1.Command.alarm:type_name -> etcdserverpb.AlarmRequest
+	26, // 18: flotilla.v1.Command.register_member:type_name -> flotilla.v1.Member
+	11, // 19: flotilla.v1.Command.set_member_state:type_name -> flotilla.v1.SetMemberState
+	12, // 20: flotilla.v1.Command.open_cluster:type_name -> flotilla.v1.OpenCluster
+	9,  // 21: flotilla.v1.RevokeLease.writable:type_name -> flotilla.v1.Writable
+	27, // 22: flotilla.v1.Writable.spans:type_name -> flotilla.v1.KeySpan
+	28, // 23: flotilla.v1.AuthChange.disable:type_name -> etcdserverpb.AuthDisableRequest
+	29, // 24: flotilla.v1.AuthChange.add_user:type_name -> flotilla.v1.User
+	29, // 25: flotilla.v1.AuthChange.change_password:type_name -> flotilla.v1.User
+	30, // 26: flotilla.v1.AuthChange.delete_user:type_name -> etcdserverpb.AuthUserDeleteRequest
+	31, // 27: flotilla.v1.AuthChange.grant_role:type_name -> etcdserverpb.AuthUserGrantRoleRequest
+	32, // 28: flotilla.v1.AuthChange.revoke_role:type_name -> etcdserverpb.AuthUserRevokeRoleRequest
+	33, // 29: flotilla.v1.AuthChange.add_role:type_name -> etcdserverpb.AuthRoleAddRequest
+	34, // 30: flotilla.v1.AuthChange.delete_role:type_name -> etcdserverpb.AuthRoleDeleteRequest
+	35, // 31: flotilla.v1.AuthChange.grant_permission:type_name -> etcdserverpb.AuthRoleGrantPermissionRequest
+	36, // 32: flotilla.v1.AuthChange.revoke_permission:type_name -> etcdserverpb.AuthRoleRevokePermissionRequest
+	37, // 33: flotilla.v1.SetMemberState.state:type_name -> flotilla.v1.Member.State
+	0,  // 34: flotilla.v1.Results.refusal:type_name -> flotilla.v1.Failure
+	14, // 35: flotilla.v1.Results.results:type_name -> flotilla.v1.Result
+	38, // 36: flotilla.v1.Results.control:type_name -> flotilla.v1.ControlResult
+	0,  // 37: flotilla.v1.Result.failure:type_name -> flotilla.v1.Failure
+	39, // 38: flotilla.v1.Result.prev_kv:type_name -> mvccpb.KeyValue
+	40, // 39: flotilla.v1.Result.delete_range:type_name -> etcdserverpb.DeleteRangeResponse
+	41, // 40: flotilla.v1.Result.txn:type_name -> etcdserverpb.TxnResponse
+	42, // 41: flotilla.v1.Result.alarm:type_name -> etcdserverpb.AlarmMember
+	42, // [42:42] is the sub-list for method output_type
+	42, // [42:42] is the sub-list for method input_type
+	42, // [42:42] is the sub-list for extension type_name
+	42, // [42:42] is the sub-list for extension extendee
+	0,  // [0:42] is the sub-list for field type_name
 }
 
 func init() { file_flotilla_command_proto_init() }
@@ -1685,7 +1750,7 @@ func file_flotilla_command_proto_init() {
 		(*Command_OpenCluster)(nil),
 		(*Command_DefaultReplicas)(nil),
 	}
-	file_flotilla_command_proto_msgTypes[8].OneofWrappers = []any{
+	file_flotilla_command_proto_msgTypes[9].OneofWrappers = []any{
 		(*AuthChange_Enable)(nil),
 		(*AuthChange_Disable)(nil),
 		(*AuthChange_AddUser)(nil),
@@ -1704,7 +1769,7 @@ func file_flotilla_command_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_flotilla_command_proto_rawDesc), len(file_flotilla_command_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   13,
+			NumMessages:   14,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -21,10 +21,61 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
+type RangeAlarm_Kind int32
+
+const (
+	RangeAlarm_KIND_UNSPECIFIED RangeAlarm_Kind = 0
+	// The replicas disagree, and none has a majority.
+	RangeAlarm_DISPUTE RangeAlarm_Kind = 1
+	// The replica is wrong, and no other can supply what it lacks.
+	RangeAlarm_UNREPAIRED RangeAlarm_Kind = 2
+)
+
+// Enum value maps for RangeAlarm_Kind.
+var (
+	RangeAlarm_Kind_name = map[int32]string{
+		0: "KIND_UNSPECIFIED",
+		1: "DISPUTE",
+		2: "UNREPAIRED",
+	}
+	RangeAlarm_Kind_value = map[string]int32{
+		"KIND_UNSPECIFIED": 0,
+		"DISPUTE":          1,
+		"UNREPAIRED":       2,
+	}
+)
+
+func (x RangeAlarm_Kind) Enum() *RangeAlarm_Kind {
+	p := new(RangeAlarm_Kind)
+	*p = x
+	return p
+}
+
+func (x RangeAlarm_Kind) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (RangeAlarm_Kind) Descriptor() protoreflect.EnumDescriptor {
+	return file_flotilla_reconcile_proto_enumTypes[0].Descriptor()
+}
+
+func (RangeAlarm_Kind) Type() protoreflect.EnumType {
+	return &file_flotilla_reconcile_proto_enumTypes[0]
+}
+
+func (x RangeAlarm_Kind) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use RangeAlarm_Kind.Descriptor instead.
+func (RangeAlarm_Kind) EnumDescriptor() ([]byte, []int) {
+	return file_flotilla_reconcile_proto_rawDescGZIP(), []int{19, 0}
+}
+
 type Repair_Kind int32
 
 const (
-	// The replica was new, or behind its leader's log.
+	// The replica was behind its leader's log.
 	Repair_CATCH_UP Repair_Kind = 0
 	// The replica was wrong.
 	Repair_REPLACE Repair_Kind = 1
@@ -57,11 +108,11 @@ func (x Repair_Kind) String() string {
 }
 
 func (Repair_Kind) Descriptor() protoreflect.EnumDescriptor {
-	return file_flotilla_reconcile_proto_enumTypes[0].Descriptor()
+	return file_flotilla_reconcile_proto_enumTypes[1].Descriptor()
 }
 
 func (Repair_Kind) Type() protoreflect.EnumType {
-	return &file_flotilla_reconcile_proto_enumTypes[0]
+	return &file_flotilla_reconcile_proto_enumTypes[1]
 }
 
 func (x Repair_Kind) Number() protoreflect.EnumNumber {
@@ -70,7 +121,7 @@ func (x Repair_Kind) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use Repair_Kind.Descriptor instead.
 func (Repair_Kind) EnumDescriptor() ([]byte, []int) {
-	return file_flotilla_reconcile_proto_rawDescGZIP(), []int{19, 0}
+	return file_flotilla_reconcile_proto_rawDescGZIP(), []int{20, 0}
 }
 
 type ReconcileDone struct {
@@ -113,7 +164,11 @@ type PullOpen struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	RangeId uint64                 `protobuf:"varint,1,opt,name=range_id,json=rangeId,proto3" json:"range_id,omitempty"`
 	// A wrong replica will do: the caller can prove what it takes.
-	Salvage       bool `protobuf:"varint,2,opt,name=salvage,proto3" json:"salvage,omitempty"`
+	Salvage bool `protobuf:"varint,2,opt,name=salvage,proto3" json:"salvage,omitempty"`
+	// So will one in dispute: the caller has found that it alone agrees with the caller's own records.
+	Corroborated bool `protobuf:"varint,3,opt,name=corroborated,proto3" json:"corroborated,omitempty"`
+	// If set, the state at this index, which must be a recent check entry or the applied index.
+	Index         uint64 `protobuf:"varint,4,opt,name=index,proto3" json:"index,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -162,6 +217,20 @@ func (x *PullOpen) GetSalvage() bool {
 	return false
 }
 
+func (x *PullOpen) GetCorroborated() bool {
+	if x != nil {
+		return x.Corroborated
+	}
+	return false
+}
+
+func (x *PullOpen) GetIndex() uint64 {
+	if x != nil {
+		return x.Index
+	}
+	return 0
+}
+
 type PullOffer struct {
 	state    protoimpl.MessageState `protogen:"open.v1"`
 	Pin      uint64                 `protobuf:"varint,1,opt,name=pin,proto3" json:"pin,omitempty"`
@@ -169,7 +238,9 @@ type PullOffer struct {
 	State    *RangeState            `protobuf:"bytes,3,opt,name=state,proto3" json:"state,omitempty"`
 	TreeRoot []byte                 `protobuf:"bytes,4,opt,name=tree_root,json=treeRoot,proto3" json:"tree_root,omitempty"`
 	// The size of all its records.
-	RecordBytes   int64 `protobuf:"varint,5,opt,name=record_bytes,json=recordBytes,proto3" json:"record_bytes,omitempty"`
+	RecordBytes int64 `protobuf:"varint,5,opt,name=record_bytes,json=recordBytes,proto3" json:"record_bytes,omitempty"`
+	// The replica's root is in dispute.
+	Disputed      bool `protobuf:"varint,6,opt,name=disputed,proto3" json:"disputed,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -237,6 +308,13 @@ func (x *PullOffer) GetRecordBytes() int64 {
 		return x.RecordBytes
 	}
 	return 0
+}
+
+func (x *PullOffer) GetDisputed() bool {
+	if x != nil {
+		return x.Disputed
+	}
+	return false
 }
 
 // PullNodes holds references to nodes in a request, and nodes in a reply, as package mst encodes them.
@@ -535,7 +613,9 @@ type PullHistory struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Records [][]byte               `protobuf:"bytes,1,rep,name=records,proto3" json:"records,omitempty"`
 	// In place of the records, if a list was asked for.
-	Listed        []*VersionRef `protobuf:"bytes,2,rep,name=listed,proto3" json:"listed,omitempty"`
+	Listed []*VersionRef `protobuf:"bytes,2,rep,name=listed,proto3" json:"listed,omitempty"`
+	// The positions of the records whose values no replica could read. Only their headers are sound.
+	Unreadable    []uint32 `protobuf:"varint,3,rep,packed,name=unreadable,proto3" json:"unreadable,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -580,6 +660,13 @@ func (x *PullHistory) GetRecords() [][]byte {
 func (x *PullHistory) GetListed() []*VersionRef {
 	if x != nil {
 		return x.Listed
+	}
+	return nil
+}
+
+func (x *PullHistory) GetUnreadable() []uint32 {
+	if x != nil {
+		return x.Unreadable
 	}
 	return nil
 }
@@ -1118,11 +1205,13 @@ type RepairReport struct {
 	Running []*Repair              `protobuf:"bytes,1,rep,name=running,proto3" json:"running,omitempty"`
 	// Newest first.
 	Recent []*Repair `protobuf:"bytes,2,rep,name=recent,proto3" json:"recent,omitempty"`
-	// The first of the keys whose current value no replica holds, and how many there are.
+	// The first of the keys whose current value no replica can read, as far as this store has found, and how many there are.
 	LostKeys     [][]byte `protobuf:"bytes,3,rep,name=lost_keys,json=lostKeys,proto3" json:"lost_keys,omitempty"`
 	LostKeyCount uint64   `protobuf:"varint,4,opt,name=lost_key_count,json=lostKeyCount,proto3" json:"lost_key_count,omitempty"`
+	// That count by range. The cluster's total is the sum, over the ranges, of the highest that any store reports.
+	LostKeysByRange map[uint64]uint64 `protobuf:"bytes,11,rep,name=lost_keys_by_range,json=lostKeysByRange,proto3" json:"lost_keys_by_range,omitempty" protobuf_key:"varint,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
 	// Trouble that the store cannot mend, by range.
-	Alarms map[uint64]string `protobuf:"bytes,5,rep,name=alarms,proto3" json:"alarms,omitempty" protobuf_key:"varint,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	RangeAlarms map[uint64]*RangeAlarm `protobuf:"bytes,10,rep,name=range_alarms,json=rangeAlarms,proto3" json:"range_alarms,omitempty" protobuf_key:"varint,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	// The stores that gossip takes to be alive.
 	AliveStores []uint64 `protobuf:"varint,6,rep,packed,name=alive_stores,json=aliveStores,proto3" json:"alive_stores,omitempty"`
 	// When every record was last reread, in Unix seconds. Zero if not since the start.
@@ -1192,9 +1281,16 @@ func (x *RepairReport) GetLostKeyCount() uint64 {
 	return 0
 }
 
-func (x *RepairReport) GetAlarms() map[uint64]string {
+func (x *RepairReport) GetLostKeysByRange() map[uint64]uint64 {
 	if x != nil {
-		return x.Alarms
+		return x.LostKeysByRange
+	}
+	return nil
+}
+
+func (x *RepairReport) GetRangeAlarms() map[uint64]*RangeAlarm {
+	if x != nil {
+		return x.RangeAlarms
 	}
 	return nil
 }
@@ -1227,7 +1323,60 @@ func (x *RepairReport) GetMendedRecords() uint64 {
 	return 0
 }
 
-// Repair is one pull, or a run of mended records.
+type RangeAlarm struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Kind  RangeAlarm_Kind        `protobuf:"varint,1,opt,name=kind,proto3,enum=flotilla.v1.RangeAlarm_Kind" json:"kind,omitempty"`
+	// What was found, with no remedy.
+	Cause         string `protobuf:"bytes,2,opt,name=cause,proto3" json:"cause,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RangeAlarm) Reset() {
+	*x = RangeAlarm{}
+	mi := &file_flotilla_reconcile_proto_msgTypes[19]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RangeAlarm) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RangeAlarm) ProtoMessage() {}
+
+func (x *RangeAlarm) ProtoReflect() protoreflect.Message {
+	mi := &file_flotilla_reconcile_proto_msgTypes[19]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RangeAlarm.ProtoReflect.Descriptor instead.
+func (*RangeAlarm) Descriptor() ([]byte, []int) {
+	return file_flotilla_reconcile_proto_rawDescGZIP(), []int{19}
+}
+
+func (x *RangeAlarm) GetKind() RangeAlarm_Kind {
+	if x != nil {
+		return x.Kind
+	}
+	return RangeAlarm_KIND_UNSPECIFIED
+}
+
+func (x *RangeAlarm) GetCause() string {
+	if x != nil {
+		return x.Cause
+	}
+	return ""
+}
+
+// Repair is one pull, or a run of mended records. A new replica's first copy is none.
 type Repair struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Kind    Repair_Kind            `protobuf:"varint,1,opt,name=kind,proto3,enum=flotilla.v1.Repair_Kind" json:"kind,omitempty"`
@@ -1250,7 +1399,7 @@ type Repair struct {
 
 func (x *Repair) Reset() {
 	*x = Repair{}
-	mi := &file_flotilla_reconcile_proto_msgTypes[19]
+	mi := &file_flotilla_reconcile_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1262,7 +1411,7 @@ func (x *Repair) String() string {
 func (*Repair) ProtoMessage() {}
 
 func (x *Repair) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_reconcile_proto_msgTypes[19]
+	mi := &file_flotilla_reconcile_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1275,7 +1424,7 @@ func (x *Repair) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Repair.ProtoReflect.Descriptor instead.
 func (*Repair) Descriptor() ([]byte, []int) {
-	return file_flotilla_reconcile_proto_rawDescGZIP(), []int{19}
+	return file_flotilla_reconcile_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *Repair) GetKind() Repair_Kind {
@@ -1353,16 +1502,19 @@ var File_flotilla_reconcile_proto protoreflect.FileDescriptor
 const file_flotilla_reconcile_proto_rawDesc = "" +
 	"\n" +
 	"\x18flotilla/reconcile.proto\x12\vflotilla.v1\x1a\x14flotilla/range.proto\"\x0f\n" +
-	"\rReconcileDone\"?\n" +
+	"\rReconcileDone\"y\n" +
 	"\bPullOpen\x12\x19\n" +
 	"\brange_id\x18\x01 \x01(\x04R\arangeId\x12\x18\n" +
-	"\asalvage\x18\x02 \x01(\bR\asalvage\"\xa2\x01\n" +
+	"\asalvage\x18\x02 \x01(\bR\asalvage\x12\"\n" +
+	"\fcorroborated\x18\x03 \x01(\bR\fcorroborated\x12\x14\n" +
+	"\x05index\x18\x04 \x01(\x04R\x05index\"\xbe\x01\n" +
 	"\tPullOffer\x12\x10\n" +
 	"\x03pin\x18\x01 \x01(\x04R\x03pin\x12\x14\n" +
 	"\x05epoch\x18\x02 \x01(\x04R\x05epoch\x12-\n" +
 	"\x05state\x18\x03 \x01(\v2\x17.flotilla.v1.RangeStateR\x05state\x12\x1b\n" +
 	"\ttree_root\x18\x04 \x01(\fR\btreeRoot\x12!\n" +
-	"\frecord_bytes\x18\x05 \x01(\x03R\vrecordBytes\"1\n" +
+	"\frecord_bytes\x18\x05 \x01(\x03R\vrecordBytes\x12\x1a\n" +
+	"\bdisputed\x18\x06 \x01(\bR\bdisputed\"1\n" +
 	"\tPullNodes\x12\x10\n" +
 	"\x03pin\x18\x01 \x01(\x04R\x03pin\x12\x12\n" +
 	"\x04data\x18\x02 \x01(\fR\x04data\"P\n" +
@@ -1381,10 +1533,13 @@ const file_flotilla_reconcile_proto_rawDesc = "" +
 	"\x05limit\x18\x03 \x01(\x04R\x05limit\"[\n" +
 	"\rPullHistories\x126\n" +
 	"\thistories\x18\x01 \x03(\v2\x18.flotilla.v1.PullHistoryR\thistories\x12\x12\n" +
-	"\x04more\x18\x02 \x01(\bR\x04more\"X\n" +
+	"\x04more\x18\x02 \x01(\bR\x04more\"x\n" +
 	"\vPullHistory\x12\x18\n" +
 	"\arecords\x18\x01 \x03(\fR\arecords\x12/\n" +
-	"\x06listed\x18\x02 \x03(\v2\x17.flotilla.v1.VersionRefR\x06listed\"\x1f\n" +
+	"\x06listed\x18\x02 \x03(\v2\x17.flotilla.v1.VersionRefR\x06listed\x12\x1e\n" +
+	"\n" +
+	"unreadable\x18\x03 \x03(\rR\n" +
+	"unreadable\"\x1f\n" +
 	"\vPullRelease\x12\x10\n" +
 	"\x03pin\x18\x01 \x01(\x04R\x03pin\"n\n" +
 	"\fFetchRequest\x12\x19\n" +
@@ -1417,21 +1572,35 @@ const file_flotilla_reconcile_proto_rawDesc = "" +
 	"\arecords\x18\x03 \x01(\x04R\arecords\x12\x14\n" +
 	"\x05bytes\x18\x04 \x01(\x04R\x05bytes\x12\x16\n" +
 	"\x06mended\x18\x05 \x01(\x04R\x06mended\x12\x18\n" +
-	"\aproblem\x18\x06 \x01(\tR\aproblem\"\xbf\x03\n" +
+	"\aproblem\x18\x06 \x01(\tR\aproblem\"\x94\x05\n" +
 	"\fRepairReport\x12-\n" +
 	"\arunning\x18\x01 \x03(\v2\x13.flotilla.v1.RepairR\arunning\x12+\n" +
 	"\x06recent\x18\x02 \x03(\v2\x13.flotilla.v1.RepairR\x06recent\x12\x1b\n" +
 	"\tlost_keys\x18\x03 \x03(\fR\blostKeys\x12$\n" +
-	"\x0elost_key_count\x18\x04 \x01(\x04R\flostKeyCount\x12=\n" +
-	"\x06alarms\x18\x05 \x03(\v2%.flotilla.v1.RepairReport.AlarmsEntryR\x06alarms\x12!\n" +
+	"\x0elost_key_count\x18\x04 \x01(\x04R\flostKeyCount\x12[\n" +
+	"\x12lost_keys_by_range\x18\v \x03(\v2..flotilla.v1.RepairReport.LostKeysByRangeEntryR\x0flostKeysByRange\x12M\n" +
+	"\frange_alarms\x18\n" +
+	" \x03(\v2*.flotilla.v1.RepairReport.RangeAlarmsEntryR\vrangeAlarms\x12!\n" +
 	"\falive_stores\x18\x06 \x03(\x04R\valiveStores\x12\x1f\n" +
 	"\vscrubbed_at\x18\a \x01(\x03R\n" +
 	"scrubbedAt\x12+\n" +
 	"\x11replaced_replicas\x18\b \x01(\x04R\x10replacedReplicas\x12%\n" +
-	"\x0emended_records\x18\t \x01(\x04R\rmendedRecords\x1a9\n" +
-	"\vAlarmsEntry\x12\x10\n" +
+	"\x0emended_records\x18\t \x01(\x04R\rmendedRecords\x1aB\n" +
+	"\x14LostKeysByRangeEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\x04R\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xe8\x02\n" +
+	"\x05value\x18\x02 \x01(\x04R\x05value:\x028\x01\x1aW\n" +
+	"\x10RangeAlarmsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\x04R\x03key\x12-\n" +
+	"\x05value\x18\x02 \x01(\v2\x17.flotilla.v1.RangeAlarmR\x05value:\x028\x01J\x04\b\x05\x10\x06\"\x8f\x01\n" +
+	"\n" +
+	"RangeAlarm\x120\n" +
+	"\x04kind\x18\x01 \x01(\x0e2\x1c.flotilla.v1.RangeAlarm.KindR\x04kind\x12\x14\n" +
+	"\x05cause\x18\x02 \x01(\tR\x05cause\"9\n" +
+	"\x04Kind\x12\x14\n" +
+	"\x10KIND_UNSPECIFIED\x10\x00\x12\v\n" +
+	"\aDISPUTE\x10\x01\x12\x0e\n" +
+	"\n" +
+	"UNREPAIRED\x10\x02\"\xe8\x02\n" +
 	"\x06Repair\x12,\n" +
 	"\x04kind\x18\x01 \x01(\x0e2\x18.flotilla.v1.Repair.KindR\x04kind\x12\x19\n" +
 	"\brange_id\x18\x02 \x01(\x04R\arangeId\x12\x16\n" +
@@ -1471,68 +1640,74 @@ func file_flotilla_reconcile_proto_rawDescGZIP() []byte {
 	return file_flotilla_reconcile_proto_rawDescData
 }
 
-var file_flotilla_reconcile_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_flotilla_reconcile_proto_msgTypes = make([]protoimpl.MessageInfo, 21)
+var file_flotilla_reconcile_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
+var file_flotilla_reconcile_proto_msgTypes = make([]protoimpl.MessageInfo, 23)
 var file_flotilla_reconcile_proto_goTypes = []any{
-	(Repair_Kind)(0),       // 0: flotilla.v1.Repair.Kind
-	(*ReconcileDone)(nil),  // 1: flotilla.v1.ReconcileDone
-	(*PullOpen)(nil),       // 2: flotilla.v1.PullOpen
-	(*PullOffer)(nil),      // 3: flotilla.v1.PullOffer
-	(*PullNodes)(nil),      // 4: flotilla.v1.PullNodes
-	(*VersionRef)(nil),     // 5: flotilla.v1.VersionRef
-	(*PullWants)(nil),      // 6: flotilla.v1.PullWants
-	(*PullWant)(nil),       // 7: flotilla.v1.PullWant
-	(*PullHistories)(nil),  // 8: flotilla.v1.PullHistories
-	(*PullHistory)(nil),    // 9: flotilla.v1.PullHistory
-	(*PullRelease)(nil),    // 10: flotilla.v1.PullRelease
-	(*FetchRequest)(nil),   // 11: flotilla.v1.FetchRequest
-	(*FetchResponse)(nil),  // 12: flotilla.v1.FetchResponse
-	(*RootRequest)(nil),    // 13: flotilla.v1.RootRequest
-	(*RootResponse)(nil),   // 14: flotilla.v1.RootResponse
-	(*CheckRequest)(nil),   // 15: flotilla.v1.CheckRequest
-	(*CheckResponse)(nil),  // 16: flotilla.v1.CheckResponse
-	(*RangeVerdict)(nil),   // 17: flotilla.v1.RangeVerdict
-	(*ReplicaVerdict)(nil), // 18: flotilla.v1.ReplicaVerdict
-	(*RepairReport)(nil),   // 19: flotilla.v1.RepairReport
-	(*Repair)(nil),         // 20: flotilla.v1.Repair
-	nil,                    // 21: flotilla.v1.RepairReport.AlarmsEntry
-	(*RangeState)(nil),     // 22: flotilla.v1.RangeState
-	(*Descriptor)(nil),     // 23: flotilla.v1.Descriptor
+	(RangeAlarm_Kind)(0),   // 0: flotilla.v1.RangeAlarm.Kind
+	(Repair_Kind)(0),       // 1: flotilla.v1.Repair.Kind
+	(*ReconcileDone)(nil),  // 2: flotilla.v1.ReconcileDone
+	(*PullOpen)(nil),       // 3: flotilla.v1.PullOpen
+	(*PullOffer)(nil),      // 4: flotilla.v1.PullOffer
+	(*PullNodes)(nil),      // 5: flotilla.v1.PullNodes
+	(*VersionRef)(nil),     // 6: flotilla.v1.VersionRef
+	(*PullWants)(nil),      // 7: flotilla.v1.PullWants
+	(*PullWant)(nil),       // 8: flotilla.v1.PullWant
+	(*PullHistories)(nil),  // 9: flotilla.v1.PullHistories
+	(*PullHistory)(nil),    // 10: flotilla.v1.PullHistory
+	(*PullRelease)(nil),    // 11: flotilla.v1.PullRelease
+	(*FetchRequest)(nil),   // 12: flotilla.v1.FetchRequest
+	(*FetchResponse)(nil),  // 13: flotilla.v1.FetchResponse
+	(*RootRequest)(nil),    // 14: flotilla.v1.RootRequest
+	(*RootResponse)(nil),   // 15: flotilla.v1.RootResponse
+	(*CheckRequest)(nil),   // 16: flotilla.v1.CheckRequest
+	(*CheckResponse)(nil),  // 17: flotilla.v1.CheckResponse
+	(*RangeVerdict)(nil),   // 18: flotilla.v1.RangeVerdict
+	(*ReplicaVerdict)(nil), // 19: flotilla.v1.ReplicaVerdict
+	(*RepairReport)(nil),   // 20: flotilla.v1.RepairReport
+	(*RangeAlarm)(nil),     // 21: flotilla.v1.RangeAlarm
+	(*Repair)(nil),         // 22: flotilla.v1.Repair
+	nil,                    // 23: flotilla.v1.RepairReport.LostKeysByRangeEntry
+	nil,                    // 24: flotilla.v1.RepairReport.RangeAlarmsEntry
+	(*RangeState)(nil),     // 25: flotilla.v1.RangeState
+	(*Descriptor)(nil),     // 26: flotilla.v1.Descriptor
 }
 var file_flotilla_reconcile_proto_depIdxs = []int32{
-	22, // 0: flotilla.v1.PullOffer.state:type_name -> flotilla.v1.RangeState
-	7,  // 1: flotilla.v1.PullWants.wants:type_name -> flotilla.v1.PullWant
-	5,  // 2: flotilla.v1.PullWant.after:type_name -> flotilla.v1.VersionRef
-	9,  // 3: flotilla.v1.PullHistories.histories:type_name -> flotilla.v1.PullHistory
-	5,  // 4: flotilla.v1.PullHistory.listed:type_name -> flotilla.v1.VersionRef
-	5,  // 5: flotilla.v1.FetchRequest.version:type_name -> flotilla.v1.VersionRef
-	23, // 6: flotilla.v1.CheckResponse.desc:type_name -> flotilla.v1.Descriptor
-	18, // 7: flotilla.v1.RangeVerdict.replicas:type_name -> flotilla.v1.ReplicaVerdict
-	20, // 8: flotilla.v1.RepairReport.running:type_name -> flotilla.v1.Repair
-	20, // 9: flotilla.v1.RepairReport.recent:type_name -> flotilla.v1.Repair
-	21, // 10: flotilla.v1.RepairReport.alarms:type_name -> flotilla.v1.RepairReport.AlarmsEntry
-	0,  // 11: flotilla.v1.Repair.kind:type_name -> flotilla.v1.Repair.Kind
-	2,  // 12: flotilla.v1.Reconcile.Open:input_type -> flotilla.v1.PullOpen
-	4,  // 13: flotilla.v1.Reconcile.Nodes:input_type -> flotilla.v1.PullNodes
-	6,  // 14: flotilla.v1.Reconcile.Versions:input_type -> flotilla.v1.PullWants
-	10, // 15: flotilla.v1.Reconcile.Release:input_type -> flotilla.v1.PullRelease
-	11, // 16: flotilla.v1.Reconcile.Fetch:input_type -> flotilla.v1.FetchRequest
-	13, // 17: flotilla.v1.Reconcile.Root:input_type -> flotilla.v1.RootRequest
-	15, // 18: flotilla.v1.Reconcile.Check:input_type -> flotilla.v1.CheckRequest
-	13, // 19: flotilla.v1.Reconcile.Inspect:input_type -> flotilla.v1.RootRequest
-	3,  // 20: flotilla.v1.Reconcile.Open:output_type -> flotilla.v1.PullOffer
-	4,  // 21: flotilla.v1.Reconcile.Nodes:output_type -> flotilla.v1.PullNodes
-	8,  // 22: flotilla.v1.Reconcile.Versions:output_type -> flotilla.v1.PullHistories
-	1,  // 23: flotilla.v1.Reconcile.Release:output_type -> flotilla.v1.ReconcileDone
-	12, // 24: flotilla.v1.Reconcile.Fetch:output_type -> flotilla.v1.FetchResponse
-	14, // 25: flotilla.v1.Reconcile.Root:output_type -> flotilla.v1.RootResponse
-	16, // 26: flotilla.v1.Reconcile.Check:output_type -> flotilla.v1.CheckResponse
-	18, // 27: flotilla.v1.Reconcile.Inspect:output_type -> flotilla.v1.ReplicaVerdict
-	20, // [20:28] is the sub-list for method output_type
-	12, // [12:20] is the sub-list for method input_type
-	12, // [12:12] is the sub-list for extension type_name
-	12, // [12:12] is the sub-list for extension extendee
-	0,  // [0:12] is the sub-list for field type_name
+	25, // 0: flotilla.v1.PullOffer.state:type_name -> flotilla.v1.RangeState
+	8,  // 1: flotilla.v1.PullWants.wants:type_name -> flotilla.v1.PullWant
+	6,  // 2: flotilla.v1.PullWant.after:type_name -> flotilla.v1.VersionRef
+	10, // 3: flotilla.v1.PullHistories.histories:type_name -> flotilla.v1.PullHistory
+	6,  // 4: flotilla.v1.PullHistory.listed:type_name -> flotilla.v1.VersionRef
+	6,  // 5: flotilla.v1.FetchRequest.version:type_name -> flotilla.v1.VersionRef
+	26, // 6: flotilla.v1.CheckResponse.desc:type_name -> flotilla.v1.Descriptor
+	19, // 7: flotilla.v1.RangeVerdict.replicas:type_name -> flotilla.v1.ReplicaVerdict
+	22, // 8: flotilla.v1.RepairReport.running:type_name -> flotilla.v1.Repair
+	22, // 9: flotilla.v1.RepairReport.recent:type_name -> flotilla.v1.Repair
+	23, // 10: flotilla.v1.RepairReport.lost_keys_by_range:type_name -> flotilla.v1.RepairReport.LostKeysByRangeEntry
+	24, // 11: flotilla.v1.RepairReport.range_alarms:type_name -> flotilla.v1.RepairReport.RangeAlarmsEntry
+	0,  // 12: flotilla.v1.RangeAlarm.kind:type_name -> flotilla.v1.RangeAlarm.Kind
+	1,  // 13: flotilla.v1.Repair.kind:type_name -> flotilla.v1.Repair.Kind
+	21, // 14: flotilla.v1.RepairReport.RangeAlarmsEntry.value:type_name -> flotilla.v1.RangeAlarm
+	3,  // 15: flotilla.v1.Reconcile.Open:input_type -> flotilla.v1.PullOpen
+	5,  // 16: flotilla.v1.Reconcile.Nodes:input_type -> flotilla.v1.PullNodes
+	7,  // 17: flotilla.v1.Reconcile.Versions:input_type -> flotilla.v1.PullWants
+	11, // 18: flotilla.v1.Reconcile.Release:input_type -> flotilla.v1.PullRelease
+	12, // 19: flotilla.v1.Reconcile.Fetch:input_type -> flotilla.v1.FetchRequest
+	14, // 20: flotilla.v1.Reconcile.Root:input_type -> flotilla.v1.RootRequest
+	16, // 21: flotilla.v1.Reconcile.Check:input_type -> flotilla.v1.CheckRequest
+	14, // 22: flotilla.v1.Reconcile.Inspect:input_type -> flotilla.v1.RootRequest
+	4,  // 23: flotilla.v1.Reconcile.Open:output_type -> flotilla.v1.PullOffer
+	5,  // 24: flotilla.v1.Reconcile.Nodes:output_type -> flotilla.v1.PullNodes
+	9,  // 25: flotilla.v1.Reconcile.Versions:output_type -> flotilla.v1.PullHistories
+	2,  // 26: flotilla.v1.Reconcile.Release:output_type -> flotilla.v1.ReconcileDone
+	13, // 27: flotilla.v1.Reconcile.Fetch:output_type -> flotilla.v1.FetchResponse
+	15, // 28: flotilla.v1.Reconcile.Root:output_type -> flotilla.v1.RootResponse
+	17, // 29: flotilla.v1.Reconcile.Check:output_type -> flotilla.v1.CheckResponse
+	19, // 30: flotilla.v1.Reconcile.Inspect:output_type -> flotilla.v1.ReplicaVerdict
+	23, // [23:31] is the sub-list for method output_type
+	15, // [15:23] is the sub-list for method input_type
+	15, // [15:15] is the sub-list for extension type_name
+	15, // [15:15] is the sub-list for extension extendee
+	0,  // [0:15] is the sub-list for field type_name
 }
 
 func init() { file_flotilla_reconcile_proto_init() }
@@ -1546,8 +1721,8 @@ func file_flotilla_reconcile_proto_init() {
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_flotilla_reconcile_proto_rawDesc), len(file_flotilla_reconcile_proto_rawDesc)),
-			NumEnums:      1,
-			NumMessages:   21,
+			NumEnums:      2,
+			NumMessages:   23,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

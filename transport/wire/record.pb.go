@@ -94,7 +94,9 @@ type StoredRange struct {
 	Versions int64  `protobuf:"varint,4,opt,name=versions,proto3" json:"versions,omitempty"`
 	Sum      uint64 `protobuf:"fixed64,5,opt,name=sum,proto3" json:"sum,omitempty"`
 	// Why the replica needs repair; empty when it is sound.
-	Wrong         string `protobuf:"bytes,6,opt,name=wrong,proto3" json:"wrong,omitempty"`
+	Wrong string `protobuf:"bytes,6,opt,name=wrong,proto3" json:"wrong,omitempty"`
+	// The buckets in which the range has records, to tell one that was lost from one that was empty.
+	Buckets       []string `protobuf:"bytes,7,rep,name=buckets,proto3" json:"buckets,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -169,6 +171,13 @@ func (x *StoredRange) GetWrong() string {
 		return x.Wrong
 	}
 	return ""
+}
+
+func (x *StoredRange) GetBuckets() []string {
+	if x != nil {
+		return x.Buckets
+	}
+	return nil
 }
 
 // StoredRaft is what the raft bucket holds besides log entries.
@@ -647,7 +656,7 @@ var File_flotilla_record_proto protoreflect.FileDescriptor
 
 const file_flotilla_record_proto_rawDesc = "" +
 	"\n" +
-	"\x15flotilla/record.proto\x12\vflotilla.v1\x1a\x13flotilla/node.proto\x1a\x14flotilla/range.proto\"\xbc\x01\n" +
+	"\x15flotilla/record.proto\x12\vflotilla.v1\x1a\x13flotilla/node.proto\x1a\x14flotilla/range.proto\"\xd6\x01\n" +
 	"\vStoredRange\x12-\n" +
 	"\x05state\x18\x01 \x01(\v2\x17.flotilla.v1.RangeStateR\x05state\x12\x1d\n" +
 	"\n" +
@@ -655,7 +664,8 @@ const file_flotilla_record_proto_rawDesc = "" +
 	"\ttree_seed\x18\x03 \x01(\x06R\btreeSeed\x12\x1a\n" +
 	"\bversions\x18\x04 \x01(\x03R\bversions\x12\x10\n" +
 	"\x03sum\x18\x05 \x01(\x06R\x03sum\x12\x14\n" +
-	"\x05wrong\x18\x06 \x01(\tR\x05wrong\"\xbb\x02\n" +
+	"\x05wrong\x18\x06 \x01(\tR\x05wrong\x12\x18\n" +
+	"\abuckets\x18\a \x03(\tR\abuckets\"\xbb\x02\n" +
 	"\n" +
 	"StoredRaft\x12\x12\n" +
 	"\x04salt\x18\x01 \x01(\x06R\x04salt\x12\x1a\n" +

@@ -73,7 +73,7 @@ func (x RangeRescue_Kind) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use RangeRescue_Kind.Descriptor instead.
 func (RangeRescue_Kind) EnumDescriptor() ([]byte, []int) {
-	return file_flotilla_recovery_proto_rawDescGZIP(), []int{2, 0}
+	return file_flotilla_recovery_proto_rawDescGZIP(), []int{3, 0}
 }
 
 // RecoveryPlan is what `flotilla recover` would do, and what may be lost by it.
@@ -82,7 +82,13 @@ type RecoveryPlan struct {
 	// The nodes that do not answer. They are removed for good.
 	LostNodes []*LostNode `protobuf:"bytes,1,rep,name=lost_nodes,json=lostNodes,proto3" json:"lost_nodes,omitempty"`
 	// In key order.
-	Ranges        []*RangeRescue `protobuf:"bytes,2,rep,name=ranges,proto3" json:"ranges,omitempty"`
+	Ranges []*RangeRescue `protobuf:"bytes,2,rep,name=ranges,proto3" json:"ranges,omitempty"`
+	// By range ID.
+	Disputes []*Dispute `protobuf:"bytes,3,rep,name=disputes,proto3" json:"disputes,omitempty"`
+	// The node whose side of each dispute is kept. Without it, disputes are left alone.
+	KeepNode string `protobuf:"bytes,4,opt,name=keep_node,json=keepNode,proto3" json:"keep_node,omitempty"`
+	// A bcrypt hash of root's new password. It is used only if the record of users and roles is lost.
+	RootPassword  []byte `protobuf:"bytes,5,opt,name=root_password,json=rootPassword,proto3" json:"root_password,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -131,6 +137,89 @@ func (x *RecoveryPlan) GetRanges() []*RangeRescue {
 	return nil
 }
 
+func (x *RecoveryPlan) GetDisputes() []*Dispute {
+	if x != nil {
+		return x.Disputes
+	}
+	return nil
+}
+
+func (x *RecoveryPlan) GetKeepNode() string {
+	if x != nil {
+		return x.KeepNode
+	}
+	return ""
+}
+
+func (x *RecoveryPlan) GetRootPassword() []byte {
+	if x != nil {
+		return x.RootPassword
+	}
+	return nil
+}
+
+// Dispute is a range whose replicas disagree, with no majority.
+type Dispute struct {
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	RangeId uint64                 `protobuf:"varint,1,opt,name=range_id,json=rangeId,proto3" json:"range_id,omitempty"`
+	// The names of the nodes that take part.
+	Nodes         []string `protobuf:"bytes,2,rep,name=nodes,proto3" json:"nodes,omitempty"`
+	Cause         string   `protobuf:"bytes,3,opt,name=cause,proto3" json:"cause,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Dispute) Reset() {
+	*x = Dispute{}
+	mi := &file_flotilla_recovery_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Dispute) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Dispute) ProtoMessage() {}
+
+func (x *Dispute) ProtoReflect() protoreflect.Message {
+	mi := &file_flotilla_recovery_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Dispute.ProtoReflect.Descriptor instead.
+func (*Dispute) Descriptor() ([]byte, []int) {
+	return file_flotilla_recovery_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *Dispute) GetRangeId() uint64 {
+	if x != nil {
+		return x.RangeId
+	}
+	return 0
+}
+
+func (x *Dispute) GetNodes() []string {
+	if x != nil {
+		return x.Nodes
+	}
+	return nil
+}
+
+func (x *Dispute) GetCause() string {
+	if x != nil {
+		return x.Cause
+	}
+	return ""
+}
+
 type LostNode struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The store ID in hexadecimal.
@@ -142,7 +231,7 @@ type LostNode struct {
 
 func (x *LostNode) Reset() {
 	*x = LostNode{}
-	mi := &file_flotilla_recovery_proto_msgTypes[1]
+	mi := &file_flotilla_recovery_proto_msgTypes[2]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -154,7 +243,7 @@ func (x *LostNode) String() string {
 func (*LostNode) ProtoMessage() {}
 
 func (x *LostNode) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_recovery_proto_msgTypes[1]
+	mi := &file_flotilla_recovery_proto_msgTypes[2]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -167,7 +256,7 @@ func (x *LostNode) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LostNode.ProtoReflect.Descriptor instead.
 func (*LostNode) Descriptor() ([]byte, []int) {
-	return file_flotilla_recovery_proto_rawDescGZIP(), []int{1}
+	return file_flotilla_recovery_proto_rawDescGZIP(), []int{2}
 }
 
 func (x *LostNode) GetId() string {
@@ -205,7 +294,7 @@ type RangeRescue struct {
 
 func (x *RangeRescue) Reset() {
 	*x = RangeRescue{}
-	mi := &file_flotilla_recovery_proto_msgTypes[2]
+	mi := &file_flotilla_recovery_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -217,7 +306,7 @@ func (x *RangeRescue) String() string {
 func (*RangeRescue) ProtoMessage() {}
 
 func (x *RangeRescue) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_recovery_proto_msgTypes[2]
+	mi := &file_flotilla_recovery_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -230,7 +319,7 @@ func (x *RangeRescue) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RangeRescue.ProtoReflect.Descriptor instead.
 func (*RangeRescue) Descriptor() ([]byte, []int) {
-	return file_flotilla_recovery_proto_rawDescGZIP(), []int{2}
+	return file_flotilla_recovery_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *RangeRescue) GetKind() RangeRescue_Kind {
@@ -298,15 +387,19 @@ func (x *RangeRescue) GetWrong() string {
 
 // Settlement makes a survivor sound as it is, and can make it apply its whole log.
 type Settlement struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	CommitLog     bool                   `protobuf:"varint,1,opt,name=commit_log,json=commitLog,proto3" json:"commit_log,omitempty"`
+	state     protoimpl.MessageState `protogen:"open.v1"`
+	CommitLog bool                   `protobuf:"varint,1,opt,name=commit_log,json=commitLog,proto3" json:"commit_log,omitempty"`
+	// As in RecoveryPlan.
+	RootPassword []byte `protobuf:"bytes,2,opt,name=root_password,json=rootPassword,proto3" json:"root_password,omitempty"`
+	// In place of all that: the replica has lost a dispute, and is to be replaced.
+	Concede       bool `protobuf:"varint,3,opt,name=concede,proto3" json:"concede,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Settlement) Reset() {
 	*x = Settlement{}
-	mi := &file_flotilla_recovery_proto_msgTypes[3]
+	mi := &file_flotilla_recovery_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -318,7 +411,7 @@ func (x *Settlement) String() string {
 func (*Settlement) ProtoMessage() {}
 
 func (x *Settlement) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_recovery_proto_msgTypes[3]
+	mi := &file_flotilla_recovery_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -331,12 +424,26 @@ func (x *Settlement) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Settlement.ProtoReflect.Descriptor instead.
 func (*Settlement) Descriptor() ([]byte, []int) {
-	return file_flotilla_recovery_proto_rawDescGZIP(), []int{3}
+	return file_flotilla_recovery_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *Settlement) GetCommitLog() bool {
 	if x != nil {
 		return x.CommitLog
+	}
+	return false
+}
+
+func (x *Settlement) GetRootPassword() []byte {
+	if x != nil {
+		return x.RootPassword
+	}
+	return nil
+}
+
+func (x *Settlement) GetConcede() bool {
+	if x != nil {
+		return x.Concede
 	}
 	return false
 }
@@ -356,7 +463,7 @@ type Revival struct {
 
 func (x *Revival) Reset() {
 	*x = Revival{}
-	mi := &file_flotilla_recovery_proto_msgTypes[4]
+	mi := &file_flotilla_recovery_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -368,7 +475,7 @@ func (x *Revival) String() string {
 func (*Revival) ProtoMessage() {}
 
 func (x *Revival) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_recovery_proto_msgTypes[4]
+	mi := &file_flotilla_recovery_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -381,7 +488,7 @@ func (x *Revival) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Revival.ProtoReflect.Descriptor instead.
 func (*Revival) Descriptor() ([]byte, []int) {
-	return file_flotilla_recovery_proto_rawDescGZIP(), []int{4}
+	return file_flotilla_recovery_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *Revival) GetDesc() *Descriptor {
@@ -409,11 +516,18 @@ var File_flotilla_recovery_proto protoreflect.FileDescriptor
 
 const file_flotilla_recovery_proto_rawDesc = "" +
 	"\n" +
-	"\x17flotilla/recovery.proto\x12\vflotilla.v1\x1a\x14flotilla/range.proto\"v\n" +
+	"\x17flotilla/recovery.proto\x12\vflotilla.v1\x1a\x14flotilla/range.proto\"\xea\x01\n" +
 	"\fRecoveryPlan\x124\n" +
 	"\n" +
 	"lost_nodes\x18\x01 \x03(\v2\x15.flotilla.v1.LostNodeR\tlostNodes\x120\n" +
-	"\x06ranges\x18\x02 \x03(\v2\x18.flotilla.v1.RangeRescueR\x06ranges\".\n" +
+	"\x06ranges\x18\x02 \x03(\v2\x18.flotilla.v1.RangeRescueR\x06ranges\x120\n" +
+	"\bdisputes\x18\x03 \x03(\v2\x14.flotilla.v1.DisputeR\bdisputes\x12\x1b\n" +
+	"\tkeep_node\x18\x04 \x01(\tR\bkeepNode\x12#\n" +
+	"\rroot_password\x18\x05 \x01(\fR\frootPassword\"P\n" +
+	"\aDispute\x12\x19\n" +
+	"\brange_id\x18\x01 \x01(\x04R\arangeId\x12\x14\n" +
+	"\x05nodes\x18\x02 \x03(\tR\x05nodes\x12\x14\n" +
+	"\x05cause\x18\x03 \x01(\tR\x05cause\".\n" +
 	"\bLostNode\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\"\xca\x02\n" +
@@ -435,11 +549,13 @@ const file_flotilla_recovery_proto_rawDesc = "" +
 	"\x06REVIVE\x10\x01\x12\n" +
 	"\n" +
 	"\x06ACCEPT\x10\x02\x12\f\n" +
-	"\bRECREATE\x10\x03\"+\n" +
+	"\bRECREATE\x10\x03\"j\n" +
 	"\n" +
 	"Settlement\x12\x1d\n" +
 	"\n" +
-	"commit_log\x18\x01 \x01(\bR\tcommitLog\"n\n" +
+	"commit_log\x18\x01 \x01(\bR\tcommitLog\x12#\n" +
+	"\rroot_password\x18\x02 \x01(\fR\frootPassword\x12\x18\n" +
+	"\aconcede\x18\x03 \x01(\bR\aconcede\"n\n" +
 	"\aRevival\x12+\n" +
 	"\x04desc\x18\x01 \x01(\v2\x17.flotilla.v1.DescriptorR\x04desc\x12\x12\n" +
 	"\x04term\x18\x02 \x01(\x04R\x04term\x12\"\n" +
@@ -458,26 +574,28 @@ func file_flotilla_recovery_proto_rawDescGZIP() []byte {
 }
 
 var file_flotilla_recovery_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_flotilla_recovery_proto_msgTypes = make([]protoimpl.MessageInfo, 5)
+var file_flotilla_recovery_proto_msgTypes = make([]protoimpl.MessageInfo, 6)
 var file_flotilla_recovery_proto_goTypes = []any{
 	(RangeRescue_Kind)(0), // 0: flotilla.v1.RangeRescue.Kind
 	(*RecoveryPlan)(nil),  // 1: flotilla.v1.RecoveryPlan
-	(*LostNode)(nil),      // 2: flotilla.v1.LostNode
-	(*RangeRescue)(nil),   // 3: flotilla.v1.RangeRescue
-	(*Settlement)(nil),    // 4: flotilla.v1.Settlement
-	(*Revival)(nil),       // 5: flotilla.v1.Revival
-	(*Descriptor)(nil),    // 6: flotilla.v1.Descriptor
+	(*Dispute)(nil),       // 2: flotilla.v1.Dispute
+	(*LostNode)(nil),      // 3: flotilla.v1.LostNode
+	(*RangeRescue)(nil),   // 4: flotilla.v1.RangeRescue
+	(*Settlement)(nil),    // 5: flotilla.v1.Settlement
+	(*Revival)(nil),       // 6: flotilla.v1.Revival
+	(*Descriptor)(nil),    // 7: flotilla.v1.Descriptor
 }
 var file_flotilla_recovery_proto_depIdxs = []int32{
-	2, // 0: flotilla.v1.RecoveryPlan.lost_nodes:type_name -> flotilla.v1.LostNode
-	3, // 1: flotilla.v1.RecoveryPlan.ranges:type_name -> flotilla.v1.RangeRescue
-	0, // 2: flotilla.v1.RangeRescue.kind:type_name -> flotilla.v1.RangeRescue.Kind
-	6, // 3: flotilla.v1.Revival.desc:type_name -> flotilla.v1.Descriptor
-	4, // [4:4] is the sub-list for method output_type
-	4, // [4:4] is the sub-list for method input_type
-	4, // [4:4] is the sub-list for extension type_name
-	4, // [4:4] is the sub-list for extension extendee
-	0, // [0:4] is the sub-list for field type_name
+	3, // 0: flotilla.v1.RecoveryPlan.lost_nodes:type_name -> flotilla.v1.LostNode
+	4, // 1: flotilla.v1.RecoveryPlan.ranges:type_name -> flotilla.v1.RangeRescue
+	2, // 2: flotilla.v1.RecoveryPlan.disputes:type_name -> flotilla.v1.Dispute
+	0, // 3: flotilla.v1.RangeRescue.kind:type_name -> flotilla.v1.RangeRescue.Kind
+	7, // 4: flotilla.v1.Revival.desc:type_name -> flotilla.v1.Descriptor
+	5, // [5:5] is the sub-list for method output_type
+	5, // [5:5] is the sub-list for method input_type
+	5, // [5:5] is the sub-list for extension type_name
+	5, // [5:5] is the sub-list for extension extendee
+	0, // [0:5] is the sub-list for field type_name
 }
 
 func init() { file_flotilla_recovery_proto_init() }
@@ -492,7 +610,7 @@ func file_flotilla_recovery_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_flotilla_recovery_proto_rawDesc), len(file_flotilla_recovery_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   5,
+			NumMessages:   6,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

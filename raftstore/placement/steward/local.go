@@ -99,7 +99,7 @@ func (s *Steward) Obey(ctx context.Context, order *wire.PlacementOrder) error {
 	case replica == nil:
 		failures = append(failures, raftstore.ErrUnavailable)
 	case order.Settle != nil:
-		failures = append(failures, replica.Settle(ctx, order.Settle.CommitLog))
+		failures = append(failures, replica.Settle(ctx, order.Settle))
 	case order.Change != nil:
 		failures = append(failures, replica.ChangeReplicas(ctx, order.Change))
 	default:

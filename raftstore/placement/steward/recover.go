@@ -23,6 +23,7 @@ type wreck struct {
 	plan      *wire.RecoveryPlan
 	alive     []wire.StoreID
 	lost      []uint64
+	disputes  []*dispute
 	survivors map[wire.RangeID][]placement.Survivor
 }
 
@@ -54,6 +55,11 @@ func (s *Steward) examine(ctx context.Context) (*wreck, error) {
 			id := wire.RangeID(replica.Status.GetRangeId())
 			w.survivors[id] = append(w.survivors[id], placement.Survivor{Store: store, Status: replica.Status})
 		}
+	}
+
+	w.disputes = disputesIn(reports)
+	for _, d := range w.disputes {
+		w.plan.Disputes = append(w.plan.Disputes, d.Dispute)
 	}
 
 	// Only the replicas of ranges in trouble are measured.
@@ -139,6 +145,9 @@ func (s *Steward) Recover(ctx context.Context, approved *wire.RecoveryPlan) erro
 			return err
 		}
 	}
+	if err := s.settleDisputes(ctx, w.disputes, approved); err != nil {
+		return err
+	}
 	if w, err = s.settle(ctx, w, approved); err != nil {
 		return err
 	}
@@ -168,7 +177,7 @@ func (s *Steward) settle(ctx context.Context, w *wreck, approved *wire.RecoveryP
 				continue
 			}
 			settled[rescue.RangeId] = true
-			settlement := &wire.Settlement{CommitLog: rescue.Kind == wire.RangeRescue_REVIVE}
+			settlement := &wire.Settlement{CommitLog: rescue.Kind == wire.RangeRescue_REVIVE, RootPassword: approved.RootPassword}
 			if err := s.orderRescue(ctx, rescue, &wire.PlacementOrder{Settle: settlement}); err != nil {
 				return nil, err
 			}

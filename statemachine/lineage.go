@@ -1,0 +1,52 @@
+package statemachine
+
+import (
+	"fmt"
+	"slices"
+
+	"google.golang.org/protobuf/proto"
+
+	"github.com/flotilla-kv/flotilla/antientropy/mst"
+	"github.com/flotilla-kv/flotilla/transport/wire"
+)
+
+// Lineage says what a later state of a range must share with an earlier one,
+// whatever the entries between them did: history is only added to at its end, and swept at its start.
+type Lineage struct {
+	// Revision is the earlier state's. Versions above it prove nothing.
+	Revision int64
+	// sweptTo is the furthest that a sweep may have gone in the later state.
+	sweptTo int64
+}
+
+// NewLineage returns the lineage of two states of one range.
+func NewLineage(earlier, later *wire.RangeState) (Lineage, error) {
+	var before, after wire.Header
+	if later.AppliedIndex < earlier.AppliedIndex {
+		return Lineage{}, fmt.Errorf("entry %d does not follow entry %d", later.AppliedIndex, earlier.AppliedIndex)
+	}
+	if err := proto.Unmarshal(earlier.Machine, &before); err != nil {
+		return Lineage{}, err
+	}
+	err := proto.Unmarshal(later.Machine, &after)
+	return Lineage{Revision: before.Revision, sweptTo: after.Compaction.GetTarget()}, err
+}
+
+// Allows reports whether a key that had the earlier versions may later have
+// these, which are in order and at most Revision.
+func (l Lineage) Allows(earlier *mst.Item, later []mst.Version) bool {
+	for _, v := range later {
+		if i, found := earlier.Search(v.Rev, v.Op); !found || earlier.Index(i).Digest != v.Digest {
+			return false
+		}
+	}
+	if l.sweptTo > l.Revision {
+		return true // A write that the earlier state never saw may have let the sweep take everything.
+	}
+	for i := obsolete(earlier, l.sweptTo); i < earlier.Len(); i++ {
+		if _, found := slices.BinarySearchFunc(later, earlier.Index(i), mst.Version.Compare); !found {
+			return false
+		}
+	}
+	return true
+}

@@ -1,0 +1,131 @@
+package statemachine
+
+import (
+	"context"
+	"errors"
+	"slices"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+
+	"github.com/flotilla-kv/flotilla/antientropy/mst"
+	"github.com/flotilla-kv/flotilla/raftstore/storage"
+	"github.com/flotilla-kv/flotilla/transport/wire"
+)
+
+// Whether a damaged value can be read differs between replicas and over time,
+// so it must not decide what an entry does (K1). The leader therefore reads the
+// values before it logs a command, and lists the unreadable ones in the command.
+
+// neededSpans returns the keys whose values may decide what c changes.
+func neededSpans(c *wire.Command) []Span {
+	return appendTxnNeeds(appendPutNeeds(nil, c.GetPut()), c.GetTxn())
+}
+
+func appendPutNeeds(spans []Span, put *pb.PutRequest) []Span {
+	if put.GetIgnoreValue() {
+		return append(spans, SpanOf(put.Key, nil))
+	}
+	return spans
+}
+
+func appendTxnNeeds(spans []Span, txn *pb.TxnRequest) []Span {
+	if txn == nil {
+		return spans
+	}
+	for _, c := range txn.Compare {
+		if c.Target == pb.Compare_VALUE {
+			spans = append(spans, SpanOf(c.Key, c.RangeEnd))
+		}
+	}
+	for _, branch := range [][]*pb.RequestOp{txn.Success, txn.Failure} {
+		for _, op := range branch {
+			spans = appendTxnNeeds(appendPutNeeds(spans, op.GetRequestPut()), op.GetRequestTxn())
+		}
+	}
+	return spans
+}
+
+// NeedsValues reports whether what c changes may depend on stored values. If so it must pass CheckValues.
+func NeedsValues(c *wire.Command) bool { return len(neededSpans(c)) > 0 }
+
+// CheckValues reads the values that c needs, and sets its ValueCheck.
+func (s *State) CheckValues(ctx context.Context, c *wire.Command) error {
+	check := &wire.ValueCheck{}
+	for _, span := range neededSpans(c) {
+		if span.Empty() {
+			continue
+		}
+		for item := range s.view.Tree().Ascend(span.inTree()) {
+			_, err := s.view.Value(ctx, item.Key(), item.Latest())
+			if ctx.Err() != nil {
+				return ctx.Err()
+			}
+			if unreadable := asUnreadable(err); unreadable != nil {
+				check.Unreadable = append(check.Unreadable, unreadable.Version.Digest)
+			}
+		}
+	}
+	slices.Sort(check.Unreadable)
+	check.Unreadable = slices.Compact(check.Unreadable)
+	c.ValueCheck = check
+	return nil
+}
+
+// commandValues is the values as one command in the log sees them, alike on every replica and in every replay.
+type commandValues struct {
+	batch   *storage.Batch
+	command *wire.Command
+}
+
+func (v commandValues) listed(version mst.Version) bool {
+	_, found := slices.BinarySearch(v.command.ValueCheck.GetUnreadable(), version.Digest)
+	return found
+}
+
+func (v commandValues) Value(ctx context.Context, treeKey string, version mst.Version) ([]byte, error) {
+	if v.listed(version) {
+		return nil, storage.ErrLost
+	}
+	value, err := v.batch.Value(ctx, treeKey, version)
+	unreadable := asUnreadable(err)
+	if unreadable == nil {
+		return value, err
+	}
+	key := []byte(clientKey(treeKey))
+	switch {
+	case !slices.ContainsFunc(neededSpans(v.command), func(s Span) bool { return s.Contains(key) }):
+		// Only the reply wants it.
+	case v.batch.AcceptsLoss():
+	case v.command.ValueCheck != nil:
+		// The command may have been applied and acknowledged before the damage, so it must not fail now.
+		return nil, unreadable.Suspend(storage.ToApply)
+	case !errors.Is(err, storage.ErrLost):
+		// Format 1 checked nothing, and failed such a command once every voter lacked the value.
+		return nil, unreadable.Suspend(storage.ToApplyUnlessLost)
+	}
+	return nil, storage.ErrLost
+}
+
+func (v commandValues) StoredValues(count int, at func(i int) (string, mst.Version)) (none [storage.GroupSize][]byte) {
+	if len(v.command.ValueCheck.GetUnreadable()) > 0 {
+		return none
+	}
+	return v.batch.StoredValues(count, at)
+}
+
+func asUnreadable(err error) *storage.UnreadableError {
+	if err == nil {
+		return nil
+	}
+	var unreadable *storage.UnreadableError
+	errors.As(err, &unreadable)
+	return unreadable
+}
+
+// suspendFor stops the replica if err is an unreadable record, rather than let it guess.
+func suspendFor(err error, need storage.Need) error {
+	if unreadable := asUnreadable(err); unreadable != nil {
+		return unreadable.Suspend(need)
+	}
+	return err
+}
