@@ -15,6 +15,10 @@ func (p *Parts) condition() *wire.NodeCondition {
 			condition.UnreachableStores = append(condition.UnreachableStores, uint64(store))
 		}
 	}
+	foreign, _ := p.Network.ForeignSeeds()
+	for _, seed := range foreign {
+		condition.ForeignSeeds = append(condition.ForeignSeeds, seed.String())
+	}
 	return condition
 }
 

@@ -12,6 +12,7 @@ import (
 	"log/slog"
 	"net"
 	"runtime/debug"
+	"sync/atomic"
 
 	"github.com/flotilla-kv/flotilla/config"
 	"github.com/flotilla-kv/flotilla/raftstore/headroom"
@@ -26,6 +27,9 @@ type Node struct {
 	env   Environment
 	log   *slog.Logger
 	ports *security.Ports
+
+	// waiting is why the node last took no clients.
+	waiting atomic.Pointer[peer.Wait]
 
 	stop   context.CancelFunc
 	ended  chan struct{}
@@ -51,9 +55,12 @@ type Environment struct {
 }
 
 // Start opens the data directory and returns once the node listens. Joining or
-// founding a cluster goes on in the background, and clients wait for it.
+// founding a cluster goes on in the background, and no client can connect until it is done.
 func (env Environment) Start(cfg config.Config, log *slog.Logger) (*Node, error) {
 	if err := cfg.Resolve(); err != nil {
+		return nil, err
+	}
+	if err := storage.CheckForOtherData(cfg.DataDir); err != nil {
 		return nil, err
 	}
 	ports, err := security.Load(cfg, log)
@@ -114,6 +121,7 @@ func (n *Node) peerOptions() peer.Options {
 		Address: n.cfg.Peer.Advertise,
 		Seeds:   n.cfg.Cluster.Seeds,
 		Veteran: storage.HasSetAside(n.cfg.DataDir),
+		Waiting: func(w peer.Wait) { n.waiting.Store(&w) },
 		TLS:     n.ports.Peer,
 		Dial:    n.env.Dial,
 		Log:     n.log,

@@ -76,7 +76,7 @@ func (n *Node) open() (_ *Parts, err error) {
 	}
 	p.room = headroom.New(p.Disk.Usage, n.env.Memory, n.log)
 	options := n.peerOptions()
-	options.Full, options.Whole = p.room.Full, p.whole
+	options.Full, options.Whole, options.HasLeader = p.room.Full, p.whole, p.hasLeader
 	if p.Network, err = peer.New(p.Disk, options); err != nil {
 		return nil, err
 	}
@@ -124,12 +124,11 @@ func (p *Parts) buildCore() {
 	})
 	p.leases = lease.New(p.Keyspace)
 	p.Repair = antientropy.New(antientropy.Options{
-		Store:    p.Store,
-		Peers:    peer.Reconciling(p.Network),
-		Gossip:   peer.Gossiping(p.Network),
-		MarkLost: p.Keyspace.MarkLost,
-		Config:   cfg.Repair,
-		Log:      log,
+		Store:  p.Store,
+		Peers:  peer.Reconciling(p.Network),
+		Gossip: peer.Gossiping(p.Network),
+		Config: cfg.Repair,
+		Log:    log,
 	})
 	p.Steward = steward.New(steward.Options{
 		Config:    cfg,
@@ -139,6 +138,7 @@ func (p *Parts) buildCore() {
 		Peers:     p.Network,
 		Alarms:    p.alarms,
 		Repairs:   p.Repair.Report,
+		Restored:  func() bool { return p.Disk.Identity().Restore != nil },
 		Condition: p.condition,
 		Capacity:  p.capacity,
 		Log:       log,
@@ -154,12 +154,15 @@ func (p *Parts) buildPorts() {
 	snapshots := backup.New(backup.Options{Store: p.Store, Cut: p.Keyspace.Cut, Remote: peer.Exporting(p.Network), Log: log})
 	peer.ServeBackup(p.Network, snapshots)
 
+	checks := p.checks()
 	p.clients = etcdapi.New(etcdapi.Options{
 		Store:            p.Keyspace,
 		Auth:             p.Keyspace.Gate(),
 		Leases:           p.leases,
 		Steward:          p.Steward,
 		Node:             localNode{p},
+		Checks:           checks,
+		Waiting:          p.node.waitingPages(checks.Live),
 		Backup:           snapshots.Save,
 		ProgressInterval: cfg.Watch.ProgressInterval,
 		TLS:              ports.Client,
@@ -168,12 +171,13 @@ func (p *Parts) buildPorts() {
 		Observe:          p.metrics.ObserveCall,
 		Log:              log,
 	})
+	p.clients.SetJoinState(etcdapi.Waiting)
 	admin.Register(p.clients, admin.Options{Health: p.Health, Steward: p.Steward, Splitter: p.Keyspace, Verifier: p.Repair, Auth: p.Keyspace.Gate()})
 	scrape := p.metrics.Handler(metrics.Node{
 		Disk:         p.Disk,
 		Replicas:     p.Store,
 		Peers:        p.Network,
-		HasLeader:    func() bool { leader, _ := p.Keyspace.Leader(); return leader != 0 },
+		HasLeader:    p.hasLeader,
 		Watches:      p.clients.WatchStats,
 		Alarms:       p.alarms,
 		Repairs:      p.Repair.Report,

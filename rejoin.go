@@ -4,6 +4,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io/fs"
+	"os"
+	"syscall"
 
 	"github.com/flotilla-kv/flotilla/raftstore"
 	"github.com/flotilla-kv/flotilla/raftstore/storage"
@@ -34,10 +37,18 @@ func (n *Node) live(ctx context.Context, next phase) error {
 
 // nextPhase opens the data directory, and decides whether the node may serve from it.
 func (n *Node) nextPhase() (phase, error) {
+	n.waiting.Store(&starting)
 	parts, err := n.open()
 	switch {
 	case errors.Is(err, storage.ErrUnreadable) || errors.Is(err, errDisqualified):
 		return n.standBy(err)
+	case errors.Is(err, fs.ErrPermission) && isFileError(err):
+		return nil, fmt.Errorf("%w; this node runs as user %d and must own its data: run `chown -R %[2]d %s` as root, or start it as the owner",
+			err, os.Geteuid(), n.cfg.DataDir)
+	case errors.Is(err, syscall.ENOTDIR):
+		return nil, fmt.Errorf("%w; data_dir must name a directory, and a snapshot file is for `flotilla restore`", err)
+	case errors.Is(err, syscall.EROFS):
+		return nil, fmt.Errorf("%w; mount it for writing, or under systemd add %s to ReadWritePaths=", err, n.cfg.DataDir)
 	case err != nil:
 		return nil, err
 	}
@@ -46,9 +57,16 @@ func (n *Node) nextPhase() (phase, error) {
 		verdict := n.judge(parts.Disk, fault)
 		if err := parts.Disk.Close(); fault == nil {
 			return err
+		} else if errors.Is(fault, peer.ErrOtherFounder) {
+			return n.setAside(fault)
 		}
 		return verdict
 	}, nil
+}
+
+func isFileError(err error) bool {
+	_, ok := errors.AsType[*fs.PathError](err)
+	return ok
 }
 
 var errDisqualified = errors.New("this store must not vote again")
@@ -89,22 +107,33 @@ func (n *Node) judge(disk *storage.Store, fault error) error {
 // range is seen to work without it, its files are set aside, and the next
 // phase joins under a new store ID.
 func (n *Node) standBy(cause error) (phase, error) {
-	listener, err := n.env.Listen(n.cfg.Peer.Listen)
-	if err != nil {
-		return nil, fmt.Errorf("peer.listen: %w", err)
+	var ports listeners
+	if err := ports.open(n); err != nil {
+		ports.close()
+		return nil, err
 	}
 	n.log.Error("this node cannot use its data, and will join again as a new member", "because", cause)
+	options := n.peerOptions()
+	options.Waiting = func(w peer.Wait) {
+		w.Cause = fmt.Sprintf("this node cannot use its data (%v), and %s", cause, w.Cause)
+		n.waiting.Store(&w)
+	}
 	return func(ctx context.Context) error {
-		if err := peer.StandBy(ctx, listener, n.peerOptions()); err != nil {
+		defer n.serveWithoutStore(ports)()
+		if err := peer.StandBy(ctx, ports.peer, options); err != nil {
 			return err
 		}
-		folder, err := storage.SetAside(n.cfg.DataDir)
-		if err != nil {
-			return err
-		}
-		n.log.Warn("the old files were set aside; delete them when they are no longer wanted", "folder", folder)
-		return nil
+		return n.setAside(cause)
 	}, nil
+}
+
+func (n *Node) setAside(cause error) error {
+	folder, err := storage.SetAside(n.cfg.DataDir)
+	if err != nil {
+		return err
+	}
+	n.log.Warn("the old files were set aside; delete them when they are no longer wanted", "folder", folder, "because", cause)
+	return nil
 }
 
 // whole answers another node that stands by. That node gives no report, so

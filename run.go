@@ -45,6 +45,7 @@ func (p *Parts) run(ctx context.Context) (fault error) {
 		p.Network.Connect()
 		p.node.log.Info("serving", "client", p.node.cfg.Client.URL(), "peer", p.node.cfg.Peer.Advertise,
 			"store", p.Store.ID(), "cluster", wire.ClusterID(p.Disk.Identity().ClusterId))
+		chores.Go(func() { p.followJoinState(ctx) })
 		chores.Go(func() { p.Steward.Run(ctx) })
 		chores.Go(func() { p.Repair.Run(ctx) })
 		chores.Go(func() { p.Health.Run(ctx) })

@@ -38,10 +38,12 @@ type RestoreOptions struct {
 type Restored struct {
 	statemachine.Image
 	Versions int64
+	// Owner is the ID of the user that the files belong to.
+	Owner int
 }
 
-// Restore makes dir, which must hold no store, the only member of a new cluster
-// with the contents of a snapshot. After an error dir is as it was.
+// Restore fills dir, which must hold no store, with the contents of a snapshot. The
+// seeds found a cluster from it when they start (K6). If that fails, dir is as it was.
 func Restore(ctx context.Context, file *io.SectionReader, dir string, options RestoreOptions) (_ Restored, err error) {
 	if options.Bump < 0 || options.Bump > maxRevision {
 		return Restored{}, fmt.Errorf("expected a bump of 0 to %d, got %d", int64(maxRevision), options.Bump)
@@ -57,10 +59,9 @@ func Restore(ctx context.Context, file *io.SectionReader, dir string, options Re
 		return Restored{}, err
 	}
 	defer func() { err = errors.Join(err, loader.Abort()) }()
-	if !options.SkipDigest {
-		if err := checkDigest(ctx, file); err != nil {
-			return Restored{}, err
-		}
+	digest, err := digestOf(ctx, file, !options.SkipDigest)
+	if err != nil {
+		return Restored{}, err
 	}
 	restored, err := readSnapshot(file, func(c *wire.Change) error {
 		if err := ctx.Err(); err != nil {
@@ -71,6 +72,7 @@ func Restore(ctx context.Context, file *io.SectionReader, dir string, options Re
 	if err != nil {
 		return Restored{}, err
 	}
+	from := &wire.Restore{Digest: digest, Bump: options.Bump, Revision: restored.Revision}
 	if options.Bump > 0 {
 		if restored.Revision += options.Bump; restored.Revision > maxRevision {
 			return Restored{}, fmt.Errorf("the bump takes the revision past %d", int64(maxRevision))
@@ -81,9 +83,14 @@ func Restore(ctx context.Context, file *io.SectionReader, dir string, options Re
 	if err != nil {
 		return Restored{}, err
 	}
-	return restored, loader.Finish(wire.ClusterID(max(mathrand.Uint64(), 1)), mathrand.Uint64(), &wire.RangeState{
+	err = loader.Finish(from, mathrand.Uint64(), &wire.RangeState{
 		Desc: wire.FirstDescriptor(loader.StoreID()), AppliedIndex: wire.InitialIndex, AppliedTerm: wire.InitialTerm, Machine: header,
 	})
+	if err != nil {
+		return Restored{}, err
+	}
+	restored.Owner, err = inheritOwner(dir, made)
+	return restored, err
 }
 
 // missingFolders returns dir and its parents, as far as they do not exist.
@@ -97,24 +104,32 @@ func missingFolders(dir string) (missing []string) {
 	return missing
 }
 
-func checkDigest(ctx context.Context, file *io.SectionReader) error {
-	if file.Size()%sector != sha256.Size {
-		return fmt.Errorf("%w: %w", boltfile.ErrDamaged, ErrNoDigest)
+// digestOf hashes the file up to the digest at its end, if it has one.
+func digestOf(ctx context.Context, file *io.SectionReader, verify bool) ([]byte, error) {
+	size := file.Size()
+	if size%sector == sha256.Size {
+		size -= sha256.Size
+	} else if verify {
+		return nil, fmt.Errorf("%w: %w", boltfile.ErrDamaged, ErrNoDigest)
 	}
-	size, digest, stored := file.Size()-sha256.Size, sha256.New(), make([]byte, sha256.Size)
+	hash := sha256.New()
 	const step = 64 << 20
 	for at := int64(0); at < size; at += step {
-		if _, err := io.Copy(digest, io.NewSectionReader(file, at, min(step, size-at))); err != nil || ctx.Err() != nil {
-			return errors.Join(err, ctx.Err())
+		if _, err := io.Copy(hash, io.NewSectionReader(file, at, min(step, size-at))); err != nil || ctx.Err() != nil {
+			return nil, errors.Join(err, ctx.Err())
 		}
 	}
+	digest, stored := hash.Sum(nil), make([]byte, sha256.Size)
+	if !verify {
+		return digest, nil
+	}
 	if _, err := file.ReadAt(stored, size); err != nil {
-		return err
+		return nil, err
 	}
-	if !bytes.Equal(digest.Sum(nil), stored) {
-		return fmt.Errorf("%w: its digest does not match", boltfile.ErrDamaged)
+	if !bytes.Equal(digest, stored) {
+		return nil, fmt.Errorf("%w: its digest does not match", boltfile.ErrDamaged)
 	}
-	return nil
+	return digest, nil
 }
 
 // readSnapshot passes the changes to visit, by revision and op, and returns the rest.

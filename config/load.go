@@ -29,6 +29,8 @@ func Load(path string) (Config, error) {
 		if err := readFile(settings, path); err != nil {
 			return Config{}, err
 		}
+	} else if err := checkEtcdVariables(os.Environ()); err != nil {
+		return Config{}, err
 	}
 
 	var problems []error

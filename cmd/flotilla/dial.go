@@ -86,9 +86,13 @@ func (f *clusterFlags) dial(ctx context.Context) (*grpc.ClientConn, error) {
 	if err != nil {
 		return nil, err
 	}
-	transport, err := f.transportCredentials(scheme)
+	settings, err := f.tlsSettings(scheme)
 	if err != nil {
 		return nil, err
+	}
+	transport := insecure.NewCredentials()
+	if settings != nil {
+		transport = credentials.NewTLS(settings)
 	}
 	login, err := f.login()
 	if err != nil {
@@ -107,22 +111,40 @@ func (f *clusterFlags) dial(ctx context.Context) (*grpc.ClientConn, error) {
 	if err != nil {
 		return nil, err
 	}
-	if err := f.greet(ctx, conn, login, token); err != nil {
+	if err = f.reach(ctx, conn, func(ctx context.Context) error { return findWaiting(ctx, addresses, settings) }); err == nil {
+		err = logIn(ctx, conn, login, token)
+	}
+	if err != nil {
 		conn.Close()
 		return nil, err
 	}
 	return conn, nil
 }
 
-func (f *clusterFlags) greet(ctx context.Context, conn *grpc.ClientConn, login *etcdserverpb.AuthenticateRequest, token etcdcredentials.PerRPCCredentialsBundle) error {
-	probe, cancel := context.WithTimeout(ctx, f.dialTimeout)
-	defer cancel()
-	// Any answer will do, a refusal too: the command's own call reports those.
-	_, err := grpc_health_v1.NewHealthClient(conn).Check(probe, &grpc_health_v1.HealthCheckRequest{})
-	if code := status.Code(err); code == codes.Unavailable || code == codes.DeadlineExceeded {
-		return fmt.Errorf("no answer from %s (check --endpoints, and for TLS --cacert, --cert and --key): %s",
-			strings.Join(f.endpoints, ","), status.Convert(err).Message())
+// reach waits for an endpoint to answer. When none does promptly, it returns the error of findWaiting, if there is one.
+func (f *clusterFlags) reach(ctx context.Context, conn *grpc.ClientConn, findWaiting func(context.Context) error) error {
+	deadline := time.Now().Add(f.dialTimeout)
+	check := func(timeout time.Duration) error {
+		ctx, cancel := context.WithTimeout(ctx, timeout)
+		defer cancel()
+		// Any answer will do, a refusal too: the command's own call reports those.
+		_, err := grpc_health_v1.NewHealthClient(conn).Check(ctx, &grpc_health_v1.HealthCheckRequest{})
+		if code := status.Code(err); code == codes.Unavailable || code == codes.DeadlineExceeded {
+			return fmt.Errorf("no answer from %s (check --endpoints, and for TLS --cacert, --cert and --key): %s",
+				strings.Join(f.endpoints, ","), status.Convert(err).Message())
+		}
+		return nil
 	}
+	if check(min(f.dialTimeout, promptAnswer)) == nil {
+		return nil
+	}
+	if err := findWaiting(ctx); err != nil {
+		return err
+	}
+	return check(time.Until(deadline))
+}
+
+func logIn(ctx context.Context, conn *grpc.ClientConn, login *etcdserverpb.AuthenticateRequest, token etcdcredentials.PerRPCCredentialsBundle) error {
 	if login == nil {
 		return nil
 	}
@@ -155,9 +177,10 @@ func parseEndpoints(endpoints []string) (addresses []resolver.Address, scheme st
 	return addresses, scheme, nil
 }
 
-func (f *clusterFlags) transportCredentials(scheme string) (credentials.TransportCredentials, error) {
+// tlsSettings returns nil for plain text.
+func (f *clusterFlags) tlsSettings(scheme string) (*tls.Config, error) {
 	if scheme == "http" || scheme == "" && f.caFile == "" && f.cert == "" && f.key == "" {
-		return insecure.NewCredentials(), nil
+		return nil, nil
 	}
 	var settings tls.Config
 	if f.caFile != "" {
@@ -179,7 +202,7 @@ func (f *clusterFlags) transportCredentials(scheme string) (credentials.Transpor
 		}
 		settings.Certificates = []tls.Certificate{certificate}
 	}
-	return credentials.NewTLS(&settings), nil
+	return &settings, nil
 }
 
 // login returns nil if no user was given.

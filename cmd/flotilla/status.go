@@ -3,6 +3,7 @@ package main
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"slices"
@@ -33,16 +34,20 @@ func statusCommand() *cobra.Command {
 	}
 	flags := addClusterFlags(cmd)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		return flags.callAdmin(cmd, func(ctx context.Context, client wire.AdminClient) error {
-			cluster, err := client.Status(ctx, &wire.ClusterStatusRequest{})
-			if err != nil {
-				return err
-			}
-			if flags.output == outputJSON {
-				return printJSON(cmd.OutOrStdout(), cluster)
-			}
-			return printStatus(cmd.OutOrStdout(), cluster)
+		var cluster *wire.ClusterStatus
+		err := flags.callAdmin(cmd, func(ctx context.Context, client wire.AdminClient) (err error) {
+			cluster, err = client.Status(ctx, &wire.ClusterStatusRequest{})
+			return err
 		})
+		if waiting, ok := errors.AsType[*waitingError](err); ok {
+			cluster = waiting.status
+		} else if err != nil {
+			return err
+		}
+		if flags.output == outputJSON {
+			return printJSON(cmd.OutOrStdout(), cluster)
+		}
+		return printStatus(cmd.OutOrStdout(), cluster)
 	}
 	return cmd
 }

@@ -8,8 +8,6 @@ import (
 	"testing"
 	"time"
 
-	clientv3 "go.etcd.io/etcd/client/v3"
-
 	"github.com/flotilla-kv/flotilla/config"
 	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/internal/testcluster"
@@ -209,12 +207,8 @@ func TestNodeOfAnotherClusterIsRefused(t *testing.T) {
 
 		waitLogged(t, c, `refusing a seed of another cluster" node=n4`)
 		time.Sleep(time.Minute)
-		for n, want := range map[*testcluster.Node]int64{stranger: 1, c.Nodes[0]: 0} {
-			resp, err := c.Client(n).Get(t.Context(), "foreign", clientv3.WithCountOnly())
-			if must.Succeed(t, err); resp.Count != want {
-				t.Errorf("%s has %d foreign keys, want %d", n.Config.Name, resp.Count, want)
-			}
-		}
+		wantWaiting(t, c, stranger, "seeds belong to another cluster")
+		wantKeys(t, c.Client(), "")
 		if peers := stranger.Parts().Network.Stores(); len(peers) > 0 {
 			t.Errorf("the stranger has peers %v", peers)
 		}

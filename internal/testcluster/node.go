@@ -139,6 +139,9 @@ func (n *Node) WaitReady() {
 		if p == nil {
 			return errors.New(n.Config.Name + " has not opened its store")
 		}
+		if !p.Joined() {
+			return errors.New(n.Config.Name + " has not joined")
+		}
 		ctx, cancel := context.WithTimeout(context.Background(), time.Second)
 		defer cancel()
 		cluster, err := p.Keyspace.Cluster(ctx, true)

@@ -284,14 +284,15 @@ func TestLoader(t *testing.T) {
 
 	l := load()
 	desc := &wire.Descriptor{RangeId: 1, Replicas: []*wire.Replica{{ReplicaId: 1, StoreId: uint64(l.StoreID())}}}
-	must.Succeed(t, l.Finish(7, seed, &wire.RangeState{Desc: desc, AppliedIndex: wire.InitialIndex, AppliedTerm: wire.InitialTerm}))
+	must.Succeed(t, l.Finish(&wire.Restore{Bump: 7}, seed, &wire.RangeState{Desc: desc, AppliedIndex: wire.InitialIndex, AppliedTerm: wire.InitialTerm}))
 	must.Succeed(t, l.Abort())
 	_, err := storage.NewLoader(n.dir)
 	wantError(t, err, storage.ErrNotEmpty)
 	n.restart()
 	n.wantSound()
 	wantEqual(t, "keys", n.Replica(1).View().Tree().Totals().Keys, 20001)
-	wantEqual(t, "cluster", n.Identity().ClusterId, 7)
+	wantEqual(t, "cluster", n.Identity().ClusterId, 0)
+	wantEqual(t, "bump", n.Identity().Restore.Bump, 7)
 }
 
 // TestSetAsideDeletesNothing guards A8.

@@ -4,10 +4,14 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
+	"os"
 
 	"github.com/flotilla-kv/flotilla/antientropy/mst"
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
+
+// restoringName exists while a loader runs. It tells a restore that was killed from a first start that was.
+const restoringName = "restoring"
 
 // Loader makes a store whose first range holds a stream of records, without
 // building their index. The directory counts as empty until Finish succeeds.
@@ -30,6 +34,9 @@ func NewLoader(dir string) (*Loader, error) {
 		err = fmt.Errorf("%s: %w", dir, ErrNotEmpty)
 	}
 	var l *Loader
+	if err == nil {
+		err = os.WriteFile(d.path(restoringName), nil, 0o600)
+	}
 	if err == nil {
 		l, err = newLoader(RealDisk{}, d)
 	}
@@ -80,8 +87,9 @@ func (l *Loader) add(r Record) error {
 	return l.file.drainIfFull()
 }
 
-// Finish completes the store as Bootstrap would have left it, and ends the loader.
-func (l *Loader) Finish(cluster wire.ClusterID, treeSeed uint64, state *wire.RangeState) error {
+// Finish completes the store as Bootstrap would have left it, except that it
+// belongs to no cluster yet (K6), and ends the loader.
+func (l *Loader) Finish(from *wire.Restore, treeSeed uint64, state *wire.RangeState) error {
 	replica, err := founder(l.StoreID(), state)
 	for _, r := range l.records {
 		if err == nil {
@@ -92,14 +100,14 @@ func (l *Loader) Finish(cluster wire.ClusterID, treeSeed uint64, state *wire.Ran
 		return errors.Join(err, l.Abort())
 	}
 	id := state.Desc.ID()
-	l.raft.Identity.ClusterId, l.raft.Identity.TreeSeed = uint64(cluster), treeSeed
+	l.raft.Identity.Restore, l.raft.Identity.TreeSeed = from, treeSeed
 	l.raft.Tombstones = map[uint64]uint64{uint64(id): uint64(replica) + 1}
 	l.raft.Logs = []*wire.StoredLog{{RangeId: uint64(id), ReplicaId: uint64(replica)}} // Open runs C3.
 	stored := &wire.StoredRange{State: state, ReplicaId: uint64(replica), TreeSeed: treeSeed, Versions: l.tally.Versions, Sum: l.tally.Sum}
 	if err := l.complete(map[wire.RangeID]write{id: rangeWrite(id, stored)}); err != nil {
 		return errors.Join(err, l.Abort())
 	}
-	return errors.Join(l.file.close(), l.dir.unlock())
+	return errors.Join(l.file.close(), l.dir.remove(restoringName), l.dir.unlock())
 }
 
 // complete writes the rest of the store, and then gives its file its name.
@@ -126,7 +134,7 @@ func (l *Loader) Abort() error {
 	if l.file.handle == nil {
 		return nil
 	}
-	return errors.Join(l.file.close(), l.dir.remove(journalNames[0], journalNames[1], unbornName), l.dir.unlock())
+	return errors.Join(l.file.close(), l.dir.remove(journalNames[0], journalNames[1], unbornName, restoringName), l.dir.unlock())
 }
 
 // founder returns the replica that a cluster's first state puts on store.

@@ -36,7 +36,7 @@ func Load(t testing.TB, fill func(*storage.Loader) []byte) *Range {
 		RangeId: uint64(wire.FirstRange), Generation: 1, NextReplicaId: 2,
 		Replicas: []*wire.Replica{{ReplicaId: 1, StoreId: uint64(loader.StoreID())}},
 	}
-	r.check(loader.Finish(1, 1, &wire.RangeState{
+	r.check(loader.Finish(nil, 1, &wire.RangeState{
 		Desc: desc, AppliedIndex: wire.InitialIndex, AppliedTerm: wire.InitialTerm, Machine: fill(loader),
 	}))
 	store, err := storage.Open(dir, storage.Options{Log: slog.New(slog.DiscardHandler)})

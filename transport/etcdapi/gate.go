@@ -107,3 +107,6 @@ func needsNoQuorum(method string, request any) bool {
 		return method == pb.Maintenance_Snapshot_FullMethodName || strings.HasPrefix(method, "/flotilla.") || strings.HasPrefix(method, "/grpc.")
 	}
 }
+
+// JoinState returns what SetJoinState was last given.
+func (s *Server) JoinState() JoinState { return s.gate.get() }

@@ -3,8 +3,7 @@ package peer
 import (
 	"context"
 	"fmt"
-	"slices"
-	"strings"
+	"math/rand/v2"
 	"sync"
 	"time"
 
@@ -65,17 +64,29 @@ func askSeed(ctx context.Context, opts Options, seed string, req *wire.HelloRequ
 	return hello, err
 }
 
-// pollSeeds asks the seeds until decide names nothing to wait for.
-func pollSeeds(ctx context.Context, opts Options, req *wire.HelloRequest, decide func([]answer) (waitingFor string, err error)) error {
-	reported, remindAt := "", time.Now().Add(quietWait)
+// pollSeeds asks the seeds until step is done or fails. Otherwise step says what it waits for, if anything.
+func pollSeeds(ctx context.Context, opts Options, req *wire.HelloRequest, step func([]answer) (done bool, _ Wait, _ error)) error {
+	var reported Wait
+	remindAt := time.Now().Add(quietWait)
 	for pause := minSeedPause; ; pause = min(pause*5/4, maxSeedPause) {
-		waitingFor, err := decide(askSeeds(ctx, opts, opts.Seeds, req))
-		if waitingFor == "" || err != nil {
+		answers := askSeeds(ctx, opts, opts.Seeds, req)
+		if err := ctx.Err(); err != nil {
 			return err
 		}
-		if ctx.Err() == nil && (time.Now().After(remindAt) || reported != "" && reported != waitingFor) {
-			opts.Log.Warn("waiting to join a cluster", "because", waitingFor)
-			reported, remindAt = waitingFor, time.Now().Add(remindWait)
+		done, waiting, err := step(answers)
+		if done || err != nil {
+			return err
+		}
+		if waiting == (Wait{}) {
+			pause = minSeedPause
+			continue
+		}
+		if opts.Waiting != nil {
+			opts.Waiting(waiting)
+		}
+		if time.Now().After(remindAt) || reported != (Wait{}) && reported != waiting {
+			opts.Log.Warn("waiting to join a cluster", "because", waiting.Cause, "remedy", waiting.Remedy)
+			reported, remindAt = waiting, time.Now().Add(remindWait)
 		}
 		if !wait.Sleep(ctx, pause) {
 			return ctx.Err()
@@ -83,109 +94,36 @@ func pollSeeds(ctx context.Context, opts Options, req *wire.HelloRequest, decide
 	}
 }
 
-// verdict is what a store with no cluster does next: one of its fields is set.
-type verdict struct {
-	found      bool
-	join       *wire.HelloResponse
-	waitingFor string
-}
-
-// decideJoin applies J1 and J2 to one round of answers.
-func decideJoin(self wire.StoreID, seeds []string, veteran bool, answers []answer) verdict {
-	waitFor := func(format string, args ...any) verdict { return verdict{waitingFor: fmt.Sprintf(format, args...)} }
-	var member answer
-	for _, a := range answers {
-		switch {
-		case a.GetClusterId() == 0:
-		case member.HelloResponse == nil:
-			member = a
-		case member.ClusterId != a.ClusterId:
-			return waitFor("seeds %s and %s belong to different clusters; name one cluster's nodes in cluster.seeds", member.seed, a.seed)
-		}
-	}
-	if member.GetSolitary() {
-		return waitFor("seed %s takes no other nodes, because its own cluster.seeds names none; add this node's peer address there and restart it", member.seed)
-	}
-	if member.HelloResponse != nil {
-		return verdict{join: member.HelloResponse}
-	}
-
-	if veteran {
-		return waitFor("this node had data before, and no seed belongs to a cluster; start the other nodes, or use `flotilla restore`")
-	}
-	isSeed := len(seeds) == 0
-	for _, a := range answers {
-		switch {
-		case a.err != nil:
-			return waitFor("a new cluster needs all its seeds, and %s does not answer: %v", a.seed, a.err)
-		case a.Veteran:
-			return waitFor("seed %s had data before, so no new cluster is founded over it; use `flotilla restore`, or empty its directory", a.seed)
-		case !slices.Equal(sorted(a.Seeds), sorted(seeds)):
-			return waitFor("a new cluster needs one list of seeds, and %s has [%s]", a.seed, strings.Join(a.Seeds, ", "))
-		}
-		isSeed = isSeed || a.store() == self
-	}
-	if !isSeed || slices.ContainsFunc(answers, func(a answer) bool { return a.store() < self }) {
-		return waitFor("the seed with the lowest store ID has not founded the cluster yet")
-	}
-	return verdict{found: true}
-}
-
-func sorted(list []string) []string { return slices.Sorted(slices.Values(list)) }
-
-// Join returns once the store belongs to a cluster: one that a seed belongs to,
-// or one that it makes by calling found, which must store the cluster's ID.
+// Join returns once the store belongs to a cluster: one that a seed belongs to, one
+// that starts from the snapshot which the store holds, or an empty one that it makes
+// by calling found, which must store the cluster's ID. See also ErrOtherFounder.
 func (n *Network) Join(ctx context.Context, found func() error) error {
 	if n.disk.Identity().ClusterId != 0 {
 		return nil
 	}
-	return pollSeeds(ctx, n.opts, &wire.HelloRequest{}, func(answers []answer) (string, error) {
-		switch v := decideJoin(n.id, n.opts.Seeds, n.opts.Veteran, answers); {
-		case v.found:
-			n.noteSolitude(answers)
-			return "", found()
-		case v.join != nil:
-			n.opts.Log.Info("joining cluster", "cluster", wire.ClusterID(v.join.ClusterId), "through", v.join.Self.GetName())
-			return "", n.disk.UpdateIdentity(func(id *wire.Identity) {
-				id.ClusterId, id.TreeSeed, id.Peers = v.join.ClusterId, v.join.TreeSeed, []*wire.Peer{v.join.Self}
+	return pollSeeds(ctx, n.opts, &wire.HelloRequest{}, func(answers []answer) (bool, Wait, error) {
+		self := n.hello()
+		switch d := decideJoin(self, answers, wire.ClusterID(max(rand.Uint64(), 1))); {
+		case d.found:
+			return true, Wait{}, found()
+		case d.founders > 0:
+			n.opts.Log.Info("founding a cluster from the snapshot", "cluster", wire.ClusterID(self.Pledge.ClusterId), "pledges", d.founders)
+			return true, Wait{}, n.disk.UpdateIdentity(func(id *wire.Identity) {
+				id.ClusterId, id.Founders, id.Pledge = id.Pledge.ClusterId, uint32(d.founders), nil
+			})
+		case d.pledge != nil:
+			n.opts.Log.Info("pledging to a restored seed", "store", wire.StoreID(d.pledge.Founder), "cluster", wire.ClusterID(d.pledge.ClusterId))
+			return false, Wait{}, n.disk.UpdateIdentity(func(id *wire.Identity) { id.Pledge = d.pledge })
+		case d.join != nil && self.Restore != nil:
+			return true, Wait{}, ErrOtherFounder
+		case d.join != nil:
+			n.opts.Log.Info("joining cluster", "cluster", wire.ClusterID(d.join.ClusterId), "through", d.join.Self.GetName())
+			return true, Wait{}, n.disk.UpdateIdentity(func(id *wire.Identity) {
+				id.ClusterId, id.TreeSeed, id.Peers = d.join.ClusterId, d.join.TreeSeed, []*wire.Peer{d.join.Self}
+				id.Restore, id.Pledge = d.join.Restore, nil
 			})
 		default:
-			return v.waitingFor, nil
+			return false, d.wait, nil
 		}
 	})
-}
-
-func (n *Network) noteSolitude(answers []answer) {
-	n.solitary.Store(!slices.ContainsFunc(answers, func(a answer) bool { return a.store() != n.id }))
-}
-
-// courtSeeds keeps asking the seeds that no link reaches. That finds members
-// which have moved, and names a seed that belongs to another cluster.
-func (n *Network) courtSeeds() {
-	reported := map[string]uint64{}
-	known := map[string]wire.StoreID{}
-	for first := true; ; first = false {
-		missing := slices.DeleteFunc(slices.Clone(n.opts.Seeds), func(seed string) bool { return n.Up(known[seed]) })
-		answers := askSeeds(n.ctx, n.opts, missing, &wire.HelloRequest{})
-		if first {
-			n.noteSolitude(answers)
-		}
-		ours := n.disk.Identity().ClusterId
-		for _, a := range answers {
-			switch theirs := a.GetClusterId(); {
-			case theirs == ours:
-				known[a.seed] = a.store()
-				if l := n.learn(a.Self); l != nil {
-					l.relocate(a.Self.Address)
-				}
-			case theirs != 0 && reported[a.seed] != theirs:
-				reported[a.seed] = theirs
-				n.opts.Log.Error("refusing a seed of another cluster", "seed", a.seed, "name", a.Self.GetName(),
-					"its_cluster", wire.ClusterID(theirs), "this_cluster", wire.ClusterID(ours))
-			}
-		}
-		if !wait.Sleep(n.ctx, maxSeedPause) {
-			return
-		}
-	}
 }

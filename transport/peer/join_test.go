@@ -2,54 +2,103 @@ package peer
 
 import (
 	"errors"
+	"fmt"
+	"slices"
 	"strings"
 	"testing"
 
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
 
-// TestDecideJoin guards J1 and J2.
+// TestDecideJoin guards J1, J2 and K6. Each case is decided by its first seed, unless it names another store.
 func TestDecideJoin(t *testing.T) {
-	seeds := []string{"a", "b", "c"}
-	seed := func(name string, store, cluster uint64, edits ...func(*wire.HelloResponse)) answer {
-		hello := &wire.HelloResponse{Self: &wire.Peer{StoreId: store}, ClusterId: cluster, Seeds: []string{"c", "a", "b"}}
+	type edit = func(*wire.HelloResponse)
+	seed := func(store uint64, edits ...edit) answer {
+		hello := &wire.HelloResponse{Self: &wire.Peer{StoreId: store}, Seeds: []string{"s5", "s6", "s7"}}
 		for _, edit := range edits {
 			edit(hello)
 		}
-		return answer{HelloResponse: hello, seed: name}
+		return answer{HelloResponse: hello, seed: fmt.Sprint("s", store)}
 	}
-	down := answer{seed: "c", err: errors.New("refused")}
-	fresh := []answer{seed("a", 5, 0), seed("b", 6, 0), seed("c", 7, 0)}
+	in := func(cluster uint64) edit {
+		return func(h *wire.HelloResponse) { h.ClusterId, h.Joinable = cluster, true }
+	}
+	from := func(digest string, bump int64) edit {
+		return func(h *wire.HelloResponse) { h.Restore = &wire.Restore{Digest: []byte(digest), Bump: bump} }
+	}
+	pledged := func(founder uint64) edit {
+		return func(h *wire.HelloResponse) {
+			h.Pledge = &wire.Pledge{Founder: founder, Seed: fmt.Sprint("s", founder), ClusterId: 100 + founder}
+		}
+	}
+	seeds := func(list ...string) edit { return func(h *wire.HelloResponse) { h.Seeds = list } }
+	leaderless := func(h *wire.HelloResponse) { h.Joinable = false }
+	veteran := func(h *wire.HelloResponse) { h.Veteran = true }
+	solitary := func(h *wire.HelloResponse) { h.Solitary = true }
+	restored, down := from("x", 0), answer{seed: "s7", err: errors.New("refused")}
+	emptied := answer{HelloResponse: seed(9).HelloResponse, seed: "s7"}
+
 	for name, tc := range map[string]struct {
-		self    wire.StoreID
-		seeds   []string
-		veteran bool
-		answers []answer
-		// want is "found", "join", or part of the reason to wait.
+		self   answer
+		others []answer
+		// want is part of the decision.
 		want string
 	}{
-		"lowest seed founds":         {5, seeds, false, fresh, "found"},
-		"other seeds wait":           {6, seeds, false, fresh, "lowest store ID"},
-		"a non-seed never founds":    {1, seeds, false, fresh, "lowest store ID"},
-		"a seed is down":             {5, seeds, false, []answer{fresh[0], fresh[1], down}, "c does not answer"},
-		"one member is enough":       {5, seeds, false, []answer{fresh[0], seed("b", 6, 9), down}, "join"},
-		"a veteran joins":            {5, seeds, true, []answer{fresh[0], seed("b", 6, 9), down}, "join"},
-		"a veteran never founds":     {5, seeds, true, fresh, "had data before"},
-		"nor a veteran on its own":   {5, nil, true, nil, "had data before"},
-		"two clusters":               {5, seeds, false, []answer{fresh[0], seed("b", 6, 9), seed("c", 7, 8)}, "different clusters"},
-		"no seeds":                   {5, nil, false, nil, "found"},
-		"its only seed is itself":    {5, []string{"a"}, false, []answer{seed("a", 5, 0, func(h *wire.HelloResponse) { h.Seeds = []string{"a"} })}, "found"},
-		"lists differ":               {5, seeds, false, []answer{fresh[0], fresh[1], seed("c", 7, 0, func(h *wire.HelloResponse) { h.Seeds = seeds[1:] })}, "one list of seeds"},
-		"a seed is a veteran":        {5, seeds, false, []answer{fresh[0], fresh[1], seed("c", 7, 0, func(h *wire.HelloResponse) { h.Veteran = true })}, "c had data"},
-		"a solitary node takes none": {5, []string{"b"}, false, []answer{seed("b", 6, 9, func(h *wire.HelloResponse) { h.Solitary = true })}, "add this node's peer address"},
+		"lowest seed founds":         {seed(5), []answer{seed(6), seed(7, seeds("s7", "s5", "s6"))}, "found empty"},
+		"other seeds wait":           {seed(6), []answer{seed(5), seed(7)}, "lowest store ID"},
+		"a non-seed never founds":    {seed(1), []answer{seed(5), seed(6), seed(7)}, "lowest store ID"},
+		"a seed is down":             {seed(5), []answer{seed(6), down}, "s7 does not answer"},
+		"one member is enough":       {seed(5), []answer{seed(6, in(9)), down}, "join 9"},
+		"but not without a leader":   {seed(5), []answer{seed(6, in(9), leaderless), seed(7)}, "has no leader"},
+		"a veteran joins":            {seed(5, veteran), []answer{seed(6, in(9)), down}, "join 9"},
+		"a veteran never founds":     {seed(5, veteran), []answer{seed(6), seed(7)}, "had data before"},
+		"nor a veteran on its own":   {seed(5, veteran, seeds()), nil, "had data before"},
+		"two clusters":               {seed(5), []answer{seed(6, in(9)), seed(7, in(8))}, "different clusters"},
+		"two clusters, one of most":  {seed(1), []answer{seed(5, in(8)), seed(6, in(9)), seed(7, in(9))}, "join 9"},
+		"no seeds":                   {seed(5, seeds()), nil, "found empty"},
+		"its only seed is itself":    {seed(5, seeds("s5")), nil, "found empty"},
+		"lists differ":               {seed(5), []answer{seed(6), seed(7, seeds("s6", "s7"))}, "one list of seeds"},
+		"a seed is a veteran":        {seed(5), []answer{seed(6), seed(7, veteran)}, "s7 had data"},
+		"a solitary node takes none": {seed(5, seeds("s6")), []answer{seed(6, in(9), solitary)}, "add this node's peer address"},
+
+		"a restore alone":              {seed(5, restored), []answer{down, down}, "needs 2 of its 3 seeds, and has 1"},
+		"a restore with no seeds":      {seed(5, restored, seeds(), pledged(5)), nil, "found with 1"},
+		"a restored seed proposes":     {seed(5, restored), []answer{seed(6), down}, "pledge to 5"},
+		"an empty seed pledges":        {seed(5), []answer{seed(6, restored, pledged(6)), seed(7)}, "pledge to 6"},
+		"most have pledged":            {seed(5, restored, pledged(5)), []answer{seed(6, pledged(5)), down}, "found with 2"},
+		"the higher founder gives way": {seed(6, restored, pledged(6)), []answer{seed(5, restored, pledged(5)), down}, "pledge to 5"},
+		"a silent founder is awaited":  {seed(5, restored, pledged(7)), []answer{seed(6, restored, pledged(6)), down}, "has pledged"},
+		"an emptied founder is not":    {seed(5, restored, pledged(7)), []answer{seed(6, pledged(7)), emptied}, "pledge to 5"},
+		"snapshots differ":             {seed(5, restored, pledged(5)), []answer{seed(6, pledged(5)), seed(7, from("y", 0))}, "different snapshots"},
+		"bumps differ":                 {seed(5), []answer{seed(6, restored), seed(7, from("x", 1))}, "different bumps"},
+		"another cluster's seed":       {seed(5, restored), []answer{seed(6, in(9)), down}, "s6 belongs to cluster 9"},
+		"another cluster has most":     {seed(5, restored), []answer{seed(6, in(9)), seed(7, in(9))}, "most seeds belong to another"},
+		"an empty seed shuns the old":  {seed(5), []answer{seed(6, restored, pledged(6)), seed(7, in(9))}, "pledge to 6"},
+		"an old cluster, same file":    {seed(5, restored), []answer{seed(6), seed(7, in(9), restored, leaderless)}, "pledge to 5"},
+		"a latecomer":                  {seed(5, restored), []answer{seed(6, in(9), restored), down}, "join 9"},
+		"a latecomer, another file":    {seed(5, from("y", 0)), []answer{seed(6, in(9), restored), down}, "belongs to cluster 9"},
+		"other seeds do not count":     {seed(5, restored), []answer{seed(6, seeds("s5", "s6")), down}, "has other seeds"},
+		"a copied directory":           {seed(5, restored), []answer{seed(5, restored), down}, "a copy of its directory"},
+		"a restored non-seed":          {seed(1, restored), []answer{seed(5), seed(6), seed(7)}, "not among the seeds"},
 	} {
-		v := decideJoin(tc.self, tc.seeds, tc.veteran, tc.answers)
-		ok := strings.Contains(v.waitingFor, tc.want)
-		if tc.want == "found" || tc.want == "join" {
-			ok = v.found == (tc.want == "found") && (v.join != nil) == (tc.want == "join")
+		answers := tc.others
+		if slices.Contains(tc.self.Seeds, tc.self.seed) {
+			answers = append(answers, tc.self)
 		}
-		if !ok {
-			t.Errorf("%s: got %+v, want %q", name, v, tc.want)
+		d := decideJoin(tc.self.HelloResponse, answers, 77)
+		got := d.wait.String()
+		switch {
+		case d.found:
+			got = "found empty"
+		case d.founders > 0:
+			got = fmt.Sprint("found with ", d.founders)
+		case d.pledge != nil:
+			got = fmt.Sprint("pledge to ", d.pledge.Founder)
+		case d.join != nil:
+			got = fmt.Sprint("join ", d.join.ClusterId)
+		}
+		if !strings.Contains(got, tc.want) {
+			t.Errorf("%s: got %q, want %q", name, got, tc.want)
 		}
 	}
 }

@@ -18,10 +18,16 @@ type meetingServer struct {
 }
 
 func (s meetingServer) Hello(ctx context.Context, req *wire.HelloRequest) (*wire.HelloResponse, error) {
-	n := s.network
+	hello := s.network.hello()
+	hello.Whole = req.StandingBy && hello.Joinable && s.network.opts.Whole(ctx)
+	return hello, nil
+}
+
+func (n *Network) hello() *wire.HelloResponse {
 	id := n.disk.Identity()
 	self := n.self()
 	self.Seen = nil // A position counts only once its store has been checked against the witnesses.
+	seeds := n.seeds.Load()
 	return &wire.HelloResponse{
 		Protocol:  Protocol,
 		Self:      self,
@@ -29,9 +35,11 @@ func (s meetingServer) Hello(ctx context.Context, req *wire.HelloRequest) (*wire
 		TreeSeed:  id.TreeSeed,
 		Seeds:     n.opts.Seeds,
 		Veteran:   n.opts.Veteran,
-		Solitary:  n.solitary.Load(),
-		Whole:     req.StandingBy && n.connected.Load() && n.opts.Whole(ctx),
-	}, nil
+		Solitary:  seeds != nil && seeds.solitary,
+		Joinable:  seeds != nil && !seeds.disowned && n.opts.HasLeader(),
+		Restore:   id.Restore,
+		Pledge:    id.Pledge,
+	}
 }
 
 func (s meetingServer) Link(stream wire.Meeting_LinkServer) error {
@@ -90,11 +98,10 @@ func StandBy(ctx context.Context, listener net.Listener, opts Options) error {
 	defer serving.Wait()
 	defer server.Stop()
 	serving.Go(func() { _ = server.Serve(listener) }) // Seeds that get no answer wait, just as they do for a veteran.
-	return pollSeeds(ctx, opts, &wire.HelloRequest{StandingBy: true}, func(answers []answer) (waitingFor string, err error) {
-		if slices.ContainsFunc(answers, answer.GetWhole) {
-			return "", nil
-		}
-		return "a range has no quorum without this node, or this node holds the only copy; " +
-			"start the other nodes, or else use `flotilla recover` on a survivor or `flotilla restore`", nil
+	return pollSeeds(ctx, opts, &wire.HelloRequest{StandingBy: true}, func(answers []answer) (bool, Wait, error) {
+		return slices.ContainsFunc(answers, answer.GetWhole), Wait{
+			Cause:  "a range has no quorum without this node, or this node holds the only copy",
+			Remedy: "start the other nodes, or else use `flotilla recover` on a survivor; to restore a backup instead, first move this node's directory away",
+		}, nil
 	})
 }

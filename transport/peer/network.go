@@ -44,6 +44,8 @@ var (
 	ErrReplaced = errors.New("this store was replaced by a newer one")
 	// ErrRolledBack means that a peer has seen this store further along than it is now.
 	ErrRolledBack = errors.New("this store is older than its peers remember")
+	// ErrOtherFounder means that another seed has founded the cluster from the snapshot that this store holds.
+	ErrOtherFounder = errors.New("another node has founded the cluster from this snapshot")
 )
 
 // Options say who a node is and how it reaches others.
@@ -56,6 +58,10 @@ type Options struct {
 	Veteran bool
 	// Full, if set, reports that this node has no room for more data.
 	Full func() bool
+	// HasLeader reports whether range 1 has one.
+	HasLeader func() bool
+	// Waiting, if set, is told why the node has not joined, each time that it has asked its seeds.
+	Waiting func(Wait)
 	// Whole reports whether every range can go on with the nodes that answer now.
 	Whole func(context.Context) bool
 	// TLS serves both for listening and for dialling. It is nil on a plain network.
@@ -96,8 +102,8 @@ type Network struct {
 	ctx    context.Context
 	cancel context.CancelFunc
 	tasks  sync.WaitGroup
-	// solitary is true once the seeds are known to name no other node.
-	solitary atomic.Bool
+	// seeds is nil until the store, as a member, has asked them once.
+	seeds atomic.Pointer[seedReport]
 	// connected is true once the stored address book, with its witnesses, has been loaded.
 	connected atomic.Bool
 	// unsaved asks for the address book to be stored soon.

@@ -81,6 +81,7 @@ func startNode(t *testing.T, disk *memoryDisk, seeds ...*testNode) *testNode {
 		}
 		return new(net.Dialer).DialContext(ctx, "tcp", address)
 	}
+	opts.HasLeader = func() bool { return true }
 	opts.Whole = func(ctx context.Context) bool { return wait.Sleep(ctx, helloTimeout*5/4) }
 	for _, seed := range seeds {
 		opts.Seeds = append(opts.Seeds, seed.opts.Address)
@@ -193,7 +194,7 @@ func TestStrangersAreRefused(t *testing.T) {
 	}
 	newer := a.greeting(a.id)
 	newer.Protocol++
-	for want, greeting := range map[string]*wire.Greeting{byName: stranger.greeting(a.id), "speaks protocol 1, not 2": newer} {
+	for want, greeting := range map[string]*wire.Greeting{byName: stranger.greeting(a.id), "speaks protocol 2, not 3": newer} {
 		stream := must.Get(wire.NewMeetingClient(conn).Link(t.Context()))
 		must.Succeed(t, stream.Send(&wire.Envelope{Greeting: greeting}))
 		if _, err := stream.Recv(); err == nil || !strings.Contains(err.Error(), want) {

@@ -40,7 +40,12 @@ type Identity struct {
 	// Stores whose node has since joined under another ID. They may not connect.
 	ReplacedStores []uint64 `protobuf:"varint,8,rep,packed,name=replaced_stores,json=replacedStores,proto3" json:"replaced_stores,omitempty"`
 	// Why this store must not vote again; empty unless a peer has shown that it lost writes.
-	Disqualified  string `protobuf:"bytes,9,opt,name=disqualified,proto3" json:"disqualified,omitempty"`
+	Disqualified string `protobuf:"bytes,9,opt,name=disqualified,proto3" json:"disqualified,omitempty"`
+	// The snapshot that the cluster was founded from or, while cluster_id is zero, that the store holds.
+	Restore *Restore `protobuf:"bytes,10,opt,name=restore,proto3" json:"restore,omitempty"`
+	Pledge  *Pledge  `protobuf:"bytes,11,opt,name=pledge,proto3" json:"pledge,omitempty"`
+	// On the founder of a restored cluster: how many seeds pledged to it.
+	Founders      uint32 `protobuf:"varint,12,opt,name=founders,proto3" json:"founders,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -138,6 +143,154 @@ func (x *Identity) GetDisqualified() string {
 	return ""
 }
 
+func (x *Identity) GetRestore() *Restore {
+	if x != nil {
+		return x.Restore
+	}
+	return nil
+}
+
+func (x *Identity) GetPledge() *Pledge {
+	if x != nil {
+		return x.Pledge
+	}
+	return nil
+}
+
+func (x *Identity) GetFounders() uint32 {
+	if x != nil {
+		return x.Founders
+	}
+	return 0
+}
+
+// Restore identifies the contents that `flotilla restore` gave a store.
+type Restore struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The SHA-256 of the snapshot, without the digest at its end.
+	Digest []byte `protobuf:"bytes,1,opt,name=digest,proto3" json:"digest,omitempty"`
+	Bump   int64  `protobuf:"varint,2,opt,name=bump,proto3" json:"bump,omitempty"`
+	// The snapshot's own, for messages.
+	Revision      int64 `protobuf:"varint,3,opt,name=revision,proto3" json:"revision,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Restore) Reset() {
+	*x = Restore{}
+	mi := &file_flotilla_node_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Restore) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Restore) ProtoMessage() {}
+
+func (x *Restore) ProtoReflect() protoreflect.Message {
+	mi := &file_flotilla_node_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Restore.ProtoReflect.Descriptor instead.
+func (*Restore) Descriptor() ([]byte, []int) {
+	return file_flotilla_node_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *Restore) GetDigest() []byte {
+	if x != nil {
+		return x.Digest
+	}
+	return nil
+}
+
+func (x *Restore) GetBump() int64 {
+	if x != nil {
+		return x.Bump
+	}
+	return 0
+}
+
+func (x *Restore) GetRevision() int64 {
+	if x != nil {
+		return x.Revision
+	}
+	return 0
+}
+
+// Pledge is a seed's promise to help found one cluster from a snapshot, and no other.
+type Pledge struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The restored store that would found it.
+	Founder uint64 `protobuf:"varint,1,opt,name=founder,proto3" json:"founder,omitempty"`
+	// The seed at which the founder answered. Empty in its own pledge.
+	Seed string `protobuf:"bytes,2,opt,name=seed,proto3" json:"seed,omitempty"`
+	// The ID that the cluster would have. Each proposal has a new one.
+	ClusterId     uint64 `protobuf:"varint,3,opt,name=cluster_id,json=clusterId,proto3" json:"cluster_id,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Pledge) Reset() {
+	*x = Pledge{}
+	mi := &file_flotilla_node_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Pledge) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Pledge) ProtoMessage() {}
+
+func (x *Pledge) ProtoReflect() protoreflect.Message {
+	mi := &file_flotilla_node_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Pledge.ProtoReflect.Descriptor instead.
+func (*Pledge) Descriptor() ([]byte, []int) {
+	return file_flotilla_node_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *Pledge) GetFounder() uint64 {
+	if x != nil {
+		return x.Founder
+	}
+	return 0
+}
+
+func (x *Pledge) GetSeed() string {
+	if x != nil {
+		return x.Seed
+	}
+	return ""
+}
+
+func (x *Pledge) GetClusterId() uint64 {
+	if x != nil {
+		return x.ClusterId
+	}
+	return 0
+}
+
 // Position is a point in one store's history of writes.
 type Position struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -153,7 +306,7 @@ type Position struct {
 
 func (x *Position) Reset() {
 	*x = Position{}
-	mi := &file_flotilla_node_proto_msgTypes[1]
+	mi := &file_flotilla_node_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -165,7 +318,7 @@ func (x *Position) String() string {
 func (*Position) ProtoMessage() {}
 
 func (x *Position) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_node_proto_msgTypes[1]
+	mi := &file_flotilla_node_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -178,7 +331,7 @@ func (x *Position) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Position.ProtoReflect.Descriptor instead.
 func (*Position) Descriptor() ([]byte, []int) {
-	return file_flotilla_node_proto_rawDescGZIP(), []int{1}
+	return file_flotilla_node_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *Position) GetStartCount() uint64 {
@@ -216,7 +369,7 @@ type Peer struct {
 
 func (x *Peer) Reset() {
 	*x = Peer{}
-	mi := &file_flotilla_node_proto_msgTypes[2]
+	mi := &file_flotilla_node_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -228,7 +381,7 @@ func (x *Peer) String() string {
 func (*Peer) ProtoMessage() {}
 
 func (x *Peer) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_node_proto_msgTypes[2]
+	mi := &file_flotilla_node_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -241,7 +394,7 @@ func (x *Peer) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Peer.ProtoReflect.Descriptor instead.
 func (*Peer) Descriptor() ([]byte, []int) {
-	return file_flotilla_node_proto_rawDescGZIP(), []int{2}
+	return file_flotilla_node_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *Peer) GetStoreId() uint64 {
@@ -276,7 +429,7 @@ var File_flotilla_node_proto protoreflect.FileDescriptor
 
 const file_flotilla_node_proto_rawDesc = "" +
 	"\n" +
-	"\x13flotilla/node.proto\x12\vflotilla.v1\"\xc7\x02\n" +
+	"\x13flotilla/node.proto\x12\vflotilla.v1\"\xc0\x03\n" +
 	"\bIdentity\x12\x19\n" +
 	"\bstore_id\x18\x01 \x01(\x04R\astoreId\x12\x1d\n" +
 	"\n" +
@@ -287,7 +440,20 @@ const file_flotilla_node_proto_rawDesc = "" +
 	"\x05peers\x18\x06 \x03(\v2\x11.flotilla.v1.PeerR\x05peers\x12%\n" +
 	"\x0eremoved_stores\x18\a \x03(\x04R\rremovedStores\x12'\n" +
 	"\x0freplaced_stores\x18\b \x03(\x04R\x0ereplacedStores\x12\"\n" +
-	"\fdisqualified\x18\t \x01(\tR\fdisqualified\"b\n" +
+	"\fdisqualified\x18\t \x01(\tR\fdisqualified\x12.\n" +
+	"\arestore\x18\n" +
+	" \x01(\v2\x14.flotilla.v1.RestoreR\arestore\x12+\n" +
+	"\x06pledge\x18\v \x01(\v2\x13.flotilla.v1.PledgeR\x06pledge\x12\x1a\n" +
+	"\bfounders\x18\f \x01(\rR\bfounders\"Q\n" +
+	"\aRestore\x12\x16\n" +
+	"\x06digest\x18\x01 \x01(\fR\x06digest\x12\x12\n" +
+	"\x04bump\x18\x02 \x01(\x03R\x04bump\x12\x1a\n" +
+	"\brevision\x18\x03 \x01(\x03R\brevision\"U\n" +
+	"\x06Pledge\x12\x18\n" +
+	"\afounder\x18\x01 \x01(\x04R\afounder\x12\x12\n" +
+	"\x04seed\x18\x02 \x01(\tR\x04seed\x12\x1d\n" +
+	"\n" +
+	"cluster_id\x18\x03 \x01(\x04R\tclusterId\"b\n" +
 	"\bPosition\x12\x1f\n" +
 	"\vstart_count\x18\x01 \x01(\x04R\n" +
 	"startCount\x12\x19\n" +
@@ -311,21 +477,25 @@ func file_flotilla_node_proto_rawDescGZIP() []byte {
 	return file_flotilla_node_proto_rawDescData
 }
 
-var file_flotilla_node_proto_msgTypes = make([]protoimpl.MessageInfo, 3)
+var file_flotilla_node_proto_msgTypes = make([]protoimpl.MessageInfo, 5)
 var file_flotilla_node_proto_goTypes = []any{
 	(*Identity)(nil), // 0: flotilla.v1.Identity
-	(*Position)(nil), // 1: flotilla.v1.Position
-	(*Peer)(nil),     // 2: flotilla.v1.Peer
+	(*Restore)(nil),  // 1: flotilla.v1.Restore
+	(*Pledge)(nil),   // 2: flotilla.v1.Pledge
+	(*Position)(nil), // 3: flotilla.v1.Position
+	(*Peer)(nil),     // 4: flotilla.v1.Peer
 }
 var file_flotilla_node_proto_depIdxs = []int32{
-	1, // 0: flotilla.v1.Identity.starts:type_name -> flotilla.v1.Position
-	2, // 1: flotilla.v1.Identity.peers:type_name -> flotilla.v1.Peer
-	1, // 2: flotilla.v1.Peer.seen:type_name -> flotilla.v1.Position
-	3, // [3:3] is the sub-list for method output_type
-	3, // [3:3] is the sub-list for method input_type
-	3, // [3:3] is the sub-list for extension type_name
-	3, // [3:3] is the sub-list for extension extendee
-	0, // [0:3] is the sub-list for field type_name
+	3, // 0: flotilla.v1.Identity.starts:type_name -> flotilla.v1.Position
+	4, // 1: flotilla.v1.Identity.peers:type_name -> flotilla.v1.Peer
+	1, // 2: flotilla.v1.Identity.restore:type_name -> flotilla.v1.Restore
+	2, // 3: flotilla.v1.Identity.pledge:type_name -> flotilla.v1.Pledge
+	3, // 4: flotilla.v1.Peer.seen:type_name -> flotilla.v1.Position
+	5, // [5:5] is the sub-list for method output_type
+	5, // [5:5] is the sub-list for method input_type
+	5, // [5:5] is the sub-list for extension type_name
+	5, // [5:5] is the sub-list for extension extendee
+	0, // [0:5] is the sub-list for field type_name
 }
 
 func init() { file_flotilla_node_proto_init() }
@@ -339,7 +509,7 @@ func file_flotilla_node_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_flotilla_node_proto_rawDesc), len(file_flotilla_node_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   3,
+			NumMessages:   5,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -192,7 +192,12 @@ type HelloResponse struct {
 	// The node's seeds name no other node, so it takes no joiners.
 	Solitary bool `protobuf:"varint,7,opt,name=solitary,proto3" json:"solitary,omitempty"`
 	// For a caller that stands by: every range has a quorum and a sound replica on the nodes that answer.
-	Whole         bool `protobuf:"varint,8,opt,name=whole,proto3" json:"whole,omitempty"`
+	Whole bool `protobuf:"varint,8,opt,name=whole,proto3" json:"whole,omitempty"`
+	// The node's cluster has a leader, and its seeds do not disown it.
+	Joinable bool `protobuf:"varint,9,opt,name=joinable,proto3" json:"joinable,omitempty"`
+	// As in the node's identity.
+	Restore       *Restore `protobuf:"bytes,10,opt,name=restore,proto3" json:"restore,omitempty"`
+	Pledge        *Pledge  `protobuf:"bytes,11,opt,name=pledge,proto3" json:"pledge,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -281,6 +286,27 @@ func (x *HelloResponse) GetWhole() bool {
 		return x.Whole
 	}
 	return false
+}
+
+func (x *HelloResponse) GetJoinable() bool {
+	if x != nil {
+		return x.Joinable
+	}
+	return false
+}
+
+func (x *HelloResponse) GetRestore() *Restore {
+	if x != nil {
+		return x.Restore
+	}
+	return nil
+}
+
+func (x *HelloResponse) GetPledge() *Pledge {
+	if x != nil {
+		return x.Pledge
+	}
+	return nil
 }
 
 type Greeting struct {
@@ -672,7 +698,7 @@ const file_flotilla_peer_proto_rawDesc = "" +
 	"raft.proto\"/\n" +
 	"\fHelloRequest\x12\x1f\n" +
 	"\vstanding_by\x18\x01 \x01(\bR\n" +
-	"standingBy\"\xf0\x01\n" +
+	"standingBy\"\xe9\x02\n" +
 	"\rHelloResponse\x12\x1a\n" +
 	"\bprotocol\x18\x01 \x01(\rR\bprotocol\x12%\n" +
 	"\x04self\x18\x02 \x01(\v2\x11.flotilla.v1.PeerR\x04self\x12\x1d\n" +
@@ -682,7 +708,11 @@ const file_flotilla_peer_proto_rawDesc = "" +
 	"\x05seeds\x18\x05 \x03(\tR\x05seeds\x12\x18\n" +
 	"\aveteran\x18\x06 \x01(\bR\aveteran\x12\x1a\n" +
 	"\bsolitary\x18\a \x01(\bR\bsolitary\x12\x14\n" +
-	"\x05whole\x18\b \x01(\bR\x05whole\"\x99\x02\n" +
+	"\x05whole\x18\b \x01(\bR\x05whole\x12\x1a\n" +
+	"\bjoinable\x18\t \x01(\bR\bjoinable\x12.\n" +
+	"\arestore\x18\n" +
+	" \x01(\v2\x14.flotilla.v1.RestoreR\arestore\x12+\n" +
+	"\x06pledge\x18\v \x01(\v2\x13.flotilla.v1.PledgeR\x06pledge\"\x99\x02\n" +
 	"\bGreeting\x12\x1a\n" +
 	"\bprotocol\x18\x01 \x01(\rR\bprotocol\x12\x1d\n" +
 	"\n" +
@@ -758,30 +788,34 @@ var file_flotilla_peer_proto_goTypes = []any{
 	(*FenceRequest)(nil),   // 7: flotilla.v1.FenceRequest
 	(*FenceResponse)(nil),  // 8: flotilla.v1.FenceResponse
 	(*Peer)(nil),           // 9: flotilla.v1.Peer
-	(*raftpb.Message)(nil), // 10: raftpb.Message
-	(*EpochStart)(nil),     // 11: flotilla.v1.EpochStart
+	(*Restore)(nil),        // 10: flotilla.v1.Restore
+	(*Pledge)(nil),         // 11: flotilla.v1.Pledge
+	(*raftpb.Message)(nil), // 12: raftpb.Message
+	(*EpochStart)(nil),     // 13: flotilla.v1.EpochStart
 }
 var file_flotilla_peer_proto_depIdxs = []int32{
 	9,  // 0: flotilla.v1.HelloResponse.self:type_name -> flotilla.v1.Peer
-	9,  // 1: flotilla.v1.Greeting.self:type_name -> flotilla.v1.Peer
-	9,  // 2: flotilla.v1.Greeting.peers:type_name -> flotilla.v1.Peer
-	1,  // 3: flotilla.v1.Greeting.refusal:type_name -> flotilla.v1.Greeting.Refusal
-	4,  // 4: flotilla.v1.Envelope.greeting:type_name -> flotilla.v1.Greeting
-	6,  // 5: flotilla.v1.Envelope.messages:type_name -> flotilla.v1.RaftMessage
-	10, // 6: flotilla.v1.RaftMessage.message:type_name -> raftpb.Message
-	0,  // 7: flotilla.v1.RaftMessage.fitness:type_name -> flotilla.v1.Fitness
-	11, // 8: flotilla.v1.FenceResponse.history:type_name -> flotilla.v1.EpochStart
-	2,  // 9: flotilla.v1.Meeting.Hello:input_type -> flotilla.v1.HelloRequest
-	5,  // 10: flotilla.v1.Meeting.Link:input_type -> flotilla.v1.Envelope
-	7,  // 11: flotilla.v1.Fencing.Fence:input_type -> flotilla.v1.FenceRequest
-	3,  // 12: flotilla.v1.Meeting.Hello:output_type -> flotilla.v1.HelloResponse
-	5,  // 13: flotilla.v1.Meeting.Link:output_type -> flotilla.v1.Envelope
-	8,  // 14: flotilla.v1.Fencing.Fence:output_type -> flotilla.v1.FenceResponse
-	12, // [12:15] is the sub-list for method output_type
-	9,  // [9:12] is the sub-list for method input_type
-	9,  // [9:9] is the sub-list for extension type_name
-	9,  // [9:9] is the sub-list for extension extendee
-	0,  // [0:9] is the sub-list for field type_name
+	10, // 1: flotilla.v1.HelloResponse.restore:type_name -> flotilla.v1.Restore
+	11, // 2: flotilla.v1.HelloResponse.pledge:type_name -> flotilla.v1.Pledge
+	9,  // 3: flotilla.v1.Greeting.self:type_name -> flotilla.v1.Peer
+	9,  // 4: flotilla.v1.Greeting.peers:type_name -> flotilla.v1.Peer
+	1,  // 5: flotilla.v1.Greeting.refusal:type_name -> flotilla.v1.Greeting.Refusal
+	4,  // 6: flotilla.v1.Envelope.greeting:type_name -> flotilla.v1.Greeting
+	6,  // 7: flotilla.v1.Envelope.messages:type_name -> flotilla.v1.RaftMessage
+	12, // 8: flotilla.v1.RaftMessage.message:type_name -> raftpb.Message
+	0,  // 9: flotilla.v1.RaftMessage.fitness:type_name -> flotilla.v1.Fitness
+	13, // 10: flotilla.v1.FenceResponse.history:type_name -> flotilla.v1.EpochStart
+	2,  // 11: flotilla.v1.Meeting.Hello:input_type -> flotilla.v1.HelloRequest
+	5,  // 12: flotilla.v1.Meeting.Link:input_type -> flotilla.v1.Envelope
+	7,  // 13: flotilla.v1.Fencing.Fence:input_type -> flotilla.v1.FenceRequest
+	3,  // 14: flotilla.v1.Meeting.Hello:output_type -> flotilla.v1.HelloResponse
+	5,  // 15: flotilla.v1.Meeting.Link:output_type -> flotilla.v1.Envelope
+	8,  // 16: flotilla.v1.Fencing.Fence:output_type -> flotilla.v1.FenceResponse
+	14, // [14:17] is the sub-list for method output_type
+	11, // [11:14] is the sub-list for method input_type
+	11, // [11:11] is the sub-list for extension type_name
+	11, // [11:11] is the sub-list for extension extendee
+	0,  // [0:11] is the sub-list for field type_name
 }
 
 func init() { file_flotilla_peer_proto_init() }

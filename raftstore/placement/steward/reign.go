@@ -241,12 +241,28 @@ func (r *reign) judge(store wire.StoreID, members roster, report *wire.NodeRepor
 // open lets clients in once range 1 has enough voters (J2).
 func (r *reign) open(cluster placement.Cluster) {
 	first := placement.Owner(cluster.Ranges, nil)
-	if first == nil || len(first.Desc.Voters()) < min(cluster.Replicas, len(r.opts.Config.Cluster.Seeds)) {
+	if first == nil || len(first.Desc.Voters()) < min(cluster.Replicas, r.founders(cluster)) {
 		return
 	}
 	if r.submit(r.ctx, &wire.Command{Op: &wire.Command_OpenCluster{OpenCluster: &wire.OpenCluster{}}}) == nil {
 		r.opts.Log.Info("the cluster is open to clients", "voters", len(first.Desc.Voters()))
 	}
+}
+
+// founders is how many nodes a new cluster waits for: all its seeds or, after
+// a restore, those that are there, if they are most of the seeds (K6).
+func (r *reign) founders(cluster placement.Cluster) int {
+	seeds := len(r.opts.Config.Cluster.Seeds)
+	if r.opts.Restored == nil || !r.opts.Restored() {
+		return seeds
+	}
+	present := 0
+	for _, n := range cluster.Nodes {
+		if n.Health == placement.Live && !n.Leaving && !n.Full {
+			present++
+		}
+	}
+	return min(seeds, max(present, seeds/2+1))
 }
 
 func (r *reign) submit(ctx context.Context, command *wire.Command) error {

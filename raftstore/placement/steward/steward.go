@@ -60,6 +60,8 @@ type Options struct {
 	Store    *raftstore.Store
 	Keyspace Keyspace
 	Peers    Peers
+	// Restored, if set, reports that the cluster was founded from a snapshot.
+	Restored func() bool
 	// Alarms returns the alarms that this node raises by itself. It must not block.
 	Alarms    func() []pb.AlarmType
 	Repairs   func() *wire.RepairReport

@@ -1,0 +1,47 @@
+package admin
+
+import (
+	"net/http"
+	"time"
+
+	"google.golang.org/protobuf/encoding/protojson"
+
+	"github.com/flotilla-kv/flotilla/transport/wire"
+)
+
+// WaitingPath is where a node that takes no gRPC connections has its ClusterStatus, as JSON. Other nodes have nothing there.
+const WaitingPath = "/status/waiting"
+
+// RegisterWaiting adds the status of a node that has not joined (K5). Such a node has no
+// permissions to check a caller against, so the status holds nothing but its verdict.
+func RegisterWaiting(pages *http.ServeMux, verdict func() *wire.Verdict) {
+	status := func() *wire.ClusterStatus {
+		v := verdict()
+		return &wire.ClusterStatus{Verdict: v, Problems: []string{v.Problems[0].Cause}}
+	}
+	pages.HandleFunc("GET /status", func(w http.ResponseWriter, _ *http.Request) {
+		protect(w.Header())
+		writePage(w, status())
+	})
+	pages.HandleFunc("GET "+WaitingPath, func(w http.ResponseWriter, _ *http.Request) {
+		text, err := protojson.Marshal(status())
+		if err != nil {
+			http.Error(w, err.Error(), http.StatusInternalServerError)
+			return
+		}
+		protect(w.Header())
+		w.Header().Set("Content-Type", "application/json")
+		_, _ = w.Write(text) // It fails only if the caller has gone.
+	})
+}
+
+func protect(header http.Header) {
+	header.Set("Cache-Control", "no-store")
+	header.Set("X-Content-Type-Options", "nosniff")
+	header.Set("Content-Security-Policy", "default-src 'none'; style-src 'unsafe-inline'; img-src data:; frame-ancestors 'none'")
+}
+
+func writePage(w http.ResponseWriter, cluster *wire.ClusterStatus) {
+	w.Header().Set("Content-Type", "text/html; charset=utf-8")
+	_ = pageTemplate.Execute(w, page{ClusterStatus: cluster, Taken: time.Now().UTC()}) // it fails only if the browser has gone
+}

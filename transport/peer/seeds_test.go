@@ -1,0 +1,36 @@
+package peer
+
+import (
+	"testing"
+
+	"github.com/flotilla-kv/flotilla/transport/wire"
+)
+
+// TestIsDisowned guards K6. Each letter is a node's address.
+func TestIsDisowned(t *testing.T) {
+	for name, tc := range map[string]struct {
+		peers, foreign string
+		founders       uint32
+		want           bool
+	}{
+		"alone":                                 {"", "", 0, false},
+		"alone among another cluster's seeds":   {"", "b", 0, true},
+		"one stray seed":                        {"bc", "c", 0, false},
+		"the only seed has strayed":             {"bcde", "b", 0, false},
+		"one of two has strayed":                {"b", "b", 0, false},
+		"left over from before a restore":       {"bc", "bc", 0, true},
+		"a restore's founder, before any joins": {"", "de", 3, false},
+	} {
+		var peers []*wire.Peer
+		for _, address := range tc.peers {
+			peers = append(peers, &wire.Peer{Address: string(address)})
+		}
+		foreign := map[string]answer{"restored": {HelloResponse: &wire.HelloResponse{}}}
+		for _, address := range tc.foreign {
+			foreign[string(address)] = answer{HelloResponse: &wire.HelloResponse{ClusterId: 9, Self: &wire.Peer{Address: string(address)}}}
+		}
+		if got := isDisowned(&wire.Identity{Founders: tc.founders}, peers, foreign); got != tc.want {
+			t.Errorf("%s: got %v", name, got)
+		}
+	}
+}

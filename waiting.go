@@ -1,0 +1,182 @@
+package flotilla
+
+import (
+	"context"
+	"net/http"
+	"slices"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus/promhttp"
+
+	"github.com/flotilla-kv/flotilla/health"
+	"github.com/flotilla-kv/flotilla/internal/wait"
+	"github.com/flotilla-kv/flotilla/raftstore"
+	"github.com/flotilla-kv/flotilla/transport/admin"
+	"github.com/flotilla-kv/flotilla/transport/etcdapi"
+	"github.com/flotilla-kv/flotilla/transport/metrics"
+	"github.com/flotilla-kv/flotilla/transport/peer"
+	"github.com/flotilla-kv/flotilla/transport/wire"
+)
+
+const (
+	// cutOffAfter is how long a restarted member looks for its cluster before it lets
+	// rescue calls in. It is below etcdctl's dial timeout.
+	cutOffAfter = 1500 * time.Millisecond
+	// The join state is reviewed eagerly at first, and then once every maxReviewPause.
+	minReviewPause = time.Millisecond
+	maxReviewPause = 250 * time.Millisecond
+)
+
+var starting = peer.Wait{Cause: "this node is starting, and looks for its cluster", Remedy: "wait a few seconds"}
+
+// joinFacts are what a member's join state follows from.
+type joinFacts struct {
+	running              time.Duration
+	seedsAsked, disowned bool
+	foreign              []peer.ForeignSeed
+	// confirmed is true once a quorum has said, since this start, that the cluster is open.
+	confirmed bool
+	// forming is true if the cluster has a leader, and has never been open.
+	forming bool
+	// rescuable is true if the node holds a replica, or reaches a member that may.
+	rescuable bool
+}
+
+// state applies K5, and says why if the node waits. A member that has only lost its
+// quorum must not wait: it may hold the only copy, and rescue needs gRPC (K3).
+func (f joinFacts) state() (etcdapi.JoinState, peer.Wait) {
+	switch {
+	case f.disowned:
+		var seeds []string
+		for _, s := range f.foreign {
+			seeds = append(seeds, s.String())
+		}
+		return etcdapi.Waiting, peer.Wait{
+			Cause: "this node's seeds belong to another cluster than it does: " + strings.Join(seeds, ", "),
+			Remedy: "to join them, stop this node, move its directory away and start it again; " +
+				"to get at its own data, take them out of its cluster.seeds and restart it",
+		}
+	case f.confirmed && f.seedsAsked:
+		return etcdapi.Joined, peer.Wait{}
+	case f.running < cutOffAfter || !f.seedsAsked:
+		return etcdapi.Waiting, starting
+	case f.forming:
+		return etcdapi.Waiting, peer.Wait{
+			Cause:  "the cluster is still forming, and range 1 has too few voters",
+			Remedy: "start the remaining seeds with empty directories, and wait while they copy the data",
+		}
+	case !f.rescuable:
+		return etcdapi.Waiting, peer.Wait{
+			Cause:  "this node holds no data, and reaches no other member of its cluster",
+			Remedy: "start the other nodes, or check the network and the peer certificates; if they are gone for good, empty this node's directory and restore a backup",
+		}
+	default:
+		return etcdapi.CutOff, peer.Wait{}
+	}
+}
+
+// followJoinState tells the client port which clients to take, from when the store belongs to a cluster until ctx ends.
+func (p *Parts) followJoinState(ctx context.Context) {
+	var confirmed atomic.Bool
+	var confirming sync.WaitGroup
+	defer confirming.Wait()
+	news := wait.NewBell()
+	confirming.Go(func() {
+		confirmed.Store(p.confirmOpen(ctx))
+		news.Ring()
+	})
+	began, disowned := time.Now(), false
+	for pause := minReviewPause; ; pause = min(pause*5/4, maxReviewPause) {
+		facts := joinFacts{running: time.Since(began), confirmed: confirmed.Load(), seedsAsked: p.Network.SeedsAsked()}
+		facts.foreign, facts.disowned = p.Network.ForeignSeeds()
+		if !facts.confirmed {
+			facts.forming, facts.rescuable = p.forming(), p.rescuable()
+		}
+		state, why := facts.state()
+		if state == etcdapi.Waiting {
+			p.node.waiting.Store(&why)
+		}
+		if facts.disowned && !disowned {
+			p.node.log.Error("this node takes no clients", "because", why.Cause, "remedy", why.Remedy)
+		}
+		disowned = facts.disowned
+		p.clients.SetJoinState(state)
+		select {
+		case <-news:
+		case <-time.After(pause):
+		case <-ctx.Done():
+			return
+		}
+	}
+}
+
+// confirmOpen waits until a quorum says that the cluster is open, and reports false if ctx ends first.
+func (p *Parts) confirmOpen(ctx context.Context) bool {
+	for {
+		if p.Keyspace.WaitOpen(ctx) == nil {
+			if _, err := p.Keyspace.Cluster(ctx, true); err == nil {
+				return true
+			}
+		}
+		if !wait.Sleep(ctx, maxReviewPause) {
+			return false
+		}
+	}
+}
+
+// Joined reports whether the node takes every call.
+func (p *Parts) Joined() bool { return p.clients.JoinState() == etcdapi.Joined }
+
+func (p *Parts) hasLeader() bool {
+	leader, _ := p.Keyspace.Leader()
+	return leader != 0
+}
+
+func (p *Parts) forming() bool {
+	first := p.Store.Replica(wire.FirstRange)
+	if first == nil || !p.hasLeader() {
+		return false
+	}
+	state, err := first.State()
+	return err == nil && !state.IsOpen()
+}
+
+func (p *Parts) rescuable() bool {
+	return slices.ContainsFunc(p.Network.Stores(), p.Network.Up) ||
+		slices.ContainsFunc(p.Store.Replicas(), func(r *raftstore.Replica) bool { return r.Storage().View() != nil })
+}
+
+func (n *Node) waitingFor() string { return n.waiting.Load().String() }
+
+// waitingPages returns what the node answers over HTTP while it takes no clients. live may be nil.
+func (n *Node) waitingPages(live func(context.Context) error) *http.ServeMux {
+	pages := etcdapi.WaitingPages(etcdapi.Checks{Live: live, WaitingFor: n.waitingFor})
+	admin.RegisterWaiting(pages, func() *wire.Verdict {
+		why := n.waiting.Load()
+		return health.NotJoined(why.Cause, why.Remedy)
+	})
+	return pages
+}
+
+// serveWithoutStore answers probes and `flotilla status` until stop is called, which closes the ports.
+func (n *Node) serveWithoutStore(ports listeners) (stop func()) {
+	scrape := promhttp.Handler()
+	pages := n.waitingPages(nil)
+	pages.Handle("GET /metrics", scrape)
+	clients, listener := etcdapi.NewStorelessPort(ports.client, n.ports.Client, pages, n.log)
+	probes := metrics.NewProbeServer(etcdapi.WaitingPages(etcdapi.Checks{WaitingFor: n.waitingFor}), scrape, n.cfg.Metrics.Pprof, n.log)
+	// A port that fails is no reason to stop waiting, and closing reports only that.
+	var serving sync.WaitGroup
+	serving.Go(func() { _ = clients.Serve(listener) })
+	if ports.probes != nil {
+		serving.Go(func() { _ = probes.Serve(ports.probes) })
+	}
+	return func() {
+		_, _ = clients.Close(), probes.Close()
+		serving.Wait()
+		ports.close()
+	}
+}
