@@ -94,7 +94,9 @@ func TestJudge(t *testing.T) {
 		{"read-only 1 no-space", func(f facts) { f[1].Alarms = []pb.AlarmType{pb.AlarmType_NOSPACE} }},
 		{"degraded 1 node-full", func(f facts) { f[3].Alarms = []pb.AlarmType{pb.AlarmType_NOSPACE} }},
 		{"degraded 1 lost-keys", func(f facts) { f[1].Detail.Repairs.LostKeyCount = 1 }},
-		{"degraded 1 dispute", func(f facts) { f[1].Detail.Repairs.Alarms = map[uint64]string{1: "the replicas disagree"} }},
+		{"degraded 1 dispute", func(f facts) {
+			f[1].Detail.Repairs.RangeAlarms = map[uint64]*wire.RangeAlarm{1: {Kind: wire.RangeAlarm_DISPUTE, Cause: "the replicas disagree"}}
+		}},
 		{"degraded 1 too-few-copies", func(f facts) { f[0].Detail.WantedReplicas = 5 }},
 		{"degraded 1 node-replaced", func(f facts) { f[2].Detail.Member.Replaces = []uint64{4} }},
 		{"degraded 1 duplicate-name", func(f facts) { f[3].Detail.Member.Name = "n1" }},
