@@ -113,10 +113,12 @@ spec:
             httpGet: {path: /livez, port: metrics}
             periodSeconds: 2
             failureThreshold: 900
+          # A pod that waits for its cluster is live. One with a hung disk is not.
           livenessProbe:
             httpGet: {path: /livez, port: metrics}
             timeoutSeconds: 5
             failureThreshold: 6
+          # A pod is ready once its replicas vote, so a rolling update keeps the quorum.
           readinessProbe:
             httpGet: {path: /readyz, port: metrics}
             periodSeconds: 5
