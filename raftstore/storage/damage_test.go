@@ -40,6 +40,13 @@ func (n *node) twin() *node {
 	return twin
 }
 
+// spoil is flip for two bytes, which is more than a search corrects.
+func (n *node) spoil(text string, offset int) {
+	n.t.Helper()
+	n.flip(text, offset)
+	n.flip(text[1:], offset)
+}
+
 // scramble flips bits or cuts a file short. It aims at bytes that are not zero,
 // and often at the start of a page, since damage elsewhere tests little.
 func (n *node) scramble(random *rand.Rand, name string) {
@@ -247,9 +254,9 @@ func TestLostRaftStateIsUnreadable(t *testing.T) {
 	original.crash()
 
 	cases := map[string]func(*node){
-		"entry":       func(n *node) { n.flip("acknowledged, not applied", 0) },
-		"frame":       func(n *node) { n.flip("acknowledged, not applied", -1) },
-		"descriptors": func(n *node) { n.flip("where the ranges meet", 0) },
+		"entry":       func(n *node) { n.spoil("acknowledged, not applied", 0) },
+		"frame":       func(n *node) { n.spoil("acknowledged, not applied", -2) },
+		"descriptors": func(n *node) { n.spoil("where the ranges meet", 0) },
 		"cut frame": func(n *node) {
 			for _, name := range storeFiles[1:] {
 				data, _ := os.ReadFile(filepath.Join(n.dir, name))

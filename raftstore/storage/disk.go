@@ -9,7 +9,6 @@ import (
 	"path/filepath"
 	"strings"
 	"syscall"
-	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -154,34 +153,4 @@ func syncPath(path string) error {
 		return err
 	}
 	return errors.Join(f.Sync(), f.Close())
-}
-
-// SetAside moves the files of a closed store to a new folder inside dir, which
-// it returns, so that the next Open makes a new store. It deletes nothing (A8).
-// If it is interrupted, what is left is unreadable.
-func SetAside(dir string) (folder string, err error) {
-	d, err := lockDirectory(dir)
-	if err != nil {
-		return "", err
-	}
-	defer func() { err = errors.Join(err, d.unlock()) }()
-	if err := os.MkdirAll(d.path(setAsideName), 0o700); err != nil {
-		return "", err
-	}
-	folder, err = os.MkdirTemp(d.path(setAsideName), time.Now().UTC().Format("2006-01-02T150405Z-"))
-	if err != nil {
-		return "", err
-	}
-	for _, name := range []string{journalNames[0], journalNames[1], storeName} {
-		if err := os.Rename(d.path(name), filepath.Join(folder, name)); err != nil && !errors.Is(err, fs.ErrNotExist) {
-			return "", err
-		}
-	}
-	return folder, errors.Join(syncPath(folder), syncPath(filepath.Dir(folder)), d.handle.Sync())
-}
-
-// HasSetAside reports whether dir holds files that SetAside moved.
-func HasSetAside(dir string) bool {
-	folders, _ := os.ReadDir(filepath.Join(dir, setAsideName))
-	return len(folders) > 0
 }

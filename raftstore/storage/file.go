@@ -6,6 +6,7 @@ import (
 	"os"
 	"sync"
 
+	"github.com/zeebo/xxh3"
 	bolt "go.etcd.io/bbolt"
 	"golang.org/x/sys/unix"
 )
@@ -29,6 +30,10 @@ type contents struct {
 	db      *bolt.DB // nil until the first commit, by when the file has been audited
 	mapping []byte
 	snapshot
+	freelistSum uint64
+	// damage, which only the one who commits may use, fails every commit until a salvage clears it.
+	damage  error
+	remains *remains // set once that salvage has examined the file
 }
 
 // createFile makes an empty file with its two buckets.
@@ -69,7 +74,7 @@ func openFile(disk Disk, path string) (*file, error) {
 	if err = handle.Sync(); err == nil {
 		err = f.refresh()
 	}
-	if err != nil {
+	if err != nil && !errors.Is(err, errBadPage) { // The audit finds that damage again.
 		return nil, errors.Join(err, f.close())
 	}
 	return f, nil
@@ -104,6 +109,8 @@ func (f *file) refresh() error {
 		}
 		end := min(uint64(size/pageSize), m.pages) * pageSize
 		f.snapshot = snapshot{m, f.mapping[:end:end]}
+		list, _, _ := f.free() // The next audit or commit reports a damaged one.
+		f.freelistSum = xxh3.Hash(list)
 		return nil
 	})
 }
@@ -126,12 +133,24 @@ func (f *file) commit(b batch) error {
 	return err
 }
 
-func (f *file) checkCommit(bucket string, writes []write) error {
+// checkUnchanged checks the pages that bbolt takes on trust, whatever a commit writes.
+func (f *file) checkUnchanged() error {
 	// bbolt reads the meta pages anew for each transaction, and would silently build on the older.
 	if m, err := newestMeta(f.data); err != nil || m != f.meta {
 		return fmt.Errorf("%w: the newest meta page changed", errBadPage)
 	}
-	if _, _, err := f.free(); err != nil {
+	// It reads the freelist anew after a failed commit, and would hand out pages that are in use.
+	if list, _, err := f.free(); err != nil || xxh3.Hash(list) != f.freelistSum {
+		return fmt.Errorf("%w: the freelist changed", errBadPage)
+	}
+	return f.checkRoot()
+}
+
+func (f *file) checkCommit(bucket string, writes []write) error {
+	if f.damage != nil {
+		return f.damage
+	}
+	if err := f.checkUnchanged(); err != nil {
 		return err
 	}
 	top, err := f.bucket(bucket)
@@ -187,10 +206,19 @@ func (f *file) record(buffer []byte, at location, size uint32) (r Record, err er
 		}
 		return err
 	})
-	if !r.is(at.digest) {
-		return nil, nil
+	if r.is(at.digest) {
+		return r, nil
 	}
-	return r, nil
+	if f.remains != nil {
+		return f.remains.record(at), nil
+	}
+	return nil, nil
+}
+
+func (f *file) setDamage(cause error, r *remains) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.damage, f.remains = cause, r
 }
 
 // sizes returns how many bytes the file takes, and how many of them are not free pages.

@@ -20,12 +20,19 @@ func (s snapshot) format() (version uint64) {
 	return version
 }
 
+func checkFormat(found uint64) error {
+	if found > format {
+		return fmt.Errorf("%w: its format is %d, and this version reads %d", ErrNewerFormat, found, format)
+	}
+	return nil
+}
+
 // upgrade makes both commits of the file state the present format. An older
 // version, which would drop new fields in silence, then refuses the directory
 // even if bbolt falls back one commit.
 func (f *file) upgrade() error {
 	for {
-		outdated := false
+		outdated := f.remains != nil && f.remains.format < format
 		err := guard(func() error {
 			for _, m := range validMetas(f.data) {
 				found := snapshot{m, f.data}.format()

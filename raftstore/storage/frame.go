@@ -65,16 +65,21 @@ type frame struct {
 
 // findFrames returns the frames in a file, stale ones included, and passes over
 // whatever lies between them. No value can pose as a frame, for lack of the salt.
+// It corrects, in data, a flipped bit in a header that starts the file or follows a frame.
 func findFrames(file int, data []byte, salt uint64) []frame {
 	var frames []frame
 	mark := le.AppendUint64(nil, salt)
-	for at := 0; ; {
+	search := newSearch()
+	for at, due := 0, 0; ; {
+		if header := data[at:min(at+frameHeaderSize, len(data))]; at == due && len(header) == frameHeaderSize {
+			search.correctBit(header, func() bool { return soundHeader(header) })
+		}
 		skip := bytes.Index(data[at:], mark)
 		if at += skip; skip < 0 || at+frameHeaderSize > len(data) {
 			return frames
 		}
 		rest := data[at:]
-		if le.Uint64(rest[headerSumAt:]) != xxh3.Hash(rest[:headerSumAt]) {
+		if !soundHeader(rest) {
 			at++
 			continue
 		}
@@ -87,18 +92,24 @@ func findFrames(file int, data []byte, salt uint64) []frame {
 		frames = append(frames, f)
 		// Newer frames may start inside a stale one only if they overwrote its header.
 		at += max(len(f.data), frameHeaderSize)
+		due = at
 	}
 }
 
+func soundHeader(header []byte) bool {
+	return le.Uint64(header[headerSumAt:]) == xxh3.Hash(header[:headerSumAt])
+}
+
 // decode returns the frame's changes, and notes which of their entries are damaged.
-func (f frame) decode(damaged damagedEntries) (requests []request, ok bool) {
+// It corrects a flipped bit in the list of changes, and in an entry that was not applied.
+func (f frame) decode(search *search, damaged damagedEntries, applied func(*wire.JournalOp) uint64) (requests []request, ok bool) {
 	if f.data == nil {
 		return nil, false
 	}
 	body := f.data[frameHeaderSize:]
 	encoded, payloads := body[:le.Uint64(f.data[groupLenAt:])], body[le.Uint64(f.data[groupLenAt:]):]
 	var group wire.JournalGroup
-	if xxh3.Hash(encoded) != le.Uint64(f.data[groupSumAt:]) || proto.Unmarshal(encoded, &group) != nil {
+	if !search.correctTo(encoded, le.Uint64(f.data[groupSumAt:])) || proto.Unmarshal(encoded, &group) != nil {
 		return nil, false
 	}
 	for _, op := range group.Ops {
@@ -108,7 +119,8 @@ func (f frame) decode(damaged damagedEntries) (requests []request, ok bool) {
 				return nil, false
 			}
 			e := &pb.Entry{Index: new(op.Index + uint64(i)), Term: new(stored.Term), Type: pb.EntryType(stored.Type).Enum()}
-			if data := payloads[:stored.Size]; xxh3.Hash(data) == stored.Checksum {
+			data := payloads[:stored.Size]
+			if xxh3.Hash(data) == stored.Checksum || e.GetIndex() > applied(op) && search.correctTo(data, stored.Checksum) {
 				e.Data = payload(bytes.Clone(data))
 			} else {
 				damaged[e] = true
@@ -127,26 +139,34 @@ type tail struct {
 	torn         *frame    // to be erased, since its number will be used again
 }
 
+// frames returns the frames of both files in order, even with the error that one is not this store's.
+func (r *raftState) frames(files [2][]byte) (frames []frame, err error) {
+	for i, data := range files {
+		frames = append(frames, findFrames(i, data, r.salt)...)
+		if len(data) < frameHeaderSize || le.Uint64(data) != r.salt {
+			err = fmt.Errorf("%w: %s is empty, overwritten or another store's", ErrUnreadable, journalNames[i])
+		}
+	}
+	slices.SortFunc(frames, func(a, b frame) int { return cmp.Compare(a.sequence, b.sequence) })
+	return frames, err
+}
+
 // replay applies the frames that follow the checkpoint. A frame is written only
 // once the one before it is durable, so only the newest can be torn: anything
 // else that is missing is damage. applied says how far a replica's state goes.
-func (r *raftState) replay(files [2][]byte, damaged damagedEntries, applied func(*wire.JournalOp) uint64) (tail, error) {
-	var t tail
-	var frames []frame
-	for i, data := range files {
-		if len(data) < frameHeaderSize || le.Uint64(data) != r.salt {
-			return t, fmt.Errorf("%w: %s is empty, overwritten or another store's", ErrUnreadable, journalNames[i])
-		}
-		frames = append(frames, findFrames(i, data, r.salt)...)
+func (r *raftState) replay(files [2][]byte, damaged damagedEntries, applied func(*wire.JournalOp) uint64) (t tail, _ error) {
+	frames, err := r.frames(files)
+	if err != nil {
+		return t, err
 	}
-	slices.SortFunc(frames, func(a, b frame) int { return cmp.Compare(a.sequence, b.sequence) })
+	search := newSearch()
 	for i, f := range frames {
 		newest := i == len(frames)-1
 		if newest && f.data == nil {
 			return t, fmt.Errorf("%w: %s is cut short", ErrUnreadable, journalNames[f.file])
 		}
 		if f.sequence > r.sequence {
-			requests, ok := f.decode(damaged)
+			requests, ok := f.decode(search, damaged, applied)
 			if next := r.sequence + 1; f.sequence != next || !ok && !newest {
 				return t, fmt.Errorf("%w: write %d is missing from the journal", ErrUnreadable, next)
 			}

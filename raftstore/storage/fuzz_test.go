@@ -59,11 +59,11 @@ func FuzzPages(f *testing.F) {
 	f.Fuzz(func(t *testing.T, id uint8, offset uint16, junk []byte) {
 		data := bytes.Clone(sound[:m.pages*pageSize])
 		copy(data[uint64(id)%m.pages*pageSize+uint64(offset)%pageSize:], junk)
-		var audited, scavenged int
-		err := snapshot{m, data}.audit(func(_, _ []byte) error { audited++; return nil })
-		_ = snapshot{m, data}.scavenge(func(_, _ []byte) error { scavenged++; return nil })
-		if err == nil && audited != scavenged {
-			t.Fatalf("a sound file has %d keys, but %d were scavenged", audited, scavenged)
+		var audited int
+		err := snapshot{m, data}.audit(func(key, value []byte) error { audited++; return checkRow(key, value) })
+		found, scavengeErr := snapshot{m, data}.scavenge()
+		if scavengeErr != nil || err == nil && audited != len(found.rows) {
+			t.Fatalf("a file with %d keys (%v) was scavenged to %v (%v)", audited, err, found, scavengeErr)
 		}
 	})
 }
@@ -82,7 +82,7 @@ func FuzzStoredRow(f *testing.F) {
 		if len(key) == 0 {
 			return
 		}
-		if err := newInventory().visit(key, value); err != nil && !errors.Is(err, errBadPage) {
+		if err := newInventory(true).visit(key, value); err != nil && !errors.Is(err, errBadPage) {
 			t.Fatalf("got %v, want errBadPage", err)
 		}
 	})

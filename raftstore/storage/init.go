@@ -24,28 +24,27 @@ func (s *Store) init() error {
 	}
 	var files [2][]byte
 	for i, name := range journalNames {
-		if files[i], err = os.ReadFile(s.dir.path(name)); errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.EIO) {
+		if files[i], err = readFile(s.dir.path(name)); errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.EIO) {
 			return fmt.Errorf("%w: %w", ErrUnreadable, err)
 		} else if err != nil {
 			return err
 		}
 	}
-	damaged := damagedEntries{}
-	s.raft = restore(inv.raft, inv.entries, damaged)
-	tail, err := s.raft.replay(files, damaged, func(op *wire.JournalOp) uint64 {
-		return inv.stateOf(wire.RangeID(op.RangeId), wire.ReplicaID(op.ReplicaId)).GetAppliedIndex()
-	})
+	raft, tail, ops, err := recoverRaft(inv, files)
 	if err != nil {
 		return err
 	}
-	s.recovered = s.raft.sequence
-	s.identity.Store(s.raft.identity)
-	ops, err := reconcile(s.raft, inv, damaged)
-	if err != nil {
-		return err
+	s.raft, s.recovered = raft, raft.sequence
+	s.identity.Store(raft.identity)
+	// Only a store that has proved readable has its file replaced. Without room, the flusher does that later.
+	var waiting error
+	if s.file.remains != nil {
+		if waiting = s.salvager.replace(); waiting != nil && !isFull(waiting) {
+			return waiting
+		}
 	}
 	if err := s.file.upgrade(); err != nil {
-		return err
+		return errors.Join(err, waiting)
 	}
 	if err := s.journal.open(files, tail); err != nil {
 		return err
@@ -53,7 +52,7 @@ func (s *Store) init() error {
 	s.running.Go(s.journal.run)
 	// The ops rest on the newest commit, so another must follow it first (S4). If the
 	// disk is too full for that, their serial number at least exposes a fall back.
-	if len(ops) > 0 {
+	if len(ops) > 0 && waiting == nil {
 		if err := s.file.commit(stateBatch{}); err != nil && !isFull(err) {
 			return err
 		}
@@ -80,8 +79,19 @@ func (s *Store) createIfUnused() error {
 	return errors.Join(l.complete(nil), l.file.close())
 }
 
-// loadFile opens and reads the store's file. If that is damaged, a salvaged copy
-// takes its place, but only once the copy has proved readable.
+// readAttempts is how often a read is tried before its failure counts as damage.
+const readAttempts = 3
+
+func readFile(path string) (data []byte, err error) {
+	for range readAttempts {
+		if data, err = os.ReadFile(path); !errors.Is(err, syscall.EIO) {
+			break
+		}
+	}
+	return data, err
+}
+
+// loadFile opens and reads the store's file, or what is left of it. It changes nothing.
 func (s *Store) loadFile() (inv *inventory, err error) {
 	if err := s.dir.remove(copyName); err != nil {
 		return nil, err
@@ -89,18 +99,19 @@ func (s *Store) loadFile() (inv *inventory, err error) {
 	if s.file, err = openFile(s.disk, s.dir.path(storeName)); err != nil {
 		return nil, err
 	}
-	if inv, err = load(s.file); !errors.Is(err, errBadPage) {
+	if inv, err = load(s.file); errors.Is(err, errBadPage) && s.file.refresh() == nil { // The fault may have passed.
+		inv, err = load(s.file)
+	}
+	if !errors.Is(err, errBadPage) {
 		return inv, err
 	}
-	s.log.Warn("copying what is readable to a fresh file", "file", s.file.path, "cause", err)
-	r, err := salvage(s.file, s.dir)
-	if err != nil {
+	if err := s.salvager.examine(err); err != nil {
 		return nil, err
 	}
-	if inv, err = load(r.file); err == nil {
-		err = r.replace(s.file)
+	if inv, err = s.file.remains.inventory(true); err != nil {
+		return nil, err
 	}
-	return inv, errors.Join(err, r.abandon())
+	return inv, checkFormat(inv.numbers[formatPrefix])
 }
 
 // stateOf returns the stored state of a replica, or nil. The state of an earlier
@@ -110,6 +121,24 @@ func (inv *inventory) stateOf(id wire.RangeID, replica wire.ReplicaID) *wire.Ran
 		return r.State
 	}
 	return nil
+}
+
+func (inv *inventory) appliedBy(op *wire.JournalOp) uint64 {
+	return inv.stateOf(wire.RangeID(op.RangeId), wire.ReplicaID(op.ReplicaId)).GetAppliedIndex()
+}
+
+// recoverRaft returns the Raft state, where the journal goes on, and the writes
+// that finish an interrupted step. Its error is ErrUnreadable.
+func recoverRaft(inv *inventory, files [2][]byte) (raft *raftState, t tail, ops []*wire.JournalOp, err error) {
+	if err := inv.check(); err != nil {
+		return nil, t, nil, err
+	}
+	damaged := damagedEntries{}
+	raft = restore(inv.raft, inv.entries, damaged)
+	if t, err = raft.replay(files, damaged, inv.appliedBy); err == nil {
+		ops, err = reconcile(raft, inv, damaged)
+	}
+	return raft, t, ops, err
 }
 
 // reconcile returns the writes that make each log agree with its replica's
@@ -174,7 +203,7 @@ func (s *Store) adopt(inv *inventory) {
 		r.latest = &View{replica: r, state: stored.State, tree: tree, serial: s.serial, tally: Tally{stored.Versions, stored.Sum}}
 		r.view.Store(r.latest)
 		f.newest.applied[r.log] = stored.State.AppliedIndex
-		if found := tallyOf(tree.Totals()); found != r.latest.tally {
+		if found := tallyOf(tree.Totals()); found != r.latest.tally && stored.Wrong == "" {
 			stored.Wrong = fmt.Sprintf("its records do not add up: found %d, expected %d", found.Versions, stored.Versions)
 		}
 		if stored.Wrong != "" {

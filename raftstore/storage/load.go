@@ -16,7 +16,8 @@ import (
 
 type loadedRange struct {
 	*wire.StoredRange
-	index *mst.Builder
+	index *mst.Builder // nil if the inventory only counts
+	found Tally
 }
 
 // inventory is what one pass over the store's file finds.
@@ -29,32 +30,73 @@ type inventory struct {
 	sealed    map[wire.RangeID]write
 	graves    graveyard
 	ownerless []change
+	indexed   bool
 }
 
-func newInventory() *inventory {
+func newInventory(indexed bool) *inventory {
 	return &inventory{
 		numbers: map[byte]uint64{}, entries: map[string][]byte{},
-		ranges: map[wire.RangeID]*loadedRange{}, sealed: map[wire.RangeID]write{},
+		ranges: map[wire.RangeID]*loadedRange{}, sealed: map[wire.RangeID]write{}, indexed: indexed,
 	}
 }
 
 // load reads a file. After errBadPage it is worth salvaging.
 func load(f *file) (*inventory, error) {
-	inv := newInventory()
 	// The format comes first: what looks like damage may be a later version's doing.
-	if found := f.format(); found > format {
-		return nil, fmt.Errorf("%w: its format is %d, and this version reads %d", ErrNewerFormat, found, format)
-	}
-	if err := f.audit(inv.visit); err != nil {
+	if err := checkFormat(f.format()); err != nil {
 		return nil, err
 	}
+	inv, search := newInventory(true), newSearch()
+	err := f.audit(func(key, value []byte) error {
+		if err := inv.visit(key, value); err != nil {
+			return err
+		}
+		// A range cannot open without its records outside KV, and may have no other replica.
+		if r := Record(value); key[0] == recordPrefix && !r.intact() && search.correctValue(slices.Clone(r)) {
+			return fmt.Errorf("%w: a bit has flipped in the record at %x", errBadPage, key)
+		}
+		return nil
+	})
+	if err == nil && inv.lacksUnappliedEntry() {
+		err = fmt.Errorf("%w: an entry that was not applied fails its checksum", errBadPage)
+	}
+	return inv, err
+}
+
+func (inv *inventory) lacksUnappliedEntry() bool {
+	for _, l := range inv.raft.GetLogs() {
+		id, index := wire.RangeID(l.RangeId), l.TruncatedIndex
+		applied := inv.stateOf(id, wire.ReplicaID(l.ReplicaId)).GetAppliedIndex()
+		for _, run := range l.Runs {
+			for range run.Entries {
+				if index++; index > applied && len(inv.entries[string(entryKey(id, index, run.Term))]) == 0 {
+					return true
+				}
+			}
+		}
+	}
+	return false
+}
+
+// check returns ErrUnreadable unless the Raft state and all range states were found.
+func (inv *inventory) check() error {
 	if inv.raft.GetIdentity() == nil || inv.numbers[formatPrefix] == 0 {
-		return nil, fmt.Errorf("%w: %s has lost its identity and Raft state", ErrUnreadable, storeName)
+		return fmt.Errorf("%w: %s has lost its identity and Raft state", ErrUnreadable, storeName)
 	}
-	if sum, ok := inv.numbers[manifestPrefix]; !ok || sum != manifestOf(inv.sealed) {
-		return nil, fmt.Errorf("%w: %s has lost the state of a range", ErrUnreadable, storeName)
+	if !inv.hasAllRanges() {
+		return fmt.Errorf("%w: %s has lost the state of a range", ErrUnreadable, storeName)
 	}
-	return inv, nil
+	return nil
+}
+
+func (inv *inventory) hasAllRanges() bool {
+	sum, ok := inv.numbers[manifestPrefix]
+	return ok && sum == manifestOf(inv.sealed)
+}
+
+// addsUp reports whether each range has just the records that its state counts (A7).
+func (inv *inventory) addsUp() bool {
+	return inv.check() == nil && !slices.ContainsFunc(inv.bySpan, func(r *loadedRange) bool { return r.found != Tally{r.Versions, r.Sum} })
 }
 
 func (inv *inventory) visit(key, value []byte) error {
@@ -86,7 +128,9 @@ func (inv *inventory) visit(key, value []byte) error {
 		if err := unmarshal(body, r.StoredRange); err != nil {
 			return err
 		}
-		r.index = mst.NewBuilder(r.TreeSeed)
+		if inv.indexed {
+			r.index = mst.NewBuilder(r.TreeSeed)
+		}
 		id := r.State.Desc.ID()
 		inv.ranges[id], inv.sealed[id] = r, write{bytes.Clone(key), bytes.Clone(value)}
 		inv.bySpan = slices.Insert(inv.bySpan, inv.startingAfter(r.State.Desc.Start), r)
@@ -107,17 +151,22 @@ func (inv *inventory) startingAfter(key []byte) int {
 
 // visitRecord indexes a record without reading its value.
 func (inv *inventory) visitRecord(key []byte, r Record) error {
-	if len(key) != locationSize || !r.identified() || r.location() != parseLocation(key) {
+	if !storedWhole(key, r) || !r.identified() {
 		return fmt.Errorf("%w: the record at %x cannot be identified", errBadPage, key)
 	}
 	at := r.location()
 	if inv.graves.holds(at) {
 		return nil
 	}
-	if owner := inv.owner(r); owner != nil {
-		owner.index.Add(r.key(), r.version())
-	} else {
+	owner := inv.owner(r)
+	if owner == nil {
 		inv.ownerless = append(inv.ownerless, change{at: at})
+		return nil
+	}
+	owner.found.Versions++
+	owner.found.Sum += at.digest
+	if inv.indexed {
+		owner.index.Add(r.key(), r.version())
 	}
 	return nil
 }

@@ -15,7 +15,10 @@ import (
 // and a cycle makes it overflow the stack, which cannot be recovered from. So
 // all reads come through here, and bbolt sees only pages that were checked (S5).
 
-var errBadPage = errors.New("damaged page")
+var (
+	errBadPage    = errors.New("damaged page")
+	errReadFailed = fmt.Errorf("%w: the disk cannot read it", errBadPage)
+)
 
 const (
 	pageSize       = 16 << 10 // bbolt makes one system call for each page that it writes
@@ -26,16 +29,29 @@ const (
 	branchPage   = 0x01
 	leafPage     = 0x02
 	freelistPage = 0x10
+
+	bucketElement    = 0x01
+	bucketHeaderSize = 16
 )
 
 var native = binary.NativeEndian
 
-// guard turns a panic or a memory fault in fn into errBadPage.
+// outsidePage is what a page's accessors panic with when an offset fails its check.
+type outsidePage struct{}
+
+// guard turns a failed read of the mapping, or an offset that leaves its page,
+// into errBadPage. Any other panic is a bug, and must not pass for damage (K1).
 func guard(fn func() error) (err error) {
 	defer debug.SetPanicOnFault(debug.SetPanicOnFault(true))
 	defer func() {
-		if p := recover(); p != nil {
-			err = fmt.Errorf("%w: %v", errBadPage, p)
+		switch p := recover().(type) {
+		case nil:
+		case outsidePage:
+			err = fmt.Errorf("%w: an element lies outside its page", errBadPage)
+		case interface{ Addr() uintptr }:
+			err = errReadFailed
+		default:
+			panic(p)
 		}
 	}()
 	return fn()
@@ -49,24 +65,72 @@ func (p page) flags() uint16 { return native.Uint16(p[8:]) }
 func (p page) count() int    { return int(native.Uint16(p[10:])) }
 func (p page) isLeaf() bool  { return p.flags() == leafPage }
 
-func (p page) field(i, at int) int { return int(native.Uint32(p[pageHeaderSize+i*elementSize+at:])) }
+// element is one entry of a page's table. Its offset counts from the entry itself.
+type element [elementSize]byte
 
-// key, value and child panic if element i lies outside the page.
-func (p page) key(i int) []byte {
-	at := 0
-	if p.isLeaf() {
-		at = 4
+func (e *element) field(at int) int { return int(native.Uint32(e[at:])) }
+
+func elementAt(i int) int { return pageHeaderSize + i*elementSize }
+
+// slice, and all that use it, must run under guard.
+func (p page) slice(start, size int) []byte {
+	if start+size > len(p) {
+		panic(outsidePage{})
 	}
-	start := pageHeaderSize + i*elementSize + p.field(i, at)
-	return p[start : start+p.field(i, at+4)]
+	return p[start : start+size : start+size]
+}
+
+func (p page) element(i int) *element { return (*element)(p.slice(elementAt(i), elementSize)) }
+
+func (p page) key(i int) []byte {
+	e := p.element(i)
+	if p.isLeaf() {
+		return p.slice(elementAt(i)+e.field(4), e.field(8))
+	}
+	return p.slice(elementAt(i)+e.field(0), e.field(4))
 }
 
 func (p page) value(i int) []byte {
-	start := pageHeaderSize + i*elementSize + p.field(i, 4) + p.field(i, 8)
-	return p[start : start+p.field(i, 12)]
+	e := p.element(i)
+	return p.slice(elementAt(i)+e.field(4)+e.field(8), e.field(12))
 }
 
-func (p page) child(i int) uint64 { return native.Uint64(p[pageHeaderSize+i*elementSize+8:]) }
+func (p page) child(i int) uint64 { return native.Uint64(p.element(i)[8:]) }
+
+// inline returns the page that the value of a bucket holds, or nil if that has pages of its own.
+func (p page) inline(i int) page {
+	value := page(p.value(i))
+	if native.Uint64(value.slice(0, bucketHeaderSize)) != 0 {
+		return nil
+	}
+	return value.slice(bucketHeaderSize, max(len(value)-bucketHeaderSize, pageHeaderSize))
+}
+
+// packed reports whether p is laid out as bbolt writes a leaf or a branch: the
+// table, then each key and value with no gap, in as few pages as hold them.
+// Pages have no checksum, so this is what shows a damaged count, size or offset.
+func (p page) packed() bool {
+	if !p.isLeaf() && p.flags() != branchPage {
+		return false
+	}
+	end := elementAt(p.count())
+	for i := range p.count() {
+		e := p.element(i)
+		offset, size := e.field(0), e.field(4)
+		if p.isLeaf() {
+			offset, size = e.field(4), e.field(8)+e.field(12)
+		}
+		if elementAt(i)+offset != end {
+			return false
+		}
+		end += size
+	}
+	if p.id() == 0 {
+		return end == len(p)
+	}
+	// Only a bucket inside its parent is ever empty.
+	return p.count() > 0 && end <= len(p) && end > len(p)-pageSize
+}
 
 // search returns the last element whose key is at most key, or else the first.
 func (p page) search(key []byte) int {
@@ -83,9 +147,9 @@ func (p page) childBounds(i int, b bounds) bounds {
 	return bounds{p.key(i), b.hi}
 }
 
-// check returns an error, or panics, unless p is a well-formed page of a bucket.
+// check returns an error unless p is a well-formed page of a bucket.
 func (p page) check(b bounds, depth int) error {
-	if depth > maxDepth || !p.isLeaf() && (p.flags() != branchPage || p.count() == 0) {
+	if depth > maxDepth || !p.packed() {
 		return fmt.Errorf("%w: page %d is not part of a tree", errBadPage, p.id())
 	}
 	previous := b.lo
@@ -95,7 +159,7 @@ func (p page) check(b bounds, depth int) error {
 		if len(key) == 0 || order > 0 || order == 0 && i > 0 || b.hi != nil && bytes.Compare(key, b.hi) >= 0 {
 			return fmt.Errorf("%w: keys of page %d are out of order", errBadPage, p.id())
 		}
-		if p.isLeaf() && (p.field(i, 0) != 0 || len(p.value(i)) == 0) {
+		if p.isLeaf() && (p.element(i).field(0) != 0 || len(p.value(i)) == 0) {
 			return fmt.Errorf("%w: page %d holds a malformed element", errBadPage, p.id())
 		}
 		previous = key
@@ -158,18 +222,30 @@ func (s snapshot) bucket(name string) (page, error) {
 	if name == stateBucket {
 		i = 1
 	}
-	const isBucket, bucketHeaderSize = 1, 16
-	if !root.isLeaf() || root.count() != 2 || root.field(i, 0) != isBucket || string(root.key(i)) != name {
+	if !root.isRoot() || string(root.key(i)) != name {
 		return nil, fmt.Errorf("%w: bucket %s is missing", errBadPage, name)
 	}
-	value := root.value(i)
-	if id := native.Uint64(value); id != 0 {
-		return s.page(id)
+	inline := root.inline(i)
+	if inline == nil {
+		return s.page(native.Uint64(root.value(i)))
 	}
-	if inline := page(value[bucketHeaderSize:len(value):len(value)]); inline.isLeaf() && inline.id() == 0 {
-		return inline, nil
+	if !inline.isLeaf() || inline.id() != 0 {
+		return nil, fmt.Errorf("%w: bucket %s is malformed", errBadPage, name)
 	}
-	return nil, fmt.Errorf("%w: bucket %s is malformed", errBadPage, name)
+	return inline, nil
+}
+
+func (p page) isRoot() bool {
+	return p.isLeaf() && p.count() == 2 && p.element(0).field(0) == bucketElement && p.element(1).field(0) == bucketElement
+}
+
+// checkRoot checks the page of the two buckets, which every commit rewrites.
+func (s snapshot) checkRoot() error {
+	root, err := s.page(s.root)
+	if err == nil && !root.packed() {
+		err = fmt.Errorf("%w: the root page is malformed", errBadPage)
+	}
+	return err
 }
 
 // get returns the value of key, or nil.
@@ -214,8 +290,11 @@ func (s snapshot) free() (p page, ids []byte, err error) {
 // checkWrites checks every page that bbolt may read in order to commit writes,
 // which are sorted: those that hold their keys, and the neighbours of those.
 func (s snapshot) checkWrites(p page, b bounds, depth int, writes []write) error {
-	if err := p.check(b, depth); err != nil || p.isLeaf() {
+	if err := p.check(b, depth); err != nil || len(writes) == 0 {
 		return err
+	}
+	if p.isLeaf() {
+		return p.checkRecords()
 	}
 	for len(writes) > 0 {
 		i := p.search(writes[0].key)
@@ -236,4 +315,30 @@ func (s snapshot) checkWrites(p page, b bounds, depth int, writes []write) error
 		writes = writes[n:]
 	}
 	return nil
+}
+
+// checkRecords finds a sound record under a damaged key or size. Rewriting the
+// leaf would cut it short, or a purge would miss it and a salvage bring it back.
+func (p page) checkRecords() error {
+	for i := range p.count() {
+		key, r := p.key(i), Record(p.value(i))
+		if len(key) == locationSize && !storedWhole(key, r) && (len(r) < headerSize || r.keyEnd() > len(r) || r.identified()) {
+			return fmt.Errorf("%w: page %d holds a misplaced record", errBadPage, p.id())
+		}
+	}
+	return nil
+}
+
+// storedWhole reports whether r has the key and the length that its header gives. It checks no checksum.
+func storedWhole(key []byte, r Record) bool {
+	return len(key) == locationSize && len(r) >= headerSize && r.keyEnd() <= len(r) &&
+		r.storedSize() == len(r) && r.location() == parseLocation(key)
+}
+
+// storedSize returns the length that a record's header gives it.
+func (r Record) storedSize() int {
+	if r[kindAt]&0x80 != 0 {
+		return r.keyEnd()
+	}
+	return r.keyEnd() + int(le.Uint32(r[valueLenAt:]))
 }

@@ -4,12 +4,6 @@ import (
 	"bytes"
 	"context"
 	"errors"
-	"fmt"
-	"time"
-
-	"github.com/dustin/go-humanize"
-
-	"github.com/flotilla-kv/flotilla/internal/wait"
 )
 
 // filler writes a new file in commits of bounded size.
@@ -73,9 +67,10 @@ func (f *filler) finish() error {
 // rebuild copies what is sound in the store's file to a fresh one.
 type rebuild struct {
 	filler
-	dir  directory
-	next []byte // keys below this have been copied
-	err  error  // why the copy has fallen behind the original
+	dir    directory
+	search *search
+	next   []byte // keys below this have been copied
+	err    error  // why the copy has fallen behind the original
 }
 
 func newRebuild(disk Disk, dir directory) (*rebuild, error) {
@@ -83,22 +78,21 @@ func newRebuild(disk Disk, dir directory) (*rebuild, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &rebuild{filler: f, dir: dir}, nil
+	return &rebuild{filler: f, dir: dir, search: newSearch()}, nil
 }
 
-// copyOne keeps a sealed value that is sound, or a record that can be identified.
-// A record says where it belongs, so it survives damage to its key.
-func (r *rebuild) copyOne(key, value []byte) {
-	if _, ok := unseal(key, value); ok && len(key) > 0 {
-		r.add(write{bytes.Clone(key), bytes.Clone(value)})
-	} else if len(key) == locationSize || Record(value).identified() {
-		if record := Record(value).identify(); record != nil {
-			r.addRecord(record)
-		}
+// keep copies a row out of the mapping, so it must run under guard. A record
+// whose value is damaged beyond correction is kept as it is: it may be the only copy (K1).
+func (r *rebuild) keep(key, value []byte) {
+	w := write{bytes.Clone(key), bytes.Clone(value)}
+	if holdsRecord(key) {
+		r.search.correctValue(w.value)
 	}
+	r.add(w)
 }
 
 // advance copies the next part of s, and reports whether that was the last.
+// It leaves nothing out: damage that it cannot copy is errBadPage.
 func (r *rebuild) advance(s snapshot) (done bool, err error) {
 	if r.err != nil {
 		return false, r.err
@@ -108,7 +102,10 @@ func (r *rebuild) advance(s snapshot) (done bool, err error) {
 			r.next = bytes.Clone(key)
 			return errStop
 		}
-		r.copyOne(key, value)
+		if err := checkRow(key, value); err != nil {
+			return err
+		}
+		r.keep(key, value)
 		return nil
 	})
 	if errors.Is(err, errStop) {
@@ -116,7 +113,30 @@ func (r *rebuild) advance(s snapshot) (done bool, err error) {
 	} else if err != nil {
 		return false, err
 	}
+	// A damaged branch may have led the scan to a stale copy of a page.
+	if err := s.audit(func(_, _ []byte) error { return nil }); err != nil {
+		return false, err
+	}
 	return true, r.finish()
+}
+
+// fill copies rows that may lie in a mapping, and finishes the copy.
+func (r *rebuild) fill(ctx context.Context, rows []write) error {
+	for len(rows) > 0 {
+		err := guard(func() error {
+			for ; len(rows) > 0 && r.bytes < fillBytes; rows = rows[1:] {
+				r.keep(rows[0].key, rows[0].value)
+			}
+			return context.Cause(ctx)
+		})
+		if err == nil {
+			err = r.drain()
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return r.drain() // Falling back one commit must lose nothing.
 }
 
 // follow repeats a commit of the original on the part that has been copied.
@@ -138,25 +158,6 @@ func (r *rebuild) follow(b batch) {
 // abandon closes the copy and, unless it has become the store's file, removes it.
 func (r *rebuild) abandon() error { return errors.Join(r.close(), r.dir.remove(copyName)) }
 
-// salvage copies all that can be read in a damaged file.
-func salvage(damaged *file, dir directory) (*rebuild, error) {
-	r, err := newRebuild(damaged.disk, dir)
-	if err != nil {
-		return nil, err
-	}
-	err = damaged.scavenge(func(key, value []byte) error {
-		r.copyOne(key, value)
-		return r.drainIfFull()
-	})
-	if err == nil {
-		err = r.finish()
-	}
-	if err != nil {
-		return nil, errors.Join(err, r.abandon())
-	}
-	return r, nil
-}
-
 // replace puts a finished copy in place of the original, which abandon then closes.
 func (r *rebuild) replace(original *file) error {
 	if err := original.disk.Commit(func() error { return r.dir.promote(copyName) }); err != nil {
@@ -164,121 +165,4 @@ func (r *rebuild) replace(original *file) error {
 	}
 	original.exchange(r.file)
 	return nil
-}
-
-var errSalvaged = errors.New("the file was salvaged meanwhile")
-
-// salvage replaces the file while the store runs. The index still knows the
-// records that this drops, so they are mended when they are read or scrubbed.
-func (f *flusher) salvage(cause error) error {
-	s := f.store
-	s.log.Warn("copying what is readable to a fresh file", "file", s.file.path, "cause", cause)
-	if f.copy != nil {
-		f.copy.err, f.copy = errSalvaged, nil
-	}
-	r, err := salvage(s.file, s.dir)
-	if err != nil {
-		return err
-	}
-	defer f.distrust()
-	return errors.Join(r.replace(s.file), r.abandon())
-}
-
-// Defragment gives free pages back to the file system by copying the store to a
-// fresh file, while reads and writes go on. If it fails, the old file stays in
-// service and the copy is removed.
-func (s *Store) Defragment(ctx context.Context) (err error) {
-	select {
-	case s.defragmenting <- struct{}{}:
-		defer s.defragmenting.Unlock()
-	case <-ctx.Done():
-		return ctx.Err()
-	}
-	f := s.flusher
-	if err := f.purge(ctx); err != nil {
-		return err
-	}
-	r, err := f.startCopy()
-	if err != nil {
-		return err
-	}
-	for done := false; !done && err == nil; {
-		done, err = f.continueCopy(ctx, r)
-	}
-	if errors.Is(err, errSalvaged) { // That leaves no free pages either.
-		return nil
-	}
-	return err
-}
-
-// purge removes the records that were not live when it was called, and are not pinned.
-func (f *flusher) purge(ctx context.Context) error {
-	const grace = 250 * time.Millisecond // for reads that are under way
-	f.checkpointDue.Store(true)
-	var began time.Time
-	for {
-		f.mu.Lock()
-		err := f.flush(grace)
-		if began.IsZero() {
-			began = time.Now()
-		}
-		f.store.mu.Lock()
-		h := horizon{serial: f.store.oldestPin(began), time: began}
-		f.store.mu.Unlock()
-		left := f.graves.anyDue(h)
-		f.mu.Unlock()
-		if err != nil || !left {
-			return err
-		}
-		if !wait.Sleep(ctx, grace-time.Since(began)) {
-			return ctx.Err()
-		}
-	}
-}
-
-func (f *flusher) startCopy() (r *rebuild, err error) {
-	s := f.store
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	if err := s.err(); err != nil {
-		return nil, err
-	}
-	// Filling the disk to find out would stall the writes that go on meanwhile.
-	if u := s.Usage(); u.DiskFree < u.InUse+2*fillBytes {
-		return nil, fmt.Errorf("no space for a copy of %s: the disk has %s free",
-			humanize.IBytes(uint64(u.InUse)), humanize.IBytes(uint64(u.DiskFree)))
-	}
-	f.copy, err = newRebuild(s.disk, s.dir)
-	return f.copy, err
-}
-
-// continueCopy copies one part between two flushes. After the last, or an error, the copy is over.
-func (f *flusher) continueCopy(ctx context.Context, r *rebuild) (done bool, err error) {
-	s := f.store
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	if err = errors.Join(ctx.Err(), s.err()); err == nil {
-		done, err = r.advance(s.file.snapshot)
-	}
-	if err == nil && !done {
-		return false, nil
-	}
-	f.copy = nil
-	if err == nil {
-		if err = r.replace(s.file); err != nil && !isFull(err) {
-			s.fail(fmt.Errorf("replace %s: %w", s.file.path, err))
-		}
-	}
-	closeErr := r.abandon()
-	if errors.Is(err, errBadPage) {
-		if err = f.salvage(err); err != nil && !isFull(err) {
-			s.fail(fmt.Errorf("salvage %s: %w", s.file.path, err))
-		}
-		done = true
-	}
-	if err == nil {
-		f.distrust() // The copy left out whatever was damaged.
-		err = f.flush(s.limits.grace)
-	}
-	return done, errors.Join(err, closeErr)
 }

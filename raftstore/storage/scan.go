@@ -55,6 +55,9 @@ func (s snapshot) scan(from []byte, met claims, visit visitor) error {
 		return nil
 	}
 	return guard(func() error {
+		if err := s.checkRoot(); err != nil {
+			return err
+		}
 		border := diskKey(rangePrefix)
 		top, err := s.bucket(raftBucket)
 		if err != nil {
@@ -94,8 +97,8 @@ func (s snapshot) claimUnused(met claims) error {
 		}
 		for id := range slices.Chunk(ids, 8) {
 			id := native.Uint64(id)
-			if id < 2 || met[id] {
-				return fmt.Errorf("%w: page %d is both used and free", errBadPage, id)
+			if id < 2 || id >= uint64(len(met)) || met[id] {
+				return fmt.Errorf("%w: page %d cannot be free", errBadPage, id)
 			}
 			met[id] = true
 		}
@@ -105,51 +108,4 @@ func (s snapshot) claimUnused(met claims) error {
 		}
 		return errors.Join(met.claim(list), met.claim(root))
 	})
-}
-
-// scavenge visits whatever can be reached in a damaged file, in no certain order.
-// Keys and values may be anything. It stops only if visit returns an error.
-func (s snapshot) scavenge(visit visitor) (stopped error) {
-	met := make(claims, len(s.data)/pageSize)
-	whole := true
-	try := func(fn func() error) {
-		if stopped == nil && guard(fn) != nil {
-			whole = false
-		}
-	}
-	var walk func(p page, err error) error
-	walk = func(p page, err error) error {
-		if err != nil {
-			return err
-		}
-		if !p.isLeaf() && p.flags() != branchPage {
-			return errBadPage
-		}
-		if err := met.claim(p); err != nil {
-			return err
-		}
-		for i := range min(p.count(), len(p)/elementSize-1) {
-			try(func() error {
-				if !p.isLeaf() {
-					return walk(s.page(p.child(i)))
-				}
-				stopped = visit(p.key(i), p.value(i))
-				return nil
-			})
-		}
-		return nil
-	}
-	try(func() error { return walk(s.bucket(raftBucket)) })
-	try(func() error { return walk(s.bucket(stateBucket)) })
-
-	// Pages that are neither reached nor free have lost their parent. Without a
-	// sound freelist they cannot be told from stale ones, and are left out.
-	if s.claimUnused(met) == nil && (!whole || slices.Contains(met[2:], false)) {
-		for id := 2; id < len(met); id++ {
-			if !met[id] {
-				try(func() error { return walk(s.page(uint64(id))) })
-			}
-		}
-	}
-	return stopped
 }

@@ -60,14 +60,15 @@ type Store struct {
 	raft      *raftState
 	journal   *journal
 	flusher   *flusher
+	salvager  salvager
 	recovered uint64
 
-	alive         context.Context // ends, with the reason, when the store fails or closes
-	stop          context.CancelCauseFunc
-	failed        chan error
-	running       sync.WaitGroup
-	closing       sync.Once
-	defragmenting gate
+	alive           context.Context // ends, with the reason, when the store fails or closes
+	stop            context.CancelCauseFunc
+	failed          chan error
+	running         sync.WaitGroup
+	closing         sync.Once
+	defragmentation sharedTask
 
 	identityMu gate
 	identity   atomic.Pointer[wire.Identity]
@@ -108,13 +109,14 @@ func open(dir string, opts Options, limits limits) (*Store, error) {
 	s := &Store{
 		log: cmp.Or(opts.Log, slog.New(slog.DiscardHandler)), disk: cmp.Or[Disk](opts.Disk, RealDisk{}), mend: opts.Mend,
 		limits: limits, dir: d, failed: make(chan error, 1),
-		defragmenting: make(gate, 1), identityMu: make(gate, 1), shape: make(gate, 1),
+		identityMu: make(gate, 1), shape: make(gate, 1),
 		replicas: map[wire.RangeID]*Replica{}, stages: map[*Stage]struct{}{}, pins: map[*pin]struct{}{},
 	}
 	s.alive, s.stop = context.WithCancelCause(context.Background())
 	s.journal = &journal{store: s, wake: wait.NewBell()}
 	s.flusher = &flusher{store: s, wake: wait.NewBell(), urgent: wait.NewBell(), mu: make(gate, 1)}
 	s.flusher.resetTaken()
+	s.salvager.store = s
 	s.allowance.Store(unlimited)
 	if err := s.init(); err != nil {
 		return nil, errors.Join(fmt.Errorf("open %s: %w", dir, err), s.release())
@@ -127,6 +129,7 @@ func open(dir string, opts Options, limits limits) (*Store, error) {
 // directory. Calls after the first do nothing.
 func (s *Store) Close() (err error) {
 	s.closing.Do(func() {
+		s.defragmentation.stop()
 		// On a full disk the journal may wait for ever, and what it holds back was never acknowledged.
 		patience, cancel := context.WithTimeout(context.Background(), 2*fullRetry)
 		defer cancel()
@@ -142,8 +145,6 @@ func (s *Store) Close() (err error) {
 func (s *Store) release() (err error) {
 	s.stop(ErrClosed)
 	s.running.Wait()
-	s.defragmenting.Lock() // Waits for one that is under way to remove its copy.
-	defer s.defragmenting.Unlock()
 	if s.file != nil {
 		err = s.file.close()
 	}

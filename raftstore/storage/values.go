@@ -68,9 +68,9 @@ func (s snapshot) findAll(lookups []lookup) error {
 	}
 	searchAll(lookups)
 	var loaded byte
-	for depth := 0; depth < maxDepth && !lookups[0].page.isLeaf(); depth++ {
+	for depth := 0; depth < maxDepth && len(lookups) > 0 && !lookups[0].page.isLeaf(); depth++ {
 		for _, l := range lookups {
-			loaded += s.data[l.page.child(l.element)*pageSize]
+			loaded += s.data[min(l.page.child(l.element)*pageSize, uint64(len(s.data)-1))]
 		}
 		for i, l := range lookups {
 			if lookups[i].page, err = s.page(l.page.child(l.element)); err != nil {
@@ -104,7 +104,9 @@ func searchAll(lookups []lookup) {
 			probes[i] = lookups[i].page.key(lookups[i].element + left[i]/2)
 		}
 		for _, probe := range probes[:len(lookups)] {
-			loaded += probe[0]
+			if len(probe) > 0 {
+				loaded += probe[0]
+			}
 		}
 		for i := range lookups {
 			lookups[i].element += left[i] / 2 * atMost(probes[i], lookups[i].key[:])

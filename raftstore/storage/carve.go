@@ -1,0 +1,82 @@
+package storage
+
+import (
+	"encoding/binary"
+
+	"github.com/zeebo/xxh3"
+)
+
+// maxCarved bounds the size of a row that carve finds. No request makes one as large.
+const maxCarved = 64 << 20
+
+// carve returns the rows that pass their own checksums anywhere in data, with no
+// help from a page's header or table. It passes over each row that it finds, so
+// a client's value is not taken for rows unless the row around it is destroyed.
+func (s *search) carve(data []byte) (rows []write) {
+	for len(data) > 0 {
+		size := 1
+		if r := s.recordAt(data); r != nil {
+			rows, size = append(rows, write{r.location().appendTo(nil), r}), min(len(r), len(data))
+		} else if w, ok := s.sealedAt(data); ok {
+			rows, size = append(rows, w), len(w.key)+len(w.value)
+		}
+		data = data[size:]
+	}
+	return rows
+}
+
+// recordAt returns the record that data starts with, or nil. One that is cut
+// short is padded: it then lacks only its value.
+func (s *search) recordAt(data []byte) Record {
+	r := Record(data)
+	if len(r) < headerSize || r.keyEnd() == headerSize || r.keyEnd() > len(r) {
+		return nil
+	}
+	size := r.storedSize()
+	if size > maxCarved || !s.afford(r.keyEnd()) || !r.identified() {
+		return nil
+	}
+	r = make(Record, size)
+	copy(r, data)
+	return r
+}
+
+// sealedAt returns the sealed row that data starts with. Nothing says where that ends, so each length is tried.
+func (s *search) sealedAt(data []byte) (write, bool) {
+	keySize, longest := sealedShape(data)
+	if keySize == 0 {
+		return write{}, false
+	}
+	key, value := data[:keySize], data[keySize:]
+	sum := xxh3.NewSeed(xxh3.Hash(key))
+	for end := sealSize; s.afford(tryCost); end++ {
+		if sum.Sum64() == le.Uint64(value) {
+			return write{key, value[:end]}, true
+		}
+		if end == min(len(value), sealSize+longest) {
+			break
+		}
+		_, _ = sum.Write(value[end : end+1]) // It never fails.
+	}
+	return write{}, false
+}
+
+// sealedShape returns the size of the key and the longest body of the sealed row that data may start with, or zeros.
+func sealedShape(data []byte) (keySize, longest int) {
+	const saltTag, stateTag = 0x09, 0x0A // the first bytes of a wire.StoredRaft and a wire.StoredRange
+	holds := func(keySize, bodySize int) bool { return len(data) >= keySize+sealSize+bodySize }
+	small := func(at int) bool { return binary.BigEndian.Uint64(data[at:]) < 1<<48 }
+	switch prefix := data[0]; {
+	case (prefix == formatPrefix || prefix == manifestPrefix || prefix == serialPrefix) && holds(1, 8):
+		return 1, 8
+	case prefix == checkpointPrefix && holds(1, 1) && data[1+sealSize] == saltTag:
+		return 1, maxCarved
+	case prefix == rangePrefix && holds(9, 1) && small(1) && data[9+sealSize] == stateTag:
+		return 9, maxCarved
+	case prefix == gravePrefix && holds(9, 0) && small(1):
+		return 9, graveSize * locationSize
+	case prefix == entryPrefix && holds(25, 1) && small(1) && small(9) && small(17):
+		return 25, maxCarved
+	}
+	return 0, 0
+}

@@ -1,0 +1,168 @@
+package storage
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"time"
+
+	"github.com/dustin/go-humanize"
+
+	"github.com/flotilla-kv/flotilla/internal/wait"
+)
+
+// sharedTask runs a task in the background, once for all who ask while it runs.
+// The zero value is ready.
+type sharedTask struct {
+	mu      sync.Mutex
+	current *taskRun
+	stopped bool
+}
+
+type taskRun struct {
+	cancel context.CancelFunc
+	done   chan struct{}
+	err    error // set before done is closed
+}
+
+// join starts the task unless it runs, and waits for it while ctx lasts.
+func (t *sharedTask) join(ctx context.Context, task func(context.Context) error) error {
+	t.mu.Lock()
+	if t.current == nil && !t.stopped {
+		t.current = t.start(task)
+	}
+	run := t.current
+	t.mu.Unlock()
+	if run == nil {
+		return ErrClosed
+	}
+	select {
+	case <-run.done:
+		return run.err
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+func (t *sharedTask) start(task func(context.Context) error) *taskRun {
+	ctx, cancel := context.WithCancel(context.Background())
+	run := &taskRun{cancel: cancel, done: make(chan struct{})}
+	go func() {
+		defer close(run.done)
+		defer cancel()
+		if run.err = task(ctx); errors.Is(run.err, context.Canceled) {
+			run.err = ErrClosed
+		}
+		t.mu.Lock()
+		defer t.mu.Unlock()
+		t.current = nil
+	}()
+	return run
+}
+
+// stop ends the task for good, and waits for that.
+func (t *sharedTask) stop() {
+	t.mu.Lock()
+	run := t.current
+	t.stopped = true
+	t.mu.Unlock()
+	if run != nil {
+		run.cancel()
+		<-run.done
+	}
+}
+
+// Defragment gives free pages back to the file system by copying the store to a
+// fresh file, while reads and writes go on. If it fails, the old file stays in
+// service and the copy is removed. The work goes on when ctx ends, as in etcd,
+// until the store is closed. A call that finds it under way waits for the same result.
+func (s *Store) Defragment(ctx context.Context) error {
+	return s.defragmentation.join(ctx, func(ctx context.Context) (err error) {
+		for range readAttempts { // Each begins with a flush, which salvages what the last found damaged.
+			if err = s.flusher.defragment(ctx); !errors.Is(err, errBadPage) {
+				break
+			}
+		}
+		if err != nil && ctx.Err() == nil {
+			s.log.Warn("cannot defragment", "error", err) // The caller may have left.
+		}
+		return err
+	})
+}
+
+func (f *flusher) defragment(ctx context.Context) error {
+	if err := f.purge(ctx); err != nil {
+		return err
+	}
+	r, err := f.startCopy()
+	for done := false; !done && err == nil; {
+		done, err = f.continueCopy(ctx, r)
+	}
+	return err
+}
+
+// purge removes the records that were not live when it was called, and are not pinned.
+func (f *flusher) purge(ctx context.Context) error {
+	const grace = 250 * time.Millisecond // for reads that are under way
+	f.checkpointDue.Store(true)
+	var began time.Time
+	for {
+		f.mu.Lock()
+		err := f.flush(grace)
+		if began.IsZero() {
+			began = time.Now()
+		}
+		f.store.mu.Lock()
+		h := horizon{serial: f.store.oldestPin(began), time: began}
+		f.store.mu.Unlock()
+		left := f.graves.anyDue(h)
+		f.mu.Unlock()
+		if err != nil || !left {
+			return err
+		}
+		if !wait.Sleep(ctx, grace-time.Since(began)) {
+			return ctx.Err()
+		}
+	}
+}
+
+func (f *flusher) startCopy() (r *rebuild, err error) {
+	s := f.store
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if err := s.err(); err != nil {
+		return nil, err
+	}
+	// Filling the disk to find out would stall the writes that go on meanwhile.
+	if u := s.Usage(); u.DiskFree < u.InUse+2*fillBytes {
+		return nil, fmt.Errorf("no space for a copy of %s: the disk has %s free",
+			humanize.IBytes(uint64(u.InUse)), humanize.IBytes(uint64(u.DiskFree)))
+	}
+	f.copy, err = newRebuild(s.disk, s.dir)
+	return f.copy, err
+}
+
+// continueCopy copies one part between two flushes. After the last, or an error, the copy is over.
+func (f *flusher) continueCopy(ctx context.Context, r *rebuild) (done bool, err error) {
+	s := f.store
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if err = errors.Join(ctx.Err(), s.err()); err == nil {
+		done, err = r.advance(s.file.snapshot)
+	}
+	if err == nil && !done {
+		return false, nil
+	}
+	f.copy = nil
+	if err == nil {
+		if err = r.replace(s.file); err != nil && !isFull(err) {
+			s.fail(fmt.Errorf("replace %s: %w", s.file.path, err))
+		}
+	}
+	closeErr := r.abandon()
+	if errors.Is(err, errBadPage) && !errors.Is(err, errSalvaged) {
+		s.file.damage = err
+	}
+	return done, errors.Join(err, closeErr)
+}
