@@ -58,9 +58,10 @@ func createFile(disk Disk, path string) (*file, error) {
 
 func openBolt(path string) (*bolt.DB, error) {
 	// The freelist is stored: without it bbolt walks every page, unchecked, after a failed commit.
+	// As an array it gives the lowest pages that fit, which leaves long runs for large values; a map gives any, and the file keeps growing.
 	// The mapping starts large: each time that it grows, bbolt copies all that the commit holds.
 	return bolt.Open(path, 0o600, &bolt.Options{
-		PageSize: pageSize, FreelistType: bolt.FreelistMapType, NoStatistics: true, InitialMmapSize: 1 << 30,
+		PageSize: pageSize, FreelistType: bolt.FreelistArrayType, NoStatistics: true, InitialMmapSize: 1 << 30,
 	})
 }
 

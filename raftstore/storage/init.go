@@ -200,7 +200,7 @@ func (s *Store) adopt(inv *inventory) {
 			f.takenRanges[id] = rangeWrite(id, nil)
 			continue
 		}
-		r.latest = &View{replica: r, state: stored.State, tree: tree, serial: s.serial, tally: Tally{stored.Versions, stored.Sum}}
+		r.latest = &View{replica: r, state: stored.State, tree: tree, serial: s.serial, tally: Tally{stored.Versions, stored.Sum}, loadedBuckets: stored.Buckets}
 		r.view.Store(r.latest)
 		f.newest.applied[r.log] = stored.State.AppliedIndex
 		if found := tallyOf(tree.Totals()); found != r.latest.tally && stored.Wrong == "" {

@@ -337,7 +337,7 @@ func storedWhole(key []byte, r Record) bool {
 
 // storedSize returns the length that a record's header gives it.
 func (r Record) storedSize() int {
-	if r[kindAt]&0x80 != 0 {
+	if r[kindAt]&placeholderFlag != 0 {
 		return r.keyEnd()
 	}
 	return r.keyEnd() + int(le.Uint32(r[valueLenAt:]))
