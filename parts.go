@@ -16,6 +16,7 @@ import (
 	"github.com/flotilla-kv/flotilla/raftstore"
 	"github.com/flotilla-kv/flotilla/raftstore/headroom"
 	"github.com/flotilla-kv/flotilla/raftstore/keyspace"
+	"github.com/flotilla-kv/flotilla/raftstore/keyspace/auth"
 	"github.com/flotilla-kv/flotilla/raftstore/keyspace/lease"
 	"github.com/flotilla-kv/flotilla/raftstore/placement/steward"
 	"github.com/flotilla-kv/flotilla/raftstore/storage"
@@ -51,7 +52,7 @@ type listeners struct{ client, peer, probes net.Listener }
 // open opens the store and the ports, and builds the parts on them. Nothing is served yet.
 func (n *Node) open() (_ *Parts, err error) {
 	p := &Parts{node: n, metrics: metrics.New()}
-	p.Disk, err = storage.Open(n.cfg.DataDir, storage.Options{
+	p.Disk, err = n.openStore(storage.Options{
 		Log:          n.log,
 		Disk:         p.metrics.TimeDisk(n.env.Disk),
 		JournalBytes: n.env.JournalBytes,
@@ -155,9 +156,10 @@ func (p *Parts) buildPorts() {
 	peer.ServeBackup(p.Network, snapshots)
 
 	checks := p.checks()
+	gate := auth.NewRescue(p.Keyspace.Gate(), p.Keyspace.Leaderless, p.Steward.NewestAccess)
 	p.clients = etcdapi.New(etcdapi.Options{
 		Store:            p.Keyspace,
-		Auth:             p.Keyspace.Gate(),
+		Auth:             gate,
 		Leases:           p.leases,
 		Steward:          p.Steward,
 		Node:             localNode{p},
@@ -172,7 +174,7 @@ func (p *Parts) buildPorts() {
 		Log:              log,
 	})
 	p.clients.SetJoinState(etcdapi.Waiting)
-	admin.Register(p.clients, admin.Options{Health: p.Health, Steward: p.Steward, Splitter: p.Keyspace, Verifier: p.Repair, Auth: p.Keyspace.Gate()})
+	admin.Register(p.clients, admin.Options{Health: p.Health, Steward: p.Steward, Splitter: p.Keyspace, Verifier: p.Repair, Auth: gate})
 	scrape := p.metrics.Handler(metrics.Node{
 		Disk:         p.Disk,
 		Replicas:     p.Store,
@@ -189,6 +191,9 @@ func (p *Parts) buildPorts() {
 }
 
 func (p *Parts) authEnabled() bool {
+	if p.Keyspace.KnownAccess() == nil {
+		return p.Steward.NewestAccess(context.Background()).GetAuthEnabled()
+	}
 	access, err := p.Keyspace.Access(context.Background(), false)
 	return err == nil && access.GetAuthEnabled()
 }

@@ -6,7 +6,8 @@
 //
 // Invariants:
 //   - A snapshot holds exactly the keys and history of one revision. Its leases
-//     and users are those of the same moment, or of one just after.
+//     and users are those of the same moment, or of one just after. Without a
+//     quorum it holds what one node has applied (K3).
 //   - Saving writes nothing to disk, and takes no lock that a request needs.
 //   - A snapshot gets its digest only if every record in it passed its checksum.
 //   - A restore that fails leaves the data directory as it was.

@@ -41,7 +41,17 @@ type Pages = iter.Seq2[*wire.ExportPage, error]
 // state that it holds stays readable until the iteration ends.
 func (s *Service) Export(ctx context.Context, r *wire.ExportRequest) Pages {
 	return func(yield func(*wire.ExportPage, error) bool) {
-		err := s.export(ctx, r, func(page *wire.ExportPage) error {
+		if state, err := caughtUp(ctx, s.Store.Replica(r.Desc.ID()), r); err != nil {
+			yield(nil, err)
+		} else {
+			exportState(ctx, state, r)(yield)
+		}
+	}
+}
+
+func exportState(ctx context.Context, state *statemachine.State, r *wire.ExportRequest) Pages {
+	return func(yield func(*wire.ExportPage, error) bool) {
+		err := sendPages(ctx, state, r, func(page *wire.ExportPage) error {
 			if !yield(page, nil) {
 				return errUnwanted
 			}
@@ -56,11 +66,7 @@ func (s *Service) Export(ctx context.Context, r *wire.ExportRequest) Pages {
 	}
 }
 
-func (s *Service) export(ctx context.Context, r *wire.ExportRequest, send func(*wire.ExportPage) error) error {
-	state, err := caughtUp(ctx, s.Store.Replica(r.Desc.ID()), r)
-	if err != nil {
-		return err
-	}
+func sendPages(ctx context.Context, state *statemachine.State, r *wire.ExportRequest, send func(*wire.ExportPage) error) error {
 	defer state.View().Pin(longestHold)()
 	history, whole := state.History(r.Compacted, r.Revision)
 	if desc := state.Desc(); !whole || !bytes.Equal(desc.Start, r.Desc.Start) || !bytes.Equal(desc.End, r.Desc.End) {
@@ -73,7 +79,7 @@ func (s *Service) export(ctx context.Context, r *wire.ExportRequest, send func(*
 		return err
 	}
 	var rows []byte
-	err = history.Replay(ctx, func(c *wire.Change) (err error) {
+	err := history.Replay(ctx, func(c *wire.Change) (err error) {
 		if rows, err = appendRow(rows, c); err != nil || int64(len(rows)) < r.PageBytes {
 			return err
 		}

@@ -46,8 +46,17 @@ func (ps parts) release() {
 	}
 }
 
-// hold returns every range, range 1 first, at one revision.
+// hold returns every range, range 1 first. If the cluster cannot provide them, this node does.
 func (s *Service) hold(ctx context.Context) (parts, error) {
+	held, err := s.holdLatest(ctx)
+	if status.Code(err) == codes.Unavailable && ctx.Err() == nil {
+		return s.holdOwn(ctx)
+	}
+	return held, err
+}
+
+// holdLatest returns every range at one revision, which follows all acknowledged writes.
+func (s *Service) holdLatest(ctx context.Context) (parts, error) {
 	for began := time.Now(); ; {
 		cut, err := s.Cut(ctx)
 		if err != nil {
@@ -66,7 +75,7 @@ func (s *Service) hold(ctx context.Context) (parts, error) {
 func (s *Service) holdCut(ctx context.Context, cut []*wire.ExportRequest) (held parts, _ error) {
 	failed := map[wire.StoreID]bool{}
 	for _, r := range cut {
-		r.PageBytes = min(max(pageBudget/int64(len(cut)), minPageBytes), maxPageBytes)
+		r.PageBytes = pageBytes(len(cut))
 		var p *part
 		var err error
 		for _, store := range preference(r.Desc, s.Store.ID(), failed) {
@@ -82,6 +91,10 @@ func (s *Service) holdCut(ctx context.Context, cut []*wire.ExportRequest) (held 
 		held = append(held, p)
 	}
 	return held, nil
+}
+
+func pageBytes(ranges int) int64 {
+	return min(max(pageBudget/int64(ranges), minPageBytes), maxPageBytes)
 }
 
 // preference orders a range's stores: this one first, and those that have failed last.
@@ -101,13 +114,18 @@ func preference(desc *wire.Descriptor, self wire.StoreID, failed map[wire.StoreI
 }
 
 func (s *Service) holdOn(ctx context.Context, store wire.StoreID, r *wire.ExportRequest) (*part, error) {
+	return holdPart(ctx, store, r, func(ctx context.Context) Pages {
+		if store == s.Store.ID() {
+			return s.Export(ctx, r)
+		}
+		return s.Remote(ctx, store, r)
+	})
+}
+
+func holdPart(ctx context.Context, store wire.StoreID, r *wire.ExportRequest, export func(context.Context) Pages) (*part, error) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer time.AfterFunc(answerPatience, cancel).Stop()
-	pages := s.Export(ctx, r)
-	if store != s.Store.ID() {
-		pages = s.Remote(ctx, store, r)
-	}
-	pull, stop := iter.Pull2(pages)
+	pull, stop := iter.Pull2(export(ctx))
 	p := &part{request: r, store: store, pull: pull, release: func() { stop(); cancel() }}
 	if _, err := p.next(); err != nil {
 		p.release()

@@ -107,6 +107,15 @@ func (k *Keyspace) Access(ctx context.Context, fresh bool) (*wire.Access, error)
 	return access, nil
 }
 
+// KnownAccess returns this node's newest copy of the Access record, or nil. It asks nobody.
+func (k *Keyspace) KnownAccess() *wire.Access {
+	fetched := k.settings.access.Load()
+	if _, state := k.local(wire.FirstRange); state != nil && state.Access().Epoch > fetched.GetEpoch() {
+		return state.Access()
+	}
+	return fetched
+}
+
 // Lease returns a lease, or nil, and the lease clock. It is linearizable.
 func (k *Keyspace) Lease(ctx context.Context, id int64) (_ *wire.Lease, now int64, _ error) {
 	answer, err := k.records(ctx, &wire.RecordsRequest{Kind: wire.RecordsRequest_LEASE, Linearizable: true, LeaseId: id})

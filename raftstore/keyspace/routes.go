@@ -25,6 +25,8 @@ type routes struct {
 	// table is in key order. It has no overlaps, and may have gaps.
 	table atomic.Pointer[[]*route]
 	first *group
+	// lastLed is when range 1 last lost a leader, or else when the node started.
+	lastLed atomic.Pointer[time.Time]
 	// news is raised when a range or a leader changes.
 	news wait.Signal
 
@@ -64,6 +66,7 @@ func (rs *routes) init(k *Keyspace) {
 	rs.k, rs.first = k, &group{id: wire.FirstRange}
 	rs.groups = map[wire.RangeID]*group{wire.FirstRange: rs.first}
 	rs.asking = map[question]bool{}
+	rs.lastLed.Store(&k.started)
 	rs.table.Store(new([]*route))
 }
 
@@ -209,11 +212,22 @@ func (rs *routes) setLeader(g *group, leader wire.StoreID, term uint64) {
 	if leader != 0 && !rs.closed {
 		next = rs.k.newOutlet(g.id, leader, term)
 	}
+	if g == rs.first && old != nil {
+		rs.lastLed.Store(new(time.Now()))
+	}
 	g.outlet.Store(next)
 	rs.news.Raise()
 	if old != nil {
 		old.close()
 	}
+}
+
+// Leaderless returns for how long this node has known no leader of range 1.
+func (k *Keyspace) Leaderless() time.Duration {
+	if k.hasLeader() {
+		return 0
+	}
+	return time.Since(*k.routes.lastLed.Load())
 }
 
 // forget drops a leader that does not answer.

@@ -45,6 +45,8 @@ type Auth interface {
 	// RequireRoot works without a quorum, and ConfirmRoot is for calls that need one.
 	RequireRoot(context.Context) error
 	ConfirmRoot(context.Context) error
+	// RequireRescuer is RequireRoot that also takes a login made without a quorum (K3).
+	RequireRescuer(context.Context) error
 	Authenticate(context.Context, *pb.AuthenticateRequest) (*pb.AuthenticateResponse, error)
 }
 
@@ -81,7 +83,7 @@ func (s *service) survey(ctx context.Context) *health.Cluster {
 }
 
 func (s *service) Status(ctx context.Context, _ *wire.ClusterStatusRequest) (*wire.ClusterStatus, error) {
-	if err := s.opts.Auth.RequireRoot(ctx); err != nil {
+	if err := s.opts.Auth.RequireRescuer(ctx); err != nil {
 		return nil, err
 	}
 	return statusOf(s.opts.Health.Look(ctx)), nil
@@ -139,14 +141,14 @@ func storeCalled(cluster *health.Cluster, text string) (wire.StoreID, error) {
 }
 
 func (s *service) PlanRecovery(ctx context.Context, _ *wire.ClusterStatusRequest) (*wire.RecoveryPlan, error) {
-	if err := s.opts.Auth.RequireRoot(ctx); err != nil {
+	if err := s.opts.Auth.RequireRescuer(ctx); err != nil {
 		return nil, err
 	}
 	return s.opts.Steward.PlanRecovery(ctx)
 }
 
 func (s *service) Recover(ctx context.Context, approved *wire.RecoveryPlan) (*wire.AdminDone, error) {
-	if err := s.opts.Auth.RequireRoot(ctx); err != nil {
+	if err := s.opts.Auth.RequireRescuer(ctx); err != nil {
 		return nil, err
 	}
 	return &wire.AdminDone{}, s.opts.Steward.Recover(ctx, approved)

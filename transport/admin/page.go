@@ -2,6 +2,7 @@ package admin
 
 import (
 	_ "embed"
+	"errors"
 	"html/template"
 	"net/http"
 	"time"
@@ -53,7 +54,7 @@ func (s *service) servePage(w http.ResponseWriter, r *http.Request) {
 	header.Set("Content-Security-Policy", "default-src 'none'; style-src 'unsafe-inline'; img-src data:; frame-ancestors 'none'")
 	if err := s.admit(r); err != nil {
 		code := http.StatusUnauthorized
-		if c := status.Code(err); c == codes.Unavailable || c == codes.DeadlineExceeded || c == codes.ResourceExhausted {
+		if c := status.Code(err); c == codes.Unavailable || c == codes.DeadlineExceeded || c == codes.ResourceExhausted || c == codes.FailedPrecondition {
 			code = http.StatusServiceUnavailable
 		} else {
 			header.Set("WWW-Authenticate", `Basic realm="Flotilla", charset="UTF-8"`)
@@ -78,15 +79,17 @@ func (s *service) admit(r *http.Request) error {
 	ctx := r.Context()
 	name, password, basic := r.BasicAuth()
 	if !basic {
-		return s.opts.Auth.RequireRoot(ctx)
+		return s.opts.Auth.RequireRescuer(ctx)
 	}
 	// The header is not a token. A certificate may still name the caller, or auth be off.
-	if s.opts.Auth.RequireRoot(metadata.NewIncomingContext(ctx, nil)) == nil {
+	if s.opts.Auth.RequireRescuer(metadata.NewIncomingContext(ctx, nil)) == nil {
 		return nil
 	}
 	login, err := s.opts.Auth.Authenticate(ctx, &pb.AuthenticateRequest{Name: name, Password: password})
-	if err != nil {
+	if errors.Is(err, rpctypes.ErrGRPCNoLeader) {
+		return rpctypes.ErrGRPCPermissionDenied // Without a quorum, that is the answer to all but the root role.
+	} else if err != nil {
 		return err
 	}
-	return s.opts.Auth.RequireRoot(metadata.NewIncomingContext(ctx, metadata.Pairs(rpctypes.TokenFieldNameGRPC, login.Token)))
+	return s.opts.Auth.RequireRescuer(metadata.NewIncomingContext(ctx, metadata.Pairs(rpctypes.TokenFieldNameGRPC, login.Token)))
 }

@@ -39,7 +39,19 @@ func (s *Steward) Report(ctx context.Context, req *wire.ReportRequest) (*wire.No
 	if req.Detail {
 		report.Detail = s.detail()
 	}
+	if req.Access {
+		report.Access = s.ownAccess(ctx)
+	}
 	return report, nil
+}
+
+// ownAccess returns this node's newest copy of the users and roles, from a damaged replica too, or nil.
+func (s *Steward) ownAccess(ctx context.Context) *wire.Access {
+	var damaged *wire.Access
+	if first := s.opts.Store.Replica(wire.FirstRange); first != nil && first.Storage().Wrong() != "" {
+		damaged, _ = statemachine.StoredAccess(ctx, first.Storage().View()) // A record that cannot be read is no copy.
+	}
+	return newerAccess(damaged, s.opts.Keyspace.KnownAccess())
 }
 
 // measure fills in a replica's size, and where to split it if it is over splitSize.

@@ -34,6 +34,8 @@ import (
 type Keyspace interface {
 	// Leading returns range 1's state and term if this node serves as its leader.
 	Leading() (state *statemachine.State, term uint64, ok bool)
+	// KnownAccess returns this node's copy of the users and roles, or nil.
+	KnownAccess() *wire.Access
 	Submit(context.Context, *wire.Command) (*wire.Result, error)
 	Split(ctx context.Context, key []byte, manual bool) error
 	Merge(ctx context.Context, key []byte) error

@@ -17,6 +17,8 @@ const (
 	reportTimeout = 2 * time.Second
 	// alarmTimeout is shorter, because health checks ask for alarms.
 	alarmTimeout = 300 * time.Millisecond
+	// accessTimeout leaves time for a login within the 2 s that etcdctl allows.
+	accessTimeout = 600 * time.Millisecond
 )
 
 // survey returns the reports of those stores that answer, in the order given.
@@ -82,6 +84,24 @@ func (s *Steward) Alarms(ctx context.Context) []*pb.AlarmMember {
 		}
 	}
 	return alarms
+}
+
+// NewestAccess returns the newest copy of the users and roles among the nodes that answer promptly, or nil (K3).
+func (s *Steward) NewestAccess(ctx context.Context) (newest *wire.Access) {
+	ctx, cancel := context.WithTimeout(ctx, accessTimeout)
+	defer cancel()
+	for _, report := range s.survey(ctx, s.everyone(), &wire.ReportRequest{Access: true}) {
+		newest = newerAccess(newest, report.Access)
+	}
+	return newest
+}
+
+// newerAccess takes records that may be nil.
+func newerAccess(a, b *wire.Access) *wire.Access {
+	if b.GetEpoch() > a.GetEpoch() {
+		return b
+	}
+	return a
 }
 
 // Survey returns the full report of every node that answers, and the ranges that

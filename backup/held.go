@@ -1,0 +1,105 @@
+package backup
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/flotilla-kv/flotilla/raftstore"
+	"github.com/flotilla-kv/flotilla/raftstore/storage"
+	"github.com/flotilla-kv/flotilla/statemachine"
+	"github.com/flotilla-kv/flotilla/transport/wire"
+)
+
+var errNotWhole = errors.New("it has no replica of some ranges")
+
+// holdOwn returns all that this node's replicas have applied, for when no quorum can name a revision (K3).
+func (s *Service) holdOwn(ctx context.Context) (held parts, _ error) {
+	states, err := s.ownStates(ctx)
+	if err == nil {
+		err = checkWhole(ctx, states)
+	}
+	if err != nil {
+		// Not Unavailable, which etcd's client would try again for minutes.
+		return nil, status.Errorf(codes.FailedPrecondition,
+			"flotilla: no snapshot: the cluster has no quorum, and this node cannot stand in for it: %v; try another node, or run `flotilla recover` first", err)
+	}
+	revision, compacted := int64(0), int64(-1)
+	for _, state := range states {
+		revision, compacted = max(revision, state.Revision(), state.Compacted()), max(compacted, state.Compacted())
+	}
+	for _, state := range states {
+		r := &wire.ExportRequest{Desc: state.Desc(), Revision: revision, Compacted: compacted, PageBytes: pageBytes(len(states))}
+		p, err := holdPart(ctx, s.Store.ID(), r, func(ctx context.Context) Pages { return exportState(ctx, state, r) })
+		if err != nil {
+			held.release()
+			return nil, err
+		}
+		held = append(held, p)
+	}
+	s.Log.Warn("the snapshot is of this node's own replicas, and may lack the last writes", "revision", revision)
+	return held, nil
+}
+
+// ownStates returns the states of this node's replicas in key order, those of damaged ones included.
+func (s *Service) ownStates(ctx context.Context) (states []*statemachine.State, _ error) {
+	for _, replica := range s.Store.Replicas() {
+		state, err := replica.State()
+		if view, damage := replica.Storage().View(), replica.Storage().Wrong(); view != nil && damage != "" {
+			s.Log.Warn("the snapshot takes a damaged replica as it is", "range", replica.RangeID(), "damage", damage)
+			state, err = openDamaged(ctx, view)
+		}
+		if err == nil {
+			states = append(states, state)
+		} else if !errors.Is(err, raftstore.ErrUnavailable) {
+			return nil, fmt.Errorf("range %d: %w", replica.RangeID(), err)
+		}
+	}
+	slices.SortFunc(states, func(a, b *statemachine.State) int { return bytes.Compare(a.Desc().Start, b.Desc().Start) })
+	return states, nil
+}
+
+func openDamaged(ctx context.Context, view *storage.View) (*statemachine.State, error) {
+	// Open would take a missing record of users for auth being off.
+	if _, err := statemachine.StoredAccess(ctx, view); err != nil {
+		return nil, err
+	}
+	return statemachine.Open(ctx, view)
+}
+
+// checkWhole takes states in key order. They must own every key, and hold no known cross-range write by half.
+func checkWhole(ctx context.Context, states []*statemachine.State) error {
+	var end []byte
+	for _, state := range states {
+		if !bytes.Equal(state.Desc().Start, end) {
+			return errNotWhole
+		}
+		end = state.Desc().End
+	}
+	if len(states) == 0 || len(end) > 0 {
+		return errNotWhole
+	}
+	decisions, err := states[0].Decisions(ctx)
+	if err != nil {
+		return err
+	}
+	for _, d := range decisions {
+		applied := 0
+		for _, participant := range d.Participants {
+			if slices.ContainsFunc(states, func(s *statemachine.State) bool {
+				return s.Desc().Contains(participant.Start) && s.Revision() >= d.Revision
+			}) {
+				applied++
+			}
+		}
+		if len(d.Changes) > 0 && applied > 0 && applied < len(d.Participants) {
+			return fmt.Errorf("it has applied only part of revision %d", d.Revision)
+		}
+	}
+	return nil
+}
