@@ -39,7 +39,9 @@ func (s *Service) Pull(ctx context.Context, target *storage.Replica, from wire.S
 		return nil, err
 	}
 	p := puller{source, stage}
-	err = source.diff(ctx, stage.Base(), func(batch []mst.Difference) error { return p.level(ctx, batch) })
+	if err = stage.Fits(source.offer.RecordBytes); err == nil {
+		err = source.diff(ctx, stage.Base(), func(batch []mst.Difference) error { return p.level(ctx, batch) })
+	}
 	if err == nil && source.offer.Epoch < target.HardState().GetTerm() {
 		// An election changes nothing that was applied, so the work stands if the source has seen it too.
 		var again *remote

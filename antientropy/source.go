@@ -117,7 +117,10 @@ func (s *Service) Open(ctx context.Context, req *wire.PullOpen) (*wire.PullOffer
 		return nil, err
 	}
 	root := view.Tree().Root()
-	return &wire.PullOffer{Pin: id, Epoch: r.Storage().HardState().GetTerm(), State: view.State(), TreeRoot: root[:], Disputed: disputed}, nil
+	return &wire.PullOffer{
+		Pin: id, Epoch: r.Storage().HardState().GetTerm(), State: view.State(),
+		TreeRoot: root[:], RecordBytes: view.Tree().Totals().Bytes, Disputed: disputed,
+	}, nil
 }
 
 // Release ends a pull.

@@ -1,7 +1,9 @@
 package storage
 
 import (
+	"errors"
 	"io/fs"
+	"os"
 
 	"golang.org/x/sys/unix"
 )
@@ -16,4 +18,13 @@ func (f dataFile) Sync() error {
 // freeBytes counts in Frsize. Bsize is only the best size for I/O, and can be far larger.
 func freeBytes(stat *unix.Statfs_t) int64 {
 	return int64(stat.Bavail) * int64(stat.Frsize) //nolint:unconvert // The types differ between architectures.
+}
+
+// preallocate gives a part of a file its blocks, and leaves the file's size as it is.
+func preallocate(path string, offset, length int64) error {
+	f, err := os.OpenFile(path, os.O_WRONLY, 0)
+	if err != nil {
+		return err
+	}
+	return errors.Join(unix.Fallocate(int(f.Fd()), unix.FALLOC_FL_KEEP_SIZE, offset, length), f.Close())
 }

@@ -29,6 +29,7 @@ type flusher struct {
 	wake, urgent  wait.Bell
 	checkpointDue atomic.Bool
 	trouble       atomic.Pointer[Trouble]   // nil unless a salvage runs, or the last flush lacked room
+	checkpointed  atomic.Int64              // the bytes of entries that the raft bucket holds
 	commitDue     atomic.Pointer[time.Time] // when the commit under way should have ended
 
 	mu     gate // held across commits
@@ -168,16 +169,23 @@ func (f *flusher) purgeable(due []location) int {
 		return 0
 	}
 	total, used := f.store.file.sizes()
-	free := f.store.dir.free(f.store.disk)
+	free := f.store.dir.free(f.store.disk) + max(f.store.dir.allocated(storeName)-total, 0)
 	return affordable(f.store.file.snapshot, due, int(min((free+total-used)/8, purgeBytes)))
 }
 
 func (f *flusher) checkpoint() error {
-	b, sequence, err := f.store.raft.checkpoint(f.store.file.snapshot)
-	if err != nil {
-		return err
+	var entryBytes uint64
+	for _, r := range f.store.Replicas() {
+		entryBytes += r.LogBytes(0)
 	}
-	return f.commit(b, progress{sequence: sequence})
+	b, sequence, err := f.store.raft.checkpoint(f.store.file.snapshot)
+	if err == nil {
+		err = f.commit(b, progress{sequence: sequence})
+	}
+	if err == nil {
+		f.checkpointed.Store(int64(entryBytes))
+	}
+	return err
 }
 
 // take adds the backlog to what the next state commit writes. It returns what
@@ -257,6 +265,7 @@ func (f *flusher) writeState(purged int) error {
 	s.mu.Unlock()
 	s.committed.Raise()
 	f.resetTaken()
+	s.preallocate()
 	return nil
 }
 

@@ -28,6 +28,7 @@ type Stage struct {
 	editor   *mst.Editor
 	flips    []change // which records Install makes live, and which it removes
 	pin      *pin
+	added    int64            // bytes of records
 	state    *wire.RangeState // set by Seal
 }
 
@@ -108,6 +109,9 @@ func (st *Stage) AddRemains(ctx context.Context, record Record) error {
 	r, s, at := st.replica, st.replica.store, record.location()
 	if !strings.Contains(key, "\x00") || at != locate(r.rangeID, key, v) || isKV(key) && !st.desc.Contains(record.key()[len(KVPrefix):]) {
 		return r.refusal(recordError(errors.New("the record is not this range's"), key, v))
+	}
+	if err := st.charge(ctx, record); err != nil {
+		return err
 	}
 	if err := s.awaitRoom(ctx); err != nil {
 		return err

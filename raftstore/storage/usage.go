@@ -1,26 +1,94 @@
 package storage
 
+import "golang.org/x/sys/unix"
+
 // Usage is a store's use of space, in bytes.
 type Usage struct {
-	FileSize   int64 // of store.db
-	InUse      int64 // the part of that which Defragment would keep
-	DiskFree   int64 // 0 if the file system does not say
+	FileSize int64 // of store.db
+	InUse    int64 // the part of that which Defragment would keep
+	DiskFree int64 // 0 if the file system does not say
+	// Preallocated is taken from the file system for store.db to grow into.
+	Preallocated int64
+	// FreeRuns is the free pages of store.db that lie together in runs long enough for any write.
+	FreeRuns int64
+	// JournalFile is the size of the smaller one.
+	JournalFile int64
+	// Copy is the size of the file that Defragment or a salvage is making.
+	Copy int64
+
+	// Log is the entries that a checkpoint would store now, and Checkpointed those that the last one did.
+	Log, Checkpointed int64
+	// Pending is what has been logged or applied, and has yet to reach the state bucket.
+	Pending int64
+	// Tombstones is what it would take to delete every key.
+	Tombstones int64
+
 	IndexBytes int64 // an estimate of the memory that the key indexes take
 }
 
-// Usage takes time in proportion to the number of replicas.
+const (
+	// longRun fits a leaf of the largest values: bbolt splits none that has four keys or fewer.
+	longRun = 8 << 20
+	// tombstoneOverhead is a record's header, its location in the leaf and in a grave, and the leaf's slot.
+	tombstoneOverhead = 128
+)
+
+// Usage takes time in proportion to the number of replicas, and of free pages.
 func (s *Store) Usage() Usage {
 	const perKey, perVersion = 128, 56
 	var u Usage
-	u.FileSize, u.InUse = s.file.sizes()
-	u.DiskFree = s.dir.free(s.disk)
+	// In the order in which a write passes through, so that one on its way is not missed.
 	for _, r := range s.Replicas() {
-		if v := r.View(); v != nil {
-			t := v.tree.Totals()
-			// A key that is only a tombstone at the compaction point is left out: no client can
-			// remove it without a later write, which a full node would refuse.
-			u.IndexBytes += min(t.Keys, t.Live+t.Versions-t.Keys)*perKey + t.KeyBytes + t.Versions*perVersion
+		v := r.View()
+		if v == nil {
+			continue
 		}
+		u.Log += int64(r.LogBytes(0))
+		u.Pending += int64(r.LogBytes(v.state.AppliedIndex))
+		t := v.tree.Totals()
+		// A key that is only a tombstone at the compaction point is left out: no client can
+		// remove it without a later write, which a full node would refuse.
+		u.IndexBytes += min(t.Keys, t.Live+t.Versions-t.Keys)*perKey + t.KeyBytes + t.Versions*perVersion
+		u.Tombstones += t.Live * (tombstoneOverhead + t.KeyBytes/max(t.Keys, 1))
 	}
+	s.mu.RLock()
+	u.Pending += int64(s.unflushed)
+	s.mu.RUnlock()
+	u.Checkpointed = s.flusher.checkpointed.Load()
+	u.FileSize, u.InUse = s.file.sizes()
+	u.FreeRuns = s.file.freeRuns()
+	u.Preallocated = max(s.dir.allocated(storeName)-u.FileSize, 0)
+	u.JournalFile = min(s.dir.allocated(journalNames[0]), s.dir.allocated(journalNames[1]))
+	u.Copy = s.dir.allocated(copyName)
+	u.DiskFree = s.dir.free(s.disk)
 	return u
+}
+
+// freeRuns returns how many bytes of free pages make up whole runs of longRun.
+func (f *file) freeRuns() (bytes int64) {
+	f.mu.RLock()
+	defer f.mu.RUnlock()
+	// With a damaged freelist, there are none.
+	_ = guard(func() error {
+		_, ids, err := f.free()
+		for run, next := 0, uint64(0); len(ids) > 0; ids = ids[8:] {
+			if native.Uint64(ids) != next {
+				run = 0
+			}
+			if run, next = run+pageSize, native.Uint64(ids)+1; run == longRun {
+				run, bytes = 0, bytes+longRun
+			}
+		}
+		return err
+	})
+	return bytes
+}
+
+// allocated returns how much of the disk a file takes, or 0 if there is none.
+func (d directory) allocated(name string) int64 {
+	var stat unix.Stat_t
+	if unix.Stat(d.path(name), &stat) != nil {
+		return 0
+	}
+	return stat.Blocks * 512
 }
