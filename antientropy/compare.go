@@ -55,37 +55,37 @@ func (s *Service) compare(ctx context.Context, view *storage.View) error {
 	state, self := view.State(), s.store.ID()
 	id, req := state.Desc.ID(), &wire.RootRequest{RangeId: state.Desc.RangeId, Index: state.AppliedIndex}
 	roots := map[wire.StoreID]mst.Hash{self: view.Root()}
-	unsure := false // a sound replica could not say
+	conceded := map[wire.StoreID]bool{}
 	for a := range askAll(ctx, s.others(state.Desc), func(ctx context.Context, store wire.StoreID) (*wire.RootResponse, error) {
 		return s.peer(store).Root(ctx, req)
 	}) {
 		if a.err == nil && len(a.reply.Root) == len(mst.Hash{}) {
 			roots[a.member.Store()] = mst.Hash(a.reply.Root)
 		} else if a.err == nil {
-			unsure = true
+			conceded[a.member.Store()] = a.reply.Wrong
 		}
 	}
 	result, majority := judge(state.Desc, self, roots)
-	var cause string
-	if result == disputed && !s.disputed(id) {
-		cause = s.describeDispute(ctx, view, roots)
+	stored := view.Replica()
+	switch open := stored.Dispute(); {
+	case result == outvoted:
+		s.care(id, func(c *rangeCare) { c.majority = majority })
+		return s.markWrong(stored, "a majority has another root: "+listRoots(roots, req.Index))
+	case result == disputed && open == nil:
+		dispute := s.describeDispute(ctx, view, roots)
+		s.log.Error("the range cannot be repaired, and nothing is overwritten", "range", id, "reason", dispute.Cause)
+		return stored.SetDispute(ctx, dispute)
+	case result == disputed || open == nil || req.Index < open.Index:
+		return nil
+	case result == unopposed && slices.ContainsFunc(state.Desc.Voters(), func(r *wire.Replica) bool {
+		// An opponent that is away may be the one that is right.
+		_, agrees := roots[r.Store()]
+		return slices.Contains(open.Opponents, r.StoreId) && !agrees && !conceded[r.Store()]
+	}):
+		return nil
 	}
-	s.care(id, func(c *rangeCare) {
-		switch {
-		case cause != "" && c.dispute == "":
-			c.dispute, c.disputedAt = cause, req.Index
-			s.log.Error("the range cannot be repaired, and nothing is overwritten", "range", id, "reason", c.dispute)
-		case result == outvoted:
-			c.majority = majority
-		case c.dispute != "" && req.Index >= c.disputedAt && (result == upheld || result == unopposed && !unsure):
-			s.log.Info("the replica's root is no longer in dispute", "range", id)
-			c.dispute = ""
-		}
-	})
-	if result == outvoted {
-		return s.markWrong(view.Replica(), "a majority has another root: "+listRoots(roots, req.Index))
-	}
-	return nil
+	s.log.Info("the replica's root is no longer in dispute", "range", id)
+	return stored.SetDispute(ctx, nil)
 }
 
 func listRoots(roots map[wire.StoreID]mst.Hash, index uint64) string {
@@ -96,9 +96,9 @@ func listRoots(roots map[wire.StoreID]mst.Hash, index uint64) string {
 	return fmt.Sprintf("at index %d %s", index, strings.Join(each, ", "))
 }
 
-func (s *Service) disputed(id wire.RangeID) (inDispute bool) {
-	s.care(id, func(c *rangeCare) { inDispute = c.dispute != "" })
-	return inDispute
+func (s *Service) disputed(id wire.RangeID) bool {
+	r := s.store.Replica(id)
+	return r != nil && r.Storage().Dispute() != nil
 }
 
 // review follows up what gossip has heard, or an open dispute.
@@ -146,7 +146,11 @@ func viewAt(ctx context.Context, r *raftstore.Replica, index uint64) (*storage.V
 
 // Root returns a replica's root at an index.
 func (s *Service) Root(ctx context.Context, req *wire.RootRequest) (*wire.RootResponse, error) {
-	view, err := viewAt(ctx, s.store.Replica(wire.RangeID(req.RangeId)), req.Index)
+	r := s.store.Replica(wire.RangeID(req.RangeId))
+	if r != nil && r.Storage().Wrong() != "" && r.Storage().Suspended() == nil {
+		return &wire.RootResponse{Wrong: true}, nil
+	}
+	view, err := viewAt(ctx, r, req.Index)
 	if errors.Is(err, raftstore.ErrNoCheck) {
 		return &wire.RootResponse{}, nil
 	} else if err != nil {

@@ -17,6 +17,8 @@ import (
 const (
 	// arbitrationPause separates arbitrations that decide nothing, since each walks two trees.
 	arbitrationPause = 30 * time.Second
+	// describeTimeout bounds the search for keys in dispute, during which the replica can still be copied.
+	describeTimeout = time.Second
 	// namedDifferences is how many of the keys in dispute an alarm names.
 	namedDifferences = 3
 )
@@ -98,13 +100,17 @@ func wholeHistories(keys []mst.Difference) []*wire.PullWant {
 
 // describeDispute names the first keys on which view and the replicas with
 // other roots differ, so that an operator can read them on each side.
-func (s *Service) describeDispute(ctx context.Context, view *storage.View, roots map[wire.StoreID]mst.Hash) string {
+func (s *Service) describeDispute(ctx context.Context, view *storage.View, roots map[wire.StoreID]mst.Hash) *wire.StoredDispute {
+	ctx, cancel := context.WithTimeout(ctx, describeTimeout)
+	defer cancel()
 	state := view.State()
+	dispute := &wire.StoredDispute{Index: state.AppliedIndex}
 	var keys []string
 	for store, root := range roots {
 		if root == view.Root() {
 			continue
 		}
+		dispute.Opponents = append(dispute.Opponents, uint64(store))
 		other, err := s.open(ctx, store, &wire.PullOpen{RangeId: state.Desc.RangeId, Index: state.AppliedIndex}, &progress{})
 		if err != nil {
 			continue
@@ -121,9 +127,9 @@ func (s *Service) describeDispute(ctx context.Context, view *storage.View, roots
 		})
 		other.close(ctx)
 	}
-	cause := "the replicas disagree, and none has a majority: " + listRoots(roots, state.AppliedIndex)
+	dispute.Cause = "the replicas disagree, and none has a majority: " + listRoots(roots, state.AppliedIndex)
 	if slices.Sort(keys); len(keys) > 0 {
-		cause += "; keys that differ include " + strings.Join(slices.Compact(keys), ", ")
+		dispute.Cause += "; keys that differ include " + strings.Join(slices.Compact(keys), ", ")
 	}
-	return cause
+	return dispute
 }

@@ -23,7 +23,7 @@ import (
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
 
-// cluster is three whole nodes on a simulated clock. Their own scrubs and
+// cluster is whole nodes on a simulated clock. Their own scrubs and
 // comparisons run only while a test waits.
 type cluster struct {
 	*testcluster.Cluster
@@ -39,9 +39,22 @@ type node struct {
 
 // simulate runs test on a cluster that holds the given number of keys.
 func simulate(t *testing.T, keys int, test func(*testing.T, *cluster)) {
+	simulateNodes(t, 3, keys, test)
+}
+
+// aloneAndReplicated runs test on one node, and on three.
+func aloneAndReplicated(t *testing.T, keys int, test func(*testing.T, *cluster)) {
+	t.Parallel()
+	for _, nodes := range []int{1, 3} {
+		t.Run(fmt.Sprint(nodes, " nodes"), func(t *testing.T) { simulateNodes(t, nodes, keys, test) })
+	}
+}
+
+func simulateNodes(t *testing.T, nodes, keys int, test func(*testing.T, *cluster)) {
 	t.Parallel()
 	testcluster.Simulate(t, func(t *testing.T) {
 		c := &cluster{t: t, Cluster: testcluster.Start(t, testcluster.Options{
+			Nodes:     nodes,
 			Configure: func(cfg *config.Config) { cfg.Repair.CheckInterval = 3 * time.Second },
 		})}
 		for _, n := range c.Nodes {
@@ -84,7 +97,7 @@ func (n *node) Start() {
 func (c *cluster) roles() (leader, follower, other *node) {
 	c.t.Helper()
 	i := slices.Index(c.Nodes, c.Leader(wire.FirstRange))
-	return c.nodes[i], c.nodes[(i+1)%3], c.nodes[(i+2)%3]
+	return c.nodes[i], c.nodes[(i+1)%len(c.nodes)], c.nodes[(i+2)%len(c.nodes)]
 }
 
 // apply runs operations on distinct keys, and waits until every running node has applied them.
@@ -201,6 +214,41 @@ func (n *node) spoil(text string) {
 		}
 		must.Get(file.WriteAt(data[at:at+len(text)], int64(at)))
 	}
+}
+
+// unspoil undoes spoil.
+func (n *node) unspoil(text string) {
+	n.t.Helper()
+	inverted := []byte(text)
+	for i := range inverted {
+		inverted[i] ^= 0xff
+	}
+	n.spoil(string(inverted))
+}
+
+// recover does what `flotilla recover` does, once the plan has something to do.
+func (n *node) recover(edit func(*wire.RecoveryPlan)) error {
+	n.t.Helper()
+	var plan *wire.RecoveryPlan
+	testcluster.Await(n.t, "a recovery plan", func() bool {
+		plan, _ = n.Parts().Steward.PlanRecovery(n.t.Context())
+		return len(plan.GetRanges())+len(plan.GetDisputes()) > 0
+	})
+	if edit != nil {
+		edit(plan)
+	}
+	return n.Parts().Steward.Recover(n.t.Context(), plan)
+}
+
+// awaitAlarm waits until the node has an alarm of that kind for range 1, and returns its cause.
+func (n *node) awaitAlarm(kind wire.RangeAlarm_Kind) (cause string) {
+	n.t.Helper()
+	testcluster.Await(n.t, "the alarm "+kind.String(), func() bool {
+		alarm := n.service().Report().RangeAlarms[uint64(wire.FirstRange)]
+		cause = alarm.GetCause()
+		return alarm.GetKind() == kind
+	})
+	return cause
 }
 
 // spoilValue leaves key i in the index, and spoilRecord does not once the node restarts.

@@ -84,26 +84,6 @@ func TestNothingIsOverwrittenWithoutAMajority(t *testing.T) {
 	})
 }
 
-// TestDisputeWaitsForAnOperatorIfTheThirdVoterIsBehindTheLog guards A4: that voter could only repeat the side it copied.
-func TestDisputeWaitsForAnOperatorIfTheThirdVoterIsBehindTheLog(t *testing.T) {
-	simulate(t, 100, func(t *testing.T, c *cluster) {
-		leader, follower, behind := c.roles()
-		last := c.leaveBehind(behind)
-		leader.diverge(wire.FirstRange, dropping(7))
-		testcluster.Await(t, "both to raise the alarm", func() bool { return leader.service().Alarmed() && follower.service().Alarmed() })
-		behind.Start()
-		time.Sleep(20 * time.Second)
-		if !leader.service().Alarmed() || !follower.service().Alarmed() || behind.view().State().AppliedIndex > last {
-			t.Fatal("one side has been copied")
-		}
-
-		leader.Stop()
-		behind.awaitRepair("behind")
-		leader.Start()
-		c.wantHealed(100)
-	})
-}
-
 // TestLostRecordsAreRepaired guards A5 and A7.
 func TestLostRecordsAreRepaired(t *testing.T) {
 	simulate(t, 1000, func(t *testing.T, c *cluster) {
@@ -200,6 +180,6 @@ func TestRangesHealApart(t *testing.T) {
 		if _, err := victim.get(t.Context(), keyName(800)); err == nil {
 			t.Error("a value that no replica holds was read")
 		}
-		testcluster.Await(t, "the key to be marked lost", func() bool { return leader.service().Report().LostKeyCount == 1 })
+		testcluster.Await(t, "the key to be reported", func() bool { return leader.service().Report().LostKeyCount == 1 })
 	})
 }

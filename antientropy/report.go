@@ -39,12 +39,15 @@ func (s *Service) Alarmed() bool { return len(s.alarms()) > 0 }
 
 func (s *Service) alarms() map[uint64]*wire.RangeAlarm {
 	alarms := map[uint64]*wire.RangeAlarm{}
+	for _, r := range s.store.Replicas() {
+		if dispute := r.Storage().Dispute(); dispute != nil {
+			alarms[uint64(r.RangeID())] = &wire.RangeAlarm{Kind: wire.RangeAlarm_DISPUTE, Cause: dispute.Cause}
+		}
+	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for id, c := range s.ranges {
-		if c.dispute != "" {
-			alarms[uint64(id)] = &wire.RangeAlarm{Kind: wire.RangeAlarm_DISPUTE, Cause: c.dispute}
-		} else if c.failure != "" && time.Since(c.failingSince) > alarmAfter {
+		if c.failure != "" && time.Since(c.failingSince) > alarmAfter {
 			alarms[uint64(id)] = &wire.RangeAlarm{Kind: wire.RangeAlarm_UNREPAIRED, Cause: c.failure}
 		}
 	}

@@ -66,10 +66,8 @@ type Options struct {
 	// Peers returns another store's Service. Its calls fail while the store is unreachable.
 	Peers  func(wire.StoreID) Peer
 	Gossip gossip.Network
-	// MarkLost logs the command in the range that owns its key.
-	MarkLost func(context.Context, *wire.MarkLost) error
-	Config   config.Repair
-	Log      *slog.Logger
+	Config config.Repair
+	Log    *slog.Logger
 }
 
 // Service is one store's anti-entropy. It answers peers and storage from the
@@ -101,10 +99,6 @@ type rangeCare struct {
 
 	// suspect is an index at which another store has announced a different root, or 0.
 	suspect uint64
-	// dispute says how the replicas disagree with no majority. Agreement before
-	// disputedAt does not settle it.
-	dispute    string
-	disputedAt uint64
 	// arbitrationDue is when a replica that is behind the log may next try to decide the others' dispute.
 	arbitrationDue time.Time
 	// majority is the stores that outvoted the replica.
@@ -192,11 +186,11 @@ func (s *Service) nextJob(r *raftstore.Replica) (job func(context.Context, *raft
 		}
 		switch {
 		case wrong:
-			c.suspect, c.dispute = 0, ""
+			c.suspect = 0
 			job = s.repair
 		case r.Leadership().Serving && applied != c.checked && now.After(c.checkDue):
 			job = s.logCheck
-		case c.suspect != 0 || c.dispute != "":
+		case c.suspect != 0 || r.Storage().Dispute() != nil:
 			job = s.review
 		}
 		c.busy = job != nil

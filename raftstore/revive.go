@@ -22,6 +22,9 @@ const indexJump = 1 << 32
 // and cannot read. With CommitLog it also takes its whole log for committed, and
 // waits until it has applied all that it can.
 func (r *Replica) Settle(ctx context.Context, how *wire.Settlement) error {
+	if how.Prevail {
+		return r.stored.SetDispute(ctx, nil)
+	}
 	if how.Concede {
 		defer r.Wake()
 		return r.stored.MarkWrong("an operator has chosen another replica's side of a dispute")

@@ -95,7 +95,7 @@ func fail(r *wire.Result, err error) error {
 }
 
 func lostError(key []byte) error {
-	return status.Errorf(codes.DataLoss, "flotilla: the value of key %.256q is lost on every replica; put or delete the key", key)
+	return status.Errorf(codes.DataLoss, "flotilla: the value of key %.256q is lost for now: no replica can read it. It is kept and tried again; to replace it, put or delete the key", key)
 }
 
 // isLost goes by the code, which survives a trip from another node.

@@ -209,6 +209,8 @@ func (s *Store) adopt(inv *inventory) {
 		if stored.Wrong != "" {
 			r.wrong.Store(&stored.Wrong)
 			s.log.Warn("the replica needs repair", "range", id, "reason", stored.Wrong)
+		} else {
+			r.dispute.Store(stored.Dispute)
 		}
 	}
 	if len(removed) > 0 || len(f.takenRanges) > 0 {

@@ -36,6 +36,7 @@ type Replica struct {
 	wrong   atomic.Pointer[string]
 	deleted atomic.Bool
 
+	dispute       atomic.Pointer[wire.StoredDispute]
 	suspended     atomic.Pointer[Suspension]
 	lossesThrough atomic.Uint64 // see AcceptLosses
 
@@ -194,10 +195,27 @@ func (r *Replica) MarkWrong(reason string) error {
 	reason = strings.ToValidUTF8(reason, "?")
 	s.mu.Lock()
 	if r.latest != nil && r.wrong.CompareAndSwap(nil, &reason) {
+		r.dispute.Store(nil)
 		s.enqueue(nil, r)
 	}
 	s.mu.Unlock()
 	return s.Flush(context.Background())
+}
+
+// Dispute returns the open dispute over the replica's root, or nil. The caller must not change it.
+func (r *Replica) Dispute() *wire.StoredDispute { return r.dispute.Load() }
+
+// SetDispute opens a dispute, or with nil ends it. So does MarkWrong. It is
+// stored, or after a restart a copy of this replica could outvote the right one (A4).
+func (r *Replica) SetDispute(ctx context.Context, d *wire.StoredDispute) error {
+	s := r.store
+	s.mu.Lock()
+	if r.latest != nil && r.wrong.Load() == nil {
+		r.dispute.Store(d)
+		s.enqueue(nil, r)
+	}
+	s.mu.Unlock()
+	return s.Flush(ctx)
 }
 
 // stored returns what the state bucket should hold for r, or nil. The caller holds store.mu.
@@ -208,7 +226,7 @@ func (r *Replica) stored() *wire.StoredRange {
 	}
 	stored := &wire.StoredRange{
 		State: v.state, ReplicaId: uint64(r.ID()), TreeSeed: v.tree.Seed(), Versions: v.tally.Versions, Sum: v.tally.Sum,
-		Buckets: v.buckets(),
+		Buckets: v.buckets(), Dispute: r.dispute.Load(),
 	}
 	if reason := r.wrong.Load(); reason != nil && reason != r.cured {
 		stored.Wrong = *reason

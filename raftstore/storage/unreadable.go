@@ -109,7 +109,8 @@ func (v *View) LostBucket(bucket string) bool {
 	if v.tally == tallyOf(v.tree.Totals()) || v.tree.SpanTotals(bucket+"\x00", bucket+"\x01").Keys > 0 {
 		return false
 	}
-	return slices.Contains(v.loadedBuckets, bucket)
+	// Format 1 listed no buckets, and a state that was rebuilt has lost its list.
+	return len(v.loadedBuckets) == 0 || slices.Contains(v.loadedBuckets, bucket)
 }
 
 // buckets returns the names of the buckets in which the view should have records.

@@ -902,7 +902,9 @@ func (x *RootRequest) GetIndex() uint64 {
 type RootResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Empty if the replica is sound, but has no state at that index.
-	Root          []byte `protobuf:"bytes,1,opt,name=root,proto3" json:"root,omitempty"`
+	Root []byte `protobuf:"bytes,1,opt,name=root,proto3" json:"root,omitempty"`
+	// In place of a root: the replica is to be overwritten, and so takes no side.
+	Wrong         bool `protobuf:"varint,2,opt,name=wrong,proto3" json:"wrong,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -942,6 +944,13 @@ func (x *RootResponse) GetRoot() []byte {
 		return x.Root
 	}
 	return nil
+}
+
+func (x *RootResponse) GetWrong() bool {
+	if x != nil {
+		return x.Wrong
+	}
+	return false
 }
 
 type CheckRequest struct {
@@ -1553,9 +1562,10 @@ const file_flotilla_reconcile_proto_rawDesc = "" +
 	"\astalled\x18\x04 \x01(\bR\astalled\">\n" +
 	"\vRootRequest\x12\x19\n" +
 	"\brange_id\x18\x01 \x01(\x04R\arangeId\x12\x14\n" +
-	"\x05index\x18\x02 \x01(\x04R\x05index\"\"\n" +
+	"\x05index\x18\x02 \x01(\x04R\x05index\"8\n" +
 	"\fRootResponse\x12\x12\n" +
-	"\x04root\x18\x01 \x01(\fR\x04root\")\n" +
+	"\x04root\x18\x01 \x01(\fR\x04root\x12\x14\n" +
+	"\x05wrong\x18\x02 \x01(\bR\x05wrong\")\n" +
 	"\fCheckRequest\x12\x19\n" +
 	"\brange_id\x18\x01 \x01(\x04R\arangeId\"R\n" +
 	"\rCheckResponse\x12\x14\n" +

@@ -81,7 +81,7 @@ func (x JournalOp_Kind) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use JournalOp_Kind.Descriptor instead.
 func (JournalOp_Kind) EnumDescriptor() ([]byte, []int) {
-	return file_flotilla_record_proto_rawDescGZIP(), []int{5, 0}
+	return file_flotilla_record_proto_rawDescGZIP(), []int{6, 0}
 }
 
 // StoredRange is what the state bucket holds for a range besides its records.
@@ -96,7 +96,8 @@ type StoredRange struct {
 	// Why the replica needs repair; empty when it is sound.
 	Wrong string `protobuf:"bytes,6,opt,name=wrong,proto3" json:"wrong,omitempty"`
 	// The buckets in which the range has records, to tell one that was lost from one that was empty.
-	Buckets       []string `protobuf:"bytes,7,rep,name=buckets,proto3" json:"buckets,omitempty"`
+	Buckets       []string       `protobuf:"bytes,7,rep,name=buckets,proto3" json:"buckets,omitempty"`
+	Dispute       *StoredDispute `protobuf:"bytes,8,opt,name=dispute,proto3" json:"dispute,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -180,6 +181,76 @@ func (x *StoredRange) GetBuckets() []string {
 	return nil
 }
 
+func (x *StoredRange) GetDispute() *StoredDispute {
+	if x != nil {
+		return x.Dispute
+	}
+	return nil
+}
+
+// StoredDispute says that other voters have another root than this replica, and that no side has a majority.
+type StoredDispute struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Where that was found. Agreement before this index does not settle it.
+	Index uint64 `protobuf:"varint,1,opt,name=index,proto3" json:"index,omitempty"`
+	// The stores of those voters.
+	Opponents     []uint64 `protobuf:"varint,2,rep,packed,name=opponents,proto3" json:"opponents,omitempty"`
+	Cause         string   `protobuf:"bytes,3,opt,name=cause,proto3" json:"cause,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *StoredDispute) Reset() {
+	*x = StoredDispute{}
+	mi := &file_flotilla_record_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *StoredDispute) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*StoredDispute) ProtoMessage() {}
+
+func (x *StoredDispute) ProtoReflect() protoreflect.Message {
+	mi := &file_flotilla_record_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use StoredDispute.ProtoReflect.Descriptor instead.
+func (*StoredDispute) Descriptor() ([]byte, []int) {
+	return file_flotilla_record_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *StoredDispute) GetIndex() uint64 {
+	if x != nil {
+		return x.Index
+	}
+	return 0
+}
+
+func (x *StoredDispute) GetOpponents() []uint64 {
+	if x != nil {
+		return x.Opponents
+	}
+	return nil
+}
+
+func (x *StoredDispute) GetCause() string {
+	if x != nil {
+		return x.Cause
+	}
+	return ""
+}
+
 // StoredRaft is what the raft bucket holds besides log entries.
 type StoredRaft struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -199,7 +270,7 @@ type StoredRaft struct {
 
 func (x *StoredRaft) Reset() {
 	*x = StoredRaft{}
-	mi := &file_flotilla_record_proto_msgTypes[1]
+	mi := &file_flotilla_record_proto_msgTypes[2]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -211,7 +282,7 @@ func (x *StoredRaft) String() string {
 func (*StoredRaft) ProtoMessage() {}
 
 func (x *StoredRaft) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_record_proto_msgTypes[1]
+	mi := &file_flotilla_record_proto_msgTypes[2]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -224,7 +295,7 @@ func (x *StoredRaft) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StoredRaft.ProtoReflect.Descriptor instead.
 func (*StoredRaft) Descriptor() ([]byte, []int) {
-	return file_flotilla_record_proto_rawDescGZIP(), []int{1}
+	return file_flotilla_record_proto_rawDescGZIP(), []int{2}
 }
 
 func (x *StoredRaft) GetSalt() uint64 {
@@ -286,7 +357,7 @@ type StoredLog struct {
 
 func (x *StoredLog) Reset() {
 	*x = StoredLog{}
-	mi := &file_flotilla_record_proto_msgTypes[2]
+	mi := &file_flotilla_record_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -298,7 +369,7 @@ func (x *StoredLog) String() string {
 func (*StoredLog) ProtoMessage() {}
 
 func (x *StoredLog) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_record_proto_msgTypes[2]
+	mi := &file_flotilla_record_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -311,7 +382,7 @@ func (x *StoredLog) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StoredLog.ProtoReflect.Descriptor instead.
 func (*StoredLog) Descriptor() ([]byte, []int) {
-	return file_flotilla_record_proto_rawDescGZIP(), []int{2}
+	return file_flotilla_record_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *StoredLog) GetRangeId() uint64 {
@@ -380,7 +451,7 @@ type TermRun struct {
 
 func (x *TermRun) Reset() {
 	*x = TermRun{}
-	mi := &file_flotilla_record_proto_msgTypes[3]
+	mi := &file_flotilla_record_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -392,7 +463,7 @@ func (x *TermRun) String() string {
 func (*TermRun) ProtoMessage() {}
 
 func (x *TermRun) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_record_proto_msgTypes[3]
+	mi := &file_flotilla_record_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -405,7 +476,7 @@ func (x *TermRun) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TermRun.ProtoReflect.Descriptor instead.
 func (*TermRun) Descriptor() ([]byte, []int) {
-	return file_flotilla_record_proto_rawDescGZIP(), []int{3}
+	return file_flotilla_record_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *TermRun) GetTerm() uint64 {
@@ -432,7 +503,7 @@ type JournalGroup struct {
 
 func (x *JournalGroup) Reset() {
 	*x = JournalGroup{}
-	mi := &file_flotilla_record_proto_msgTypes[4]
+	mi := &file_flotilla_record_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -444,7 +515,7 @@ func (x *JournalGroup) String() string {
 func (*JournalGroup) ProtoMessage() {}
 
 func (x *JournalGroup) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_record_proto_msgTypes[4]
+	mi := &file_flotilla_record_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -457,7 +528,7 @@ func (x *JournalGroup) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use JournalGroup.ProtoReflect.Descriptor instead.
 func (*JournalGroup) Descriptor() ([]byte, []int) {
-	return file_flotilla_record_proto_rawDescGZIP(), []int{4}
+	return file_flotilla_record_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *JournalGroup) GetOps() []*JournalOp {
@@ -486,7 +557,7 @@ type JournalOp struct {
 
 func (x *JournalOp) Reset() {
 	*x = JournalOp{}
-	mi := &file_flotilla_record_proto_msgTypes[5]
+	mi := &file_flotilla_record_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -498,7 +569,7 @@ func (x *JournalOp) String() string {
 func (*JournalOp) ProtoMessage() {}
 
 func (x *JournalOp) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_record_proto_msgTypes[5]
+	mi := &file_flotilla_record_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -511,7 +582,7 @@ func (x *JournalOp) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use JournalOp.ProtoReflect.Descriptor instead.
 func (*JournalOp) Descriptor() ([]byte, []int) {
-	return file_flotilla_record_proto_rawDescGZIP(), []int{5}
+	return file_flotilla_record_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *JournalOp) GetKind() JournalOp_Kind {
@@ -596,7 +667,7 @@ type JournalEntry struct {
 
 func (x *JournalEntry) Reset() {
 	*x = JournalEntry{}
-	mi := &file_flotilla_record_proto_msgTypes[6]
+	mi := &file_flotilla_record_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -608,7 +679,7 @@ func (x *JournalEntry) String() string {
 func (*JournalEntry) ProtoMessage() {}
 
 func (x *JournalEntry) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_record_proto_msgTypes[6]
+	mi := &file_flotilla_record_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -621,7 +692,7 @@ func (x *JournalEntry) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use JournalEntry.ProtoReflect.Descriptor instead.
 func (*JournalEntry) Descriptor() ([]byte, []int) {
-	return file_flotilla_record_proto_rawDescGZIP(), []int{6}
+	return file_flotilla_record_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *JournalEntry) GetTerm() uint64 {
@@ -656,7 +727,7 @@ var File_flotilla_record_proto protoreflect.FileDescriptor
 
 const file_flotilla_record_proto_rawDesc = "" +
 	"\n" +
-	"\x15flotilla/record.proto\x12\vflotilla.v1\x1a\x13flotilla/node.proto\x1a\x14flotilla/range.proto\"\xd6\x01\n" +
+	"\x15flotilla/record.proto\x12\vflotilla.v1\x1a\x13flotilla/node.proto\x1a\x14flotilla/range.proto\"\x8c\x02\n" +
 	"\vStoredRange\x12-\n" +
 	"\x05state\x18\x01 \x01(\v2\x17.flotilla.v1.RangeStateR\x05state\x12\x1d\n" +
 	"\n" +
@@ -665,7 +736,12 @@ const file_flotilla_record_proto_rawDesc = "" +
 	"\bversions\x18\x04 \x01(\x03R\bversions\x12\x10\n" +
 	"\x03sum\x18\x05 \x01(\x06R\x03sum\x12\x14\n" +
 	"\x05wrong\x18\x06 \x01(\tR\x05wrong\x12\x18\n" +
-	"\abuckets\x18\a \x03(\tR\abuckets\"\xbb\x02\n" +
+	"\abuckets\x18\a \x03(\tR\abuckets\x124\n" +
+	"\adispute\x18\b \x01(\v2\x1a.flotilla.v1.StoredDisputeR\adispute\"Y\n" +
+	"\rStoredDispute\x12\x14\n" +
+	"\x05index\x18\x01 \x01(\x04R\x05index\x12\x1c\n" +
+	"\topponents\x18\x02 \x03(\x04R\topponents\x12\x14\n" +
+	"\x05cause\x18\x03 \x01(\tR\x05cause\"\xbb\x02\n" +
 	"\n" +
 	"StoredRaft\x12\x12\n" +
 	"\x04salt\x18\x01 \x01(\x06R\x04salt\x12\x1a\n" +
@@ -737,35 +813,37 @@ func file_flotilla_record_proto_rawDescGZIP() []byte {
 }
 
 var file_flotilla_record_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_flotilla_record_proto_msgTypes = make([]protoimpl.MessageInfo, 8)
+var file_flotilla_record_proto_msgTypes = make([]protoimpl.MessageInfo, 9)
 var file_flotilla_record_proto_goTypes = []any{
-	(JournalOp_Kind)(0),  // 0: flotilla.v1.JournalOp.Kind
-	(*StoredRange)(nil),  // 1: flotilla.v1.StoredRange
-	(*StoredRaft)(nil),   // 2: flotilla.v1.StoredRaft
-	(*StoredLog)(nil),    // 3: flotilla.v1.StoredLog
-	(*TermRun)(nil),      // 4: flotilla.v1.TermRun
-	(*JournalGroup)(nil), // 5: flotilla.v1.JournalGroup
-	(*JournalOp)(nil),    // 6: flotilla.v1.JournalOp
-	(*JournalEntry)(nil), // 7: flotilla.v1.JournalEntry
-	nil,                  // 8: flotilla.v1.StoredRaft.TombstonesEntry
-	(*RangeState)(nil),   // 9: flotilla.v1.RangeState
-	(*Identity)(nil),     // 10: flotilla.v1.Identity
+	(JournalOp_Kind)(0),   // 0: flotilla.v1.JournalOp.Kind
+	(*StoredRange)(nil),   // 1: flotilla.v1.StoredRange
+	(*StoredDispute)(nil), // 2: flotilla.v1.StoredDispute
+	(*StoredRaft)(nil),    // 3: flotilla.v1.StoredRaft
+	(*StoredLog)(nil),     // 4: flotilla.v1.StoredLog
+	(*TermRun)(nil),       // 5: flotilla.v1.TermRun
+	(*JournalGroup)(nil),  // 6: flotilla.v1.JournalGroup
+	(*JournalOp)(nil),     // 7: flotilla.v1.JournalOp
+	(*JournalEntry)(nil),  // 8: flotilla.v1.JournalEntry
+	nil,                   // 9: flotilla.v1.StoredRaft.TombstonesEntry
+	(*RangeState)(nil),    // 10: flotilla.v1.RangeState
+	(*Identity)(nil),      // 11: flotilla.v1.Identity
 }
 var file_flotilla_record_proto_depIdxs = []int32{
-	9,  // 0: flotilla.v1.StoredRange.state:type_name -> flotilla.v1.RangeState
-	10, // 1: flotilla.v1.StoredRaft.identity:type_name -> flotilla.v1.Identity
-	3,  // 2: flotilla.v1.StoredRaft.logs:type_name -> flotilla.v1.StoredLog
-	8,  // 3: flotilla.v1.StoredRaft.tombstones:type_name -> flotilla.v1.StoredRaft.TombstonesEntry
-	4,  // 4: flotilla.v1.StoredLog.runs:type_name -> flotilla.v1.TermRun
-	6,  // 5: flotilla.v1.JournalGroup.ops:type_name -> flotilla.v1.JournalOp
-	0,  // 6: flotilla.v1.JournalOp.kind:type_name -> flotilla.v1.JournalOp.Kind
-	7,  // 7: flotilla.v1.JournalOp.entries:type_name -> flotilla.v1.JournalEntry
-	10, // 8: flotilla.v1.JournalOp.identity:type_name -> flotilla.v1.Identity
-	9,  // [9:9] is the sub-list for method output_type
-	9,  // [9:9] is the sub-list for method input_type
-	9,  // [9:9] is the sub-list for extension type_name
-	9,  // [9:9] is the sub-list for extension extendee
-	0,  // [0:9] is the sub-list for field type_name
+	10, // 0: flotilla.v1.StoredRange.state:type_name -> flotilla.v1.RangeState
+	2,  // 1: flotilla.v1.StoredRange.dispute:type_name -> flotilla.v1.StoredDispute
+	11, // 2: flotilla.v1.StoredRaft.identity:type_name -> flotilla.v1.Identity
+	4,  // 3: flotilla.v1.StoredRaft.logs:type_name -> flotilla.v1.StoredLog
+	9,  // 4: flotilla.v1.StoredRaft.tombstones:type_name -> flotilla.v1.StoredRaft.TombstonesEntry
+	5,  // 5: flotilla.v1.StoredLog.runs:type_name -> flotilla.v1.TermRun
+	7,  // 6: flotilla.v1.JournalGroup.ops:type_name -> flotilla.v1.JournalOp
+	0,  // 7: flotilla.v1.JournalOp.kind:type_name -> flotilla.v1.JournalOp.Kind
+	8,  // 8: flotilla.v1.JournalOp.entries:type_name -> flotilla.v1.JournalEntry
+	11, // 9: flotilla.v1.JournalOp.identity:type_name -> flotilla.v1.Identity
+	10, // [10:10] is the sub-list for method output_type
+	10, // [10:10] is the sub-list for method input_type
+	10, // [10:10] is the sub-list for extension type_name
+	10, // [10:10] is the sub-list for extension extendee
+	0,  // [0:10] is the sub-list for field type_name
 }
 
 func init() { file_flotilla_record_proto_init() }
@@ -781,7 +859,7 @@ func file_flotilla_record_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_flotilla_record_proto_rawDesc), len(file_flotilla_record_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   8,
+			NumMessages:   9,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -391,8 +391,9 @@ type Settlement struct {
 	CommitLog bool                   `protobuf:"varint,1,opt,name=commit_log,json=commitLog,proto3" json:"commit_log,omitempty"`
 	// As in RecoveryPlan.
 	RootPassword []byte `protobuf:"bytes,2,opt,name=root_password,json=rootPassword,proto3" json:"root_password,omitempty"`
-	// In place of all that: the replica has lost a dispute, and is to be replaced.
+	// In place of all that, one of these ends a dispute: the replica is to be replaced, or may be copied.
 	Concede       bool `protobuf:"varint,3,opt,name=concede,proto3" json:"concede,omitempty"`
+	Prevail       bool `protobuf:"varint,4,opt,name=prevail,proto3" json:"prevail,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -444,6 +445,13 @@ func (x *Settlement) GetRootPassword() []byte {
 func (x *Settlement) GetConcede() bool {
 	if x != nil {
 		return x.Concede
+	}
+	return false
+}
+
+func (x *Settlement) GetPrevail() bool {
+	if x != nil {
+		return x.Prevail
 	}
 	return false
 }
@@ -549,13 +557,14 @@ const file_flotilla_recovery_proto_rawDesc = "" +
 	"\x06REVIVE\x10\x01\x12\n" +
 	"\n" +
 	"\x06ACCEPT\x10\x02\x12\f\n" +
-	"\bRECREATE\x10\x03\"j\n" +
+	"\bRECREATE\x10\x03\"\x84\x01\n" +
 	"\n" +
 	"Settlement\x12\x1d\n" +
 	"\n" +
 	"commit_log\x18\x01 \x01(\bR\tcommitLog\x12#\n" +
 	"\rroot_password\x18\x02 \x01(\fR\frootPassword\x12\x18\n" +
-	"\aconcede\x18\x03 \x01(\bR\aconcede\"n\n" +
+	"\aconcede\x18\x03 \x01(\bR\aconcede\x12\x18\n" +
+	"\aprevail\x18\x04 \x01(\bR\aprevail\"n\n" +
 	"\aRevival\x12+\n" +
 	"\x04desc\x18\x01 \x01(\v2\x17.flotilla.v1.DescriptorR\x04desc\x12\x12\n" +
 	"\x04term\x18\x02 \x01(\x04R\x04term\x12\"\n" +

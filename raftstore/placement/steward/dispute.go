@@ -43,8 +43,11 @@ func (s *Steward) settleDisputes(ctx context.Context, open []*dispute, approved 
 		if kept < 0 || !slices.ContainsFunc(approved.Disputes, func(a *wire.Dispute) bool { return a.RangeId == d.RangeId }) {
 			continue
 		}
-		for _, store := range slices.Delete(d.stores, kept, kept+1) {
-			if err := s.order(ctx, store, &wire.PlacementOrder{RangeId: d.RangeId, Settle: &wire.Settlement{Concede: true}}); err != nil {
+		// The kept side is told last, or it would find the dispute anew.
+		winner := d.stores[kept]
+		for _, store := range append(slices.Delete(d.stores, kept, kept+1), winner) {
+			settlement := &wire.Settlement{Concede: store != winner, Prevail: store == winner}
+			if err := s.order(ctx, store, &wire.PlacementOrder{RangeId: d.RangeId, Settle: settlement}); err != nil {
 				return status.Errorf(codes.Aborted, "range %d: %s", d.RangeId, status.Convert(err).Message())
 			}
 		}

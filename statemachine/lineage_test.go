@@ -1,0 +1,55 @@
+package statemachine_test
+
+import (
+	"fmt"
+	"math/rand/v2"
+	"testing"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+
+	"github.com/flotilla-kv/flotilla/antientropy/mst"
+	"github.com/flotilla-kv/flotilla/raftstore/storage"
+	"github.com/flotilla-kv/flotilla/statemachine"
+	"github.com/flotilla-kv/flotilla/statemachine/machinetest"
+	"github.com/flotilla-kv/flotilla/transport/wire"
+)
+
+// TestLineage guards A4: no state that a log leads to contradicts an earlier one,
+// and one that lacks a version which no sweep can have taken does.
+func TestLineage(t *testing.T) {
+	const keys = 5
+	r, random := machinetest.New(t), rand.New(rand.NewPCG(1, 1))
+	var states []*statemachine.State
+	for range 150 {
+		key := fmt.Sprint(random.IntN(keys))
+		switch point := r.State().Revision() - random.Int64N(8); random.IntN(8) {
+		case 0:
+			r.Do(&wire.Command{Op: &wire.Command_Compact{Compact: &pb.CompactionRequest{Revision: point}}})
+			r.Do(&wire.Command{Op: &wire.Command_Sweep{Sweep: &wire.Sweep{Target: point}}})
+		case 1, 2:
+			r.Do(&wire.Command{Op: &wire.Command_DeleteRange{DeleteRange: &pb.DeleteRangeRequest{Key: []byte(key)}}})
+		default:
+			r.Do(put(key, "v"))
+		}
+		states = append(states, r.State())
+	}
+	for i, earlier := range states {
+		for _, later := range states[i:] {
+			lineage := must(statemachine.NewLineage(earlier.View().State(), later.View().State()))
+			for k := range keys {
+				key := storage.KVPrefix + fmt.Sprint(k)
+				before, after := earlier.View().Tree().Get(key), later.View().Tree().Get(key)
+				var versions []mst.Version
+				for j := range after.Through(lineage.Revision) {
+					versions = append(versions, after.Index(j))
+				}
+				if !lineage.Allows(before, versions) {
+					t.Fatalf("key %d at revision %d contradicts revision %d", k, later.Revision(), earlier.Revision())
+				}
+				if n := len(versions); n > 0 && later.Swept() <= earlier.Revision() && lineage.Allows(before, versions[:n-1]) {
+					t.Fatalf("key %d at revision %d may lack a version of revision %d", k, later.Revision(), earlier.Revision())
+				}
+			}
+		}
+	}
+}
