@@ -2,12 +2,10 @@ package clustertest
 
 import (
 	"context"
-	"errors"
 	"testing"
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
-	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/flotilla-kv/flotilla/internal/must"
@@ -17,7 +15,7 @@ import (
 )
 
 // pastTokenTTL is longer than an unused token lasts.
-const pastTokenTTL = 6 * time.Minute
+const pastTokenTTL = 5*time.Minute + 10*time.Second
 
 // loginOnce returns a client of the first node that has a token of its own, and cannot get another.
 func loginOnce(t *testing.T, c *testcluster.Cluster, user string) *clientv3.Client {
@@ -47,9 +45,7 @@ func TestOpenCallsKeepTheirTokens(t *testing.T) {
 		watches, _ := watchKey(t, watching, "key")
 		lease := must.Get(renewing.Grant(ctx, 3600))
 		renewals := must.Get(pb.NewLeaseClient(renewing.ActiveConnection()).LeaseKeepAlive(ctx))
-		observation, stopObserving := context.WithCancel(ctx)
-		defer stopObserving()
-		leaders := must.Get(electionpb.NewElectionClient(observing.ActiveConnection()).Observe(observation, &electionpb.LeaderRequest{Name: []byte("queue")}))
+		leaders := must.Get(electionpb.NewElectionClient(observing.ActiveConnection()).Observe(ctx, &electionpb.LeaderRequest{Name: []byte("queue")}))
 		must.Get(leaders.Recv())
 		granted := make(chan *lockpb.LockResponse, 1)
 		go func() {
@@ -76,14 +72,6 @@ func TestOpenCallsKeepTheirTokens(t *testing.T) {
 			t.Errorf("the observer saw %v", next)
 		}
 		must.Get(lockpb.NewLockClient(waiting.ActiveConnection()).Unlock(ctx, &lockpb.UnlockRequest{Key: lock.GetKey()}))
-
-		time.Sleep(pastTokenTTL)
-		stopObserving()
-		time.Sleep(time.Minute)
-		must.Get(observing.Get(ctx, "key"))
-		if _, err := waiting.Get(ctx, "key"); !errors.Is(err, rpctypes.ErrInvalidAuthToken) {
-			t.Errorf("a token that was no longer in use got %v", err)
-		}
 	})
 }
 

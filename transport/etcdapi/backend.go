@@ -29,6 +29,7 @@ type Store interface {
 	Revision(ctx context.Context, linearizable bool) (revision, compacted int64, _ error)
 	WaitRevision(ctx context.Context, after int64) (int64, error)
 	Changes(context.Context, *wire.ChangesRequest) (*wire.Changes, error)
+	HoldHistory(ctx context.Context, after int64)
 	RangeStarts() []string
 	Cluster(ctx context.Context, fresh bool) (*wire.Cluster, error)
 	Access(ctx context.Context, fresh bool) (*wire.Access, error)

@@ -146,6 +146,21 @@ func TestTokenExpiresUnlessUsed(t *testing.T) {
 	})
 }
 
+func TestTokenLastsFromTheEndOfItsCall(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		n, root, _ := secured(t)
+		release := n.KeepToken(root)
+		want(t, nil, n.RequireUser(root))
+		time.Sleep(2 * tokenTTL)
+		release()
+		time.Sleep(tokenTTL - time.Second)
+		want(t, nil, n.RequireUser(root))
+		time.Sleep(tokenTTL + time.Second)
+		defer n.KeepToken(root)()
+		want(t, badToken, n.RequireUser(root))
+	})
+}
+
 func TestAlteredTokenIsRefused(t *testing.T) {
 	n, _, ann := secured(t)
 	token := credentialsOf(ann).token
