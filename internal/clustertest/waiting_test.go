@@ -10,6 +10,7 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -177,7 +178,8 @@ func TestLivenessFailsOnlyWhereARestartMayHelp(t *testing.T) {
 		c := testcluster.Start(t, testcluster.Options{})
 		leader := c.Leader(wire.FirstRange)
 		n, client := c.Running(leader)[0], c.Client(leader)
-		resume := n.Disk.Stall()
+		resume := sync.OnceFunc(n.Disk.Stall())
+		defer resume()
 		mustPut(t, client, "a")
 		awaitProbe(t, c, n, "/livez", http.StatusServiceUnavailable, "the disk does not answer")
 		resume()

@@ -47,11 +47,15 @@ type page struct {
 	LargestRange, LargestNode uint64
 }
 
-func (s *service) servePage(w http.ResponseWriter, r *http.Request) {
-	header := w.Header()
+func protect(header http.Header) {
 	header.Set("Cache-Control", "no-store")
 	header.Set("X-Content-Type-Options", "nosniff")
 	header.Set("Content-Security-Policy", "default-src 'none'; style-src 'unsafe-inline'; img-src data:; frame-ancestors 'none'")
+}
+
+func (s *service) servePage(w http.ResponseWriter, r *http.Request) {
+	header := w.Header()
+	protect(header)
 	if err := s.admit(r); err != nil {
 		code := http.StatusUnauthorized
 		if c := status.Code(err); c == codes.Unavailable || c == codes.DeadlineExceeded || c == codes.ResourceExhausted || c == codes.FailedPrecondition {
@@ -62,15 +66,18 @@ func (s *service) servePage(w http.ResponseWriter, r *http.Request) {
 		http.Error(w, "This page needs a user with the root role: "+status.Convert(err).Message(), code)
 		return
 	}
+	writePage(w, statusOf(s.opts.Health.Look(r.Context())))
+}
 
-	p := page{ClusterStatus: statusOf(s.opts.Health.Look(r.Context())), Taken: time.Now().UTC()}
+func writePage(w http.ResponseWriter, cluster *wire.ClusterStatus) {
+	p := page{ClusterStatus: cluster, Taken: time.Now().UTC()}
 	for _, rng := range p.Ranges {
 		p.Bytes, p.Keys, p.LargestRange = p.Bytes+rng.Bytes, p.Keys+rng.Keys, max(p.LargestRange, rng.Bytes)
 	}
 	for _, n := range p.Nodes {
 		p.LargestNode = max(p.LargestNode, n.Bytes)
 	}
-	header.Set("Content-Type", "text/html; charset=utf-8")
+	w.Header().Set("Content-Type", "text/html; charset=utf-8")
 	_ = pageTemplate.Execute(w, p) // it fails only if the browser has gone
 }
 

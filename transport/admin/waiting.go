@@ -2,7 +2,6 @@ package admin
 
 import (
 	"net/http"
-	"time"
 
 	"google.golang.org/protobuf/encoding/protojson"
 
@@ -33,15 +32,4 @@ func RegisterWaiting(pages *http.ServeMux, verdict func() *wire.Verdict) {
 		w.Header().Set("Content-Type", "application/json")
 		_, _ = w.Write(text) // It fails only if the caller has gone.
 	})
-}
-
-func protect(header http.Header) {
-	header.Set("Cache-Control", "no-store")
-	header.Set("X-Content-Type-Options", "nosniff")
-	header.Set("Content-Security-Policy", "default-src 'none'; style-src 'unsafe-inline'; img-src data:; frame-ancestors 'none'")
-}
-
-func writePage(w http.ResponseWriter, cluster *wire.ClusterStatus) {
-	w.Header().Set("Content-Type", "text/html; charset=utf-8")
-	_ = pageTemplate.Execute(w, page{ClusterStatus: cluster, Taken: time.Now().UTC()}) // it fails only if the browser has gone
 }

@@ -78,6 +78,7 @@ func TestDecideJoin(t *testing.T) {
 		"a latecomer":                  {seed(5, restored), []answer{seed(6, in(9), restored), down}, "join 9"},
 		"a latecomer, another file":    {seed(5, from("y", 0)), []answer{seed(6, in(9), restored), down}, "belongs to cluster 9"},
 		"other seeds do not count":     {seed(5, restored), []answer{seed(6, seeds("s5", "s6")), down}, "has other seeds"},
+		"a veteran may have pledged":   {seed(5, restored), []answer{seed(6, veteran), down}, "an earlier store"},
 		"a copied directory":           {seed(5, restored), []answer{seed(5, restored), down}, "a copy of its directory"},
 		"a restored non-seed":          {seed(1, restored), []answer{seed(5), seed(6), seed(7)}, "not among the seeds"},
 	} {

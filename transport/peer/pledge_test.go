@@ -15,6 +15,8 @@ import (
 type modelSeed struct {
 	hello *wire.HelloResponse
 	down  bool
+	// side is its part of a partitioned network.
+	side  int
 	heard []answer
 }
 
@@ -26,10 +28,10 @@ type model struct {
 }
 
 // step has a node hear one more seed, or act on what it has heard, however old that is.
-func (m *model) step(n *modelSeed, reaches bool) {
+func (m *model) step(n *modelSeed) {
 	if i := len(n.heard); i < len(m.nodes) {
 		a := answer{HelloResponse: m.nodes[i].hello, seed: m.seeds[i]}
-		if m.nodes[i].down || !reaches {
+		if m.nodes[i].down || m.nodes[i].side != n.side {
 			a = answer{seed: m.seeds[i], err: errors.New("down")}
 		}
 		n.heard = append(n.heard, a)
@@ -55,7 +57,7 @@ func (m *model) step(n *modelSeed, reaches bool) {
 // TestRestoreFoundsOneCluster guards K6: whatever the crashes, partitions and delays,
 // at most one cluster is founded, and once they end every seed belongs to it.
 func TestRestoreFoundsOneCluster(t *testing.T) {
-	for seed := range uint64(3000) {
+	for seed := range uint64(1500) {
 		m := &model{Rand: rand.New(rand.NewPCG(seed, 0))}
 		for i := range 1 + m.IntN(5) {
 			m.seeds = append(m.seeds, fmt.Sprint("s", i))
@@ -67,19 +69,22 @@ func TestRestoreFoundsOneCluster(t *testing.T) {
 			}
 			m.nodes = append(m.nodes, &modelSeed{hello: hello})
 		}
-		for range 60 {
+		for range 100 {
 			n := m.nodes[m.IntN(len(m.nodes))]
-			if m.IntN(6) == 0 {
+			switch m.IntN(8) {
+			case 0:
 				n.down, n.heard = !n.down, nil
+			case 1, 2:
+				n.side = m.IntN(2)
 			}
 			for burst := m.IntN(12); burst > 0 && !n.down && n.hello.ClusterId == 0; burst-- {
-				m.step(n, m.IntN(4) > 0)
+				m.step(n)
 			}
 		}
 		for range 60 {
 			for _, n := range m.nodes {
-				if n.down = false; n.hello.ClusterId == 0 {
-					m.step(n, true)
+				if n.down, n.side = false, 0; n.hello.ClusterId == 0 {
+					m.step(n)
 				}
 			}
 		}

@@ -60,7 +60,8 @@ func isDisowned(id *wire.Identity, peers []*wire.Peer, foreign map[string]answer
 			ours--
 		}
 	}
-	return theirs > ours || theirs > 0 && known == 1
+	alwaysAlone := known == 1 && len(id.RemovedStores) == 0
+	return theirs > ours || theirs > 0 && alwaysAlone
 }
 
 // courtSeeds keeps asking the seeds that no link reaches. That finds members

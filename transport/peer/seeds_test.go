@@ -33,4 +33,8 @@ func TestIsDisowned(t *testing.T) {
 			t.Errorf("%s: got %v", name, got)
 		}
 	}
+	stray := map[string]answer{"b": {HelloResponse: &wire.HelloResponse{ClusterId: 9}}}
+	if isDisowned(&wire.Identity{RemovedStores: []uint64{2, 3}}, nil, stray) {
+		t.Error("one stray seed stops the survivor of a recovery")
+	}
 }
