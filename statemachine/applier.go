@@ -103,7 +103,7 @@ func (a *Applier) applyCommand(ctx context.Context, term uint64, c *wire.Command
 	var err error
 	switch op := c.Op.(type) {
 	case *wire.Command_Put:
-		if p := op.Put; p.IgnoreValue || p.IgnoreLease || p.PrevKv && wantReply {
+		if p := op.Put; p.IgnoreValue || p.IgnoreLease || p.PrevKv && (wantReply || c.MaxReplyBytes > 0) {
 			return a.evaluate(ctx, c, wantReply, res)
 		}
 		err = a.plainPut(op.Put, res)

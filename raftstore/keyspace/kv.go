@@ -164,6 +164,9 @@ func (k *Keyspace) submitAs(ctx context.Context, need auth.Need, c *wire.Command
 	if err := k.WaitOpen(ctx); err != nil {
 		return nil, err
 	}
+	if statemachine.ReadsForReply(c) {
+		return k.submitMetered(ctx, need, c)
+	}
 	return k.gate.Submit(ctx, need, c)
 }
 
