@@ -13,6 +13,7 @@ import (
 	"github.com/flotilla-kv/flotilla/antientropy/mst"
 	"github.com/flotilla-kv/flotilla/backup"
 	"github.com/flotilla-kv/flotilla/health"
+	"github.com/flotilla-kv/flotilla/internal/quota"
 	"github.com/flotilla-kv/flotilla/raftstore"
 	"github.com/flotilla-kv/flotilla/raftstore/headroom"
 	"github.com/flotilla-kv/flotilla/raftstore/keyspace"
@@ -100,8 +101,13 @@ func (l *listeners) open(n *Node) (err error) {
 		if l.probes, err = n.env.Listen(n.cfg.Metrics.Listen); err != nil {
 			return fmt.Errorf("metrics.listen: %w", err)
 		}
+		l.probes = quota.Limit(l.probes, n.clientLimits().ProbeConnections, quota.Throttle(n.log))
 	}
 	return nil
+}
+
+func (n *Node) clientLimits() etcdapi.Limits {
+	return etcdapi.LimitsFor(n.env.Memory, quota.OpenFiles())
 }
 
 func (l *listeners) close() {
@@ -166,6 +172,7 @@ func (p *Parts) buildPorts() {
 		Checks:           checks,
 		Waiting:          p.node.waitingPages(checks.Live),
 		Backup:           snapshots.Save,
+		Limits:           p.node.clientLimits(),
 		ProgressInterval: cfg.Watch.ProgressInterval,
 		TLS:              ports.Client,
 		PeerTLS:          ports.Peer != nil,
@@ -187,7 +194,7 @@ func (p *Parts) buildPorts() {
 		Verdict:      p.Health.Verdict,
 	})
 	p.clients.Handle("/metrics", scrape)
-	p.probes = metrics.NewProbeServer(p.clients.Probes(), scrape, cfg.Metrics.Pprof, log)
+	p.probes = metrics.NewProbeServer(p.clients.Probes(), scrape, cfg.Metrics.Pprof, quota.Throttle(log))
 }
 
 func (p *Parts) authEnabled() bool {

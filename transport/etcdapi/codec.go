@@ -1,7 +1,7 @@
 package etcdapi
 
 import (
-	"runtime"
+	"sync/atomic"
 
 	"google.golang.org/grpc/encoding"
 	protocodec "google.golang.org/grpc/encoding/proto"
@@ -9,16 +9,15 @@ import (
 	"google.golang.org/protobuf/proto"
 )
 
-// codec is gRPC's protobuf codec, except that it copies watch events that are
-// already encoded, and counts large replies until they have been sent.
-type codec struct {
-	encoding.CodecV2
-	memory *replyMemory
-}
+// pieceOverhead is roughly what gRPC keeps for a message besides its bytes.
+const pieceOverhead = 256
 
-func newCodec(memory *replyMemory) *codec {
-	return &codec{CodecV2: encoding.GetCodecV2(protocodec.Name), memory: memory}
-}
+// codec is gRPC's protobuf codec, for replies that encode has encoded.
+type codec struct{ encoding.CodecV2 }
+
+func newCodec() codec { return codec{encoding.GetCodecV2(protocodec.Name)} }
+
+func (codec) Marshal(reply any) (mem.BufferSlice, error) { return reply.(mem.BufferSlice), nil }
 
 // encoder is a reply that writes its own protobuf form.
 type encoder interface {
@@ -31,43 +30,63 @@ type generated struct{ proto.Message }
 
 func (m generated) size() int { return proto.Size(m.Message) }
 
+// cachedSize relies on size having been called.
+func (m generated) cachedSize() int { return proto.MarshalOptions{UseCachedSize: true}.Size(m.Message) }
+
 func (m generated) appendTo(b []byte) ([]byte, error) {
 	return proto.MarshalOptions{UseCachedSize: true}.MarshalAppend(b, m.Message)
 }
 
-func (c *codec) Marshal(reply any) (mem.BufferSlice, error) {
-	if message, ok := reply.(proto.Message); ok {
-		return encode(c, generated{message})
-	}
-	return encode(c, reply.(*watchReply))
-}
+func protobufCost(reply proto.Message) int64 { return int64(proto.Size(reply) + pieceOverhead) }
 
-func encode[E encoder](c *codec, reply E) (mem.BufferSlice, error) {
-	size := reply.size()
-	if mem.IsBelowBufferPoolingThreshold(size) {
-		encoded, err := reply.appendTo(make([]byte, 0, size))
-		return mem.BufferSlice{mem.SliceBuffer(encoded)}, err
+// encode returns a reply in pieces, each of which c holds until gRPC has sent it.
+func encode[E encoder](c *call, reply E, size int) (mem.BufferSlice, error) {
+	if message, ok := any(reply).(generated); ok && inParts(message.Message, size) {
+		return encodeInParts(c, message.Message, size)
 	}
-	pool := mem.DefaultBufferPool()
-	if size >= largeReplyBytes {
-		pool = countedBuffer(c.memory.hold(size))
+	p := &piece{call: c}
+	var buffer []byte
+	if mem.IsBelowBufferPoolingThreshold(size) || size > largeReplyBytes {
+		buffer = make([]byte, 0, size)
+	} else {
+		p.pooled = mem.DefaultBufferPool().Get(size)
+		buffer = (*p.pooled)[:0]
 	}
-	buffer := pool.Get(size)
-	if _, err := reply.appendTo((*buffer)[:0]); err != nil {
-		pool.Put(buffer)
+	var err error
+	if p.SliceBuffer, err = reply.appendTo(buffer); err != nil {
 		return nil, err
 	}
-	return mem.BufferSlice{mem.NewBuffer(buffer, pool)}, nil
+	c.queue(p.cost())
+	return mem.BufferSlice{p}, nil
 }
 
-// countedBuffer is a pool of one buffer, which calls the function when gRPC has done with it.
-type countedBuffer func()
-
-func (release countedBuffer) Get(size int) *[]byte {
-	buffer := new(make([]byte, size))
-	// When a connection breaks, gRPC leaves its unsent buffers to the collector.
-	runtime.AddCleanup(buffer, func(release countedBuffer) { release() }, release)
-	return buffer
+// piece is a gRPC buffer that tells its call when it is being sent, and when it has been.
+type piece struct {
+	mem.SliceBuffer
+	call   *call
+	pooled *[]byte
+	// shares counts the references beyond the first.
+	shares atomic.Int32
 }
 
-func (release countedBuffer) Put(*[]byte) { release() }
+func (p *piece) cost() int64 { return int64(cap(p.SliceBuffer) + pieceOverhead) }
+
+// ReadOnlyData is called for each frame.
+func (p *piece) ReadOnlyData() []byte {
+	if len(p.SliceBuffer) > initialFrameSize {
+		p.call.touch()
+	}
+	return p.SliceBuffer
+}
+
+func (p *piece) Ref() { p.shares.Add(1) }
+
+func (p *piece) Free() {
+	if p.shares.Add(-1) >= 0 {
+		return
+	}
+	p.call.sent(p.cost())
+	if p.SliceBuffer = nil; p.pooled != nil {
+		mem.DefaultBufferPool().Put(p.pooled)
+	}
+}

@@ -1,6 +1,7 @@
 package etcdapi
 
 import (
+	"cmp"
 	"context"
 	"crypto/tls"
 	"io"
@@ -100,20 +101,23 @@ func (m *mirror) Alarms() []pb.AlarmType                             { return m.
 
 type port struct {
 	*Server
-	t       testing.TB
-	address string
-	client  *tls.Config
+	t        testing.TB
+	address  string
+	client   *tls.Config
+	observed *atomic.Int64
 }
 
 func serve(t testing.TB, store *mirror, options Options) *port {
 	options.Store, options.Auth, options.Leases, options.Node = store, store, store, store
 	options.ProgressInterval, options.Log = time.Hour, slog.New(slog.DiscardHandler)
-	options.Observe = func(string, time.Duration, error) {}
+	observed := &atomic.Int64{}
+	options.Observe = func(string, time.Duration, error) { observed.Add(1) }
+	options.Limits = cmp.Or(options.Limits, LimitsFor(1<<30, 1024))
 	if options.Admit == nil {
 		options.Admit = func(net.Addr) error { return nil }
 	}
 	listener := must.Get(net.Listen("tcp", "127.0.0.1:0"))
-	p := &port{Server: New(options), t: t, address: listener.Addr().String()}
+	p := &port{Server: New(options), t: t, observed: observed, address: listener.Addr().String()}
 	served := make(chan error)
 	go func() { served <- p.Serve(listener) }()
 	t.Cleanup(func() {

@@ -1,6 +1,7 @@
 package etcdapi
 
 import (
+	"bufio"
 	"context"
 	"errors"
 	"io"
@@ -30,7 +31,6 @@ var (
 // in the request's own goroutine and context, so they see the real caller.
 type gateway struct {
 	calls  *interceptor
-	memory *replyMemory
 	routes map[string]http.HandlerFunc // by path below /v3/
 }
 
@@ -87,6 +87,7 @@ func (g *gateway) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 }
 
 func (g *gateway) unary(impl any, handler grpc.MethodHandler) http.HandlerFunc {
+	intercept := g.calls.unary(jsonCost)
 	return func(w http.ResponseWriter, r *http.Request) {
 		decode := func(request any) error {
 			body, err := readBody(w, r)
@@ -95,14 +96,20 @@ func (g *gateway) unary(impl any, handler grpc.MethodHandler) http.HandlerFunc {
 			}
 			return decodeJSON(body, request)
 		}
-		reply, err := handler(impl, r.Context(), decode, g.calls.unary)
+		reply, err := handler(impl, r.Context(), decode, intercept)
 		if err != nil {
 			writeError(w, err)
 			return
 		}
-		// The reply and its longer JSON form both live until the client has read it.
-		defer g.memory.hold(3 * proto.Size(reply.(proto.Message)))()
-		writeJSON(w, http.StatusOK, reply.(proto.Message))
+		c, cost := callOf(r.Context()), jsonCost(reply.(proto.Message))
+		c.queue(cost)
+		defer c.sent(cost)
+		w.Header().Set("Content-Type", "application/json")
+		out := bufio.NewWriterSize(progressWriter{w, c}, int(min(cost+smallBytes/2, writeBytes)))
+		if streamJSON(out, reply.(proto.Message)) != nil || out.Flush() != nil {
+			// A part of a reply must not look like the whole.
+			panic(http.ErrAbortHandler)
+		}
 	}
 }
 
@@ -153,16 +160,12 @@ func writeError(w http.ResponseWriter, err error) {
 	if failure.Code() == codes.Unauthenticated {
 		w.Header().Set("WWW-Authenticate", failure.Message())
 	}
-	writeJSON(w, runtime.HTTPStatusFromCode(failure.Code()), failure.Proto())
-}
-
-func writeJSON(w http.ResponseWriter, code int, message proto.Message) {
-	text, err := appendJSON(make([]byte, 0, 1024), message)
+	text, err := appendJSON(nil, failure.Proto())
 	if err != nil {
 		http.Error(w, err.Error(), http.StatusInternalServerError)
 		return
 	}
 	w.Header().Set("Content-Type", "application/json")
-	w.WriteHeader(code)
+	w.WriteHeader(runtime.HTTPStatusFromCode(failure.Code()))
 	_, _ = w.Write(text) // a client that has left cannot be told
 }

@@ -18,7 +18,7 @@ func FuzzJSONStream(f *testing.F) {
 	f.Add([]byte(`{"create_request":{"key":"!"}}`))
 	f.Add([]byte(`{"create_request":`))
 	f.Fuzz(func(t *testing.T, body []byte) {
-		s := &jsonStream{body: io.LimitedReader{R: bytes.NewReader(body)}}
+		s := &jsonStream{call: &call{conn: &connection{}}, body: io.LimitedReader{R: bytes.NewReader(body)}}
 		s.requests = json.NewDecoder(&s.body)
 		for range len(body) + 1 {
 			switch err := s.RecvMsg(&pb.WatchRequest{}); {

@@ -22,6 +22,7 @@ import (
 // values of the body, and each reply is one line.
 type jsonStream struct {
 	ctx      context.Context
+	call     *call
 	response http.ResponseWriter
 	control  *http.ResponseController
 	replied  bool
@@ -42,6 +43,7 @@ func (g *gateway) stream(impl any, service string, method grpc.StreamDesc) http.
 	return func(w http.ResponseWriter, r *http.Request) {
 		s := &jsonStream{
 			ctx:         r.Context(),
+			call:        callOf(r.Context()),
 			response:    w,
 			control:     http.NewResponseController(w),
 			onlyRequest: !method.ClientStreams,
@@ -49,6 +51,9 @@ func (g *gateway) stream(impl any, service string, method grpc.StreamDesc) http.
 		s.requests = json.NewDecoder(&s.body)
 		w.Header().Set("Content-Type", "application/json")
 		err := s.openBody(r)
+		if err == nil {
+			err = s.call.start(true, nil)
+		}
 		if err == nil {
 			err = g.calls.stream(impl, s, info, method.Handler)
 		}
@@ -82,6 +87,7 @@ func (s *jsonStream) RecvMsg(request any) error {
 	if s.bodyEnded {
 		return io.EOF
 	}
+	offset := s.requests.InputOffset()
 	text, err := s.nextValue()
 	if s.onlyRequest && err == nil {
 		// net/http notices that a client has left only once the body is read.
@@ -93,6 +99,7 @@ func (s *jsonStream) RecvMsg(request any) error {
 	case err != nil && !errors.Is(err, io.EOF):
 		return err
 	}
+	s.call.consumed(jsonFactor * int(s.requests.InputOffset()-offset))
 	return decodeJSON(text, request)
 }
 
@@ -103,6 +110,8 @@ func (s *jsonStream) nextValue() (json.RawMessage, error) {
 	switch {
 	case err == nil:
 		return text, nil
+	case errors.Is(err, errTooManyRequests):
+		return nil, err
 	case s.body.N == 0:
 		return nil, errBodyTooLong
 	case errors.Is(err, io.EOF):
@@ -112,10 +121,18 @@ func (s *jsonStream) nextValue() (json.RawMessage, error) {
 	return nil, status.Error(codes.InvalidArgument, err.Error())
 }
 
-func (s *jsonStream) SendMsg(reply any) error {
+func (s *jsonStream) SendMsg(reply any) error { return s.send(s.ctx, reply) }
+
+func (s *jsonStream) send(ctx context.Context, reply any) error {
 	if events, ok := reply.(*watchReply); ok {
 		reply = events.message()
 	}
+	cost := jsonCost(reply.(proto.Message))
+	if err := s.call.awaitMessage(ctx, cost); err != nil {
+		return err
+	}
+	s.call.queue(cost)
+	defer s.call.sent(cost)
 	return s.writeLine(`{"result":`, reply.(proto.Message))
 }
 
@@ -125,7 +142,7 @@ func (s *jsonStream) writeLine(opening string, message proto.Message) error {
 		return err
 	}
 	s.replied = true
-	if _, err := s.response.Write(append(line, "}\n"...)); err != nil {
+	if _, err := (progressWriter{s.response, s.call}).Write(append(line, "}\n"...)); err != nil {
 		return err
 	}
 	return s.control.Flush()

@@ -1,6 +1,7 @@
 package etcdapi
 
 import (
+	"cmp"
 	"context"
 	"net"
 	"slices"
@@ -13,6 +14,7 @@ import (
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/peer"
 	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
 )
 
 // interceptor does what every call has in common, over gRPC and JSON alike.
@@ -25,16 +27,19 @@ type interceptor struct {
 	stopping context.Context
 }
 
-func (i *interceptor) unary(ctx context.Context, request any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (reply any, err error) {
-	began := time.Now()
-	if mayTakeLong(info.FullMethod) {
-		defer i.auth.KeepToken(ctx)()
+// unary is for a protocol in which a reply takes the memory that cost says.
+func (i *interceptor) unary(cost func(proto.Message) int64) grpc.UnaryServerInterceptor {
+	return func(ctx context.Context, request any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (reply any, err error) {
+		began, c := time.Now(), callOf(ctx)
+		if mayTakeLong(info.FullMethod) {
+			defer i.auth.KeepToken(ctx)()
+		}
+		if err = cmp.Or(c.received(), i.check(ctx, info.FullMethod, request)); err == nil {
+			reply, err = c.answer(ctx, request, handler, cost)
+		}
+		i.observe(info.FullMethod, time.Since(began), err)
+		return reply, err
 	}
-	if err = i.check(ctx, info.FullMethod, request); err == nil {
-		reply, err = handler(ctx, request)
-	}
-	i.observe(info.FullMethod, time.Since(began), err)
-	return reply, err
 }
 
 // mayTakeLong spares the frequent calls, which time out well before a token does.
@@ -48,7 +53,7 @@ func mayTakeLong(method string) bool {
 
 // stream ends the handler's context when the server stops or goes back to waiting,
 // or when the caller requires a leader and there has been none for a while.
-func (i *interceptor) stream(impl any, stream grpc.ServerStream, info *grpc.StreamServerInfo, handler grpc.StreamHandler) (err error) {
+func (i *interceptor) stream(impl any, stream sender, info *grpc.StreamServerInfo, handler grpc.StreamHandler) (err error) {
 	began := time.Now()
 	defer func() { i.observe(info.FullMethod, time.Since(began), err) }()
 	if err := i.check(stream.Context(), info.FullMethod, nil); err != nil {
@@ -104,9 +109,17 @@ func causeOr(ctx context.Context, err error) error {
 	return err
 }
 
-type streamWithContext struct {
+// sender is a stream of either protocol.
+type sender interface {
 	grpc.ServerStream
+	// send is SendMsg, once there is room for the reply. It gives up waiting for that when ctx ends.
+	send(ctx context.Context, reply any) error
+}
+
+type streamWithContext struct {
+	sender
 	ctx context.Context
 }
 
 func (s streamWithContext) Context() context.Context { return s.ctx }
+func (s streamWithContext) SendMsg(reply any) error  { return s.send(s.ctx, reply) }

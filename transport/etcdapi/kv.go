@@ -6,24 +6,21 @@ import (
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+
+	"github.com/flotilla-kv/flotilla/raftstore/keyspace"
+	"github.com/flotilla-kv/flotilla/statemachine"
 )
 
 type kvService struct {
 	pb.UnsafeKVServer
-	store  Store
-	auth   Auth
-	memory *replyMemory
+	store Store
+	auth  Auth
 }
 
 func (s *kvService) Range(ctx context.Context, r *pb.RangeRequest) (*pb.RangeResponse, error) {
 	if err := checkRange(r); err != nil {
 		return nil, err
 	}
-	if len(r.RangeEnd) == 0 {
-		return s.store.Range(ctx, r)
-	}
-	ctx, reservation := s.memory.reserve(ctx)
-	defer reservation.release()
 	return s.store.Range(ctx, r)
 }
 
@@ -31,7 +28,16 @@ func (s *kvService) RangeStream(r *pb.RangeRequest, client pb.KV_RangeStreamServ
 	if err := checkRangeStream(r); err != nil {
 		return err
 	}
-	return s.store.RangeStream(client.Context(), r, client.Send)
+	ctx, c := client.Context(), callOf(client.Context())
+	send := func(chunk *pb.RangeStreamResponse) error {
+		last := chunk.RangeResponse.Header != nil
+		if err := client.Send(chunk); err != nil || last {
+			return err
+		}
+		return c.awaitMessage(ctx, keyspace.MaxChunkBytes)
+	}
+	// Only the first chunk is metered, so no attempt is repeated once it has sent something.
+	return c.retry(ctx, func() error { return s.store.RangeStream(statemachine.WithMeter(ctx, c.charge), r, send) })
 }
 
 func (s *kvService) Put(ctx context.Context, r *pb.PutRequest) (*pb.PutResponse, error) {
@@ -55,8 +61,6 @@ func (s *kvService) Txn(ctx context.Context, r *pb.TxnRequest) (*pb.TxnResponse,
 	if err := checkTxn(r); err != nil {
 		return nil, err
 	}
-	ctx, reservation := s.memory.reserve(ctx)
-	defer reservation.release()
 	return s.store.Txn(ctx, r)
 }
 

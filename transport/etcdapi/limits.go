@@ -1,5 +1,11 @@
 package etcdapi
 
+import (
+	"time"
+
+	"github.com/flotilla-kv/flotilla/statemachine"
+)
+
 // Limits on requests. docs/compatibility.md lists them for users.
 const (
 	maxWriteBytes   = 3 << 19 // 1.5 MiB, as in etcd
@@ -8,8 +14,47 @@ const (
 	maxHeaderBytes  = 64 << 10
 	maxTxnOps       = 128
 	maxTxnDepth     = 32
+	maxReplyBytes   = 2<<30 - 1
 
 	// Kubernetes and clientv3 put all of a process's watches on one connection.
 	maxWatchesPerConnection = 100_000
 	maxStreamsPerConnection = 100_000
+
+	// replyTimeout is how long a call waits for room for its reply.
+	replyTimeout = 30 * time.Second
+	// stallTime is how long a request or a reply must stand still to count as stalled.
+	stallTime = 5 * time.Second
 )
+
+// Roughly what these take, besides their messages.
+const (
+	connectionBytes = 128 << 10
+	callBytes       = 16 << 10
+	pageBytes       = 1 << 20
+	// smallBytes is a message that callBytes covers.
+	smallBytes = 2 << 10
+)
+
+// Limits are what all the clients of a node may take together (K4).
+type Limits struct {
+	// ReplyBytes is for replies that are being built or sent.
+	ReplyBytes int64
+	// RequestBytes is for open calls, and their requests.
+	RequestBytes int64
+	// Connections are those of the client port, and ProbeConnections those of the metrics port.
+	Connections, ProbeConnections int
+}
+
+// LimitsFor returns the limits of a node that may use so much memory and so many file descriptors.
+func LimitsFor(memory int64, files int) Limits {
+	// Peers and storage need a few descriptors each.
+	kept := min(max(files/4, 64), files/2, 1024)
+	probes := min(max(kept/8, 1), 64)
+	return Limits{
+		// The largest reply to a write fits on any node, so that its limit does not depend on memory.
+		ReplyBytes:       min(max(memory/5*2, statemachine.MaxWriteReply/2*3), 4<<30),
+		RequestBytes:     max(memory/5, 64<<20),
+		Connections:      int(min(int64(files-kept-probes), max(memory/connectionBytes, 1024))),
+		ProbeConnections: probes,
+	}
+}

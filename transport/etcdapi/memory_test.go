@@ -2,92 +2,236 @@ package etcdapi
 
 import (
 	"context"
-	"errors"
-	"runtime"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"strconv"
+	"strings"
+	"sync/atomic"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
-	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/encoding/gzip"
+	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/status"
 
 	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/statemachine"
 )
 
-func TestLargeReadsTakeTurns(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		memory := newReplyMemory()
-		read := func(bytes int) (*reservation, error) {
-			ctx, r := memory.reserve(t.Context())
-			return r, statemachine.Charge(ctx, bytes)
-		}
-		wantRefused := func(bytes int, want error) {
-			t.Helper()
-			r, err := read(bytes)
-			r.release()
-			if !errors.Is(err, want) {
-				t.Fatalf("a read of %d bytes: got %v, want %v", bytes, err, want)
+const mib = 1 << 20
+
+var smallLimits = Limits{ReplyBytes: 32 * mib, RequestBytes: 16 * mib, Connections: 100}
+
+// serveLists answers a Range with as many KiB as its metadata names, and meters them as the store does.
+func serveLists(t *testing.T) *port {
+	t.Parallel()
+	value := make([]byte, 16<<10)
+	return serve(t, &mirror{read: func(ctx context.Context) (*pb.RangeResponse, error) {
+		reply := &pb.RangeResponse{}
+		for i := range must.Get(strconv.Atoi(metadata.ValueFromIncomingContext(ctx, "kib")[0])) / 16 {
+			if i%16 == 15 {
+				if err := statemachine.Charge(ctx, 256<<10); err != nil {
+					return nil, err
+				}
 			}
+			reply.Kvs = append(reply.Kvs, &mvccpb.KeyValue{Value: value})
 		}
-		huge := must.Get(read(hugeReplyBytes))
-		wantRefused(hugeReplyBytes, rpctypes.ErrGRPCRequestTooManyRequests)
-		for range largeBuilders - 1 {
-			must.Get(read(largeReplyBytes))
-		}
-		wantRefused(largeReplyBytes, rpctypes.ErrGRPCRequestTooManyRequests)
-
-		sent := memory.hold(maxUnsentBytes)
-		huge.release()
-		wantRefused(largeReplyBytes, rpctypes.ErrGRPCRequestTooManyRequests)
-		must.Get(read(largeReplyBytes - 1))
-		go sent()
-		must.Get(read(hugeReplyBytes))
-		wantRefused(maxReplyBytes+1, errReplyTooLarge)
-	})
+		return reply, nil
+	}}, Options{Limits: smallLimits})
 }
 
-func TestPartsOfOneReadWaitForOneTurn(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		memory := newReplyMemory()
-		_, ahead := memory.reserve(t.Context())
-		must.Succeed(t, ahead.charge(hugeReplyBytes))
-		time.AfterFunc(time.Second, ahead.release)
-		_, r := memory.reserve(t.Context())
-		other := make(chan error)
-		go func() { other <- r.charge(hugeReplyBytes) }()
-		must.Succeed(t, errors.Join(r.charge(hugeReplyBytes), <-other))
-		if r.release(); len(memory.large)+len(memory.huge) > 0 {
-			t.Error("a turn was not given back")
-		}
-	})
+// reader is a client on one connection, which reads as slowly as the test says.
+type reader struct {
+	// pause follows each read of 32 KiB. A negative one lasts until it is changed.
+	pause atomic.Int64
+	conn  atomic.Pointer[pausedConn]
+	list  func(kib int) error
 }
 
-func TestEncodedReplyIsCountedUntilSentOrDropped(t *testing.T) {
-	memory := newReplyMemory()
-	unsent := func() int { return int(memory.unsent.Load()) }
-	reply := &pb.RangeResponse{Kvs: []*mvccpb.KeyValue{{Value: make([]byte, largeReplyBytes)}}}
-	encoded := must.Get(newCodec(memory).Marshal(reply))
-	if unsent() != encoded.Len() {
-		t.Errorf("%d bytes are counted, want %d", unsent(), encoded.Len())
+type pausedConn struct {
+	net.Conn
+	reader *reader
+}
+
+func (c *pausedConn) Read(p []byte) (int, error) {
+	for c.reader.pause.Load() < 0 {
+		time.Sleep(10 * time.Millisecond)
 	}
-	encoded.Free()
-	if unsent() != 0 {
-		t.Errorf("%d bytes are counted after sending", unsent())
-	}
-	must.Get(newCodec(memory).Marshal(reply))
-	eventually(t, "a dropped reply is no longer counted", func() bool {
-		runtime.GC()
-		return unsent() == 0
-	})
+	time.Sleep(time.Duration(c.reader.pause.Load()))
+	return c.Conn.Read(p[:min(len(p), 32<<10)])
 }
 
-func TestRangeIsMetered(t *testing.T) {
-	kv := pb.NewKVClient(serve(t, &mirror{read: func(ctx context.Context) (*pb.RangeResponse, error) {
-		return &pb.RangeResponse{}, statemachine.Charge(ctx, maxReplyBytes+1)
-	}}, Options{}).dial())
-	if _, err := kv.Range(t.Context(), &pb.RangeRequest{Key: []byte("a"), RangeEnd: []byte("z")}); !errors.Is(err, errReplyTooLarge) {
-		t.Errorf("got %v", err)
+var protocols = []string{"gRPC", "gzip", "HTTP1", "HTTP2"}
+
+func (p *port) reader(protocol string) *reader {
+	r := &reader{}
+	dial := func(_ context.Context, address string) (net.Conn, error) {
+		if r.conn.Load() != nil {
+			return nil, net.ErrClosed
+		}
+		conn, err := net.Dial("tcp", address)
+		if err != nil {
+			return nil, err
+		}
+		r.conn.Store(&pausedConn{conn, r})
+		return r.conn.Load(), conn.(*net.TCPConn).SetReadBuffer(128 << 10)
+	}
+	if version, isHTTP := strings.CutPrefix(protocol, "HTTP"); isHTTP {
+		w := p.web(must.Get(strconv.Atoi(version)))
+		w.Transport.(*http.Transport).DialContext = func(ctx context.Context, _, address string) (net.Conn, error) { return dial(ctx, address) }
+		r.list = func(kib int) error {
+			request := must.Get(http.NewRequestWithContext(p.t.Context(), "POST", "http://"+p.address+"/v3/kv/range", strings.NewReader(`{"key":"YQ==","range_end":"eg=="}`)))
+			request.Header.Set("Grpc-Metadata-Kib", strconv.Itoa(kib))
+			response, err := w.Do(request)
+			if err != nil {
+				return err
+			}
+			defer response.Body.Close()
+			n, err := io.Copy(io.Discard, response.Body)
+			if err == nil && n < int64(kib<<10) {
+				err = fmt.Errorf("%d bytes, with status %d", n, response.StatusCode)
+			}
+			return err
+		}
+	} else {
+		options := []grpc.CallOption{grpc.MaxCallRecvMsgSize(maxReplyBytes)}
+		if protocol == "gzip" {
+			options = append(options, grpc.UseCompressor(gzip.Name))
+		}
+		kv := pb.NewKVClient(p.dial(grpc.WithContextDialer(dial), grpc.WithDefaultCallOptions(options...)))
+		r.list = func(kib int) error {
+			reply, err := kv.Range(metadata.AppendToOutgoingContext(p.t.Context(), "kib", strconv.Itoa(kib)), &pb.RangeRequest{Key: []byte("a"), RangeEnd: []byte("z")})
+			if err == nil && len(reply.Kvs) != kib/16 {
+				err = fmt.Errorf("%d keys", len(reply.Kvs))
+			}
+			return err
+		}
+	}
+	p.t.Cleanup(func() { r.pause.Store(0) })
+	must.Succeed(p.t, r.list(0))
+	return r
+}
+
+// begin asks for a list, and returns once the server holds its reply.
+func (r *reader) begin(p *port, kib int, pause time.Duration) <-chan error {
+	r.pause.Store(int64(pause))
+	before, done := p.memory.replies.Used(), make(chan error, 1)
+	go func() { done <- r.list(kib) }()
+	eventually(p.t, "the reply is held", func() bool { return p.memory.replies.Used()-before > int64(kib<<10)*3/4 })
+	return done
+}
+
+func (p *port) wantNothingHeld() {
+	p.t.Helper()
+	eventually(p.t, "all memory is back", func() bool { return p.memory.replies.Used() == 0 && p.memory.requests.Used() == 0 })
+}
+
+// K4
+func TestStalledReaderLosesOnlyItsOwnReply(t *testing.T) {
+	for _, protocol := range protocols {
+		t.Run(protocol, func(t *testing.T) {
+			p := serveLists(t)
+			stalled, other := p.reader(protocol), p.reader("gRPC")
+			lost := stalled.begin(p, 18<<10, -1)
+			must.Succeed(t, other.list(1<<10))
+			if held := p.memory.replies.Used(); held < 12*mib {
+				t.Fatalf("%d bytes are held: the reader was dropped, though there was room for both", held)
+			}
+			must.Succeed(t, other.list(16<<10))
+			if stalled.pause.Store(0); <-lost == nil {
+				t.Error("both replies were in memory at once")
+			}
+			p.wantNothingHeld()
+		})
+	}
+}
+
+// K4
+func TestSlowReaderKeepsItsReply(t *testing.T) {
+	for _, protocol := range []string{"gRPC", "HTTP1"} {
+		t.Run(protocol, func(t *testing.T) {
+			p := serveLists(t)
+			slow := p.reader(protocol)
+			kept := slow.begin(p, 16<<10, 100*time.Millisecond)
+			defer time.AfterFunc(stallTime+2*time.Second, func() { slow.pause.Store(0) }).Stop()
+			must.Succeed(t, p.reader("gRPC").list(20<<10))
+			must.Succeed(t, <-kept)
+			p.wantNothingHeld()
+		})
+	}
+}
+
+// K4
+func TestMemoryReturnsWhenAConnectionEnds(t *testing.T) {
+	for _, protocol := range protocols {
+		t.Run(protocol, func(t *testing.T) {
+			p := serveLists(t)
+			killed := p.reader(protocol)
+			killed.begin(p, 8<<10, -1)
+			killed.conn.Load().Close()
+			p.wantNothingHeld()
+		})
+	}
+}
+
+// K4
+func TestManySmallUnreadRepliesStayWithinAShare(t *testing.T) {
+	for _, protocol := range []string{"gRPC", "HTTP2"} {
+		t.Run(protocol, func(t *testing.T) {
+			p := serveLists(t)
+			greedy, done := p.reader(protocol), make(chan error, 200)
+			greedy.pause.Store(-1)
+			for range cap(done) {
+				go func() { done <- greedy.list(128) }()
+			}
+			eventually(t, "most of the reads wait", func() bool {
+				p.memory.mu.Lock()
+				defer p.memory.mu.Unlock()
+				return p.memory.waiting.Len() > 100
+			})
+			if held := p.memory.replies.Used(); held > smallLimits.ReplyBytes/3 {
+				t.Errorf("one connection holds %d bytes", held)
+			}
+			must.Succeed(t, p.reader("gRPC").list(8<<10))
+			greedy.pause.Store(0)
+			for range cap(done) {
+				must.Succeed(t, <-done)
+			}
+			p.wantNothingHeld()
+		})
+	}
+}
+
+func TestLargeReadsThatDoNotFitTogetherAllFinish(t *testing.T) {
+	p, done := serveLists(t), make(chan error, 8)
+	for range cap(done) {
+		r := p.reader("gRPC")
+		go func() { done <- r.list(14 << 10) }()
+	}
+	for range cap(done) {
+		must.Succeed(t, <-done)
+	}
+	if err := p.reader("gRPC").list(25 << 10); status.Code(err) != codes.ResourceExhausted || !strings.Contains(err.Error(), "24 MiB") {
+		t.Errorf("a reply that can never fit got %v", err)
+	}
+	p.wantNothingHeld()
+}
+
+func TestLimitsForANode(t *testing.T) {
+	for _, files := range []int{64, 256, 1024, 1 << 20} {
+		if l := LimitsFor(1<<40, files); files-l.Connections-l.ProbeConnections < min(files/2, 64) || l.Connections < files/3 {
+			t.Errorf("%d descriptors give %+v", files, l)
+		}
+	}
+	for memory, reply := range map[int64]int64{1: statemachine.MaxWriteReply, 1 << 30: 300 * mib, 7 << 30: maxReplyBytes} {
+		if most := newClientMemory(LimitsFor(memory, 1024), nil).replies.Most(); most < reply {
+			t.Errorf("%d bytes of memory allow a reply of %d, want %d", memory, most, reply)
+		}
 	}
 }

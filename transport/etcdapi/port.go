@@ -1,17 +1,22 @@
 package etcdapi
 
 import (
+	"bufio"
 	"context"
 	"crypto/tls"
 	"errors"
 	"io"
 	"net"
 	"sync"
+	"sync/atomic"
 	"time"
 
+	"golang.org/x/net/http2"
 	"google.golang.org/grpc/credentials"
 	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/peer"
+
+	"github.com/flotilla-kv/flotilla/internal/quota"
 )
 
 const (
@@ -26,7 +31,30 @@ type clientConn struct {
 	tls     *tls.ConnectionState // nil without TLS
 	sniffed []byte
 	adopted chan struct{} // closed once a server answers for the connection
+
+	accounts *connection
+	// frames is set for gRPC, and lastRequest numbers the calls of any other connection.
+	frames      *frameReader
+	lastRequest atomic.Uint64
 }
+
+func (c *clientConn) Close() error {
+	defer c.accounts.close()
+	return c.Conn.Close()
+}
+
+// grpcConn is a clientConn as gRPC reads it.
+type grpcConn struct{ *clientConn }
+
+func (c grpcConn) Read(p []byte) (int, error) { return c.frames.Read(p) }
+
+// localAddr leads from a call to its connection, of which gRPC shows nothing but the addresses.
+type localAddr struct {
+	net.Addr
+	client *clientConn
+}
+
+func (c grpcConn) LocalAddr() net.Addr { return localAddr{c.Conn.LocalAddr(), c.clientConn} }
 
 func (c *clientConn) Read(p []byte) (int, error) {
 	if len(c.sniffed) == 0 {
@@ -61,7 +89,8 @@ func portCredentials() credentials.TransportCredentials {
 func (handshaken) ServerHandshake(conn net.Conn) (net.Conn, credentials.AuthInfo, error) {
 	client := conn.(*clientConn)
 	close(client.adopted)
-	return client, client.peer().AuthInfo, nil
+	client.frames = &frameReader{conn: client.accounts, in: bufio.NewReaderSize(client, readBufferBytes), left: len(http2.ClientPreface)}
+	return grpcConn{client}, client.peer().AuthInfo, nil
 }
 
 // handoff is the listener through which the port passes connections to one server.
@@ -104,7 +133,7 @@ func (h *handoff) pass(conn *clientConn) {
 }
 
 // accept routes the listener's connections until the server stops or the listener is closed.
-func (s *Server) accept(listener net.Listener, servers map[protocol]*handoff) error {
+func (s *Server) accept(listener *quota.Listener, servers map[protocol]*handoff) error {
 	defer context.AfterFunc(s.stopping, func() { listener.Close() })()
 	var routing sync.WaitGroup
 	defer routing.Wait()
@@ -112,7 +141,7 @@ func (s *Server) accept(listener net.Listener, servers map[protocol]*handoff) er
 		conn, err := listener.Accept()
 		switch {
 		case err == nil:
-			routing.Go(func() { s.route(conn, servers) })
+			routing.Go(func() { s.route(conn.(*quota.Conn), servers) })
 		case s.stopping.Err() != nil:
 			return nil
 		case errors.Is(err, net.ErrClosed):
@@ -125,7 +154,7 @@ func (s *Server) accept(listener net.Listener, servers map[protocol]*handoff) er
 	}
 }
 
-func (s *Server) route(raw net.Conn, servers map[protocol]*handoff) {
+func (s *Server) route(raw *quota.Conn, servers map[protocol]*handoff) {
 	conn, protocol, err := s.greet(raw)
 	if err != nil {
 		raw.Close()
@@ -134,6 +163,7 @@ func (s *Server) route(raw net.Conn, servers map[protocol]*handoff) {
 		}
 		return
 	}
+	conn.accounts = s.memory.connect(raw)
 	if protocol == protocolGRPC && s.gate.get() == Waiting {
 		conn.Close()
 		return

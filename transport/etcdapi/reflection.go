@@ -5,7 +5,6 @@ import (
 	"strings"
 	"sync"
 
-	"google.golang.org/grpc"
 	"google.golang.org/grpc/reflection"
 	reflectionv1 "google.golang.org/grpc/reflection/grpc_reflection_v1"
 	reflectionv1alpha "google.golang.org/grpc/reflection/grpc_reflection_v1alpha"
@@ -15,7 +14,7 @@ import (
 	"google.golang.org/protobuf/types/descriptorpb"
 )
 
-func registerReflection(server *grpc.Server) {
+func registerReflection(server grpcServer) {
 	options := reflection.ServerOptions{
 		Services:           server,
 		DescriptorResolver: schema(sync.OnceValues(linkSchema)),

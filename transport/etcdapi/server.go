@@ -22,9 +22,9 @@ import (
 	_ "google.golang.org/grpc/encoding/gzip" // etcd accepts compressed calls
 	"google.golang.org/grpc/health"
 	healthpb "google.golang.org/grpc/health/grpc_health_v1"
-	"google.golang.org/grpc/keepalive"
 	"google.golang.org/grpc/peer"
 
+	"github.com/flotilla-kv/flotilla/internal/quota"
 	"github.com/flotilla-kv/flotilla/raftstore/keyspace/watch"
 	"github.com/flotilla-kv/flotilla/transport/wire/electionpb"
 	"github.com/flotilla-kv/flotilla/transport/wire/lockpb"
@@ -53,6 +53,7 @@ type Options struct {
 	// Backup streams a snapshot file.
 	Backup func(ctx context.Context, send func(*pb.SnapshotResponse) error) error
 
+	Limits Limits
 	// ProgressInterval is how often quiet watchers that ask for it are told the revision.
 	ProgressInterval time.Duration
 	// TLS, if set, must offer h2 and http/1.1.
@@ -68,23 +69,28 @@ type Options struct {
 
 // Server is the client port of one node.
 type Server struct {
-	log     *slog.Logger
-	tls     *tls.Config
-	admit   func(remote net.Addr) error
-	grpc    *grpc.Server
-	http    *http.Server
-	pages   *http.ServeMux
-	probes  *http.ServeMux
-	gate    *joinGate
-	waiting *http.ServeMux
-	health  *health.Server
-	hub     *watch.Hub
+	log            *slog.Logger
+	tls            *tls.Config
+	admit          func(remote net.Addr) error
+	grpc           grpcServer
+	memory         *clientMemory
+	maxConnections int
+	http           *http.Server
+	pages          *http.ServeMux
+	probes         *http.ServeMux
+	gate           *joinGate
+	waiting        *http.ServeMux
+	health         *health.Server
+	hub            *watch.Hub
 
 	// stopping ends, with etcd's "server stopped", when Shutdown begins.
 	stopping context.Context
 	stop     context.CancelCauseFunc
 	// front counts the goroutines that must end before connections are drained.
 	front sync.WaitGroup
+	// back counts those that end after that, when drained is called.
+	back    sync.WaitGroup
+	drained context.CancelFunc
 	// starting orders Serve's entry into front before Shutdown's wait for it.
 	starting sync.Mutex
 }
@@ -92,12 +98,13 @@ type Server struct {
 // New returns a server that serves nothing yet. It must be shut down.
 func New(options Options) *Server {
 	s := &Server{
-		log:    options.Log,
-		tls:    options.TLS,
-		admit:  options.Admit,
-		pages:  http.NewServeMux(),
-		gate:   newJoinGate(),
-		health: health.NewServer(),
+		log:            quota.Throttle(options.Log),
+		maxConnections: options.Limits.Connections,
+		tls:            options.TLS,
+		admit:          options.Admit,
+		pages:          http.NewServeMux(),
+		gate:           newJoinGate(),
+		health:         health.NewServer(),
 		hub: watch.NewHub(history{options.Store}, watch.Options{
 			ProgressInterval: options.ProgressInterval,
 			MaxPerConnection: maxWatchesPerConnection,
@@ -107,11 +114,14 @@ func New(options Options) *Server {
 	leader := newLeaderMonitor(func() bool { return hasLeader(options.Store) })
 	s.front.Go(func() { leader.run(s.stopping) })
 	calls := &interceptor{admit: options.Admit, observe: options.Observe, auth: options.Auth, leader: leader, gate: s.gate, stopping: s.stopping}
-	memory := newReplyMemory()
-	s.grpc, s.http = newGRPCServer(calls, memory), s.newHTTPServer()
+	s.memory = newClientMemory(options.Limits, s.log)
+	var draining context.Context
+	draining, s.drained = context.WithCancel(context.Background())
+	s.back.Go(func() { s.memory.run(draining) })
+	s.grpc, s.http = newGRPCServer(calls), s.newHTTPServer()
 
-	json := &gateway{calls: calls, memory: memory, routes: map[string]http.HandlerFunc{}}
-	s.registerServices(options, memory, s.grpc, json)
+	json := &gateway{calls: calls, routes: map[string]http.HandlerFunc{}}
+	s.registerServices(options, s.grpc, json)
 	healthpb.RegisterHealthServer(s.grpc, s.health)
 	registerReflection(s.grpc)
 	s.probes = probes{options.Store, options.Node, options.Checks, s.gate.get}.routes()
@@ -122,8 +132,8 @@ func New(options Options) *Server {
 	return s
 }
 
-func (s *Server) registerServices(options Options, memory *replyMemory, registrars ...grpc.ServiceRegistrar) {
-	kv := &kvService{store: options.Store, auth: options.Auth, memory: memory}
+func (s *Server) registerServices(options Options, registrars ...grpc.ServiceRegistrar) {
+	kv := &kvService{store: options.Store, auth: options.Auth}
 	watches := &watchService{store: options.Store, auth: options.Auth, hub: s.hub}
 	queues := &queues{kv: kv, leases: options.Leases, watches: watches, stopping: s.stopping}
 	for _, r := range registrars {
@@ -138,24 +148,6 @@ func (s *Server) registerServices(options Options, memory *replyMemory, registra
 	}
 }
 
-func newGRPCServer(calls *interceptor, memory *replyMemory) *grpc.Server {
-	return grpc.NewServer(
-		grpc.Creds(portCredentials()),
-		grpc.UnaryInterceptor(calls.unary),
-		grpc.StreamInterceptor(calls.stream),
-		grpc.ForceServerCodecV2(newCodec(memory)),
-		grpc.NumStreamWorkers(streamWorkers),
-		grpc.StaticStreamWindowSize(streamWindow),
-		grpc.StaticConnWindowSize(connectionWindow),
-		grpc.MaxRecvMsgSize(maxMessageBytes),
-		grpc.MaxHeaderListSize(maxHeaderBytes),
-		grpc.MaxConcurrentStreams(maxStreamsPerConnection),
-		grpc.ConnectionTimeout(greetingTimeout),
-		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: minPingInterval, PermitWithoutStream: true}),
-		grpc.WaitForHandlers(true),
-	)
-}
-
 type connKey struct{}
 
 func (s *Server) newHTTPServer() *http.Server {
@@ -167,6 +159,7 @@ func (s *Server) newHTTPServer() *http.Server {
 		Handler:           http.HandlerFunc(s.serveHTTP),
 		Protocols:         &protocols,
 		ReadHeaderTimeout: greetingTimeout,
+		HTTP2:             &http.HTTP2Config{MaxConcurrentStreams: maxStreamsPerConnection},
 		MaxHeaderBytes:    maxHeaderBytes,
 		ErrorLog:          slog.NewLogLogger(s.log.Handler(), slog.LevelWarn),
 		ConnContext: func(ctx context.Context, conn net.Conn) context.Context {
@@ -178,19 +171,27 @@ func (s *Server) newHTTPServer() *http.Server {
 }
 
 func (s *Server) serveHTTP(w http.ResponseWriter, r *http.Request) {
+	client := r.Context().Value(connKey{}).(*clientConn)
+	ctx, err := client.accounts.open(r.Context(), client.lastRequest.Add(1), headerBytes(r.Header))
+	if err != nil {
+		writeError(w, err)
+		return
+	}
+	c := callOf(ctx)
+	defer c.end()
+	_ = c.start(false, nil) // Nothing has been read that could refuse it.
 	if s.gate.get() == Waiting {
 		if page, pattern := s.waiting.Handler(r); pattern != "" {
 			page.ServeHTTP(w, r)
 			return
 		}
 	}
-	client := r.Context().Value(connKey{}).(*clientConn)
 	if err := s.admit(client.RemoteAddr()); err != nil {
 		http.Error(w, err.Error(), http.StatusForbidden)
 		return
 	}
-	r = r.WithContext(withMetadata(r.Context(), r.Header))
-	r.TLS = client.tls
+	r = r.WithContext(withMetadata(ctx, r.Header))
+	r.TLS, r.Body = client.tls, countedBody{r.Body, c}
 	s.pages.ServeHTTP(w, r)
 }
 
@@ -200,7 +201,9 @@ func (s *Server) RegisterService(service *grpc.ServiceDesc, impl any) {
 }
 
 // Handle adds an HTTP handler. Its requests' contexts name the caller as those of gRPC calls do.
-func (s *Server) Handle(pattern string, handler http.Handler) { s.pages.Handle(pattern, handler) }
+func (s *Server) Handle(pattern string, handler http.Handler) {
+	s.pages.Handle(pattern, countPage(handler))
+}
 
 // Probes serves /health, /livez, /readyz and /version, for use on another listener too.
 func (s *Server) Probes() http.Handler { return s.probes }
@@ -226,7 +229,7 @@ func (s *Server) Serve(listener net.Listener) error {
 	// A handoff fails only by being closed, which is how both of these end.
 	go func() { _ = s.grpc.Serve(servers[protocolGRPC]) }()
 	go func() { _ = s.http.Serve(servers[protocolHTTP]) }()
-	return s.accept(listener, servers)
+	return s.accept(quota.Limit(listener, s.maxConnections, s.log), servers)
 }
 
 // Shutdown stops accepting calls, ends streams with an error that makes clients
@@ -239,6 +242,8 @@ func (s *Server) Shutdown(ctx context.Context) error {
 	s.starting.Unlock()
 	s.front.Wait()
 	defer s.hub.Close()
+	defer s.back.Wait()
+	defer s.drained()
 
 	var draining sync.WaitGroup
 	draining.Go(s.grpc.GracefulStop)

@@ -1,0 +1,138 @@
+package etcdapi
+
+import (
+	"context"
+	"slices"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/encoding"
+	"google.golang.org/grpc/keepalive"
+	"google.golang.org/grpc/peer"
+	"google.golang.org/grpc/status"
+	"google.golang.org/grpc/tap"
+	"google.golang.org/protobuf/proto"
+)
+
+// messageHeaderBytes precede each gRPC message.
+const messageHeaderBytes = 5
+
+// grpcServer is a gRPC server whose calls draw on their connections' accounts.
+type grpcServer struct{ *grpc.Server }
+
+func newGRPCServer(calls *interceptor) grpcServer {
+	return grpcServer{grpc.NewServer(
+		grpc.Creds(portCredentials()),
+		grpc.InTapHandle(admitCall),
+		grpc.UnaryInterceptor(calls.unary(protobufCost)),
+		grpc.StreamInterceptor(calls.grpcStream),
+		grpc.ForceServerCodecV2(newCodec()),
+		grpc.NumStreamWorkers(streamWorkers),
+		grpc.ReadBufferSize(0), // frameReader has one
+		grpc.StaticStreamWindowSize(streamWindow),
+		grpc.StaticConnWindowSize(connectionWindow),
+		grpc.MaxRecvMsgSize(maxMessageBytes),
+		grpc.MaxHeaderListSize(maxHeaderBytes),
+		grpc.MaxConcurrentStreams(maxStreamsPerConnection),
+		grpc.ConnectionTimeout(greetingTimeout),
+		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: minPingInterval, PermitWithoutStream: true}),
+		grpc.WaitForHandlers(true),
+	)}
+}
+
+// admitCall runs before gRPC gives a call a goroutine.
+func admitCall(ctx context.Context, info *tap.Info) (context.Context, error) {
+	caller, _ := peer.FromContext(ctx)
+	client := caller.LocalAddr.(localAddr).client
+	return client.accounts.open(ctx, client.frames.opening, headerBytes(info.Header))
+}
+
+func headerBytes(header map[string][]string) (bytes int) {
+	for name, values := range header {
+		for _, value := range values {
+			bytes += len(name) + len(value)
+		}
+	}
+	return bytes
+}
+
+// statusWriter ends a call from outside its handler.
+type statusWriter interface{ WriteStatus(*status.Status) error }
+
+// transportStream is what gRPC's own stream can do beyond grpc.ServerTransportStream.
+type transportStream interface {
+	statusWriter
+	SendCompress() string
+}
+
+// startCall also turns compression off for the replies: gRPC would keep the compressed copy uncounted.
+func startCall(ctx context.Context, c *call, streaming bool) error {
+	stream := grpc.ServerTransportStreamFromContext(ctx).(transportStream)
+	if err := c.start(streaming, stream); err != nil || stream.SendCompress() == "" {
+		return err
+	}
+	return grpc.SetSendCompressor(ctx, encoding.Identity)
+}
+
+// RegisterService wraps the unary handlers, since an interceptor sees a call only once its request is whole.
+func (s grpcServer) RegisterService(service *grpc.ServiceDesc, impl any) {
+	counted := *service
+	counted.Methods = slices.Clone(service.Methods)
+	for i, method := range service.Methods {
+		counted.Methods[i].Handler = func(impl any, ctx context.Context, decode func(any) error, intercept grpc.UnaryServerInterceptor) (any, error) {
+			c := callOf(ctx)
+			defer c.end()
+			if err := startCall(ctx, c, false); err != nil {
+				return nil, err
+			}
+			reply, err := method.Handler(impl, ctx, decode, intercept)
+			if err != nil {
+				return nil, err
+			}
+			message := generated{reply.(proto.Message)}
+			return encode(c, message, message.cachedSize())
+		}
+	}
+	s.Server.RegisterService(&counted, impl)
+}
+
+func (i *interceptor) grpcStream(impl any, stream grpc.ServerStream, info *grpc.StreamServerInfo, handler grpc.StreamHandler) error {
+	c := callOf(stream.Context())
+	defer c.end()
+	if err := startCall(stream.Context(), c, true); err != nil {
+		return err
+	}
+	return i.stream(impl, countedStream{stream, c}, info, handler)
+}
+
+// countedStream is a gRPC stream as a sender.
+type countedStream struct {
+	grpc.ServerStream
+	call *call
+}
+
+func (s countedStream) RecvMsg(request any) error {
+	err := s.ServerStream.RecvMsg(request)
+	if err == nil {
+		s.call.consumed(messageHeaderBytes + proto.Size(request.(proto.Message)))
+	}
+	return err
+}
+
+func (s countedStream) send(ctx context.Context, reply any) error {
+	if events, ok := reply.(*watchReply); ok {
+		return sendEncoded(ctx, s, events)
+	}
+	return sendEncoded(ctx, s, generated{reply.(proto.Message)})
+}
+
+func sendEncoded[E encoder](ctx context.Context, s countedStream, reply E) error {
+	size := reply.size()
+	if err := s.call.awaitMessage(ctx, int64(size+pieceOverhead)); err != nil {
+		return err
+	}
+	pieces, err := encode(s.call, reply, size)
+	if err != nil {
+		return err
+	}
+	return s.SendMsg(pieces)
+}
