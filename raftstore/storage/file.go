@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"sync"
+	"sync/atomic"
 
 	"github.com/zeebo/xxh3"
 	bolt "go.etcd.io/bbolt"
@@ -18,7 +19,8 @@ const maxGrowth = 16 << 20
 // and need no transaction. One goroutine at a time may commit, and that one may
 // use the snapshot freely. Any number may read.
 type file struct {
-	disk Disk
+	disk      Disk
+	replacing atomic.Bool // its path may already name a copy
 
 	mu sync.RWMutex // excludes readers while contents changes
 	contents

@@ -160,6 +160,8 @@ func (r *rebuild) abandon() error { return errors.Join(r.close(), r.dir.remove(c
 
 // replace puts a finished copy in place of the original, which abandon then closes.
 func (r *rebuild) replace(original *file) error {
+	original.replacing.Store(true)
+	defer original.replacing.Store(false)
 	if err := original.disk.Commit(func() error { return r.dir.promote(copyName) }); err != nil {
 		return err
 	}

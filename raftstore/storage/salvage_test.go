@@ -315,3 +315,17 @@ func TestDefragmentOutlivesItsCaller(t *testing.T) {
 		wantEqual(t, "state", n.world(), want)
 	})
 }
+
+func TestMissingFileIsNamed(t *testing.T) {
+	t.Parallel()
+	for _, name := range storeFiles {
+		n, _ := founded(t, storage.OpenUnhurried)
+		must.Succeed(t, n.Defragment(ctx))
+		wantEqual(t, "missing", n.MissingFile(), "")
+		path := filepath.Join(n.dir, name)
+		must.Succeed(t, os.Remove(path))
+		wantEqual(t, "deleted", n.MissingFile(), name)
+		must.Succeed(t, os.WriteFile(path, nil, 0o600))
+		wantEqual(t, "replaced", n.MissingFile(), name)
+	}
+}

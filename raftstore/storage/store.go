@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io/fs"
 	"log/slog"
 	"maps"
 	"slices"
@@ -62,6 +63,8 @@ type Store struct {
 	flusher   *flusher
 	salvager  salvager
 	recovered uint64
+
+	journalFiles [2]fs.FileInfo // as they were opened
 
 	alive           context.Context // ends, with the reason, when the store fails or closes
 	stop            context.CancelCauseFunc
