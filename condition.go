@@ -8,6 +8,7 @@ import (
 func (p *Parts) condition() *wire.NodeCondition {
 	condition := &wire.NodeCondition{
 		DiskStalledMs:   p.Disk.Stalled().Milliseconds(),
+		MissingFile:     p.Disk.MissingFile(),
 		BadCertificates: p.node.ports.Unusable(),
 	}
 	for _, store := range p.Network.Stores() {

@@ -115,7 +115,8 @@ func examineWreck(f *file, d directory) (*wreck, error) {
 		return nil, errNothingLeft
 	}
 	w := &wreck{found: found, inv: inv, log: replayWhatIsLeft(inv, files)}
-	if w.knowsPeers = w.log.identity != nil; !w.knowsPeers {
+	// A stale checkpoint from before the store joined its cluster is no identity.
+	if w.knowsPeers = w.log.identity.GetClusterId() != 0; !w.knowsPeers {
 		w.log.identity = identityOf(inv)
 	}
 	return w, nil
@@ -243,8 +244,9 @@ func (w *wreck) newRange(d *wire.Descriptor, alone bool) *wire.StoredRange {
 	return &wire.StoredRange{
 		State:     &wire.RangeState{Desc: d, AppliedIndex: at.index, AppliedTerm: at.term, Epochs: []*wire.EpochStart{{Epoch: at.term, Index: at.index}}},
 		ReplicaId: replica, TreeSeed: w.log.identity.TreeSeed,
-		Versions: -1, // No records add up to this, so none that is missing passes for absent.
-		Wrong:    "its state was lost, and was rebuilt from the records that are left",
+		// No records add up to -1. So if the users and roles are missing, they count as lost, and never as auth being off.
+		Versions: -1, Buckets: []string{"auth"},
+		Wrong: "its state was lost, and was rebuilt from the records that are left",
 	}
 }
 

@@ -8,6 +8,7 @@ import (
 	"io/fs"
 	"log/slog"
 	"maps"
+	"os"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -123,6 +124,11 @@ func open(dir string, opts Options, limits limits) (*Store, error) {
 	s.allowance.Store(unlimited)
 	if err := s.init(); err != nil {
 		return nil, errors.Join(fmt.Errorf("open %s: %w", dir, err), s.release())
+	}
+	for i, name := range journalNames {
+		if s.journalFiles[i], err = os.Stat(d.path(name)); err != nil {
+			return nil, errors.Join(err, s.release())
+		}
 	}
 	s.running.Go(s.flusher.run)
 	return s, nil
