@@ -8,6 +8,7 @@ import (
 func (p *Parts) condition() *wire.NodeCondition {
 	condition := &wire.NodeCondition{
 		DiskStalledMs:   p.Disk.Stalled().Milliseconds(),
+		RepairNeeds:     p.Disk.Usage().RepairNeeds,
 		MissingFile:     p.Disk.MissingFile(),
 		BadCertificates: p.node.ports.Unusable(),
 	}

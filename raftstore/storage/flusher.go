@@ -95,7 +95,13 @@ func (f *flusher) flush(grace time.Duration) error {
 	}
 	before := f.trouble.Load()
 	trouble := Trouble{DiskFull, "the disk is full"}
-	err := f.writeAll(grace)
+	err := s.file.damage
+	if err == nil {
+		err = f.writeAll(grace)
+	}
+	if err == nil {
+		err = s.salvager.checkSuspect()
+	}
 	if errors.Is(err, errBadPage) {
 		f.trouble.Store(&Trouble{Salvaging, "the store's file is damaged, and is being salvaged"})
 		if err = f.salvage(err); err == nil {

@@ -24,13 +24,15 @@ var errSalvaged = fmt.Errorf("%w: the file is being salvaged", errBadPage)
 
 // salvager replaces a damaged file with a copy of what can be read in it (K1).
 // Until there is room for that it writes nothing, and records are read from the
-// file's remains (K2). Only the goroutine that commits may call its methods.
+// file's remains (K2). Only the goroutine that commits may call its methods, but for report.
 type salvager struct {
 	store *Store
 
 	running atomic.Bool
 	needs   atomic.Int64 // how much more free disk it waits for
+	suspect atomic.Pointer[location]
 
+	checked  time.Time // when a suspect was last looked for in vain
 	examined time.Time
 	retry    time.Time // no copy starts before this
 	pause    time.Duration
@@ -64,11 +66,44 @@ func (f *flusher) salvage(cause error) error {
 	return nil
 }
 
+// report notes a live record that a read could not find. No commit may ever meet the page that hides it.
+func (sv *salvager) report(at location) {
+	sv.suspect.Store(&at)
+	sv.store.flusher.wake.Ring()
+}
+
+// checkSuspect returns errBadPage if a salvage would bring back the record last
+// reported. If it would not, the file is left alone: the fault may pass (K1).
+func (sv *salvager) checkSuspect() error {
+	f, at := sv.store.file, sv.suspect.Swap(nil)
+	if at == nil || time.Since(sv.checked) < recheckInterval {
+		return nil
+	}
+	if guard(func() error {
+		value, _ := f.get(stateBucket, at.appendTo(nil))
+		return checkRow(at.appendTo(nil), value)
+	}) == nil {
+		return nil // It has been mended, or only its value is damaged.
+	}
+	if damage := f.audit(checkRow); damage != nil {
+		if found, err := f.scavenge(); err == nil && found.record(*at) != nil {
+			f.setDamage(damage, found)
+			sv.examined = time.Now()
+			sv.store.log.Warn(salvageNotice, "file", f.path, "cause", damage)
+			return damage
+		}
+	}
+	sv.checked = time.Now()
+	return nil
+}
+
+const salvageNotice = "copying what is readable to a fresh file"
+
 // examine finds what can be read in the file, which takes no commit from then on.
 func (sv *salvager) examine(cause error) (err error) {
 	s := sv.store
 	if s.file.remains == nil {
-		s.log.Warn("copying what is readable to a fresh file", "file", s.file.path, "cause", cause)
+		s.log.Warn(salvageNotice, "file", s.file.path, "cause", cause)
 	}
 	var found *remains
 	for range readAttempts {

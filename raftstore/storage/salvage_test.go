@@ -161,6 +161,7 @@ func TestPurgeRewritesNoDamagedPage(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			n, r := filled(t)
+			unpin := r.View().Pin(time.Hour)
 			must.Succeed(t, n.apply(r, "compact", func(b *storage.Batch) { b.DropOldest(kv("k00001"), 2) }))
 			must.Succeed(t, n.Flush(ctx))
 			places := must.Get(storagetest.FindPlaces(n.dir))
@@ -171,6 +172,8 @@ func TestPurgeRewritesNoDamagedPage(t *testing.T) {
 					}
 				}
 			})
+			unpin()
+			must.Succeed(t, n.FlushOnce())
 			n.wantSound()
 			n.restart()
 			n.wantSound()
@@ -273,13 +276,13 @@ func TestSalvageHoldsUpNeitherTheJournalNorReads(t *testing.T) {
 		n, copying := slowCopy(t)
 		_, _, top := n.Pages()
 		n.edit("store.db", func(data []byte) { data[top] ^= 1 })
-		r, free := n.Replica(1), n.Usage().DiskFree
+		r := n.Replica(1)
 		must.Succeed(t, n.put(r, 9, "z"))
 		eventually(t, "the copy starts", copying)
 		must.Succeed(t, n.put(r, 10, "z"))
 		wantEqual(t, "damaged", readAll(t, r.View()), 0)
 		if u := n.Usage(); !copying() || !u.Salvaging || u.RepairNeeds != 0 {
-			t.Fatalf("the salvage has ended, or is not reported: %+v, with %d free before", u, free)
+			t.Fatalf("the salvage has ended, or is not reported: %+v", u)
 		}
 	})
 }
@@ -328,4 +331,28 @@ func TestMissingFileIsNamed(t *testing.T) {
 		must.Succeed(t, os.WriteFile(path, nil, 0o600))
 		wantEqual(t, "replaced", n.MissingFile(), name)
 	}
+}
+
+// TestReadAloneStartsASalvage has an idle store, whose damage no commit meets (K1).
+func TestReadAloneStartsASalvage(t *testing.T) {
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		n, _ := slowCopy(t)
+		view, original := n.Replica(1).View(), n.storeFile()
+		damagedLater := func() int {
+			readAll(t, view)
+			time.Sleep(2 * time.Minute)
+			return readAll(t, view)
+		}
+		destroy := func() { n.spoil(kv("k00140<value of k00140 at 2>"), -20) }
+		destroy()
+		wantEqual(t, "damaged", damagedLater(), 1)
+		wantEqual(t, "the file is left alone", os.SameFile(original, n.storeFile()), true)
+		destroy()
+		wantEqual(t, "damaged once the fault has passed", damagedLater(), 0)
+
+		_, _, top := n.Pages()
+		n.edit("store.db", func(data []byte) { data[top] ^= 1 })
+		wantEqual(t, "damaged behind a bad page", damagedLater(), 0)
+	})
 }

@@ -15,6 +15,10 @@ type Usage struct {
 	JournalFile int64
 	// Copy is the size of the file that Defragment or a salvage is making.
 	Copy int64
+	// RepairNeeds is how much more free disk a salvage waits for, or 0 if none waits.
+	RepairNeeds int64
+	// Salvaging says that a damaged store.db is being examined or copied.
+	Salvaging bool
 
 	// Log is the entries that a checkpoint would store now, and Checkpointed those that the last one did.
 	Log, Checkpointed int64
@@ -36,7 +40,7 @@ const (
 // Usage takes time in proportion to the number of replicas, and of free pages.
 func (s *Store) Usage() Usage {
 	const perKey, perVersion = 128, 56
-	var u Usage
+	u := Usage{RepairNeeds: s.salvager.needs.Load(), Salvaging: s.salvager.running.Load()}
 	// In the order in which a write passes through, so that one on its way is not missed.
 	for _, r := range s.Replicas() {
 		v := r.View()

@@ -114,6 +114,7 @@ func (v *View) Record(key string, version mst.Version) (Record, error) {
 	s.mu.RLock()
 	defer s.mu.RUnlock()
 	if s.isLive(owner, key, version) {
+		s.salvager.report(at)
 		return nil, recordError(ErrDamaged, key, version)
 	}
 	return nil, recordError(ErrGone, key, version)
