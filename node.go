@@ -57,6 +57,17 @@ type Environment struct {
 // Start opens the data directory and returns once the node listens. Joining or
 // founding a cluster goes on in the background, and no client can connect until it is done.
 func (env Environment) Start(cfg config.Config, log *slog.Logger) (*Node, error) {
+	n, err := env.newNode(cfg, log)
+	if err != nil {
+		return nil, err
+	}
+	if err := n.start(); err != nil {
+		return nil, err
+	}
+	return n, nil
+}
+
+func (env Environment) newNode(cfg config.Config, log *slog.Logger) (*Node, error) {
 	if err := cfg.Resolve(); err != nil {
 		return nil, err
 	}
@@ -79,10 +90,13 @@ func (env Environment) Start(cfg config.Config, log *slog.Logger) (*Node, error)
 	if env.Disk == nil {
 		env.Disk = storage.RealDisk{}
 	}
-	n := &Node{cfg: cfg, env: env, log: log, ports: ports, ended: make(chan struct{}), failed: make(chan error, 1)}
+	return &Node{cfg: cfg, env: env, log: log, ports: ports, ended: make(chan struct{}), failed: make(chan error, 1)}, nil
+}
+
+func (n *Node) start() error {
 	first, err := n.nextPhase()
 	if err != nil {
-		return nil, err
+		return err
 	}
 	ctx, stop := context.WithCancel(context.Background())
 	n.stop = stop
@@ -94,7 +108,7 @@ func (env Environment) Start(cfg config.Config, log *slog.Logger) (*Node, error)
 			n.err = err
 		}
 	}()
-	return n, nil
+	return nil
 }
 
 // Failed delivers the error that has stopped the node by itself.

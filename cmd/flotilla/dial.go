@@ -65,7 +65,11 @@ func (f *clusterFlags) callAdmin(cmd *cobra.Command, call func(context.Context, 
 		return err
 	}
 	defer conn.Close()
-	err = call(cmd.Context(), wire.NewAdminClient(conn))
+	return plainError(call(cmd.Context(), wire.NewAdminClient(conn)))
+}
+
+// plainError words a server's error for a terminal.
+func plainError(err error) error {
 	reply, fromServer := status.FromError(err)
 	switch message := printable(reply.Message()); {
 	case err == nil || !fromServer:
@@ -74,6 +78,8 @@ func (f *clusterFlags) callAdmin(cmd *cobra.Command, call func(context.Context, 
 		return fmt.Errorf("the server is not a Flotilla node of this version: %s", message)
 	case reply.Code() == codes.PermissionDenied || strings.HasSuffix(message, "user name is empty"):
 		return fmt.Errorf("%s (this needs the root role: give --user, or --cert and --key)", message)
+	case reply.Code() == codes.Unauthenticated:
+		return fmt.Errorf("%s (a login lasts 5 minutes, and without a quorum it opens only status and recover)", message)
 	default:
 		return errors.New(message)
 	}

@@ -18,61 +18,100 @@ import (
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
 
+// recovery is the flags of `flotilla recover`.
+type recovery struct {
+	*clusterFlags
+	yes                bool
+	keep, rootPassword string
+	// answers is kept, since it may have read ahead of the first one.
+	answers *bufio.Reader
+}
+
+// recoverer is a node's steward, in this process or behind the admin service.
+type recoverer interface {
+	PlanRecovery(context.Context) (*wire.RecoveryPlan, error)
+	Recover(ctx context.Context, approved *wire.RecoveryPlan) error
+}
+
+type remoteRecoverer struct{ client wire.AdminClient }
+
+func (r remoteRecoverer) PlanRecovery(ctx context.Context) (*wire.RecoveryPlan, error) {
+	return r.client.PlanRecovery(ctx, &wire.ClusterStatusRequest{})
+}
+
+func (r remoteRecoverer) Recover(ctx context.Context, approved *wire.RecoveryPlan) error {
+	_, err := r.client.Recover(ctx, approved)
+	return err
+}
+
 func recoverCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "recover",
 		Short: "Revive ranges that have lost their quorum for good",
 		Long: "Revive every range that has no quorum from its most advanced survivor, and remove the nodes that do not answer.\n" +
 			"Acknowledged writes may be lost, so first start every node that can still be started.\n" +
-			"It shows what may be lost, and asks before it changes anything.",
+			"It shows what may be lost, and asks before it changes anything.\n\n" +
+			"With --config it works on a stopped node's directory, and needs no login. Use that if nobody\n" +
+			"can log in, or if the only nodes that are left cannot use their data.",
 		Args: cobra.NoArgs,
 	}
-	flags := addClusterFlags(cmd)
-	yes := cmd.Flags().BoolP("yes", "y", false, "go on without asking")
-	keep := cmd.Flags().String("keep", "", "where replicas disagree with no majority, keep the side of this `node`")
-	rootPassword := cmd.Flags().String("root-password", "", "root's new `password`, used only if the users and roles are lost")
+	r := &recovery{clusterFlags: addClusterFlags(cmd)}
+	cmd.Flags().BoolVarP(&r.yes, "yes", "y", false, "go on without asking")
+	cmd.Flags().StringVar(&r.keep, "keep", "", "where replicas disagree with no majority, keep the side of this `node`")
+	cmd.Flags().StringVar(&r.rootPassword, "root-password", "", "root's new `password`, used only if the users and roles are lost")
+	path := cmd.Flags().StringP("config", "c", "", "YAML `file` of a stopped node on this host, in place of --endpoints")
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		return flags.callAdmin(cmd, func(ctx context.Context, client wire.AdminClient) error {
-			plan, err := client.PlanRecovery(ctx, &wire.ClusterStatusRequest{})
-			if err != nil {
-				return err
-			}
-			notes := cmd.OutOrStdout()
-			if flags.output == outputJSON {
-				notes = cmd.ErrOrStderr()
-				if err := printJSON(cmd.OutOrStdout(), plan); err != nil {
-					return err
-				}
-			}
-			plan.KeepNode = *keep
-			printRecoveryPlan(notes, plan)
-			if chosen := slices.ContainsFunc(plan.Disputes, func(d *wire.Dispute) bool { return slices.Contains(d.Nodes, *keep) }); !chosen && len(plan.Ranges) == 0 {
-				if len(plan.Disputes) > 0 {
-					return errors.New("nothing was changed; choose a side with --keep NODE")
-				}
-				return nil
-			}
-			if *rootPassword != "" {
-				if plan.RootPassword, err = bcrypt.GenerateFromPassword([]byte(*rootPassword), bcrypt.DefaultCost); err != nil {
-					return fmt.Errorf("--root-password: %w", err)
-				}
-			}
-			if !*yes && !confirmed(cmd.InOrStdin(), cmd.ErrOrStderr()) {
-				return errors.New("nothing was changed")
-			}
-			if _, err := client.Recover(ctx, plan); err != nil {
-				return err
-			}
-			fmt.Fprintln(notes, "The ranges serve again. Restart clients that cache keys, and start empty nodes in place of the lost ones.")
-			return nil
+		if r.answers = bufio.NewReader(cmd.InOrStdin()); cmd.Flags().Changed("config") {
+			return r.recoverStopped(cmd, *path)
+		}
+		return r.callAdmin(cmd, func(ctx context.Context, client wire.AdminClient) error {
+			return r.run(ctx, cmd, remoteRecoverer{client})
 		})
 	}
 	return cmd
 }
 
-func confirmed(in io.Reader, prompt io.Writer) bool {
-	fmt.Fprint(prompt, "Type yes to go on: ")
-	answer, _ := bufio.NewReader(in).ReadString('\n') // No answer is a no.
+func (r *recovery) run(ctx context.Context, cmd *cobra.Command, node recoverer) error {
+	plan, err := node.PlanRecovery(ctx)
+	if err != nil {
+		return err
+	}
+	notes := cmd.OutOrStdout()
+	if r.output == outputJSON {
+		notes = cmd.ErrOrStderr()
+		if err := printJSON(cmd.OutOrStdout(), plan); err != nil {
+			return err
+		}
+	}
+	plan.KeepNode = r.keep
+	printRecoveryPlan(notes, plan)
+	if chosen := slices.ContainsFunc(plan.Disputes, func(d *wire.Dispute) bool { return slices.Contains(d.Nodes, r.keep) }); !chosen && len(plan.Ranges) == 0 {
+		if len(plan.Disputes) > 0 {
+			return errors.New("nothing was changed; choose a side with --keep NODE")
+		}
+		return nil
+	}
+	if r.rootPassword != "" {
+		if plan.RootPassword, err = bcrypt.GenerateFromPassword([]byte(r.rootPassword), bcrypt.DefaultCost); err != nil {
+			return fmt.Errorf("--root-password: %w", err)
+		}
+	}
+	if !r.confirmed(cmd) {
+		return errors.New("nothing was changed")
+	}
+	if err := node.Recover(ctx, plan); err != nil {
+		return err
+	}
+	fmt.Fprintln(notes, "The ranges serve again. Restart clients that cache keys, and start empty nodes in place of any lost ones.")
+	return nil
+}
+
+func (r *recovery) confirmed(cmd *cobra.Command) bool {
+	if r.yes {
+		return true
+	}
+	fmt.Fprint(cmd.ErrOrStderr(), "Type yes to go on: ")
+	answer, _ := r.answers.ReadString('\n') // No answer is a no.
 	return strings.EqualFold(strings.TrimSpace(answer), "yes")
 }
 

@@ -44,11 +44,24 @@ func (n *Node) Start() {
 
 // StartOn is Start with a disk that the test has prepared.
 func (n *Node) StartOn(disk *storagetest.Disk) (err error) {
+	env, log := n.boot(disk)
+	n.node, err = env.Start(n.Config, log)
+	return err
+}
+
+// Recover runs a recovery on the stopped node's directory.
+func (n *Node) Recover(recovery flotilla.Recovery) error {
+	env, log := n.boot(&storagetest.Disk{})
+	return env.Recover(n.cluster.t.Context(), n.Config, log, recovery)
+}
+
+// boot turns the host on, with a disk.
+func (n *Node) boot(disk *storagetest.Disk) (flotilla.Environment, *slog.Logger) {
 	c, host := n.cluster, n.Host
 	n.Disk = disk
 	log := cmp.Or[io.Writer](c.opts.Log, c.logs)
 	c.Network.setDown(host, false)
-	n.node, err = flotilla.Environment{
+	return flotilla.Environment{
 		Listen:       c.Network.listen,
 		Dial:         func(ctx context.Context, address string) (net.Conn, error) { return c.Network.dial(ctx, host, address) },
 		Disk:         disk,
@@ -56,8 +69,7 @@ func (n *Node) StartOn(disk *storagetest.Disk) (err error) {
 		Memory:       n.Memory,
 		Inbox:        func(replicas peer.Raft) peer.Raft { return inbox{replicas, c.Network} },
 		Opened:       n.parts.Store,
-	}.Start(n.Config, slog.New(slog.NewTextHandler(log, &slog.HandlerOptions{Level: n.Config.Log.Level})).With("node", n.Config.Name))
-	return err
+	}, slog.New(slog.NewTextHandler(log, &slog.HandlerOptions{Level: n.Config.Log.Level})).With("node", n.Config.Name)
 }
 
 // Stop stops the node cleanly, if it runs.

@@ -43,6 +43,8 @@ type Auth interface {
 	// RequireRoot works without a quorum, and ConfirmRoot is for calls that need one.
 	RequireRoot(context.Context) error
 	ConfirmRoot(context.Context) error
+	// RequireRescuer is RequireRoot that also takes a login made without a quorum (K3).
+	RequireRescuer(context.Context) error
 	// KeepToken keeps the caller's token from expiring until release is called.
 	KeepToken(context.Context) (release func())
 	// PermitWatch checks a new watch, and returns the check for its later deliveries.

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"slices"
+	"sync"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
@@ -144,10 +145,16 @@ func (s maintenanceService) MoveLeader(ctx context.Context, r *pb.MoveLeaderRequ
 }
 
 func (s maintenanceService) Snapshot(_ *pb.SnapshotRequest, client pb.Maintenance_SnapshotServer) error {
-	if err := s.Auth.ConfirmRoot(client.Context()); err != nil {
+	ctx := client.Context()
+	if err := s.Auth.RequireRescuer(ctx); err != nil {
 		return err
 	}
-	return s.Backup(client.Context(), func(piece *pb.SnapshotResponse) error {
+	// A quorum may return before the snapshot's revision is chosen, and with it news of a lost permission.
+	stillAllowed := sync.OnceValue(func() error { return s.Auth.RequireRescuer(ctx) })
+	return s.Backup(ctx, func(piece *pb.SnapshotResponse) error {
+		if err := stillAllowed(); err != nil {
+			return err
+		}
 		piece.Version = etcdMinorVersion
 		return client.Send(piece)
 	})

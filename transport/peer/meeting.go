@@ -100,8 +100,19 @@ func StandBy(ctx context.Context, listener net.Listener, opts Options) error {
 	serving.Go(func() { _ = server.Serve(listener) }) // Seeds that get no answer wait, just as they do for a veteran.
 	return pollSeeds(ctx, opts, &wire.HelloRequest{StandingBy: true}, func(answers []answer) (bool, Wait, error) {
 		return slices.ContainsFunc(answers, answer.GetWhole), Wait{
-			Cause:  "a range has no quorum without this node, or this node holds the only copy",
-			Remedy: "start the other nodes, or else use `flotilla recover` on a survivor; to restore a backup instead, first move this node's directory away",
+			Cause: "a range has no quorum without this node, or this node holds the only copy",
+			Remedy: "start the other nodes, or else use `flotilla recover` on a survivor; if there is none, stop this node and run `flotilla recover --config FILE` on its host; " +
+				"to restore a backup instead, first move this node's directory away",
 		}, nil
 	})
+}
+
+// RunningMember names a seed that answers as a member of some cluster, or returns "".
+func RunningMember(ctx context.Context, opts Options) string {
+	for _, a := range askSeeds(ctx, opts, opts.Seeds, &wire.HelloRequest{}) {
+		if a.GetClusterId() != 0 {
+			return a.seed
+		}
+	}
+	return ""
 }

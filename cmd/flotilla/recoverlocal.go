@@ -1,0 +1,52 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+	"syscall"
+
+	"github.com/spf13/cobra"
+
+	"github.com/flotilla-kv/flotilla"
+	"github.com/flotilla-kv/flotilla/raftstore/placement/steward"
+)
+
+// recoverStopped recovers through the stopped node that a config describes, and so needs no login.
+func (r *recovery) recoverStopped(cmd *cobra.Command, path string) error {
+	cfg, err := loadConfig(cmd, path)
+	if err != nil {
+		return err
+	}
+	if err := becomeOwner(cfg.DataDir); err != nil {
+		return err
+	}
+	cfg.Log.Level = max(cfg.Log.Level, slog.LevelError)
+	err = flotilla.Environment{}.Recover(cmd.Context(), cfg, newLogger(cmd.ErrOrStderr(), cfg.Log), flotilla.Recovery{
+		UseDamaged: func(damage error) bool {
+			fmt.Fprintf(cmd.ErrOrStderr(), "This node cannot use its data: %s\n"+
+				"It will go on from what is left, and refuse all its former peers: whatever only they hold is lost.\n", printable(damage.Error()))
+			return r.confirmed(cmd)
+		},
+		Run: func(ctx context.Context, s *steward.Steward) error { return plainError(r.run(ctx, cmd, s)) },
+	})
+	if err == nil {
+		fmt.Fprintln(cmd.ErrOrStderr(), "This node is stopped. Start it again.")
+	}
+	return err
+}
+
+// becomeOwner keeps root from leaving files in dir that the node's own user cannot read.
+func becomeOwner(dir string) error {
+	info, err := os.Stat(dir)
+	if err != nil || os.Geteuid() != 0 {
+		return err
+	}
+	owner := info.Sys().(*syscall.Stat_t)
+	if owner.Uid == 0 {
+		return nil
+	}
+	return errors.Join(syscall.Setgid(int(owner.Gid)), syscall.Setuid(int(owner.Uid)))
+}

@@ -1,0 +1,120 @@
+package flotilla
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+	"path/filepath"
+	"slices"
+	"sync/atomic"
+	"time"
+
+	"github.com/flotilla-kv/flotilla/config"
+	"github.com/flotilla-kv/flotilla/internal/wait"
+	"github.com/flotilla-kv/flotilla/raftstore/placement/steward"
+	"github.com/flotilla-kv/flotilla/raftstore/storage"
+	"github.com/flotilla-kv/flotilla/statemachine"
+	"github.com/flotilla-kv/flotilla/transport/peer"
+	"github.com/flotilla-kv/flotilla/transport/wire"
+)
+
+// linkWait is how long a node that is run for a recovery waits for its peers. Those that have not answered by then count as lost.
+const linkWait = 3 * time.Second
+
+// Recovery is what an operator who can open a node's directory decides and does. It takes no login (K3).
+type Recovery struct {
+	// UseDamaged is asked whether a store that must not vote again is to go on alone.
+	UseDamaged func(damage error) bool
+	// Run plans the recovery and carries it out.
+	Run func(context.Context, *steward.Steward) error
+}
+
+// Recover runs a stopped node for as long as the recovery takes.
+func (env Environment) Recover(ctx context.Context, cfg config.Config, log *slog.Logger, recovery Recovery) error {
+	if _, err := os.Stat(filepath.Join(cfg.DataDir, "store.db")); err != nil {
+		return fmt.Errorf("%w; give the config of a node that has data, or use `flotilla restore`", err)
+	}
+	var parts atomic.Pointer[Parts]
+	env.Opened = parts.Store
+	n, err := env.newNode(cfg, log)
+	if err != nil {
+		return err
+	}
+	if err := n.makeUsable(ctx, recovery.UseDamaged); err != nil {
+		return err
+	}
+	if err := n.start(); err != nil {
+		return err
+	}
+	if p := parts.Load(); p == nil || p.Disk.Identity().ClusterId == 0 {
+		err = fmt.Errorf("the store in %s belongs to no cluster; start the node, and `flotilla status` says what it waits for", cfg.DataDir)
+	} else if err = p.awaitPeers(ctx); err == nil {
+		err = recovery.Run(ctx, p.Steward)
+	}
+	return errors.Join(err, n.Stop())
+}
+
+func (p *Parts) awaitPeers(ctx context.Context) error {
+	down := func(store wire.StoreID) bool { return !p.Network.Up(store) }
+	for began := time.Now(); time.Since(began) < linkWait; {
+		if p.Network.SeedsAsked() && !slices.ContainsFunc(p.Network.Stores(), down) {
+			break
+		}
+		if !wait.Sleep(ctx, linkWait/100) {
+			return ctx.Err()
+		}
+	}
+	return nil
+}
+
+// makeUsable lets a store that is unreadable or disqualified open again. Since it may have forgotten
+// votes and writes, it refuses all its former peers from then on, and so never makes a quorum with one (A8).
+func (n *Node) makeUsable(ctx context.Context, approve func(damage error) bool) error {
+	options := storage.Options{Log: n.log, Disk: n.env.Disk}
+	disk, damage := n.openStore(options)
+	if damage == nil {
+		damage = errors.Join(n.checkStanding(disk.Identity()), disk.Close())
+	}
+	switch {
+	case errors.Is(damage, storage.ErrLocked):
+		return fmt.Errorf("%w; stop the node first, or leave out --config to recover through the running node", damage)
+	case !errors.Is(damage, storage.ErrUnreadable) && !errors.Is(damage, errDisqualified):
+		return damage
+	}
+	if member := peer.RunningMember(ctx, n.peerOptions()); member != "" {
+		return fmt.Errorf("this node cannot use its data (%w), and %s is running: recover through that node, or stop it first if it lacks the data", damage, member)
+	}
+	if !approve(damage) {
+		return errors.New("nothing was changed")
+	}
+	if errors.Is(damage, storage.ErrUnreadable) {
+		folder, err := storage.Rescue(n.cfg.DataDir, storage.RescueOptions{Header: statemachine.RebuildHeader, Disk: n.env.Disk})
+		if err != nil {
+			return err
+		}
+		n.log.Warn("the store was rebuilt from what is left of it", "originals", folder)
+	}
+	disk, err := storage.Open(n.cfg.DataDir, options)
+	if err != nil {
+		return err
+	}
+	return errors.Join(disk.UpdateIdentity(func(id *wire.Identity) { refuseFormerPeers(id, disk.Replicas()) }), disk.Close())
+}
+
+func refuseFormerPeers(id *wire.Identity, replicas []*storage.Replica) {
+	for _, other := range id.Peers {
+		id.RemovedStores = append(id.RemovedStores, other.StoreId)
+	}
+	for _, r := range replicas {
+		if view := r.View(); view != nil {
+			for _, other := range view.State().Desc.Replicas {
+				id.RemovedStores = append(id.RemovedStores, other.StoreId)
+			}
+		}
+	}
+	slices.Sort(id.RemovedStores)
+	id.RemovedStores = slices.DeleteFunc(slices.Compact(id.RemovedStores), func(store uint64) bool { return store == id.StoreId })
+	id.Peers, id.Disqualified = nil, ""
+}
