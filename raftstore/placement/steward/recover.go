@@ -40,8 +40,15 @@ func (s *Steward) examine(ctx context.Context) (*wreck, error) {
 	reports := s.survey(ctx, s.everyone(), &wire.ReportRequest{AllRanges: true, Detail: true})
 	w := &wreck{plan: &wire.RecoveryPlan{}, survivors: map[wire.RangeID][]placement.Survivor{}}
 	names := map[wire.StoreID]string{}
+	ranges := placement.Ranges(reports, nil)
+	// A damaged range 1 lists no members.
 	for _, store := range s.opts.Peers.Stores() {
 		names[store] = ""
+	}
+	for _, r := range ranges {
+		for _, replica := range r.Desc.Replicas {
+			names[replica.Store()] = ""
+		}
 	}
 	for _, report := range reports {
 		store := wire.StoreID(report.StoreId)
@@ -63,7 +70,6 @@ func (s *Steward) examine(ctx context.Context) (*wreck, error) {
 	}
 
 	// Only the replicas of ranges in trouble are measured.
-	ranges := placement.Ranges(reports, nil)
 	rescues, err := placement.Rescues(ranges, w.survivors)
 	if err != nil {
 		return nil, status.Error(codes.FailedPrecondition, err.Error())
