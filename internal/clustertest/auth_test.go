@@ -3,6 +3,7 @@ package clustertest
 import (
 	"errors"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -78,7 +79,11 @@ func TestRevokedPermissionHoldsEverywhere(t *testing.T) {
 					t.Fatalf("%s on %s: %v", name, ann.Endpoints(), err)
 				}
 				done(root.Put(ctx, key, "hidden"))
-				if got, err := open.Recv(); !got.GetCanceled() || len(got.Events) > 0 {
+				got, err := open.Recv()
+				if err == nil && len(got.Events) == 0 { // progress
+					got, err = open.Recv()
+				}
+				if err == nil || !strings.Contains(err.Error(), "permission denied") {
 					t.Fatalf("an open watch on %s got %v, %v", ann.Endpoints(), got, err)
 				}
 			}

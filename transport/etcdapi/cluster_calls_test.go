@@ -14,6 +14,7 @@ import (
 	"go.etcd.io/etcd/client/v3/concurrency"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/emptypb"
 
@@ -155,22 +156,29 @@ func TestEveryCallChecksAuth(t *testing.T) {
 // R1: an open watch gets nothing written after its permission was revoked.
 func TestOpenWatchLosesItsPermission(t *testing.T) {
 	simulateWholeAndSplit(t, func(t *testing.T, c *testcluster.Cluster) {
-		early := openWatch(t, c.Client()).create("w/", 0)
+		// Any client but clientv3 has its watcher cancelled, and keeps its stream.
+		plain := must.Get(grpc.NewClient("passthrough:///"+c.Nodes[0].Config.Client.Listen,
+			grpc.WithContextDialer(c.Dial), grpc.WithTransportCredentials(insecure.NewCredentials())))
+		defer plain.Close()
+		early := rawWatch{must.Get(pb.NewWatchClient(plain).Watch(t.Context())), t}.create("w/", 0)
 		root, reader := enableAuth(t, c)
-		streams := []rawWatch{early}
+		var streams []rawWatch
 		w := &writer{t: t, client: root}
 		for range c.Nodes {
 			streams = append(streams, openWatch(t, reader).create("w/", 0))
 		}
 		w.put(1, "public")
-		for _, stream := range streams[1:] {
+		for _, stream := range streams {
 			stream.wantInOrder(1, w.revisions, 0)
 		}
 		must.Get(root.RoleRevokePermission(t.Context(), "reader", "w/", "w0"))
 		w.put(1, "secret")
+		if reply := must.Get(early.Recv()); !reply.Canceled || !strings.Contains(reply.CancelReason, "user name is empty") {
+			t.Errorf("the watch without credentials got %v", reply)
+		}
 		for i, stream := range streams {
-			if reply := must.Get(stream.Recv()); !reply.Canceled || len(reply.Events) > 0 {
-				t.Errorf("stream %d got %v", i, reply)
+			if reply, err := stream.Recv(); status.Code(err) != codes.Unavailable {
+				t.Errorf("stream %d got %v, %v", i, reply, err)
 			}
 		}
 	})

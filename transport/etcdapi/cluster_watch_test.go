@@ -146,6 +146,7 @@ func TestWatchAcrossASnapshot(t *testing.T) {
 				if compact {
 					compacted = w.last()
 					must.Get(w.client.Compact(t.Context(), compacted, clientv3.WithCompactPhysical()))
+					time.Sleep(30 * time.Second) // until the follower's hold on history has lapsed
 				}
 				outrun(t, w.client, c.Leader(wire.FirstRange, follower), follower)
 				follower.Reconnect()

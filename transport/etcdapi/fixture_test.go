@@ -94,6 +94,7 @@ func (m *mirror) PermitWatch(context.Context, []byte, []byte) (func(context.Cont
 }
 
 func (m *mirror) KeepToken(context.Context) func()                   { return func() {} }
+func (m *mirror) HoldHistory(context.Context, int64)                 {}
 func (m *mirror) WaitOpen(context.Context) error                     { return nil }
 func (m *mirror) RangeStarts() []string                              { return nil }
 func (m *mirror) Access(context.Context, bool) (*wire.Access, error) { return &wire.Access{}, nil }

@@ -124,7 +124,8 @@ func (s *jsonStream) nextValue() (json.RawMessage, error) {
 func (s *jsonStream) SendMsg(reply any) error { return s.send(s.ctx, reply) }
 
 func (s *jsonStream) send(ctx context.Context, reply any) error {
-	if events, ok := reply.(*watchReply); ok {
+	events, isWatch := reply.(*watchReply)
+	if isWatch {
 		reply = events.message()
 	}
 	cost := jsonCost(reply.(proto.Message))
@@ -133,6 +134,9 @@ func (s *jsonStream) send(ctx context.Context, reply any) error {
 	}
 	s.call.queue(cost)
 	defer s.call.sent(cost)
+	if isWatch {
+		events.from.Release()
+	}
 	return s.writeLine(`{"result":`, reply.(proto.Message))
 }
 

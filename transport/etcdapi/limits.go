@@ -41,6 +41,8 @@ type Limits struct {
 	ReplyBytes int64
 	// RequestBytes is for open calls, and their requests.
 	RequestBytes int64
+	// WatchBytes is for watchers, and the events that wait for them.
+	WatchBytes int64
 	// Connections are those of the client port, and ProbeConnections those of the metrics port.
 	Connections, ProbeConnections int
 }
@@ -54,6 +56,7 @@ func LimitsFor(memory int64, files int) Limits {
 		// The largest reply to a write fits on any node, so that its limit does not depend on memory.
 		ReplyBytes:       min(max(memory/5*2, statemachine.MaxWriteReply/2*3), 4<<30),
 		RequestBytes:     max(memory/5, 64<<20),
+		WatchBytes:       memory / 8,
 		Connections:      int(min(int64(files-kept-probes), max(memory/connectionBytes, 1024))),
 		ProbeConnections: probes,
 	}

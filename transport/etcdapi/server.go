@@ -107,6 +107,7 @@ func New(options Options) *Server {
 		health:         health.NewServer(),
 		hub: watch.NewHub(history{options.Store}, watch.Options{
 			ProgressInterval: options.ProgressInterval,
+			Memory:           int(options.Limits.WatchBytes),
 			MaxPerConnection: maxWatchesPerConnection,
 		}),
 	}

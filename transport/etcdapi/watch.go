@@ -7,6 +7,8 @@ import (
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/peer"
 	"google.golang.org/protobuf/encoding/protowire"
 	"google.golang.org/protobuf/proto"
@@ -24,7 +26,7 @@ type watchService struct {
 func (s *watchService) Watch(client pb.Watch_WatchServer) error {
 	ctx, fail := context.WithCancelCause(client.Context())
 	defer fail(nil)
-	stream := s.open(ctx, requiresLeader(ctx))
+	stream := s.open(ctx, watch.Client{RequireLeader: requiresLeader(ctx), ReadsOnlyRefusals: isGoClient(ctx)})
 	go func() {
 		// A client that has nothing more to ask still gets its events.
 		if err := s.receive(ctx, client, stream); !errors.Is(err, io.EOF) {
@@ -38,9 +40,14 @@ func (s *watchService) Watch(client pb.Watch_WatchServer) error {
 	})
 }
 
-func (s *watchService) open(ctx context.Context, requireLeader bool) *watch.Stream {
+// isGoClient goes by a header that only clientv3 sends.
+func isGoClient(ctx context.Context) bool {
+	return len(metadata.ValueFromIncomingContext(ctx, rpctypes.MetadataClientAPIVersionKey)) > 0
+}
+
+func (s *watchService) open(ctx context.Context, client watch.Client) *watch.Stream {
 	caller, _ := peer.FromContext(ctx)
-	return s.hub.Open(caller.Addr.String(), requireLeader)
+	return s.hub.Open(caller.Addr.String(), client)
 }
 
 func (s *watchService) receive(ctx context.Context, client pb.Watch_WatchServer, stream *watch.Stream) error {
@@ -78,7 +85,7 @@ var errEnough = errors.New("seen enough")
 func (s *watchService) follow(ctx context.Context, r *pb.WatchCreateRequest, see func(*mvccpb.Event) error) error {
 	ctx, fail := context.WithCancelCause(ctx)
 	defer fail(nil)
-	stream := s.open(ctx, false)
+	stream := s.open(ctx, watch.Client{})
 	if err := s.create(ctx, stream, r); err != nil {
 		fail(err)
 	}
@@ -86,6 +93,8 @@ func (s *watchService) follow(ctx context.Context, r *pb.WatchCreateRequest, see
 		switch {
 		case reply.CompactRevision != 0:
 			return errEnough
+		case reply.Cause != nil:
+			return reply.Cause
 		case reply.Canceled:
 			return errors.New(reply.CancelReason)
 		}
@@ -103,9 +112,10 @@ func (s *watchService) follow(ctx context.Context, r *pb.WatchCreateRequest, see
 }
 
 // watchReply is a WatchResponse whose events are shared with other watchers.
+// It can be encoded only once, since that releases them.
 type watchReply struct {
-	head   pb.WatchResponse // all but the events
-	events []*watch.Event
+	head pb.WatchResponse // all but the events
+	from *watch.Reply
 }
 
 const watchEventsField = 11
@@ -114,12 +124,12 @@ func (w *watchReply) set(header *pb.ResponseHeader, r *watch.Reply) {
 	w.head.Header = header
 	w.head.WatchId, w.head.Created, w.head.Canceled = r.ID, r.Created, r.Canceled
 	w.head.CompactRevision, w.head.CancelReason, w.head.Fragment = r.CompactRevision, r.CancelReason, r.Fragment
-	w.events = r.Events
+	w.from = r
 }
 
 func (w *watchReply) size() int {
 	size := generated{&w.head}.size()
-	for _, event := range w.events {
+	for _, event := range w.from.Events {
 		size += protowire.SizeTag(watchEventsField) + protowire.SizeBytes(len(event.Encoded()))
 	}
 	return size
@@ -127,17 +137,18 @@ func (w *watchReply) size() int {
 
 func (w *watchReply) appendTo(b []byte) ([]byte, error) {
 	b, err := generated{&w.head}.appendTo(b)
-	for _, event := range w.events {
+	for _, event := range w.from.Events {
 		b = protowire.AppendTag(b, watchEventsField, protowire.BytesType)
 		b = protowire.AppendBytes(b, event.Encoded())
 	}
+	w.from.Release()
 	return b, err
 }
 
 // message returns the reply in the form that the JSON encoder needs.
 func (w *watchReply) message() *pb.WatchResponse {
 	whole := proto.CloneOf(&w.head)
-	for _, event := range w.events {
+	for _, event := range w.from.Events {
 		whole.Events = append(whole.Events, &event.Event)
 	}
 	return whole

@@ -32,6 +32,8 @@ func (e *Event) Encoded() []byte {
 type change struct {
 	bare     Event
 	withPrev *Event // is &bare when there is no previous value
+	// memory estimates what holding the change keeps alive.
+	memory int
 }
 
 func newChange(c *wire.Change) *change {
@@ -44,6 +46,8 @@ func newChange(c *wire.Change) *change {
 	if c.PrevKv != nil {
 		made.withPrev = &Event{Event: mvccpb.Event{Type: kind, Kv: c.Kv, PrevKv: c.PrevKv}}
 	}
+	const structs = 300
+	made.memory = structs + 2*made.withPrev.size()
 	return made
 }
 
@@ -55,17 +59,23 @@ func (e *Event) size() int {
 	return numbers + len(e.Kv.Key) + len(e.Kv.Value) + len(e.PrevKv.GetKey()) + len(e.PrevKv.GetValue())
 }
 
+// runID tells runs apart without keeping one alive.
+type runID uint64
+
 // run is the changes to one span in some whole revisions, in order.
 type run struct {
 	changes []*change
-	// memory estimates what holding the run keeps alive.
-	memory int
+	memory  int
+
+	// The hub's mutex guards these.
+	id runID
+	// holders counts the streams for which the run waits.
+	holders int
 }
 
 func (r *run) add(c *change) {
-	const structs = 300
 	r.changes = append(r.changes, c)
-	r.memory += structs + 2*c.withPrev.size()
+	r.memory += c.memory
 }
 
 // after returns the changes above a revision.

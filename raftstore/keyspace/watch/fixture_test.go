@@ -15,6 +15,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/flotilla-kv/flotilla/internal/wait"
+	"github.com/flotilla-kv/flotilla/statemachine"
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
 
@@ -32,10 +33,12 @@ type memory struct {
 	starts []string
 	// slow makes reads take up to a few milliseconds, so that writes overtake them.
 	slow bool
-	// lost is a revision that cannot be read.
+	// lost is a revision of the key "a" that cannot be read.
 	lost int64
 	// held keeps the next read waiting until it is closed.
 	held chan struct{}
+	// needed is what the hub last asked to be held.
+	needed int64
 }
 
 func newMemory() *memory {
@@ -70,6 +73,8 @@ func (m *memory) change(edit func()) {
 }
 
 func (m *memory) RangeStarts() []string { return m.starts }
+
+func (m *memory) HoldHistory(_ context.Context, after int64) { m.change(func() { m.needed = after }) }
 
 func (m *memory) Position(context.Context) (Position, error) {
 	m.mu.Lock()
@@ -114,10 +119,10 @@ func (m *memory) Changes(ctx context.Context, r *wire.ChangesRequest) (*wire.Cha
 		return nil, rpctypes.ErrGRPCCompacted
 	}
 	reply, size := &wire.Changes{Through: min(r.Through, r.After+page)}, int64(0)
-	if m.lost == r.After+1 {
-		return nil, status.Error(codes.DataLoss, "lost")
-	} else if m.lost > r.After {
-		reply.Through = min(reply.Through, m.lost-1)
+	if holds(keys, "a") && m.lost > r.After {
+		if reply.Through = min(reply.Through, m.lost-1); reply.Through == r.After {
+			return nil, status.Error(codes.DataLoss, "lost")
+		}
 	}
 	first, _ := slices.BinarySearchFunc(history, r.After+1, func(c *wire.Change, revision int64) int { return int(c.Kv.ModRevision - revision) })
 	for _, c := range history[first:] {
@@ -126,6 +131,9 @@ func (m *memory) Changes(ctx context.Context, r *wire.ChangesRequest) (*wire.Cha
 		}
 		if !holds(keys, string(c.Kv.Key)) {
 			continue
+		}
+		if c.Kv.ModRevision == r.After+1 && size > r.MaxRevisionBytes {
+			return nil, statemachine.ErrRevisionTooLarge
 		}
 		if !r.PrevKv {
 			c = &wire.Change{Kv: c.Kv}
@@ -143,17 +151,25 @@ func holds(s span, key string) bool { return s.start <= key && before(key, s.end
 const (
 	testProgressInterval = time.Minute
 	testMaxPerConnection = 500
+	testMemory           = 128 << 20
 )
 
 // simulate runs a test on a fake clock, in which synctest.Wait lets everything settle.
 func simulate(t *testing.T, test func(*testing.T, *memory, *Hub)) {
+	simulateWithin(t, testMemory, test)
+}
+
+func simulateWithin(t *testing.T, bytes int, test func(*testing.T, *memory, *Hub)) {
 	synctest.Test(t, func(t *testing.T) {
 		store := newMemory()
-		hub := NewHub(store, Options{ProgressInterval: testProgressInterval, MaxPerConnection: testMaxPerConnection})
+		hub := NewHub(store, Options{ProgressInterval: testProgressInterval, MaxPerConnection: testMaxPerConnection, Memory: bytes})
 		t.Cleanup(func() {
 			synctest.Wait()
-			if left := hub.Stats(); left != (Stats{}) || len(hub.perConnection) > 0 || hub.live.root != nil || len(hub.live.groups) > 0 {
+			if left := hub.Stats(); left != (Stats{}) || len(hub.connections) > 0 || hub.live.root != nil || len(hub.live.groups) > 0 {
 				t.Errorf("closed streams left %+v", left)
+			}
+			if hub.events.used != 0 || hub.watchers.used != 0 {
+				t.Errorf("closed streams left memory: %+v, %+v", hub.events, hub.watchers)
 			}
 			hub.Close()
 		})
@@ -167,26 +183,32 @@ type client struct {
 	t *testing.T
 	// reading is empty while the client is stalled.
 	reading chan struct{}
+	ended   chan error
 	mu      sync.Mutex
 	replies []Reply
 }
 
 func connect(t *testing.T, hub *Hub, requireLeader bool) *client {
-	c := &client{Stream: hub.Open("connection", requireLeader), t: t, reading: make(chan struct{}, 1)}
+	return connectAs(t, hub, "connection", Client{RequireLeader: requireLeader})
+}
+
+func connectAs(t *testing.T, hub *Hub, connection string, kind Client) *client {
+	c := &client{Stream: hub.Open(connection, kind), t: t, reading: make(chan struct{}, 1), ended: make(chan error, 1)}
 	c.resume()
-	go func() { _ = c.Run(t.Context(), c.receive) }()
+	go func() { c.ended <- c.Run(t.Context(), c.receive) }()
 	return c
 }
 
 func (c *client) receive(r *Reply) error {
+	kept := *r
+	kept.Events = slices.Clone(r.Events)
+	r.Release()
 	select {
 	case <-c.reading:
 		defer c.resume()
 	case <-c.t.Context().Done():
 		return context.Canceled
 	}
-	kept := *r
-	kept.Events = slices.Clone(r.Events)
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.replies = append(c.replies, kept)

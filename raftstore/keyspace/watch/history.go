@@ -14,6 +14,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/flotilla-kv/flotilla/internal/wait"
+	"github.com/flotilla-kv/flotilla/statemachine"
 )
 
 // leaderPatience is how long a watcher that requires a leader waits for an
@@ -49,16 +50,17 @@ func rearmost(watchers []*watcher) int64 {
 }
 
 // replay makes one read of history, no further than through, for watchers of
-// one span that are not live. Those whose stream is full get nothing.
-func (h *Hub) replay(ctx context.Context, watchers []*watcher, through int64) error {
+// one span that are not live. Unless memory has been reserved for it, those
+// whose stream is full get nothing.
+func (h *Hub) replay(ctx context.Context, watchers []*watcher, through int64, reserved int) error {
 	h.mu.Lock()
 	after := rearmost(watchers)
 	h.mu.Unlock()
 	if after >= through {
 		return nil
 	}
-	prevKV := slices.ContainsFunc(watchers, func(w *watcher) bool { return w.prevKV })
-	read, err := h.source.Changes(ctx, changesRequest(watchers[0].span, after, through, prevKV))
+	prevKV := slices.ContainsFunc(watchers, wantsPrevKV)
+	read, err := h.source.Changes(ctx, changesRequest(watchers[0].span, after, through, prevKV, max(reserved, readMemory)))
 	if err != nil {
 		return err
 	}
@@ -68,8 +70,11 @@ func (h *Hub) replay(ctx context.Context, watchers []*watcher, through int64) er
 	}
 	h.mu.Lock()
 	defer h.mu.Unlock()
+	h.lastRun++
+	history.id = h.lastRun
 	for _, w := range watchers {
-		if w.phase != ended && w.stream.hasRoomFor(history) {
+		// One that was rewound meanwhile needs more than was read.
+		if w.phase != ended && w.through >= after && (reserved > 0 || w.stream.hasRoomFor(history)) {
 			w.stream.enqueue(w, history)
 			w.through = max(w.through, read.Through)
 		}
@@ -86,18 +91,20 @@ func (s *Stream) catchUp(ctx context.Context) {
 		s.hub.mu.Unlock()
 		failing := map[span]time.Time{}
 		for keys, watchers := range groups {
-			if !s.awaitWork(ctx) {
-				return
-			}
 			began := cmp.Or(failingSince[keys], time.Now())
 			if err := s.step(ctx, watchers); err == nil {
 				continue
+			} else if ctx.Err() != nil {
+				return
 			}
 			failing[keys] = began
-			if s.requireLeader && time.Since(began) >= leaderPatience {
-				s.dismiss(watchers, math.MaxInt64, Reply{CancelReason: rpctypes.ErrNoLeader.Error()})
+			if s.client.RequireLeader && time.Since(began) >= leaderPatience {
+				s.dismiss(watchers, math.MaxInt64, because(rpctypes.ErrGRPCNoLeader))
 			}
 		}
+		s.hub.mu.Lock()
+		s.unreadable = len(failing) > 0
+		s.hub.mu.Unlock()
 		if failingSince = failing; len(failing) == len(groups) {
 			wait.Sleep(ctx, retryDelay)
 		}
@@ -109,7 +116,7 @@ func (s *Stream) catchUp(ctx context.Context) {
 func (s *Stream) awaitWork(ctx context.Context) bool {
 	for ctx.Err() == nil {
 		s.hub.mu.Lock()
-		due := len(s.behind) > 0 && s.pendingMemory < readBytes
+		due := len(s.behind) > 0 && s.pending.bytes < readBytes && s.sendingFor() < stallTime
 		s.hub.mu.Unlock()
 		if due {
 			return true
@@ -125,19 +132,21 @@ func (s *Stream) awaitWork(ctx context.Context) bool {
 // step moves the watchers of one span forward by one read.
 func (s *Stream) step(ctx context.Context, watchers []*watcher) error {
 	h := s.hub
-	h.mu.Lock()
-	newest, last := h.newest, rearmost(watchers)
-	h.mu.Unlock()
-	err := h.replay(ctx, watchers, newest)
+	last, newest, err := s.read(ctx, watchers)
 	if errors.Is(err, rpctypes.ErrGRPCCompacted) {
 		at, failure := h.source.Position(ctx)
 		if failure == nil && s.passCompaction(watchers, at.Compacted) {
 			return nil
 		}
 	}
-	if status.Code(err) == codes.DataLoss {
-		// The very next change has lost its value, and must not be skipped.
-		s.dismiss(watchers, last+1, Reply{CancelReason: status.Convert(err).Message()})
+	tooLarge := errors.Is(err, statemachine.ErrRevisionTooLarge)
+	if tooLarge && slices.ContainsFunc(watchers, wantsPrevKV) {
+		// Without previous values it may fit.
+		watchers = slices.DeleteFunc(slices.Clone(watchers), func(w *watcher) bool { return !w.prevKV })
+	}
+	if tooLarge || status.Code(err) == codes.DataLoss {
+		// The very next revision cannot be sent, and must not be skipped.
+		s.dismiss(watchers, last+1, because(err))
 		return nil
 	}
 	if err != nil {
@@ -152,6 +161,29 @@ func (s *Stream) step(ctx context.Context, watchers []*watcher) error {
 	}
 	return nil
 }
+
+// read replays from last towards newest, within memory that it reserves: more
+// each time, for as long as the first revision does not fit.
+func (s *Stream) read(ctx context.Context, watchers []*watcher) (last, newest int64, err error) {
+	h := s.hub
+	for bytes := readMemory; s.reserve(ctx, bytes); bytes = min(4*bytes, h.options.Memory) {
+		h.mu.Lock()
+		newest, last = h.newest, rearmost(watchers)
+		h.mu.Unlock()
+		err = h.replay(ctx, watchers, newest, bytes)
+		h.mu.Lock()
+		s.charge(-bytes)
+		h.mu.Unlock()
+		if !errors.Is(err, statemachine.ErrRevisionTooLarge) || bytes >= h.options.Memory {
+			return last, newest, err
+		}
+	}
+	return 0, 0, ctx.Err()
+}
+
+func wantsPrevKV(w *watcher) bool { return w.prevKV }
+
+func because(cause error) Reply { return Reply{CancelReason: rpctypes.ErrorDesc(cause), Cause: cause} }
 
 // passCompaction cancels the watchers that need compacted history, and reports
 // whether there were any. One that starts later needs none, and skips it.

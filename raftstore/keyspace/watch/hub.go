@@ -18,6 +18,7 @@ import (
 	"maps"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/flotilla-kv/flotilla/internal/wait"
@@ -51,9 +52,13 @@ type Source interface {
 	// WaitRevision returns the store's revision once it is above revision.
 	WaitRevision(ctx context.Context, revision int64) (int64, error)
 	// Changes covers at least one revision, or fails; with
-	// rpctypes.ErrGRPCCompacted if that part of history is gone, and with the
-	// code DataLoss if the first revision asked for has lost a value.
+	// rpctypes.ErrGRPCCompacted if that part of history is gone. If the first
+	// revision asked for has lost a value the code is DataLoss, and if it is
+	// past the request's limit the error is statemachine.ErrRevisionTooLarge.
 	Changes(ctx context.Context, request *wire.ChangesRequest) (*wire.Changes, error)
+	// HoldHistory asks that the changes after a revision outlast a compaction,
+	// for a while. It replaces the last such request.
+	HoldHistory(ctx context.Context, after int64)
 	// RangeStarts lists, in order, the keys at which ranges are thought to start.
 	RangeStarts() []string
 }
@@ -64,6 +69,9 @@ type Options struct {
 	ProgressInterval time.Duration
 	// MaxPerConnection limits the watchers of the streams of one connection.
 	MaxPerConnection int
+	// Memory is the bytes for watchers and their events, half for each. No
+	// revision whose events take more than all of it can be watched.
+	Memory int
 }
 
 // Hub serves all the watchers of one node.
@@ -71,7 +79,14 @@ type Hub struct {
 	source  Source
 	options Options
 	stop    context.CancelFunc
-	stopped chan struct{}
+	tasks   sync.WaitGroup
+	started time.Time
+
+	// watched rings for a new watcher. held is raised when holding becomes true:
+	// the other nodes know that this one has watchers.
+	watched wait.Bell
+	held    wait.Signal
+	holding atomic.Bool
 
 	mu sync.Mutex
 	// revision: live watchers have been given every change up to it.
@@ -88,9 +103,18 @@ type Hub struct {
 	staleSpans int // left live since cover was last built afresh
 	wantPrevKV int // live watchers that do
 	// awaiting holds the streams with an unanswered progress request.
-	awaiting      map[*Stream]struct{}
-	perConnection map[string]int
-	stats         Stats
+	awaiting    map[*Stream]struct{}
+	streams     map[*Stream]struct{}
+	connections map[string]*connection
+	refusals    refusals
+	stats       Stats
+
+	watchers, events pool
+	lastRun          runID
+	// freed wakes one of the readsWaiting for memory.
+	freed        wait.Bell
+	readsWaiting int
+	reclaimed    time.Time
 }
 
 // Stats counts what a hub serves.
@@ -105,24 +129,34 @@ type Stats struct {
 func NewHub(source Source, options Options) *Hub {
 	ctx, stop := context.WithCancel(context.Background())
 	h := &Hub{
-		source:        source,
-		options:       options,
-		stop:          stop,
-		stopped:       make(chan struct{}),
-		live:          index{groups: map[span]*group{}},
-		interrupt:     func() {},
-		awaiting:      map[*Stream]struct{}{},
-		perConnection: map[string]int{},
+		source:      source,
+		options:     options,
+		stop:        stop,
+		started:     time.Now(),
+		watched:     wait.NewBell(),
+		live:        index{groups: map[span]*group{}},
+		interrupt:   func() {},
+		awaiting:    map[*Stream]struct{}{},
+		streams:     map[*Stream]struct{}{},
+		connections: map[string]*connection{},
+		refusals:    refusals{},
+		watchers:    pool{limit: options.Memory / 2},
+		events:      pool{limit: options.Memory / 2},
+		freed:       wait.NewBell(),
 	}
-	go h.run(ctx)
+	h.tasks.Go(func() { h.run(ctx) })
+	h.tasks.Go(func() { h.holdHistory(ctx) })
 	return h
 }
 
 // Close stops the hub. Streams end with their own contexts.
 func (h *Hub) Close() {
 	h.stop()
-	<-h.stopped
+	h.tasks.Wait()
 }
+
+// age is a clock that is never zero, and fits an atomic.
+func (h *Hub) age() time.Duration { return time.Since(h.started) + 1 }
 
 // Stats returns the current counts.
 func (h *Hub) Stats() Stats {
@@ -132,7 +166,6 @@ func (h *Hub) Stats() Stats {
 }
 
 func (h *Hub) run(ctx context.Context) {
-	defer close(h.stopped)
 	for ctx.Err() == nil {
 		h.awaitWork(ctx)
 		h.admit(ctx)
@@ -186,14 +219,14 @@ func (h *Hub) admit(ctx context.Context) {
 	ctx, cancel := context.WithTimeout(ctx, hubPatience)
 	defer cancel()
 	for _, watchers := range short {
-		_ = h.replay(ctx, watchers, revision) // they fall behind, and meet the error again by themselves
+		_ = h.replay(ctx, watchers, revision, 0) // they fall behind, and meet the error again by themselves
 	}
 
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	for _, w := range joiners {
 		switch {
-		case w.phase == ended:
+		case w.phase != joining:
 		case w.through >= revision:
 			h.move(w, live)
 		default:
@@ -219,7 +252,7 @@ func (h *Hub) advance(ctx context.Context) (woken int) {
 	var unreadable []span
 	for _, s := range cover {
 		ctx, cancel := context.WithTimeout(ctx, hubPatience)
-		part, err := h.source.Changes(ctx, changesRequest(s, after, through, prevKV))
+		part, err := h.source.Changes(ctx, changesRequest(s, after, through, prevKV, h.options.Memory))
 		cancel()
 		if err != nil {
 			unreadable = append(unreadable, s)
@@ -244,10 +277,10 @@ func (h *Hub) advance(ctx context.Context) (woken int) {
 	return woken
 }
 
-func changesRequest(s span, after, through int64, prevKV bool) *wire.ChangesRequest {
+func changesRequest(s span, after, through int64, prevKV bool, maxRevision int) *wire.ChangesRequest {
 	return &wire.ChangesRequest{
 		Start: []byte(s.start), End: []byte(s.end),
-		After: after, Through: through, MaxBytes: readBytes, PrevKv: prevKV,
+		After: after, Through: through, MaxBytes: readBytes, MaxRevisionBytes: int64(maxRevision), PrevKv: prevKV,
 	}
 }
 
@@ -270,6 +303,7 @@ func (h *Hub) dropOverlapping(s span) {
 	for _, g := range h.live.groups {
 		if g.span.overlaps(s) {
 			for w := range g.watchers {
+				w.stream.unreadable = true
 				h.move(w, behind)
 			}
 		}
@@ -297,7 +331,8 @@ func (h *Hub) fanOut(changes []*wire.Change, through int64) (woken int) {
 	}
 	for _, g := range touched {
 		matched := new(g.matched)
-		g.matched = run{}
+		h.lastRun++
+		matched.id, g.matched = h.lastRun, run{}
 		woken += len(g.watchers)
 		for w := range g.watchers {
 			if w.stream.hasRoomFor(matched) {

@@ -2,32 +2,16 @@ package watch
 
 import (
 	"context"
-	"math"
 	"sync"
 	"time"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/flotilla-kv/flotilla/internal/wait"
 )
 
-// replyBytes is the size at which a reply ends: between revisions, or between
-// events for a watcher that accepts fragments. Many clients refuse 4 MiB.
-const replyBytes = 1 << 20
-
-// delivery is what one watcher had pending.
-type delivery struct {
-	watcher  *watcher
-	runs     [][]*change
-	farewell *Reply
-}
-
-// outbox is what a stream sends in one go, in this order.
-type outbox struct {
-	answers    []Reply
-	deliveries []delivery
-	progress   []Reply
-
-	// Reused from one go to the next.
-	runs  [][]*change
-	reply Reply
-}
+var errStalled = status.Error(codes.Unavailable, "flotilla: the client stopped reading in the middle of a revision, and the node needed the memory; watch again")
 
 // Run sends the stream's replies until ctx ends or send fails, and then closes
 // the stream. send may block for as long as it likes, and must not keep the reply.
@@ -39,19 +23,19 @@ func (s *Stream) Run(ctx context.Context, send func(*Reply) error) error {
 	defer cancel()
 	reader.Go(func() { s.catchUp(ctx) })
 
-	periodic := time.NewTicker(s.hub.options.ProgressInterval)
-	defer periodic.Stop()
-	var out outbox
+	ticker := time.NewTicker(s.hub.options.ProgressInterval)
+	defer ticker.Stop()
+	var b batch
 	for {
+		periodic := false
 		select {
 		case <-s.maySend:
-			s.collect(&out, false)
-		case <-periodic.C:
-			s.collect(&out, true)
+		case <-ticker.C:
+			periodic = true
 		case <-ctx.Done():
 			return context.Cause(ctx)
 		}
-		if err := s.flush(ctx, &out, send); err != nil {
+		if err := s.sendPending(ctx, &b, periodic, send); err != nil {
 			return err
 		}
 	}
@@ -65,161 +49,151 @@ func (s *Stream) close() {
 	for _, w := range s.watchers {
 		s.remove(w)
 	}
+	s.rewind()
+	s.charge(-s.replyMemory)
 	delete(h.awaiting, s)
+	delete(h.streams, s)
+	if s.connection.streams--; s.connection.streams == 0 {
+		delete(h.connections, s.connection.name)
+	}
 	h.stats.Streams--
 	if h.stats.Live == 0 {
 		h.interrupt()
 	}
 }
 
-// collect takes everything that is pending. Progress is judged at the same
-// moment and sent after it, so it cannot overtake an event.
-func (s *Stream) collect(out *outbox, periodic bool) {
-	s.hub.mu.Lock()
-	defer s.hub.mu.Unlock()
-	out.answers, s.answers = s.answers, nil
-	for _, w := range s.ready {
-		if len(w.pending) > 0 || w.farewell != nil {
-			first := len(out.runs)
-			out.runs = append(out.runs, w.pending...)
-			out.deliveries = append(out.deliveries, delivery{w, out.runs[first:], w.farewell})
-		}
-		w.pending, w.ready = emptied(w.pending), false
-		if w.farewell != nil {
-			s.remove(w)
-		}
-	}
-	s.ready, s.pendingMemory, s.lastRun = emptied(s.ready), 0, nil
-	if len(s.behind) > 0 {
-		s.mayCatchUp.Ring()
-	}
-	out.progress = s.requestedProgress()
-	if periodic {
-		out.progress = append(out.progress, s.periodicProgress()...)
-	}
-}
-
-func emptied[T any](s []T) []T {
-	clear(s)
-	return s[:0]
-}
-
-func (s *Stream) requestedProgress() []Reply {
+// sendPending sends what is pending now, a batch at a time.
+func (s *Stream) sendPending(ctx context.Context, b *batch, periodic bool, send func(*Reply) error) error {
 	h := s.hub
-	if _, asked := h.awaiting[s]; !asked {
-		return nil
-	}
-	reached, lastStart := int64(math.MaxInt64), int64(0)
-	for _, w := range s.watchers {
-		reached, lastStart = min(reached, h.position(w)), max(lastStart, w.start)
-	}
-	if reached < s.progressFloor {
-		return nil
-	}
-	if reached >= s.progressWanted {
-		delete(h.awaiting, s)
-	}
-	if len(s.watchers) == 0 {
-		return nil
-	}
-	s.progressFloor = max(reached, s.progressWanted)
-	if lastStart > reached {
-		return nil
-	}
-	return []Reply{{ID: noID, Revision: reached}}
-}
-
-func (s *Stream) periodicProgress() []Reply {
-	var replies []Reply
-	for _, w := range s.watchers {
-		if reached := s.hub.position(w); w.notify && !w.active && w.phase == live && w.start <= reached {
-			s.progressFloor = max(s.progressFloor, reached)
-			replies = append(replies, Reply{ID: w.id, Revision: reached})
+	for first, more := true, true; more; first = false {
+		var answers []Reply
+		h.mu.Lock()
+		if first && s.failure != nil {
+			failure := s.failure
+			h.mu.Unlock()
+			return s.end(ctx, failure, nil, send)
 		}
-		w.active = false
-	}
-	return replies
-}
-
-func (s *Stream) flush(ctx context.Context, out *outbox, send func(*Reply) error) error {
-	for i := range out.answers {
-		if err := send(&out.answers[i]); err != nil {
+		if first {
+			answers, s.answers = s.answers, nil
+			s.collect(periodic)
+		}
+		// Events stay in the outbox while answers are sent, which may block.
+		more = len(answers) > 0 || s.fill(b)
+		if b.memory > batchMemory {
+			s.replyMemory, b.replies[0].stream = b.memory, s
+			s.charge(b.memory)
+		}
+		behind := len(s.behind) > 0
+		s.sendingSince.Store(int64(h.age()))
+		h.mu.Unlock()
+		if behind {
+			s.mayCatchUp.Ring()
+		}
+		if err := s.sendAnswers(ctx, answers, send); err != nil {
 			return err
 		}
-		<-s.answerSlots
-	}
-	for _, d := range out.deliveries {
-		if err := s.deliver(ctx, d, out, send); err != nil {
+		if err := s.sendBatch(ctx, b.replies, send); err != nil {
 			return err
 		}
-	}
-	out.deliveries, out.runs = emptied(out.deliveries), emptied(out.runs)
-	for i := range out.progress {
-		if err := send(&out.progress[i]); err != nil {
-			return err
+		*b = batch{replies: emptied(b.replies), events: emptied(b.events)}
+		// catchUp waits for a stall to end.
+		if since := time.Duration(s.sendingSince.Swap(0)); behind || h.age()-since >= stallTime {
+			s.mayCatchUp.Ring()
 		}
 	}
 	return nil
 }
 
-func (s *Stream) deliver(ctx context.Context, d delivery, out *outbox, send func(*Reply) error) error {
-	w := d.watcher
-	if denial := w.permit(ctx); denial != nil {
-		if ctx.Err() != nil {
-			return context.Cause(ctx)
-		}
-		if !s.expel(w) && d.farewell == nil {
-			return nil
-		}
-		return send(&Reply{ID: w.id, Canceled: true, CancelReason: denial.Error()})
+// sendingFor returns how long the current batch has taken.
+func (s *Stream) sendingFor() time.Duration {
+	// In this order, a stall that is seen here is also seen at its end.
+	if now, since := s.hub.age(), s.sendingSince.Load(); since != 0 {
+		return now - time.Duration(since)
 	}
-	if err := w.sendEvents(d.runs, &out.reply, send); err != nil || d.farewell == nil {
-		return err
-	}
-	return send(d.farewell)
+	return 0
 }
 
-// expel removes w, and reports whether it was still there.
-func (s *Stream) expel(w *watcher) bool {
-	s.hub.mu.Lock()
-	defer s.hub.mu.Unlock()
-	if s.watchers[w.id] != w {
-		return false
+func (s *Stream) sendAnswers(ctx context.Context, answers []Reply, send func(*Reply) error) error {
+	for i := range answers {
+		if w := answers[i].watcher; w != nil {
+			s.hub.awaitHold(ctx)
+			w.announced = true
+		}
+		if err := send(&answers[i]); err != nil {
+			return err
+		}
+		<-s.answerSlots
 	}
-	s.remove(w)
-	return true
+	return nil
 }
 
-// sendEvents cuts runs into replies. Each is headed by its last event's revision.
-func (w *watcher) sendEvents(runs [][]*change, reply *Reply, send func(*Reply) error) error {
-	*reply = Reply{ID: w.id, Events: reply.Events}
-	size := 0
-	end := func(fragment bool) error {
-		reply.Fragment = fragment
-		err := send(reply)
-		reply.Events, size = emptied(reply.Events), 0
-		return err
-	}
-	for _, changes := range runs {
-		for _, c := range changes {
-			event := w.eventOf(c)
-			if event == nil {
-				continue
-			}
-			full, sameRevision := size > 0 && size+event.size() > replyBytes, c.revision() == reply.Revision
-			// Clients keep the first fragment's header, so the last fragment ends with its revision.
-			if full && (!sameRevision || w.fragment) || reply.Fragment && !sameRevision {
-				if err := end(sameRevision); err != nil {
+func (s *Stream) sendBatch(ctx context.Context, replies []Reply, send func(*Reply) error) error {
+	for i := range replies {
+		reply := &replies[i]
+		w := reply.watcher
+		// The check for a revision's first fragment came after all of it was read.
+		if len(reply.Events) > 0 && !reply.continues && !w.denied {
+			switch denial := w.check(ctx); {
+			case denial == nil:
+			case ctx.Err() != nil:
+				return context.Cause(ctx)
+			case s.client.ReadsOnlyRefusals:
+				return s.end(ctx, reconnect{denial}, replies[i:], send)
+			default:
+				if err := s.expel(w, denial, send); err != nil {
 					return err
 				}
 			}
-			reply.Events, reply.Revision = append(reply.Events, event), c.revision()
-			size += event.size()
+		}
+		if w != nil && w.denied {
+			reply.Release()
+			continue
+		}
+		if reply.Cause != nil && s.client.ReadsOnlyRefusals {
+			return s.endFor(ctx, reply, replies[i+1:], send)
+		}
+		s.noteSent(reply)
+		if err := send(reply); err != nil {
+			return err
+		}
+		reply.Release()
+	}
+	return nil
+}
+
+// check asks w's permit until it has an answer: a failover cancels no watcher.
+func (w *watcher) check(ctx context.Context) error {
+	for {
+		if err := w.permit(ctx); status.Code(err) != codes.Unavailable || !wait.Sleep(ctx, retryDelay) {
+			return err
 		}
 	}
-	if size == 0 {
-		return nil // an empty reply would be read as progress
+}
+
+// expel cancels w in place of its next events.
+func (s *Stream) expel(w *watcher, denial error, send func(*Reply) error) error {
+	w.denied = true
+	s.hub.mu.Lock()
+	if s.watchers[w.id] == w {
+		s.remove(w)
 	}
-	w.active = true
-	return end(false)
+	cancelled := w.cancelled
+	s.hub.mu.Unlock()
+	if cancelled {
+		return nil
+	}
+	return send(&Reply{ID: w.id, Canceled: true, CancelReason: denial.Error(), Cause: denial})
+}
+
+// Release says that Events is no longer needed. A send function that may block
+// calls it once it has copied them, so that a stalled client holds only the copy.
+func (r *Reply) Release() {
+	clear(r.Events)
+	r.Events = nil
+	if s := r.stream; s != nil {
+		s.hub.mu.Lock()
+		defer s.hub.mu.Unlock()
+		s.charge(-s.replyMemory)
+		r.stream, s.replyMemory = nil, 0
+	}
 }

@@ -226,8 +226,8 @@ func TestStalledClientHoldsBoundedMemory(t *testing.T) {
 				store.write(value, "a")
 				time.Sleep(time.Second)
 			}
-			if stats := hub.Stats(); stats.Live != 0 || c.pendingMemory > maxPendingMemory+readBytes {
-				t.Fatalf("%+v with %d bytes pending", stats, c.pendingMemory)
+			if stats := hub.Stats(); stats.Live != 0 || c.pending.bytes > maxPendingMemory+readBytes {
+				t.Fatalf("%+v with %d bytes pending", stats, c.pending.bytes)
 			}
 			if compact {
 				store.change(func() { store.at.Compacted = writes })
@@ -270,7 +270,8 @@ func TestWatchersShareAnEvent(t *testing.T) {
 // R5, with watchers of every kind joining, stalling and catching up during writes.
 func TestEveryEventOnceAndInOrder(t *testing.T) {
 	for seed := range uint64(30) {
-		simulate(t, func(t *testing.T, store *memory, hub *Hub) {
+		// With little memory, stalled streams lose their events again and again.
+		simulateWithin(t, []int{testMemory, 8 << 20, 2 << 20}[seed%3], func(t *testing.T, store *memory, hub *Hub) {
 			random := rand.New(rand.NewPCG(seed, 0))
 			key := func() string { return string(rune('a' + random.IntN(26))) }
 			store.page, store.starts, store.slow = 1+random.Int64N(20), []string{"", "h", "q"}, seed%2 == 0
@@ -283,7 +284,7 @@ func TestEveryEventOnceAndInOrder(t *testing.T) {
 				case dice < 8:
 					r := keys(key(), "", max(0, random.Int64N(revision+40)-20))
 					r.RangeEnd = [][]byte{nil, nil, nil, {0}, {r.Key[0] + 3}}[random.IntN(5)]
-					r.PrevKv, r.Fragment = random.IntN(4) == 0, random.IntN(2) == 0
+					r.PrevKv, r.Fragment = random.IntN(4) == 0, random.IntN(2) == 0 && seed%3 == 0
 					r.Filters = []pb.WatchCreateRequest_FilterType{pb.WatchCreateRequest_FilterType(random.IntN(8))}
 					c.watch(r)
 					requests[c] = append(requests[c], r)
@@ -296,7 +297,7 @@ func TestEveryEventOnceAndInOrder(t *testing.T) {
 				case dice < 15:
 					c.must(c.RequestProgress(t.Context()))
 				case dice < 30:
-					time.Sleep(time.Duration(random.IntN(10)) * time.Millisecond)
+					time.Sleep(time.Duration(random.IntN(10)) * time.Duration(1+seed%5*4) * time.Millisecond)
 				default:
 					revision = store.write(values[random.IntN(len(values))], slices.Compact([]string{key(), key()})...)
 				}

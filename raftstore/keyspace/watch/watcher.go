@@ -7,7 +7,8 @@ import (
 )
 
 // Permit reports whether a watcher may still read its keys. It is asked
-// before each delivery, so it must be cheap; an error cancels the watcher.
+// before each delivery, so it must be cheap; an error cancels the watcher,
+// unless its code is Unavailable.
 type Permit func(context.Context) error
 
 type phase int
@@ -37,9 +38,21 @@ type watcher struct {
 
 	prevKV, noPut, noDelete, fragment, notify bool
 
-	// active: it had events since the last periodic progress report. Only the
-	// goroutine in Run uses it.
+	// created is the store's revision at creation.
+	created int64
+	// memory is what the watcher itself takes.
+	memory int
+
+	// Only the goroutine in Run uses these.
+
+	// active: it had events since the last periodic progress report.
 	active bool
+	// announced: the client has been told of it.
+	announced bool
+	// denied: it has lost its permission, and the client has been told.
+	denied bool
+	// resume is where etcd's Go client would start it again.
+	resume int64
 
 	phase phase
 	// through: every change up to it is sent or pending. Hub.position gives
@@ -50,6 +63,8 @@ type watcher struct {
 	farewell *Reply
 	// ready: listed in its stream's ready.
 	ready bool
+	// cancelled: by the client, which gets its own answer.
+	cancelled bool
 }
 
 // eventOf returns the form of c that w wants, or nil if it wants none.
