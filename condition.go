@@ -8,6 +8,7 @@ import (
 func (p *Parts) condition() *wire.NodeCondition {
 	condition := &wire.NodeCondition{
 		DiskStalledMs:   p.Disk.Stalled().Milliseconds(),
+		Shortage:        p.room.Shortage().Reason,
 		RepairNeeds:     p.Disk.Usage().RepairNeeds,
 		MissingFile:     p.Disk.MissingFile(),
 		BadCertificates: p.node.ports.Unusable(),
@@ -22,9 +23,4 @@ func (p *Parts) condition() *wire.NodeCondition {
 		condition.ForeignSeeds = append(condition.ForeignSeeds, seed.String())
 	}
 	return condition
-}
-
-func (p *Parts) capacity() *wire.Capacity {
-	u := p.Disk.Usage()
-	return &wire.Capacity{DiskUsed: u.InUse, DiskRoom: u.DiskFree + u.FileSize - u.InUse, IndexUsed: u.IndexBytes, IndexRoom: p.node.env.Memory*45/100 - u.IndexBytes}
 }

@@ -58,6 +58,7 @@ func (n *Node) open() (_ *Parts, err error) {
 		Disk:         p.metrics.TimeDisk(n.env.Disk),
 		JournalBytes: n.env.JournalBytes,
 		Mend: func(ctx context.Context, view *storage.View, key string, v mst.Version) (storage.Record, error) {
+			defer raftstore.Waiting(ctx, "it waits for another replica's copy of a damaged record")()
 			return p.Repair.Mend(ctx, view, key, v)
 		},
 	})
@@ -76,9 +77,9 @@ func (n *Node) open() (_ *Parts, err error) {
 	if err := p.listeners.open(n); err != nil {
 		return nil, err
 	}
-	p.room = headroom.New(p.Disk.Usage, n.env.Memory, n.log)
+	p.room = headroom.New(p.Disk, n.env.Memory, n.log)
 	options := n.peerOptions()
-	options.Full, options.Whole, options.HasLeader = p.room.Full, p.whole, p.hasLeader
+	options.Room, options.Whole, options.HasLeader = p.room.Admits, p.whole, p.hasLeader
 	if p.Network, err = peer.New(p.Disk, options); err != nil {
 		return nil, err
 	}
@@ -125,7 +126,7 @@ func (p *Parts) buildCore() {
 		Cluster:   func() wire.ClusterID { return wire.ClusterID(p.Disk.Identity().ClusterId) },
 		Store:     keyspace.Local(p.Store),
 		Peers:     peer.Forwarding(p.Network),
-		NoSpace:   p.Network.Full,
+		Room:      p.Network.Room,
 		Retention: cfg.History.Retention,
 		Log:       log,
 	})
@@ -147,7 +148,7 @@ func (p *Parts) buildCore() {
 		Repairs:   p.Repair.Report,
 		Restored:  func() bool { return p.Disk.Identity().Restore != nil },
 		Condition: p.condition,
-		Capacity:  p.capacity,
+		Capacity:  p.room.Capacity,
 		Log:       log,
 	})
 	p.Health = health.NewMonitor(p.Steward.Survey, log)

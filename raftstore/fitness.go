@@ -92,6 +92,9 @@ func (g *group) tickFitness() {
 	if c.leaderlessTicks++; status.Lead != raft.None {
 		c.leaderlessTicks = 0
 	}
+	if applied > c.applied {
+		r.noRoom.Store(nil)
+	}
 	c.applied = applied
 	g.diagnose()
 	r.setBypassed(status.Lead != raft.None && g.reign == nil && c.leader < c.fitness && !g.scheduler.leaving)
@@ -104,6 +107,9 @@ func (g *group) diagnose() {
 	s := symptoms{
 		stopping: g.scheduler.leaving, wrong: !g.replica.sound(), pulling: g.replica.pulling.Load(),
 		disk: g.store.disk.Trouble().Reason, stalledTicks: g.checkup.stalledTicks,
+	}
+	if noRoom := g.replica.noRoom.Load(); noRoom != nil {
+		s.noRoom = *noRoom
 	}
 	if obstacle := g.applier.obstacle.Load(); obstacle != nil {
 		s.obstacle = *obstacle

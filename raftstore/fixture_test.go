@@ -102,6 +102,8 @@ func (noPuller) Pull(context.Context, *storage.Replica, wire.StoreID) (*storage.
 
 func (n *node) Up(store wire.StoreID) bool { return n.network.Up(store) }
 
+func (n *node) Room(store wire.StoreID) (bool, int64) { return n.network.Room(store) }
+
 func (n *node) Send(to wire.StoreID, messages []*wire.RaftMessage) {
 	g := n.group
 	g.mu.Lock()

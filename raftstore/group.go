@@ -188,6 +188,7 @@ func (g *group) append(m *pb.Message, voteRequests []*pb.Message) {
 	if m.Snapshot != nil {
 		panic(fmt.Sprintf("range %d: raft took a snapshot that was not pulled", g.rangeID))
 	}
+	g.store.disk.Allow(-costOf(m.Entries))
 	var hard *pb.HardState
 	if m.Term != nil {
 		hard = &pb.HardState{Term: m.Term, Vote: m.Vote, Commit: m.Commit}

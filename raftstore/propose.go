@@ -141,7 +141,7 @@ func (r *Replica) Propose(term uint64, entry *wire.Entry, done func(*wire.Result
 }
 
 func appendNormal(g *group, data []byte) error {
-	if g.node.Propose(data) != nil {
+	if g.outrunsRoom() || g.node.Propose(data) != nil {
 		return ErrBusy
 	}
 	return nil

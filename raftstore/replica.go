@@ -21,6 +21,8 @@ type Replica struct {
 	state      atomic.Pointer[statemachine.State]
 	leadership atomic.Pointer[Leadership]
 	pulling    atomic.Bool
+	// noRoom says why the replica last took neither the log nor a state. Applying anything clears it.
+	noRoom atomic.Pointer[string]
 	// bypassed is true while the replica is unfit, and follows a leader that is fitter (K2).
 	bypassed  atomic.Bool
 	changed   wait.Signal

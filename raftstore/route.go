@@ -107,7 +107,7 @@ func (g *group) receive(from wire.StoreID, rm *wire.RaftMessage) {
 	case pb.MsgReadIndex:
 		g.askedReadIndex(m)
 	case pb.MsgApp:
-		if !g.backlogged {
+		if !g.backlogged && g.hasRoomFor(m) {
 			g.step(m)
 		}
 	case pb.MsgAppResp, pb.MsgHeartbeatResp:

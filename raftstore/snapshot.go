@@ -5,6 +5,9 @@ import (
 	"errors"
 	"fmt"
 
+	pb "go.etcd.io/raft/v3/raftpb"
+
+	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/raftstore/storage"
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
@@ -30,24 +33,34 @@ func (g *group) offeredSnapshot(from wire.StoreID, offer *wire.RaftMessage) {
 	}
 	s.spawn(func() {
 		defer r.pulling.Store(false)
-		// Waiting beats the leader's next offer by far, and each replica waits only once.
-		select {
-		case s.pulls <- struct{}{}:
-			defer func() { <-s.pulls }()
-		case <-s.ctx.Done():
-			return
-		}
-		err := r.replace(s.ctx, func(ctx context.Context) (*storage.Stage, error) {
-			// The wait may have been long. A needless pull could even set the replica back.
-			view := r.stored.View()
-			if r.Leadership().Term > m.GetTerm() || view != nil && view.State().AppliedIndex >= m.GetSnapshot().GetMetadata().GetIndex() {
-				return nil, errOfferOvertaken
+		if err := r.catchUp(from, m); errors.Is(err, storage.ErrNoRoom) {
+			if r.noRoom.Swap(new(err.Error())) == nil {
+				r.log.Error("cannot catch up; give the node more room, or delete keys and compact", "error", err)
 			}
-			return s.puller.Pull(ctx, r.stored, from)
-		})
-		if err != nil && !errors.Is(err, errOfferOvertaken) && s.ctx.Err() == nil {
+			wait.Sleep(s.ctx, noRoomRetry)
+		} else if err != nil && !errors.Is(err, errOfferOvertaken) && s.ctx.Err() == nil {
 			r.log.Info("catching up did not succeed, and will be tried again", "from", from, "error", err)
 		}
+	})
+}
+
+// catchUp pulls the state that a leader has offered.
+func (r *Replica) catchUp(from wire.StoreID, offer *pb.Message) error {
+	s := r.store
+	// Waiting beats the leader's next offer by far, and each replica waits only once.
+	select {
+	case s.pulls <- struct{}{}:
+		defer func() { <-s.pulls }()
+	case <-s.ctx.Done():
+		return ErrUnavailable
+	}
+	return r.replace(s.ctx, func(ctx context.Context) (*storage.Stage, error) {
+		// The wait may have been long. A needless pull could even set the replica back.
+		view := r.stored.View()
+		if r.Leadership().Term > offer.GetTerm() || view != nil && view.State().AppliedIndex >= offer.GetSnapshot().GetMetadata().GetIndex() {
+			return nil, errOfferOvertaken
+		}
+		return s.puller.Pull(ctx, r.stored, from)
 	})
 }
 

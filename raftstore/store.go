@@ -20,6 +20,8 @@ type Peers interface {
 	Send(to wire.StoreID, messages []*wire.RaftMessage)
 	// Up reports whether the store has been heard from lately.
 	Up(wire.StoreID) bool
+	// Room returns whether a store says that it is full, and how many bytes of writes may be on their way to it.
+	Room(wire.StoreID) (full bool, window int64)
 	Fence(ctx context.Context, to wire.StoreID, req *wire.FenceRequest) (*wire.FenceResponse, error)
 }
 

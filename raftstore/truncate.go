@@ -40,6 +40,7 @@ func holdLimit(answers, crowded bool, replicas int) int64 {
 // weighLogs adds up the applied log that the store still keeps, and the log that
 // it has yet to apply. A follower that lags and answers keeps its range awake.
 func (s *scheduler) weighLogs() {
+	s.shedLogs()
 	var unspent, backlog uint64
 	for g := range s.awake {
 		unspent += g.stored.LogBytes(g.spent)
@@ -70,7 +71,8 @@ func (g *group) spendLog() {
 	spent, truncated, rangeBytes := g.applied, g.truncated(), g.rangeBytes()
 	replicas := g.store.replicaCount()
 	g.eachFollower(func(member *wire.Replica, f *follower, progress tracker.Progress) {
-		if member.ID() == g.id {
+		// One that has no room for the log may yet have room for the difference.
+		if member.ID() == g.id || f.fitness == wire.Fitness_FITNESS_NO_ROOM {
 			return
 		}
 		answers := f.silentTicks <= lagTicks

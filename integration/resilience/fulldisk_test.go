@@ -9,87 +9,213 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"sync"
+	"sync/atomic"
 	"syscall"
 	"testing"
+	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/flotilla-kv/flotilla/integration/cluster"
+	"github.com/flotilla-kv/flotilla/internal/must"
 )
 
-// TestFullFilesystem fills each node's own filesystem, first with another program's file and then with keys.
-func TestFullFilesystem(t *testing.T) {
-	check := func(err error) {
-		t.Helper()
-		if err != nil {
-			t.Fatal(err)
-		}
+// smallDisks is a cluster in which some nodes have a small filesystem each.
+type smallDisks struct {
+	*cluster.Cluster
+	t      *testing.T
+	mounts []string
+	client *clientv3.Client
+	value  string
+	keys   atomic.Int64
+}
+
+// startSmall starts a cluster whose first nodes are on filesystems of the given sizes.
+func startSmall(t *testing.T, nodes, valueBytes int, sizes ...string) *smallDisks {
+	c := &smallDisks{t: t, value: strings.Repeat("v", valueBytes)}
+	for _, size := range sizes {
+		dir := t.TempDir()
+		must.Succeed(t, syscall.Mount("tmpfs", dir, "tmpfs", 0, "size="+size))
+		t.Cleanup(func() { must.Succeed(t, syscall.Unmount(dir, 0)) })
+		c.mounts = append(c.mounts, dir)
 	}
-	mounts := []string{t.TempDir(), t.TempDir(), t.TempDir()}
-	for _, dir := range mounts {
-		check(syscall.Mount("tmpfs", dir, "tmpfs", 0, "size=256m"))
-		t.Cleanup(func() { check(syscall.Unmount(dir, 0)) })
-	}
-	c := cluster.New(t, cluster.Options{System: cluster.Flotilla})
-	for i, n := range c.Nodes {
-		n.Config["data_dir"] = filepath.Join(mounts[i], "data")
+	c.Cluster = cluster.New(t, cluster.Options{System: cluster.Flotilla, Nodes: nodes})
+	for i, dir := range c.mounts {
+		c.Nodes[i].Config["data_dir"] = filepath.Join(dir, "data")
 	}
 	c.Start()
 	c.WaitReady()
-	client, ctx, value := c.Client(), t.Context(), strings.Repeat("v", 16<<10)
+	c.client = c.Client()
+	return c
+}
 
-	wantPut := func(want error) {
-		t.Helper()
-		cluster.Eventually(t, fmt.Sprint("a put to end with ", want), func(ctx context.Context) error {
-			if _, err := client.Put(ctx, "probe", "v"); !errors.Is(err, want) {
-				return fmt.Errorf("it ended with %w", err)
+// write has 64 writers put new keys until there are upTo of them, and returns the errors that stopped them sooner.
+// The keys alternate between two prefixes, so that deleting one of them rewrites every page.
+func (c *smallDisks) write(upTo int64) []error {
+	var writers sync.WaitGroup
+	errs := make([]error, 64)
+	for i := range errs {
+		writers.Go(func() {
+			for errs[i] == nil && c.keys.Load() < upTo {
+				key := c.keys.Add(1)
+				_, errs[i] = c.client.Put(c.t.Context(), fmt.Sprintf("%d/%d", key%2, key), c.value)
 			}
-			return nil
 		})
 	}
-	readDeleteAndCompact := func(prefix string) {
-		t.Helper()
-		got, err := client.Get(ctx, prefix, clientv3.WithPrefix(), clientv3.WithLimit(1))
-		if check(err); len(got.Kvs) != 1 || string(got.Kvs[0].Value) != value {
-			t.Fatalf("%d keys under %s, or a wrong value", got.Count, prefix)
-		}
-		deleted, err := client.Delete(ctx, prefix, clientv3.WithPrefix())
-		check(err)
-		_, err = client.Compact(ctx, deleted.Header.Revision)
-		check(err)
-	}
+	writers.Wait()
+	return errs
+}
 
-	_, err := client.Put(ctx, "first", value)
-	check(err)
-	for _, dir := range mounts {
-		if err := os.WriteFile(filepath.Join(dir, "filler"), make([]byte, 256<<20), 0o600); !errors.Is(err, syscall.ENOSPC) {
-			t.Fatalf("filling the filesystem: %v", err)
+func (c *smallDisks) writeUntilFull() {
+	c.t.Helper()
+	for _, err := range c.write(1 << 30) {
+		if !errors.Is(err, rpctypes.ErrNoSpace) {
+			c.t.Fatalf("got %v, want %v", err, rpctypes.ErrNoSpace)
 		}
 	}
-	wantPut(rpctypes.ErrNoSpace)
-	readDeleteAndCompact("first")
-	for _, dir := range mounts {
-		check(os.Remove(filepath.Join(dir, "filler")))
-	}
+}
 
-	// Every other key goes, so that freeing the space rewrites every page.
-	keys := 0
-	fill := func(ctx context.Context, upTo int) error {
-		for ; keys < upTo; keys++ {
-			if _, err := client.Put(ctx, fmt.Sprintf("%d/%d", keys%2, keys), value); err != nil {
-				return err
-			}
+// occupy fills the filesystems as another program would, and returns how to undo that.
+func (c *smallDisks) occupy() (undo func()) {
+	for _, dir := range c.mounts {
+		file, err := os.Create(filepath.Join(dir, "filler"))
+		for chunk := make([]byte, 4<<20); err == nil; {
+			_, err = file.Write(chunk)
+		}
+		if !errors.Is(err, syscall.ENOSPC) {
+			c.t.Errorf("filling the filesystem: %v", err)
+		}
+		must.Succeed(c.t, file.Close())
+	}
+	return func() {
+		for _, dir := range c.mounts {
+			must.Succeed(c.t, os.Remove(filepath.Join(dir, "filler")))
+		}
+	}
+}
+
+func (c *smallDisks) put(ctx context.Context) error {
+	_, err := c.client.Put(ctx, "probe", c.value)
+	return err
+}
+
+// wantFull checks that NOSPACE comes, and then stays.
+func (c *smallDisks) wantFull() {
+	c.t.Helper()
+	refused := func(ctx context.Context) error {
+		if err := c.put(ctx); !errors.Is(err, rpctypes.ErrNoSpace) {
+			return fmt.Errorf("a put ended with %w", err)
 		}
 		return nil
 	}
-	// The nodes hear at different moments that the others have room again.
-	cluster.Eventually(t, "room for 64 MiB", func(ctx context.Context) error { return fill(ctx, 4096) })
-	err = fill(ctx, 100_000)
-	if !errors.Is(err, rpctypes.ErrNoSpace) {
-		t.Fatalf("got %v, want %v", err, rpctypes.ErrNoSpace)
+	for range c.Nodes { // They hear of it at different moments.
+		cluster.Eventually(c.t, "NOSPACE", refused)
 	}
-	readDeleteAndCompact("0/")
-	wantPut(nil)
-	waitUntilVerified(t, c)
+	for range 100 {
+		must.Succeed(c.t, refused(c.t.Context()))
+		time.Sleep(50 * time.Millisecond)
+	}
+}
+
+func (c *smallDisks) readDeleteAndCompact(prefix string) {
+	c.t.Helper()
+	got, err := c.client.Get(c.t.Context(), prefix, clientv3.WithPrefix(), clientv3.WithLimit(1))
+	if must.Succeed(c.t, err); len(got.Kvs) != 1 || string(got.Kvs[0].Value) != c.value {
+		c.t.Fatalf("%d keys under %s, or a wrong value", got.Count, prefix)
+	}
+	c.t.Logf("deleting %d keys under %s", got.Count, prefix)
+	deleted, err := c.client.Delete(c.t.Context(), prefix, clientv3.WithPrefix())
+	must.Succeed(c.t, err)
+	_, err = c.client.Compact(c.t.Context(), deleted.Header.Revision)
+	must.Succeed(c.t, err)
+}
+
+func (c *smallDisks) wantRoom() {
+	c.t.Helper()
+	for range c.Nodes {
+		cluster.Eventually(c.t, "room for a put", c.put)
+	}
+	waitUntilVerified(c.t, c.Cluster)
+}
+
+// TestFullFilesystem guards K2. It fills filesystems with keys, twice, and restarts the full node in between.
+func TestFullFilesystem(t *testing.T) {
+	for name, tc := range map[string]struct {
+		nodes, valueBytes int
+		sizes             []string
+		split             bool
+	}{
+		"alone":               {1, 1_000_000, []string{"512m"}, false},
+		"alone, small values": {1, 1000, []string{"160m"}, false},
+		"one of three":        {3, 1_000_000, []string{"384m"}, false},
+		"one of three, split": {3, 1_000_000, []string{"384m"}, true},
+		"all three":           {3, 16 << 10, []string{"256m", "256m", "256m"}, false},
+	} {
+		t.Run(name, func(t *testing.T) {
+			c := startSmall(t, tc.nodes, tc.valueBytes, tc.sizes...)
+			if tc.split {
+				c.Split("1")
+			}
+			c.writeUntilFull()
+			c.wantFull()
+			c.Nodes[0].Kill()
+			c.Nodes[0].Start()
+			c.WaitReady()
+			c.wantFull()
+			c.readDeleteAndCompact("0/")
+			c.wantRoom()
+
+			c.writeUntilFull()
+			c.readDeleteAndCompact("1/")
+			c.wantRoom()
+		})
+	}
+}
+
+func TestFullFilesystemOfAnotherProgram(t *testing.T) {
+	t.Run("three small stores", func(t *testing.T) {
+		c := startSmall(t, 3, 16<<10, "256m", "256m", "256m")
+		must.Succeed(t, errors.Join(c.write(2)...))
+		undo := c.occupy()
+		c.wantFull()
+		c.readDeleteAndCompact("1/")
+		undo()
+		c.wantRoom()
+	})
+	t.Run("alone, under load", func(t *testing.T) {
+		c := startSmall(t, 1, 100_000, "1g")
+		must.Succeed(t, errors.Join(c.write(2500)...))
+		var load sync.WaitGroup
+		load.Go(func() { c.write(1 << 30) })
+		c.occupy()
+		load.Wait()
+		c.wantFull()
+		c.Nodes[0].Kill()
+		c.Nodes[0].Start()
+		c.WaitReady()
+		c.readDeleteAndCompact("0/")
+		c.readDeleteAndCompact("1/")
+		c.wantRoom()
+	})
+}
+
+// TestFullFilesystemPull has a small node miss more than it can hold.
+func TestFullFilesystemPull(t *testing.T) {
+	c := startSmall(t, 3, 1_000_000, "192m")
+	must.Succeed(t, c.Nodes[0].Stop())
+	c.client = c.Client(c.Nodes[1:]...)
+	must.Succeed(t, errors.Join(c.write(200)...))
+	c.Nodes[0].Start()
+	cluster.Eventually(t, "status to say what the node needs", func(context.Context) error {
+		if status, _ := c.Run("status"); !strings.Contains(status, "no room") {
+			return errors.New(status)
+		}
+		return nil
+	})
+	c.client = c.Client(c.Nodes[0])
+	must.Succeed(t, c.put(t.Context()))
+	c.readDeleteAndCompact("0/")
+	c.wantRoom()
 }

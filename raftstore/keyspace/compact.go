@@ -71,7 +71,7 @@ func (k *Keyspace) waitSwept(ctx context.Context, point int64) error {
 
 // heldAfter returns the revision after which history is held. Room on a full node comes first.
 func (k *Keyspace) heldAfter() int64 {
-	if k.noSpace != nil && (k.noSpace(k.self) || slices.ContainsFunc(k.peers.Stores(), k.noSpace)) {
+	if slices.ContainsFunc(append(k.peers.Stores(), k.self), k.admission.full) {
 		return math.MaxInt64
 	}
 	return k.holds.lowest(time.Now())

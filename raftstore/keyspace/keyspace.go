@@ -23,20 +23,20 @@ type Options struct {
 	Peers   Peers
 	// Retention is how long history is kept while this node leads range 1 (J3). Zero keeps it all.
 	Retention time.Duration
-	// NoSpace, if set, reports that a store has no room, so that its ranges refuse writes that add data.
-	NoSpace func(wire.StoreID) bool
-	Log     *slog.Logger
+	// Room, if set, limits the writes that add data to each store.
+	Room Room
+	Log  *slog.Logger
 }
 
 // Keyspace is the whole store as one node serves it. It is safe for concurrent use.
 type Keyspace struct {
-	cluster func() wire.ClusterID
-	self    wire.StoreID
-	store   Store
-	peers   Peers
-	noSpace func(wire.StoreID) bool
-	log     *slog.Logger
-	started time.Time
+	cluster   func() wire.ClusterID
+	self      wire.StoreID
+	store     Store
+	peers     Peers
+	admission *admission
+	log       *slog.Logger
+	started   time.Time
 
 	service  *service
 	gate     *auth.Gate
@@ -75,7 +75,6 @@ func New(options Options) *Keyspace {
 		self:    options.Store.ID(),
 		store:   options.Store,
 		peers:   options.Peers,
-		noSpace: options.NoSpace,
 		log:     options.Log,
 		started: time.Now(),
 		opened:  make(chan struct{}),
@@ -87,6 +86,7 @@ func New(options Options) *Keyspace {
 	k.gate = auth.NewGate(k)
 	k.settings.compacted.Store(-1)
 	k.routes.init(k)
+	k.admission = newAdmission(&k.routes, options.Room)
 	k.clock.init(k)
 	k.spawn(k.routes.followStore)
 	k.spawn(k.clock.run)

@@ -38,9 +38,11 @@ func (k *Keyspace) SubmitAll(ctx context.Context, commands []*wire.Command) ([]*
 			return nil, err
 		}
 	}
-	if k.noSpace != nil && slices.ContainsFunc(commands, k.lacksRoom) {
-		return nil, rpctypes.ErrGRPCNoSpace
+	admitted, err := k.admission.admit(ctx, commands)
+	if err != nil {
+		return nil, err
 	}
+	defer k.admission.release(admitted)
 	if commands[0].AccessEpoch != 0 && !statemachine.TouchesKeys(commands[0]) {
 		if err := k.learnRevision(ctx); err != nil {
 			return nil, err
@@ -63,21 +65,6 @@ func (k *Keyspace) SubmitAll(ctx context.Context, commands []*wire.Command) ([]*
 		k.show(result.Revision)
 	}
 	return results, nil
-}
-
-// lacksRoom reports whether c adds data to a range that has a replica on a full store.
-func (k *Keyspace) lacksRoom(c *wire.Command) bool {
-	full := func(key []byte) bool {
-		r := k.routes.find(key)
-		return r != nil && slices.ContainsFunc(r.desc.Replicas, func(on *wire.Replica) bool { return k.noSpace(on.Store()) })
-	}
-	if !addsData(c) {
-		return false
-	}
-	if txn := c.GetTxn(); txn != nil {
-		return statemachine.AnyPut(txn, func(put *pb.PutRequest) bool { return full(put.Key) })
-	}
-	return full(statemachine.FirstKey(c))
 }
 
 // write sends commands to the range that owns the first one's keys.

@@ -40,12 +40,33 @@ type pending struct {
 	batches [][]change
 	records recordMap // of the first indexed batches
 	indexed int
+	recent  recentSizes
+}
+
+// recentSizes knows the largest record among the last 32 to 64 MiB written.
+type recentSizes struct{ before, largest, bytes int }
+
+func (r *recentSizes) add(size int) {
+	r.largest = max(r.largest, size)
+	if r.bytes += size; r.bytes > 32<<20 {
+		*r = recentSizes{before: r.largest}
+	}
+}
+
+// largestRecent returns the size of the largest record that was added lately.
+func (p *pending) largestRecent() int {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return max(p.recent.before, p.recent.largest)
 }
 
 func (p *pending) add(changes []change) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.batches = append(p.batches, changes)
+	for _, c := range changes {
+		p.recent.add(len(c.record))
+	}
 }
 
 func (p *pending) all() [][]change {

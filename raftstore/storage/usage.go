@@ -9,8 +9,9 @@ type Usage struct {
 	DiskFree int64 // 0 if the file system does not say
 	// Preallocated is taken from the file system for store.db to grow into.
 	Preallocated int64
-	// FreeRuns is the free pages of store.db that lie together in runs long enough for any write.
-	FreeRuns int64
+	// LongRuns is the free pages of store.db that lie together in runs long enough
+	// for any write, and FittingRuns those long enough for the latest writes.
+	LongRuns, FittingRuns int64
 	// JournalFile is the size of the smaller one.
 	JournalFile int64
 	// Copy is the size of the file that Defragment or a salvage is making.
@@ -60,7 +61,8 @@ func (s *Store) Usage() Usage {
 	s.mu.RUnlock()
 	u.Checkpointed = s.flusher.checkpointed.Load()
 	u.FileSize, u.InUse = s.file.sizes()
-	u.FreeRuns = s.file.freeRuns()
+	// Leaves hold two records, if those are large.
+	u.LongRuns, u.FittingRuns = s.file.freeRuns(longRun), s.file.freeRuns(2*s.pending.largestRecent()+pageSize/8)
 	u.Preallocated = max(s.dir.allocated(storeName)-u.FileSize, 0)
 	u.JournalFile = min(s.dir.allocated(journalNames[0]), s.dir.allocated(journalNames[1]))
 	u.Copy = s.dir.allocated(copyName)
@@ -68,8 +70,8 @@ func (s *Store) Usage() Usage {
 	return u
 }
 
-// freeRuns returns how many bytes of free pages make up whole runs of longRun.
-func (f *file) freeRuns() (bytes int64) {
+// freeRuns returns how many bytes of free pages make up whole runs of at least size bytes.
+func (f *file) freeRuns(size int) (bytes int64) {
 	f.mu.RLock()
 	defer f.mu.RUnlock()
 	// With a damaged freelist, there are none.
@@ -79,8 +81,8 @@ func (f *file) freeRuns() (bytes int64) {
 			if native.Uint64(ids) != next {
 				run = 0
 			}
-			if run, next = run+pageSize, native.Uint64(ids)+1; run == longRun {
-				run, bytes = 0, bytes+longRun
+			if run, next = run+pageSize, native.Uint64(ids)+1; run >= size {
+				run, bytes = 0, bytes+int64(run)
 			}
 		}
 		return err

@@ -45,6 +45,7 @@ type link struct {
 	session atomic.Pointer[session]
 	up      atomic.Bool
 	full    atomic.Bool
+	window  atomic.Int64
 	// silence counts the ping intervals since the store was last heard.
 	silence atomic.Int32
 
@@ -179,7 +180,9 @@ func (l *link) connect(address string) (greeted bool, err error) {
 	for {
 		messages := l.dequeue()
 		// Read after the messages, the sequence covers every write that they acknowledge.
-		if err := stream.Send(&wire.Envelope{Sequence: n.disk.Sequence(), Full: n.opts.Full(), Messages: messages}); err != nil {
+		envelope := &wire.Envelope{Sequence: n.disk.Sequence(), Messages: messages}
+		envelope.Full, envelope.WriteWindow = n.opts.Room()
+		if err := stream.Send(envelope); err != nil {
 			return true, err
 		}
 		select {
@@ -232,6 +235,7 @@ func (l *link) listen(stream wire.Meeting_LinkServer, greeting *wire.Greeting) e
 			return err
 		}
 		l.full.Store(envelope.Full)
+		l.window.Store(envelope.WriteWindow)
 		if l.silence.Swap(0) >= silentPings {
 			l.review()
 		}

@@ -56,8 +56,8 @@ type Options struct {
 	Seeds   []string
 	// Veteran is true if the node once had data, so that it founds no cluster.
 	Veteran bool
-	// Full, if set, reports that this node has no room for more data.
-	Full func() bool
+	// Room, if set, says whether this node is full, and how many bytes of writes a node may have in flight to it.
+	Room func() (full bool, window int64)
 	// HasLeader reports whether range 1 has one.
 	HasLeader func() bool
 	// Waiting, if set, is told why the node has not joined, each time that it has asked its seeds.
@@ -128,8 +128,8 @@ func New(disk Disk, opts Options) (*Network, error) {
 	if err := disk.UpdateIdentity(func(id *wire.Identity) { recordStart(id, disk.RecoveredSequence()) }); err != nil {
 		return nil, err
 	}
-	if opts.Full == nil {
-		opts.Full = func() bool { return false }
+	if opts.Room == nil {
+		opts.Room = func() (bool, int64) { return false, math.MaxInt64 }
 	}
 	n := &Network{
 		opts:    opts,
@@ -249,13 +249,15 @@ func (n *Network) Up(store wire.StoreID) bool {
 	return store == n.id || l != nil && l.up.Load()
 }
 
-// Full reports whether a store is up and says that it has no room for more data.
-func (n *Network) Full(store wire.StoreID) bool {
+// Room returns what a store last said of its room for more data. One that is down limits nothing.
+func (n *Network) Room(store wire.StoreID) (full bool, window int64) {
 	if store == n.id {
-		return n.opts.Full()
+		return n.opts.Room()
 	}
-	l := n.link(store)
-	return l != nil && l.full.Load() && l.up.Load()
+	if l := n.link(store); l != nil && l.up.Load() {
+		return l.full.Load(), l.window.Load()
+	}
+	return false, math.MaxInt64
 }
 
 // Changed returns a channel that is closed when Up next changes for any store.
