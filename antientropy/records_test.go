@@ -48,7 +48,11 @@ var ownRecords = map[string]func(*cluster) string{
 func (c *cluster) restartSpoiled(text string) {
 	c.t.Helper()
 	c.settle()
-	c.each((*node).Stop)
+	// The leader goes last: a successor would deliver a decision, and remove it.
+	leader, follower, other := c.roles()
+	for _, n := range []*node{follower, other, leader} {
+		n.Stop()
+	}
 	c.each(func(n *node) { n.spoil(text) })
 	c.each((*node).Start)
 	c.each(func(n *node) { n.awaitAlarm(wire.RangeAlarm_UNREPAIRED) })

@@ -168,9 +168,3 @@ func (k *Keyspace) control(ctx context.Context, key []byte, c *wire.Control) (re
 	})
 	return result, err
 }
-
-// MarkLost records, in the range that owns the key, that no replica holds one of its values (A4).
-func (k *Keyspace) MarkLost(ctx context.Context, lost *wire.MarkLost) error {
-	_, err := k.Submit(ctx, &wire.Command{Op: &wire.Command_MarkLost{MarkLost: lost}})
-	return err
-}
