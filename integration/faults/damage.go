@@ -1,6 +1,7 @@
 package faults
 
 import (
+	"bytes"
 	"encoding/binary"
 	"errors"
 	"hash/fnv"
@@ -14,16 +15,42 @@ const storeFile = "store.db"
 // Rot flips a few bits in one file of a data directory, in places that hold something.
 func Rot(random *rand.Rand, dir string) (file string, _ error) {
 	file = Pick(random, []string{storeFile, storeFile, storeFile, "journal.0", "journal.1"})
-	return file, edit(filepath.Join(dir, file), func(data []byte) (flips map[int]byte) {
-		var used []int
-		for at, b := range data {
-			if b != 0 && b != ' ' {
-				used = append(used, at)
-			}
+	return file, edit(filepath.Join(dir, file), func(data []byte) map[int]byte { return someBits(random, data) })
+}
+
+// Misread is Rot in the store's file, with a way back. Nothing may write to the file in between.
+func Misread(random *rand.Rand, dir string) (undo func() error, _ error) {
+	var flips map[int]byte
+	path := filepath.Join(dir, storeFile)
+	undo = func() error { return edit(path, func([]byte) map[int]byte { return flips }) }
+	return undo, edit(path, func(data []byte) map[int]byte {
+		flips = someBits(random, data)
+		return flips
+	})
+}
+
+func someBits(random *rand.Rand, data []byte) (flips map[int]byte) {
+	var used []int
+	for at, b := range data {
+		if b != 0 && b != ' ' {
+			used = append(used, at)
 		}
-		flips = map[int]byte{}
-		for range min(len(used), 1+random.IntN(8)) {
-			flips[Pick(random, used)] = 1 << random.IntN(8)
+	}
+	flips = map[int]byte{}
+	for range min(len(used), 1+random.IntN(8)) {
+		flips[Pick(random, used)] = 1 << random.IntN(8)
+	}
+	return flips
+}
+
+// Substitute replaces a text by another of the same length, wherever it stands in the store's file.
+func Substitute(dir string, from, to []byte) error {
+	return edit(filepath.Join(dir, storeFile), func(data []byte) map[int]byte {
+		flips := map[int]byte{}
+		for at, b := range bytes.ReplaceAll(data, from, to) {
+			if b != data[at] {
+				flips[at] = b ^ data[at]
+			}
 		}
 		return flips
 	})
@@ -31,8 +58,8 @@ func Rot(random *rand.Rand, dir string) (file string, _ error) {
 
 // The layout of bbolt's two meta pages.
 const (
-	pageSize     = 4096
 	metaStart    = 16
+	metaPageSize = metaStart + 8
 	metaTxID     = metaStart + 48
 	metaChecksum = metaStart + 56
 )
@@ -42,7 +69,7 @@ const (
 func LoseCommit(dir string) error {
 	return edit(filepath.Join(dir, storeFile), func(data []byte) map[int]byte {
 		newest := 0
-		for _, page := range []int{0, pageSize} {
+		for _, page := range []int{0, int(binary.NativeEndian.Uint32(data[metaPageSize:]))} {
 			sum := fnv.New64a()
 			sum.Write(data[page+metaStart : page+metaChecksum])
 			if sum.Sum64() != binary.NativeEndian.Uint64(data[page+metaChecksum:]) {

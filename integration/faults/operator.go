@@ -104,7 +104,9 @@ func Whole(ctx context.Context, nodes []workload.Node) error {
 		return err
 	}
 	unsettled := func(n *wire.NodeSummary) bool { return !n.Up || n.Membership != "active" }
-	if len(status.Problems) > 0 || len(status.Nodes) != len(nodes) || slices.ContainsFunc(status.Nodes, unsettled) {
+	// After a removal the seeds may name more nodes than there are. Verify goes by the members.
+	amiss := slices.ContainsFunc(status.Verdict.Problems, func(p *wire.Problem) bool { return p.Kind != "too-few-copies" })
+	if amiss || len(status.Nodes) != len(nodes) || slices.ContainsFunc(status.Nodes, unsettled) {
 		return fmt.Errorf("problems %q in %v", status.Problems, &wire.ClusterStatus{Nodes: status.Nodes, Ranges: status.Ranges})
 	}
 	stream, err := admin.Verify(ctx, &wire.VerifyRequest{})

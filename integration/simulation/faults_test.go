@@ -24,8 +24,8 @@ type fault struct {
 	do     func(*world, *host)
 }
 
-// A fault lasts until a later one undoes it, so they overlap.
-var catalogue = []fault{
+// A fault lasts until a later one undoes it, so they overlap. A lone node survives these.
+var nodeFaults = []fault{
 	{"cut the power", 6, (*world).cutPower},
 	{"cut the power during a write", 5, func(w *world, h *host) { h.Disk.CutPowerAfter(w.random.IntN(20)) }},
 	{"cut the power during a start", 2, (*world).falseStart},
@@ -34,11 +34,16 @@ var catalogue = []fault{
 	{"fail the disk", 1, func(_ *world, h *host) { h.Disk.Fail(syscall.EIO) }},
 	{"stall the disk", 3, func(_ *world, h *host) { h.resume(); h.resume = h.Disk.Stall() }},
 	{"fill the disk", 1, func(_ *world, h *host) { h.Disk.SetFull(true) }},
+	{"storm", 4, (*world).storm},
+}
+
+// These need other nodes.
+var clusterFaults = []fault{
 	{"isolate", 5, func(_ *world, h *host) { h.Isolate() }},
 	{"block some routes", 5, (*world).blockRoutes},
 	{"reset connections", 3, (*world).resetConnections},
-	{"storm", 4, (*world).storm},
 	{"rot", 3, (*world).rot},
+	{"misread for a while", 2, (*world).misread},
 	{"condemn replicas", 4, (*world).condemn},
 	{"wipe", 2, (*world).wipe},
 	{"roll back", 2, (*world).rollBack},
@@ -48,6 +53,10 @@ var catalogue = []fault{
 
 // inflict leaves out some kinds of fault, so that the others meet more often.
 func (w *world) inflict(count int) {
+	catalogue := nodeFaults
+	if len(w.hosts) > 1 {
+		catalogue = slices.Concat(nodeFaults, clusterFaults)
+	}
 	var deck []fault
 	for i, f := range catalogue {
 		if i == 0 || !w.oneIn(3) {
@@ -57,6 +66,9 @@ func (w *world) inflict(count int) {
 	// Faults that pile up soon stop the cluster. One at a time, they let it move on without their victim.
 	singly := w.oneIn(2)
 	for range count {
+		if w.login.stale() {
+			w.settle()
+		}
 		f, h := faults.Pick(w.random, deck), w.victim()
 		if w.oneIn(2) {
 			w.ambush()
@@ -66,6 +78,9 @@ func (w *world) inflict(count int) {
 		w.startOperator()
 		w.pause(faultPause / 2)
 		w.reap()
+		if w.oneIn(8) {
+			w.checkWhileFaulty()
+		}
 		switch choice := w.random.IntN(4); {
 		case singly:
 			w.pause(faultPause * 2)
@@ -217,6 +232,23 @@ func (w *world) rot(h *host) {
 		w.stop(h)
 	}
 	w.start(h)
+}
+
+// misread flips bits and flips them back. The disk stands still meanwhile, or the damage would be copied.
+func (w *world) misread(h *host) {
+	w.settle()
+	if !w.mayDamage(h) {
+		return
+	}
+	w.tampered = append(w.tampered, h.Config.Name)
+	resume := h.Disk.Stall()
+	defer resume()
+	synctest.Wait()
+	undo, err := faults.Misread(w.random, h.Config.DataDir)
+	must.Succeed(w.t, err)
+	w.pause(faultPause)
+	synctest.Wait()
+	must.Succeed(w.t, undo())
 }
 
 // condemn does what finding a lost record does. Rot alone seldom gets that far.

@@ -18,7 +18,7 @@ var (
 	seeds = flag.Uint64("seeds", 30, "how many seeds TestSeeds runs")
 )
 
-// TestSeed guards R1 to R6, S3, S4, L1 and A4 to A8.
+// TestSeed guards R1 to R6, S3, S4, L1, A4 to A8, K1, K3, K6 and H1.
 func TestSeed(t *testing.T) {
 	dir := cluster.Dir(t, fmt.Sprint("seed-", *seed))
 	log, err := os.Create(filepath.Join(dir, "nodes.log"))

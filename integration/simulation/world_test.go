@@ -41,6 +41,7 @@ type world struct {
 	log      *slog.Logger
 	cluster  *testcluster.Cluster
 	hosts    []*host
+	load     *workload.Workload
 	operator faults.Operator
 	// endOperator is nil unless the operator is at work.
 	endOperator func()
@@ -52,6 +53,7 @@ type world struct {
 	condemned *host
 	// tampered names the nodes whose files have ever rotted or been rolled back.
 	tampered []string
+	login    login
 }
 
 // host is a member, up or down.
@@ -69,26 +71,32 @@ type host struct {
 
 func simulate(t *testing.T, seed uint64, dir string, log *os.File) {
 	w := &world{t: t, random: rand.New(rand.NewPCG(seed, 0)), log: slog.New(slog.NewTextHandler(log, nil)).With("node", "test")}
+	w.load = &workload.Workload{Nodes: w.nodes, Pause: clientPause, Seed: seed}
 	oneRange, calm := w.oneIn(5), w.oneIn(12)
-	splitSize := faults.Pick(w.random, []int64{64 << 10, 512 << 20})
+	splitSize := faults.Pick(w.random, []int64{64 << 10, 0})
 	deadAfter := faults.Pick(w.random, []time.Duration{3 * time.Second, time.Hour})
-	replicas := faults.Pick(w.random, []int{3, 3, 3, 5})
+	replicas := faults.Pick(w.random, []int{0, 0, 3, 3, 5})
+	nodes, secured := faults.Pick(w.random, []int{1, 3, 3, 4, 4, 5, 5}), w.oneIn(4)
 	journal := faults.Pick(w.random, []int64{8 << 10, 64 << 10, 32 << 20})
-	w.cluster = testcluster.New(t, testcluster.Options{Nodes: 3 + w.random.IntN(3), Log: log, JournalBytes: journal, Configure: func(c *config.Config) {
+	w.cluster = testcluster.New(t, testcluster.Options{Nodes: nodes, Log: log, JournalBytes: journal, Configure: func(c *config.Config) {
 		c.Ranges.Replicas, c.Ranges.DeadAfter, c.Repair.CheckInterval = replicas, deadAfter, 2*time.Second
 		if !oneRange {
 			c.Ranges.SplitSize = splitSize
 		}
 	}})
-	w.logf("%d nodes, %d replicas, one range %v, calm %v, split size %d, dead after %v", len(w.cluster.Nodes), replicas, oneRange, calm, splitSize, deadAfter)
+	w.logf("%d nodes, %d replicas, one range %v, calm %v, auth %v, split size %d, dead after %v", nodes, replicas, oneRange, calm, secured, splitSize, deadAfter)
 	t.Cleanup(w.mendDisks)
 	w.fairWeather()
 	for _, n := range w.cluster.Nodes {
 		w.adopt(n)
 	}
 	w.settle()
+	if secured {
+		w.enableAuth()
+	}
 
-	round, err := (&workload.Workload{Nodes: w.nodes, Pause: clientPause, Seed: seed, Calm: calm}).Begin()
+	w.load.Calm = calm
+	round, err := w.load.Begin()
 	must.Succeed(t, err)
 	defer round.Abandon()
 	haste := faults.Pick(w.random, []time.Duration{80 * time.Millisecond, 300 * time.Millisecond})
@@ -104,7 +112,19 @@ func simulate(t *testing.T, seed uint64, dir string, log *os.File) {
 	summary, err := round.End(dir)
 	t.Logf("%+v", summary)
 	must.Succeed(t, err)
+	w.load.Calm = false
 	w.settle()
+
+	disaster := faults.Pick(w.random, disasters)
+	w.logf("disaster: %s", disaster.name)
+	disaster.do(w)
+	w.settle()
+	round, err = w.load.Begin()
+	must.Succeed(t, err)
+	defer round.Abandon()
+	time.Sleep(faultPause)
+	_, err = round.End(dir)
+	must.Succeed(t, err)
 	w.checkLog(log.Name())
 }
 
@@ -120,6 +140,11 @@ func (w *world) checkLog(path string) {
 func (w *world) logf(format string, args ...any) { w.log.Info(fmt.Sprintf(format, args...)) }
 func (w *world) oneIn(n int) bool                { return w.random.IntN(n) == 0 }
 func (w *world) nodes() []workload.Node          { return *w.members.Load() }
+
+// up returns the hosts that run, in a slice of its own.
+func (w *world) up() []*host {
+	return slices.DeleteFunc(slices.Clone(w.hosts), func(h *host) bool { return !h.up })
+}
 
 // fork returns a source for another goroutine.
 func (w *world) fork() *rand.Rand { return rand.New(rand.NewPCG(w.random.Uint64(), 0)) }
@@ -139,7 +164,7 @@ func (w *world) stopOperator() {
 
 func (w *world) adopt(n *testcluster.Node) {
 	conn, err := grpc.NewClient("passthrough:///"+n.Config.Client.Listen,
-		grpc.WithContextDialer(w.cluster.Dial), grpc.WithTransportCredentials(insecure.NewCredentials()),
+		grpc.WithContextDialer(w.cluster.Dial), grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithPerRPCCredentials(&w.login),
 		grpc.WithConnectParams(grpc.ConnectParams{
 			Backoff: backoff.Config{BaseDelay: 50 * time.Millisecond, Multiplier: 1, MaxDelay: 50 * time.Millisecond}, MinConnectTimeout: time.Second,
 		}))
@@ -227,7 +252,7 @@ func (w *world) mendDisks() {
 	}
 }
 
-// heal ends every fault. A disk that is about to lose power still will.
+// heal ends every fault. A disk that is about to lose power still will, until makeWhole.
 func (w *world) heal() {
 	w.logf("heal")
 	w.cluster.Network.Heal()
@@ -243,10 +268,27 @@ func (w *world) revive() {
 	}
 }
 
-// settle heals the cluster, and fails the test unless it then becomes whole.
+// settle makes the cluster whole, and checks its verdict then.
 func (w *world) settle() {
+	w.makeWhole()
+	if w.login.stale() {
+		must.Succeed(w.t, w.logIn(w.hosts[0]))
+	}
+	defer w.load.Ease()()
+	h := faults.Pick(w.random, w.hosts)
+	if status := w.checkVerdict(h); status != nil && !w.load.Calm && w.oneIn(3) {
+		w.checkMargin(h, status)
+		w.makeWhole()
+	}
+}
+
+// makeWhole heals the cluster, and fails the test unless it then becomes whole.
+func (w *world) makeWhole() {
 	w.stopOperator()
 	w.heal()
+	for _, h := range w.hosts {
+		h.Disk.KeepPower()
+	}
 	for deadline := time.Now().Add(testcluster.Patience); ; w.revive() {
 		time.Sleep(300 * time.Millisecond)
 		ctx, cancel := context.WithTimeout(context.Background(), 20*time.Second)

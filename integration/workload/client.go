@@ -14,7 +14,8 @@ const (
 	// Keys is how many keys the clients share.
 	Keys = 64
 	// Every hotStride-th key gets most of the requests. The rest keep their values for long.
-	hotStride = 7
+	hotStride   = 7
+	easedPauses = 20
 	// A client that waits outlasts the server's own timeouts. Most give up sooner, to keep the load going.
 	longTimeout  = 10 * time.Second
 	shortTimeout = 500 * time.Millisecond
@@ -41,6 +42,9 @@ func (c *client) repeat(ctx context.Context, do job) {
 
 // rest waits for about so many pauses, and reports whether the round goes on.
 func (c *client) rest(ctx context.Context, pauses float64) bool {
+	if c.workload.easing.Load() && pauses <= 1 {
+		pauses *= easedPauses
+	}
 	select {
 	case <-time.After(time.Duration(c.random.ExpFloat64() * pauses * float64(c.workload.Pause))):
 	case <-ctx.Done():

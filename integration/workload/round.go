@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -38,9 +39,17 @@ type Workload struct {
 	// Calm promises that there will be no faults, so that no call may fail (R6).
 	Calm bool
 
+	// easing is set while the clients take longer pauses.
+	easing atomic.Bool
 	rounds uint64
 	// left is what the last round left in the store.
 	left state
+}
+
+// Ease has the clients make far fewer calls, until resume is called.
+func (w *Workload) Ease() (resume func()) {
+	w.easing.Store(true)
+	return func() { w.easing.Store(false) }
 }
 
 // Round is a stretch of load that is checked as a whole.
