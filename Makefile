@@ -15,7 +15,7 @@ VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo dev)
 # The linter is pinned in a module of its own: it has hundreds of dependencies.
 LINT = "$$(go -C $(CURDIR)/tools/lint tool -n golangci-lint)" run --config $(CURDIR)/.golangci.yml
 
-.PHONY: build run test test-clients simulate soak power-loss lint generate bench install dist full-disk
+.PHONY: build run test test-clients simulate soak power-loss lint generate bench install dist full-disk bit-flips
 
 build:
 	go build -o bin/flotilla ./cmd/flotilla
@@ -46,6 +46,9 @@ soak:
 # Needs root, loop devices and mkfs.ext4.
 power-loss:
 	cd integration && go test -count=1 -timeout 0 -v -tags root ./soak -run TestPowerLoss -seed $(SEED) -duration $(DURATION)
+
+bit-flips:
+	go test -count=1 -timeout 0 -v ./internal/clustertest -run TestLoneNodeSurvivesAnyFlippedBit -flips 3200
 
 # Needs root, to mount small filesystems.
 full-disk:
