@@ -20,16 +20,12 @@ type Client struct {
 // NewClient returns a client that holds nothing.
 func NewClient() *Client { return &Client{line: make(chan struct{}, loginsInLine)} }
 
-type clientKey struct{}
-
-// WithClient makes c pay for the work done under ctx.
-func WithClient(ctx context.Context, c *Client) context.Context {
-	return context.WithValue(ctx, clientKey{}, c)
-}
+// ClientKey is the context key of the *Client that pays for the work.
+type ClientKey struct{}
 
 // Writes returns the caller's account with the write queues, or nil if it is no client.
 func Writes(ctx context.Context) *Account {
-	if c, ok := ctx.Value(clientKey{}).(*Client); ok {
+	if c, ok := ctx.Value(ClientKey{}).(*Client); ok {
 		return &c.writes
 	}
 	return nil
@@ -38,7 +34,7 @@ func Writes(ctx context.Context) *Account {
 // AwaitLogin waits until the caller has few logins in line, so that a flood of
 // them waits behind itself and not in front of other connections.
 func AwaitLogin(ctx context.Context) (done func(), _ error) {
-	c, ok := ctx.Value(clientKey{}).(*Client)
+	c, ok := ctx.Value(ClientKey{}).(*Client)
 	if !ok {
 		return func() {}, nil
 	}

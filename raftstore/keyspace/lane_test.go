@@ -116,7 +116,7 @@ func TestLaneKeepsRoomForOtherConnections(t *testing.T) {
 		defer l.close()
 		value := make([]byte, 1<<20)
 		flood := func(count int) (accepted int) {
-			ctx, refused := quota.WithClient(t.Context(), quota.NewClient()), make(chan *wire.Results, count)
+			ctx, refused := context.WithValue(t.Context(), quota.ClientKey{}, quota.NewClient()), make(chan *wire.Results, count)
 			for range count {
 				go func() {
 					reply, _ := l.submit(ctx, putOf(value), nil)

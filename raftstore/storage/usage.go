@@ -40,7 +40,7 @@ const (
 
 // Usage takes time in proportion to the number of replicas, and of free pages.
 func (s *Store) Usage() Usage {
-	const perKey, perVersion = 128, 56
+	const perKey, perVersion, perRecord = 128, 56, 256
 	u := Usage{RepairNeeds: s.salvager.needs.Load(), Salvaging: s.salvager.running.Load()}
 	// In the order in which a write passes through, so that one on its way is not missed.
 	for _, r := range s.Replicas() {
@@ -54,6 +54,8 @@ func (s *Store) Usage() Usage {
 		// A key that is only a tombstone at the compaction point is left out: no client can
 		// remove it without a later write, which a full node would refuse.
 		u.IndexBytes += min(t.Keys, t.Live+t.Versions-t.Keys)*perKey + t.KeyBytes + t.Versions*perVersion
+		// What is not a client's key is nearly always a lease, which is also kept decoded.
+		u.IndexBytes += (t.Live - v.tree.SpanTotals(KVPrefix, KV+"\x01").Live) * perRecord
 		u.Tombstones += t.Live * (tombstoneOverhead + t.KeyBytes/max(t.Keys, 1))
 	}
 	s.mu.RLock()

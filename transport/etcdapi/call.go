@@ -5,6 +5,8 @@ import (
 	"sync/atomic"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+
+	"github.com/flotilla-kv/flotilla/internal/quota"
 )
 
 var errTooManyRequests = rpctypes.ErrGRPCRequestTooManyRequests
@@ -19,15 +21,18 @@ const (
 	callEnded
 )
 
-// call is what one call holds of its connection's accounts.
+// call is what one call holds of its connection's accounts. It is also the
+// call's context, which spares each put and get two allocations.
 type call struct {
+	context.Context
 	conn *connection
 	id   uint64
-	done <-chan struct{}
 	// base is what the call costs with no request.
 	base int64
 	// moved is when its request or its reply last made progress.
 	moved atomic.Int64
+	// snapshot is set once it has begun to send one.
+	snapshot atomic.Bool
 
 	phase     callPhase
 	streaming bool
@@ -45,16 +50,17 @@ type callKey struct{}
 
 func callOf(ctx context.Context) *call { return ctx.Value(callKey{}).(*call) }
 
-func (c *call) touch() { c.moved.Store(c.conn.memory.now()) }
-
-func (c *call) cancelled() bool {
-	select {
-	case <-c.done:
-		return true
-	default:
-		return false
+func (c *call) Value(key any) any {
+	switch key.(type) {
+	case callKey:
+		return c
+	case quota.ClientKey:
+		return c.conn.client
 	}
+	return c.Context.Value(key)
 }
+
+func (c *call) touch() { c.moved.Store(c.conn.memory.now()) }
 
 // start says that the call has a handler, which must call end.
 func (c *call) start(streaming bool, interrupt statusWriter) error {

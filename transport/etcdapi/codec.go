@@ -57,7 +57,8 @@ func encode[E encoder](c *call, reply E, size int) (mem.BufferSlice, error) {
 		return nil, err
 	}
 	c.queue(p.cost())
-	return mem.BufferSlice{p}, nil
+	p.alone[0] = p
+	return p.alone[:], nil
 }
 
 // piece is a gRPC buffer that tells its call when it is being sent, and when it has been.
@@ -65,6 +66,8 @@ type piece struct {
 	mem.SliceBuffer
 	call   *call
 	pooled *[]byte
+	// alone is the list of a reply that has no other piece.
+	alone [1]mem.Buffer
 	// shares counts the references beyond the first.
 	shares atomic.Int32
 }

@@ -30,9 +30,9 @@ func (m *clientMemory) connect(socket *quota.Conn) *connection {
 	return c
 }
 
-// open admits a call, and returns the context that carries it. The id is unique within the connection.
+// open admits a call, and returns its context. The id is unique within the connection.
 func (c *connection) open(ctx context.Context, id uint64, headerBytes int) (context.Context, error) {
-	opened := &call{conn: c, id: id, done: ctx.Done(), base: int64(callBytes + headerBytes)}
+	opened := &call{Context: ctx, conn: c, id: id, base: int64(callBytes + headerBytes)}
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.calls == nil {
@@ -47,7 +47,7 @@ func (c *connection) open(ctx context.Context, id uint64, headerBytes int) (cont
 	if c.calls[id] = opened; len(c.calls) == 1 {
 		c.socket.SetBusy(true)
 	}
-	return quota.WithClient(context.WithValue(ctx, callKey{}, opened), c.client), nil
+	return opened, nil
 }
 
 // find returns an open call, or nil.
@@ -74,7 +74,7 @@ func (c *connection) close() {
 // sweep forgets the calls that gRPC has ended without a handler, as for an unknown method. It needs the lock.
 func (c *connection) sweep() {
 	for _, call := range c.calls {
-		if call.phase == callOpened && call.cancelled() {
+		if call.phase == callOpened && call.Err() != nil {
 			call.dropLocked()
 		}
 	}

@@ -151,13 +151,15 @@ func (s maintenanceService) Snapshot(_ *pb.SnapshotRequest, client pb.Maintenanc
 	}
 	// A quorum may return before the snapshot's revision is chosen, and with it news of a lost permission.
 	stillAllowed := sync.OnceValue(func() error { return s.Auth.RequireRescuer(ctx) })
-	return s.Backup(ctx, func(piece *pb.SnapshotResponse) error {
+	send := func(piece *pb.SnapshotResponse) error {
+		callOf(ctx).snapshot.Store(true)
 		if err := stillAllowed(); err != nil {
 			return err
 		}
 		piece.Version = etcdMinorVersion
 		return client.Send(piece)
-	})
+	}
+	return displacingStalled(ctx, func() error { return s.Backup(ctx, send) })
 }
 
 func (s maintenanceService) Downgrade(ctx context.Context, _ *pb.DowngradeRequest) (*pb.DowngradeResponse, error) {

@@ -18,7 +18,7 @@ func TestLoginFloodLeavesOthersTheirTurn(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		h := &hasher{workers: make(chan struct{}, 1)}
 		check := func() error { time.Sleep(time.Second); return nil }
-		flood, stop := context.WithCancel(quota.WithClient(t.Context(), quota.NewClient()))
+		flood, stop := context.WithCancel(context.WithValue(t.Context(), quota.ClientKey{}, quota.NewClient()))
 		var refused atomic.Int64
 		for range 600 {
 			go func() {
@@ -32,7 +32,7 @@ func TestLoginFloodLeavesOthersTheirTurn(t *testing.T) {
 			t.Errorf("%d of 600 logins were refused", refused.Load())
 		}
 		began := time.Now()
-		if err := h.inTurn(quota.WithClient(t.Context(), quota.NewClient()), check); err != nil || time.Since(began) > 5*time.Second {
+		if err := h.inTurn(context.WithValue(t.Context(), quota.ClientKey{}, quota.NewClient()), check); err != nil || time.Since(began) > 5*time.Second {
 			t.Errorf("another connection's login got %v after %v", err, time.Since(began))
 		}
 		stop()
