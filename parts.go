@@ -58,7 +58,6 @@ func (n *Node) open() (_ *Parts, err error) {
 		Disk:         p.metrics.TimeDisk(n.env.Disk),
 		JournalBytes: n.env.JournalBytes,
 		Mend: func(ctx context.Context, view *storage.View, key string, v mst.Version) (storage.Record, error) {
-			defer raftstore.Waiting(ctx, "it waits for another replica's copy of a damaged record")()
 			return p.Repair.Mend(ctx, view, key, v)
 		},
 	})

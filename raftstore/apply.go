@@ -27,7 +27,7 @@ type applier struct {
 	group   *group
 	replica *Replica
 	work    wait.Bell
-	// obstacle says why the last attempt failed, or what this one waits for. It is nil if neither.
+	// obstacle says why the last attempt failed, and is nil if it did not.
 	obstacle atomic.Pointer[string]
 
 	// cancel and paused belong to the holder of the range's claim.
@@ -52,7 +52,7 @@ func (a *applier) push(m *pb.Message) {
 }
 
 func (a *applier) resume() {
-	ctx, cancel := context.WithCancel(context.WithValue(a.replica.store.ctx, applyingKey{}, a))
+	ctx, cancel := context.WithCancel(context.WithValue(a.replica.store.ctx, applyingKey{}, true))
 	paused := make(chan struct{})
 	a.cancel, a.paused = cancel, paused
 	if !a.replica.store.spawn(func() { defer close(paused); a.run(ctx) }) {

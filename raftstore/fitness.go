@@ -1,7 +1,6 @@
 package raftstore
 
 import (
-	"context"
 	"fmt"
 
 	"go.etcd.io/raft/v3"
@@ -135,15 +134,4 @@ func (g *group) yields(m *pb.Message) bool {
 		c.leaderlessTicks = yieldTicks
 	}
 	return m.GetType() == pb.MsgPreVote && c.fitness != wire.Fitness_FITNESS_GOOD && c.leaderlessTicks < yieldTicks
-}
-
-// Waiting notes that the apply which ctx belongs to, if any, waits for the given
-// reason until done is called. A wait that lasts makes the replica stuck.
-func Waiting(ctx context.Context, reason string) (done func()) {
-	a, ok := ctx.Value(applyingKey{}).(*applier)
-	if !ok {
-		return func() {}
-	}
-	before := a.obstacle.Swap(&reason)
-	return func() { a.obstacle.Store(before) }
 }

@@ -4,6 +4,7 @@ package resilience
 
 import (
 	"context"
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"os"
@@ -163,6 +164,7 @@ func TestFullFilesystem(t *testing.T) {
 			c.Nodes[0].Kill()
 			c.Nodes[0].Start()
 			c.WaitReady()
+			c.writeUntilFull() // A start forgets the margin by which room must return.
 			c.wantFull()
 			c.readDeleteAndCompact("0/")
 			c.wantRoom()
@@ -217,5 +219,41 @@ func TestFullFilesystemPull(t *testing.T) {
 	c.client = c.Client(c.Nodes[0])
 	must.Succeed(t, c.put(t.Context()))
 	c.readDeleteAndCompact("0/")
+	c.wantRoom()
+}
+
+// TestFullFilesystemSalvage damages the file of a busy leader that has no room for a copy.
+func TestFullFilesystemSalvage(t *testing.T) {
+	c := startSmall(t, 3, 100_000, "512m")
+	sick := c.Nodes[0]
+	must.Succeed(t, errors.Join(c.write(2600)...))
+	id := must.Get(c.client.Status(t.Context(), c.Endpoints(sick)[0])).Header.MemberId
+	cluster.Eventually(t, "the small node to lead", func(ctx context.Context) error {
+		_, err := c.Client(c.Leader()).MoveLeader(ctx, id)
+		return err
+	})
+	file := must.Get(os.OpenFile(filepath.Join(c.mounts[0], "data", "store.db"), os.O_RDWR, 0))
+	for page := int64(2); page < must.Get(file.Stat()).Size()>>14; page++ {
+		id := make([]byte, 8)
+		if must.Get(file.ReadAt(id, page<<14)); binary.NativeEndian.Uint64(id) == uint64(page) {
+			must.Get(file.WriteAt([]byte{id[0] ^ 1}, page<<14))
+		}
+	}
+	must.Succeed(t, file.Close())
+
+	began := time.Now()
+	for _, err := range c.write(6000) { // More than the sick node could hold.
+		if err != nil && !errors.Is(err, rpctypes.ErrLeaderChanged) {
+			t.Fatal(err)
+		}
+	}
+	t.Logf("%d writes took %v", c.keys.Load()-2600, time.Since(began))
+	if c.Leader() == sick {
+		t.Fatal("the sick node still leads")
+	}
+	c.client = c.Client(sick)
+	must.Succeed(t, c.put(t.Context()))
+	must.Get(c.client.Get(t.Context(), "probe"))
+	must.Succeed(t, syscall.Mount("tmpfs", c.mounts[0], "tmpfs", syscall.MS_REMOUNT, "size=2g"))
 	c.wantRoom()
 }

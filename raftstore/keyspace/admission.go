@@ -34,6 +34,8 @@ type admission struct {
 	// turn is held by the write that has waited longest, which released wakes.
 	turn     chan struct{}
 	released wait.Bell
+	// moved is when a write that waited was last let in. It belongs to the holder of turn.
+	moved time.Time
 }
 
 func newAdmission(routes *routes, room Room) *admission {
@@ -54,26 +56,30 @@ func (a *admission) admit(ctx context.Context, commands []*wire.Command) (int64,
 	}
 	a.waiting.Add(bytes)
 	defer a.waiting.Add(-bytes)
-	ctx, cancel := context.WithTimeoutCause(ctx, requestTimeout, rpctypes.ErrGRPCRequestTooManyRequests)
-	defer cancel()
+	arrived := time.Now()
 	select {
 	case a.turn <- struct{}{}:
 		defer func() { <-a.turn }()
 	case <-ctx.Done():
-		return 0, context.Cause(ctx)
+		return 0, ctx.Err()
 	}
 	for {
 		if _, window, full = a.weigh(commands); full {
 			return 0, rpctypes.ErrGRPCNoSpace
 		}
 		if a.take(bytes, window) {
+			a.moved = time.Now()
 			return bytes, nil
+		}
+		// While the queue moves, it ends in room or in NOSPACE, which says more than a timeout.
+		if min(time.Since(arrived), time.Since(a.moved)) > requestTimeout {
+			return 0, rpctypes.ErrGRPCRequestTooManyRequests
 		}
 		select {
 		case <-a.released:
 		case <-time.After(windowPoll):
 		case <-ctx.Done():
-			return 0, context.Cause(ctx)
+			return 0, ctx.Err()
 		}
 	}
 }
