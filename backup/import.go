@@ -31,11 +31,16 @@ const (
 // ErrUnknownLease refuses a key whose lease the cluster does not have.
 var ErrUnknownLease = errors.New("the cluster has no such lease")
 
+// ErrNoValues refuses a listing that would only empty the keys.
+var ErrNoValues = errors.New("the input has no values, like the output of --keys-only")
+
 // Importer puts the keys of a listing into a running cluster, as any client could.
 type Importer struct {
 	Conn grpc.ClientConnInterface
 	// DropLeases imports keys without their leases.
 	DropLeases bool
+	// EmptyValues lets a listing that has no values overwrite keys that have.
+	EmptyValues bool
 	// Keys and Bytes count what has been acknowledged, and may be read at any time.
 	Keys, Bytes atomic.Int64
 
@@ -54,11 +59,17 @@ func (im *Importer) Import(ctx context.Context, in io.Reader) (partial bool, _ e
 	im.pending = map[string]bool{}
 	var batch []*pb.PutRequest
 	var size int
+	mayEmpty := im.EmptyValues
 	flush := func() {
-		if puts := batch; len(puts) > 0 {
+		if puts, mayEmpty := batch, mayEmpty; len(puts) > 0 {
 			im.sending.Add(1)
 			group.Go(func() error {
 				defer im.sending.Done()
+				if !mayEmpty {
+					if err := im.checkEmpty(ctx, puts); err != nil {
+						return err
+					}
+				}
 				return im.put(ctx, puts)
 			})
 		}
@@ -77,6 +88,7 @@ func (im *Importer) Import(ctx context.Context, in io.Reader) (partial bool, _ e
 			im.claim(put.Key)
 		}
 		batch, size = append(batch, put), size+len(put.Key)+len(put.Value)
+		mayEmpty = mayEmpty || len(put.Value) > 0
 		return ctx.Err()
 	})
 	if unread == nil {
@@ -95,6 +107,24 @@ func (im *Importer) claim(key []byte) bool {
 	free := !im.pending[string(key)]
 	im.pending[string(key)] = true
 	return free
+}
+
+// checkEmpty returns ErrNoValues if any of the keys has a value now, or the caller may not see whether it has.
+func (im *Importer) checkEmpty(ctx context.Context, puts []*pb.PutRequest) error {
+	reads := &pb.TxnRequest{}
+	for _, put := range puts {
+		reads.Success = append(reads.Success, &pb.RequestOp{Request: &pb.RequestOp_RequestRange{RequestRange: &pb.RangeRequest{Key: put.Key}}})
+	}
+	found, err := pb.NewKVClient(im.Conn).Txn(ctx, reads)
+	if err != nil {
+		return fmt.Errorf("%w, and the keys that it would empty cannot be read: %w", ErrNoValues, rpctypes.Error(err))
+	}
+	for _, read := range found.Responses {
+		if kvs := read.GetResponseRange().Kvs; len(kvs) > 0 && len(kvs[0].Value) > 0 {
+			return fmt.Errorf("%w, and would empty key %.200q", ErrNoValues, kvs[0].Key)
+		}
+	}
+	return nil
 }
 
 func (im *Importer) put(ctx context.Context, puts []*pb.PutRequest) error {

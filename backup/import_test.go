@@ -89,3 +89,21 @@ func TestImportObeysLeasesAndPermissions(t *testing.T) {
 		}
 	})
 }
+
+func TestImportOfKeysOnlyEmptiesNothing(t *testing.T) {
+	testcluster.Simulate(t, func(t *testing.T) {
+		client := testcluster.Start(t, testcluster.Options{Nodes: 1}).Client()
+		keysOnly := listingOf(&mvccpb.KeyValue{Key: []byte("a")}, &mvccpb.KeyValue{Key: []byte("b")})
+		for range 2 {
+			must.Get(importFrom(t, client, strings.NewReader(keysOnly)))
+		}
+		must.Get(client.Put(t.Context(), "b", "precious"))
+		if _, err := importFrom(t, client, strings.NewReader(keysOnly)); !errors.Is(err, backup.ErrNoValues) || string(keysAt(t, client, 0)[1].Value) != "precious" {
+			t.Fatalf("got %v, and the store holds %v", err, keysAt(t, client, 0))
+		}
+		must.Get((&backup.Importer{Conn: client.ActiveConnection(), EmptyValues: true}).Import(t.Context(), strings.NewReader(keysOnly)))
+		if got := keysAt(t, client, 0); len(got[1].Value) > 0 {
+			t.Fatalf("on request, the store holds %v", got)
+		}
+	})
+}

@@ -34,6 +34,7 @@ func importCommand() *cobra.Command {
 	}
 	flags := addClusterFlags(cmd)
 	cmd.Flags().BoolVar(&importer.DropLeases, "drop-leases", false, "put keys without their leases, so that they never expire")
+	cmd.Flags().BoolVar(&importer.EmptyValues, "empty-values", false, "let an input with no values overwrite keys that have one")
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		in := cmd.InOrStdin()
 		if args[0] != "-" {
@@ -58,6 +59,8 @@ func importCommand() *cobra.Command {
 		})
 		if errors.Is(err, backup.ErrUnknownLease) {
 			err = fmt.Errorf("%w (--drop-leases imports keys without their leases)", err)
+		} else if errors.Is(err, backup.ErrNoValues) {
+			err = fmt.Errorf("%w (list the keys again with their values, or give --empty-values)", err)
 		}
 		if err != nil {
 			return fmt.Errorf("stopped after %v: %s", imported(), printable(err.Error()))
