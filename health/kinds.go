@@ -61,11 +61,11 @@ var (
 
 	lostKeys = &Kind{
 		"lost-keys", Degraded, "requests that need those values fail",
-		"put or delete the keys; `flotilla status` lists them",
+		"start any node that is down and check the disks, since the values are kept and tried again; to do without them, put or delete the keys, which `flotilla status` lists",
 	}
 	dispute = &Kind{
 		"dispute", Degraded, "nodes may give different answers, and nothing is overwritten",
-		"start any voter that is down; if the dispute lasts, run `flotilla recover`",
+		"start any voter that is down; if the dispute lasts, read the keys that differ on each node, and run `flotilla recover --keep NODE`",
 	}
 	foreignSeed = &Kind{
 		"foreign-seed", Degraded, "two clusters share one list of seeds, and clients that reach both see different data",

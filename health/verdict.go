@@ -14,6 +14,8 @@ import (
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 
+	"github.com/dustin/go-humanize/english"
+
 	"github.com/flotilla-kv/flotilla/raftstore/placement"
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
@@ -109,8 +111,22 @@ func (c *Cluster) storeFindings() (found []finding) {
 		}
 		found = append(found, finding{kind, fmt.Sprintf("the %v alarm was raised through the API, for member %v", alarm.Alarm, wire.StoreID(alarm.MemberID))})
 	}
-	if slices.ContainsFunc(c.Nodes, func(n *Node) bool { return n.Report.GetDetail().GetRepairs().GetLostKeyCount() > 0 }) {
-		found = append(found, finding{lostKeys, "no replica holds the values of the lost keys"})
+	if lost := c.lostKeys(); lost > 0 {
+		found = append(found, finding{lostKeys, "no replica can read the value of " + english.Plural(lost, "key", "")})
 	}
 	return found
+}
+
+// lostKeys counts each range's once, though all its replicas report them.
+func (c *Cluster) lostKeys() (total int) {
+	byRange := map[uint64]uint64{}
+	for _, n := range c.Nodes {
+		for id, count := range n.Report.GetDetail().GetRepairs().GetLostKeysByRange() {
+			byRange[id] = max(byRange[id], count)
+		}
+	}
+	for _, count := range byRange {
+		total += int(count)
+	}
+	return total
 }
