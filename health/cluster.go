@@ -30,6 +30,8 @@ type Node struct {
 	// Report is nil if the node does not answer.
 	Report   *wire.NodeReport
 	Replicas map[wire.RangeID]*wire.ReplicaStatus
+	// hidden is set if the node does not answer for want of a link, while a leader that does answer hears from it.
+	hidden bool
 }
 
 // Membership is a store's place in the member list.
@@ -73,6 +75,7 @@ func NewCluster(reports []*wire.NodeReport, ranges []*placement.Range) *Cluster 
 			c.add(replica.Store())
 		}
 	}
+	c.findHidden()
 	c.Nodes = slices.SortedFunc(maps.Values(c.byStore), func(a, b *Node) int {
 		return cmp.Or(cmp.Compare(a.Name(), b.Name()), cmp.Compare(a.Store, b.Store))
 	})
@@ -118,6 +121,30 @@ func (c *Cluster) addMembers(members []*wire.Member) {
 			}
 		}
 	}
+}
+
+func (c *Cluster) findHidden() {
+	unreachable := map[uint64]bool{}
+	for _, n := range c.byStore {
+		for _, store := range n.condition().GetUnreachableStores() {
+			unreachable[store] = true
+		}
+	}
+	for _, r := range c.Ranges {
+		for _, store := range c.caughtUp(r) {
+			if n := c.byStore[wire.StoreID(store)]; n != nil && n.Report == nil && unreachable[store] {
+				n.hidden = true
+			}
+		}
+	}
+}
+
+// caughtUp returns the stores that a range's leader counts on.
+func (c *Cluster) caughtUp(r *placement.Range) []uint64 {
+	if leader := c.byStore[r.Leader]; leader != nil {
+		return leader.Replicas[r.Desc.ID()].GetCaughtUpStores()
+	}
+	return nil
 }
 
 // Node returns the node of a store, which is never nil for one that a range names.

@@ -32,7 +32,10 @@ func (c *Cluster) nodeFindings() (found []finding) {
 		}) {
 			note(duplicateName, "shares its name with another node")
 		}
-		if n.Report == nil {
+		if n.hidden {
+			note(nodeCutOff, "runs, but has no link to the node that was asked")
+			continue
+		} else if n.Report == nil {
 			note(nodeDown, "does not answer")
 			continue
 		}

@@ -74,7 +74,7 @@ func (c *Cluster) rangeFinding(r *placement.Range) finding {
 	damage := first(replicaDamaged, voter.damage)
 	missing := shortfall(r, c.possibleVoters())
 	return cmp.Or(
-		when(voters.spare(voter.answers) < 0, noQuorum, "no quorum: "+answers),
+		when(voters.spare(voter.runs) < 0, noQuorum, "no quorum: "+answers),
 		when(damage.kind != nil && voters.count(voter.sound) == 0, noSoundReplica, "no replica is sound: "+damage.cause),
 		first(lostCommit, func(v voter) string { return v.status.GetAlarm() }),
 		when(r.Leader == 0, noLeader, "no leader"),
@@ -95,7 +95,9 @@ func (c *Cluster) leaderCommits(r *placement.Range, voters voters) bool {
 		return false
 	}
 	own := voter{node: leader, status: leader.Replicas[r.Desc.ID()]}
-	return own.applies() && voters.spare(func(v voter) bool { return v.appends() && linked(v.node, leader) }) >= 0
+	return own.applies() && voters.spare(func(v voter) bool {
+		return v.appends() && linked(v.node, leader) || v.node.hidden && slices.Contains(c.caughtUp(r), uint64(v.node.Store))
+	}) >= 0
 }
 
 // mayFail returns how many more nodes, whichever they are, every range can do without.

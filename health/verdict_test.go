@@ -88,6 +88,7 @@ func TestJudge(t *testing.T) {
 		{"degraded 0 node-stuck", func(f facts) { f.condition(2).DiskStalledMs = 3000 }},
 		{"down 0 no-leader node-stuck node-stuck", func(f facts) { f.condition(2).DiskStalledMs, f.condition(3).DiskStalledMs = 3000, 3000 }},
 		{"degraded 0 node-cut-off", func(f facts) { f.condition(3).UnreachableStores = []uint64{2} }},
+		{"degraded 0 node-cut-off node-cut-off", func(f facts) { f[1], f[2], f.condition(4).UnreachableStores = nil, nil, []uint64{2, 3} }},
 		{"down 0 no-leader node-cut-off", func(f facts) { f.condition(1).UnreachableStores = []uint64{2, 3} }},
 		{"read-only 1 alarm-nospace", alarm(pb.AlarmType_NOSPACE)},
 		{"read-only 1 alarm-corrupt", alarm(pb.AlarmType_CORRUPT)},

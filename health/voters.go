@@ -16,6 +16,8 @@ type voter struct {
 
 func (v voter) answers() bool { return v.node.Report != nil }
 
+func (v voter) runs() bool { return v.answers() || v.node.hidden }
+
 // sound reports whether the replica has a state that may be served.
 func (v voter) sound() bool { return v.status.GetDesc() != nil && v.status.Wrong == "" }
 

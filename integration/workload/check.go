@@ -138,7 +138,8 @@ func (c *checker) checkRefusal(o operation) {
 // troubled reports whether err is one that a cluster with faults may give.
 func troubled(err error) bool {
 	code := status.Code(err)
-	return code == codes.Unavailable || code == codes.DeadlineExceeded || code == codes.ResourceExhausted
+	// The lock service keeps only the text of an error.
+	return status.Convert(err).Message() == rpctypes.ErrNoSpace.Error() || code == codes.Unavailable || code == codes.DeadlineExceeded || code == codes.ResourceExhausted
 }
 
 func (c *checker) checkError(made call, what any) {
