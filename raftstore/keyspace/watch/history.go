@@ -54,13 +54,15 @@ func rearmost(watchers []*watcher) int64 {
 // whose stream is full get nothing.
 func (h *Hub) replay(ctx context.Context, watchers []*watcher, through int64, reserved int) error {
 	h.mu.Lock()
-	after := rearmost(watchers)
+	after, pageBytes := rearmost(watchers), h.pageBytes()
 	h.mu.Unlock()
 	if after >= through {
 		return nil
 	}
 	prevKV := slices.ContainsFunc(watchers, wantsPrevKV)
-	read, err := h.source.Changes(ctx, changesRequest(watchers[0].span, after, through, prevKV, max(reserved, readMemory)))
+	request := changesRequest(watchers[0].span, after, through, prevKV, max(reserved, readMemory))
+	request.MaxBytes = int64(pageBytes)
+	read, err := h.source.Changes(ctx, request)
 	if err != nil {
 		return err
 	}
@@ -116,7 +118,7 @@ func (s *Stream) catchUp(ctx context.Context) {
 func (s *Stream) awaitWork(ctx context.Context) bool {
 	for ctx.Err() == nil {
 		s.hub.mu.Lock()
-		due := len(s.behind) > 0 && s.pending.bytes < readBytes && s.sendingFor() < stallTime
+		due := len(s.behind) > 0 && s.pending.bytes < s.hub.pageBytes() && s.sendingFor() < stallTime
 		s.hub.mu.Unlock()
 		if due {
 			return true

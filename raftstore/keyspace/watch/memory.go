@@ -16,7 +16,8 @@ const (
 	// maxPendingMemory is how much may wait for one stream before its watchers fall behind.
 	maxPendingMemory = 8 << 20
 	// readMemory is set aside for one read of history.
-	readMemory = 3 * readBytes
+	readMemory   = 3 * readBytes
+	minPageBytes = 8 << 10
 	// stallTime is how long a send lasts before its stream counts as stalled.
 	stallTime = 100 * time.Millisecond
 	// longStall is the same for decisions that can cost the client a watch.
@@ -54,6 +55,13 @@ type holding struct {
 	// bytes counts them all, connectionBytes leaves out what another stream of
 	// the connection has counted, and ownBytes is what no other stream shares.
 	bytes, connectionBytes, ownBytes int
+}
+
+// pageBytes is the size at which reads of history and replies end between
+// revisions. A stream that stalls leaves two replies in the transport's send
+// buffers, where nothing can take them back, so they shrink as streams multiply.
+func (h *Hub) pageBytes() int {
+	return min(max(h.options.Memory/(16*max(len(h.streams), 1)), minPageBytes), readBytes)
 }
 
 // charge counts memory that s shares with nobody, or with a negative amount frees it.

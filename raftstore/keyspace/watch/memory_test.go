@@ -136,3 +136,19 @@ func TestHubHoldsHistoryOnlyForClientsThatRead(t *testing.T) {
 		wantHeld(NothingNeeded)
 	})
 }
+
+func TestRepliesShrinkAsStreamsMultiply(t *testing.T) {
+	simulate(t, func(t *testing.T, store *memory, hub *Hub) {
+		for range 4 {
+			store.write(make([]byte, 100<<10), "a")
+		}
+		c := connect(t, hub, false)
+		c.watch(keys("a", "", 2))
+		c.want("0@5 created", "0@5 a a a a")
+		for range 500 {
+			connect(t, hub, false)
+		}
+		c.watch(keys("a", "", 4))
+		c.want("1@5 created", "1@4 a", "1@5 a")
+	})
+}

@@ -6,8 +6,8 @@ import (
 )
 
 const (
-	// replyBytes is the size at which a reply ends: between revisions, or between
-	// events for a watcher that accepts fragments. Many clients refuse 4 MiB.
+	// replyBytes is the size at which a reply ends even within a revision, for
+	// a watcher that accepts fragments. Many clients refuse 4 MiB.
 	replyBytes = 1 << 20
 	// batchMemory is how much the replies of one batch keep alive, unless it has only one.
 	batchMemory = 32 << 10
@@ -71,7 +71,7 @@ func (s *Stream) fill(b *batch) (more bool) {
 	for ; out.next < len(out.deliveries); out.next++ {
 		d := &out.deliveries[out.next]
 		for len(d.runs) > 0 {
-			if !out.cut(d, b) {
+			if !out.cut(d, b, s.hub.pageBytes()) {
 				return true
 			}
 		}
@@ -86,7 +86,7 @@ func (s *Stream) fill(b *batch) (more bool) {
 }
 
 // cut moves the next reply of d to b, if it fits. A reply is headed by its last event's revision.
-func (out *outbox) cut(d *delivery, b *batch) (fits bool) {
+func (out *outbox) cut(d *delivery, b *batch, pageBytes int) (fits bool) {
 	w, first, size, memory := d.watcher, len(b.events), 0, b.memory
 	reply := Reply{ID: w.id, watcher: w, continues: out.inRevision}
 	run, at := 0, 0
@@ -98,9 +98,11 @@ scan:
 			if event == nil {
 				continue
 			}
-			full, sameRevision := size+event.size() > replyBytes, c.revision() == reply.Revision
+			sameRevision := c.revision() == reply.Revision
 			// Clients keep the first fragment's header, so the last fragment ends with its revision.
-			if size > 0 && (full && (!sameRevision || w.fragment) || reply.continues && !sameRevision) {
+			endsBetween := !sameRevision && (size+event.size() > pageBytes || reply.continues)
+			endsWithin := sameRevision && w.fragment && size+event.size() > replyBytes
+			if size > 0 && (endsBetween || endsWithin) {
 				reply.Fragment = sameRevision
 				break scan
 			}
