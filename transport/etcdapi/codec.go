@@ -12,6 +12,16 @@ import (
 // pieceOverhead is roughly what gRPC keeps for a message besides its bytes.
 const pieceOverhead = 256
 
+// buffers has a size for every power of two. gRPC's own pool has none between
+// 32 KiB and 1 MiB, which a stalled client would hold for each such reply.
+var buffers = func() mem.BufferPool {
+	pool, err := mem.NewBinaryTieredBufferPool(11, 12, 13, 14, 15, 16, 17, 18, 19, 20)
+	if err != nil {
+		panic(err) // only for a size that overflows
+	}
+	return pool
+}()
+
 // codec is gRPC's protobuf codec, for replies that encode has encoded.
 type codec struct{ encoding.CodecV2 }
 
@@ -49,7 +59,7 @@ func encode[E encoder](c *call, reply E, size int) (mem.BufferSlice, error) {
 	if mem.IsBelowBufferPoolingThreshold(size) || size > largeReplyBytes {
 		buffer = make([]byte, 0, size)
 	} else {
-		p.pooled = mem.DefaultBufferPool().Get(size)
+		p.pooled = buffers.Get(size)
 		buffer = (*p.pooled)[:0]
 	}
 	var err error
@@ -90,6 +100,6 @@ func (p *piece) Free() {
 	}
 	p.call.sent(p.cost())
 	if p.SliceBuffer = nil; p.pooled != nil {
-		mem.DefaultBufferPool().Put(p.pooled)
+		buffers.Put(p.pooled)
 	}
 }
