@@ -103,18 +103,22 @@ func examineWreck(f *file, d directory) (*wreck, error) {
 		return nil, err
 	}
 	var files [2][]byte
+	var whole [2]bool
 	for i, name := range journalNames {
-		if files[i], err = readWhatIsLeft(d.path(name)); err != nil {
+		if files[i], whole[i], err = readWhatIsLeft(d.path(name)); err != nil {
 			return nil, err
 		}
 	}
-	if _, _, _, err := recoverRaft(inv, files); err == nil {
+	// Blocks that cannot be read may have held the newest frames, which nothing else would show.
+	unread := !whole[0] || !whole[1]
+	if _, _, _, err := recoverRaft(inv, files); err == nil && !unread {
 		return nil, ErrReadable
 	}
 	if len(inv.ranges) == 0 && len(inv.ownerless) == 0 {
 		return nil, errNothingLeft
 	}
 	w := &wreck{found: found, inv: inv, log: replayWhatIsLeft(inv, files)}
+	w.log.incomplete = w.log.incomplete || unread
 	// A stale checkpoint from before the store joined its cluster is no identity.
 	if w.knowsPeers = w.log.identity.GetClusterId() != 0; !w.knowsPeers {
 		w.log.identity = identityOf(inv)

@@ -13,19 +13,21 @@ import (
 )
 
 // readWhatIsLeft returns a file with zeros where the disk cannot read, and nil if there is none.
-func readWhatIsLeft(path string) ([]byte, error) {
+func readWhatIsLeft(path string) (data []byte, whole bool, _ error) {
 	f, err := os.Open(path)
 	if errors.Is(err, fs.ErrNotExist) {
-		return nil, nil
+		return nil, false, nil
 	} else if err != nil {
-		return nil, err
+		return nil, false, err
 	}
 	size, err := f.Seek(0, io.SeekEnd)
-	data := make([]byte, size)
+	data, whole = make([]byte, size), true
 	for at := int64(0); at < size; at += diskBlock {
-		_, _ = f.ReadAt(data[at:min(at+diskBlock, size)], at) // The frames' checksums show what is missing.
+		if _, err := f.ReadAt(data[at:min(at+diskBlock, size)], at); err != nil {
+			whole = false
+		}
 	}
-	return data, errors.Join(err, f.Close())
+	return data, whole, errors.Join(err, f.Close())
 }
 
 // replayedLog is the Raft state that a damaged checkpoint and journal still give.
