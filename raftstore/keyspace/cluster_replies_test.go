@@ -10,8 +10,10 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/flotilla-kv/flotilla/config"
 	"github.com/flotilla-kv/flotilla/internal/testcluster"
 	"github.com/flotilla-kv/flotilla/statemachine"
+	"github.com/flotilla-kv/flotilla/transport/wire"
 )
 
 // K4: on every node, within a range and across ranges.
@@ -55,5 +57,23 @@ func TestWriteIsRefusedForItsReplyBeforeItHappens(t *testing.T) {
 		tryOnEachNode()
 		c.split("m")
 		tryOnEachNode()
+	})
+}
+
+// K4: a node that lacks the range reserves a reply's whole size before it is built.
+func TestLargeReplyFromAnotherNodeIsPaidForFirst(t *testing.T) {
+	withCluster(t, testcluster.Options{Configure: func(cfg *config.Config) { cfg.Ranges.Replicas = 1 }}, func(t *testing.T, c cluster) {
+		for _, key := range []string{"a", "b", "c"} {
+			c.put(c.Nodes[0], key, strings.Repeat("v", 1<<20))
+		}
+		asker := c.Nodes[slices.IndexFunc(c.Nodes, func(n *testcluster.Node) bool { return n.Replica(wire.FirstRange) == nil })]
+		var charges []int
+		ctx := statemachine.WithMeter(t.Context(), func(bytes int) error {
+			charges = append(charges, bytes)
+			return nil
+		})
+		if kvs := must(on(asker).Range(ctx, &pb.RangeRequest{Key: []byte("a"), RangeEnd: []byte("d")}))(t).Kvs; len(kvs) != 3 || charges[0] < 3<<20 {
+			t.Errorf("got %d keys for the charges %v", len(kvs), charges)
+		}
 	})
 }
