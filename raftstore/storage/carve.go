@@ -2,6 +2,7 @@ package storage
 
 import (
 	"encoding/binary"
+	"slices"
 
 	"github.com/zeebo/xxh3"
 )
@@ -9,15 +10,23 @@ import (
 // maxCarved bounds the size of a row that carve finds. No request makes one as large.
 const maxCarved = 64 << 20
 
-// carve returns the rows that pass their own checksums anywhere in data, with no
-// help from a page's header or table. It passes over each row that it finds, so
-// a client's value is not taken for rows unless the row around it is destroyed.
-func (s *search) carve(data []byte) (rows []write) {
+// carver finds rows with no help from a page's header or table. Each kind of
+// row has its own budget, so that futile searches for large ones cost no others.
+type carver struct{ records, small, large *search }
+
+func newCarver() carver { return carver{newSearch(), newSearch(), newSearch()} }
+
+// carve returns the rows that pass their own checksums anywhere in data. It passes
+// over each whole row, so a client's value is not taken for rows unless it is damaged.
+func (c carver) carve(data []byte) (rows []write) {
 	for len(data) > 0 {
 		size := 1
-		if r := s.recordAt(data); r != nil {
-			rows, size = append(rows, write{r.location().appendTo(nil), r}), min(len(r), len(data))
-		} else if w, ok := s.sealedAt(data); ok {
+		if r := c.recordAt(data); r != nil {
+			// Other rows may have overwritten the value of a stale record.
+			if rows, size = append(rows, write{r.location().appendTo(nil), r}), r.keyEnd(); r.intact() {
+				size = min(len(r), len(data))
+			}
+		} else if w, ok := c.sealedAt(data); ok {
 			rows, size = append(rows, w), len(w.key)+len(w.value)
 		}
 		data = data[size:]
@@ -27,34 +36,38 @@ func (s *search) carve(data []byte) (rows []write) {
 
 // recordAt returns the record that data starts with, or nil. One that is cut
 // short is padded: it then lacks only its value.
-func (s *search) recordAt(data []byte) Record {
+func (c carver) recordAt(data []byte) Record {
 	r := Record(data)
 	if len(r) < headerSize || r.keyEnd() == headerSize || r.keyEnd() > len(r) {
 		return nil
 	}
 	size := r.storedSize()
-	if size > maxCarved || !s.afford(r.keyEnd()) || !r.identified() {
+	if size > maxCarved || !c.records.afford(r.keyEnd()) || !r.identified() {
 		return nil
 	}
-	r = make(Record, size)
-	copy(r, data)
-	return r
+	if size > len(r) {
+		return slices.Concat(r, make(Record, size-len(r)))
+	}
+	return r[:size:size]
 }
 
 // sealedAt returns the sealed row that data starts with. Nothing says where that ends, so each length is tried.
-func (s *search) sealedAt(data []byte) (write, bool) {
+func (c carver) sealedAt(data []byte) (write, bool) {
 	keySize, longest := sealedShape(data)
 	if keySize == 0 {
 		return write{}, false
 	}
 	key, value := data[:keySize], data[keySize:]
 	sum := xxh3.NewSeed(xxh3.Hash(key))
-	for end := sealSize; s.afford(tryCost); end++ {
+	for end, s := sealSize, c.small; s.afford(tryCost); end++ {
 		if sum.Sum64() == le.Uint64(value) {
 			return write{key, value[:end]}, true
 		}
 		if end == min(len(value), sealSize+longest) {
 			break
+		}
+		if end == pageSize {
+			s = c.large
 		}
 		_, _ = sum.Write(value[end : end+1]) // It never fails.
 	}

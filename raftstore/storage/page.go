@@ -152,6 +152,10 @@ func (p page) check(b bounds, depth int) error {
 	if depth > maxDepth || !p.packed() {
 		return fmt.Errorf("%w: page %d is not part of a tree", errBadPage, p.id())
 	}
+	// bbolt finds a page in its parent by its first key, and frees the wrong one if the two differ.
+	if depth > 0 && !bytes.Equal(p.key(0), b.lo) {
+		return fmt.Errorf("%w: page %d does not start where its parent says", errBadPage, p.id())
+	}
 	previous := b.lo
 	for i := range p.count() {
 		key := p.key(i)
@@ -203,13 +207,22 @@ type snapshot struct {
 }
 
 func (s snapshot) page(id uint64) (page, error) {
-	if id >= 2 && id < uint64(len(s.data)/pageSize) {
-		rest := s.data[id*pageSize:]
-		if size := (int(native.Uint32(rest[12:])) + 1) * pageSize; page(rest).id() == id && size <= len(rest) {
-			return page(rest[:size:size]), nil
-		}
+	if p := s.pageAt(id); p != nil && p.id() == id {
+		return p, nil
 	}
 	return nil, fmt.Errorf("%w: page %d is missing", errBadPage, id)
+}
+
+// pageAt returns what lies in a page's place, whatever ID that gives itself, or nil.
+func (s snapshot) pageAt(id uint64) page {
+	if id < 2 || id >= uint64(len(s.data)/pageSize) {
+		return nil
+	}
+	rest := s.data[id*pageSize:]
+	if size := (int(native.Uint32(rest[12:])) + 1) * pageSize; size <= len(rest) {
+		return rest[:size:size]
+	}
+	return nil
 }
 
 // bucket returns the top page of a bucket.

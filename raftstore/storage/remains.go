@@ -22,10 +22,18 @@ type remains struct {
 	copySize         int64 // about how much a fresh file of the rows takes
 }
 
-// settle sorts the rows, keeps the first of each key, and sums them up. It must run under guard.
+// settle sorts the rows, keeps for each key an intact record or else the first, and sums them up. It must run under guard.
 func (r *remains) settle() error {
 	slices.SortStableFunc(r.rows, func(a, b write) int { return bytes.Compare(a.key, b.key) })
-	r.rows = slices.CompactFunc(r.rows, func(a, b write) bool { return bytes.Equal(a.key, b.key) })
+	kept := r.rows[:0]
+	for _, w := range r.rows {
+		if last := len(kept) - 1; last < 0 || !bytes.Equal(kept[last].key, w.key) {
+			kept = append(kept, w)
+		} else if holdsRecord(w.key) && Record(w.value).intact() {
+			kept[last] = w
+		}
+	}
+	r.rows = kept
 	inv, err := r.inventory(false)
 	if err != nil {
 		return err

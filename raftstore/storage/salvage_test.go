@@ -3,6 +3,7 @@ package storage_test
 import (
 	"bytes"
 	"context"
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"math/rand/v2"
@@ -68,7 +69,7 @@ func TestSalvageKeepsWhatPassesItsChecksum(t *testing.T) {
 		}
 	}
 	for round := range *damageRounds {
-		kinds := []string{"leaf header", "leaf table", "branch header", "branch table", "freelist", "freelist header", "root header", "root table"}
+		kinds := []string{"leaf header", "leaf table", "branch header", "branch table", "branch key", "freelist", "freelist header", "root header", "root table"}
 		kind := kinds[round%len(kinds)]
 		cases[fmt.Sprint("bit ", round, " in ", kind)] = func(n *node) { must.Get(places.FlipBit(n.dir, kind, rand.New(rand.NewPCG(5, uint64(round))))) }
 	}
@@ -355,4 +356,46 @@ func TestReadAloneStartsASalvage(t *testing.T) {
 		n.edit("store.db", func(data []byte) { data[top] ^= 1 })
 		wantEqual(t, "damaged behind a bad page", damagedLater(), 0)
 	})
+}
+
+// TestDamagedBranchKeyIsFound lowers each key of a branch a little, so that it still divides its children (S5).
+func TestDamagedBranchKeyIsFound(t *testing.T) {
+	t.Parallel()
+	n, places := churned(t)
+	for _, key := range places["branch key"][1:] {
+		n.edit("store.db", func(data []byte) { data[key.End-1]-- })
+		if _, err := n.RecordsOnDisk(); err == nil {
+			t.Fatalf("the key at %d passes the audit", key.Start)
+		}
+		n.edit("store.db", func(data []byte) { data[key.End-1]++ })
+	}
+}
+
+// TestLargeValuesSurviveEveryPageHeader has stale records whose overflow pages now hold live ones (K1).
+func TestLargeValuesSurviveEveryPageHeader(t *testing.T) {
+	t.Parallel()
+	for name, damage := range map[string]func(header []byte){
+		"ID":     func(header []byte) { header[0] ^= 1 },
+		"erased": func(header []byte) { clear(header) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			n, r := founded(t, storage.OpenUnhurried)
+			for i := range 40 {
+				must.Succeed(t, n.apply(r, "", func(b *storage.Batch) {
+					b.SetRecord(storage.Key("own", fmt.Append(nil, i%25)), bytes.Repeat([]byte{byte(i + 1)}, 20_000+i*7919%80_000))
+				}))
+				must.Succeed(t, n.FlushOnce())
+			}
+			must.Succeed(t, errors.Join(n.FlushOnce(), n.FlushOnce(), n.FlushOnce()))
+			n.edit("store.db", func(data []byte) {
+				for id := 2; id < len(data)/storage.PageSize; id++ {
+					if header := data[id*storage.PageSize:][:16]; binary.NativeEndian.Uint64(header) == uint64(id) {
+						damage(header)
+					}
+				}
+			})
+			must.Succeed(t, errors.Join(n.put(r, 1, "z"), n.Flush(ctx)))
+			wantEqual(t, "damaged", readAll(t, r.View()), 0)
+		})
+	}
 }

@@ -15,11 +15,12 @@ import (
 // by each, and the ranges' stored counts and sums tell which is right (A7).
 type scavenger struct {
 	snapshot
-	free          []bool // by page ID; all false if the freelist is malformed
-	hasFreelist   bool
-	bits, lengths *search
-	irregular     map[uint64]run // runs that took a search, by their first page
-	readFailed    bool
+	free        []bool // by page ID; all false if the freelist is malformed
+	hasFreelist bool
+	bits        *search
+	carver      carver
+	irregular   map[uint64]run // runs that took a search, by their first page
+	readFailed  bool
 }
 
 // run is what some adjacent pages hold.
@@ -45,7 +46,7 @@ func (f *file) scavenge() (*remains, error) {
 
 // scavenge is also for a snapshot with no meta, if both of the file's are lost.
 func (s snapshot) scavenge() (best *remains, err error) {
-	sc := &scavenger{snapshot: s, bits: newSearch(), lengths: newSearch(), irregular: map[uint64]run{}}
+	sc := &scavenger{snapshot: s, bits: newSearch(), carver: newCarver(), irregular: map[uint64]run{}}
 	sc.readFreelist()
 	err = guard(func() (err error) {
 		best, err = sc.choose()
@@ -102,6 +103,14 @@ func (sc *scavenger) try(read func() error) bool {
 	}
 	sc.readFailed = sc.readFailed || errors.Is(err, errReadFailed)
 	return err == nil
+}
+
+// page also accepts a page whose ID is damaged, if its layout is sound.
+func (sc *scavenger) page(id uint64) (page, error) {
+	if p := sc.pageAt(id); p != nil && p.id() != id && p.packed() {
+		return p, nil
+	}
+	return sc.snapshot.page(id)
 }
 
 func (sc *scavenger) pageCount() uint64 { return uint64(len(sc.data) / pageSize) }
@@ -286,7 +295,7 @@ func (sc *scavenger) runAt(id uint64) run {
 			r.pages++
 		}
 		r.damaged = sc.copyPages(id, r.pages)
-		r.rows = append(r.rows, sc.lengths.carve(r.damaged)...)
+		r.rows = append(r.rows, sc.carver.carve(r.damaged)...)
 	}
 	if !whole || corrected {
 		sc.irregular[id] = r
