@@ -42,7 +42,8 @@ func (g *group) hasRoomFor(m *pb.Message) bool {
 // could otherwise commit more than that follower can hold, before it had seen enough to say so.
 func (g *group) outrunsRoom() (outruns bool) {
 	g.eachFollower(func(member *wire.Replica, f *follower, progress tracker.Progress) {
-		keepsUp := f.fitness == wire.Fitness_FITNESS_GOOD && f.silentTicks < lagTicks && progress.State == tracker.StateReplicate
+		// One that a new leader has yet to hear from counts too.
+		keepsUp := f.fitness == wire.Fitness_FITNESS_GOOD && f.silentTicks < 2*lagTicks && progress.State != tracker.StateSnapshot
 		if lag := int64(g.stored.LogBytes(progress.Match)); lag > smallLog && keepsUp && member.Role != wire.Replica_LEARNER {
 			_, window := g.store.peers.Room(member.Store())
 			outruns = outruns || lag > window

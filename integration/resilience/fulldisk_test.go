@@ -4,7 +4,6 @@ package resilience
 
 import (
 	"context"
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"os"
@@ -20,6 +19,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/flotilla-kv/flotilla/integration/cluster"
+	"github.com/flotilla-kv/flotilla/integration/faults"
 	"github.com/flotilla-kv/flotilla/internal/must"
 )
 
@@ -232,14 +232,8 @@ func TestFullFilesystemSalvage(t *testing.T) {
 		_, err := c.Client(c.Leader()).MoveLeader(ctx, id)
 		return err
 	})
-	file := must.Get(os.OpenFile(filepath.Join(c.mounts[0], "data", "store.db"), os.O_RDWR, 0))
-	for page := int64(2); page < must.Get(file.Stat()).Size()>>14; page++ {
-		id := make([]byte, 8)
-		if must.Get(file.ReadAt(id, page<<14)); binary.NativeEndian.Uint64(id) == uint64(page) {
-			must.Get(file.WriteAt([]byte{id[0] ^ 1}, page<<14))
-		}
-	}
-	must.Succeed(t, file.Close())
+	waitUntilVerified(t, c.Cluster) // By then no commit is under way, which could replace the damaged page.
+	must.Succeed(t, faults.LoseCommit(filepath.Join(c.mounts[0], "data")))
 
 	began := time.Now()
 	for _, err := range c.write(6000) { // More than the sick node could hold.
