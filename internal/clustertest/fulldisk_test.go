@@ -127,10 +127,14 @@ func TestReplicaWaitsForRoomToCatchUp(t *testing.T) {
 		}
 		startOnSmallDisk(t, small)
 		waitLogged(t, c, "cannot catch up")
-		before := small.Parts().Disk.Usage().FileSize
+		before, through := small.Parts().Disk.Usage().FileSize, c.Client(small)
 		for range 20 {
 			time.Sleep(500 * time.Millisecond)
-			wantServed(t, c.Client(small), "k")
+			// What it did take may have made it full, so puts may be refused.
+			must.Get(through.Delete(t.Context(), "none"))
+			if got := must.Get(through.Get(t.Context(), "1/59", clientv3.WithCountOnly())); got.Count != 1 {
+				t.Fatal("a read through the small node missed the last write")
+			}
 			if stuck := small.Replica(wire.FirstRange).Status().Stuck; !strings.Contains(stuck, "no room") {
 				t.Fatalf("it is stuck because %q", stuck)
 			}

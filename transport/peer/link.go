@@ -182,6 +182,7 @@ func (l *link) connect(address string) (greeted bool, err error) {
 		// Read after the messages, the sequence covers every write that they acknowledge.
 		envelope := &wire.Envelope{Sequence: n.disk.Sequence(), Messages: messages}
 		envelope.Full, envelope.WriteWindow = n.opts.Room()
+		n.spreadWindow(envelope.WriteWindow)
 		if err := stream.Send(envelope); err != nil {
 			return true, err
 		}
@@ -189,6 +190,18 @@ func (l *link) connect(address string) (greeted bool, err error) {
 		case <-l.wakeUp:
 		case <-ctx.Done():
 			return true, ctx.Err()
+		}
+	}
+}
+
+// spreadWindow has every link send at once when the write window has shrunk by a quarter. A
+// follower's messages go only to its leader, and other nodes could fill it before the next ping (K2).
+func (n *Network) spreadWindow(window int64) {
+	if told := n.toldWindow.Load(); window > told {
+		n.toldWindow.Store(window)
+	} else if window < told-told/4 && n.toldWindow.CompareAndSwap(told, window) {
+		for _, l := range n.allLinks() {
+			l.wakeUp.Ring()
 		}
 	}
 }

@@ -110,6 +110,8 @@ type Network struct {
 	unsaved wait.Bell
 	// changed is raised when a link comes up or goes down.
 	changed wait.Signal
+	// toldWindow is the largest write window that any peer may still go by.
+	toldWindow atomic.Int64
 
 	mu    sync.RWMutex
 	links map[wire.StoreID]*link
