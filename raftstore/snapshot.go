@@ -34,9 +34,7 @@ func (g *group) offeredSnapshot(from wire.StoreID, offer *wire.RaftMessage) {
 	s.spawn(func() {
 		defer r.pulling.Store(false)
 		if err := r.catchUp(from, m); errors.Is(err, storage.ErrNoRoom) {
-			if r.noRoom.Swap(new(err.Error())) == nil {
-				r.log.Error("cannot catch up; give the node more room, or delete keys and compact", "error", err)
-			}
+			r.noRoom.Store(new(err.Error())) // The health verdict reports it.
 			wait.Sleep(s.ctx, noRoomRetry)
 		} else if err != nil && !errors.Is(err, errOfferOvertaken) && s.ctx.Err() == nil {
 			r.log.Info("catching up did not succeed, and will be tried again", "from", from, "error", err)

@@ -126,7 +126,7 @@ func TestReplicaWaitsForRoomToCatchUp(t *testing.T) {
 			must.Get(client.Put(t.Context(), fmt.Sprintf("%d/%d", min(i/5, 1), i), largeValue))
 		}
 		startOnSmallDisk(t, small)
-		waitLogged(t, c, "cannot catch up")
+		waitLogged(t, c, "no room for the replica: it needs")
 		before, through := small.Parts().Disk.Usage().FileSize, c.Client(small)
 		for range 20 {
 			time.Sleep(500 * time.Millisecond)
