@@ -7,14 +7,14 @@ import (
 	"github.com/zeebo/xxh3"
 )
 
-// maxCarved bounds the size of a row that carve finds. No request makes one as large.
-const maxCarved = 64 << 20
+// maxCarved bounds the size of a row that carve finds. The largest is the record of users and roles.
+const maxCarved = 9 << 20
 
 // carver finds rows with no help from a page's header or table. Each kind of
 // row has its own budget, so that futile searches for large ones cost no others.
 type carver struct{ records, small, large *search }
 
-func newCarver() carver { return carver{newSearch(), newSearch(), newSearch()} }
+func newCarver() carver { return carver{newSearch(), newSearch(), &search{budget: searchBudget / 4}} }
 
 // carve returns the rows that pass their own checksums anywhere in data. It passes
 // over each whole row, so a client's value is not taken for rows unless it is damaged.
@@ -38,7 +38,8 @@ func (c carver) carve(data []byte) (rows []write) {
 // short is padded: it then lacks only its value.
 func (c carver) recordAt(data []byte) Record {
 	r := Record(data)
-	if len(r) < headerSize || r.keyEnd() == headerSize || r.keyEnd() > len(r) {
+	// Few random bytes pass these checks, which spares the checksum. Revisions and range IDs are below 2^53.
+	if len(r) < headerSize || le.Uint64(r[majorAt:]) >= 1<<53 || r.keyEnd() == headerSize || r.keyEnd() > len(r) {
 		return nil
 	}
 	size := r.storedSize()
@@ -76,13 +77,15 @@ func (c carver) sealedAt(data []byte) (write, bool) {
 
 // sealedShape returns the size of the key and the longest body of the sealed row that data may start with, or zeros.
 func sealedShape(data []byte) (keySize, longest int) {
-	const saltTag, stateTag = 0x09, 0x0A // the first bytes of a wire.StoredRaft and a wire.StoredRange
+	// A wire.StoredRaft starts with its salt, and then its sequence or its identity. A wire.StoredRange starts with its state.
+	const saltTag, sequenceTag, identityTag, stateTag = 0x09, 0x10, 0x1A, 0x0A
 	holds := func(keySize, bodySize int) bool { return len(data) >= keySize+sealSize+bodySize }
 	small := func(at int) bool { return binary.BigEndian.Uint64(data[at:]) < 1<<48 }
 	switch prefix := data[0]; {
 	case (prefix == formatPrefix || prefix == manifestPrefix || prefix == serialPrefix) && holds(1, 8):
 		return 1, 8
-	case prefix == checkpointPrefix && holds(1, 1) && data[1+sealSize] == saltTag:
+	case prefix == checkpointPrefix && holds(1, 10) && data[1+sealSize] == saltTag &&
+		(data[10+sealSize] == sequenceTag || data[10+sealSize] == identityTag):
 		return 1, maxCarved
 	case prefix == rangePrefix && holds(9, 1) && small(1) && data[9+sealSize] == stateTag:
 		return 9, maxCarved

@@ -380,9 +380,17 @@ func TestLargeValuesSurviveEveryPageHeader(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			n, r := founded(t, storage.OpenUnhurried)
-			for i := range 40 {
+			// Large records leave long runs of free pages, and smaller ones then take parts of those.
+			for i := range 60 {
+				size := 20_000 + i*7919%30_000
+				if i < 12 {
+					size *= 10
+				}
+				value := make([]byte, size)
+				must.Get(rand.NewChaCha8([32]byte{byte(i)}).Read(value))
 				must.Succeed(t, n.apply(r, "", func(b *storage.Batch) {
-					b.SetRecord(storage.Key("own", fmt.Append(nil, i%25)), bytes.Repeat([]byte{byte(i + 1)}, 20_000+i*7919%80_000))
+					b.DeleteRecord(storage.Key("own", fmt.Append(nil, i-12)))
+					b.SetRecord(storage.Key("own", fmt.Append(nil, i)), value)
 				}))
 				must.Succeed(t, n.FlushOnce())
 			}
