@@ -72,7 +72,9 @@ func linkOrCopy(from, to string) error {
 	target, err := os.OpenFile(to, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
 	if err == nil {
 		_, err = target.ReadFrom(source)
-		err = errors.Join(err, target.Sync(), target.Close())
+		if err = errors.Join(err, target.Sync(), target.Close()); err != nil {
+			err = errors.Join(err, os.Remove(to)) // Part of a copy would use up the room that the next try needs.
+		}
 	}
 	if err := errors.Join(err, source.Close()); err != nil {
 		return fmt.Errorf("keep a copy of %s: %w", from, err)

@@ -81,14 +81,18 @@ func newRebuild(disk Disk, dir directory) (*rebuild, error) {
 	return &rebuild{filler: f, dir: dir, search: newSearch()}, nil
 }
 
-// keep copies a row out of the mapping, so it must run under guard. A record
-// whose value is damaged beyond correction is kept as it is: it may be the only copy (K1).
-func (r *rebuild) keep(key, value []byte) {
+// keep copies a row out of the mapping, so it must run under guard. It checks the copy, since the file may have changed
+// since it was searched. A record whose value is damaged beyond correction is kept as it is: it may be the only copy (K1).
+func (r *rebuild) keep(key, value []byte) error {
 	w := write{bytes.Clone(key), bytes.Clone(value)}
-	if holdsRecord(key) {
+	if err := checkRow(w.key, w.value); err != nil {
+		return err
+	}
+	if holdsRecord(w.key) {
 		r.search.correctValue(w.value)
 	}
 	r.add(w)
+	return nil
 }
 
 // advance copies the next part of s, and reports whether that was the last.
@@ -102,11 +106,7 @@ func (r *rebuild) advance(s snapshot) (done bool, err error) {
 			r.next = bytes.Clone(key)
 			return errStop
 		}
-		if err := checkRow(key, value); err != nil {
-			return err
-		}
-		r.keep(key, value)
-		return nil
+		return r.keep(key, value)
 	})
 	if errors.Is(err, errStop) {
 		return false, r.drain()
@@ -125,7 +125,9 @@ func (r *rebuild) fill(ctx context.Context, rows []write) error {
 	for len(rows) > 0 {
 		err := guard(func() error {
 			for ; len(rows) > 0 && r.bytes < fillBytes; rows = rows[1:] {
-				r.keep(rows[0].key, rows[0].value)
+				if err := r.keep(rows[0].key, rows[0].value); err != nil {
+					return err
+				}
 			}
 			return context.Cause(ctx)
 		})

@@ -96,7 +96,7 @@ func newPlaceholder(owner wire.RangeID, key string, v mst.Version) Record {
 
 // Header is Parse for a record whose value may be damaged or absent.
 func (r Record) Header() (key string, v mst.Version, err error) {
-	if !r.identified() {
+	if !r.identified() || r.storedSize() != len(r) {
 		return "", v, ErrDamaged
 	}
 	return string(r.key()), r.version(), nil

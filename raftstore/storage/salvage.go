@@ -16,6 +16,8 @@ const (
 	salvageMargin = 2 * maxGrowth
 	// recheckInterval is how often a salvage that waits looks whether the damage has passed.
 	recheckInterval = time.Minute
+	// searchPauseFactor is how many times longer than a search in vain the pause after it is.
+	searchPauseFactor = 100
 	// The pause after a copy that failed doubles from the first of these to the second.
 	minCopyPause, maxCopyPause = time.Second, 10 * time.Minute
 )
@@ -29,13 +31,13 @@ type salvager struct {
 	store *Store
 
 	running atomic.Bool
-	needs   atomic.Int64 // how much more free disk it waits for
-	suspect atomic.Pointer[location]
+	needs   atomic.Int64             // how much more free disk it waits for
+	suspect atomic.Pointer[location] // the live record that a read last failed to find
 
-	checked  time.Time // when a suspect was last looked for in vain
-	examined time.Time
-	retry    time.Time // no copy starts before this
-	pause    time.Duration
+	nextSearch time.Time // no suspect is looked for before this
+	examined   time.Time // when the file's remains were found
+	retry      time.Time // no copy starts before this
+	pause      time.Duration
 }
 
 // salvage replaces the file while the store runs, unless the damage has passed.
@@ -76,7 +78,7 @@ func (sv *salvager) report(at location) {
 // reported. If it would not, the file is left alone: the fault may pass (K1).
 func (sv *salvager) checkSuspect() error {
 	f, at := sv.store.file, sv.suspect.Swap(nil)
-	if at == nil || time.Since(sv.checked) < recheckInterval {
+	if at == nil || time.Now().Before(sv.nextSearch) {
 		return nil
 	}
 	if guard(func() error {
@@ -85,6 +87,7 @@ func (sv *salvager) checkSuspect() error {
 	}) == nil {
 		return nil // It has been mended, or only its value is damaged.
 	}
+	began := time.Now()
 	if damage := f.audit(checkRow); damage != nil {
 		if found, err := f.scavenge(); err == nil && found.record(*at) != nil {
 			f.setDamage(damage, found)
@@ -93,7 +96,8 @@ func (sv *salvager) checkSuspect() error {
 			return damage
 		}
 	}
-	sv.checked = time.Now()
+	// Nothing is flushed during a search, and a client may keep asking for a record that is lost for good.
+	sv.nextSearch = time.Now().Add(max(recheckInterval, searchPauseFactor*time.Since(began)))
 	return nil
 }
 

@@ -1,6 +1,7 @@
 package storage
 
 import (
+	"bytes"
 	"errors"
 	"slices"
 
@@ -59,6 +60,7 @@ func (s snapshot) scavenge() (best *remains, err error) {
 	return best, nil
 }
 
+// choose returns the best reading of the file.
 func (sc *scavenger) choose() (*remains, error) {
 	byTree, reached, err := sc.readBestTree()
 	if err != nil {
@@ -78,21 +80,26 @@ func (sc *scavenger) choose() (*remains, error) {
 	if best.addsUp {
 		return best, nil
 	}
-	// Something is lost. Stale pages may make up for it, or may be all there is to go by.
-	widest := &remains{rows: append(slices.Clone(byTree.rows), sc.unreachedRows(reached)...), damaged: byTree.damaged}
-	if err := widest.settle(); err != nil || widest.addsUp {
-		return widest, err
+	// Some rows are lost. Stale copies of their pages may make up for them.
+	withStale := &remains{rows: append(slices.Clone(byTree.rows), sc.unreachedRows(reached)...), damaged: byTree.damaged}
+	if err := withStale.settle(); err != nil || withStale.addsUp {
+		return withStale, err
 	}
-	for id, free := range sc.free {
-		if free && reached[id] {
-			byList = nil
-		}
-	}
-	if byList != nil {
+	// They do not. A freelist that agrees with what is left of the tree still keeps removed records out.
+	if byList != nil && !sc.anyFree(reached) {
 		return byList, nil
 	}
-	widest.doubtful = true
-	return widest, nil
+	withStale.doubtful = true
+	return withStale, nil
+}
+
+func (sc *scavenger) anyFree(pages []bool) bool {
+	for id, free := range sc.free {
+		if free && pages[id] {
+			return true
+		}
+	}
+	return false
 }
 
 // try reports whether a read of pages that may be damaged went well.
@@ -115,17 +122,33 @@ func (sc *scavenger) page(id uint64) (page, error) {
 
 func (sc *scavenger) pageCount() uint64 { return uint64(len(sc.data) / pageSize) }
 
+// readFreelist trusts only a list that is as bbolt writes it: IDs that rise, and then zeros.
+// One that has lost an ID would pass a stale page off as live.
 func (sc *scavenger) readFreelist() {
 	sc.free = make([]bool, sc.pageCount())
 	sc.hasFreelist = sc.try(func() error {
 		_, ids, err := sc.snapshot.free()
+		if err != nil {
+			return err
+		}
+		if rest := ids[len(ids):cap(ids)]; len(bytes.TrimLeft(rest, "\x00")) > 0 {
+			return errBadPage
+		}
+		previous := uint64(1)
 		for id := range slices.Chunk(ids, 8) {
-			if id := native.Uint64(id); id < sc.pageCount() {
+			id := native.Uint64(id)
+			if id <= previous || id >= sc.pages {
+				return errBadPage
+			}
+			if previous = id; id < sc.pageCount() { // The file may be cut short.
 				sc.free[id] = true
 			}
 		}
-		return err
+		return nil
 	})
+	if !sc.hasFreelist {
+		clear(sc.free)
+	}
 }
 
 // readBestTree reads the pages that the root leads to, and says which those are.

@@ -90,7 +90,7 @@ func (v *View) Remains(key string, version mst.Version) Record {
 		stored = bytes.Clone(value)
 		return err
 	})
-	if stored.identified() && stored.location() == at {
+	if checkRow(at.appendTo(nil), stored) == nil {
 		return stored
 	}
 	return newPlaceholder(owner, key, version)

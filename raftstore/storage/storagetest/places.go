@@ -31,7 +31,7 @@ func (p Places) FlipBit(dir, kind string, random *rand.Rand) (Place, error) {
 	if err != nil {
 		return Place{}, err
 	}
-	defer f.Close() //nolint:errcheck // The write is checked.
+	defer f.Close()
 	b := make([]byte, 1)
 	if _, err = f.ReadAt(b, int64(at)); err == nil {
 		_, err = f.WriteAt([]byte{b[0] ^ 1<<random.IntN(8)}, int64(at))
