@@ -23,6 +23,8 @@ import (
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
 
+const deadAfter = 20 * time.Second
+
 // cluster is whole nodes on a simulated clock. Their own scrubs and
 // comparisons run only while a test waits.
 type cluster struct {
@@ -55,7 +57,7 @@ func simulateNodes(t *testing.T, nodes, keys int, test func(*testing.T, *cluster
 	testcluster.Simulate(t, func(t *testing.T) {
 		c := &cluster{t: t, Cluster: testcluster.Start(t, testcluster.Options{
 			Nodes:     nodes,
-			Configure: func(cfg *config.Config) { cfg.Repair.CheckInterval = 3 * time.Second },
+			Configure: func(cfg *config.Config) { cfg.Repair.CheckInterval, cfg.Ranges.DeadAfter = 3*time.Second, deadAfter },
 		})}
 		for _, n := range c.Nodes {
 			c.nodes = append(c.nodes, &node{n, t, c.Client(n)})
@@ -199,6 +201,12 @@ func dropping(keys ...int) func(*storage.Stage) {
 // spoil inverts every copy of text in the node's file.
 func (n *node) spoil(text string) {
 	n.t.Helper()
+	n.spoilEnd(text, len(text))
+}
+
+// spoilEnd is spoil for only so many of text's last bytes.
+func (n *node) spoilEnd(text string, count int) {
+	n.t.Helper()
 	if p := n.Parts(); p != nil {
 		must.Succeed(n.t, p.Disk.Flush(n.t.Context()))
 	}
@@ -209,7 +217,7 @@ func (n *node) spoil(text string) {
 		n.t.Fatalf("%s does not hold %q", path, text)
 	}
 	for at := bytes.Index(data, []byte(text)); at >= 0; at = bytes.Index(data, []byte(text)) {
-		for i := range len(text) {
+		for i := len(text) - count; i < len(text); i++ {
 			data[at+i] ^= 0xff
 		}
 		must.Get(file.WriteAt(data[at:at+len(text)], int64(at)))

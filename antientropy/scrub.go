@@ -13,6 +13,7 @@ import (
 	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/raftstore"
 	"github.com/flotilla-kv/flotilla/raftstore/storage"
+	"github.com/flotilla-kv/flotilla/statemachine"
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
 
@@ -84,7 +85,8 @@ func (s *Service) scrub(ctx context.Context, r *storage.Replica, through int64, 
 				tally.Mended++
 			}
 			// A lost value is reported as a lost key, for as long as it is the key's current one.
-			if !errors.Is(err, storage.ErrGone) && (!errors.Is(err, storage.ErrLost) || !isKV(at.key)) {
+			excused := errors.Is(err, storage.ErrLost) && (isKV(at.key) || statemachine.Dispensable(at.key))
+			if !excused && !errors.Is(err, storage.ErrGone) {
 				unmended = cmp.Or(unmended, err)
 			}
 		}

@@ -3,6 +3,7 @@ package antientropy_test
 import (
 	"fmt"
 	"os"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -257,6 +258,11 @@ func TestUnreadableValuesTravel(t *testing.T) {
 		wantDataLoss(t, wiped.putIf(5, "across"), 5)
 		wantDataLoss(t, wiped.putIf(7, "within"), 7)
 		must.Succeed(t, wiped.putIf(6, "across"))
+		testcluster.Await(t, "every node to have split", func() bool {
+			return !slices.ContainsFunc(c.nodes, func(n *node) bool {
+				return n.Replica(2) == nil || n.Replica(2).Status().AppliedIndex <= wire.InitialIndex
+			})
+		})
 		must.Succeed(t, leader.Parts().Steward.Merge(t.Context(), []byte(keyName(3))))
 		watch := must.Get(pb.NewWatchClient(wiped.client.ActiveConnection()).Watch(t.Context()))
 		must.Succeed(t, watch.Send(&pb.WatchRequest{RequestUnion: &pb.WatchRequest_CreateRequest{
@@ -271,5 +277,19 @@ func TestUnreadableValuesTravel(t *testing.T) {
 		follower.unspoil(treeKey(keyName(7)))
 		c.each(func(n *node) { n.awaitLostKeys(0) })
 		c.wantHealed(10)
+	})
+}
+
+// TestLostHistoryCostsOnlyTheReply guards K1: the Txn compares the key's new value, and only its reply wants the old one.
+func TestLostHistoryCostsOnlyTheReply(t *testing.T) {
+	aloneAndReplicated(t, 10, func(t *testing.T, c *cluster) {
+		n, key := c.nodes[0], keyName(5)
+		old := n.view().Tree().Get(treeKey(key)).Latest().Rev
+		c.each(func(n *node) { n.spoilValue(5) })
+		c.apply(clientv3.OpPut(key, "new"))
+		_, err := n.client.Txn(t.Context()).If(clientv3.Compare(clientv3.Value(key), "=", "new")).
+			Then(clientv3.OpPut("compared", "written"), clientv3.OpGet(key, clientv3.WithRev(old))).Commit()
+		wantDataLoss(t, err, 5)
+		c.each(func(n *node) { n.wantValue("compared", "written") })
 	})
 }

@@ -72,7 +72,7 @@ func (s *Store) Revive(ctx context.Context, revival *wire.Revival) error {
 }
 
 // rewrite installs the replica's own records under a state that edit may change.
-// For rootPassword see statemachine.DropUnreadable.
+// For rootPassword see statemachine.ReplaceUnreadable.
 func (r *Replica) rewrite(ctx context.Context, rootPassword []byte, edit func(*wire.RangeState) error) error {
 	return r.store.withClaim(ctx, r.RangeID(), interrupt, func(ctx context.Context) error {
 		return r.replaceClaimed(ctx, func(ctx context.Context) (*storage.Stage, error) {
@@ -89,7 +89,7 @@ func (r *Replica) rewrite(ctx context.Context, rootPassword []byte, edit func(*w
 			}
 			if view != nil {
 				// As for an apply, no read waits for the missing voters.
-				err = statemachine.DropUnreadable(context.WithValue(ctx, applyingKey{}, r.applier), view, stage, rootPassword)
+				err = statemachine.ReplaceUnreadable(context.WithValue(ctx, applyingKey{}, r.applier), view, stage, rootPassword)
 			}
 			if err == nil {
 				err = stage.Seal(state, storage.RootOf(stage.Tree().Root(), state))

@@ -65,6 +65,7 @@ func editAccess(old *wire.Access, term uint64) *accessEdit {
 		Users:        slices.Clone(old.Users),
 		Roles:        slices.Clone(old.Roles),
 		Alarms:       slices.Clone(old.Alarms),
+		LostInTerm:   old.LostInTerm,
 	}}
 }
 

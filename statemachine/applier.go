@@ -2,6 +2,7 @@ package statemachine
 
 import (
 	"context"
+	"errors"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"google.golang.org/protobuf/proto"
@@ -68,7 +69,7 @@ func (a *Applier) Apply(ctx context.Context, term uint64, e *wire.Entry, wantRes
 		}
 		a.number(e, i)
 		res.Failure, res.Revision = wire.Failure_NO_FAILURE, a.now
-		if c.AccessEpoch != 0 && c.AccessEpoch < a.accessEpoch(e) {
+		if c.AccessEpoch != 0 && c.AccessEpoch < a.accessEpoch(term, e, c) {
 			res.Failure = wire.Failure_STALE_ACCESS
 			continue
 		}
@@ -197,7 +198,9 @@ func (a *Applier) evaluate(ctx context.Context, c *wire.Command, wantReply bool,
 		CheckLease: a.checkLease,
 		skipReply:  !wantReply,
 	}.Run(ctx, c, res)
-	if err != nil {
+	if unlisted, ok := errors.AsType[*unlistedError](err); ok {
+		return unlisted.record.Suspend(unlisted.need)
+	} else if err != nil {
 		return err
 	}
 	a.write(changes)

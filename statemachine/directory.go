@@ -3,6 +3,7 @@ package statemachine
 import (
 	"context"
 	"slices"
+	"strings"
 
 	"google.golang.org/protobuf/proto"
 
@@ -16,26 +17,40 @@ const directoryBucket = "directory"
 
 func directoryRecord(start []byte) string { return directoryBucket + "\x00" + string(start) }
 
-// Directory returns the ranges that range 1 knows of, in key order.
+// Directory returns the ranges that range 1 knows of and can read, in key order.
 func (s *State) Directory(ctx context.Context) ([]*wire.Descriptor, error) {
-	ranges := []*wire.Descriptor{s.Desc()}
+	ranges, _, err := s.readDirectory(ctx)
+	return ranges, err
+}
+
+// CheckDirectory lists in a publication the records that cannot be read, so that no replica needs them to apply it (K1).
+func (s *State) CheckDirectory(ctx context.Context, publication *wire.Directory) (err error) {
+	_, publication.Unreadable, err = s.readDirectory(ctx)
+	return err
+}
+
+func (s *State) readDirectory(ctx context.Context) (ranges []*wire.Descriptor, unreadable [][]byte, _ error) {
+	ranges = []*wire.Descriptor{s.Desc()}
 	for item := range s.view.Tree().Ascend(bucketSpan(directoryBucket)) {
 		desc := &wire.Descriptor{}
-		if err := s.readRecord(ctx, item.Key(), desc); asUnreadable(err) != nil {
-			continue
-		} else if err != nil {
-			return nil, err
-		}
-		if !desc.Overlaps(s.Desc()) {
+		switch err := s.readRecord(ctx, item.Key(), desc); {
+		case asUnreadable(err) != nil:
+			unreadable = append(unreadable, []byte(strings.TrimPrefix(item.Key(), directoryRecord(nil))))
+		case err != nil:
+			return nil, nil, err
+		case !desc.Overlaps(s.Desc()):
 			ranges = append(ranges, desc)
 		}
 	}
-	return ranges, nil
+	return ranges, unreadable, nil
 }
 
 // publish enters each descriptor that is newer than all that it overlaps.
-func (a *Applier) publish(ctx context.Context, ranges []*wire.Descriptor) error {
-	for _, desc := range ranges {
+func (a *Applier) publish(ctx context.Context, publication *wire.Directory) error {
+	for _, start := range publication.Unreadable {
+		a.batch.DeleteRecord(directoryRecord(start))
+	}
+	for _, desc := range publication.Ranges {
 		overlapped, err := a.listedOver(ctx, desc)
 		if err != nil {
 			return err

@@ -2,6 +2,7 @@ package statemachine
 
 import (
 	"context"
+	"errors"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
@@ -167,6 +168,9 @@ func (v *evaluator) readForReply(ctx context.Context, src Source, r *pb.RangeReq
 		return nil, nil
 	}
 	resp, err := Range(ctx, src, r)
+	if unlisted, ok := errors.AsType[*unlistedError](err); ok {
+		err = lostError([]byte(clientKey(unlisted.record.Key)))
+	}
 	if isLost(err) {
 		v.replyLost = err
 		return nil, nil

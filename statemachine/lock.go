@@ -35,11 +35,13 @@ func (s *State) LockedBy(round *wire.Round) bool { return s.Locked() && proto.Eq
 
 // Decision returns range 1's record that a round has committed, or nil.
 func (s *State) Decision(ctx context.Context, round *wire.Round) (*wire.Decision, error) {
-	for _, bucket := range []string{decisionBucket, mergeBucket} {
-		d := &wire.Decision{}
-		if err := s.readRecord(ctx, roundRecord(bucket, round), d); err != nil || d.Round != nil {
-			return d, suspendFor(err, storage.ToServe)
-		}
+	d := &wire.Decision{}
+	if err := s.readRecord(ctx, roundRecord(decisionBucket, round), d); err != nil || d.Round != nil {
+		return d, suspendFor(err, storage.ToServe)
+	}
+	// Only the absorbed range can still ask about a merge. It must stay locked, and an error leaves it so.
+	if err := s.readRecord(ctx, roundRecord(mergeBucket, round), d); err != nil || d.Round != nil {
+		return d, err
 	}
 	return nil, nil
 }
@@ -50,18 +52,19 @@ func (s *State) Decisions(ctx context.Context) ([]*wire.Decision, error) {
 	return decisions, suspendFor(err, storage.ToServe)
 }
 
-// Merges returns the decision of every merge there has been.
+// Merges returns the decision of every merge there has been, less those that cannot be read.
 func (s *State) Merges(ctx context.Context) ([]*wire.Decision, error) {
 	return s.decisionsIn(ctx, mergeBucket)
 }
 
-func (s *State) decisionsIn(ctx context.Context, bucket string) (decisions []*wire.Decision, err error) {
+func (s *State) decisionsIn(ctx context.Context, bucket string) (decisions []*wire.Decision, _ error) {
 	for item := range s.view.Tree().Ascend(bucketSpan(bucket)) {
 		d := &wire.Decision{}
-		if err := s.readRecord(ctx, item.Key(), d); err != nil {
+		if err := s.readRecord(ctx, item.Key(), d); err == nil {
+			decisions = append(decisions, d)
+		} else if asUnreadable(err) == nil || !Dispensable(item.Key()) {
 			return nil, err
 		}
-		decisions = append(decisions, d)
 	}
 	return decisions, nil
 }

@@ -103,8 +103,12 @@ func (a *Applier) number(e *wire.Entry, i int) {
 	a.next = a.now + 1
 }
 
-// accessEpoch returns the oldest Access epoch that a command of e may carry.
-func (a *Applier) accessEpoch(e *wire.Entry) uint64 {
+// accessEpoch returns the oldest Access epoch that c, a command of e, may carry.
+func (a *Applier) accessEpoch(term uint64, e *wire.Entry, c *wire.Command) uint64 {
+	if term <= a.state.access.LostInTerm && c.GetAuth() == nil {
+		// It may have been acknowledged under the record that was lost. Only that record's own changes go with it.
+		return e.Stamp.GetAccessEpoch()
+	}
 	return max(a.state.access.Epoch, e.Stamp.GetAccessEpoch())
 }
 
@@ -141,7 +145,7 @@ func (a *Applier) controlFirstRange(ctx context.Context, term uint64, c *wire.Co
 	case *wire.Control_Forget:
 		a.forget(kind.Forget.Rounds)
 	case *wire.Control_Publish:
-		return a.publish(ctx, kind.Publish.Ranges)
+		return a.publish(ctx, kind.Publish)
 	default:
 		reply.Refusal = wire.Failure_UNKNOWN_COMMAND
 	}

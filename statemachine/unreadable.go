@@ -82,29 +82,35 @@ func (v commandValues) listed(version mst.Version) bool {
 	return found
 }
 
+// Value returns storage.ErrLost only where every replica does. Otherwise an unreadable value is an *unlistedError.
 func (v commandValues) Value(ctx context.Context, treeKey string, version mst.Version) ([]byte, error) {
 	if v.listed(version) {
 		return nil, storage.ErrLost
 	}
 	value, err := v.batch.Value(ctx, treeKey, version)
 	unreadable := asUnreadable(err)
-	if unreadable == nil {
-		return value, err
-	}
-	key := []byte(clientKey(treeKey))
 	switch {
-	case !slices.ContainsFunc(neededSpans(v.command), func(s Span) bool { return s.Contains(key) }):
-		// Only the reply wants it.
+	case unreadable == nil:
+		return value, err
 	case v.batch.AcceptsLoss():
 	case v.command.ValueCheck != nil:
 		// The command may have been applied and acknowledged before the damage, so it must not fail now.
-		return nil, unreadable.Suspend(storage.ToApply)
+		return nil, &unlistedError{unreadable, storage.ToApply}
 	case !errors.Is(err, storage.ErrLost):
 		// Format 1 checked nothing, and failed such a command once every voter lacked the value.
-		return nil, unreadable.Suspend(storage.ToApplyUnlessLost)
+		return nil, &unlistedError{unreadable, storage.ToApplyUnlessLost}
 	}
 	return nil, storage.ErrLost
 }
+
+// unlistedError is a value that this replica cannot read, and that the command does not list as lost.
+// A reply can be given up for it. If the command's outcome depends on it, the replica is suspended.
+type unlistedError struct {
+	record *storage.UnreadableError
+	need   storage.Need
+}
+
+func (e *unlistedError) Error() string { return e.record.Error() }
 
 func (v commandValues) StoredValues(count int, at func(i int) (string, mst.Version)) (none [storage.GroupSize][]byte) {
 	if len(v.command.ValueCheck.GetUnreadable()) > 0 {
@@ -114,11 +120,7 @@ func (v commandValues) StoredValues(count int, at func(i int) (string, mst.Versi
 }
 
 func asUnreadable(err error) *storage.UnreadableError {
-	if err == nil {
-		return nil
-	}
-	var unreadable *storage.UnreadableError
-	errors.As(err, &unreadable)
+	unreadable, _ := errors.AsType[*storage.UnreadableError](err)
 	return unreadable
 }
 

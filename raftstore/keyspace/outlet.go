@@ -64,7 +64,7 @@ func (o *outlet) submit(ctx context.Context, commands []*wire.Command, control *
 	switch {
 	case o == nil:
 		return &wire.Results{Refusal: wire.Failure_NOT_LEADER}, nil
-	case o.replica != nil && checkValues(ctx, o.replica, commands) != nil:
+	case o.replica != nil && checkValues(ctx, o.replica, commands, control) != nil:
 		return &wire.Results{Refusal: wire.Failure_NOT_LEADER}, ctx.Err()
 	case o.replica == nil && control.GetLock() != nil:
 		return o.locks.submit(ctx, commands, control)
@@ -74,8 +74,15 @@ func (o *outlet) submit(ctx context.Context, commands []*wire.Command, control *
 	return o.unordered.submit(ctx, commands, control)
 }
 
-// checkValues gives commands one outcome, whichever replica can read their values and when (K1).
-func checkValues(ctx context.Context, leader Replica, commands []*wire.Command) error {
+// checkValues gives an entry one outcome, whichever replica can read the values that it needs, and when (K1).
+func checkValues(ctx context.Context, leader Replica, commands []*wire.Command, control *wire.Control) error {
+	if publication := control.GetPublish(); publication != nil {
+		state, err := leader.State()
+		if err != nil {
+			return err
+		}
+		return state.CheckDirectory(ctx, publication)
+	}
 	for _, c := range commands {
 		if !statemachine.NeedsValues(c) {
 			continue

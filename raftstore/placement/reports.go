@@ -103,6 +103,23 @@ func Owner(ranges []*Range, key []byte) *Range {
 	return ranges[i]
 }
 
+// Unpublished returns the descriptors that are newer than all that the directory has for their keys. Both lists are in key order.
+func Unpublished(ranges []*Range, directory []*wire.Descriptor) (newer []*wire.Descriptor) {
+	for _, r := range ranges {
+		for len(directory) > 0 && len(directory[0].End) > 0 && bytes.Compare(directory[0].End, r.Desc.Start) <= 0 {
+			directory = directory[1:]
+		}
+		known := false
+		for i := 0; i < len(directory) && directory[i].Overlaps(r.Desc); i++ {
+			known = known || directory[i].Generation >= r.Desc.Generation
+		}
+		if !known {
+			newer = append(newer, r.Desc)
+		}
+	}
+	return newer
+}
+
 // Garbage lists, by store, the reported replicas that were removed from their
 // range or merged away, each with the descriptor that proves it. An uninitialized
 // replica has no keys to go by, so for it absorbed gives the last descriptors of merged ranges.

@@ -80,3 +80,12 @@ func TestLeaderAndReadinessComeFromTheNewestTerm(t *testing.T) {
 		t.Errorf("leader %v, ready %v", r.Leader, r.Ready)
 	}
 }
+
+func TestUnpublished(t *testing.T) {
+	directory := []*wire.Descriptor{desc(1, 5, "", "c", 1), desc(2, 5, "c", "e", 1), desc(4, 9, "g", "", 1)}
+	same, changed, missing, mergedAway := desc(1, 5, "", "c", 1), desc(2, 6, "c", "e", 2), desc(3, 2, "e", "g", 1), desc(5, 7, "k", "", 1)
+	got := Unpublished([]*Range{{Desc: same}, {Desc: changed}, {Desc: missing}, {Desc: mergedAway}}, directory)
+	if want := []*wire.Descriptor{changed, missing}; !slices.Equal(got, want) {
+		t.Errorf("got %v, want %v", got, want)
+	}
+}

@@ -713,8 +713,10 @@ func (x *Rounds) GetRounds() []*Round {
 
 // Directory lists descriptors in key order.
 type Directory struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Ranges        []*Descriptor          `protobuf:"bytes,1,rep,name=ranges,proto3" json:"ranges,omitempty"`
+	state  protoimpl.MessageState `protogen:"open.v1"`
+	Ranges []*Descriptor          `protobuf:"bytes,1,rep,name=ranges,proto3" json:"ranges,omitempty"`
+	// The start keys of the records that the leader could not read. They are removed first.
+	Unreadable    [][]byte `protobuf:"bytes,2,rep,name=unreadable,proto3" json:"unreadable,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -752,6 +754,13 @@ func (*Directory) Descriptor() ([]byte, []int) {
 func (x *Directory) GetRanges() []*Descriptor {
 	if x != nil {
 		return x.Ranges
+	}
+	return nil
+}
+
+func (x *Directory) GetUnreadable() [][]byte {
+	if x != nil {
+		return x.Unreadable
 	}
 	return nil
 }
@@ -805,9 +814,12 @@ const file_flotilla_stamp_proto_rawDesc = "" +
 	"\x05round\x18\x01 \x01(\v2\x12.flotilla.v1.RoundR\x05round\x12-\n" +
 	"\x06commit\x18\x02 \x01(\v2\x15.flotilla.v1.DecisionR\x06commit\"4\n" +
 	"\x06Rounds\x12*\n" +
-	"\x06rounds\x18\x01 \x03(\v2\x12.flotilla.v1.RoundR\x06rounds\"<\n" +
+	"\x06rounds\x18\x01 \x03(\v2\x12.flotilla.v1.RoundR\x06rounds\"\\\n" +
 	"\tDirectory\x12/\n" +
-	"\x06ranges\x18\x01 \x03(\v2\x17.flotilla.v1.DescriptorR\x06rangesB0Z.github.com/flotilla-kv/flotilla/transport/wireb\x06proto3"
+	"\x06ranges\x18\x01 \x03(\v2\x17.flotilla.v1.DescriptorR\x06ranges\x12\x1e\n" +
+	"\n" +
+	"unreadable\x18\x02 \x03(\fR\n" +
+	"unreadableB0Z.github.com/flotilla-kv/flotilla/transport/wireb\x06proto3"
 
 var (
 	file_flotilla_stamp_proto_rawDescOnce sync.Once

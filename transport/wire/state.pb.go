@@ -560,7 +560,9 @@ type Access struct {
 	// Ordered by name.
 	Roles []*authpb.Role `protobuf:"bytes,6,rep,name=roles,proto3" json:"roles,omitempty"`
 	// The alarms that operators have raised.
-	Alarms        []*etcdserverpb.AlarmMember `protobuf:"bytes,7,rep,name=alarms,proto3" json:"alarms,omitempty"`
+	Alarms []*etcdserverpb.AlarmMember `protobuf:"bytes,7,rep,name=alarms,proto3" json:"alarms,omitempty"`
+	// If a recovery has replaced a lost record: the last term in which commands were logged under that one.
+	LostInTerm    uint64 `protobuf:"varint,8,opt,name=lost_in_term,json=lostInTerm,proto3" json:"lost_in_term,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -642,6 +644,13 @@ func (x *Access) GetAlarms() []*etcdserverpb.AlarmMember {
 		return x.Alarms
 	}
 	return nil
+}
+
+func (x *Access) GetLostInTerm() uint64 {
+	if x != nil {
+		return x.LostInTerm
+	}
+	return 0
 }
 
 type User struct {
@@ -965,7 +974,7 @@ const file_flotilla_state_proto_rawDesc = "" +
 	"\n" +
 	"\x06ACTIVE\x10\x00\x12\f\n" +
 	"\bDRAINING\x10\x01\x12\v\n" +
-	"\aREMOVED\x10\x02\"\x83\x02\n" +
+	"\aREMOVED\x10\x02\"\xa5\x02\n" +
 	"\x06Access\x12\x14\n" +
 	"\x05epoch\x18\x01 \x01(\x04R\x05epoch\x12!\n" +
 	"\fauth_enabled\x18\x02 \x01(\bR\vauthEnabled\x12#\n" +
@@ -973,7 +982,9 @@ const file_flotilla_state_proto_rawDesc = "" +
 	"\ttoken_key\x18\x04 \x01(\fR\btokenKey\x12'\n" +
 	"\x05users\x18\x05 \x03(\v2\x11.flotilla.v1.UserR\x05users\x12\"\n" +
 	"\x05roles\x18\x06 \x03(\v2\f.authpb.RoleR\x05roles\x121\n" +
-	"\x06alarms\x18\a \x03(\v2\x19.etcdserverpb.AlarmMemberR\x06alarms\"\x94\x01\n" +
+	"\x06alarms\x18\a \x03(\v2\x19.etcdserverpb.AlarmMemberR\x06alarms\x12 \n" +
+	"\flost_in_term\x18\b \x01(\x04R\n" +
+	"lostInTerm\"\x94\x01\n" +
 	"\x04User\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x1a\n" +
 	"\bpassword\x18\x02 \x01(\fR\bpassword\x12\x1f\n" +

@@ -40,8 +40,7 @@ type reign struct {
 	// membership is held from judging a change of the member list until it is made.
 	membership *semaphore.Weighted
 
-	// Only run uses these.
-	published map[wire.RangeID]uint64 // generations that the directory holds
+	// Only run uses this.
 	removedAt map[wire.StoreID]time.Time
 
 	mu       sync.Mutex
@@ -270,30 +269,19 @@ func (r *reign) submit(ctx context.Context, command *wire.Command) error {
 	return err
 }
 
-// publish brings the directory up to date with replica changes.
+// publish brings the directory up to date with replica changes, and fills its gaps.
 func (r *reign) publish(ranges []*placement.Range) {
+	state := r.state()
+	if state == nil {
+		return
+	}
 	ctx, cancel := context.WithTimeout(r.ctx, reportTimeout)
 	defer cancel()
-	if r.published == nil {
-		directory, err := r.opts.Keyspace.Directory(ctx)
-		if err != nil {
-			return
-		}
-		r.published = map[wire.RangeID]uint64{}
-		for _, desc := range directory {
-			r.published[desc.ID()] = desc.Generation
-		}
+	directory, err := state.Directory(ctx)
+	if err != nil {
+		return
 	}
-	var newer []*wire.Descriptor
-	current := make(map[wire.RangeID]uint64, len(ranges))
-	for _, rng := range ranges {
-		id := rng.Desc.ID()
-		current[id] = r.published[id]
-		if rng.Desc.Generation > current[id] {
-			newer, current[id] = append(newer, rng.Desc), rng.Desc.Generation
-		}
-	}
-	if len(newer) == 0 || r.opts.Keyspace.Publish(ctx, newer) == nil {
-		r.published = current
+	if newer := placement.Unpublished(ranges, directory); len(newer) > 0 {
+		_ = r.opts.Keyspace.Publish(ctx, newer) // The next round tries again.
 	}
 }
