@@ -83,8 +83,15 @@ func (n *Node) makeUsable(ctx context.Context, approve func(damage error) bool) 
 	case !errors.Is(damage, storage.ErrUnreadable) && !errors.Is(damage, errDisqualified):
 		return damage
 	}
-	if member := peer.RunningMember(ctx, n.peerOptions()); member != "" {
-		return fmt.Errorf("this node cannot use its data (%w), and %s is running: recover through that node, or stop it first if it lacks the data", damage, member)
+	// A running node that is refused takes itself for removed, and stops for good.
+	checkNoneRuns := func(addresses []string) error {
+		if member := peer.RunningMember(ctx, n.peerOptions(), addresses); member != "" {
+			return fmt.Errorf("this node cannot use its data (%w), and %s is running: recover through that node, or stop it first if it lacks the data", damage, member)
+		}
+		return nil
+	}
+	if err := checkNoneRuns(n.cfg.Cluster.Seeds); err != nil {
+		return err
 	}
 	if !approve(damage) {
 		return errors.New("nothing was changed")
@@ -100,7 +107,15 @@ func (n *Node) makeUsable(ctx context.Context, approve func(damage error) bool) 
 	if err != nil {
 		return err
 	}
-	return errors.Join(disk.UpdateIdentity(func(id *wire.Identity) { refuseFormerPeers(id, disk.Replicas()) }), disk.Close())
+	// Members that are not seeds are known only now that the store opens.
+	var addresses []string
+	for _, other := range disk.Identity().Peers {
+		addresses = append(addresses, other.Address)
+	}
+	if err = checkNoneRuns(addresses); err == nil {
+		err = disk.UpdateIdentity(func(id *wire.Identity) { refuseFormerPeers(id, disk.Replicas()) })
+	}
+	return errors.Join(err, disk.Close())
 }
 
 func refuseFormerPeers(id *wire.Identity, replicas []*storage.Replica) {

@@ -26,6 +26,7 @@ import (
 	"github.com/flotilla-kv/flotilla/internal/testcluster"
 	"github.com/flotilla-kv/flotilla/raftstore/placement/steward"
 	"github.com/flotilla-kv/flotilla/raftstore/storage"
+	"github.com/flotilla-kv/flotilla/statemachine"
 	"github.com/flotilla-kv/flotilla/transport/peer"
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
@@ -304,5 +305,75 @@ func TestLastNodeRecoversFromUnusableData(t *testing.T) {
 		if err := <-other.Failed(); !errors.Is(err, peer.ErrRemoved) {
 			t.Fatalf("a former peer that came back: %v", err)
 		}
+	})
+}
+
+// TestInterruptedRecoveryDoesNotVote guards A8: the recovery stops just after it has rebuilt the files.
+func TestInterruptedRecoveryDoesNotVote(t *testing.T) {
+	testcluster.Simulate(t, func(t *testing.T) {
+		c := testcluster.Start(t, testcluster.Options{})
+		mustPut(t, c.Client(), "a")
+		time.Sleep(time.Second)
+		for _, n := range c.Nodes {
+			n.Stop()
+		}
+		n := c.Nodes[0]
+		must.Succeed(t, os.Remove(filepath.Join(n.Config.DataDir, "journal.0")))
+		must.Get(storage.Rescue(n.Config.DataDir, storage.RescueOptions{Header: statemachine.RebuildHeader}))
+		startAll(c.Nodes[:2]...)
+		wantWaiting(t, c, n, "must not vote again")
+
+		n.Stop()
+		c.Nodes[1].Stop()
+		must.Succeed(t, recoverStopped(n))
+		n.Start()
+		wantKeys(t, c.Client(n), "a")
+	})
+}
+
+// TestDamagedNodeDoesNotEvictRunningPeers guards K3, where the members that run are not seeds.
+func TestDamagedNodeDoesNotEvictRunningPeers(t *testing.T) {
+	testcluster.Simulate(t, func(t *testing.T) {
+		c := testcluster.Start(t, testcluster.Options{Nodes: 2})
+		others := []*testcluster.Node{c.AddNode(), c.AddNode(), c.AddNode()}
+		waitVerdict(t, others[0], "serving 2")
+		damaged := c.Nodes[0]
+		damaged.Stop()
+		c.Nodes[1].Stop()
+		must.Succeed(t, os.Remove(filepath.Join(damaged.Config.DataDir, "journal.0")))
+		if err := recoverStopped(damaged); err == nil || !strings.Contains(err.Error(), "is running") {
+			t.Fatalf("recovery beside a running cluster: %v", err)
+		}
+		damaged.Start()
+		time.Sleep(5 * time.Second)
+		mustPut(t, c.Client(others...), "a")
+	})
+}
+
+// TestLoginPrefersANodeWithAQuorum guards K3: a rescue token is of no use to a client that has a better endpoint.
+func TestLoginPrefersANodeWithAQuorum(t *testing.T) {
+	testcluster.Simulate(t, func(t *testing.T) {
+		c := testcluster.Start(t, testcluster.Options{})
+		secure(t, c)
+		time.Sleep(time.Second)
+		sound := c.Leader(wire.FirstRange)
+		cutOff := c.Running(sound)[0]
+		cutOff.Isolate()
+		time.Sleep(10 * time.Second)
+		both := c.Client(sound, cutOff)
+		for _, user := range []string{"root", "root", "root", "ann", "ann"} {
+			time.Sleep(time.Second)
+			login, err := both.Authenticate(t.Context(), user, "secret")
+			must.Succeed(t, err)
+			cfg := c.ClientConfig(sound)
+			cfg.Token = login.Token
+			if _, err := c.Connect(cfg).Grant(t.Context(), 60); err != nil {
+				t.Fatalf("with a token of %s: %v", user, err)
+			}
+		}
+
+		cfg := c.ClientConfig(cutOff)
+		cfg.Username, cfg.Password, cfg.DialTimeout = "root", "secret", 2*time.Second
+		must.Get(saveSnapshot(t, c.Connect(cfg)))
 	})
 }

@@ -43,7 +43,8 @@ var ErrReadable = errors.New("the store needs no rescue")
 // Rescue rebuilds, from what is left of it, a closed store that Open calls
 // ErrUnreadable. It keeps the original files in a folder of set-aside/, which it
 // returns. Each replica that may have lost something is marked wrong, and so
-// serves nothing until it is repaired or recovery accepts it.
+// serves nothing until it is repaired or recovery accepts it. A store that may
+// share a range with another comes back disqualified from voting (A8).
 //
 // ErrUnreadable means that nothing is left, or that OnlyIfAlone refused. Then, as
 // after ErrReadable, no file has changed. If it is interrupted, it can be run again.
@@ -79,6 +80,9 @@ func Rescue(dir string, opts RescueOptions) (folder string, err error) {
 		return "", err
 	}
 	w.settleLogs()
+	if !alone {
+		w.log.identity.Disqualified = "it was rebuilt after damage, and may have forgotten votes"
+	}
 	return w.write(disk, d)
 }
 

@@ -107,9 +107,9 @@ func StandBy(ctx context.Context, listener net.Listener, opts Options) error {
 	})
 }
 
-// RunningMember names a seed that answers as a member of some cluster, or returns "".
-func RunningMember(ctx context.Context, opts Options) string {
-	for _, a := range askSeeds(ctx, opts, opts.Seeds, &wire.HelloRequest{}) {
+// RunningMember returns one of the addresses at which a member of some cluster answers, or "".
+func RunningMember(ctx context.Context, opts Options, addresses []string) string {
+	for _, a := range askSeeds(ctx, opts, addresses, &wire.HelloRequest{}) {
 		if a.GetClusterId() != 0 {
 			return a.seed
 		}
