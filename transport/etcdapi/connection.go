@@ -13,6 +13,7 @@ type connection struct {
 	socket            *quota.Conn
 	client            *quota.Client
 	replies, requests quota.Account
+	logins            loginRedirector
 
 	// mu guards the calls' own fields too.
 	mu sync.Mutex

@@ -83,6 +83,9 @@ func (i *interceptor) check(ctx context.Context, method string, request any) err
 	if i.leader.missing() && requiresLeader(ctx) {
 		return rpctypes.ErrGRPCNoLeader
 	}
+	if method == pb.Auth_Authenticate_FullMethodName && i.leader.missing() && callOf(ctx).conn.logins.redirect(ctx) {
+		return errNotSent
+	}
 	return nil
 }
 
