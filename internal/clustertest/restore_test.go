@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"strings"
 	"testing"
 	"time"
 
@@ -194,4 +195,29 @@ func TestRestoreLeavesTheOldSurvivorOut(t *testing.T) {
 			}
 		})
 	}
+}
+
+// TestSurvivorServesOnceARestoreIsUndone guards K6: seeds that are members again no longer count against it.
+func TestSurvivorServesOnceARestoreIsUndone(t *testing.T) {
+	file := snapshotOf(t, "z")
+	testcluster.Simulate(t, func(t *testing.T) {
+		c := testcluster.Start(t, testcluster.Options{})
+		mustPut(t, c.Client(), "a")
+		time.Sleep(3 * time.Second)
+		old, restored := c.Nodes[2], c.Nodes[:2]
+		for _, n := range restored {
+			n.Stop()
+			n.Config.DataDir += ".new"
+		}
+		restoreOn(t, file, 0, restored[0])
+		startAll(restored...)
+		waitForeignSeeds(t, old, "n1", "n2")
+		for _, n := range restored {
+			n.Stop()
+			n.Config.DataDir = strings.TrimSuffix(n.Config.DataDir, ".new")
+			n.Start()
+		}
+		waitForeignSeeds(t, old)
+		wantKeys(t, c.Client(old), "a")
+	})
 }

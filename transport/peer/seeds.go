@@ -50,13 +50,17 @@ func (n *Network) SeedsAsked() bool { return n.seeds.Load() != nil }
 // cluster, up or not, so that no failure lets one stray seed stop a cluster.
 func isDisowned(id *wire.Identity, peers []*wire.Peer, foreign map[string]answer) bool {
 	known := max(1+len(peers), int(id.Founders))
-	ours, theirs := known, 0
+	// Two seeds may be names of one node.
+	addresses := map[wire.StoreID]string{}
 	for _, a := range foreign {
-		if a.ClusterId == 0 {
-			continue
+		if a.ClusterId != 0 {
+			addresses[a.store()] = a.Self.GetAddress()
 		}
-		theirs++
-		if slices.ContainsFunc(peers, func(p *wire.Peer) bool { return p.Address == a.Self.GetAddress() }) {
+	}
+	ours, theirs := known, len(addresses)
+	for _, address := range addresses {
+		// A member whose address another cluster has taken is gone.
+		if slices.ContainsFunc(peers, func(p *wire.Peer) bool { return p.Address == address }) {
 			ours--
 		}
 	}
@@ -93,6 +97,7 @@ func (n *Network) courtSeeds() {
 						"its_cluster", wire.ClusterID(theirs), "this_cluster", wire.ClusterID(id.ClusterId), "restored", a.Restore != nil)
 				}
 				foreign[a.seed] = a
+				delete(known, a.seed) // Or it would never be asked again once the member that had this address is back.
 			default:
 				delete(foreign, a.seed)
 			}

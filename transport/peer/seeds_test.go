@@ -1,6 +1,7 @@
 package peer
 
 import (
+	"fmt"
 	"testing"
 
 	"github.com/flotilla-kv/flotilla/transport/wire"
@@ -16,6 +17,7 @@ func TestIsDisowned(t *testing.T) {
 		"alone":                                 {"", "", 0, false},
 		"alone among another cluster's seeds":   {"", "b", 0, true},
 		"one stray seed":                        {"bc", "c", 0, false},
+		"one stray seed under two names":        {"bc", "cc", 0, false},
 		"the only seed has strayed":             {"bcde", "b", 0, false},
 		"one of two has strayed":                {"b", "b", 0, false},
 		"left over from before a restore":       {"bc", "bc", 0, true},
@@ -26,8 +28,9 @@ func TestIsDisowned(t *testing.T) {
 			peers = append(peers, &wire.Peer{Address: string(address)})
 		}
 		foreign := map[string]answer{"restored": {HelloResponse: &wire.HelloResponse{}}}
-		for _, address := range tc.foreign {
-			foreign[string(address)] = answer{HelloResponse: &wire.HelloResponse{ClusterId: 9, Self: &wire.Peer{Address: string(address)}}}
+		for i, address := range tc.foreign {
+			self := &wire.Peer{StoreId: uint64(address), Address: string(address)}
+			foreign[fmt.Sprint("seed", i)] = answer{HelloResponse: &wire.HelloResponse{ClusterId: 9, Self: self}}
 		}
 		if got := isDisowned(&wire.Identity{Founders: tc.founders}, peers, foreign); got != tc.want {
 			t.Errorf("%s: got %v", name, got)
