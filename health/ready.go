@@ -41,11 +41,11 @@ func (c *Cluster) replacedBy(self *Node, store wire.StoreID) bool {
 	return old.Membership == Replaced && old.Name() == self.Name()
 }
 
-// CheckReads fails if some read would.
+// CheckReads fails if some read would. Probes show its error to anyone, so it leaves out the cause, which may name a key.
 func CheckReads(v *wire.Verdict) error {
 	for _, p := range v.Problems {
 		if !v.GetReads() || p.Kind == lostKeys.Name {
-			return errors.New(p.Cause)
+			return fmt.Errorf("%s: %s; `flotilla status` says more", p.Kind, p.Effect)
 		}
 	}
 	return nil

@@ -136,6 +136,14 @@ func TestLoneNodeIsHealthyOnlyIfMeantToBeAlone(t *testing.T) {
 	}
 }
 
+func TestProbesNameNoKey(t *testing.T) {
+	f := sound(1, []uint64{1})
+	f.replica(1).Wrong = `it cannot read key "secret"`
+	if err := CheckReads(f.judge()); err == nil || strings.Contains(err.Error(), "secret") {
+		t.Errorf("got %v", err)
+	}
+}
+
 // TestMayFailIsExact tries every set of nodes on random layouts, joint changes included.
 func TestMayFailIsExact(t *testing.T) {
 	const nodes = 7

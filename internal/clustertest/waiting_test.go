@@ -136,6 +136,7 @@ func TestRestartedMemberWithoutQuorumCanBeRescued(t *testing.T) {
 			t.Errorf("a serializable read: got %v", got)
 		}
 		must.Get(wire.NewAdminClient(client.ActiveConnection()).Status(t.Context(), &wire.ClusterStatusRequest{}))
+		wantKeys(t, restoreAlone(t, must.Get(saveSnapshot(t, client))).Client(), "a")
 		watch := must.Get(pb.NewWatchClient(client.ActiveConnection()).Watch(t.Context()))
 		if _, err := watch.Recv(); status.Code(err) != codes.Unavailable {
 			t.Errorf("a watch: got %v, want to be sent elsewhere", err)
@@ -199,6 +200,6 @@ func TestHealthCoversEveryRange(t *testing.T) {
 		c, kept, lost := startWithLoneRange(t)
 		awaitProbe(t, c, kept, "/health", http.StatusOK, `"true"`)
 		lost.Crash()
-		awaitProbe(t, c, kept, "/health", http.StatusServiceUnavailable, "range")
+		awaitProbe(t, c, kept, "/health", http.StatusServiceUnavailable, "keys fail")
 	})
 }
