@@ -29,11 +29,14 @@ type call struct {
 	id   uint64
 	// base is what the call costs with no request.
 	base int64
+	// opened is when a stream's handler started.
+	opened int64
 	// moved is when its request or its reply last made progress.
 	moved atomic.Int64
 	// snapshot is set once it has begun to send one.
 	snapshot atomic.Bool
 
+	// The connection's lock guards the rest.
 	phase     callPhase
 	streaming bool
 	// interrupt ends a gRPC handler's wait for a request that has been refused.
@@ -44,6 +47,8 @@ type call struct {
 	request int64
 	// The call holds reserved+unsent of its connection's replies. The reply being built takes charged.
 	reserved, unsent, charged int64
+	// trustedUntil is how long a stream's client counts as one that reads.
+	trustedUntil int64
 }
 
 type callKey struct{}
@@ -70,15 +75,18 @@ func (c *call) start(streaming bool, interrupt statusWriter) error {
 		return errTooManyRequests
 	}
 	if c.phase, c.streaming, c.interrupt = callReceiving, streaming, interrupt; streaming {
-		c.phase = callRunning
+		c.phase, c.opened = callRunning, c.conn.memory.now()
 	}
 	return nil
 }
 
-// takeRequest needs the connection's lock.
+// takeRequest counts more of the request, if there is room. It needs the connection's lock.
 func (c *call) takeRequest(bytes int64) bool {
 	m := c.conn.memory
-	if !m.requests.Take(&c.conn.requests, bytes) {
+	if c.request > 0 && c.request+bytes <= c.base+smallBytes {
+		// The call has paid for a small request, so a keep-alive or a new watch ends no open stream.
+		m.requests.Force(&c.conn.requests, bytes)
+	} else if !m.requests.Take(&c.conn.requests, bytes) {
 		m.refused.Store(&demand{c, c.request + bytes})
 		m.wake()
 		return false
@@ -164,6 +172,9 @@ func (c *call) dropLocked() {
 func (c *call) setReplies(reserved, unsent int64) {
 	conn, m := c.conn, c.conn.memory
 	if more := reserved + unsent - c.reserved - c.unsent; more != 0 {
+		if c.streaming {
+			m.streamed.Add(more)
+		}
 		if m.replies.Force(&conn.replies, more); more < 0 && m.short.Load() {
 			m.wake()
 		}

@@ -36,6 +36,9 @@ type mirror struct {
 	Node
 	leaderless atomic.Bool
 	alarms     []pb.AlarmType
+	// laterPuts follow the first, a revision each. All put value.
+	laterPuts int64
+	value     []byte
 	// read, if set, answers Range.
 	read func(context.Context) (*pb.RangeResponse, error)
 }
@@ -70,7 +73,7 @@ func (m *mirror) Revision(_ context.Context, linearizable bool) (int64, int64, e
 	if linearizable && m.leaderless.Load() {
 		return 0, 0, rpctypes.ErrGRPCNoLeader
 	}
-	return 2, -1, nil
+	return 2 + m.laterPuts, -1, nil
 }
 
 func (m *mirror) WaitRevision(ctx context.Context, _ int64) (int64, error) {
@@ -78,8 +81,9 @@ func (m *mirror) WaitRevision(ctx context.Context, _ int64) (int64, error) {
 	return 0, ctx.Err()
 }
 
-func (m *mirror) Changes(context.Context, *wire.ChangesRequest) (*wire.Changes, error) {
-	return &wire.Changes{Through: 2, Changes: []*wire.Change{{Kv: &mvccpb.KeyValue{Key: []byte("k"), ModRevision: 2, Version: 1}}}}, nil
+func (m *mirror) Changes(_ context.Context, r *wire.ChangesRequest) (*wire.Changes, error) {
+	next := max(r.After+1, 2)
+	return &wire.Changes{Through: next, Changes: []*wire.Change{{Kv: &mvccpb.KeyValue{Key: []byte("k"), Value: m.value, ModRevision: next, Version: 1}}}}, nil
 }
 
 func (m *mirror) Renew(_ context.Context, ids []int64) (replies []*pb.LeaseKeepAliveResponse, _ error) {

@@ -27,8 +27,10 @@ const (
 // shortage closes connections that have stalled, since gRPC cannot take back one reply.
 type clientMemory struct {
 	replies, requests quota.Pool
-	log               *slog.Logger
-	started           time.Time
+	// streamed is the part of replies that streams hold.
+	streamed atomic.Int64
+	log      *slog.Logger
+	started  time.Time
 
 	// short is set while anybody waits, and changed then wakes run.
 	short   atomic.Bool
@@ -96,6 +98,8 @@ func (m *clientMemory) run(ctx context.Context) {
 		case <-m.changed:
 		case <-check:
 			check = nil
+			m.tryStreams()
+			m.grant()
 			m.closeStalled()
 		case <-ctx.Done():
 			return
@@ -122,53 +126,73 @@ func (m *clientMemory) grant() bool {
 	return m.waiting.Len() > 0
 }
 
-// closeStalled makes room for the oldest waiter that this can help, and for the last refused request.
+// closeStalled makes room for every waiting stream, for the oldest other waiter that this can help, and for the last refused request.
 func (m *clientMemory) closeStalled() {
+	var replies, streams, requests stalls
 	m.mu.Lock()
-	replies, requests := map[*connection]int64{}, map[*connection]int64{}
 	for c := range m.connections {
-		if reply, request := c.stalled(); reply > 0 || request > 0 {
-			replies[c], requests[c] = reply, request
-		}
+		reply, request := c.stalled()
+		replies.add(c, reply)
+		streams.add(c, c.stalledStreams())
+		requests.add(c, request)
 	}
-	var losers []*connection
-	readers := rankStalled(replies)
-	for place := m.waiting.Front(); place != nil && losers == nil; place = place.Next() {
-		if w := place.Value.(*waiter); w.call.withinShare(w.bytes) {
-			losers = readers.toClose(w.call.conn, m.replies.Excess(&w.call.conn.replies, w.bytes))
+	for place := m.waiting.Front(); place != nil; place = place.Next() {
+		w := place.Value.(*waiter)
+		if !w.call.withinShare(w.bytes) {
+			continue
+		}
+		if excess := w.call.streamExcess(w.bytes); excess > 0 {
+			streams.makeRoom(w.demand, excess)
+		} else if excess := m.replies.Excess(&w.call.conn.replies, w.bytes); excess > 0 && replies.chosen == 0 {
+			// Such a reply may be huge and short-lived, so the next waiter may need nobody closed.
+			replies.makeRoom(w.demand, excess)
 		}
 	}
 	m.mu.Unlock()
 	if d := m.refused.Swap(nil); d != nil {
-		losers = append(losers, rankStalled(requests).toClose(d.call.conn, m.requests.Excess(&d.call.conn.requests, d.bytes))...)
+		requests.makeRoom(*d, m.requests.Excess(&d.call.conn.requests, d.bytes))
 	}
-	for _, c := range losers {
+	for _, c := range slices.Concat(streams.losers(), replies.losers(), requests.losers()) {
 		m.log.Warn("closed a client connection that had stalled, because others need its memory", "remote", c.socket.RemoteAddr().String(),
-			"unread_bytes", replies[c], "unfinished_request_bytes", requests[c])
+			"unread_bytes", replies.bytes[c], "unfinished_request_bytes", requests.bytes[c])
 		c.close()
 	}
 }
 
-// stalls is how much of one pool each connection holds without progress.
+// stalls is how much of one kind of memory each connection holds without progress.
 type stalls struct {
 	bytes map[*connection]int64
-	worst []*connection
+	// worst is the connections that hold most first. So many of them are chosen to be closed.
+	worst  []*connection
+	chosen int
+	// spare is what closing those frees, less what has been promised to others.
+	spare int64
 }
 
-func rankStalled(bytes map[*connection]int64) stalls {
-	return stalls{bytes, slices.SortedFunc(maps.Keys(bytes), func(a, b *connection) int { return cmp.Compare(bytes[b], bytes[a]) })}
-}
-
-// toClose returns the fewest connections that free enough for the asker, and none
-// if that cannot be done. One that has stalled about as much has no better claim.
-func (s stalls) toClose(asker *connection, needed int64) []*connection {
-	for i, c := range s.worst {
-		if needed <= 0 || s.bytes[c] <= 2*s.bytes[asker] {
-			break
-		}
-		if needed -= s.bytes[c]; needed <= 0 {
-			return s.worst[: i+1 : i+1]
-		}
+func (s *stalls) add(c *connection, bytes int64) {
+	if bytes == 0 {
+		return
 	}
-	return nil
+	if s.bytes == nil {
+		s.bytes = map[*connection]int64{}
+	}
+	s.bytes[c] = bytes
+}
+
+func (s *stalls) losers() []*connection { return s.worst[:s.chosen] }
+
+// makeRoom chooses the fewest connections that free excess for d, and none if that cannot
+// be done. It spares those that have stalled about as much as d's own connection has.
+func (s *stalls) makeRoom(d demand, excess int64) {
+	if s.worst == nil {
+		s.worst = slices.SortedFunc(maps.Keys(s.bytes), func(a, b *connection) int { return cmp.Compare(s.bytes[b], s.bytes[a]) })
+	}
+	chosen, spare := s.chosen, s.spare
+	for ; spare < excess; chosen++ {
+		if chosen == len(s.worst) || s.bytes[s.worst[chosen]] <= 2*s.bytes[d.call.conn] {
+			return
+		}
+		spare += s.bytes[s.worst[chosen]]
+	}
+	s.chosen, s.spare = chosen, spare-d.bytes
 }

@@ -190,11 +190,7 @@ func TestManySmallUnreadRepliesStayWithinAShare(t *testing.T) {
 			for range cap(done) {
 				go func() { done <- greedy.list(128) }()
 			}
-			eventually(t, "most of the reads wait", func() bool {
-				p.memory.mu.Lock()
-				defer p.memory.mu.Unlock()
-				return p.memory.waiting.Len() > 100
-			})
+			eventually(t, "most of the reads wait", func() bool { return p.waiters() > 100 })
 			if held := p.memory.replies.Used(); held > smallLimits.ReplyBytes/3 {
 				t.Errorf("one connection holds %d bytes", held)
 			}

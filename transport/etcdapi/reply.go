@@ -21,9 +21,8 @@ var (
 	errNoRoom = errors.New("no room for the reply")
 )
 
-// promptBytes is a message that a stream with nothing unsent may send although
-// its connection's paused streams have used up their share.
-const promptBytes = 32 << 10
+// smallReplyBytes covers what the store first reserves for the reply to an ordinary Txn.
+const smallReplyBytes = 96 << 10
 
 // answer runs a unary handler, and returns with room reserved for the reply.
 // cost says what a reply takes until it has been sent.
@@ -127,7 +126,7 @@ func (c *call) needLocked(bytes int64) error {
 // await reserves so many bytes in all. It holds none while it waits, or two calls could wait for each other.
 func (c *call) await(ctx context.Context, bytes int64) error {
 	c.conn.mu.Lock()
-	fits := bytes <= smallBytes && c.unsent == 0 || c.reserveLocked(bytes)
+	fits := c.reserveLocked(bytes)
 	if !fits {
 		c.setReplies(0, c.unsent)
 	}
@@ -136,12 +135,6 @@ func (c *call) await(ctx context.Context, bytes int64) error {
 		return nil
 	}
 	return c.conn.memory.await(ctx, c, bytes)
-}
-
-// awaitMessage waits for room for one of a stream's messages. One that could
-// never fit has been built all the same, and goes once there is room for a large one.
-func (c *call) awaitMessage(ctx context.Context, bytes int64) error {
-	return c.await(ctx, min(bytes, c.conn.memory.replies.Size/4))
 }
 
 // reserve raises the reservation to so many bytes, if there is room.
@@ -155,8 +148,12 @@ func (c *call) reserveLocked(bytes int64) bool {
 	if bytes <= c.reserved {
 		return true
 	}
-	if !c.withinShareLocked(bytes) || !c.conn.memory.replies.Take(&c.conn.replies, bytes-c.reserved) {
+	m, more := c.conn.memory, bytes-c.reserved
+	if !c.withinShareLocked(bytes) || m.streamed.Load()-c.reserved >= c.streamLimit(bytes) || !m.replies.Take(&c.conn.replies, more) {
 		return false
+	}
+	if c.streaming {
+		m.streamed.Add(more)
 	}
 	c.reserved = bytes
 	return true
@@ -170,8 +167,9 @@ func (c *call) withinShare(bytes int64) bool {
 
 // withinShareLocked keeps a connection's many replies from taking as much as one
 // huge reply may. Streams stop first, so that paused watches leave it room for reads.
+// Small replies are exempt, or a large list would hold up its connection's writes.
 func (c *call) withinShareLocked(bytes int64) bool {
-	if c.streaming && c.unsent == 0 && bytes <= promptBytes {
+	if c.streaming && c.unsent == 0 && bytes <= promptBytes || !c.streaming && bytes <= smallReplyBytes {
 		return true
 	}
 	share := c.conn.memory.replies.Size / 4
@@ -198,6 +196,9 @@ func (c *call) sent(bytes int64) {
 	defer c.conn.mu.Unlock()
 	if c.dropped {
 		return
+	}
+	if c.streaming && bytes > promptBytes {
+		c.trust()
 	}
 	if c.setReplies(c.reserved, c.unsent-bytes); c.unsent > 0 {
 		c.touch()

@@ -34,7 +34,7 @@ func (s *watchService) Watch(client pb.Watch_WatchServer) error {
 		}
 	}()
 	var reply watchReply
-	return stream.Run(ctx, func(r *watch.Reply) error {
+	return stream.Run(ctx, messageRoom{callOf(ctx)}, func(r *watch.Reply) error {
 		reply.set(headerAt(s.store, r.Revision), r)
 		return client.SendMsg(&reply)
 	})
@@ -89,7 +89,7 @@ func (s *watchService) follow(ctx context.Context, r *pb.WatchCreateRequest, see
 	if err := s.create(ctx, stream, r); err != nil {
 		fail(err)
 	}
-	err := stream.Run(ctx, func(reply *watch.Reply) error {
+	err := stream.Run(ctx, nil, func(reply *watch.Reply) error {
 		switch {
 		case reply.CompactRevision != 0:
 			return errEnough

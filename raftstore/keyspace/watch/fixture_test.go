@@ -193,9 +193,13 @@ func connect(t *testing.T, hub *Hub, requireLeader bool) *client {
 }
 
 func connectAs(t *testing.T, hub *Hub, connection string, kind Client) *client {
+	return connectThrough(t, hub, connection, kind, nil)
+}
+
+func connectThrough(t *testing.T, hub *Hub, connection string, kind Client, room Room) *client {
 	c := &client{Stream: hub.Open(connection, kind), t: t, reading: make(chan struct{}, 1), ended: make(chan error, 1)}
 	c.resume()
-	go func() { c.ended <- c.Run(t.Context(), c.receive) }()
+	go func() { c.ended <- c.Run(t.Context(), room, c.receive) }()
 	return c
 }
 

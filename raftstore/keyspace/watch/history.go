@@ -118,7 +118,7 @@ func (s *Stream) catchUp(ctx context.Context) {
 func (s *Stream) awaitWork(ctx context.Context) bool {
 	for ctx.Err() == nil {
 		s.hub.mu.Lock()
-		due := len(s.behind) > 0 && s.pending.bytes < s.hub.pageBytes() && s.sendingFor() < stallTime
+		due := len(s.behind) > 0 && !s.lacksRoom && s.pending.bytes < s.hub.pageBytes() && s.sendingFor() < stallTime
 		s.hub.mu.Unlock()
 		if due {
 			return true

@@ -1,6 +1,7 @@
 package watch
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"testing"
@@ -62,6 +63,56 @@ func TestStalledStreamsShareBoundedMemory(t *testing.T) {
 			}
 		})
 	}
+}
+
+// laterRoom has none until it is closed.
+type laterRoom chan struct{}
+
+func (r laterRoom) Reserve(int) bool {
+	select {
+	case <-r:
+		return true
+	default:
+		return false
+	}
+}
+
+func (r laterRoom) Await(ctx context.Context, _ int) error {
+	select {
+	case <-r:
+		return nil
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+// K4: streams that wait for the transport leave the hub's memory to others, and lose no event.
+func TestStreamsWithoutRoomHoldNoEvents(t *testing.T) {
+	simulateWithin(t, 32<<20, func(t *testing.T, store *memory, hub *Hub) {
+		for range 3 {
+			store.write(make([]byte, 1<<20), "a")
+		}
+		room := make(laterRoom)
+		var waiting []*client
+		for i := range 100 {
+			c := connectThrough(t, hub, fmt.Sprint(i), Client{}, room)
+			c.watch(keys("a", "", 2))
+			waiting = append(waiting, c)
+		}
+		time.Sleep(10 * stallTime)
+		reader := connect(t, hub, false)
+		reader.watch(keys("a", "", 2))
+		time.Sleep(2 * stallTime)
+		reader.want("0@4 created", "0@2 a", "0@3 a", "0@4 a")
+		for _, c := range waiting {
+			c.want("0@4 created")
+		}
+		close(room)
+		time.Sleep(time.Minute)
+		for _, c := range waiting {
+			c.want("0@2 a", "0@3 a", "0@4 a")
+		}
+	})
 }
 
 func TestStalledFragmentsEndTheirStream(t *testing.T) {

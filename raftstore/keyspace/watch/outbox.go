@@ -41,6 +41,9 @@ type batch struct {
 	// events backs those of the replies, and is reused.
 	events []*Event
 	memory int
+	room   Room
+	// lacks is the size of a reply that stayed in the outbox for want of room.
+	lacks int
 }
 
 // The functions in this file need the hub's mutex.
@@ -112,6 +115,10 @@ scan:
 			}
 			b.events, reply.Revision, size = append(b.events, event), c.revision(), size+event.size()
 		}
+	}
+	if size > 0 && memory > batchMemory && b.room != nil && !b.room.Reserve(size) {
+		b.events, b.lacks = slices.Delete(b.events, first, len(b.events)), size
+		return false
 	}
 	if d.runs = d.runs[run:]; at > 0 {
 		d.runs[0] = d.runs[0][at:]

@@ -13,9 +13,18 @@ import (
 
 var errStalled = status.Error(codes.Unavailable, "flotilla: the client stopped reading in the middle of a revision, and the node needed the memory; watch again")
 
+// Room is the memory in which the transport keeps replies until the client has read them.
+type Room interface {
+	// Reserve sets about so many bytes aside for the next reply, if it can at once.
+	Reserve(bytes int) bool
+	// Await waits until it has done so.
+	Await(ctx context.Context, bytes int) error
+}
+
 // Run sends the stream's replies until ctx ends or send fails, and then closes
 // the stream. send may block for as long as it likes, and must not keep the reply.
-func (s *Stream) Run(ctx context.Context, send func(*Reply) error) error {
+// room is nil if send keeps no copy.
+func (s *Stream) Run(ctx context.Context, room Room, send func(*Reply) error) error {
 	defer s.close()
 	var reader sync.WaitGroup
 	defer reader.Wait()
@@ -25,7 +34,7 @@ func (s *Stream) Run(ctx context.Context, send func(*Reply) error) error {
 
 	ticker := time.NewTicker(s.hub.options.ProgressInterval)
 	defer ticker.Stop()
-	var b batch
+	b := batch{room: room}
 	for {
 		periodic := false
 		select {
@@ -83,6 +92,10 @@ func (s *Stream) sendPending(ctx context.Context, b *batch, periodic bool, send 
 			s.replyMemory, b.replies[0].stream = b.memory, s
 			s.charge(b.memory)
 		}
+		if s.lacksRoom = b.lacks > 0; s.lacksRoom && h.readsWaiting > 0 && !s.outbox.inRevision {
+			// Other streams can use the memory while this one waits.
+			s.rewind()
+		}
 		behind := len(s.behind) > 0
 		s.sendingSince.Store(int64(h.age()))
 		h.mu.Unlock()
@@ -95,7 +108,12 @@ func (s *Stream) sendPending(ctx context.Context, b *batch, periodic bool, send 
 		if err := s.sendBatch(ctx, b.replies, send); err != nil {
 			return err
 		}
-		*b = batch{replies: emptied(b.replies), events: emptied(b.events)}
+		if b.lacks > 0 {
+			if err := b.room.Await(ctx, b.lacks); err != nil {
+				return err
+			}
+		}
+		*b = batch{room: b.room, replies: emptied(b.replies), events: emptied(b.events)}
 		// catchUp waits for a stall to end.
 		if since := time.Duration(s.sendingSince.Swap(0)); behind || h.age()-since >= stallTime {
 			s.mayCatchUp.Ring()

@@ -77,9 +77,11 @@ type Stream struct {
 	permitted bool
 	// unreadable says that the last read of history for some watcher failed.
 	unreadable bool
-	watchers   map[int64]*watcher
-	nextID     int64
-	behind     map[*watcher]struct{}
+	// lacksRoom says that the next reply waits for the transport, so that reading ahead is of no use.
+	lacksRoom bool
+	watchers  map[int64]*watcher
+	nextID    int64
+	behind    map[*watcher]struct{}
 	// answers are the replies to requests. They are sent before what is pending.
 	answers []Reply
 	// ready lists the watchers that have something to send.
