@@ -138,17 +138,18 @@ func (p *Parts) buildCore() {
 		Log:    log,
 	})
 	p.Steward = steward.New(steward.Options{
-		Config:    cfg,
-		Version:   Version(),
-		Store:     p.Store,
-		Keyspace:  p.Keyspace,
-		Peers:     p.Network,
-		Alarms:    p.alarms,
-		Repairs:   p.Repair.Report,
-		Restored:  func() bool { return p.Disk.Identity().Restore != nil },
-		Condition: p.condition,
-		Capacity:  p.room.Capacity,
-		Log:       log,
+		Config:     cfg,
+		Version:    Version(),
+		Store:      p.Store,
+		Keyspace:   p.Keyspace,
+		Peers:      p.Network,
+		Alarms:     p.alarms,
+		Repairs:    p.Repair.Report,
+		Unreadable: p.Repair.RangesWithUnreadableKeys,
+		Restored:   func() bool { return p.Disk.Identity().Restore != nil },
+		Condition:  p.condition,
+		Capacity:   p.room.Capacity,
+		Log:        log,
 	})
 	p.Health = health.NewMonitor(p.Steward.Survey, log)
 }

@@ -47,12 +47,12 @@ func (s *Service) Mend(ctx context.Context, view *storage.View, key string, v ms
 
 // reread checks a record, and makes one attempt to replace it if it is damaged.
 func (s *Service) reread(ctx context.Context, view *storage.View, key string, v mst.Version) (mended bool, _ error) {
-	record, err := view.Record(key, v)
-	if !errors.Is(err, storage.ErrDamaged) {
+	if _, err := view.Record(key, v); !errors.Is(err, storage.ErrDamaged) {
 		s.unreadable.forget(v)
 		return false, err
 	}
-	if record, err = s.fetch(ctx, view, key, v, false); err != nil {
+	record, err := s.fetch(ctx, view, key, v, false)
+	if err != nil {
 		return false, fmt.Errorf("%s: %w", storage.Describe(key, v), err)
 	}
 	return true, view.Replica().Rewrite(record)

@@ -87,6 +87,14 @@ func (u unreadable) holder(replicas []*storage.Replica) (view *storage.View) {
 	return nil
 }
 
+// holderIfCurrent is holder for a record that is the current value of a client's key, and nil for any other.
+func (u unreadable) holderIfCurrent(replicas []*storage.Replica) *storage.View {
+	if view := u.holder(replicas); view != nil && isKV(u.key) && view.Tree().Get(u.key).Latest() == u.version {
+		return view
+	}
+	return nil
+}
+
 // initialized returns the local replicas that have a state.
 func (s *Service) initialized() (replicas []*storage.Replica) {
 	for _, r := range s.store.Replicas() {
@@ -115,6 +123,21 @@ func (s *Service) retryUnreadable(ctx context.Context) {
 	}
 }
 
+// RangesWithUnreadableKeys returns the ranges in which some key's current value is damaged here, and no other replica has supplied it.
+func (s *Service) RangesWithUnreadableKeys() map[wire.RangeID]bool {
+	all := s.unreadable.list()
+	if len(all) == 0 {
+		return nil
+	}
+	ranges, replicas := map[wire.RangeID]bool{}, s.initialized()
+	for _, u := range all {
+		if view := u.holderIfCurrent(replicas); view != nil {
+			ranges[view.Replica().RangeID()] = true
+		}
+	}
+	return ranges
+}
+
 // reportLostKeys adds the keys whose current value no replica can read.
 func (s *Service) reportLostKeys(report *wire.RepairReport) {
 	report.LostKeysByRange = map[uint64]uint64{}
@@ -126,11 +149,11 @@ func (s *Service) reportLostKeys(report *wire.RepairReport) {
 		}
 	}
 	replicas := s.initialized()
-	lost := slices.DeleteFunc(s.unreadable.list(), func(u unreadable) bool { return !u.lost || !isKV(u.key) })
+	lost := slices.DeleteFunc(s.unreadable.list(), func(u unreadable) bool { return !u.lost })
 	slices.SortFunc(lost, func(a, b unreadable) int { return strings.Compare(a.key, b.key) })
 	for _, u := range lost {
-		view := u.holder(replicas)
-		if view == nil || view.Tree().Get(u.key).Latest() != u.version {
+		view := u.holderIfCurrent(replicas)
+		if view == nil {
 			continue
 		}
 		// A key is not named once it reads again. The rest are left to retries and scrubs.

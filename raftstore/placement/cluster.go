@@ -9,6 +9,7 @@
 //   - A range loses a voter only if a majority of those that remain are ready,
 //     and loses a live one without a replacement only if it has too many or
 //     the voter's node is leaving.
+//   - An absent voter stays while it may hold the only sound copy of a value (K1).
 package placement
 
 import (
@@ -60,6 +61,8 @@ type Range struct {
 	// BytesBelow to its left. It is empty if unknown, or if there is only one key.
 	SplitKey   []byte
 	BytesBelow uint64
+	// UnreadableKeys says that some key's value is damaged on the replicas that answer.
+	UnreadableKeys bool
 
 	// Doing is the action under way, if any.
 	Doing Action

@@ -24,7 +24,7 @@ func (m Move) Next(r *Range) (step Step, done bool) {
 		return Step{}, false
 	case from == nil && arrived:
 		return Step{}, true
-	case r.Leader == 0:
+	case r.Leader == 0 || m.risksOnlyCopy(r): // The move's own pull may be what finds the damage.
 		return Step{}, false
 	}
 	voters := r.voters()
@@ -54,6 +54,12 @@ func (m Move) Next(r *Range) (step Step, done bool) {
 		return Step{}, false
 	}
 	return Step{Change: change}, false
+}
+
+// risksOnlyCopy reports whether the move gives up an absent voter that may hold
+// the only sound copy of a value. Only an operator may do that (K1).
+func (m Move) risksOnlyCopy(r *Range) bool {
+	return r.UnreadableKeys && m.Reason != NodeLeaving && m.Reason != ByHand && slices.Contains(r.voters(), m.From) && !r.ready(m.From)
 }
 
 // CheckMove says why an operator's move of one of r's voters cannot be made, if it cannot.

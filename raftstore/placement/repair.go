@@ -13,7 +13,7 @@ func (p *planner) repair(r *Range) {
 		return
 	}
 	move := p.neededMove(r)
-	if !majority(move.after(r.voters()), func(store wire.StoreID) bool { return store == move.To || r.ready(store) }) {
+	if move.risksOnlyCopy(r) || !majority(move.after(r.voters()), func(store wire.StoreID) bool { return store == move.To || r.ready(store) }) {
 		move = Move{}
 	}
 	// A learner that got stuck starts afresh, even if its node is the only choice.
@@ -30,7 +30,9 @@ func (p *planner) repair(r *Range) {
 func (p *planner) neededMove(r *Range) Move {
 	voters := r.voters()
 	worst := p.worstVoter(r, voters)
-	if len(voters) > p.Replicas {
+	if len(voters) > p.Replicas && worst.Leaving {
+		return Move{From: worst.Store, Reason: NodeLeaving}
+	} else if len(voters) > p.Replicas {
 		return Move{From: worst.Store, Reason: TooMany}
 	}
 	swap := Move{From: worst.Store, To: p.target(r, Move{From: worst.Store}.after(voters))}

@@ -56,6 +56,7 @@ func addReports(byID map[wire.RangeID]*Range, reports []*wire.NodeReport) {
 			if r == nil || status.Desc == nil || r.Desc.Replica(wire.ReplicaID(status.ReplicaId)) == nil {
 				continue
 			}
+			r.UnreadableKeys = r.UnreadableKeys || replica.UnreadableKeys
 			if status.Wrong == "" && !status.Pulling {
 				r.Ready = append(r.Ready, wire.StoreID(report.StoreId))
 			}

@@ -513,10 +513,12 @@ type ReplicaReport struct {
 	Bytes uint64 `protobuf:"varint,2,opt,name=bytes,proto3" json:"bytes,omitempty"`
 	Keys  uint64 `protobuf:"varint,3,opt,name=keys,proto3" json:"keys,omitempty"`
 	// Divides the bytes as evenly as the keys allow.
-	SplitKey      []byte `protobuf:"bytes,4,opt,name=split_key,json=splitKey,proto3" json:"split_key,omitempty"`
-	BytesBelow    uint64 `protobuf:"varint,5,opt,name=bytes_below,json=bytesBelow,proto3" json:"bytes_below,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	SplitKey   []byte `protobuf:"bytes,4,opt,name=split_key,json=splitKey,proto3" json:"split_key,omitempty"`
+	BytesBelow uint64 `protobuf:"varint,5,opt,name=bytes_below,json=bytesBelow,proto3" json:"bytes_below,omitempty"`
+	// The replica cannot read some key's current value, and no other has supplied it.
+	UnreadableKeys bool `protobuf:"varint,6,opt,name=unreadable_keys,json=unreadableKeys,proto3" json:"unreadable_keys,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *ReplicaReport) Reset() {
@@ -582,6 +584,13 @@ func (x *ReplicaReport) GetBytesBelow() uint64 {
 		return x.BytesBelow
 	}
 	return 0
+}
+
+func (x *ReplicaReport) GetUnreadableKeys() bool {
+	if x != nil {
+		return x.UnreadableKeys
+	}
+	return false
 }
 
 type PlacementOrder struct {
@@ -1046,14 +1055,15 @@ const file_flotilla_control_proto_rawDesc = "" +
 	"\rforeign_seeds\x18\a \x03(\tR\fforeignSeeds\x1aB\n" +
 	"\x14BadCertificatesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xab\x01\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xd4\x01\n" +
 	"\rReplicaReport\x122\n" +
 	"\x06status\x18\x01 \x01(\v2\x1a.flotilla.v1.ReplicaStatusR\x06status\x12\x14\n" +
 	"\x05bytes\x18\x02 \x01(\x04R\x05bytes\x12\x12\n" +
 	"\x04keys\x18\x03 \x01(\x04R\x04keys\x12\x1b\n" +
 	"\tsplit_key\x18\x04 \x01(\fR\bsplitKey\x12\x1f\n" +
 	"\vbytes_below\x18\x05 \x01(\x04R\n" +
-	"bytesBelow\"\xdd\x02\n" +
+	"bytesBelow\x12'\n" +
+	"\x0funreadable_keys\x18\x06 \x01(\bR\x0eunreadableKeys\"\xdd\x02\n" +
 	"\x0ePlacementOrder\x12\x19\n" +
 	"\brange_id\x18\x01 \x01(\x04R\arangeId\x122\n" +
 	"\x06change\x18\x02 \x01(\v2\x1a.flotilla.v1.ReplicaChangeR\x06change\x12\x1d\n" +

@@ -29,8 +29,9 @@ func (s *Steward) Report(ctx context.Context, req *wire.ReportRequest) (*wire.No
 	} else if replica := s.opts.Store.Replica(wire.RangeID(req.RangeId)); replica != nil {
 		statuses = append(statuses, replica.Status())
 	}
+	unreadable := s.opts.Unreadable()
 	for _, st := range statuses {
-		replica := &wire.ReplicaReport{Status: st}
+		replica := &wire.ReplicaReport{Status: st, UnreadableKeys: unreadable[wire.RangeID(st.RangeId)]}
 		if r := s.opts.Store.Replica(wire.RangeID(st.RangeId)); r != nil {
 			measure(replica, r.Storage().View(), req.SplitSize)
 		}

@@ -65,11 +65,13 @@ type Options struct {
 	// Restored, if set, reports that the cluster was founded from a snapshot.
 	Restored func() bool
 	// Alarms returns the alarms that this node raises by itself. It must not block.
-	Alarms    func() []pb.AlarmType
-	Repairs   func() *wire.RepairReport
-	Condition func() *wire.NodeCondition
-	Capacity  func() *wire.Capacity
-	Log       *slog.Logger
+	Alarms  func() []pb.AlarmType
+	Repairs func() *wire.RepairReport
+	// Unreadable returns the ranges in which this node has a key whose value no other node has supplied.
+	Unreadable func() map[wire.RangeID]bool
+	Condition  func() *wire.NodeCondition
+	Capacity   func() *wire.Capacity
+	Log        *slog.Logger
 }
 
 // Steward is one node's part in placement. Its methods work on any node, and
