@@ -161,6 +161,8 @@ func TestMetricsOfARunningNode(t *testing.T) {
 		for _, want := range []string{
 			"etcd_server_has_leader 1", "etcd_server_is_leader 1", "etcd_server_leader_changes_seen_total 1",
 			"etcd_debugging_mvcc_keys_total 1", "etcd_debugging_mvcc_current_revision 2",
+			`flotilla_health_state{state="serving"} 1`, `flotilla_health_state{state="down"} 0`,
+			"flotilla_health_nodes_may_fail 0", `flotilla_health_problem{kind="no-quorum"} 0`,
 			"flotilla_replicas_leading 1", "flotilla_ranges_degraded 0",
 			`grpc_server_handled_total{grpc_code="OK",grpc_method="Put",grpc_service="etcdserverpb.KV",grpc_type="unary"} 1`,
 		} {

@@ -79,7 +79,7 @@ func plainError(err error) error {
 	case reply.Code() == codes.PermissionDenied || strings.HasSuffix(message, "user name is empty"):
 		return fmt.Errorf("%s (this needs the root role: give --user, or --cert and --key)", message)
 	case reply.Code() == codes.Unauthenticated:
-		return fmt.Errorf("%s (a login lasts 5 minutes, and without a quorum it opens only status and recover)", message)
+		return fmt.Errorf("%s (a login lasts 5 minutes, and without a quorum it opens only status, recover and a snapshot)", message)
 	default:
 		return errors.New(message)
 	}

@@ -18,6 +18,8 @@ import (
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
 
+var errDeclined = errors.New("nothing was changed")
+
 // recovery is the flags of `flotilla recover`.
 type recovery struct {
 	*clusterFlags
@@ -97,7 +99,7 @@ func (r *recovery) run(ctx context.Context, cmd *cobra.Command, node recoverer) 
 		}
 	}
 	if !r.confirmed(cmd) {
-		return errors.New("nothing was changed")
+		return errDeclined
 	}
 	if err := node.Recover(ctx, plan); err != nil {
 		return err

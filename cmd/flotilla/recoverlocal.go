@@ -24,15 +24,19 @@ func (r *recovery) recoverStopped(cmd *cobra.Command, path string) error {
 		return err
 	}
 	cfg.Log.Level = max(cfg.Log.Level, slog.LevelError)
+	usedDamaged := false
 	err = flotilla.Environment{}.Recover(cmd.Context(), cfg, newLogger(cmd.ErrOrStderr(), cfg.Log), flotilla.Recovery{
 		UseDamaged: func(damage error) bool {
 			fmt.Fprintf(cmd.ErrOrStderr(), "This node cannot use its data: %s\n"+
 				"It will go on from what is left, and refuse all its former peers: whatever only they hold is lost.\n", printable(damage.Error()))
-			return r.confirmed(cmd)
+			usedDamaged = r.confirmed(cmd)
+			return usedDamaged
 		},
 		Run: func(ctx context.Context, s *steward.Steward) error { return plainError(r.run(ctx, cmd, s)) },
 	})
-	if err == nil {
+	if usedDamaged && errors.Is(err, errDeclined) {
+		return errors.New("this node now refuses its former peers, and no range was revived; run this command again to finish")
+	} else if err == nil {
 		fmt.Fprintln(cmd.ErrOrStderr(), "This node is stopped. Start it again.")
 	}
 	return err

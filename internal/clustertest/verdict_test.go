@@ -3,6 +3,7 @@ package clustertest
 import (
 	"bytes"
 	"fmt"
+	"net/http"
 	"strings"
 	"sync"
 	"testing"
@@ -64,12 +65,16 @@ func TestVerdictFollowsAnOutage(t *testing.T) {
 		n := c.Leader(wire.FirstRange)
 		others := c.Running(n)
 		waitVerdict(t, n, "serving 1")
+		must.Succeed(t, probe(c, n.Config.Client.Listen, "/metrics", http.StatusOK, "flotilla_health_nodes_may_fail 1"))
 		c.Network.Block(others[0].Host, others[1].Host, true)
 		waitVerdict(t, n, "degraded 0 node-cut-off")
 		others[0].Crash()
 		waitVerdict(t, n, "degraded 0 node-down")
 		others[1].Crash()
 		waitVerdict(t, n, "down 0 no-quorum node-down node-down")
+		for _, metric := range []string{`flotilla_health_state{state="down"} 1`, `flotilla_health_problem{kind="no-quorum"} 1`} {
+			must.Succeed(t, probe(c, n.Config.Client.Listen, "/metrics", http.StatusOK, metric))
+		}
 		time.Sleep(150 * time.Second)
 		if times := log.count("problem=no-quorum", "flotilla recover"); times != 3 {
 			t.Errorf("the lost quorum and its remedy were logged %d times in two and a half minutes", times)
