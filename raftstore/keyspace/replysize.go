@@ -22,7 +22,8 @@ const usualReplyBytes = 32 << 10
 // for the reply first. A write that needs more changes nothing and says how
 // much, so the meter's error, too, means that nothing has been written (K4).
 func (k *Keyspace) submitMetered(ctx context.Context, need auth.Need, c *wire.Command) (result *wire.Result, err error) {
-	for paid, limit := int64(0), int64(usualReplyBytes+proto.Size(c)); ; {
+	// Measuring c itself would move every put's command to the heap.
+	for paid, limit := int64(0), int64(usualReplyBytes+proto.Size(&wire.Command{Op: c.Op})); ; {
 		if err := statemachine.Charge(ctx, int(limit-paid)); err != nil {
 			return nil, err
 		}

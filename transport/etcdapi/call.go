@@ -14,6 +14,7 @@ var errTooManyRequests = rpctypes.ErrGRPCRequestTooManyRequests
 type callPhase int
 
 const (
+	// callOpened has no handler yet, and may never get one.
 	callOpened callPhase = iota
 	// callReceiving has a handler, which waits for its only request.
 	callReceiving
@@ -21,8 +22,10 @@ const (
 	callEnded
 )
 
-// call is what one call holds of its connection's accounts. It is also the
-// call's context, which spares each put and get two allocations.
+// call is the memory that one call holds, from its headers until its handler has
+// returned and its replies are sent. Memory for a reply is first reserved, while
+// the reply is built, and then unsent, until the client has read it. A call is
+// also its handler's context, which spares each put and get two allocations.
 type call struct {
 	context.Context
 	conn *connection
@@ -44,8 +47,10 @@ type call struct {
 	refused   bool
 	// dropped is set once nothing more can be sent.
 	dropped bool
+	// request is what the call holds of its connection's requests, base included.
 	request int64
-	// The call holds reserved+unsent of its connection's replies. The reply being built takes charged.
+	// The call holds reserved+unsent of its connection's replies.
+	// charged is the size of the reply being built, as far as that is known.
 	reserved, unsent, charged int64
 	// trustedUntil is how long a stream's client counts as one that reads.
 	trustedUntil int64

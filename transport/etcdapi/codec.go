@@ -27,7 +27,14 @@ type codec struct{ encoding.CodecV2 }
 
 func newCodec() codec { return codec{encoding.GetCodecV2(protocodec.Name)} }
 
-func (codec) Marshal(reply any) (mem.BufferSlice, error) { return reply.(mem.BufferSlice), nil }
+func (codec) Marshal(reply any) (mem.BufferSlice, error) { return reply.(encoded).pieces(), nil }
+
+// encoded is a reply in protobuf form: one piece, or parts.
+type encoded interface{ pieces() mem.BufferSlice }
+
+type parts mem.BufferSlice
+
+func (p parts) pieces() mem.BufferSlice { return mem.BufferSlice(p) }
 
 // encoder is a reply that writes its own protobuf form.
 type encoder interface {
@@ -50,7 +57,7 @@ func (m generated) appendTo(b []byte) ([]byte, error) {
 func protobufCost(reply proto.Message) int64 { return int64(proto.Size(reply) + pieceOverhead) }
 
 // encode returns a reply in pieces, each of which c holds until gRPC has sent it.
-func encode[E encoder](c *call, reply E, size int) (mem.BufferSlice, error) {
+func encode[E encoder](c *call, reply E, size int) (encoded, error) {
 	if message, ok := any(reply).(generated); ok && inParts(message.Message, size) {
 		return encodeInParts(c, message.Message, size)
 	}
@@ -67,8 +74,7 @@ func encode[E encoder](c *call, reply E, size int) (mem.BufferSlice, error) {
 		return nil, err
 	}
 	c.queue(p.cost())
-	p.alone[0] = p
-	return p.alone[:], nil
+	return p, nil
 }
 
 // piece is a gRPC buffer that tells its call when it is being sent, and when it has been.
@@ -76,10 +82,15 @@ type piece struct {
 	mem.SliceBuffer
 	call   *call
 	pooled *[]byte
-	// alone is the list of a reply that has no other piece.
+	// alone spares a reply that has no other piece the allocation of a list.
 	alone [1]mem.Buffer
 	// shares counts the references beyond the first.
 	shares atomic.Int32
+}
+
+func (p *piece) pieces() mem.BufferSlice {
+	p.alone[0] = p
+	return p.alone[:]
 }
 
 func (p *piece) cost() int64 { return int64(cap(p.SliceBuffer) + pieceOverhead) }

@@ -82,8 +82,9 @@ func (c *connection) sweep() {
 	c.sweepAt = 2*len(c.calls) + 16
 }
 
-// stalled returns the bytes of replies that are not being read, and of requests that are not being finished.
-func (c *connection) stalled() (replies, requests int64) {
+// stalled returns the bytes of replies that are not being read, the part of
+// them that streams sent, and the bytes of requests that are not being finished.
+func (c *connection) stalled() (replies, streams, requests int64) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.sweep()
@@ -92,12 +93,14 @@ func (c *connection) stalled() (replies, requests int64) {
 		if call.moved.Load() > since {
 			continue
 		}
-		replies += call.unsent
+		if replies += call.unsent; call.streaming {
+			streams += call.unsent
+		}
 		if call.phase != callRunning {
 			requests += call.request
 		} else if call.streaming && call.request > call.base+callBytes {
 			requests += call.request - call.base
 		}
 	}
-	return replies, requests
+	return replies, streams, requests
 }

@@ -19,7 +19,7 @@ const messageHeaderBytes = 5
 // grpcServer is a gRPC server whose calls draw on their connections' accounts.
 type grpcServer struct{ *grpc.Server }
 
-func newGRPCServer(calls *interceptor) grpcServer {
+func newGRPCServer(calls *interceptor, limits Limits) grpcServer {
 	return grpcServer{grpc.NewServer(
 		grpc.Creds(portCredentials()),
 		grpc.InTapHandle(admitCall),
@@ -32,7 +32,7 @@ func newGRPCServer(calls *interceptor) grpcServer {
 		grpc.StaticConnWindowSize(connectionWindow),
 		grpc.MaxRecvMsgSize(maxMessageBytes),
 		grpc.MaxHeaderListSize(maxHeaderBytes),
-		grpc.MaxConcurrentStreams(maxStreamsPerConnection),
+		grpc.MaxConcurrentStreams(limits.callsPerConnection()),
 		grpc.ConnectionTimeout(greetingTimeout),
 		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: minPingInterval, PermitWithoutStream: true}),
 		grpc.WaitForHandlers(true),
@@ -130,9 +130,9 @@ func sendEncoded[E encoder](ctx context.Context, s countedStream, reply E) error
 	if err := s.call.awaitMessage(ctx, int64(size+pieceOverhead)); err != nil {
 		return err
 	}
-	pieces, err := encode(s.call, reply, size)
+	message, err := encode(s.call, reply, size)
 	if err != nil {
 		return err
 	}
-	return s.SendMsg(pieces)
+	return s.SendMsg(message)
 }

@@ -6,7 +6,6 @@ import (
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
-	"google.golang.org/grpc/mem"
 	"google.golang.org/protobuf/encoding/protowire"
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/reflect/protoreflect"
@@ -58,12 +57,12 @@ func takeNested(m proto.Message) (fields []nested) {
 }
 
 // encodeInParts uses m up. Its pieces return their memory one by one, as the client reads.
-func encodeInParts(c *call, m proto.Message, size int) (mem.BufferSlice, error) {
+func encodeInParts(c *call, m proto.Message, size int) (encoded, error) {
 	var w pieceWriter
 	if err := w.message(m, size); err != nil {
 		return nil, err
 	}
-	pieces, cost := make(mem.BufferSlice, len(w.buffers)), int64(0)
+	pieces, cost := make(parts, len(w.buffers)), int64(0)
 	for i, buffer := range w.buffers {
 		p := &piece{SliceBuffer: buffer, call: c}
 		pieces[i], cost = p, cost+p.cost()

@@ -47,6 +47,12 @@ type Limits struct {
 	Connections, ProbeConnections int
 }
 
+// callsPerConnection is how many calls a gRPC client is told that it may have open. That is
+// somewhat less than its share of RequestBytes, so that a burst waits in the client and is not refused.
+func (l Limits) callsPerConnection() uint32 {
+	return uint32(min(l.RequestBytes/5*3/callBytes, maxStreamsPerConnection))
+}
+
 // LimitsFor returns the limits of a node that may use so much memory and so many file descriptors.
 func LimitsFor(memory int64, files int) Limits {
 	// Peers and storage need a few descriptors each.

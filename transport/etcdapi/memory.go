@@ -131,9 +131,9 @@ func (m *clientMemory) closeStalled() {
 	var replies, streams, requests stalls
 	m.mu.Lock()
 	for c := range m.connections {
-		reply, request := c.stalled()
+		reply, stream, request := c.stalled()
 		replies.add(c, reply)
-		streams.add(c, c.stalledStreams())
+		streams.add(c, stream)
 		requests.add(c, request)
 	}
 	for place := m.waiting.Front(); place != nil; place = place.Next() {

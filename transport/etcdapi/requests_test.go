@@ -83,17 +83,18 @@ func TestOpenCallsAreShared(t *testing.T) {
 	ctx, cancel := context.WithCancel(t.Context())
 	defer cancel()
 	fill := func() (opened int) {
-		for leases := pb.NewLeaseClient(p.dial()); ; opened++ {
+		for leases := pb.NewLeaseClient(p.dial()); opened < int(smallLimits.callsPerConnection()); opened++ {
 			stream := must.Get(leases.LeaseKeepAlive(ctx))
 			_ = stream.Send(&pb.LeaseKeepAliveRequest{ID: 1}) // A refused stream reports why in Recv.
 			if _, err := stream.Recv(); errors.Is(err, errTooManyRequests) {
 				return opened
-			} else if err != nil || opened > 1000 {
+			} else if err != nil {
 				t.Fatalf("stream %d got %v", opened, err)
 			}
 		}
+		return opened
 	}
-	if first, second := fill(), fill(); first < 700 || second < 20 {
+	if first, second := fill(), fill(); first < 600 || second < 20 || second > first/4 {
 		t.Errorf("the connections opened %d and %d streams", first, second)
 	}
 	cancel()
@@ -152,4 +153,26 @@ func TestManyJSONStreamsOnOneConnection(t *testing.T) {
 	if len(p.memory.connections) != 1 {
 		t.Errorf("the client needed %d connections", len(p.memory.connections))
 	}
+}
+
+func TestBurstOfCallsWaitsInItsClient(t *testing.T) {
+	release := make(chan struct{})
+	p := serve(t, &mirror{read: func(context.Context) (*pb.RangeResponse, error) {
+		<-release
+		return &pb.RangeResponse{}, nil
+	}}, Options{Limits: smallLimits})
+	kv, done := pb.NewKVClient(p.dial()), make(chan error, 4*smallLimits.RequestBytes/callBytes)
+	for range cap(done) {
+		go func() {
+			_, err := kv.Range(t.Context(), anyKey)
+			done <- err
+		}()
+	}
+	eventually(t, "the node is busy", func() bool { return p.memory.requests.Used() > smallLimits.RequestBytes/2 })
+	// Time for calls to be refused, if they are going to be.
+	time.AfterFunc(500*time.Millisecond, func() { close(release) })
+	for range cap(done) {
+		must.Succeed(t, <-done)
+	}
+	p.wantNothingHeld()
 }

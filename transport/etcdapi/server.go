@@ -119,7 +119,7 @@ func New(options Options) *Server {
 	var draining context.Context
 	draining, s.drained = context.WithCancel(context.Background())
 	s.back.Go(func() { s.memory.run(draining) })
-	s.grpc, s.http = newGRPCServer(calls), s.newHTTPServer()
+	s.grpc, s.http = newGRPCServer(calls, options.Limits), s.newHTTPServer()
 
 	json := &gateway{calls: calls, routes: map[string]http.HandlerFunc{}}
 	s.registerServices(options, s.grpc, json)

@@ -66,19 +66,6 @@ func (m *clientMemory) tryStreams() {
 	}
 }
 
-// stalledStreams returns the bytes of streams' messages that are not being read.
-func (c *connection) stalledStreams() (bytes int64) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	since := c.memory.now() - int64(stallTime)
-	for _, call := range c.calls {
-		if call.streaming && call.moved.Load() <= since {
-			bytes += call.unsent
-		}
-	}
-	return bytes
-}
-
 // messageRoom is a stream's memory for its next message, as the watch hub sees it.
 type messageRoom struct{ call *call }
 

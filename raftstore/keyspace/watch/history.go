@@ -101,7 +101,7 @@ func (s *Stream) catchUp(ctx context.Context) {
 			}
 			failing[keys] = began
 			if s.client.RequireLeader && time.Since(began) >= leaderPatience {
-				s.dismiss(watchers, math.MaxInt64, because(rpctypes.ErrGRPCNoLeader))
+				s.dismiss(watchers, because(rpctypes.ErrGRPCNoLeader), func(int64) bool { return true })
 			}
 		}
 		s.hub.mu.Lock()
@@ -148,7 +148,8 @@ func (s *Stream) step(ctx context.Context, watchers []*watcher) error {
 	}
 	if tooLarge || status.Code(err) == codes.DataLoss {
 		// The very next revision cannot be sent, and must not be skipped.
-		s.dismiss(watchers, last+1, because(err))
+		// A watcher that was rewound meanwhile has yet to get there.
+		s.dismiss(watchers, because(err), func(through int64) bool { return through == last })
 		return nil
 	}
 	if err != nil {
@@ -197,15 +198,15 @@ func (s *Stream) passCompaction(watchers []*watcher, compacted int64) bool {
 		}
 	}
 	s.hub.mu.Unlock()
-	return s.dismiss(watchers, compacted-1, Reply{CompactRevision: compacted})
+	return s.dismiss(watchers, Reply{CompactRevision: compacted}, func(through int64) bool { return through < compacted-1 })
 }
 
-// dismiss cancels the watchers that are short of a revision, and reports whether there were any.
-func (s *Stream) dismiss(watchers []*watcher, revision int64, why Reply) (found bool) {
+// dismiss cancels the watchers that are stuck where they have got to, and reports whether there were any.
+func (s *Stream) dismiss(watchers []*watcher, why Reply, stuck func(through int64) bool) (found bool) {
 	s.hub.mu.Lock()
 	defer s.hub.mu.Unlock()
 	for _, w := range watchers {
-		if w.phase != ended && w.through < revision {
+		if w.phase != ended && stuck(w.through) {
 			s.bidFarewell(w, why)
 			found = true
 		}

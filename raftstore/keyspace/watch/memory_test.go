@@ -9,6 +9,8 @@ import (
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 
 	"github.com/flotilla-kv/flotilla/statemachine"
 )
@@ -201,5 +203,29 @@ func TestRepliesShrinkAsStreamsMultiply(t *testing.T) {
 		}
 		c.watch(keys("a", "", 4))
 		c.want("1@5 created", "1@4 a", "1@5 a")
+	})
+}
+
+// A stream may give up its events while the read that meets a lost value is under way.
+func TestRewoundWatcherGetsTheEventsBeforeALostValue(t *testing.T) {
+	simulate(t, func(t *testing.T, store *memory, hub *Hub) {
+		store.put("a")
+		lost := store.put("a")
+		c := connect(t, hub, false)
+		first, second := make(chan struct{}), make(chan struct{})
+		store.change(func() { store.lost, store.held = lost, first })
+		c.stall()
+		c.watch(keys("a", "", 2))
+		synctest.Wait()
+		store.change(func() { store.held = second })
+		close(first)
+		synctest.Wait()
+		hub.mu.Lock()
+		c.rewind()
+		hub.mu.Unlock()
+		close(second)
+		synctest.Wait()
+		c.resume()
+		c.want("0@3 created", "0@2 a", "0@0 canceled "+because(status.Error(codes.DataLoss, "lost")).CancelReason)
 	})
 }
