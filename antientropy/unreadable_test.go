@@ -10,7 +10,9 @@ import (
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/status"
 
 	"github.com/flotilla-kv/flotilla/internal/must"
@@ -264,7 +266,11 @@ func TestUnreadableValuesTravel(t *testing.T) {
 			})
 		})
 		must.Succeed(t, leader.Parts().Steward.Merge(t.Context(), []byte(keyName(3))))
-		watch := must.Get(pb.NewWatchClient(wiped.client.ActiveConnection()).Watch(t.Context()))
+		// The Go client's watches stop a simulated clock, and on its connection a cancellation takes a second stream.
+		conn := must.Get(grpc.NewClient("passthrough:///"+wiped.Config.Client.Listen,
+			grpc.WithContextDialer(c.Dial), grpc.WithTransportCredentials(insecure.NewCredentials())))
+		defer conn.Close()
+		watch := must.Get(pb.NewWatchClient(conn).Watch(t.Context()))
 		must.Succeed(t, watch.Send(&pb.WatchRequest{RequestUnion: &pb.WatchRequest_CreateRequest{
 			CreateRequest: &pb.WatchCreateRequest{Key: []byte(keyName(5)), StartRevision: 1},
 		}}))
