@@ -9,6 +9,7 @@ import (
 	"net/http"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -18,6 +19,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"golang.org/x/crypto/bcrypt"
 	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 
 	"github.com/flotilla-kv/flotilla"
@@ -360,11 +362,13 @@ func TestLoginPrefersANodeWithAQuorum(t *testing.T) {
 		cutOff := c.Running(sound)[0]
 		cutOff.Isolate()
 		time.Sleep(10 * time.Second)
-		both := c.Client(sound, cutOff)
-		for _, user := range []string{"root", "root", "root", "ann", "ann"} {
+		both, ctx := c.Client(sound, cutOff), t.Context()
+		for _, user := range slices.Repeat([]string{"root", "root", "ann"}, 3) {
 			time.Sleep(time.Second)
-			login, err := both.Authenticate(t.Context(), user, "secret")
+			login, err := both.Authenticate(ctx, user, "secret")
 			must.Succeed(t, err)
+			// A client that logs in by itself shows its last token each time.
+			ctx = metadata.AppendToOutgoingContext(t.Context(), rpctypes.TokenFieldNameGRPC, login.Token)
 			cfg := c.ClientConfig(sound)
 			cfg.Token = login.Token
 			if _, err := c.Connect(cfg).Grant(t.Context(), 60); err != nil {
