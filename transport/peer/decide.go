@@ -44,7 +44,7 @@ func decideJoin(self *wire.HelloResponse, answers []answer, unused wire.ClusterI
 	}
 	for _, m := range members {
 		switch {
-		case !m.Joinable || !belongsWith(self, restore, m, members):
+		case !m.Joinable || !belongsWith(self, restore, m, answers):
 		case m.Solitary:
 			return waitFor("add this node's peer address there and restart it", "seed %s takes no other nodes, because its own cluster.seeds names none", m.seed)
 		default:
@@ -57,6 +57,9 @@ func decideJoin(self *wire.HelloResponse, answers []answer, unused wire.ClusterI
 	if len(members) == 0 {
 		return decideFounding(self, answers)
 	}
+	if self.Pledge != nil && !withdrawn(self.Pledge, answers) {
+		return waitForFounder(self.Pledge)
+	}
 	for _, m := range members {
 		if m.ClusterId != members[0].ClusterId {
 			return waitFor("name one cluster's nodes in cluster.seeds", "seeds %s and %s belong to different clusters", members[0].seed, m.seed)
@@ -67,7 +70,7 @@ func decideJoin(self *wire.HelloResponse, answers []answer, unused wire.ClusterI
 
 // belongsWith reports whether self may join m's cluster. restore is the
 // snapshot, if any, that self or a seed waits to found a cluster from.
-func belongsWith(self *wire.HelloResponse, restore *wire.Restore, m answer, members []answer) bool {
+func belongsWith(self *wire.HelloResponse, restore *wire.Restore, m answer, answers []answer) bool {
 	switch {
 	case restore != nil && proto.Equal(restore, m.Restore):
 		return true
@@ -76,11 +79,12 @@ func belongsWith(self *wire.HelloResponse, restore *wire.Restore, m answer, memb
 	case m.ClusterId == self.Pledge.GetClusterId():
 		return true
 	}
-	seeds, rival := 0, restore != nil
-	for _, other := range members {
-		if other.ClusterId == m.ClusterId {
+	// Where there is another cluster to choose, or may soon be, m's must have most of the seeds.
+	seeds, rival := 0, restore != nil || self.Pledge != nil && !withdrawn(self.Pledge, answers)
+	for _, other := range answers {
+		if other.GetClusterId() == m.ClusterId {
 			seeds++
-		} else if other.Joinable {
+		} else if other.GetJoinable() {
 			rival = true
 		}
 	}

@@ -41,8 +41,7 @@ func decideRestore(self *wire.HelloResponse, answers []answer, unused wire.Clust
 
 	proposing := self.Pledge.GetFounder() == uint64(id)
 	if self.Pledge != nil && !proposing && !withdrawn(self.Pledge, answers) {
-		return waitFor("start that node; if it is lost, start an empty one at its address, or empty the directories of the other seeds and restore again",
-			"this node has pledged to the cluster that seed %s founds from a snapshot, which does not serve yet", self.Pledge.Seed)
+		return waitForFounder(self.Pledge)
 	}
 	pledged := 0
 	var lowest answer
@@ -70,6 +69,11 @@ func decideRestore(self *wire.HelloResponse, answers []answer, unused wire.Clust
 	default:
 		return waitFor("if this lasts, run `flotilla status` against the other seeds", "most seeds have yet to pledge to one restored seed")
 	}
+}
+
+func waitForFounder(pledge *wire.Pledge) decision {
+	return waitFor("start that node; if it is lost, start an empty one at its address, or empty the directories of the other seeds and restore again",
+		"this node has pledged to the cluster that seed %s founds from a snapshot, which does not serve yet", pledge.Seed)
 }
 
 func differingRestores(answers []answer) (first, other answer, differ bool) {

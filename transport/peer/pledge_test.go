@@ -95,3 +95,24 @@ func TestRestoreFoundsOneCluster(t *testing.T) {
 		}
 	}
 }
+
+// TestPledgeHoldsAgainstTheOldCluster guards K6: the old cluster's last node still believes in its leader.
+func TestPledgeHoldsAgainstTheOldCluster(t *testing.T) {
+	seeds := []string{"a", "b", "c"}
+	self := &wire.HelloResponse{Self: &wire.Peer{StoreId: 2}, Seeds: seeds, Pledge: &wire.Pledge{Founder: 1, Seed: "a", ClusterId: 7}}
+	old := &wire.HelloResponse{Self: &wire.Peer{StoreId: 3}, ClusterId: 9, Joinable: true}
+	for name, tc := range map[string]struct {
+		founder answer
+		joins   bool
+	}{
+		"has just founded": {answer{HelloResponse: &wire.HelloResponse{Self: &wire.Peer{StoreId: 1}, ClusterId: 7}}, false},
+		"is silent":        {answer{err: errors.New("down")}, false},
+		"was emptied":      {answer{HelloResponse: &wire.HelloResponse{Self: &wire.Peer{StoreId: 4}}}, true},
+	} {
+		tc.founder.seed = "a"
+		d := decideJoin(self, []answer{tc.founder, {HelloResponse: self, seed: "b"}, {HelloResponse: old, seed: "c"}}, 1)
+		if (d.join != nil) != tc.joins {
+			t.Errorf("when the founder %s: got %+v", name, d)
+		}
+	}
+}
