@@ -101,7 +101,11 @@ func TestStreamsWithoutRoomHoldNoEvents(t *testing.T) {
 			c.watch(keys("a", "", 2))
 			waiting = append(waiting, c)
 		}
-		time.Sleep(10 * stallTime)
+		time.Sleep(3 * stallTime)
+		synctest.Wait()
+		if hub.readsWaiting > 0 {
+			t.Fatalf("%d streams still wait for the hub's memory", hub.readsWaiting)
+		}
 		reader := connect(t, hub, false)
 		reader.watch(keys("a", "", 2))
 		time.Sleep(2 * stallTime)
