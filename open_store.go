@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 
+	"github.com/flotilla-kv/flotilla/raftstore"
 	"github.com/flotilla-kv/flotilla/raftstore/storage"
 	"github.com/flotilla-kv/flotilla/statemachine"
 )
@@ -15,7 +16,9 @@ func (n *Node) openStore(opts storage.Options) (*storage.Store, error) {
 	if !errors.Is(damage, storage.ErrUnreadable) {
 		return store, damage
 	}
-	folder, err := storage.Rescue(n.cfg.DataDir, storage.RescueOptions{Header: statemachine.RebuildHeader, OnlyIfAlone: true, Disk: opts.Disk})
+	folder, err := storage.Rescue(n.cfg.DataDir, storage.RescueOptions{
+		Header: statemachine.RebuildHeader, SkipEntry: raftstore.SkipEntry(), OnlyIfAlone: true, Disk: opts.Disk,
+	})
 	switch {
 	case errors.Is(err, storage.ErrUnreadable):
 		return nil, damage

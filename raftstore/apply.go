@@ -234,6 +234,8 @@ func (a *applier) applyBatch(ctx context.Context, entries []*pb.Entry) (int, err
 			}
 		case kindChange:
 			e.outcome.err = applyChange(batch, before, e.change)
+		case kindSkip:
+			machine.SkipRevisions()
 		default:
 		}
 		if applied = append(applied, e); e.solitary() {

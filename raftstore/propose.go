@@ -22,6 +22,8 @@ const (
 	kindCommands entryKind = 1
 	kindCheck    entryKind = 2
 	kindChange   entryKind = 3
+	// kindSkip has no body, and is never proposed: see SkipEntry.
+	kindSkip entryKind = 4
 
 	entryHeaderBytes = 9
 	maxProposals     = 4096
@@ -35,8 +37,11 @@ func encodeEntry(kind entryKind, id uint64, body proto.Message) ([]byte, error) 
 	return proto.MarshalOptions{UseCachedSize: true}.MarshalAppend(binary.BigEndian.AppendUint64(data, id), body)
 }
 
+// SkipEntry returns the data of an entry that has range 1 skip revisions. It is for storage.Rescue.
+func SkipEntry() []byte { return binary.BigEndian.AppendUint64([]byte{byte(kindSkip)}, 0) }
+
 func decodeEntry(data []byte) (kind entryKind, id uint64, body []byte, err error) {
-	if len(data) < entryHeaderBytes || entryKind(data[0]) < kindCommands || entryKind(data[0]) > kindChange {
+	if len(data) < entryHeaderBytes || entryKind(data[0]) < kindCommands || entryKind(data[0]) > kindSkip {
 		return 0, 0, nil, errMalformedEntry
 	}
 	return entryKind(data[0]), binary.BigEndian.Uint64(data[1:]), data[entryHeaderBytes:], nil

@@ -23,17 +23,27 @@ func Revive(machine []byte, revival *wire.Revival) ([]byte, error) {
 	if revival.Desc.ID() != wire.FirstRange {
 		return encode(header), nil
 	}
-	now := max(header.Revision, header.Sharding.GetCeiling()) + RevisionJump
 	// The survivor may have missed the first split.
 	if header.Sharding.GetClocked() || len(revival.Desc.End) > 0 {
 		header.Sharding = &wire.Sharding{
-			Clocked: true, Lock: header.Sharding.GetLock(), Ceiling: now,
+			Clocked: true, Lock: header.Sharding.GetLock(), Ceiling: header.Sharding.GetCeiling(),
 			LastRangeId: max(header.Sharding.GetLastRangeId(), revival.LastRangeId),
 		}
+	}
+	skipRevisions(header)
+	return encode(header), nil
+}
+
+// SkipRevisions takes range 1 past every revision that a lost write may have had.
+func (a *Applier) SkipRevisions() { skipRevisions(a.state.header) }
+
+func skipRevisions(header *wire.Header) {
+	now := max(header.Revision, header.Sharding.GetCeiling()) + RevisionJump
+	if header.Sharding.GetClocked() {
+		header.Sharding.Ceiling = now
 	} else {
 		header.Revision = now
 	}
 	// Clients that saw a lost write must list again, and a compaction tells them so.
 	header.Compaction.Point = now
-	return encode(header), nil
 }

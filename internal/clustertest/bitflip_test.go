@@ -32,6 +32,7 @@ var (
 type loneImage struct {
 	name, dir string
 	values    map[string]string
+	revision  int64 // of the last write
 	places    storagetest.Places
 }
 
@@ -71,6 +72,7 @@ func newLoneImage(t *testing.T, split, crashed bool) *loneImage {
 		for _, key := range []string{"c-late", "x-late", "y-late"} {
 			put(key, 10)
 		}
+		image.revision = revision
 		if synctest.Wait(); crashed {
 			n.Crash()
 		}
@@ -246,6 +248,16 @@ func TestLoneNodeOpensWithWhatIsLeft(t *testing.T) {
 						original = must.Get(os.ReadFile(filepath.Join(dir, "store.db")))
 					})
 					n := c.Nodes[0]
+					// A client may have seen a write that is lost. It must not resume its watch, or see that revision again.
+					ctx, cancel := context.WithTimeout(t.Context(), time.Second)
+					defer cancel()
+					if resp := <-c.Client().Watch(ctx, "", clientv3.WithPrefix(), clientv3.WithRev(tc.image.revision-1)); resp.CompactRevision <= tc.image.revision {
+						t.Errorf("a watch from before the loss gets %v and %d events", resp.Err(), len(resp.Events))
+					}
+					if revision := mustPut(t, c.Client(), "a-new"); revision <= tc.image.revision {
+						t.Errorf("revision %d is given out again", revision)
+					}
+					must.Get(c.Client().Delete(t.Context(), "a-new"))
 					tc.image.wantServed(t, c, tc.lost)
 					kept := must.Get(filepath.Glob(filepath.Join(n.Config.DataDir, "set-aside", "*", "store.db")))
 					if len(kept) != 1 || !bytes.Equal(must.Get(os.ReadFile(kept[0])), original) {

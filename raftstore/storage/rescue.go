@@ -12,6 +12,7 @@ import (
 	"slices"
 
 	"github.com/dustin/go-humanize"
+	pb "go.etcd.io/raft/v3/raftpb"
 
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
@@ -20,6 +21,9 @@ import (
 type RescueOptions struct {
 	// Header makes the state machine's header for a range that has lost its state. It must be set.
 	Header func(LostRange) ([]byte, error)
+	// SkipEntry, if set, is the data of an entry that takes range 1 past the revisions of any lost writes.
+	// It is logged only if range 1 has no other replica. Otherwise recovery revives the range, which does the same.
+	SkipEntry []byte
 	// OnlyIfAlone refuses a store that may share a range with another: what it has forgotten could break consensus (A8).
 	OnlyIfAlone bool
 	// Disk may be left out.
@@ -79,7 +83,7 @@ func Rescue(dir string, opts RescueOptions) (folder string, err error) {
 	if err := guard(func() error { return w.rebuildLostRanges(alone, opts.Header) }); err != nil {
 		return "", err
 	}
-	w.settleLogs()
+	w.settleLogs(opts.SkipEntry)
 	if !alone {
 		w.log.identity.Disqualified = "it was rebuilt after damage, and may have forgotten votes"
 	}
@@ -259,7 +263,7 @@ func (w *wreck) newRange(d *wire.Descriptor, alone bool) *wire.StoredRange {
 }
 
 // settleLogs gives each range a log that agrees with its state, and marks those that may have lost entries.
-func (w *wreck) settleLogs() {
+func (w *wreck) settleLogs(skipEntry []byte) {
 	for id, l := range w.log.logs {
 		if w.inv.stateOf(id, l.replica) == nil && l.truncated.index > 0 {
 			// Open would take this for a merge, and bar an ID that a split may hand out again.
@@ -267,10 +271,18 @@ func (w *wreck) settleLogs() {
 			delete(w.log.tombstones, uint64(id))
 		}
 	}
+	anyLost := false
 	for _, r := range w.inv.ranges {
-		if lost := w.log.settle(r.StoredRange, w.soleReplica(r)); r.Wrong == "" && (lost || !w.inv.hasAllRanges()) {
-			r.Wrong = "part of its Raft state was lost, perhaps with its newest writes"
+		if w.log.settle(r.StoredRange, w.soleReplica(r)) || !w.inv.hasAllRanges() {
+			anyLost, r.Wrong = true, cmp.Or(r.Wrong, "part of its Raft state was lost, perhaps with its newest writes")
 		}
+	}
+	first, l := w.inv.ranges[wire.FirstRange], w.log.logs[wire.FirstRange]
+	if anyLost && skipEntry != nil && first != nil && l != nil && w.soleReplica(first) {
+		// It comes last, so that the entries before the loss apply as they did.
+		term, _ := l.term(l.last()) // A log holds its last entry.
+		l.push(&pb.Entry{Index: new(l.last() + 1), Term: &term, Data: skipEntry})
+		first.Wrong = cmp.Or(first.Wrong, "another range may have lost its newest writes") + "; the revision will jump, and all history be compacted"
 	}
 }
 
@@ -285,10 +297,11 @@ func (w *wreck) write(disk Disk, d directory) (folder string, err error) {
 		return "", err
 	}
 	defer func() { err = errors.Join(err, r.abandon()) }()
-	// The peers may have seen frames that are lost, and would take the store for one that was rolled back.
-	const unseenFrames = 1 << 32
 	raft := w.log.raftState
-	raft.salt, raft.serial, raft.sequence = randomID(), 0, raft.sequence+unseenFrames
+	raft.salt, raft.serial = randomID(), 0
+	if w.log.incomplete { // The store may have forgotten peers too. Any that has seen it must find it rolled back (A8).
+		raft.sequence = 0
+	}
 	rows, _, err := raft.checkpoint(r.snapshot)
 	if err != nil {
 		return "", err
