@@ -250,8 +250,8 @@ func TestLoneNodeOpensWithWhatIsLeft(t *testing.T) {
 					n := c.Nodes[0]
 					// A client may have seen a write that is lost. It must not resume its watch, or see that revision again.
 					ctx, cancel := context.WithTimeout(t.Context(), time.Second)
-					defer cancel()
-					if resp := <-c.Client().Watch(ctx, "", clientv3.WithPrefix(), clientv3.WithRev(tc.image.revision-1)); resp.CompactRevision <= tc.image.revision {
+					resp := <-c.Client().Watch(ctx, "", clientv3.WithPrefix(), clientv3.WithRev(tc.image.revision-1))
+					if cancel(); resp.CompactRevision <= tc.image.revision {
 						t.Errorf("a watch from before the loss gets %v and %d events", resp.Err(), len(resp.Events))
 					}
 					if revision := mustPut(t, c.Client(), "a-new"); revision <= tc.image.revision {

@@ -25,7 +25,7 @@ func TestShortage(t *testing.T) {
 		"writes on their way":        {storage.Usage{DiskFree: 60 * mib, Pending: 40 * mib}, false, "20 MiB of disk"},
 		"entries that will go":       {storage.Usage{DiskFree: mib, FileSize: 40 * mib, InUse: 40 * mib, Checkpointed: 30 * mib}, false, ""},
 		"a copy that will go":        {storage.Usage{DiskFree: mib, Copy: 40 * mib}, false, ""},
-		"many keys to delete":        {storage.Usage{DiskFree: 60 * mib, Tombstones: 40 * mib}, false, "writes need 64 MiB"},
+		"many keys to delete":        {storage.Usage{DiskFree: 60 * mib, Tombstones: 40 * mib}, false, "free 10 MiB more"},
 		"a large index":              {storage.Usage{DiskFree: gib, IndexBytes: 2 * gib}, false, "2.0 GiB of 4.0 GiB of memory"},
 	} {
 		if got := shortage(tc.usage, 4*gib, tc.wasFull).Reason; (got == "") != (tc.want == "") || !strings.Contains(got, tc.want) {

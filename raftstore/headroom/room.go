@@ -86,12 +86,13 @@ func (r room) exhausted(u storage.Usage, wasFull bool) bool {
 // shortage says what the node is short of, if anything.
 func shortage(u storage.Usage, memory int64, wasFull bool) Shortage {
 	r, indexLimit := roomOf(u), indexShare*float64(memory)
+	enough := r.reserve + r.margin
 	if wasFull {
-		r.reserve, indexLimit = r.reserve+r.margin, indexLimit*(1-memoryMargin)
+		r.reserve, indexLimit = enough, indexLimit*(1-memoryMargin)
 	}
 	switch {
 	case r.free < r.reserve:
-		return Shortage{Disk, fmt.Sprintf("%s of disk is left, and writes need %s", size(r.free), size(r.reserve))}
+		return Shortage{Disk, fmt.Sprintf("the %s of disk that is left is kept for deletes and compaction; free %s more", size(r.free), size(enough-r.free))}
 	case float64(u.IndexBytes) > indexLimit:
 		return Shortage{Memory, fmt.Sprintf("the key index takes %s of %s of memory", size(u.IndexBytes), size(memory))}
 	}

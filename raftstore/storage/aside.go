@@ -59,6 +59,17 @@ func (d directory) keepDamaged(found *remains) (folder string, err error) {
 	})
 }
 
+// keepFrame sets aside a journal frame that is about to be erased.
+func (d directory) keepFrame(data []byte) (folder string, err error) {
+	return d.setAside(damagedPrefix, func(folder string) error {
+		path := filepath.Join(folder, "journal.frame")
+		if err := os.WriteFile(path, data, 0o600); err != nil {
+			return errors.Join(err, os.RemoveAll(folder))
+		}
+		return syncPath(path)
+	})
+}
+
 // linkOrCopy gives a file that is about to be replaced a second name. That takes no
 // room, and keeps even what cannot be read now. Some file systems have no links.
 func linkOrCopy(from, to string) error {

@@ -143,7 +143,11 @@ func (d directory) promote(name string) error {
 
 // free returns the room left on the directory's file system. Unknown counts as none.
 func (d directory) free(disk Disk) int64 {
-	free, _ := disk.Free(d.handle.Name())
+	free, err := disk.Free(d.handle.Name())
+	var stat unix.Statfs_t
+	if err != nil && unix.Fstatfs(int(d.handle.Fd()), &stat) == nil { // The directory may have been moved or deleted.
+		return freeBytes(&stat)
+	}
 	return free
 }
 

@@ -46,6 +46,14 @@ func (s *Store) init() error {
 	if err := s.file.upgrade(); err != nil {
 		return errors.Join(err, waiting)
 	}
+	if tail.torn != nil {
+		folder, err := s.dir.keepFrame(tail.torn.data)
+		if err != nil { // A full disk must not stop the start (K2).
+			folder = "nowhere: " + err.Error()
+		}
+		s.log.Warn("the journal's last write is incomplete, and was dropped; after a power cut that is normal, "+
+			"but otherwise the disk may have damaged acknowledged writes", "write", tail.torn.sequence, "kept_in", folder)
+	}
 	if err := s.journal.open(files, tail); err != nil {
 		return err
 	}
