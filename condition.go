@@ -11,6 +11,7 @@ func (p *Parts) condition() *wire.NodeCondition {
 		Shortage:        p.room.Shortage().Reason,
 		RepairNeeds:     p.Disk.Usage().RepairNeeds,
 		MissingFile:     p.Disk.MissingFile(),
+		Refusals:        p.Network.Refusals(),
 		BadCertificates: p.node.ports.Unusable(),
 	}
 	for _, store := range p.Network.Stores() {

@@ -159,7 +159,9 @@ func (p *Parts) buildPorts() {
 	peer.ServeForwarding(p.Network, p.Keyspace.Service())
 	peer.ServeReconcile(p.Network, p.Repair)
 	peer.ServePlacement(p.Network, p.Steward)
-	snapshots := backup.New(backup.Options{Store: p.Store, Cut: p.Keyspace.Cut, Remote: peer.Exporting(p.Network), Log: log})
+	snapshots := backup.New(backup.Options{
+		Store: p.Store, Cut: p.Keyspace.Cut, NodeAhead: p.Steward.NodeAhead, Remote: peer.Exporting(p.Network), Log: log,
+	})
 	peer.ServeBackup(p.Network, snapshots)
 
 	checks := p.checks()
@@ -192,7 +194,7 @@ func (p *Parts) buildPorts() {
 		Alarms:       p.alarms,
 		Repairs:      p.Repair.Report,
 		Certificates: ports.Expiries,
-		Verdict:      p.Health.Verdict,
+		Verdict:      p.verdict,
 	})
 	p.clients.Handle("/metrics", scrape)
 	p.probes = metrics.NewProbeServer(p.clients.Probes(), scrape, cfg.Metrics.Pprof, quota.Throttle(log))

@@ -13,6 +13,7 @@ import (
 
 	"github.com/flotilla-kv/flotilla/config"
 	"github.com/flotilla-kv/flotilla/internal/wait"
+	"github.com/flotilla-kv/flotilla/raftstore"
 	"github.com/flotilla-kv/flotilla/raftstore/placement/steward"
 	"github.com/flotilla-kv/flotilla/raftstore/storage"
 	"github.com/flotilla-kv/flotilla/statemachine"
@@ -34,7 +35,7 @@ type Recovery struct {
 // Recover runs a stopped node for as long as the recovery takes.
 func (env Environment) Recover(ctx context.Context, cfg config.Config, log *slog.Logger, recovery Recovery) error {
 	if _, err := os.Stat(filepath.Join(cfg.DataDir, "store.db")); err != nil {
-		return fmt.Errorf("%w; give the config of a node that has data, or use `flotilla restore`", err)
+		return fmt.Errorf("%w, so there is nothing to recover here; use another node, or move the directory away and run `flotilla restore`", err)
 	}
 	var parts atomic.Pointer[Parts]
 	env.Opened = parts.Store
@@ -69,7 +70,7 @@ func (p *Parts) awaitPeers(ctx context.Context) error {
 	return nil
 }
 
-// makeUsable lets a store that is unreadable or disqualified open again. Since it may have forgotten
+// makeUsable lets a store that is unreadable, disqualified or removed open again. Since it may have forgotten
 // votes and writes, it refuses all its former peers from then on, and so never makes a quorum with one (A8).
 func (n *Node) makeUsable(ctx context.Context, approve func(damage error) bool) error {
 	options := storage.Options{Log: n.log, Disk: n.env.Disk}
@@ -80,7 +81,7 @@ func (n *Node) makeUsable(ctx context.Context, approve func(damage error) bool) 
 	switch {
 	case errors.Is(damage, storage.ErrLocked):
 		return fmt.Errorf("%w; stop the node first, or leave out --config to recover through the running node", damage)
-	case !errors.Is(damage, storage.ErrUnreadable) && !errors.Is(damage, errDisqualified):
+	case !errors.Is(damage, storage.ErrUnreadable) && !errors.Is(damage, errDisqualified) && !errors.Is(damage, peer.ErrRemoved):
 		return damage
 	}
 	// A running node that is refused takes itself for removed, and stops for good.
@@ -97,7 +98,7 @@ func (n *Node) makeUsable(ctx context.Context, approve func(damage error) bool) 
 		return errors.New("nothing was changed")
 	}
 	if errors.Is(damage, storage.ErrUnreadable) {
-		folder, err := storage.Rescue(n.cfg.DataDir, storage.RescueOptions{Header: statemachine.RebuildHeader, Disk: n.env.Disk})
+		folder, err := storage.Rescue(n.cfg.DataDir, storage.RescueOptions{Header: statemachine.RebuildHeader, SkipEntry: raftstore.SkipEntry(), Disk: n.env.Disk})
 		if err != nil {
 			return err
 		}
@@ -107,10 +108,12 @@ func (n *Node) makeUsable(ctx context.Context, approve func(damage error) bool) 
 	if err != nil {
 		return err
 	}
-	// Members that are not seeds are known only now that the store opens.
+	// Members that are not seeds are known only now that the store opens. None of them would listen to a removed store.
 	var addresses []string
 	for _, other := range disk.Identity().Peers {
-		addresses = append(addresses, other.Address)
+		if !disk.Identity().Removed {
+			addresses = append(addresses, other.Address)
+		}
 	}
 	if err = checkNoneRuns(addresses); err == nil {
 		err = disk.UpdateIdentity(func(id *wire.Identity) { refuseFormerPeers(id, disk.Replicas()) })
@@ -131,5 +134,5 @@ func refuseFormerPeers(id *wire.Identity, replicas []*storage.Replica) {
 	}
 	slices.Sort(id.RemovedStores)
 	id.RemovedStores = slices.DeleteFunc(slices.Compact(id.RemovedStores), func(store uint64) bool { return store == id.StoreId })
-	id.Peers, id.Disqualified = nil, ""
+	id.Peers, id.Disqualified, id.Removed = nil, "", false
 }

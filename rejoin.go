@@ -84,7 +84,8 @@ func (n *Node) checkStanding(id *wire.Identity) error {
 }
 
 func (n *Node) errRemoved() error {
-	return fmt.Errorf("%w; empty %s to let it join again", peer.ErrRemoved, n.cfg.DataDir)
+	return fmt.Errorf("%w; move %s away to let it join again. If `flotilla recover` removed it, it may hold writes that the cluster lacks: "+
+		"to read them, run `flotilla recover --config FILE` with no cluster.seeds, and start it by itself", peer.ErrRemoved, n.cfg.DataDir)
 }
 
 // judge records what a fault means for the store, since its witness may be down

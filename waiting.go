@@ -151,13 +151,23 @@ func (p *Parts) rescuable() bool {
 
 func (n *Node) waitingFor() string { return n.waiting.Load().String() }
 
+func (n *Node) notJoined() *wire.Verdict {
+	why := n.waiting.Load()
+	return health.NotJoined(why.Cause, why.Remedy)
+}
+
+// verdict is what `flotilla status` would say here.
+func (p *Parts) verdict() *wire.Verdict {
+	if p.clients.JoinState() == etcdapi.Waiting {
+		return p.node.notJoined()
+	}
+	return p.Health.Verdict()
+}
+
 // waitingPages returns what the node answers over HTTP while it takes no clients. live may be nil.
 func (n *Node) waitingPages(live func(context.Context) error) *http.ServeMux {
 	pages := etcdapi.WaitingPages(etcdapi.Checks{Live: live, WaitingFor: n.waitingFor})
-	admin.RegisterWaiting(pages, func() *wire.Verdict {
-		why := n.waiting.Load()
-		return health.NotJoined(why.Cause, why.Remedy)
-	})
+	admin.RegisterWaiting(pages, n.notJoined)
 	return pages
 }
 

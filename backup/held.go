@@ -20,6 +20,9 @@ var errNotWhole = errors.New("it has no replica of some ranges")
 
 // holdOwn returns all that this node's replicas have applied, for when no quorum can name a revision (K3).
 func (s *Service) holdOwn(ctx context.Context) (held parts, _ error) {
+	if other := s.NodeAhead(ctx); other != "" {
+		return nil, status.Errorf(codes.FailedPrecondition, "flotilla: no snapshot: the cluster has no quorum, and node %s has writes that this one lacks; save there", other)
+	}
 	states, err := s.ownStates(ctx)
 	if err == nil {
 		err = checkWhole(ctx, states)

@@ -35,6 +35,8 @@ type Options struct {
 	Store *raftstore.Store
 	// Cut divides the current revision into ranges, range 1 first.
 	Cut func(context.Context) ([]*wire.ExportRequest, error)
+	// NodeAhead names a node with a newer copy of everything, or returns "". It is asked when Cut fails.
+	NodeAhead func(context.Context) string
 	// Remote is Export on another node.
 	Remote func(context.Context, wire.StoreID, *wire.ExportRequest) Pages
 	Log    *slog.Logger

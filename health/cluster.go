@@ -18,7 +18,8 @@ type Cluster struct {
 	// that range, or else any that answers. Its member list and settings count.
 	Authority *wire.NodeDetail
 
-	byStore map[wire.StoreID]*Node
+	byStore  map[wire.StoreID]*Node
+	refusals map[wire.StoreID]*wire.Refusal
 }
 
 // Node is a store that is a member, answers, or holds a replica.
@@ -53,7 +54,7 @@ func (n *Node) condition() *wire.NodeCondition { return n.Report.GetDetail().Get
 
 // NewCluster takes detailed reports, and the ranges that they add up to.
 func NewCluster(reports []*wire.NodeReport, ranges []*placement.Range) *Cluster {
-	c := &Cluster{Ranges: ranges, byStore: map[wire.StoreID]*Node{}}
+	c := &Cluster{Ranges: ranges, byStore: map[wire.StoreID]*Node{}, refusals: placement.Refusals(reports)}
 	var furthest *wire.ReplicaStatus
 	for _, report := range reports {
 		n := c.add(wire.StoreID(report.StoreId))

@@ -27,11 +27,11 @@ var (
 	}
 	noQuorum = &Kind{
 		"no-quorum", Down, keysFail,
-		"start the missing nodes, or mend the network; if they are gone for good, run `flotilla recover`, which may lose recent writes",
+		"bring the missing nodes back, as the other problems say; only if they are gone for good, run `flotilla recover`, which may lose recent writes",
 	}
 	rangeMissing = &Kind{
 		"range-missing", Down, "requests for those keys fail",
-		"start the missing nodes; if they are gone for good, run `flotilla recover`, or restore a backup if they held range 1",
+		"start the missing nodes; if they are gone for good, so are those keys: restore a backup, or run `flotilla recover` to go on without them, unless they held range 1",
 	}
 	noSoundReplica = &Kind{
 		"no-sound-replica", Down, keysFail,
@@ -73,11 +73,19 @@ var (
 	}
 	filesMissing = &Kind{
 		"files-missing", Degraded, "the node loses its data when it stops",
-		"run `etcdctl snapshot save` now; then put the files back, or stop the node and start it empty",
+		"run `etcdctl snapshot save` now; then stop the node, and start it empty if others hold its data, or else restore that snapshot",
 	}
 	nodeDown = &Kind{
 		"node-down", Degraded, "its replicas do not vote",
-		"start it; if its disk is lost, start it empty under the same name; if it is not coming back, run `etcdctl member remove`",
+		"start it; if its disk is lost, start it empty under the same name; if it is not coming back, run `etcdctl member remove`, which needs a quorum",
+	}
+	nodeIncompatible = &Kind{
+		"node-incompatible", Degraded, "its replicas do not vote here, though it may be serving clients with other nodes",
+		"if versions differ, stop all nodes and start them with the newer one; if certificates do, correct them; do not empty it or run `flotilla recover`",
+	}
+	nodeWaiting = &Kind{
+		"node-waiting", Degraded, "its replicas do not vote",
+		"run `flotilla status` against that node, which says what it waits for",
 	}
 	nodeCutOff = &Kind{
 		"node-cut-off", Degraded, "requests through either node may fail, and fewer nodes may fail",
@@ -112,12 +120,12 @@ var (
 		"start empty nodes in place of the missing ones, and see that they have room; if the cluster is meant to be this small, shorten cluster.seeds or lower ranges.replicas",
 	}
 	badCertificate = &Kind{
-		"bad-certificate", Degraded, "the node runs on the certificate that it has, but will not start again",
+		"bad-certificate", Degraded, "the node keeps the certificates that it had; once they expire, or it restarts, nobody may be able to connect",
 		"put usable files in place; the node reads them without a restart",
 	}
 	duplicateName = &Kind{
 		"duplicate-name", Degraded, "an empty node with that name may replace the wrong one",
-		"give one of them another name, and restart it",
+		"if both run, give one another name and restart it; if one is a leftover, run `etcdctl member remove` with its ID",
 	}
 	settingsDiffer = &Kind{
 		"settings-differ", Degraded, "the setting changes whenever that node leads range 1",
@@ -129,6 +137,6 @@ var (
 var Kinds = []*Kind{
 	notJoined, noQuorum, rangeMissing, noSoundReplica, lostCommit, noLeader, forming,
 	alarmCorrupt, alarmNoSpace, noSpace,
-	lostKeys, dispute, foreignSeed, filesMissing, nodeDown, nodeCutOff, nodeStuck, nodeFull, repairNeedsRoom,
+	lostKeys, dispute, foreignSeed, filesMissing, nodeIncompatible, nodeWaiting, nodeDown, nodeCutOff, nodeStuck, nodeFull, repairNeedsRoom,
 	replicaDamaged, replicaCopying, nodeReplaced, tooFewCopies, badCertificate, duplicateName, settingsDiffer,
 }

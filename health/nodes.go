@@ -36,7 +36,14 @@ func (c *Cluster) nodeFindings() (found []finding) {
 			note(nodeCutOff, "runs, but has no link to the node that was asked")
 			continue
 		} else if n.Report == nil {
-			note(nodeDown, "does not answer")
+			switch refusal := c.refusals[n.Store]; {
+			case refusal == nil:
+				note(nodeDown, "does not answer")
+			case refusal.MayServe:
+				note(nodeIncompatible, "runs, but cannot be linked: %s", refusal.Reason)
+			default:
+				note(nodeWaiting, "runs, but takes no part: %s", refusal.Reason)
+			}
 			continue
 		}
 		if cutOff := c.cutOffFrom(n); len(cutOff) > 0 {

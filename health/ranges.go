@@ -74,6 +74,7 @@ func (c *Cluster) rangeFinding(r *placement.Range) finding {
 	damage := first(replicaDamaged, voter.damage)
 	missing := shortfall(r, c.possibleVoters())
 	return cmp.Or(
+		when(voters.count(voter.runs) == 0, rangeMissing, "no replica answers"),
 		when(voters.spare(voter.runs) < 0, noQuorum, "no quorum: "+answers),
 		when(damage.kind != nil && voters.count(voter.sound) == 0, noSoundReplica, "no replica is sound: "+damage.cause),
 		first(lostCommit, func(v voter) string { return v.status.GetAlarm() }),

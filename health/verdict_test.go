@@ -75,6 +75,8 @@ func TestJudge(t *testing.T) {
 		{"degraded 0 node-down", func(f facts) { f[2] = nil }},
 		{"degraded 1 node-down", func(f facts) { f[3] = nil }},
 		{"down 0 no-quorum node-down node-down", func(f facts) { f[1], f[2] = nil, nil }},
+		{"degraded 0 node-waiting", func(f facts) { f[2], f.condition(1).Refusals = nil, []*wire.Refusal{{StoreId: 3}} }},
+		{"degraded 0 node-incompatible", func(f facts) { f[2], f.condition(1).Refusals = nil, []*wire.Refusal{{StoreId: 3, MayServe: true}} }},
 		{"down 0 range-missing", func(f facts) { f.replica(1).Desc.End = []byte("m") }},
 		{"down 0 no-leader", func(f facts) { f.replica(1).Serving = false }},
 		{"down 0 forming", func(f facts) { f[0].Detail.Forming = true }},

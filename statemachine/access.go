@@ -36,7 +36,7 @@ func FindRole(access *wire.Access, name string) *authpb.Role {
 }
 
 func userIndex(access *wire.Access, name string) (int, bool) {
-	return slices.BinarySearchFunc(access.Users, name, func(u *wire.User, name string) int {
+	return slices.BinarySearchFunc(access.GetUsers(), name, func(u *wire.User, name string) int {
 		return strings.Compare(u.Name, name)
 	})
 }

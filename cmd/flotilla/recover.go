@@ -23,8 +23,10 @@ var errDeclined = errors.New("nothing was changed")
 // recovery is the flags of `flotilla recover`.
 type recovery struct {
 	*clusterFlags
-	yes                bool
-	keep, rootPassword string
+	yes  bool
+	keep string
+	// rootPassword is a bcrypt hash, or nil.
+	rootPassword []byte
 	// answers is kept, since it may have read ahead of the first one.
 	answers *bufio.Reader
 }
@@ -60,9 +62,14 @@ func recoverCommand() *cobra.Command {
 	r := &recovery{clusterFlags: addClusterFlags(cmd)}
 	cmd.Flags().BoolVarP(&r.yes, "yes", "y", false, "go on without asking")
 	cmd.Flags().StringVar(&r.keep, "keep", "", "where replicas disagree with no majority, keep the side of this `node`")
-	cmd.Flags().StringVar(&r.rootPassword, "root-password", "", "root's new `password`, used only if the users and roles are lost")
+	password := cmd.Flags().String("root-password", "", "root's new `password`, if the users and roles are lost; with --config, in any case")
 	path := cmd.Flags().StringP("config", "c", "", "YAML `file` of a stopped node on this host, in place of --endpoints")
-	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+	cmd.RunE = func(cmd *cobra.Command, _ []string) (err error) {
+		if *password != "" {
+			if r.rootPassword, err = bcrypt.GenerateFromPassword([]byte(*password), bcrypt.DefaultCost); err != nil {
+				return fmt.Errorf("--root-password: %w", err)
+			}
+		}
 		if r.answers = bufio.NewReader(cmd.InOrStdin()); cmd.Flags().Changed("config") {
 			return r.recoverStopped(cmd, *path)
 		}
@@ -85,18 +92,13 @@ func (r *recovery) run(ctx context.Context, cmd *cobra.Command, node recoverer) 
 			return err
 		}
 	}
-	plan.KeepNode = r.keep
+	plan.KeepNode, plan.RootPassword = r.keep, r.rootPassword
 	printRecoveryPlan(notes, plan)
 	if chosen := slices.ContainsFunc(plan.Disputes, func(d *wire.Dispute) bool { return slices.Contains(d.Nodes, r.keep) }); !chosen && len(plan.Ranges) == 0 {
 		if len(plan.Disputes) > 0 {
 			return errors.New("nothing was changed; choose a side with --keep NODE")
 		}
 		return nil
-	}
-	if r.rootPassword != "" {
-		if plan.RootPassword, err = bcrypt.GenerateFromPassword([]byte(r.rootPassword), bcrypt.DefaultCost); err != nil {
-			return fmt.Errorf("--root-password: %w", err)
-		}
 	}
 	if !r.confirmed(cmd) {
 		return errDeclined
@@ -130,7 +132,14 @@ func printRecoveryPlan(w io.Writer, plan *wire.RecoveryPlan) {
 		}
 	}
 	for _, node := range plan.LostNodes {
-		fmt.Fprintf(w, "Node %s (%s) does not answer. It will be removed, and its data never used again.\n", printable(node.Name), node.Id)
+		name := strings.TrimSpace(printable(node.Name) + " (" + node.Id + ")")
+		if node.Refusal == "" {
+			fmt.Fprintf(w, "Node %s does not answer. It will be removed, and its data never used again.\n", name)
+			continue
+		}
+		fmt.Fprintf(w, "Node %s runs, but takes no part: %s. It will be removed.\n"+
+			"  Its files may hold newer writes than any node below. If so, answer no, stop all nodes, and run `flotilla recover --config FILE` there.\n",
+			name, printable(node.Refusal))
 	}
 	for _, r := range plan.Ranges {
 		keys := "keys from " + strconv.Quote(string(r.Start))

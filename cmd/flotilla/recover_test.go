@@ -4,12 +4,15 @@ import (
 	"context"
 	"io"
 	"log/slog"
+	"net"
 	"os"
 	"path/filepath"
 	"strings"
 	"testing"
 
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 
 	"github.com/flotilla-kv/flotilla"
 	"github.com/flotilla-kv/flotilla/config"
@@ -20,12 +23,7 @@ import (
 // TestRecoverFromADirectory guards K3, on the last node of two, whose journal is lost.
 func TestRecoverFromADirectory(t *testing.T) {
 	dir := t.TempDir()
-	var configs []config.Config
-	for _, n := range planDevNodes(dir, 2, freeBasePort(2)) {
-		cfg := config.Default()
-		cfg.Name, cfg.DataDir, cfg.Client.Listen, cfg.Peer.Listen, cfg.Cluster.Seeds = n.name, n.dir, n.client, n.peer, n.seeds
-		configs = append(configs, cfg)
-	}
+	configs := twoNodes(dir)
 	last := configs[0]
 	runUntil := func(status string, configs ...config.Config) {
 		for _, cfg := range configs {
@@ -57,6 +55,43 @@ func TestRecoverFromADirectory(t *testing.T) {
 		t.Fatalf("recover printed %q, %v", out, err)
 	}
 	runUntil("reads and writes work", last)
+}
+
+func twoNodes(dir string) (configs []config.Config) {
+	for _, n := range planDevNodes(dir, 2, freeBasePort(2)) {
+		cfg := config.Default()
+		cfg.Name, cfg.DataDir, cfg.Client.Listen, cfg.Peer.Listen, cfg.Cluster.Seeds = n.name, n.dir, n.client, n.peer, n.seeds
+		configs = append(configs, cfg)
+	}
+	return configs
+}
+
+// TestNodeOfAnotherVersionIsNotRecoveredFrom guards H1: such a node may be serving, with others like it.
+func TestNodeOfAnotherVersionIsNotRecoveredFrom(t *testing.T) {
+	configs := twoNodes(t.TempDir())
+	waitStatus := func(want string) {
+		eventually(t, "status says "+want, func() bool {
+			out, _ := execute(t, "status", "--endpoints", configs[0].Client.Listen)
+			return strings.Contains(out, want)
+		})
+	}
+	asked := must.Get(flotilla.Environment{}.Start(configs[0], slog.New(slog.DiscardHandler)))
+	defer func() { must.Succeed(t, asked.Stop()) }()
+	replaced := must.Get(flotilla.Environment{}.Start(configs[1], slog.New(slog.DiscardHandler)))
+	waitStatus("healthy")
+	must.Succeed(t, replaced.Stop())
+
+	older := grpc.NewServer(grpc.UnknownServiceHandler(func(any, grpc.ServerStream) error {
+		return status.Error(codes.FailedPrecondition, `node "n2" speaks protocol 1, not 2`)
+	}))
+	listener := must.Get(net.Listen("tcp", configs[1].Peer.Listen))
+	go func() { _ = older.Serve(listener) }()
+	defer older.Stop()
+	waitStatus("node-incompatible")
+	waitStatus("no-quorum")
+	if _, err := execute(t, "recover", "--yes", "--endpoints", configs[0].Client.Listen); err == nil || !strings.Contains(err.Error(), "two clusters") {
+		t.Fatalf("recover: %v", err)
+	}
 }
 
 // disputed is a node whose only trouble is a dispute between n1 and n2.

@@ -32,7 +32,16 @@ func (r *recovery) recoverStopped(cmd *cobra.Command, path string) error {
 			usedDamaged = r.confirmed(cmd)
 			return usedDamaged
 		},
-		Run: func(ctx context.Context, s *steward.Steward) error { return plainError(r.run(ctx, cmd, s)) },
+		Run: func(ctx context.Context, s *steward.Steward) error {
+			if err := r.run(ctx, cmd, s); err != nil || r.rootPassword == nil {
+				return plainError(err)
+			}
+			if err := s.SetRootPassword(ctx, r.rootPassword); err != nil {
+				return fmt.Errorf("--root-password: %w", plainError(err))
+			}
+			fmt.Fprintln(cmd.ErrOrStderr(), "Root has the new password.")
+			return nil
+		},
 	})
 	if usedDamaged && errors.Is(err, errDeclined) {
 		return errors.New("this node now refuses its former peers, and no range was revived; run this command again to finish")

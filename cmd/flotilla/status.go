@@ -44,6 +44,9 @@ func statusCommand() *cobra.Command {
 		} else if err != nil {
 			return err
 		}
+		if cluster.Verdict == nil {
+			return errors.New("the node runs an earlier version of Flotilla; ask it with that version's command")
+		}
 		if flags.output == outputJSON {
 			return printJSON(cmd.OutOrStdout(), cluster)
 		}

@@ -28,7 +28,7 @@ func idleRanges(t *trial) {
 
 func grow(t *trial) {
 	busiestPerPut := func(nodes int) float64 {
-		c := t.start(cluster.Options{Nodes: nodes})
+		c := t.start(cluster.Options{Nodes: nodes, Config: map[string]any{"ranges.replicas": 3}})
 		defer c.Kill()
 		t.fill(100_000, 256)
 		c.Split(boundaries(16)...)

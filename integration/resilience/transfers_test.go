@@ -33,7 +33,7 @@ func account(i int) string { return fmt.Sprintf("%s%02d", accountPrefix, i) }
 func TestTransfersKeepTheirTotal(t *testing.T) {
 	needFlotilla(t)
 	t.Parallel()
-	c, random := cluster.Start(t, cluster.Options{Nodes: 5}), newRandom(t)
+	c, random := cluster.Start(t, cluster.Options{Nodes: 5, Config: map[string]any{"ranges.replicas": 3}}), newRandom(t)
 	client := c.Client()
 	var deposits []clientv3.Op
 	for i := range accounts {

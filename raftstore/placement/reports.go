@@ -153,3 +153,14 @@ func Garbage(reports []*wire.NodeReport, ranges []*Range, absorbed func() map[wi
 	}
 	return garbage
 }
+
+// Refusals returns, by store, why members that run have no link to the nodes that gave detailed reports.
+func Refusals(reports []*wire.NodeReport) map[wire.StoreID]*wire.Refusal {
+	refusals := map[wire.StoreID]*wire.Refusal{}
+	for _, report := range reports {
+		for _, refusal := range report.Detail.GetCondition().GetRefusals() {
+			refusals[wire.StoreID(refusal.StoreId)] = refusal
+		}
+	}
+	return refusals
+}

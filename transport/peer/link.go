@@ -43,6 +43,8 @@ type link struct {
 	wakeUp wait.Bell
 
 	session atomic.Pointer[session]
+	// refusal is from the last attempt to connect, and nil if that succeeded or got no answer.
+	refusal atomic.Pointer[wire.Refusal]
 	up      atomic.Bool
 	full    atomic.Bool
 	window  atomic.Int64
@@ -135,7 +137,8 @@ func (l *link) keep() {
 		greeted, err := l.connect(address)
 		if greeted {
 			pause, reported = minRedial, ""
-		} else if l.ctx.Err() == nil && err.Error() != reported {
+			l.refusal.Store(nil)
+		} else if l.refusal.Store(refusalOf(l.store, err)); l.ctx.Err() == nil && err.Error() != reported {
 			reported = err.Error()
 			l.network.opts.Log.Warn("cannot reach peer", "name", l.entry().Name, "address", address, "error", err)
 		}

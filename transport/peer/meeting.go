@@ -101,7 +101,7 @@ func StandBy(ctx context.Context, listener net.Listener, opts Options) error {
 	return pollSeeds(ctx, opts, &wire.HelloRequest{StandingBy: true}, func(answers []answer) (bool, Wait, error) {
 		return slices.ContainsFunc(answers, answer.GetWhole), Wait{
 			Cause: "a range has no quorum without this node, or this node holds the only copy",
-			Remedy: "start the other nodes, or else use `flotilla recover` on a survivor; if there is none, stop this node and run `flotilla recover --config FILE` on its host; " +
+			Remedy: "start the other nodes, or else use `flotilla recover` on a survivor; if none has the newest writes, stop all nodes and run `flotilla recover --config FILE` on this host; " +
 				"to restore a backup instead, first move this node's directory away",
 		}, nil
 	})
@@ -110,7 +110,7 @@ func StandBy(ctx context.Context, listener net.Listener, opts Options) error {
 // RunningMember returns one of the addresses at which a member of some cluster answers, or "".
 func RunningMember(ctx context.Context, opts Options, addresses []string) string {
 	for _, a := range askSeeds(ctx, opts, addresses, &wire.HelloRequest{}) {
-		if a.GetClusterId() != 0 {
+		if a.GetClusterId() != 0 || mayServe(a.err) {
 			return a.seed
 		}
 	}

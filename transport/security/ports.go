@@ -2,19 +2,14 @@ package security
 
 import (
 	"crypto/tls"
-	"crypto/x509"
 	"errors"
 	"fmt"
 	"log/slog"
 	"net"
-	"slices"
 	"time"
 
 	"github.com/flotilla-kv/flotilla/config"
 )
-
-// peerUnit is the organizational unit (OU) that marks a node's certificate.
-const peerUnit = "flotilla-peer"
 
 // Ports holds the TLS settings of a node. A nil config means plain text.
 type Ports struct {
@@ -33,6 +28,7 @@ func Load(cfg config.Config, log *slog.Logger) (*Ports, error) {
 		if err != nil {
 			return nil, fmt.Errorf("client.tls: %w", err)
 		}
+		r.mayReplace = keepsClients(cfg.Client.Advertise)
 		p.Client, p.reloaders["client"] = clientPortConfig(r), r
 	}
 	if cfg.Peer.TLS.Enabled() {
@@ -55,7 +51,7 @@ func (p *Ports) Expiries() map[string]time.Time {
 	return expiries
 }
 
-// Unusable says, by port, why a start would now refuse the port's files.
+// Unusable says, by port, why the port's files cannot be used.
 func (p *Ports) Unusable() map[string]string {
 	problems := map[string]string{}
 	for port, r := range p.reloaders {
@@ -120,45 +116,4 @@ func peerPortConfig(r *reloader) *tls.Config {
 			return verifyPeer(state.PeerCertificates, r.current().authorities)
 		},
 	}
-}
-
-// verifyPeer checks no host name: every peer is trusted alike, and nodes tell
-// each other apart by store ID.
-func verifyPeer(chain []*x509.Certificate, authorities *x509.CertPool) error {
-	if len(chain) == 0 {
-		return errors.New("no certificate was presented")
-	}
-	options := x509.VerifyOptions{
-		Roots:         authorities,
-		Intermediates: x509.NewCertPool(),
-		KeyUsages:     []x509.ExtKeyUsage{x509.ExtKeyUsageAny},
-	}
-	for _, intermediate := range chain[1:] {
-		options.Intermediates.AddCert(intermediate)
-	}
-	subject := chain[0].Subject
-	if _, err := chain[0].Verify(options); err != nil {
-		return fmt.Errorf("certificate %q is not a valid one from peer.tls.ca: %w", subject.CommonName, err)
-	}
-	if !slices.Contains(subject.OrganizationalUnit, peerUnit) {
-		return fmt.Errorf("certificate %q is not a node's: expected OU=%s in its subject, as `flotilla init` writes", subject.CommonName, peerUnit)
-	}
-	return nil
-}
-
-// checkOwnPeerCertificate turns a node that every peer would refuse into one
-// clear error.
-func checkOwnPeerCertificate(id *identity) error {
-	chain, err := x509.ParseCertificates(slices.Concat(id.certificate.Certificate...))
-	if err != nil {
-		return err
-	}
-	return verifyPeer(chain, id.authorities)
-}
-
-func checkNotExpired(id *identity) error {
-	if expiry := id.certificate.Leaf.NotAfter; time.Now().After(expiry) {
-		return fmt.Errorf("the certificate expired at %s: renew it", expiry.Format(time.RFC3339))
-	}
-	return nil
 }

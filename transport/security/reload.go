@@ -18,6 +18,7 @@ import (
 type identity struct {
 	pem         [3][]byte // certificate, key, CA
 	certificate tls.Certificate
+	chain       []*x509.Certificate
 	authorities *x509.CertPool // nil without a CA file
 }
 
@@ -25,7 +26,9 @@ type identity struct {
 type reloader struct {
 	files config.TLS
 	check func(*identity) error // what the port asks of its own certificate
-	log   *slog.Logger
+	// mayReplace is what it also asks of new files while it runs, or nil.
+	mayReplace func(old, next *identity) error
+	log        *slog.Logger
 
 	mu          sync.Mutex
 	good        *identity
@@ -57,7 +60,7 @@ func (r *reloader) current() *identity {
 	return loaded
 }
 
-// usable returns what a start would say of the files. Files that have not changed may have expired.
+// usable says why the files cannot be used. Files that have not changed may have expired.
 func (r *reloader) usable() error {
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -90,6 +93,9 @@ func (r *reloader) load() (*identity, error) {
 	if id.certificate, err = tls.X509KeyPair(id.pem[0], id.pem[1]); err != nil {
 		return nil, fmt.Errorf("%s and %s: %w", r.files.Cert, r.files.Key, err)
 	}
+	if id.chain, err = x509.ParseCertificates(slices.Concat(id.certificate.Certificate...)); err != nil {
+		return nil, fmt.Errorf("%s: %w", r.files.Cert, err)
+	}
 	if r.files.CA != "" {
 		if id.authorities, err = ParseAuthorities(id.pem[2]); err != nil {
 			return nil, fmt.Errorf("%s: %w", r.files.CA, err)
@@ -97,6 +103,11 @@ func (r *reloader) load() (*identity, error) {
 	}
 	if err := r.check(&id); err != nil {
 		return nil, fmt.Errorf("%s: %w", r.files.Cert, err)
+	}
+	if r.mayReplace != nil {
+		if err := r.mayReplace(r.good, &id); err != nil {
+			return nil, fmt.Errorf("%s: %w; if that is meant, restart the node", r.files.Cert, err)
+		}
 	}
 	return &id, nil
 }

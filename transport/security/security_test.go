@@ -155,6 +155,24 @@ func TestRotatingTheAuthorityWithoutARestart(t *testing.T) {
 	}
 }
 
+// TestFilesThatWouldShutClientsOutAreNotLoaded guards H1.
+func TestFilesThatWouldShutClientsOutAreNotLoaded(t *testing.T) {
+	ca, key := newCA(), must.Get(NewKey())
+	for want, pair := range map[string]keyPair{
+		"not for client.advertise":  {must.Get(ca.IssueNode(key, "n2", []string{"127.0.0.2"}, time.Now().Add(9*time.Hour))), key},
+		"no longer belong together": newCA().node(9 * time.Hour),
+	} {
+		cfg := install(t, ca.pem, ca.node(time.Hour))
+		cfg.Client.Advertise = "127.0.0.1:2379"
+		ports := must.Get(load(cfg))
+		write(t, cfg.Client.TLS.Cert, pair.cert)
+		write(t, cfg.Client.TLS.Key, pair.key)
+		if problem, expiry := ports.Unusable()["client"], ports.Expiries()["client"]; !strings.Contains(problem, want) || time.Until(expiry) > time.Hour {
+			t.Errorf("the problem is %q, want %q; the certificate in use expires at %v", problem, want, expiry)
+		}
+	}
+}
+
 func TestUnusableFilesStopStartUp(t *testing.T) {
 	ca := newCA()
 	node := ca.node(time.Hour)

@@ -422,7 +422,8 @@ type NodeCondition struct {
 	// A file of the running store that is no longer in its directory.
 	MissingFile string `protobuf:"bytes,6,opt,name=missing_file,json=missingFile,proto3" json:"missing_file,omitempty"`
 	// The node's seeds that belong to another cluster.
-	ForeignSeeds  []string `protobuf:"bytes,7,rep,name=foreign_seeds,json=foreignSeeds,proto3" json:"foreign_seeds,omitempty"`
+	ForeignSeeds  []string   `protobuf:"bytes,7,rep,name=foreign_seeds,json=foreignSeeds,proto3" json:"foreign_seeds,omitempty"`
+	Refusals      []*Refusal `protobuf:"bytes,8,rep,name=refusals,proto3" json:"refusals,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -506,6 +507,75 @@ func (x *NodeCondition) GetForeignSeeds() []string {
 	return nil
 }
 
+func (x *NodeCondition) GetRefusals() []*Refusal {
+	if x != nil {
+		return x.Refusals
+	}
+	return nil
+}
+
+// Refusal says why there is no link to a member, though a node answers at its address.
+type Refusal struct {
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	StoreId uint64                 `protobuf:"varint,1,opt,name=store_id,json=storeId,proto3" json:"store_id,omitempty"`
+	Reason  string                 `protobuf:"bytes,2,opt,name=reason,proto3" json:"reason,omitempty"`
+	// The node may be serving clients, with others that it can talk to.
+	MayServe      bool `protobuf:"varint,3,opt,name=may_serve,json=mayServe,proto3" json:"may_serve,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Refusal) Reset() {
+	*x = Refusal{}
+	mi := &file_flotilla_control_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Refusal) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Refusal) ProtoMessage() {}
+
+func (x *Refusal) ProtoReflect() protoreflect.Message {
+	mi := &file_flotilla_control_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Refusal.ProtoReflect.Descriptor instead.
+func (*Refusal) Descriptor() ([]byte, []int) {
+	return file_flotilla_control_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *Refusal) GetStoreId() uint64 {
+	if x != nil {
+		return x.StoreId
+	}
+	return 0
+}
+
+func (x *Refusal) GetReason() string {
+	if x != nil {
+		return x.Reason
+	}
+	return ""
+}
+
+func (x *Refusal) GetMayServe() bool {
+	if x != nil {
+		return x.MayServe
+	}
+	return false
+}
+
 type ReplicaReport struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
 	Status *ReplicaStatus         `protobuf:"bytes,1,opt,name=status,proto3" json:"status,omitempty"`
@@ -523,7 +593,7 @@ type ReplicaReport struct {
 
 func (x *ReplicaReport) Reset() {
 	*x = ReplicaReport{}
-	mi := &file_flotilla_control_proto_msgTypes[5]
+	mi := &file_flotilla_control_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -535,7 +605,7 @@ func (x *ReplicaReport) String() string {
 func (*ReplicaReport) ProtoMessage() {}
 
 func (x *ReplicaReport) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_control_proto_msgTypes[5]
+	mi := &file_flotilla_control_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -548,7 +618,7 @@ func (x *ReplicaReport) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReplicaReport.ProtoReflect.Descriptor instead.
 func (*ReplicaReport) Descriptor() ([]byte, []int) {
-	return file_flotilla_control_proto_rawDescGZIP(), []int{5}
+	return file_flotilla_control_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *ReplicaReport) GetStatus() *ReplicaStatus {
@@ -612,7 +682,7 @@ type PlacementOrder struct {
 
 func (x *PlacementOrder) Reset() {
 	*x = PlacementOrder{}
-	mi := &file_flotilla_control_proto_msgTypes[6]
+	mi := &file_flotilla_control_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -624,7 +694,7 @@ func (x *PlacementOrder) String() string {
 func (*PlacementOrder) ProtoMessage() {}
 
 func (x *PlacementOrder) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_control_proto_msgTypes[6]
+	mi := &file_flotilla_control_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -637,7 +707,7 @@ func (x *PlacementOrder) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PlacementOrder.ProtoReflect.Descriptor instead.
 func (*PlacementOrder) Descriptor() ([]byte, []int) {
-	return file_flotilla_control_proto_rawDescGZIP(), []int{6}
+	return file_flotilla_control_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *PlacementOrder) GetRangeId() uint64 {
@@ -708,7 +778,7 @@ type Garbage struct {
 
 func (x *Garbage) Reset() {
 	*x = Garbage{}
-	mi := &file_flotilla_control_proto_msgTypes[7]
+	mi := &file_flotilla_control_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -720,7 +790,7 @@ func (x *Garbage) String() string {
 func (*Garbage) ProtoMessage() {}
 
 func (x *Garbage) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_control_proto_msgTypes[7]
+	mi := &file_flotilla_control_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -733,7 +803,7 @@ func (x *Garbage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Garbage.ProtoReflect.Descriptor instead.
 func (*Garbage) Descriptor() ([]byte, []int) {
-	return file_flotilla_control_proto_rawDescGZIP(), []int{7}
+	return file_flotilla_control_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Garbage) GetRangeId() uint64 {
@@ -775,7 +845,7 @@ type PlacementPetition struct {
 
 func (x *PlacementPetition) Reset() {
 	*x = PlacementPetition{}
-	mi := &file_flotilla_control_proto_msgTypes[8]
+	mi := &file_flotilla_control_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -787,7 +857,7 @@ func (x *PlacementPetition) String() string {
 func (*PlacementPetition) ProtoMessage() {}
 
 func (x *PlacementPetition) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_control_proto_msgTypes[8]
+	mi := &file_flotilla_control_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -800,7 +870,7 @@ func (x *PlacementPetition) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PlacementPetition.ProtoReflect.Descriptor instead.
 func (*PlacementPetition) Descriptor() ([]byte, []int) {
-	return file_flotilla_control_proto_rawDescGZIP(), []int{8}
+	return file_flotilla_control_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *PlacementPetition) GetKind() isPlacementPetition_Kind {
@@ -909,7 +979,7 @@ type ReplicaMove struct {
 
 func (x *ReplicaMove) Reset() {
 	*x = ReplicaMove{}
-	mi := &file_flotilla_control_proto_msgTypes[9]
+	mi := &file_flotilla_control_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -921,7 +991,7 @@ func (x *ReplicaMove) String() string {
 func (*ReplicaMove) ProtoMessage() {}
 
 func (x *ReplicaMove) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_control_proto_msgTypes[9]
+	mi := &file_flotilla_control_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -934,7 +1004,7 @@ func (x *ReplicaMove) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReplicaMove.ProtoReflect.Descriptor instead.
 func (*ReplicaMove) Descriptor() ([]byte, []int) {
-	return file_flotilla_control_proto_rawDescGZIP(), []int{9}
+	return file_flotilla_control_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *ReplicaMove) GetRangeId() uint64 {
@@ -966,7 +1036,7 @@ type PlacementDone struct {
 
 func (x *PlacementDone) Reset() {
 	*x = PlacementDone{}
-	mi := &file_flotilla_control_proto_msgTypes[10]
+	mi := &file_flotilla_control_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -978,7 +1048,7 @@ func (x *PlacementDone) String() string {
 func (*PlacementDone) ProtoMessage() {}
 
 func (x *PlacementDone) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_control_proto_msgTypes[10]
+	mi := &file_flotilla_control_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -991,7 +1061,7 @@ func (x *PlacementDone) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PlacementDone.ProtoReflect.Descriptor instead.
 func (*PlacementDone) Descriptor() ([]byte, []int) {
-	return file_flotilla_control_proto_rawDescGZIP(), []int{10}
+	return file_flotilla_control_proto_rawDescGZIP(), []int{11}
 }
 
 var File_flotilla_control_proto protoreflect.FileDescriptor
@@ -1044,7 +1114,7 @@ const file_flotilla_control_proto_rawDesc = "" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a;\n" +
 	"\rActivityEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\x04R\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x8d\x03\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xbf\x03\n" +
 	"\rNodeCondition\x12-\n" +
 	"\x12unreachable_stores\x18\x01 \x03(\x04R\x11unreachableStores\x12&\n" +
 	"\x0fdisk_stalled_ms\x18\x02 \x01(\x03R\rdiskStalledMs\x12\x1a\n" +
@@ -1052,10 +1122,15 @@ const file_flotilla_control_proto_rawDesc = "" +
 	"\frepair_needs\x18\x04 \x01(\x03R\vrepairNeeds\x12Z\n" +
 	"\x10bad_certificates\x18\x05 \x03(\v2/.flotilla.v1.NodeCondition.BadCertificatesEntryR\x0fbadCertificates\x12!\n" +
 	"\fmissing_file\x18\x06 \x01(\tR\vmissingFile\x12#\n" +
-	"\rforeign_seeds\x18\a \x03(\tR\fforeignSeeds\x1aB\n" +
+	"\rforeign_seeds\x18\a \x03(\tR\fforeignSeeds\x120\n" +
+	"\brefusals\x18\b \x03(\v2\x14.flotilla.v1.RefusalR\brefusals\x1aB\n" +
 	"\x14BadCertificatesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xd4\x01\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"Y\n" +
+	"\aRefusal\x12\x19\n" +
+	"\bstore_id\x18\x01 \x01(\x04R\astoreId\x12\x16\n" +
+	"\x06reason\x18\x02 \x01(\tR\x06reason\x12\x1b\n" +
+	"\tmay_serve\x18\x03 \x01(\bR\bmayServe\"\xd4\x01\n" +
 	"\rReplicaReport\x122\n" +
 	"\x06status\x18\x01 \x01(\v2\x1a.flotilla.v1.ReplicaStatusR\x06status\x12\x14\n" +
 	"\x05bytes\x18\x02 \x01(\x04R\x05bytes\x12\x12\n" +
@@ -1111,66 +1186,68 @@ func file_flotilla_control_proto_rawDescGZIP() []byte {
 	return file_flotilla_control_proto_rawDescData
 }
 
-var file_flotilla_control_proto_msgTypes = make([]protoimpl.MessageInfo, 14)
+var file_flotilla_control_proto_msgTypes = make([]protoimpl.MessageInfo, 15)
 var file_flotilla_control_proto_goTypes = []any{
 	(*ReportRequest)(nil),            // 0: flotilla.v1.ReportRequest
 	(*NodeReport)(nil),               // 1: flotilla.v1.NodeReport
 	(*Capacity)(nil),                 // 2: flotilla.v1.Capacity
 	(*NodeDetail)(nil),               // 3: flotilla.v1.NodeDetail
 	(*NodeCondition)(nil),            // 4: flotilla.v1.NodeCondition
-	(*ReplicaReport)(nil),            // 5: flotilla.v1.ReplicaReport
-	(*PlacementOrder)(nil),           // 6: flotilla.v1.PlacementOrder
-	(*Garbage)(nil),                  // 7: flotilla.v1.Garbage
-	(*PlacementPetition)(nil),        // 8: flotilla.v1.PlacementPetition
-	(*ReplicaMove)(nil),              // 9: flotilla.v1.ReplicaMove
-	(*PlacementDone)(nil),            // 10: flotilla.v1.PlacementDone
-	nil,                              // 11: flotilla.v1.NodeDetail.SettingsEntry
-	nil,                              // 12: flotilla.v1.NodeDetail.ActivityEntry
-	nil,                              // 13: flotilla.v1.NodeCondition.BadCertificatesEntry
-	(etcdserverpb.AlarmType)(0),      // 14: etcdserverpb.AlarmType
-	(*Access)(nil),                   // 15: flotilla.v1.Access
-	(*Member)(nil),                   // 16: flotilla.v1.Member
-	(*RepairReport)(nil),             // 17: flotilla.v1.RepairReport
-	(*etcdserverpb.AlarmMember)(nil), // 18: etcdserverpb.AlarmMember
-	(*ReplicaStatus)(nil),            // 19: flotilla.v1.ReplicaStatus
-	(*ReplicaChange)(nil),            // 20: flotilla.v1.ReplicaChange
-	(*Settlement)(nil),               // 21: flotilla.v1.Settlement
-	(*Revival)(nil),                  // 22: flotilla.v1.Revival
-	(*Descriptor)(nil),               // 23: flotilla.v1.Descriptor
+	(*Refusal)(nil),                  // 5: flotilla.v1.Refusal
+	(*ReplicaReport)(nil),            // 6: flotilla.v1.ReplicaReport
+	(*PlacementOrder)(nil),           // 7: flotilla.v1.PlacementOrder
+	(*Garbage)(nil),                  // 8: flotilla.v1.Garbage
+	(*PlacementPetition)(nil),        // 9: flotilla.v1.PlacementPetition
+	(*ReplicaMove)(nil),              // 10: flotilla.v1.ReplicaMove
+	(*PlacementDone)(nil),            // 11: flotilla.v1.PlacementDone
+	nil,                              // 12: flotilla.v1.NodeDetail.SettingsEntry
+	nil,                              // 13: flotilla.v1.NodeDetail.ActivityEntry
+	nil,                              // 14: flotilla.v1.NodeCondition.BadCertificatesEntry
+	(etcdserverpb.AlarmType)(0),      // 15: etcdserverpb.AlarmType
+	(*Access)(nil),                   // 16: flotilla.v1.Access
+	(*Member)(nil),                   // 17: flotilla.v1.Member
+	(*RepairReport)(nil),             // 18: flotilla.v1.RepairReport
+	(*etcdserverpb.AlarmMember)(nil), // 19: etcdserverpb.AlarmMember
+	(*ReplicaStatus)(nil),            // 20: flotilla.v1.ReplicaStatus
+	(*ReplicaChange)(nil),            // 21: flotilla.v1.ReplicaChange
+	(*Settlement)(nil),               // 22: flotilla.v1.Settlement
+	(*Revival)(nil),                  // 23: flotilla.v1.Revival
+	(*Descriptor)(nil),               // 24: flotilla.v1.Descriptor
 }
 var file_flotilla_control_proto_depIdxs = []int32{
-	5,  // 0: flotilla.v1.NodeReport.replicas:type_name -> flotilla.v1.ReplicaReport
-	14, // 1: flotilla.v1.NodeReport.alarms:type_name -> etcdserverpb.AlarmType
+	6,  // 0: flotilla.v1.NodeReport.replicas:type_name -> flotilla.v1.ReplicaReport
+	15, // 1: flotilla.v1.NodeReport.alarms:type_name -> etcdserverpb.AlarmType
 	3,  // 2: flotilla.v1.NodeReport.detail:type_name -> flotilla.v1.NodeDetail
 	2,  // 3: flotilla.v1.NodeReport.capacity:type_name -> flotilla.v1.Capacity
-	15, // 4: flotilla.v1.NodeReport.access:type_name -> flotilla.v1.Access
-	16, // 5: flotilla.v1.NodeDetail.member:type_name -> flotilla.v1.Member
-	11, // 6: flotilla.v1.NodeDetail.settings:type_name -> flotilla.v1.NodeDetail.SettingsEntry
-	16, // 7: flotilla.v1.NodeDetail.members:type_name -> flotilla.v1.Member
-	12, // 8: flotilla.v1.NodeDetail.activity:type_name -> flotilla.v1.NodeDetail.ActivityEntry
-	17, // 9: flotilla.v1.NodeDetail.repairs:type_name -> flotilla.v1.RepairReport
-	18, // 10: flotilla.v1.NodeDetail.operator_alarms:type_name -> etcdserverpb.AlarmMember
+	16, // 4: flotilla.v1.NodeReport.access:type_name -> flotilla.v1.Access
+	17, // 5: flotilla.v1.NodeDetail.member:type_name -> flotilla.v1.Member
+	12, // 6: flotilla.v1.NodeDetail.settings:type_name -> flotilla.v1.NodeDetail.SettingsEntry
+	17, // 7: flotilla.v1.NodeDetail.members:type_name -> flotilla.v1.Member
+	13, // 8: flotilla.v1.NodeDetail.activity:type_name -> flotilla.v1.NodeDetail.ActivityEntry
+	18, // 9: flotilla.v1.NodeDetail.repairs:type_name -> flotilla.v1.RepairReport
+	19, // 10: flotilla.v1.NodeDetail.operator_alarms:type_name -> etcdserverpb.AlarmMember
 	4,  // 11: flotilla.v1.NodeDetail.condition:type_name -> flotilla.v1.NodeCondition
-	13, // 12: flotilla.v1.NodeCondition.bad_certificates:type_name -> flotilla.v1.NodeCondition.BadCertificatesEntry
-	19, // 13: flotilla.v1.ReplicaReport.status:type_name -> flotilla.v1.ReplicaStatus
-	20, // 14: flotilla.v1.PlacementOrder.change:type_name -> flotilla.v1.ReplicaChange
-	7,  // 15: flotilla.v1.PlacementOrder.garbage:type_name -> flotilla.v1.Garbage
-	21, // 16: flotilla.v1.PlacementOrder.settle:type_name -> flotilla.v1.Settlement
-	22, // 17: flotilla.v1.PlacementOrder.revive:type_name -> flotilla.v1.Revival
-	23, // 18: flotilla.v1.Garbage.evidence:type_name -> flotilla.v1.Descriptor
-	16, // 19: flotilla.v1.PlacementPetition.register:type_name -> flotilla.v1.Member
-	9,  // 20: flotilla.v1.PlacementPetition.move:type_name -> flotilla.v1.ReplicaMove
-	0,  // 21: flotilla.v1.Placement.Report:input_type -> flotilla.v1.ReportRequest
-	6,  // 22: flotilla.v1.Placement.Order:input_type -> flotilla.v1.PlacementOrder
-	8,  // 23: flotilla.v1.Placement.Petition:input_type -> flotilla.v1.PlacementPetition
-	1,  // 24: flotilla.v1.Placement.Report:output_type -> flotilla.v1.NodeReport
-	10, // 25: flotilla.v1.Placement.Order:output_type -> flotilla.v1.PlacementDone
-	10, // 26: flotilla.v1.Placement.Petition:output_type -> flotilla.v1.PlacementDone
-	24, // [24:27] is the sub-list for method output_type
-	21, // [21:24] is the sub-list for method input_type
-	21, // [21:21] is the sub-list for extension type_name
-	21, // [21:21] is the sub-list for extension extendee
-	0,  // [0:21] is the sub-list for field type_name
+	14, // 12: flotilla.v1.NodeCondition.bad_certificates:type_name -> flotilla.v1.NodeCondition.BadCertificatesEntry
+	5,  // 13: flotilla.v1.NodeCondition.refusals:type_name -> flotilla.v1.Refusal
+	20, // 14: flotilla.v1.ReplicaReport.status:type_name -> flotilla.v1.ReplicaStatus
+	21, // 15: flotilla.v1.PlacementOrder.change:type_name -> flotilla.v1.ReplicaChange
+	8,  // 16: flotilla.v1.PlacementOrder.garbage:type_name -> flotilla.v1.Garbage
+	22, // 17: flotilla.v1.PlacementOrder.settle:type_name -> flotilla.v1.Settlement
+	23, // 18: flotilla.v1.PlacementOrder.revive:type_name -> flotilla.v1.Revival
+	24, // 19: flotilla.v1.Garbage.evidence:type_name -> flotilla.v1.Descriptor
+	17, // 20: flotilla.v1.PlacementPetition.register:type_name -> flotilla.v1.Member
+	10, // 21: flotilla.v1.PlacementPetition.move:type_name -> flotilla.v1.ReplicaMove
+	0,  // 22: flotilla.v1.Placement.Report:input_type -> flotilla.v1.ReportRequest
+	7,  // 23: flotilla.v1.Placement.Order:input_type -> flotilla.v1.PlacementOrder
+	9,  // 24: flotilla.v1.Placement.Petition:input_type -> flotilla.v1.PlacementPetition
+	1,  // 25: flotilla.v1.Placement.Report:output_type -> flotilla.v1.NodeReport
+	11, // 26: flotilla.v1.Placement.Order:output_type -> flotilla.v1.PlacementDone
+	11, // 27: flotilla.v1.Placement.Petition:output_type -> flotilla.v1.PlacementDone
+	25, // [25:28] is the sub-list for method output_type
+	22, // [22:25] is the sub-list for method input_type
+	22, // [22:22] is the sub-list for extension type_name
+	22, // [22:22] is the sub-list for extension extendee
+	0,  // [0:22] is the sub-list for field type_name
 }
 
 func init() { file_flotilla_control_proto_init() }
@@ -1182,7 +1259,7 @@ func file_flotilla_control_proto_init() {
 	file_flotilla_reconcile_proto_init()
 	file_flotilla_recovery_proto_init()
 	file_flotilla_state_proto_init()
-	file_flotilla_control_proto_msgTypes[8].OneofWrappers = []any{
+	file_flotilla_control_proto_msgTypes[9].OneofWrappers = []any{
 		(*PlacementPetition_Register)(nil),
 		(*PlacementPetition_RemoveStore)(nil),
 		(*PlacementPetition_Move)(nil),
@@ -1195,7 +1272,7 @@ func file_flotilla_control_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_flotilla_control_proto_rawDesc), len(file_flotilla_control_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   14,
+			NumMessages:   15,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

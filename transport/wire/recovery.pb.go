@@ -223,8 +223,10 @@ func (x *Dispute) GetCause() string {
 type LostNode struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The store ID in hexadecimal.
-	Id            string `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
-	Name          string `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
+	Id   string `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	Name string `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
+	// Why the node takes no part, if it runs.
+	Refusal       string `protobuf:"bytes,3,opt,name=refusal,proto3" json:"refusal,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -269,6 +271,13 @@ func (x *LostNode) GetId() string {
 func (x *LostNode) GetName() string {
 	if x != nil {
 		return x.Name
+	}
+	return ""
+}
+
+func (x *LostNode) GetRefusal() string {
+	if x != nil {
+		return x.Refusal
 	}
 	return ""
 }
@@ -535,10 +544,11 @@ const file_flotilla_recovery_proto_rawDesc = "" +
 	"\aDispute\x12\x19\n" +
 	"\brange_id\x18\x01 \x01(\x04R\arangeId\x12\x14\n" +
 	"\x05nodes\x18\x02 \x03(\tR\x05nodes\x12\x14\n" +
-	"\x05cause\x18\x03 \x01(\tR\x05cause\".\n" +
+	"\x05cause\x18\x03 \x01(\tR\x05cause\"H\n" +
 	"\bLostNode\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
-	"\x04name\x18\x02 \x01(\tR\x04name\"\xca\x02\n" +
+	"\x04name\x18\x02 \x01(\tR\x04name\x12\x18\n" +
+	"\arefusal\x18\x03 \x01(\tR\arefusal\"\xca\x02\n" +
 	"\vRangeRescue\x121\n" +
 	"\x04kind\x18\x01 \x01(\x0e2\x1d.flotilla.v1.RangeRescue.KindR\x04kind\x12\x19\n" +
 	"\brange_id\x18\x02 \x01(\x04R\arangeId\x12\x14\n" +

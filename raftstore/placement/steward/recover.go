@@ -2,6 +2,7 @@ package steward
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"fmt"
 	"maps"
@@ -12,6 +13,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/flotilla-kv/flotilla/raftstore/placement"
+	"github.com/flotilla-kv/flotilla/statemachine"
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
 
@@ -87,11 +89,18 @@ func (s *Steward) examine(ctx context.Context) (*wreck, error) {
 		rescue.Node = names[wire.StoreID(rescue.StoreId)]
 	}
 	if slices.ContainsFunc(w.plan.Ranges, func(r *wire.RangeRescue) bool { return r.Kind != wire.RangeRescue_ACCEPT }) {
+		refusals := placement.Refusals(reports)
 		for _, store := range slices.Sorted(maps.Keys(names)) {
-			if !slices.Contains(w.alive, store) {
-				w.lost = append(w.lost, uint64(store))
-				w.plan.LostNodes = append(w.plan.LostNodes, &wire.LostNode{Id: store.String(), Name: names[store]})
+			if slices.Contains(w.alive, store) {
+				continue
 			}
+			if refusals[store].GetMayServe() {
+				return nil, status.Errorf(codes.FailedPrecondition,
+					"node %s runs and may be serving, so a recovery could make two clusters: %s; correct that, or stop it first",
+					cmp.Or(names[store], store.String()), refusals[store].Reason)
+			}
+			w.lost = append(w.lost, uint64(store))
+			w.plan.LostNodes = append(w.plan.LostNodes, &wire.LostNode{Id: store.String(), Name: names[store], Refusal: refusals[store].GetReason()})
 		}
 	}
 	return w, nil
@@ -224,4 +233,14 @@ func (s *Steward) orderRescue(ctx context.Context, rescue *wire.RangeRescue, ord
 		return status.Errorf(codes.Aborted, "range %d: %s", rescue.RangeId, status.Convert(err).Message())
 	}
 	return nil
+}
+
+// SetRootPassword replaces root's password by a bcrypt hash, with no check of who asks.
+func (s *Steward) SetRootPassword(ctx context.Context, hash []byte) error {
+	if statemachine.FindUser(s.NewestAccess(ctx), statemachine.Root).GetNoPassword() {
+		return status.Error(codes.FailedPrecondition, "root has no password, and logs in with a certificate; `flotilla init --user root` issues one")
+	}
+	change := &wire.AuthChange{Change: &wire.AuthChange_ChangePassword{ChangePassword: &wire.User{Name: statemachine.Root, Password: hash}}}
+	_, err := s.opts.Keyspace.Submit(ctx, &wire.Command{Op: &wire.Command_Auth{Auth: change}})
+	return err
 }

@@ -96,6 +96,12 @@ func (s *Steward) NewestAccess(ctx context.Context) (newest *wire.Access) {
 	return newest
 }
 
+// NodeAhead names a node that answers and has a newer copy of the whole store than this one, or returns "".
+func (s *Steward) NodeAhead(ctx context.Context) string {
+	reports := s.survey(ctx, s.everyone(), &wire.ReportRequest{AllRanges: true, Detail: true})
+	return placement.Ahead(reports, s.id).GetDetail().GetMember().GetName()
+}
+
 // newerAccess takes records that may be nil.
 func newerAccess(a, b *wire.Access) *wire.Access {
 	if b.GetEpoch() > a.GetEpoch() {

@@ -1,0 +1,73 @@
+package security
+
+import (
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"net"
+	"slices"
+	"time"
+)
+
+// peerUnit is the organizational unit (OU) that marks a node's certificate.
+const peerUnit = "flotilla-peer"
+
+// verifyPeer checks no host name: every peer is trusted alike, and nodes tell
+// each other apart by store ID.
+func verifyPeer(chain []*x509.Certificate, authorities *x509.CertPool) error {
+	if len(chain) == 0 {
+		return errors.New("no certificate was presented")
+	}
+	subject := chain[0].Subject
+	if err := verifyChain(chain, authorities); err != nil {
+		return fmt.Errorf("certificate %q is not a valid one from peer.tls.ca: %w", subject.CommonName, err)
+	}
+	if !slices.Contains(subject.OrganizationalUnit, peerUnit) {
+		return fmt.Errorf("certificate %q is not a node's: expected OU=%s in its subject, as `flotilla init` writes", subject.CommonName, peerUnit)
+	}
+	return nil
+}
+
+func verifyChain(chain []*x509.Certificate, authorities *x509.CertPool) error {
+	options := x509.VerifyOptions{
+		Roots:         authorities,
+		Intermediates: x509.NewCertPool(),
+		KeyUsages:     []x509.ExtKeyUsage{x509.ExtKeyUsageAny},
+	}
+	for _, intermediate := range chain[1:] {
+		options.Intermediates.AddCert(intermediate)
+	}
+	_, err := chain[0].Verify(options)
+	return err
+}
+
+// checkOwnPeerCertificate turns a node that every peer would refuse into one
+// clear error.
+func checkOwnPeerCertificate(id *identity) error {
+	return verifyPeer(id.chain, id.authorities)
+}
+
+func checkNotExpired(id *identity) error {
+	if expiry := id.certificate.Leaf.NotAfter; time.Now().After(expiry) {
+		return fmt.Errorf("the certificate expired at %s: renew it", expiry.Format(time.RFC3339))
+	}
+	return nil
+}
+
+// keepsClients refuses new files that would shut out the clients which the old ones let in.
+// A start cannot tell: clients may dial another name, and trust another CA.
+func keepsClients(address string) func(old, next *identity) error {
+	host, _, _ := net.SplitHostPort(address) // The config reader has checked it.
+	return func(old, next *identity) error {
+		if err := next.chain[0].VerifyHostname(host); err != nil && old.chain[0].VerifyHostname(host) == nil {
+			return fmt.Errorf("the new certificate is not for client.advertise: %w", err)
+		}
+		if old.authorities == nil || verifyChain(old.chain, old.authorities) != nil {
+			return nil
+		}
+		if err := verifyChain(next.chain, next.authorities); err != nil {
+			return fmt.Errorf("the certificate and client.tls.ca no longer belong together: %w", err)
+		}
+		return nil
+	}
+}
