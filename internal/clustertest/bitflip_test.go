@@ -3,6 +3,7 @@ package clustertest
 import (
 	"bytes"
 	"context"
+	"errors"
 	"flag"
 	"fmt"
 	"maps"
@@ -15,6 +16,7 @@ import (
 	"testing/synctest"
 	"time"
 
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/flotilla-kv/flotilla/internal/must"
@@ -248,11 +250,9 @@ func TestLoneNodeOpensWithWhatIsLeft(t *testing.T) {
 						original = must.Get(os.ReadFile(filepath.Join(dir, "store.db")))
 					})
 					n := c.Nodes[0]
-					// A client may have seen a write that is lost. It must not resume its watch, or see that revision again.
-					ctx, cancel := context.WithTimeout(t.Context(), time.Second)
-					resp := <-c.Client().Watch(ctx, "", clientv3.WithPrefix(), clientv3.WithRev(tc.image.revision-1))
-					if cancel(); resp.CompactRevision <= tc.image.revision {
-						t.Errorf("a watch from before the loss gets %v and %d events", resp.Err(), len(resp.Events))
+					// A client may have seen a write that is lost. It must list again, and never see that revision reused.
+					if _, err := c.Client().Get(t.Context(), "y-late", clientv3.WithRev(tc.image.revision)); !errors.Is(err, rpctypes.ErrCompacted) {
+						t.Errorf("a read from before the loss gets %v, want it compacted", err)
 					}
 					if revision := mustPut(t, c.Client(), "a-new"); revision <= tc.image.revision {
 						t.Errorf("revision %d is given out again", revision)
