@@ -203,3 +203,30 @@ func TestHealthCoversEveryRange(t *testing.T) {
 		awaitProbe(t, c, kept, "/health", http.StatusServiceUnavailable, "keys fail")
 	})
 }
+
+// TestStreamsOfALoggedInClientAvoidACutOffNode guards K5. The client logs in before each
+// stream, so with two endpoints in turn, every stream would go to the same one.
+func TestStreamsOfALoggedInClientAvoidACutOffNode(t *testing.T) {
+	testcluster.Simulate(t, func(t *testing.T) {
+		c := testcluster.Start(t, testcluster.Options{})
+		secure(t, c)
+		time.Sleep(time.Second)
+		sound := c.Leader(wire.FirstRange)
+		cutOff := c.Running(sound)[0]
+		cutOff.Stop()
+		cutOff.Isolate()
+		cutOff.Start()
+		time.Sleep(5 * time.Second)
+		cfg := c.ClientConfig(sound, cutOff)
+		cfg.Username, cfg.Password = "root", "secret"
+		client := c.Connect(cfg)
+		time.Sleep(2 * time.Second)
+
+		lease := must.Get(client.Grant(t.Context(), 5)).ID
+		must.Get(client.KeepAlive(t.Context(), lease))
+		time.Sleep(20 * time.Second)
+		if ttl := must.Get(client.TimeToLive(t.Context(), lease)).TTL; ttl <= 0 {
+			t.Error("the lease has expired")
+		}
+	})
+}

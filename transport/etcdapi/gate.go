@@ -6,6 +6,7 @@ import (
 	"strings"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"google.golang.org/grpc/codes"
@@ -31,6 +32,9 @@ var (
 	errNotSent = status.Error(codes.Unavailable, "there is no connection available")
 )
 
+// gatePause is longer than etcd's client waits before it opens a stream again, and shorter than etcdctl's dial timeout.
+const gatePause = time.Second
+
 // joinGate keeps clients from a node that has not joined.
 type joinGate struct {
 	state atomic.Int32
@@ -39,6 +43,8 @@ type joinGate struct {
 	// open ends when the node stops waiting, and shut when it next begins to.
 	open, shut       context.Context
 	endOpen, endShut context.CancelCauseFunc
+	// paused ends gatePause after the last pause, and is nil before the first.
+	paused context.Context
 }
 
 func newJoinGate() *joinGate {
@@ -64,10 +70,22 @@ func (g *joinGate) set(state JoinState) {
 	}
 }
 
-// untilOpen returns a context that has ended unless the node is waiting.
+// pause holds back new connections for a moment.
+func (g *joinGate) pause() {
+	ctx, end := context.WithCancel(context.Background())
+	time.AfterFunc(gatePause, end)
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	g.paused = ctx
+}
+
+// untilOpen returns a context that has ended unless the node is waiting, or is cut off and paused.
 func (g *joinGate) untilOpen() context.Context {
 	g.mu.Lock()
 	defer g.mu.Unlock()
+	if g.get() == CutOff && g.paused != nil {
+		return g.paused
+	}
 	return g.open
 }
 

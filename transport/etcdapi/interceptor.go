@@ -3,6 +3,7 @@ package etcdapi
 import (
 	"cmp"
 	"context"
+	"errors"
 	"net"
 	"slices"
 	"time"
@@ -57,6 +58,12 @@ func (i *interceptor) stream(impl any, stream sender, info *grpc.StreamServerInf
 	began := time.Now()
 	defer func() { i.observe(info.FullMethod, time.Since(began), err) }()
 	if err := i.check(stream.Context(), info.FullMethod, nil); err != nil {
+		// Such a client logs in before each stream and uses its endpoints in turn, so with
+		// two it would open every stream here, unless it has no connection here for a while.
+		if conn := callOf(stream.Context()).conn; errors.Is(err, errNotJoined) && conn.logins.loggedInElsewhere(stream.Context()) {
+			i.gate.pause()
+			_ = conn.socket.Close() // It may be closed already.
+		}
 		return err
 	}
 	defer i.auth.KeepToken(stream.Context())()

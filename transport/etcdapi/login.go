@@ -22,12 +22,14 @@ type loginRedirector struct {
 	// token is a hash of the one that came with the last login. It changes when the client has logged in elsewhere.
 	token     uint64
 	redirects int
+	// admitted is true once a login was let through.
+	admitted bool
 }
 
 // redirect reports whether to refuse a login with errNotSent.
 func (r *loginRedirector) redirect(ctx context.Context) bool {
-	// Only etcd's Go client sends its version, and only that one tries again by itself.
-	if len(metadata.ValueFromIncomingContext(ctx, rpctypes.MetadataClientAPIVersionKey)) == 0 {
+	// No other client tries again by itself.
+	if !isGoClient(ctx) {
 		return false
 	}
 	token := maphash.String(tokenSeed, strings.Join(metadata.ValueFromIncomingContext(ctx, rpctypes.TokenFieldNameGRPC), ""))
@@ -37,5 +39,13 @@ func (r *loginRedirector) redirect(ctx context.Context) bool {
 		r.token, r.redirects = token, 0
 	}
 	r.redirects = (r.redirects + 1) % (loginRedirects + 1)
+	r.admitted = r.admitted || r.redirects == 0
 	return r.redirects != 0
+}
+
+// loggedInElsewhere reports whether the caller is etcd's Go client, with a token that it did not get on this connection.
+func (r *loginRedirector) loggedInElsewhere(ctx context.Context) bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return !r.admitted && isGoClient(ctx) && len(metadata.ValueFromIncomingContext(ctx, rpctypes.TokenFieldNameGRPC)) > 0
 }
