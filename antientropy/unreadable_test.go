@@ -17,6 +17,7 @@ import (
 
 	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/internal/testcluster"
+	"github.com/flotilla-kv/flotilla/statemachine"
 	"github.com/flotilla-kv/flotilla/transport/wire"
 )
 
@@ -191,6 +192,9 @@ func TestReplayDoesNotUndoAWrite(t *testing.T) {
 			must.Succeed(t, n.recover(nil))
 			n.wantValue("later", "x")
 			n.wantUnreadable(5)
+			if next := must.Get(n.client.Put(t.Context(), "next", "x")).Header.Revision; next < statemachine.RevisionJump {
+				t.Errorf("revision %d may be that of an earlier write", next)
+			}
 			c.crash()
 			c.each(func(n *node) { n.unspoil(valueOf(5)) })
 			c.each((*node).Start)

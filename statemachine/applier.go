@@ -23,6 +23,8 @@ type Applier struct {
 	// now is the revision that the current command reads at and shows if it
 	// changes nothing, and next the one that its changes take.
 	now, next int64
+	// undone is true if a command that may have been acknowledged has failed on an operator's word.
+	undone bool
 
 	splitOff *wire.Descriptor
 	absorbed wire.RangeID
@@ -87,7 +89,13 @@ func (a *Applier) Apply(ctx context.Context, term uint64, e *wire.Entry, wantRes
 }
 
 // Close writes the header into the batch, which the caller then commits.
-func (a *Applier) Close() { a.batch.SetMachine(encode(a.state.header)) }
+func (a *Applier) Close() {
+	if a.undone && !a.state.header.Sharding.GetClocked() {
+		// The writes after it have moved down a revision, so watchers must list again.
+		a.SkipRevisions()
+	}
+	a.batch.SetMachine(encode(a.state.header))
+}
 
 // State returns the state after the applied entries, given the committed batch's view.
 func (a *Applier) State(view *storage.View) *State {
@@ -192,8 +200,9 @@ func (a *Applier) plainPut(p *pb.PutRequest, res *wire.Result) error {
 }
 
 func (a *Applier) evaluate(ctx context.Context, c *wire.Command, wantReply bool, res *wire.Result) error {
+	values := &commandValues{batch: a.batch, command: c}
 	changes, err := Evaluation{
-		Source:     &Reader{index: a.batch.Index(), values: commandValues{a.batch, c}, revision: a.now, compacted: a.state.Compacted()},
+		Source:     &Reader{index: a.batch.Index(), values: values, revision: a.now, compacted: a.state.Compacted()},
 		Next:       a.next,
 		CheckLease: a.checkLease,
 		skipReply:  !wantReply,
@@ -203,6 +212,7 @@ func (a *Applier) evaluate(ctx context.Context, c *wire.Command, wantReply bool,
 	} else if err != nil {
 		return err
 	}
+	a.undone = a.undone || values.lossAccepted && res.Failure == wire.Failure_VALUE_LOST
 	a.write(changes)
 	return nil
 }

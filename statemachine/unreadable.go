@@ -75,15 +75,17 @@ func (s *State) CheckValues(ctx context.Context, c *wire.Command) error {
 type commandValues struct {
 	batch   *storage.Batch
 	command *wire.Command
+	// lossAccepted is true once a value has counted as lost only because an operator said so.
+	lossAccepted bool
 }
 
-func (v commandValues) listed(version mst.Version) bool {
+func (v *commandValues) listed(version mst.Version) bool {
 	_, found := slices.BinarySearch(v.command.ValueCheck.GetUnreadable(), version.Digest)
 	return found
 }
 
 // Value returns storage.ErrLost only where every replica does. Otherwise an unreadable value is an *unlistedError.
-func (v commandValues) Value(ctx context.Context, treeKey string, version mst.Version) ([]byte, error) {
+func (v *commandValues) Value(ctx context.Context, treeKey string, version mst.Version) ([]byte, error) {
 	if v.listed(version) {
 		return nil, storage.ErrLost
 	}
@@ -93,6 +95,7 @@ func (v commandValues) Value(ctx context.Context, treeKey string, version mst.Ve
 	case unreadable == nil:
 		return value, err
 	case v.batch.AcceptsLoss():
+		v.lossAccepted = true
 	case v.command.ValueCheck != nil:
 		// The command may have been applied and acknowledged before the damage, so it must not fail now.
 		return nil, &unlistedError{unreadable, storage.ToApply}
@@ -112,7 +115,7 @@ type unlistedError struct {
 
 func (e *unlistedError) Error() string { return e.record.Error() }
 
-func (v commandValues) StoredValues(count int, at func(i int) (string, mst.Version)) (none [storage.GroupSize][]byte) {
+func (v *commandValues) StoredValues(count int, at func(i int) (string, mst.Version)) (none [storage.GroupSize][]byte) {
 	if len(v.command.ValueCheck.GetUnreadable()) > 0 {
 		return none
 	}
