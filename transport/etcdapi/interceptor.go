@@ -16,7 +16,11 @@ import (
 	"google.golang.org/grpc/peer"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
+
+	"github.com/flotilla-kv/flotilla/internal/wait"
 )
+
+const firstMessageWait = 50 * time.Millisecond
 
 // interceptor does what every call has in common, over gRPC and JSON alike.
 type interceptor struct {
@@ -58,11 +62,8 @@ func (i *interceptor) stream(impl any, stream sender, info *grpc.StreamServerInf
 	began := time.Now()
 	defer func() { i.observe(info.FullMethod, time.Since(began), err) }()
 	if err := i.check(stream.Context(), info.FullMethod, nil); err != nil {
-		// Such a client logs in before each stream and uses its endpoints in turn, so with
-		// two it would open every stream here, unless it has no connection here for a while.
-		if conn := callOf(stream.Context()).conn; errors.Is(err, errNotJoined) && conn.logins.loggedInElsewhere(stream.Context()) {
-			i.gate.pause()
-			_ = conn.socket.Close() // It may be closed already.
+		if errors.Is(err, errNotJoined) && info.IsClientStream {
+			i.sendElsewhere(stream.Context())
 		}
 		return err
 	}
@@ -76,6 +77,18 @@ func (i *interceptor) stream(impl any, stream sender, info *grpc.StreamServerInf
 		defer release()
 	}
 	return causeOr(ctx, handler(impl, streamWithContext{stream, ctx}))
+}
+
+// sendElsewhere sees to it that etcd's client opens a stream that is about to be refused on another node.
+func (i *interceptor) sendElsewhere(ctx context.Context) {
+	// If the refusal comes before the client's first message, the client sees only EOF, and gives up.
+	wait.Sleep(ctx, firstMessageWait)
+	// It logs in before each stream and uses its endpoints in turn, so with two
+	// it would open every stream here, unless it has no connection here for a while.
+	if conn := callOf(ctx).conn; conn.logins.loggedInElsewhere(ctx) {
+		i.gate.pause()
+		_ = conn.socket.Close() // It may be closed already.
+	}
 }
 
 func (i *interceptor) check(ctx context.Context, method string, request any) error {
