@@ -14,11 +14,6 @@ func (p *Parts) condition() *wire.NodeCondition {
 		Refusals:        p.Network.Refusals(),
 		BadCertificates: p.node.ports.Unusable(),
 	}
-	for _, store := range p.Network.Stores() {
-		if !p.Network.Up(store) {
-			condition.UnreachableStores = append(condition.UnreachableStores, uint64(store))
-		}
-	}
 	foreign, _ := p.Network.ForeignSeeds()
 	for _, seed := range foreign {
 		condition.ForeignSeeds = append(condition.ForeignSeeds, seed.String())

@@ -127,7 +127,7 @@ func (c *Cluster) addMembers(members []*wire.Member) {
 func (c *Cluster) findHidden() {
 	unreachable := map[uint64]bool{}
 	for _, n := range c.byStore {
-		for _, store := range n.condition().GetUnreachableStores() {
+		for _, store := range n.Report.GetUnreachableStores() {
 			unreachable[store] = true
 		}
 	}
@@ -162,8 +162,8 @@ func (c *Cluster) Name(store wire.StoreID) string {
 // linked reports whether both nodes answer, and neither misses the other.
 func linked(a, b *Node) bool {
 	return a.Report != nil && b.Report != nil &&
-		!slices.Contains(a.condition().GetUnreachableStores(), uint64(b.Store)) &&
-		!slices.Contains(b.condition().GetUnreachableStores(), uint64(a.Store))
+		!slices.Contains(a.Report.GetUnreachableStores(), uint64(b.Store)) &&
+		!slices.Contains(b.Report.GetUnreachableStores(), uint64(a.Store))
 }
 
 // staying counts the members that are not on their way out.

@@ -319,3 +319,13 @@ func pauseApplying(t *testing.T, r *raftstore.Replica, paused chan<- struct{}, r
 		return nil, errors.New("nothing to install")
 	})
 }
+
+// A poll can fail in the moment at which this node becomes the leader.
+func TestLeaderThatFailedItsOwnPollTakesForwardedWrites(t *testing.T) {
+	withCluster(t, testcluster.Options{}, func(_ *testing.T, c cluster) {
+		leader := c.Leader(wire.FirstRange)
+		c.put(leader, "a", "1")
+		on(leader).ForgetFirstLeader()
+		c.put(c.Running(leader)[0], "a", "2")
+	})
+}

@@ -230,8 +230,12 @@ func (k *Keyspace) Leaderless() time.Duration {
 	return time.Since(*k.routes.lastLed.Load())
 }
 
-// forget drops a leader that does not answer.
+// forget drops a leader that does not answer. It keeps this node while it still leads:
+// its replica would not say so again, and writes that others forward would find no way in.
 func (rs *routes) forget(g *group, o *outlet) {
+	if o != nil && o.replica != nil && o.replica.Leadership() == (raftstore.Leadership{Term: o.term, Leader: rs.k.self, Serving: true}) {
+		return
+	}
 	rs.mu.Lock()
 	defer rs.mu.Unlock()
 	if g.outlet.Load() == o {

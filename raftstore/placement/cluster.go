@@ -42,6 +42,8 @@ type Node struct {
 	Full bool
 	// Fresh nodes have only just begun to answer, and are not made leaders yet.
 	Fresh bool
+	// Unreachable are the stores to which the node has no link.
+	Unreachable []uint64
 	// Capacity is nil for a node that does not answer.
 	Capacity *wire.Capacity
 }

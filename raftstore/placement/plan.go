@@ -261,7 +261,9 @@ func (p *planner) evenLeaders() {
 		}
 		heirs := slices.DeleteFunc(r.voters(), func(store wire.StoreID) bool {
 			s := p.sites[store]
-			return !s.sound() || s.Fresh || !r.ready(store) || s.leaders+slack >= p.sites[r.Leader].leaders
+			// A node that cannot win the election would leave the range without a leader, in every round.
+			reaches := func(voter *wire.Replica) bool { return !slices.Contains(s.Unreachable, voter.StoreId) }
+			return !s.sound() || s.Fresh || !r.ready(store) || !r.Desc.Quorum(reaches) || s.leaders+slack >= p.sites[r.Leader].leaders
 		})
 		if len(heirs) > 0 {
 			to := slices.MinFunc(heirs, func(a, b wire.StoreID) int { return cmp.Compare(p.sites[a].leaders, p.sites[b].leaders) })

@@ -239,3 +239,15 @@ func TestPlansToReplaceANodeDoNotGrowWithTheRanges(t *testing.T) {
 		}
 	}
 }
+
+func TestLeadershipGoesOnlyWhereAnElectionCanBeWon(t *testing.T) {
+	for want, unreachable := range map[bool][]uint64{true: {3}, false: {3, 4}} {
+		c := Cluster{Nodes: []Node{{Store: 1}, {Store: 2, Unreachable: unreachable}, {Store: 3, Fresh: true}, {Store: 4, Fresh: true}}, Replicas: 4}
+		for id := range uint64(8) {
+			c.Ranges = append(c.Ranges, &Range{Desc: desc(1+id, 1, "", "", 1, 2, 3, 4), Leader: 1, Ready: []wire.StoreID{1, 2, 3, 4}})
+		}
+		if transfers := count[Lead](Plan(c)); transfers > 0 != want {
+			t.Errorf("%d transfers to a node that cannot reach %v", transfers, unreachable)
+		}
+	}
+}

@@ -113,9 +113,11 @@ type NodeReport struct {
 	Detail   *NodeDetail `protobuf:"bytes,5,opt,name=detail,proto3" json:"detail,omitempty"`
 	Capacity *Capacity   `protobuf:"bytes,6,opt,name=capacity,proto3" json:"capacity,omitempty"`
 	// The node's newest copy of the permissions. Absent if it has none.
-	Access        *Access `protobuf:"bytes,7,opt,name=access,proto3" json:"access,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Access *Access `protobuf:"bytes,7,opt,name=access,proto3" json:"access,omitempty"`
+	// The stores to which it has no working link.
+	UnreachableStores []uint64 `protobuf:"varint,8,rep,packed,name=unreachable_stores,json=unreachableStores,proto3" json:"unreachable_stores,omitempty"`
+	unknownFields     protoimpl.UnknownFields
+	sizeCache         protoimpl.SizeCache
 }
 
 func (x *NodeReport) Reset() {
@@ -193,6 +195,13 @@ func (x *NodeReport) GetCapacity() *Capacity {
 func (x *NodeReport) GetAccess() *Access {
 	if x != nil {
 		return x.Access
+	}
+	return nil
+}
+
+func (x *NodeReport) GetUnreachableStores() []uint64 {
+	if x != nil {
+		return x.UnreachableStores
 	}
 	return nil
 }
@@ -409,8 +418,6 @@ func (x *NodeDetail) GetCondition() *NodeCondition {
 // NodeCondition is what a node knows to be amiss with itself, apart from its replicas.
 type NodeCondition struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The stores to which it has no working link.
-	UnreachableStores []uint64 `protobuf:"varint,1,rep,packed,name=unreachable_stores,json=unreachableStores,proto3" json:"unreachable_stores,omitempty"`
 	// How long the journal's current write has taken.
 	DiskStalledMs int64 `protobuf:"varint,2,opt,name=disk_stalled_ms,json=diskStalledMs,proto3" json:"disk_stalled_ms,omitempty"`
 	// What the node is short of, while it raises NOSPACE.
@@ -456,13 +463,6 @@ func (x *NodeCondition) ProtoReflect() protoreflect.Message {
 // Deprecated: Use NodeCondition.ProtoReflect.Descriptor instead.
 func (*NodeCondition) Descriptor() ([]byte, []int) {
 	return file_flotilla_control_proto_rawDescGZIP(), []int{4}
-}
-
-func (x *NodeCondition) GetUnreachableStores() []uint64 {
-	if x != nil {
-		return x.UnreachableStores
-	}
-	return nil
 }
 
 func (x *NodeCondition) GetDiskStalledMs() int64 {
@@ -1076,7 +1076,7 @@ const file_flotilla_control_proto_rawDesc = "" +
 	"\n" +
 	"split_size\x18\x03 \x01(\x04R\tsplitSize\x12\x16\n" +
 	"\x06detail\x18\x04 \x01(\bR\x06detail\x12\x16\n" +
-	"\x06access\x18\x05 \x01(\bR\x06access\"\xbd\x02\n" +
+	"\x06access\x18\x05 \x01(\bR\x06access\"\xec\x02\n" +
 	"\n" +
 	"NodeReport\x12\x19\n" +
 	"\bstore_id\x18\x01 \x01(\x04R\astoreId\x126\n" +
@@ -1085,7 +1085,8 @@ const file_flotilla_control_proto_rawDesc = "" +
 	"\bstopping\x18\x04 \x01(\bR\bstopping\x12/\n" +
 	"\x06detail\x18\x05 \x01(\v2\x17.flotilla.v1.NodeDetailR\x06detail\x121\n" +
 	"\bcapacity\x18\x06 \x01(\v2\x15.flotilla.v1.CapacityR\bcapacity\x12+\n" +
-	"\x06access\x18\a \x01(\v2\x13.flotilla.v1.AccessR\x06access\"\x82\x01\n" +
+	"\x06access\x18\a \x01(\v2\x13.flotilla.v1.AccessR\x06access\x12-\n" +
+	"\x12unreachable_stores\x18\b \x03(\x04R\x11unreachableStores\"\x82\x01\n" +
 	"\bCapacity\x12\x1b\n" +
 	"\tdisk_used\x18\x01 \x01(\x03R\bdiskUsed\x12\x1b\n" +
 	"\tdisk_room\x18\x02 \x01(\x03R\bdiskRoom\x12\x1d\n" +
@@ -1114,9 +1115,8 @@ const file_flotilla_control_proto_rawDesc = "" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a;\n" +
 	"\rActivityEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\x04R\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xbf\x03\n" +
-	"\rNodeCondition\x12-\n" +
-	"\x12unreachable_stores\x18\x01 \x03(\x04R\x11unreachableStores\x12&\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x90\x03\n" +
+	"\rNodeCondition\x12&\n" +
 	"\x0fdisk_stalled_ms\x18\x02 \x01(\x03R\rdiskStalledMs\x12\x1a\n" +
 	"\bshortage\x18\x03 \x01(\tR\bshortage\x12!\n" +
 	"\frepair_needs\x18\x04 \x01(\x03R\vrepairNeeds\x12Z\n" +

@@ -18,6 +18,11 @@ func (s *Steward) Report(ctx context.Context, req *wire.ReportRequest) (*wire.No
 	report := &wire.NodeReport{StoreId: uint64(s.id), Stopping: s.stopping.Load()}
 	if req.RangeId == 0 { // Alarms take a look at every range, and a move asks about its own often.
 		report.Alarms = s.opts.Alarms()
+		for _, store := range s.opts.Peers.Stores() {
+			if !s.opts.Peers.Up(store) {
+				report.UnreachableStores = append(report.UnreachableStores, uint64(store))
+			}
+		}
 	}
 	var statuses []*wire.ReplicaStatus
 	if req.AllRanges {

@@ -220,11 +220,12 @@ func (r *reign) judge(store wire.StoreID, members roster, report *wire.NodeRepor
 	r.presence[store] = p
 
 	node := placement.Node{
-		Store:    store,
-		Zone:     members.find(store).GetZone(),
-		Leaving:  members.leaving(store),
-		Full:     slices.Contains(report.GetAlarms(), pb.AlarmType_NOSPACE),
-		Capacity: report.GetCapacity(),
+		Store:       store,
+		Zone:        members.find(store).GetZone(),
+		Leaving:     members.leaving(store),
+		Full:        slices.Contains(report.GetAlarms(), pb.AlarmType_NOSPACE),
+		Capacity:    report.GetCapacity(),
+		Unreachable: report.GetUnreachableStores(),
 	}
 	switch lasted := now.Sub(p.since); {
 	case answers:

@@ -48,6 +48,7 @@ type Keyspace interface {
 type Peers interface {
 	// Stores lists the other stores that are known, reachable or not.
 	Stores() []wire.StoreID
+	Up(wire.StoreID) bool
 	Placement(wire.StoreID) (wire.PlacementClient, error)
 	// Changed returns a channel that is closed when a link next comes up or goes down.
 	Changed() <-chan struct{}
