@@ -253,6 +253,10 @@ func TestStalledLeaderServesNothingOld(t *testing.T) {
 					c.split("t")
 				} else {
 					first := stalled.Replica(wire.FirstRange)
+					// A merge is refused while a replica is behind.
+					testcluster.Await(t, "the node to catch up", func() bool {
+						return first.Status().AppliedIndex == other.Replica(wire.FirstRange).Status().LastIndex
+					})
 					go pauseApplying(t, first, paused, resume)
 					<-paused
 					check(t, on(other).Merge(t.Context(), []byte("m")))
@@ -315,17 +319,23 @@ func TestSnapshotSkipsASplit(t *testing.T) {
 func pauseApplying(t *testing.T, r *raftstore.Replica, paused chan<- struct{}, resume <-chan struct{}) {
 	_ = r.Replace(t.Context(), func(context.Context) (*storage.Stage, error) {
 		close(paused)
-		<-resume
+		select {
+		case <-resume:
+		case <-t.Context().Done():
+		}
 		return nil, errors.New("nothing to install")
 	})
 }
 
 // A poll can fail in the moment at which this node becomes the leader.
 func TestLeaderThatFailedItsOwnPollTakesForwardedWrites(t *testing.T) {
-	withCluster(t, testcluster.Options{}, func(_ *testing.T, c cluster) {
+	withCluster(t, testcluster.Options{}, func(t *testing.T, c cluster) {
 		leader := c.Leader(wire.FirstRange)
 		c.put(leader, "a", "1")
 		on(leader).ForgetFirstLeader()
+		if known, _ := on(leader).Leader(); known != leader.ID() {
+			t.Fatalf("the leader takes %v for the leader", known)
+		}
 		c.put(c.Running(leader)[0], "a", "2")
 	})
 }

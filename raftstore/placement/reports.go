@@ -61,7 +61,7 @@ func addReports(byID map[wire.RangeID]*Range, reports []*wire.NodeReport) {
 				r.Ready = append(r.Ready, wire.StoreID(report.StoreId))
 			}
 			if other := best[r].GetStatus(); other == nil || cmp.Or(
-				cmp.Compare(status.Term, other.Term),
+				cmp.Compare(ledTerm(status), ledTerm(other)),
 				compareBools(status.Serving, other.Serving),
 				cmp.Compare(status.AppliedIndex, other.AppliedIndex),
 			) > 0 {
@@ -77,6 +77,15 @@ func addReports(byID map[wire.RangeID]*Range, reports []*wire.NodeReport) {
 			r.Ready = slices.DeleteFunc(r.Ready, func(s wire.StoreID) bool { return !slices.Contains(status.CaughtUpStores, uint64(s)) })
 		}
 	}
+}
+
+// ledTerm is zero for a replica that knows no leader. Its term says nothing of the
+// range: a candidate whose disk hangs has a higher one, which nobody hears of.
+func ledTerm(status *wire.ReplicaStatus) uint64 {
+	if status.LeaderStore == 0 && !status.Serving {
+		return 0
+	}
+	return status.Term
 }
 
 // Whole reports whether the ranges own every key exactly once. Otherwise some
