@@ -19,6 +19,8 @@ import (
 const (
 	// sessionTTL is the lease, in seconds, of a caller that brings none.
 	sessionTTL = 60
+	// joinTimeout outlasts the store's own timeouts, which may not run once its disk has failed. A stop waits for it.
+	joinTimeout = 15 * time.Second
 	// leaveTimeout bounds the removal of a caller that gave up waiting.
 	leaveTimeout = 5 * time.Second
 	leavePause   = 50 * time.Millisecond
@@ -82,7 +84,9 @@ func (q *queues) acquire(ctx context.Context, name []byte, lease int64, value []
 	ctx, release := endingWith(ctx, q.stopping)
 	defer release()
 	// If the caller's leaving cut this short, nobody would know whether its key is queued.
-	t, first, err := q.join(context.WithoutCancel(ctx), name, lease, value)
+	joining, cancel := context.WithTimeout(context.WithoutCancel(ctx), joinTimeout)
+	t, first, err := q.join(joining, name, lease, value)
+	cancel()
 	if err != nil || first {
 		return t, t.joined, causeOr(ctx, err)
 	}
