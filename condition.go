@@ -1,7 +1,7 @@
 package flotilla
 
 import (
-	"github.com/flotilla-kv/flotilla/transport/wire"
+	"github.com/flotilla-kv/flotilla/wire"
 )
 
 // condition is this node's part of the facts behind the health verdict (H1).

@@ -15,8 +15,8 @@ import (
 	"sync/atomic"
 
 	"github.com/flotilla-kv/flotilla/config"
-	"github.com/flotilla-kv/flotilla/raftstore/headroom"
-	"github.com/flotilla-kv/flotilla/raftstore/storage"
+	"github.com/flotilla-kv/flotilla/storage"
+	"github.com/flotilla-kv/flotilla/storage/headroom"
 	"github.com/flotilla-kv/flotilla/transport/peer"
 	"github.com/flotilla-kv/flotilla/transport/security"
 )

@@ -5,8 +5,8 @@ import (
 	"fmt"
 
 	"github.com/flotilla-kv/flotilla/raftstore"
-	"github.com/flotilla-kv/flotilla/raftstore/storage"
 	"github.com/flotilla-kv/flotilla/statemachine"
+	"github.com/flotilla-kv/flotilla/storage"
 )
 
 // openStore opens the data directory. An unreadable store that shares no range

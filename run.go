@@ -8,7 +8,7 @@ import (
 	"time"
 
 	"github.com/flotilla-kv/flotilla/transport/peer"
-	"github.com/flotilla-kv/flotilla/transport/wire"
+	"github.com/flotilla-kv/flotilla/wire"
 )
 
 const (

@@ -18,7 +18,7 @@ import (
 	"github.com/flotilla-kv/flotilla/transport/etcdapi"
 	"github.com/flotilla-kv/flotilla/transport/metrics"
 	"github.com/flotilla-kv/flotilla/transport/peer"
-	"github.com/flotilla-kv/flotilla/transport/wire"
+	"github.com/flotilla-kv/flotilla/wire"
 )
 
 const (

@@ -5,7 +5,7 @@ import (
 	"iter"
 	"sync"
 
-	"github.com/flotilla-kv/flotilla/transport/wire"
+	"github.com/flotilla-kv/flotilla/wire"
 )
 
 type answer[Reply any] struct {

@@ -19,8 +19,8 @@ import (
 	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/internal/testcluster"
 	"github.com/flotilla-kv/flotilla/raftstore"
-	"github.com/flotilla-kv/flotilla/raftstore/storage"
-	"github.com/flotilla-kv/flotilla/transport/wire"
+	"github.com/flotilla-kv/flotilla/storage"
+	"github.com/flotilla-kv/flotilla/wire"
 )
 
 const deadAfter = 20 * time.Second

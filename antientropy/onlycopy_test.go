@@ -9,7 +9,7 @@ import (
 
 	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/internal/testcluster"
-	"github.com/flotilla-kv/flotilla/transport/wire"
+	"github.com/flotilla-kv/flotilla/wire"
 )
 
 // TestDeadVoterKeepsTheOnlyCopy guards K1. The damage is found before the move, or by the move's own pull.

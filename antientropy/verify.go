@@ -11,7 +11,7 @@ import (
 	"time"
 
 	"github.com/flotilla-kv/flotilla/internal/wait"
-	"github.com/flotilla-kv/flotilla/transport/wire"
+	"github.com/flotilla-kv/flotilla/wire"
 )
 
 // leaderTimeout is how long Verify waits for a range to have a leader.

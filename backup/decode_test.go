@@ -15,7 +15,7 @@ import (
 
 	"github.com/flotilla-kv/flotilla/backup/boltfile"
 	"github.com/flotilla-kv/flotilla/statemachine"
-	"github.com/flotilla-kv/flotilla/transport/wire"
+	"github.com/flotilla-kv/flotilla/wire"
 )
 
 const oneKey = `{"header":{"cluster_id":14841639068965178418,"revision":2},"kvs":[{"key":"YQ==","create_revision":2,"value":"Yg=="}],"count":1}`

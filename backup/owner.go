@@ -7,7 +7,7 @@ import (
 	"slices"
 	"syscall"
 
-	"github.com/flotilla-kv/flotilla/raftstore/storage"
+	"github.com/flotilla-kv/flotilla/storage"
 )
 
 // inheritOwner gives what root has restored to the owner of the directory that was

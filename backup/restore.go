@@ -13,11 +13,11 @@ import (
 	"os"
 	"path/filepath"
 
-	"github.com/flotilla-kv/flotilla/antientropy/mst"
 	"github.com/flotilla-kv/flotilla/backup/boltfile"
-	"github.com/flotilla-kv/flotilla/raftstore/storage"
 	"github.com/flotilla-kv/flotilla/statemachine"
-	"github.com/flotilla-kv/flotilla/transport/wire"
+	"github.com/flotilla-kv/flotilla/storage"
+	"github.com/flotilla-kv/flotilla/storage/mst"
+	"github.com/flotilla-kv/flotilla/wire"
 )
 
 // sector divides the size of every bbolt file, which tells whether a digest follows.

@@ -5,8 +5,8 @@ import (
 	"maps"
 	"slices"
 
-	"github.com/flotilla-kv/flotilla/raftstore/placement"
-	"github.com/flotilla-kv/flotilla/transport/wire"
+	"github.com/flotilla-kv/flotilla/placement"
+	"github.com/flotilla-kv/flotilla/wire"
 )
 
 // Cluster is the facts that a verdict rests on: the reports of the nodes that answer, indexed.

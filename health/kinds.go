@@ -1,6 +1,6 @@
 package health
 
-import "github.com/flotilla-kv/flotilla/transport/wire"
+import "github.com/flotilla-kv/flotilla/wire"
 
 // Kind is one sort of problem. docs/troubleshooting.md has a row for each.
 type Kind struct {

@@ -8,7 +8,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/flotilla-kv/flotilla/raftstore/placement"
+	"github.com/flotilla-kv/flotilla/placement"
 )
 
 // maxNamedRanges is how many ranges a problem names. More are only counted.

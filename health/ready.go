@@ -5,8 +5,8 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/flotilla-kv/flotilla/raftstore/placement"
-	"github.com/flotilla-kv/flotilla/transport/wire"
+	"github.com/flotilla-kv/flotilla/placement"
+	"github.com/flotilla-kv/flotilla/wire"
 )
 
 // CheckVoting fails until the replicas that a store is meant to hold are voters

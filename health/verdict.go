@@ -16,8 +16,8 @@ import (
 
 	"github.com/dustin/go-humanize/english"
 
-	"github.com/flotilla-kv/flotilla/raftstore/placement"
-	"github.com/flotilla-kv/flotilla/transport/wire"
+	"github.com/flotilla-kv/flotilla/placement"
+	"github.com/flotilla-kv/flotilla/wire"
 )
 
 // State is a verdict in one word.

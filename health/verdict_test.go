@@ -13,8 +13,8 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 
 	"github.com/flotilla-kv/flotilla/internal/must"
-	"github.com/flotilla-kv/flotilla/raftstore/placement"
-	"github.com/flotilla-kv/flotilla/transport/wire"
+	"github.com/flotilla-kv/flotilla/placement"
+	"github.com/flotilla-kv/flotilla/wire"
 )
 
 // facts is the reports of nodes n1, n2 and so on, which are stores 1, 2 and so on.

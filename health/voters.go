@@ -3,8 +3,8 @@ package health
 import (
 	"fmt"
 
-	"github.com/flotilla-kv/flotilla/raftstore/placement"
-	"github.com/flotilla-kv/flotilla/transport/wire"
+	"github.com/flotilla-kv/flotilla/placement"
+	"github.com/flotilla-kv/flotilla/wire"
 )
 
 // voter is a voting replica, as its node reports it.

@@ -5,7 +5,7 @@ import (
 	"errors"
 	"sync"
 
-	"github.com/flotilla-kv/flotilla/raftstore/storage"
+	"github.com/flotilla-kv/flotilla/storage"
 )
 
 // keptChecks lets a comparison finish though a few later ones have begun.

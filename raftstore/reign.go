@@ -11,7 +11,7 @@ import (
 	"go.etcd.io/raft/v3/tracker"
 
 	"github.com/flotilla-kv/flotilla/internal/wait"
-	"github.com/flotilla-kv/flotilla/transport/wire"
+	"github.com/flotilla-kv/flotilla/wire"
 )
 
 const (

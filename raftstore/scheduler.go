@@ -6,7 +6,7 @@ import (
 	"time"
 
 	"github.com/flotilla-kv/flotilla/internal/wait"
-	"github.com/flotilla-kv/flotilla/transport/wire"
+	"github.com/flotilla-kv/flotilla/wire"
 )
 
 const (

@@ -3,7 +3,7 @@ package raftstore
 import (
 	"go.etcd.io/raft/v3/tracker"
 
-	"github.com/flotilla-kv/flotilla/transport/wire"
+	"github.com/flotilla-kv/flotilla/wire"
 )
 
 const (

@@ -3,7 +3,7 @@ package statemachine
 import (
 	"math"
 
-	"github.com/flotilla-kv/flotilla/transport/wire"
+	"github.com/flotilla-kv/flotilla/wire"
 )
 
 // attachment says that a live key has a lease.

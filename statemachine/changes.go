@@ -10,8 +10,8 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
-	"github.com/flotilla-kv/flotilla/antientropy/mst"
-	"github.com/flotilla-kv/flotilla/transport/wire"
+	"github.com/flotilla-kv/flotilla/storage/mst"
+	"github.com/flotilla-kv/flotilla/wire"
 )
 
 // ErrRevisionTooLarge means that one revision's changes are past the reader's limit.

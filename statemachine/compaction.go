@@ -3,8 +3,8 @@ package statemachine
 import (
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 
-	"github.com/flotilla-kv/flotilla/antientropy/mst"
-	"github.com/flotilla-kv/flotilla/transport/wire"
+	"github.com/flotilla-kv/flotilla/storage/mst"
+	"github.com/flotilla-kv/flotilla/wire"
 )
 
 // One sweep step takes a few milliseconds. Replicas must agree on these.

@@ -1,6 +1,6 @@
 package statemachine
 
-import "github.com/flotilla-kv/flotilla/transport/wire"
+import "github.com/flotilla-kv/flotilla/wire"
 
 // pastCount is how many keys of a span were live at a revision that the range
 // has passed. That holds for as long as the range keeps its descriptor.

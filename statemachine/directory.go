@@ -7,8 +7,8 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
-	"github.com/flotilla-kv/flotilla/raftstore/storage"
-	"github.com/flotilla-kv/flotilla/transport/wire"
+	"github.com/flotilla-kv/flotilla/storage"
+	"github.com/flotilla-kv/flotilla/wire"
 )
 
 // directoryBucket holds range 1's list of all ranges, by start key. It is a

@@ -4,7 +4,7 @@ import (
 	"context"
 	"slices"
 
-	"github.com/flotilla-kv/flotilla/transport/wire"
+	"github.com/flotilla-kv/flotilla/wire"
 )
 
 // Desc returns the range's descriptor.

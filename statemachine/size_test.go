@@ -9,7 +9,7 @@ import (
 
 	"github.com/flotilla-kv/flotilla/statemachine"
 	"github.com/flotilla-kv/flotilla/statemachine/machinetest"
-	"github.com/flotilla-kv/flotilla/transport/wire"
+	"github.com/flotilla-kv/flotilla/wire"
 )
 
 // K4: a write whose reply is too large changes nothing, on replicas that build the reply and on those that skip it.

@@ -7,9 +7,9 @@ import (
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 
-	"github.com/flotilla-kv/flotilla/antientropy/mst"
-	"github.com/flotilla-kv/flotilla/raftstore/storage"
-	"github.com/flotilla-kv/flotilla/transport/wire"
+	"github.com/flotilla-kv/flotilla/storage"
+	"github.com/flotilla-kv/flotilla/storage/mst"
+	"github.com/flotilla-kv/flotilla/wire"
 )
 
 // Whether a damaged value can be read differs between replicas and over time,

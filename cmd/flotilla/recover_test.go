@@ -17,7 +17,7 @@ import (
 	"github.com/flotilla-kv/flotilla"
 	"github.com/flotilla-kv/flotilla/config"
 	"github.com/flotilla-kv/flotilla/internal/must"
-	"github.com/flotilla-kv/flotilla/transport/wire"
+	"github.com/flotilla-kv/flotilla/wire"
 )
 
 // TestRecoverFromADirectory guards K3, on the last node of two, whose journal is lost.

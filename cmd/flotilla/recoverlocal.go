@@ -11,7 +11,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/flotilla-kv/flotilla"
-	"github.com/flotilla-kv/flotilla/raftstore/placement/steward"
+	"github.com/flotilla-kv/flotilla/placement/steward"
 )
 
 // recoverStopped recovers through the stopped node that a config describes, and so needs no login.

@@ -17,7 +17,7 @@ import (
 	"github.com/flotilla-kv/flotilla/backup"
 	"github.com/flotilla-kv/flotilla/backup/boltfile"
 	"github.com/flotilla-kv/flotilla/config"
-	"github.com/flotilla-kv/flotilla/raftstore/storage"
+	"github.com/flotilla-kv/flotilla/storage"
 )
 
 func restoreCommand() *cobra.Command {

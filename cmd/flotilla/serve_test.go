@@ -13,7 +13,7 @@ import (
 	"github.com/flotilla-kv/flotilla"
 	"github.com/flotilla-kv/flotilla/config"
 	"github.com/flotilla-kv/flotilla/internal/must"
-	"github.com/flotilla-kv/flotilla/transport/wire"
+	"github.com/flotilla-kv/flotilla/wire"
 )
 
 // startLoneNode runs, in this process and with a JSON log, a node set up by `flotilla init`. It waits until that serves.

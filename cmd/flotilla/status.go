@@ -14,7 +14,7 @@ import (
 
 	"github.com/flotilla-kv/flotilla/health"
 	"github.com/flotilla-kv/flotilla/transport/admin"
-	"github.com/flotilla-kv/flotilla/transport/wire"
+	"github.com/flotilla-kv/flotilla/wire"
 )
 
 // These keep the status of a large cluster to about a screen.

@@ -12,7 +12,7 @@ import (
 
 	"github.com/flotilla-kv/flotilla"
 	"github.com/flotilla-kv/flotilla/internal/must"
-	"github.com/flotilla-kv/flotilla/transport/wire"
+	"github.com/flotilla-kv/flotilla/wire"
 )
 
 // TestStatusSaysWhatANodeWaitsFor guards K5, under TLS, for a node that is empty and for one with an unusable store.

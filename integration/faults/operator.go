@@ -14,7 +14,7 @@ import (
 
 	"github.com/flotilla-kv/flotilla/integration/workload"
 	"github.com/flotilla-kv/flotilla/internal/wait"
-	"github.com/flotilla-kv/flotilla/transport/wire"
+	"github.com/flotilla-kv/flotilla/wire"
 )
 
 const (

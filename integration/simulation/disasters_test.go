@@ -14,7 +14,7 @@ import (
 	"github.com/flotilla-kv/flotilla/integration/faults"
 	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/internal/testcluster"
-	"github.com/flotilla-kv/flotilla/transport/wire"
+	"github.com/flotilla-kv/flotilla/wire"
 )
 
 // Disasters strike a whole cluster at rest, between two rounds. None may change

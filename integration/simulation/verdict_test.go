@@ -12,7 +12,7 @@ import (
 
 	"github.com/flotilla-kv/flotilla/health"
 	"github.com/flotilla-kv/flotilla/integration/faults"
-	"github.com/flotilla-kv/flotilla/transport/wire"
+	"github.com/flotilla-kv/flotilla/wire"
 )
 
 const (

@@ -23,9 +23,9 @@ import (
 	"github.com/flotilla-kv/flotilla/integration/workload"
 	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/internal/testcluster"
-	"github.com/flotilla-kv/flotilla/raftstore/storage/storagetest"
+	"github.com/flotilla-kv/flotilla/storage/storagetest"
 	"github.com/flotilla-kv/flotilla/transport/peer"
-	"github.com/flotilla-kv/flotilla/transport/wire"
+	"github.com/flotilla-kv/flotilla/wire"
 )
 
 const (

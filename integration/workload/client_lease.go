@@ -7,7 +7,7 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 
-	"github.com/flotilla-kv/flotilla/transport/wire/lockpb"
+	"github.com/flotilla-kv/flotilla/wire/lockpb"
 )
 
 const leaseSeconds = 2

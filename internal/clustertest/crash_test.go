@@ -7,8 +7,8 @@ import (
 
 	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/internal/testcluster"
-	"github.com/flotilla-kv/flotilla/raftstore/storage/storagetest"
-	"github.com/flotilla-kv/flotilla/transport/wire"
+	"github.com/flotilla-kv/flotilla/storage/storagetest"
+	"github.com/flotilla-kv/flotilla/wire"
 )
 
 // TestPowerCutsUnderLoad guards S3 and A1: one node or all lose power, some in the middle of a Defragment.

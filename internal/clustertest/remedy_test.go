@@ -15,7 +15,7 @@ import (
 	"github.com/flotilla-kv/flotilla"
 	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/internal/testcluster"
-	"github.com/flotilla-kv/flotilla/raftstore/placement/steward"
+	"github.com/flotilla-kv/flotilla/placement/steward"
 	"github.com/flotilla-kv/flotilla/transport/peer"
 )
 

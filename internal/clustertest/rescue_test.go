@@ -26,11 +26,11 @@ import (
 	"github.com/flotilla-kv/flotilla/backup"
 	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/internal/testcluster"
-	"github.com/flotilla-kv/flotilla/raftstore/placement/steward"
-	"github.com/flotilla-kv/flotilla/raftstore/storage"
+	"github.com/flotilla-kv/flotilla/placement/steward"
 	"github.com/flotilla-kv/flotilla/statemachine"
+	"github.com/flotilla-kv/flotilla/storage"
 	"github.com/flotilla-kv/flotilla/transport/peer"
-	"github.com/flotilla-kv/flotilla/transport/wire"
+	"github.com/flotilla-kv/flotilla/wire"
 )
 
 // logInBriefly logs in as etcdctl does, which allows two seconds for it.

@@ -10,8 +10,8 @@ import (
 
 	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/internal/testcluster"
-	"github.com/flotilla-kv/flotilla/transport/wire/electionpb"
-	"github.com/flotilla-kv/flotilla/transport/wire/lockpb"
+	"github.com/flotilla-kv/flotilla/wire/electionpb"
+	"github.com/flotilla-kv/flotilla/wire/lockpb"
 )
 
 // pastTokenTTL is longer than an unused token lasts.

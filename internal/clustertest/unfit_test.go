@@ -14,8 +14,8 @@ import (
 
 	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/internal/testcluster"
-	"github.com/flotilla-kv/flotilla/raftstore/storage/storagetest"
-	"github.com/flotilla-kv/flotilla/transport/wire"
+	"github.com/flotilla-kv/flotilla/storage/storagetest"
+	"github.com/flotilla-kv/flotilla/wire"
 )
 
 // startWithLatency starts three nodes, on whose disks each step takes as long as latency says.

@@ -14,7 +14,7 @@ import (
 
 	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/internal/testcluster"
-	"github.com/flotilla-kv/flotilla/transport/wire"
+	"github.com/flotilla-kv/flotilla/wire"
 )
 
 func statusOf(t *testing.T, client *clientv3.Client) *wire.ClusterStatus {

@@ -14,9 +14,9 @@ import (
 	"github.com/flotilla-kv/flotilla"
 	"github.com/flotilla-kv/flotilla/config"
 	"github.com/flotilla-kv/flotilla/raftstore"
-	"github.com/flotilla-kv/flotilla/raftstore/storage/storagetest"
+	"github.com/flotilla-kv/flotilla/storage/storagetest"
 	"github.com/flotilla-kv/flotilla/transport/peer"
-	"github.com/flotilla-kv/flotilla/transport/wire"
+	"github.com/flotilla-kv/flotilla/wire"
 )
 
 // Node is one host of a cluster, running or not.

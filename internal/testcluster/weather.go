@@ -5,7 +5,7 @@ import (
 	"time"
 
 	"github.com/flotilla-kv/flotilla/transport/peer"
-	"github.com/flotilla-kv/flotilla/transport/wire"
+	"github.com/flotilla-kv/flotilla/wire"
 )
 
 // Weather is what the network does to all traffic. Its zero value does nothing.

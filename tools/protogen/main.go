@@ -1,4 +1,4 @@
-// Protogen turns the .proto files under transport/wire into Go, next to them.
+// Protogen turns the .proto files under wire into Go, next to them.
 // Its one argument is the repository's root.
 //
 // It stands in for protoc. Imports of etcd's and Raft's schemas are taken from
@@ -41,7 +41,7 @@ func main() {
 	if len(os.Args) != 2 {
 		log.Fatal("usage: protogen REPOSITORY")
 	}
-	if err := schemaDir(filepath.Join(os.Args[1], "transport", "wire")).generateAll(); err != nil {
+	if err := schemaDir(filepath.Join(os.Args[1], "wire")).generateAll(); err != nil {
 		log.Fatal(err)
 	}
 }

@@ -11,8 +11,8 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/flotilla-kv/flotilla/health"
-	"github.com/flotilla-kv/flotilla/raftstore/placement"
-	"github.com/flotilla-kv/flotilla/transport/wire"
+	"github.com/flotilla-kv/flotilla/placement"
+	"github.com/flotilla-kv/flotilla/wire"
 )
 
 const (

@@ -5,7 +5,7 @@ import (
 
 	"google.golang.org/protobuf/encoding/protojson"
 
-	"github.com/flotilla-kv/flotilla/transport/wire"
+	"github.com/flotilla-kv/flotilla/wire"
 )
 
 // WaitingPath is where a node that takes no gRPC connections has its ClusterStatus, as JSON. Other nodes have nothing there.

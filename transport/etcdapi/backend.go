@@ -5,8 +5,8 @@ import (
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 
-	"github.com/flotilla-kv/flotilla/raftstore/keyspace/watch"
-	"github.com/flotilla-kv/flotilla/transport/wire"
+	"github.com/flotilla-kv/flotilla/keyspace/watch"
+	"github.com/flotilla-kv/flotilla/wire"
 )
 
 // Store is all the ranges, seen as one store.

@@ -8,7 +8,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
-	"github.com/flotilla-kv/flotilla/transport/wire"
+	"github.com/flotilla-kv/flotilla/wire"
 )
 
 var (

@@ -20,9 +20,9 @@ import (
 
 	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/internal/testcluster"
-	"github.com/flotilla-kv/flotilla/transport/wire"
-	"github.com/flotilla-kv/flotilla/transport/wire/electionpb"
-	"github.com/flotilla-kv/flotilla/transport/wire/lockpb"
+	"github.com/flotilla-kv/flotilla/wire"
+	"github.com/flotilla-kv/flotilla/wire/electionpb"
+	"github.com/flotilla-kv/flotilla/wire/lockpb"
 )
 
 // background starts a call that is expected to wait, and lets it get that far.

@@ -8,7 +8,7 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
 
-	"github.com/flotilla-kv/flotilla/transport/wire/electionpb"
+	"github.com/flotilla-kv/flotilla/wire/electionpb"
 )
 
 // etcd's words, which jetcd matches.

@@ -5,7 +5,7 @@ import (
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 
-	"github.com/flotilla-kv/flotilla/transport/wire/lockpb"
+	"github.com/flotilla-kv/flotilla/wire/lockpb"
 )
 
 type lockService struct {

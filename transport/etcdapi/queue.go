@@ -13,7 +13,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/flotilla-kv/flotilla/internal/wait"
-	"github.com/flotilla-kv/flotilla/raftstore/keyspace/auth"
+	"github.com/flotilla-kv/flotilla/keyspace/auth"
 )
 
 const (

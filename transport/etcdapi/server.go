@@ -25,9 +25,9 @@ import (
 	"google.golang.org/grpc/peer"
 
 	"github.com/flotilla-kv/flotilla/internal/quota"
-	"github.com/flotilla-kv/flotilla/raftstore/keyspace/watch"
-	"github.com/flotilla-kv/flotilla/transport/wire/electionpb"
-	"github.com/flotilla-kv/flotilla/transport/wire/lockpb"
+	"github.com/flotilla-kv/flotilla/keyspace/watch"
+	"github.com/flotilla-kv/flotilla/wire/electionpb"
+	"github.com/flotilla-kv/flotilla/wire/lockpb"
 )
 
 const (

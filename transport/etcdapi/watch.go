@@ -13,7 +13,7 @@ import (
 	"google.golang.org/protobuf/encoding/protowire"
 	"google.golang.org/protobuf/proto"
 
-	"github.com/flotilla-kv/flotilla/raftstore/keyspace/watch"
+	"github.com/flotilla-kv/flotilla/keyspace/watch"
 )
 
 type watchService struct {

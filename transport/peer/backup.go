@@ -6,7 +6,7 @@ import (
 	"io"
 
 	"github.com/flotilla-kv/flotilla/backup"
-	"github.com/flotilla-kv/flotilla/transport/wire"
+	"github.com/flotilla-kv/flotilla/wire"
 )
 
 // ServeBackup lets members read this node's replicas for their snapshots. It must come before Serve.

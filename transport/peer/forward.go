@@ -5,8 +5,8 @@ import (
 	"errors"
 	"io"
 
-	"github.com/flotilla-kv/flotilla/raftstore/keyspace"
-	"github.com/flotilla-kv/flotilla/transport/wire"
+	"github.com/flotilla-kv/flotilla/keyspace"
+	"github.com/flotilla-kv/flotilla/wire"
 )
 
 // ServeForwarding lets members call this node's keyspace. It must come before Serve.

@@ -5,7 +5,7 @@ import (
 	"slices"
 
 	"github.com/flotilla-kv/flotilla/antientropy/gossip"
-	"github.com/flotilla-kv/flotilla/transport/wire"
+	"github.com/flotilla-kv/flotilla/wire"
 )
 
 type gossipServer struct {

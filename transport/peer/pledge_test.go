@@ -8,7 +8,7 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
-	"github.com/flotilla-kv/flotilla/transport/wire"
+	"github.com/flotilla-kv/flotilla/wire"
 )
 
 // modelSeed is a node that acts on decideJoin, and hears its seeds one at a time.

@@ -1,0 +1,234 @@
+package auth
+
+import (
+	"context"
+	"crypto/rand"
+	"encoding/base64"
+	"time"
+
+	"go.etcd.io/etcd/api/v3/authpb"
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/flotilla-kv/flotilla/statemachine"
+	"github.com/flotilla-kv/flotilla/wire"
+)
+
+// etcd has these words for it, but no error in its API.
+var errNoPasswordUser = status.Error(codes.Unknown, "auth: authentication failed, password was given for no password user")
+
+// change makes a change that only root may make.
+func (g *Gate) change(ctx context.Context, change *wire.AuthChange) (*pb.ResponseHeader, error) {
+	res, err := g.Submit(ctx, rootRole, &wire.Command{Op: &wire.Command_Auth{Auth: change}})
+	if err != nil {
+		return nil, err
+	}
+	header := g.store.Header(0)
+	header.Revision = max(header.Revision, res.Revision)
+	return header, nil
+}
+
+// inspect returns the newest policy, if it gives the caller what is needed.
+func (g *Gate) inspect(ctx context.Context, need Need) (*policy, error) {
+	p, err := g.policy(ctx, true)
+	if err != nil {
+		return nil, err
+	}
+	return p, g.check(ctx, p, need)
+}
+
+// newPassword hashes only for root, so that others cannot use up the hasher.
+func (g *Gate) newPassword(ctx context.Context, password string) ([]byte, error) {
+	if err := g.Check(ctx, rootRole); err != nil {
+		return nil, err
+	}
+	return g.passwords.hash(ctx, password)
+}
+
+func reply[R any](r *R, err error) (*R, error) {
+	if err != nil {
+		return nil, err
+	}
+	return r, nil
+}
+
+// Authenticate trades a password for a token.
+func (g *Gate) Authenticate(ctx context.Context, r *pb.AuthenticateRequest) (*pb.AuthenticateResponse, error) {
+	p, err := g.policy(ctx, true)
+	if err != nil {
+		return nil, err
+	}
+	user := statemachine.FindUser(p.Access, r.Name)
+	switch {
+	case !p.AuthEnabled:
+		return nil, rpctypes.ErrGRPCAuthNotEnabled
+	case user.GetNoPassword():
+		return nil, errNoPasswordUser
+	}
+	if err := g.passwords.verify(ctx, user, r.Password); err != nil {
+		return nil, err
+	}
+	// The check takes long enough for a change to overtake it, and a watch
+	// that is opened with a stale token is not tried again.
+	if now, err := g.policy(ctx, false); err == nil && !now.sameLogin(p, r.Name) {
+		return g.Authenticate(ctx, r)
+	}
+	return &pb.AuthenticateResponse{Header: g.store.Header(0), Token: issueToken(p.TokenKey, user, time.Now().Add(tokenTTL))}, nil
+}
+
+// AuthEnable turns auth on, with a new key, so that no earlier token works.
+func (g *Gate) AuthEnable(ctx context.Context, _ *pb.AuthEnableRequest) (*pb.AuthEnableResponse, error) {
+	header, err := g.change(ctx, &wire.AuthChange{Change: &wire.AuthChange_Enable{Enable: []byte(rand.Text())}})
+	return reply(&pb.AuthEnableResponse{Header: header}, err)
+}
+
+// AuthStatus says whether auth is on, to anybody.
+func (g *Gate) AuthStatus(ctx context.Context, _ *pb.AuthStatusRequest) (*pb.AuthStatusResponse, error) {
+	p, err := g.inspect(ctx, anybody)
+	if err != nil {
+		return nil, err
+	}
+	return &pb.AuthStatusResponse{Header: g.store.Header(0), Enabled: p.AuthEnabled, AuthRevision: p.AuthRevision}, nil
+}
+
+// UserAdd adds a user.
+func (g *Gate) UserAdd(ctx context.Context, r *pb.AuthUserAddRequest) (_ *pb.AuthUserAddResponse, err error) {
+	user := &wire.User{Name: r.Name, NoPassword: r.Options.GetNoPassword()}
+	if !user.NoPassword {
+		if user.Password, err = g.newPassword(ctx, r.Password); err != nil {
+			return nil, err
+		}
+	}
+	header, err := g.change(ctx, &wire.AuthChange{Change: &wire.AuthChange_AddUser{AddUser: user}})
+	return reply(&pb.AuthUserAddResponse{Header: header}, err)
+}
+
+// UserChangePassword sets a password or its hash, and ends the user's tokens.
+func (g *Gate) UserChangePassword(ctx context.Context, r *pb.AuthUserChangePasswordRequest) (_ *pb.AuthUserChangePasswordResponse, err error) {
+	user := &wire.User{Name: r.Name}
+	if r.Password != "" {
+		if user.Password, err = g.newPassword(ctx, r.Password); err != nil {
+			return nil, err
+		}
+	} else if user.Password, err = base64.StdEncoding.DecodeString(r.HashedPassword); err != nil {
+		return nil, errNoPasswordUser
+	}
+	header, err := g.change(ctx, &wire.AuthChange{Change: &wire.AuthChange_ChangePassword{ChangePassword: user}})
+	return reply(&pb.AuthUserChangePasswordResponse{Header: header}, err)
+}
+
+// UserGet returns a user's roles, to root and to that user.
+func (g *Gate) UserGet(ctx context.Context, r *pb.AuthUserGetRequest) (*pb.AuthUserGetResponse, error) {
+	p, err := g.inspect(ctx, func(ctx context.Context, c caller) error {
+		if c.name == r.Name {
+			return nil
+		}
+		return rootRole(ctx, c)
+	})
+	if err != nil {
+		return nil, err
+	}
+	user := statemachine.FindUser(p.Access, r.Name)
+	if user == nil {
+		return nil, rpctypes.ErrGRPCUserNotFound
+	}
+	return &pb.AuthUserGetResponse{Header: g.store.Header(0), Roles: user.Roles}, nil
+}
+
+// UserList returns the users' names in order.
+func (g *Gate) UserList(ctx context.Context, _ *pb.AuthUserListRequest) (*pb.AuthUserListResponse, error) {
+	p, err := g.inspect(ctx, rootRole)
+	if err != nil {
+		return nil, err
+	}
+	resp := &pb.AuthUserListResponse{Header: g.store.Header(0)}
+	for _, user := range p.Users {
+		resp.Users = append(resp.Users, user.Name)
+	}
+	return resp, nil
+}
+
+// RoleGet returns a role's permissions, to root and to those who have the role.
+func (g *Gate) RoleGet(ctx context.Context, r *pb.AuthRoleGetRequest) (*pb.AuthRoleGetResponse, error) {
+	p, err := g.inspect(ctx, func(ctx context.Context, c caller) error {
+		if c.hasRole(r.Role) {
+			return nil
+		}
+		return rootRole(ctx, c)
+	})
+	if err != nil {
+		return nil, err
+	}
+	role := statemachine.FindRole(p.Access, r.Role)
+	if role == nil {
+		return nil, rpctypes.ErrGRPCRoleNotFound
+	}
+	resp := &pb.AuthRoleGetResponse{Header: g.store.Header(0), Perm: role.KeyPermission}
+	if r.Role == statemachine.Root {
+		resp.Perm = []*authpb.Permission{{PermType: authpb.Permission_READWRITE, RangeEnd: []byte{0}}}
+	}
+	return resp, nil
+}
+
+// RoleList returns the roles' names in order.
+func (g *Gate) RoleList(ctx context.Context, _ *pb.AuthRoleListRequest) (*pb.AuthRoleListResponse, error) {
+	p, err := g.inspect(ctx, rootRole)
+	if err != nil {
+		return nil, err
+	}
+	resp := &pb.AuthRoleListResponse{Header: g.store.Header(0)}
+	for _, role := range p.Roles {
+		resp.Roles = append(resp.Roles, string(role.Name))
+	}
+	return resp, nil
+}
+
+// AuthDisable turns auth off.
+func (g *Gate) AuthDisable(ctx context.Context, r *pb.AuthDisableRequest) (*pb.AuthDisableResponse, error) {
+	header, err := g.change(ctx, &wire.AuthChange{Change: &wire.AuthChange_Disable{Disable: r}})
+	return reply(&pb.AuthDisableResponse{Header: header}, err)
+}
+
+// UserDelete deletes a user, and ends the user's tokens.
+func (g *Gate) UserDelete(ctx context.Context, r *pb.AuthUserDeleteRequest) (*pb.AuthUserDeleteResponse, error) {
+	header, err := g.change(ctx, &wire.AuthChange{Change: &wire.AuthChange_DeleteUser{DeleteUser: r}})
+	return reply(&pb.AuthUserDeleteResponse{Header: header}, err)
+}
+
+// UserGrantRole gives a user a role.
+func (g *Gate) UserGrantRole(ctx context.Context, r *pb.AuthUserGrantRoleRequest) (*pb.AuthUserGrantRoleResponse, error) {
+	header, err := g.change(ctx, &wire.AuthChange{Change: &wire.AuthChange_GrantRole{GrantRole: r}})
+	return reply(&pb.AuthUserGrantRoleResponse{Header: header}, err)
+}
+
+// UserRevokeRole takes a role from a user.
+func (g *Gate) UserRevokeRole(ctx context.Context, r *pb.AuthUserRevokeRoleRequest) (*pb.AuthUserRevokeRoleResponse, error) {
+	header, err := g.change(ctx, &wire.AuthChange{Change: &wire.AuthChange_RevokeRole{RevokeRole: r}})
+	return reply(&pb.AuthUserRevokeRoleResponse{Header: header}, err)
+}
+
+// RoleAdd adds a role.
+func (g *Gate) RoleAdd(ctx context.Context, r *pb.AuthRoleAddRequest) (*pb.AuthRoleAddResponse, error) {
+	header, err := g.change(ctx, &wire.AuthChange{Change: &wire.AuthChange_AddRole{AddRole: r}})
+	return reply(&pb.AuthRoleAddResponse{Header: header}, err)
+}
+
+// RoleDelete deletes a role, and takes it from its users.
+func (g *Gate) RoleDelete(ctx context.Context, r *pb.AuthRoleDeleteRequest) (*pb.AuthRoleDeleteResponse, error) {
+	header, err := g.change(ctx, &wire.AuthChange{Change: &wire.AuthChange_DeleteRole{DeleteRole: r}})
+	return reply(&pb.AuthRoleDeleteResponse{Header: header}, err)
+}
+
+// RoleGrantPermission gives a role a permission.
+func (g *Gate) RoleGrantPermission(ctx context.Context, r *pb.AuthRoleGrantPermissionRequest) (*pb.AuthRoleGrantPermissionResponse, error) {
+	header, err := g.change(ctx, &wire.AuthChange{Change: &wire.AuthChange_GrantPermission{GrantPermission: r}})
+	return reply(&pb.AuthRoleGrantPermissionResponse{Header: header}, err)
+}
+
+// RoleRevokePermission takes a permission from a role.
+func (g *Gate) RoleRevokePermission(ctx context.Context, r *pb.AuthRoleRevokePermissionRequest) (*pb.AuthRoleRevokePermissionResponse, error) {
+	header, err := g.change(ctx, &wire.AuthChange{Change: &wire.AuthChange_RevokePermission{RevokePermission: r}})
+	return reply(&pb.AuthRoleRevokePermissionResponse{Header: header}, err)
+}

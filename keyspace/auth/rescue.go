@@ -1,0 +1,107 @@
+package auth
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"google.golang.org/protobuf/proto"
+
+	"github.com/flotilla-kv/flotilla/statemachine"
+	"github.com/flotilla-kv/flotilla/wire"
+)
+
+// electionWait is how long a login waits for a quorum before it goes without. It outlasts
+// an election, since some clients log in only once and could not use a rescue token.
+const electionWait = 3 * time.Second
+
+var errNoPermissions = status.Error(codes.FailedPrecondition,
+	"flotilla: no node that answers has a copy of the users and roles, so nobody can be let in; "+
+		"start the nodes that hold range 1, or restore a backup if they are lost; "+
+		"if they run but are damaged, stop one and run `flotilla recover --config FILE` on its host")
+
+// Rescue is the Gate for the calls that an operator needs when there is no
+// quorum (K3). It then goes by the newest record among the nodes that answer.
+type Rescue struct {
+	*Gate
+	leaderless func() time.Duration
+	newestCopy func(context.Context) *wire.Access
+}
+
+// NewRescue takes how long range 1 has had no leader, and a function that returns
+// nil if no node that answers has a copy of the record.
+func NewRescue(gate *Gate, leaderless func() time.Duration, newestCopy func(context.Context) *wire.Access) *Rescue {
+	return &Rescue{gate, leaderless, newestCopy}
+}
+
+// RequireRescuer is RequireRoot, and also takes a rescue token.
+func (r *Rescue) RequireRescuer(ctx context.Context) error {
+	var p *policy
+	if r.hasLeader() {
+		p = r.confirmedPolicy(ctx, freshWait)
+	}
+	if p == nil {
+		if p = r.unconfirmedPolicy(ctx); p == nil {
+			return errNoPermissions
+		}
+	}
+	err := r.check(ctx, p, rootRole)
+	if errors.Is(err, rpctypes.ErrGRPCInvalidAuthToken) {
+		forRescue := proto.CloneOf(p.Access)
+		forRescue.TokenKey = rescueKey(p)
+		return r.check(ctx, &policy{Access: forRescue}, rootRole)
+	}
+	return err
+}
+
+// Authenticate is the Gate's, except that without a quorum a user with the root
+// role gets a rescue token, which nothing but RequireRescuer accepts.
+func (r *Rescue) Authenticate(ctx context.Context, login *pb.AuthenticateRequest) (*pb.AuthenticateResponse, error) {
+	wait := electionWait - r.leaderless()
+	if deadline, ok := ctx.Deadline(); ok {
+		wait = min(wait, time.Until(deadline)/2)
+	}
+	if wait > 0 && r.confirmedPolicy(ctx, wait) != nil {
+		return r.Gate.Authenticate(ctx, login)
+	}
+	p := r.unconfirmedPolicy(ctx)
+	if p == nil {
+		return nil, errNoPermissions
+	}
+	if !p.AuthEnabled {
+		return nil, rpctypes.ErrGRPCAuthNotEnabled
+	}
+	user := statemachine.FindUser(p.Access, login.Name)
+	err := r.passwords.verify(ctx, user, login.Password)
+	if err != nil && login.Name == statemachine.Root {
+		return nil, err
+	} else if err != nil || !slices.Contains(user.Roles, statemachine.Root) {
+		// The copy may be too old to know this user. After this error, clients try another node.
+		return nil, rpctypes.ErrGRPCNoLeader
+	}
+	return &pb.AuthenticateResponse{Header: r.store.Header(0), Token: issueToken(rescueKey(p), user, time.Now().Add(tokenTTL))}, nil
+}
+
+// confirmedPolicy returns nil unless a quorum confirms the record within limit.
+func (r *Rescue) confirmedPolicy(ctx context.Context, limit time.Duration) *policy {
+	ctx, cancel := context.WithTimeout(ctx, limit)
+	defer cancel()
+	p, _ := r.policy(ctx, true)
+	return p
+}
+
+func (r *Rescue) unconfirmedPolicy(ctx context.Context) *policy {
+	if access := r.newestCopy(ctx); access != nil {
+		return &policy{Access: access}
+	}
+	return nil
+}
+
+// rescueKey signs rescue tokens. What it signs here is too short to be a token's claims.
+func rescueKey(p *policy) []byte { return sign(p.TokenKey, []byte("rescue")) }

@@ -1,0 +1,63 @@
+// Package commit decides the rounds of the cross-range commit. It only reads, through
+// a Store: the caller locks ranges, takes revisions from the clock, logs the
+// decision in range 1 and delivers the outcomes.
+//
+// One coordinator runs one round at a time, so rounds cannot deadlock.
+//
+// Invariants:
+//   - A request is evaluated only if the round holds every key that it names,
+//     and range 1 as well if it names a lease.
+//   - A round commits exactly if range 1 logged its decision in the round's
+//     term. Once it has ended, anything else is an abort, for good.
+//   - The range that a merge absorbs is never unlocked.
+package commit
+
+import (
+	"slices"
+
+	"github.com/flotilla-kv/flotilla/wire"
+)
+
+// Ledger numbers the rounds of one term. It is not safe for concurrent use.
+type Ledger struct {
+	term, begun, ended uint64
+}
+
+// NewLedger returns the ledger of the coordinator that serves in term.
+func NewLedger(term uint64) *Ledger { return &Ledger{term: term} }
+
+// Begin starts the next round.
+func (l *Ledger) Begin() *Round {
+	l.begun++
+	return &Round{ID: &wire.Round{Term: l.term, Number: l.begun}}
+}
+
+// End notes that the round's decision has been applied in range 1, or never will be.
+func (l *Ledger) End(r *Round) { l.ended = r.ID.Number }
+
+// Ended reports whether range 1's state, read from now on, tells the round's fate.
+func (l *Ledger) Ended(id *wire.Round) bool {
+	return id.GetTerm() < l.term || id.GetTerm() == l.term && id.GetNumber() <= l.ended
+}
+
+// Outcome returns what releases a range from a round that has ended, given the
+// round's decision if it has one. It is nil if the range must stay locked.
+func Outcome(id *wire.Round, d *wire.Decision, locked wire.RangeID) *wire.Outcome {
+	i := slices.IndexFunc(d.GetParticipants(), func(desc *wire.Descriptor) bool { return desc.ID() == locked })
+	switch {
+	case i < 0:
+		// Also for a range whose lock came too late for the round.
+		return &wire.Outcome{Round: id}
+	case d.Merge && i == 0:
+		return &wire.Outcome{Round: id, Commit: d}
+	case d.Merge:
+		return nil
+	}
+	share := &wire.Decision{Revision: d.Revision, RevokedLeases: d.RevokedLeases}
+	for _, c := range d.Changes {
+		if d.Participants[i].Contains(c.Kv.Key) {
+			share.Changes = append(share.Changes, c)
+		}
+	}
+	return &wire.Outcome{Round: id, Commit: share}
+}

@@ -1,0 +1,243 @@
+package commit
+
+import (
+	"bytes"
+	"context"
+	"iter"
+	"slices"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/mvccpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/flotilla-kv/flotilla/statemachine"
+	"github.com/flotilla-kv/flotilla/wire"
+)
+
+// maxCommandBytes is the most that one command may write, since a decision is one log entry.
+const maxCommandBytes = 16 << 20
+
+// firstRange is a span that range 1 always owns.
+var firstRange = statemachine.Span{End: []byte{0}}
+
+// Needs returns the spans that a round must hold to evaluate c. first is range
+// 1's state; the answer is only sure once the round holds that range.
+func Needs(c *wire.Command, first *statemachine.State) (spans []statemachine.Span) {
+	for key, rangeEnd := range keysOf(c) {
+		spans = append(spans, statemachine.SpanOf(key, rangeEnd))
+	}
+	leased := c.GetPut().GetLease() != 0 || statemachine.AnyPut(c.GetTxn(), func(p *pb.PutRequest) bool { return p.Lease != 0 })
+	if revoke := c.GetRevokeLease(); revoke != nil {
+		for _, s := range first.Lease(revoke.Id).GetSpans() {
+			spans = append(spans, statemachine.Span{Start: s.Start, End: s.End})
+		}
+		leased = true
+	}
+	if leased {
+		// Unlocked, range 1 could revoke the lease before the decision registers it.
+		spans = append(spans, firstRange)
+	}
+	return slices.DeleteFunc(spans, statemachine.Span.Empty)
+}
+
+// keysOf yields the key and range_end of everything that c names.
+func keysOf(c *wire.Command) iter.Seq2[[]byte, []byte] {
+	return func(yield func(key, rangeEnd []byte) bool) {
+		switch op := c.Op.(type) {
+		case *wire.Command_Put:
+			yield(op.Put.Key, nil)
+		case *wire.Command_DeleteRange:
+			yield(op.DeleteRange.Key, op.DeleteRange.RangeEnd)
+		case *wire.Command_Txn:
+			statemachine.TxnSpans(op.Txn)(yield)
+		}
+	}
+}
+
+// Round is one cross-range commit, up to its decision.
+type Round struct {
+	ID *wire.Round
+	// held is in key order.
+	held []*wire.Descriptor
+}
+
+// Hold notes that a range has applied the round's lock, with this descriptor.
+func (r *Round) Hold(desc *wire.Descriptor) {
+	r.held = slices.Insert(r.held, r.after(desc.Start), desc)
+}
+
+func (r *Round) after(key []byte) int {
+	i, found := slices.BinarySearchFunc(r.held, key, func(d *wire.Descriptor, key []byte) int { return bytes.Compare(d.Start, key) })
+	if found {
+		i++
+	}
+	return i
+}
+
+// Held returns the ranges that the round holds, in key order.
+func (r *Round) Held() []*wire.Descriptor { return r.held }
+
+// Covers reports whether the round holds every key of the spans.
+func (r *Round) Covers(spans []statemachine.Span) bool {
+	for _, span := range spans {
+		for key := span.Start; ; {
+			i := r.after(key) - 1
+			if i < 0 || !r.held[i].Contains(key) {
+				return false
+			}
+			if key = r.held[i].End; len(key) == 0 || !span.Contains(key) {
+				break
+			}
+		}
+	}
+	return true
+}
+
+// Store is the held ranges, at the revision before the round's first.
+type Store interface {
+	statemachine.Source
+	LeaseKeys(context.Context, *wire.Lease) ([][]byte, error)
+	// Heads returns those of the keys that exist, without their values. Each list lies in one range.
+	Heads(ctx context.Context, keysByRange [][][]byte) ([]*mvccpb.KeyValue, error)
+}
+
+// Evaluate works out commands that the round covers, each at a revision of its
+// own. After an error, which is trouble in reading, the round must be aborted.
+func (r *Round) Evaluate(ctx context.Context, store Store, first *statemachine.State, commands []*wire.Command) (*wire.Decision, []*wire.Result, error) {
+	source, err := r.readAhead(ctx, store, commands)
+	if err != nil {
+		return nil, nil, err
+	}
+	e := evaluation{store: store, first: first, series: statemachine.NewSeries(source)}
+	results := make([]*wire.Result, len(commands))
+	// Revocations go first, since the store knows nothing of the keys that this round attaches.
+	for _, revocations := range []bool{true, false} {
+		for i, c := range commands {
+			if (c.GetRevokeLease() != nil) != revocations {
+				continue
+			}
+			if results[i], err = e.add(ctx, c); err != nil {
+				return nil, nil, err
+			}
+		}
+	}
+	return &wire.Decision{
+		Round: r.ID, Revision: e.series.Revision(), Participants: r.held, Changes: r.fold(e.series.Changes()), RevokedLeases: e.revoked,
+	}, results, nil
+}
+
+// fold makes one change of each range's part in a DeleteRange or a revocation, so that a
+// decision is as small as its requests. A locked range holds just the keys that the round saw.
+func (r *Round) fold(changes []*wire.Change) (folded []*wire.Change) {
+	for _, c := range changes {
+		if last := len(folded) - 1; c.Adjacent && r.after(c.Kv.Key) == r.after(folded[last].Kv.Key) {
+			folded[last].Following++
+		} else {
+			folded = append(folded, c)
+		}
+	}
+	return folded
+}
+
+// CanMerge reports whether the round holds just two ranges, and they can be merged.
+func (r *Round) CanMerge() bool {
+	return len(r.held) == 2 && statemachine.Mergeable(r.held[0], r.held[1])
+}
+
+// Merge returns the decision to merge the two held ranges at a revision.
+func (r *Round) Merge(revision int64) *wire.Decision {
+	return &wire.Decision{Round: r.ID, Revision: revision, Participants: r.held, Merge: true}
+}
+
+type evaluation struct {
+	store   Store
+	first   *statemachine.State
+	series  *statemachine.Series
+	revoked []int64
+	// bytes is what the round's changes and replies hold so far.
+	bytes int
+}
+
+// add gives c the next revision. Small commands can copy large values, into a
+// reply or by ignore_value, so those that come after too much wait for another round.
+func (e *evaluation) add(ctx context.Context, c *wire.Command) (res *wire.Result, err error) {
+	var changes []*wire.Change
+	res = &wire.Result{Revision: e.series.Revision()}
+	if e.bytes > maxCommandBytes {
+		res.Failure = wire.Failure_ABORTED
+	} else if changes, err = e.run(ctx, c, res); err != nil {
+		return nil, err
+	}
+	written := 0
+	for _, change := range changes {
+		if !statemachine.IsDeletion(change.Kv) {
+			written += len(change.Kv.Key) + len(change.Kv.Value)
+		}
+	}
+	e.bytes += written + proto.Size(res)
+	if written > maxCommandBytes {
+		res, changes = &wire.Result{Revision: e.series.Revision(), Failure: wire.Failure_WRITE_TOO_LARGE}, nil
+	}
+	e.series.Add(changes)
+	return res, nil
+}
+
+func (e *evaluation) run(ctx context.Context, c *wire.Command, res *wire.Result) ([]*wire.Change, error) {
+	revoke := c.GetRevokeLease()
+	switch {
+	case revoke != nil && revoke.Writable == nil:
+		// Range 1 has begun it by stopping the lease's renewals. If the lease is
+		// not in that state, somebody else has finished it.
+		if !e.lease(revoke.Id).GetRevoking() {
+			return nil, nil
+		}
+		return e.revoke(ctx, revoke, res)
+	case c.AccessEpoch != 0 && c.AccessEpoch < e.first.Access().Epoch:
+		res.Failure = wire.Failure_STALE_ACCESS
+		return nil, nil
+	case revoke != nil && e.lease(revoke.Id).GetRevoking():
+		res.Failure = wire.Failure_ABORTED // Another has begun it, and that one succeeds.
+		return nil, nil
+	case revoke != nil:
+		return e.revoke(ctx, revoke, res)
+	}
+	return statemachine.Evaluation{Source: e.series, Next: e.series.Revision() + 1, CheckLease: e.checkLease}.Run(ctx, c, res)
+}
+
+// lease returns nil also for one that this round has revoked.
+func (e *evaluation) lease(id int64) *wire.Lease {
+	if slices.Contains(e.revoked, id) {
+		return nil
+	}
+	return e.first.Lease(id)
+}
+
+func (e *evaluation) checkLease(id int64, _ []byte) error {
+	if e.lease(id) == nil {
+		return rpctypes.ErrGRPCLeaseNotFound
+	}
+	return nil
+}
+
+func (e *evaluation) revoke(ctx context.Context, r *wire.RevokeLease, res *wire.Result) (changes []*wire.Change, _ error) {
+	lease := e.lease(r.Id)
+	if lease == nil {
+		res.Failure = wire.Failure_LEASE_NOT_FOUND
+		return nil, nil
+	}
+	keys, err := e.store.LeaseKeys(ctx, lease)
+	if err != nil {
+		return nil, err
+	}
+	if !statemachine.MayDelete(r, keys) {
+		res.Failure = wire.Failure_STALE_ACCESS
+		return nil, nil
+	}
+	e.revoked = append(e.revoked, r.Id)
+	for op, key := range keys {
+		res.Revision = e.series.Revision() + 1
+		changes = append(changes, &wire.Change{Op: uint32(op), Kv: &mvccpb.KeyValue{Key: key, ModRevision: res.Revision}, Adjacent: op > 0, RevokedLease: r.Id})
+	}
+	return changes, nil
+}

@@ -1,0 +1,94 @@
+package lease
+
+import (
+	"context"
+	"sync"
+	"time"
+
+	"github.com/flotilla-kv/flotilla/statemachine"
+	"github.com/flotilla-kv/flotilla/wire"
+)
+
+const (
+	// tick is how often the leader logs its time, and looks for leases that are due.
+	tick = 200 * time.Millisecond
+	// expiryBatch is how many leases end together. Other requests go between batches.
+	expiryBatch = 1000
+)
+
+// Run advances the lease clock and ends expired leases whenever this node
+// leads range 1, until ctx ends. A store without leases logs nothing.
+//
+// Each job has its own loop, so that the clock goes on while a revocation
+// waits, and a dead range delays only the leases that are registered outside
+// range 1.
+func (s *Service) Run(ctx context.Context) {
+	var loops sync.WaitGroup
+	loops.Go(func() { s.everyTick(ctx, s.logTime) })
+	loops.Go(func() { s.everyTick(ctx, (&expirer{store: s.store}).step) })
+	loops.Go(func() { s.everyTick(ctx, (&expirer{store: s.store, spanning: true}).step) })
+	loops.Wait()
+}
+
+// everyTick calls step on the leader, and again at once if it says there is more.
+func (s *Service) everyTick(ctx context.Context, step func(context.Context, *statemachine.State, uint64) (more bool)) {
+	ticker := time.NewTicker(tick)
+	defer ticker.Stop()
+	for ctx.Err() == nil {
+		if state, term, ok := s.store.Leading(); ok && state.LeaseCount() > 0 && step(ctx, state, term) {
+			continue
+		}
+		select {
+		case <-ticker.C:
+		case <-ctx.Done():
+		}
+	}
+}
+
+// logTime needs no answer: the next tick makes up for one that fails.
+func (s *Service) logTime(ctx context.Context, _ *statemachine.State, _ uint64) bool {
+	_, _ = s.store.SubmitAll(ctx, []*wire.Command{renew(nil)})
+	return false
+}
+
+// expirer ends either the leases that span ranges, or the others.
+type expirer struct {
+	store    Store
+	spanning bool
+	// stuck is how many due leases this pass has failed to end. They stay first
+	// in line, and must not keep the rest waiting.
+	stuck int
+}
+
+func (e *expirer) step(ctx context.Context, state *statemachine.State, term uint64) (more bool) {
+	commands := due(state, term, e.spanning, e.stuck)
+	if len(commands) > 0 {
+		results, _ := e.store.SubmitAll(ctx, commands)
+		e.stuck += len(commands)
+		for _, res := range results {
+			if res != nil && res.Failure == wire.Failure_NO_FAILURE {
+				e.stuck--
+			}
+		}
+	}
+	if more = len(commands) == expiryBatch; !more {
+		e.stuck = 0
+	}
+	return more
+}
+
+// due returns the next batch of expiries, after skipping some.
+func due(state *statemachine.State, term uint64, spanning bool, skip int) (commands []*wire.Command) {
+	for l := range state.Leases() {
+		if !state.Expired(l) || len(commands) == expiryBatch {
+			break
+		}
+		if spans := len(l.Spans) > 0; spans != spanning {
+			continue
+		}
+		if skip--; skip < 0 {
+			commands = append(commands, expire(l.Id, term))
+		}
+	}
+	return commands
+}

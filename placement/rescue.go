@@ -1,0 +1,103 @@
+package placement
+
+import (
+	"bytes"
+	"cmp"
+	"errors"
+	"slices"
+
+	"github.com/flotilla-kv/flotilla/wire"
+)
+
+// unseen is a generous bound on the terms, generations and IDs that lost replicas may have used.
+const unseen = 1000
+
+// errFirstRangeLost means that recovery has nothing to start from.
+var errFirstRangeLost = errors.New("no node that answers holds range 1, which has the members, leases and users; use `flotilla restore`")
+
+// Survivor is a replica on a node that answers.
+type Survivor struct {
+	Store  wire.StoreID
+	Status *wire.ReplicaStatus
+	// LastIndex and LastEpoch are the end of its log, as a fence measured it.
+	LastIndex, LastEpoch uint64
+}
+
+// Rescues says what each range needs that cannot serve again by itself, in key order.
+func Rescues(ranges []*Range, survivors map[wire.RangeID][]Survivor) ([]*wire.RangeRescue, error) {
+	if len(ranges) == 0 || ranges[0].Desc.ID() != wire.FirstRange {
+		return nil, errFirstRangeLost
+	}
+	var rescues []*wire.RangeRescue
+	for i, r := range ranges {
+		// A survivor may have missed a split, of which the next range is the proof.
+		var next []byte
+		if i+1 < len(ranges) {
+			next = ranges[i+1].Desc.Start
+		}
+		end := r.Desc.End
+		if len(next) > 0 && r.Desc.Contains(next) {
+			end = next
+		}
+		if rescue := rescueOf(r.Desc, survivors[r.Desc.ID()]); rescue != nil {
+			rescue.End = end
+			rescues = append(rescues, rescue)
+		}
+		if !bytes.Equal(end, next) {
+			rescues = append(rescues, &wire.RangeRescue{Kind: wire.RangeRescue_RECREATE, Start: end, End: next})
+		}
+	}
+	return rescues, nil
+}
+
+func rescueOf(desc *wire.Descriptor, survivors []Survivor) *wire.RangeRescue {
+	survivors = slices.Clone(survivors)
+	quorum := desc.Quorum(func(r *wire.Replica) bool {
+		return slices.ContainsFunc(survivors, func(s Survivor) bool { return s.Status.ReplicaId == r.ReplicaId })
+	})
+	survivors = slices.DeleteFunc(survivors, func(s Survivor) bool { return s.Status.Desc == nil })
+	sound := func(s Survivor) bool { return s.Status.Wrong == "" }
+	if len(survivors) == 0 || quorum && slices.ContainsFunc(survivors, sound) {
+		return nil
+	}
+	// Raft's own order: the winner's log holds all that any survivor knows to be committed.
+	best := slices.MaxFunc(survivors, func(a, b Survivor) int {
+		return cmp.Or(cmp.Compare(a.LastEpoch, b.LastEpoch), cmp.Compare(a.LastIndex, b.LastIndex),
+			compareBools(sound(a), sound(b)), cmp.Compare(a.Store, b.Store))
+	})
+	kind := wire.RangeRescue_REVIVE
+	if quorum {
+		kind = wire.RangeRescue_ACCEPT
+	}
+	return &wire.RangeRescue{
+		Kind: kind, RangeId: desc.RangeId, Start: desc.Start, StoreId: uint64(best.Store),
+		LastIndex: best.LastIndex, LastEpoch: best.LastEpoch, Wrong: best.Status.Wrong,
+	}
+}
+
+// Revival returns the order that carries out a REVIVE or a RECREATE, whose range and store must be set.
+// The other survivors stay as learners, so that they need only pull the difference.
+func Revival(rescue *wire.RangeRescue, survivors map[wire.RangeID][]Survivor) *wire.Revival {
+	desc := &wire.Descriptor{RangeId: rescue.RangeId, Start: rescue.Start, End: rescue.End}
+	revival := &wire.Revival{Desc: desc}
+	for id, replicas := range survivors {
+		revival.LastRangeId = max(revival.LastRangeId, uint64(id)+unseen)
+		for _, s := range replicas {
+			desc.Generation = max(desc.Generation, s.Status.Desc.GetGeneration()+unseen)
+		}
+	}
+	revival.Term, desc.NextReplicaId = unseen, unseen
+	for _, s := range survivors[desc.ID()] {
+		replica := &wire.Replica{ReplicaId: s.Status.ReplicaId, StoreId: uint64(s.Store), Role: wire.Replica_LEARNER}
+		if replica.StoreId == rescue.StoreId {
+			replica.Role, desc.ManualStart = wire.Replica_VOTER, s.Status.Desc.GetManualStart()
+		}
+		desc.Replicas = append(desc.Replicas, replica)
+		desc.NextReplicaId = max(desc.NextReplicaId, replica.ReplicaId+unseen)
+		revival.Term = max(revival.Term, s.Status.Term+unseen)
+	}
+	if rescue.Kind == wire.RangeRescue_RECREATE {
+		desc.Replicas = []*wire.Replica{{ReplicaId: 1, StoreId: rescue.StoreId}}
+	}
+	return revival
+}

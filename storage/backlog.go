@@ -1,0 +1,202 @@
+package storage
+
+import (
+	"context"
+	"math"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/flotilla-kv/flotilla/storage/mst"
+	"github.com/flotilla-kv/flotilla/wire"
+)
+
+// change says whether a record is live from now on, and carries it unless it is on disk.
+type change struct {
+	at     location
+	record Record
+	live   bool
+}
+
+// removals appends a change that removes each version in a span of a range's tree.
+func removals(changes []change, owner wire.RangeID, tree mst.View, start, end string) []change {
+	for item := range tree.Ascend(start, end) {
+		for i := range item.Len() {
+			changes = append(changes, change{at: locate(owner, item.Key(), item.Index(i))})
+		}
+	}
+	return changes
+}
+
+// removalsOutside removes every record of a range's tree but the KV keys in [start, end).
+func removalsOutside(changes []change, owner wire.RangeID, tree mst.View, start, end string) []change {
+	return removals(removals(changes, owner, tree, "", start), owner, tree, end, "")
+}
+
+// pending is the changes that are not yet readable on disk, oldest first. Few of
+// their records are read that early, so they are indexed only when one is.
+type pending struct {
+	mu      sync.Mutex
+	batches [][]change
+	records recordMap // of the first indexed batches
+	indexed int
+	recent  recentSizes
+}
+
+// recentSizes knows the largest record among the last 32 to 64 MiB written.
+type recentSizes struct{ before, largest, bytes int }
+
+func (r *recentSizes) add(size int) {
+	r.largest = max(r.largest, size)
+	if r.bytes += size; r.bytes > 32<<20 {
+		*r = recentSizes{before: r.largest}
+	}
+}
+
+// largestRecent returns the size of the largest record that was added lately.
+func (p *pending) largestRecent() int {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return max(p.recent.before, p.recent.largest)
+}
+
+func (p *pending) add(changes []change) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.batches = append(p.batches, changes)
+	for _, c := range changes {
+		p.recent.add(len(c.record))
+	}
+}
+
+func (p *pending) all() [][]change {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.batches
+}
+
+// drop forgets the n oldest batches.
+func (p *pending) drop(n int) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.batches, p.records, p.indexed = slices.Clone(p.batches[n:]), nil, 0
+}
+
+// record returns the record at a location, or nil.
+func (p *pending) record(at location) Record {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for ; p.indexed < len(p.batches); p.indexed++ {
+		p.records.add(p.batches[p.indexed])
+	}
+	return p.records[at]
+}
+
+// recordMap holds the records that changes carry. The zero value is ready.
+type recordMap map[location]Record
+
+func (m *recordMap) add(changes []change) {
+	for _, c := range changes {
+		if c.record == nil {
+			continue
+		}
+		if *m == nil {
+			*m = recordMap{}
+		}
+		(*m)[c.at] = c.record
+	}
+}
+
+// backlog describes what has been enqueued and not yet taken by the flusher.
+type backlog struct {
+	ranges map[wire.RangeID]*Replica // those whose view or soundness changed; nil if nothing waits
+	bytes  int
+}
+
+// pin keeps on disk the records of views from its serial number on.
+type pin struct {
+	serial  uint64
+	expires time.Time // zero for never
+}
+
+// enqueue hands changes, and the present state of replicas, to the next flush.
+// The caller holds s.mu, and gives up the slice.
+func (s *Store) enqueue(changes []change, replicas ...*Replica) {
+	s.serial++
+	b := &s.backlog
+	idle := b.ranges == nil
+	if idle {
+		b.ranges = map[wire.RangeID]*Replica{}
+	}
+	for _, r := range replicas {
+		b.ranges[r.rangeID] = r
+	}
+	if len(changes) > 0 {
+		s.pending.add(changes)
+	}
+	const changeOverhead = 128
+	size := 0
+	for _, c := range changes {
+		size += changeOverhead + len(c.record)
+	}
+	b.bytes += size
+	s.unflushed += size
+	if b.bytes >= s.limits.flushBytes {
+		s.flusher.urgent.Ring()
+	} else if idle {
+		s.flusher.wake.Ring()
+	}
+}
+
+// oldestPin returns the lowest serial number that is pinned. The caller holds s.mu.
+func (s *Store) oldestPin(now time.Time) uint64 {
+	oldest := uint64(math.MaxUint64)
+	for p := range s.pins {
+		if !p.expires.IsZero() && now.After(p.expires) {
+			delete(s.pins, p)
+		} else {
+			oldest = min(oldest, p.serial)
+		}
+	}
+	return oldest
+}
+
+func (s *Store) unpin(p *pin) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	delete(s.pins, p)
+}
+
+// await waits until ready, which runs under s.mu, holds after a commit.
+func (s *Store) await(ctx context.Context, ready func() bool) error {
+	for {
+		committed := s.committed.Next()
+		s.mu.RLock()
+		ok := ready()
+		s.mu.RUnlock()
+		if err := s.err(); ok || err != nil {
+			return err
+		}
+		select {
+		case <-committed:
+		case <-s.alive.Done():
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
+}
+
+// awaitRoom holds a writer back while too much is unflushed.
+func (s *Store) awaitRoom(ctx context.Context) error {
+	return s.await(ctx, func() bool { return s.unflushed < s.limits.unflushedBytes })
+}
+
+// Flush waits until all that has been applied is durable, even if bbolt falls back one commit.
+func (s *Store) Flush(ctx context.Context) error {
+	s.mu.Lock()
+	serial := s.serial
+	s.awaited = serial
+	s.mu.Unlock()
+	s.flusher.urgent.Ring()
+	return s.await(ctx, func() bool { return s.settled >= serial })
+}

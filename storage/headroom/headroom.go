@@ -1,0 +1,157 @@
+// Package headroom decides when a node is too full to take more data.
+//
+// It speaks up while there is still room to log, apply and compact deletes, so
+// that a full node can always be emptied, and takes its word back by itself. No
+// burst of writes can outrun it: as the room shrinks, so does the window of
+// writes that may be in flight (K2).
+package headroom
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"math"
+	"runtime/debug"
+	"sync/atomic"
+	"time"
+
+	"github.com/KimMachineGun/automemlimit/memlimit"
+
+	"github.com/flotilla-kv/flotilla/internal/wait"
+	"github.com/flotilla-kv/flotilla/storage"
+	"github.com/flotilla-kv/flotilla/wire"
+)
+
+const (
+	checkInterval = 100 * time.Millisecond
+	// settleChecks outlasts a flush and a checkpoint, so that neither raises or clears the alarm.
+	settleChecks = 15
+	// senders is how many nodes can fill a whole window each without touching the reserve.
+	senders = 4
+)
+
+// Store is what a guard needs of storage.
+type Store interface {
+	Usage() storage.Usage
+	Trouble() storage.Trouble
+	Allowance() int64
+	Allow(bytes int64)
+	RequestCheckpoint()
+}
+
+// Guard watches one store.
+type Guard struct {
+	store  Store
+	memory int64
+	log    *slog.Logger
+	last   atomic.Pointer[finding]
+	// exhausted and recovered count the checks in a row that found it so.
+	exhausted, recovered int
+}
+
+// finding is the outcome of one check.
+type finding struct {
+	shortage Shortage
+	usage    storage.Usage
+	room     room
+	// heldWindow, unless zero, stands while the store cannot write for another reason than
+	// room. What piles up meanwhile is no sign that it is full, and must not hold up other nodes.
+	heldWindow int64
+}
+
+// New returns a guard for a node that may use so many bytes of memory.
+func New(store Store, memory int64, log *slog.Logger) *Guard {
+	g := &Guard{store: store, memory: memory, log: log}
+	g.last.Store(&finding{})
+	g.check()
+	return g
+}
+
+// Full reports whether writes that add data to this node must be refused.
+func (g *Guard) Full() bool { return g.last.Load().shortage.Of != "" }
+
+// Shortage says why the node is Full.
+func (g *Guard) Shortage() Shortage { return g.last.Load().shortage }
+
+// Capacity returns what the node's data takes, and how much more it can take before it is Full.
+func (g *Guard) Capacity() *wire.Capacity {
+	last := g.last.Load()
+	return &wire.Capacity{
+		DiskUsed: last.usage.InUse, DiskRoom: max(last.room.free-last.room.reserve, 0),
+		IndexUsed: last.usage.IndexBytes, IndexRoom: max(int64(indexShare*float64(g.memory))-last.usage.IndexBytes, 0),
+	}
+}
+
+// Admits reports whether the node is Full, and its write window.
+func (g *Guard) Admits() (full bool, window int64) { return g.Full(), g.writeWindow() }
+
+// writeWindow returns how many bytes of writes that add data to this node one node may have in flight.
+func (g *Guard) writeWindow() int64 {
+	last := g.last.Load()
+	if last.heldWindow > 0 {
+		return last.heldWindow
+	}
+	taken := last.room.spare - g.store.Allowance()
+	return max(min((last.room.open()-taken)/storage.LogCost, last.room.frame)/senders, 0)
+}
+
+// Run keeps the guard up to date until ctx ends.
+func (g *Guard) Run(ctx context.Context) {
+	for wait.Sleep(ctx, checkInterval) {
+		g.check()
+	}
+}
+
+func (g *Guard) check() {
+	before, allowance := g.Shortage(), g.store.Allowance()
+	u, trouble := g.store.Usage(), g.store.Trouble()
+	now := &finding{shortage: before, usage: u, room: roomOf(u)}
+	// What was written during the measurement stays taken.
+	g.store.Allow(now.room.spare - allowance)
+	if trouble.Kind == storage.Salvaging || trouble.Kind == storage.DiskHung {
+		now.heldWindow = max(g.writeWindow(), largestWrite)
+	} else {
+		now.shortage = g.judge(u, trouble)
+	}
+	g.last.Store(now)
+	if u.Pending < largestWrite && u.Checkpointed > u.Log+largestWrite {
+		g.store.RequestCheckpoint()
+	}
+	switch {
+	case now.shortage.Of == before.Of:
+	case now.shortage.Of != "":
+		g.log.Error("refusing writes that add data; delete and compact, or give the node more room", "because", now.shortage.Reason)
+	default:
+		g.log.Info("there is room for writes again")
+	}
+}
+
+// judge returns the shortage to report: at once when the room is gone, and otherwise when a change has lasted.
+func (g *Guard) judge(u storage.Usage, trouble storage.Trouble) Shortage {
+	found := shortage(u, g.memory, g.Full())
+	if g.exhausted++; !roomOf(u).exhausted(u, g.Full()) {
+		g.exhausted = 0
+	}
+	switch {
+	case found.Of != "":
+	case trouble.Kind == storage.DiskFull: // A quota does not show in the free space.
+		found = Shortage{Disk, "the file system refuses writes for lack of space"}
+	case g.exhausted >= settleChecks || g.exhausted > 0 && g.Full():
+		found = Shortage{Disk, fmt.Sprintf("the file system has %s free, and the room inside the store's file is too scattered to use", size(u.DiskFree))}
+	}
+	if g.recovered++; found.Of != "" {
+		g.recovered = 0
+	} else if g.recovered < settleChecks {
+		return g.Shortage()
+	}
+	return found
+}
+
+// MemoryLimit returns the lower of GOMEMLIMIT and what the container, or else the machine, has.
+func MemoryLimit() int64 {
+	limit := debug.SetMemoryLimit(-1)
+	if system, err := memlimit.ApplyFallback(memlimit.FromCgroup, memlimit.FromSystem)(); err == nil {
+		limit = min(limit, int64(min(system, math.MaxInt64)))
+	}
+	return limit
+}

@@ -1,0 +1,83 @@
+package headroom
+
+import (
+	"log/slog"
+	"strings"
+	"testing"
+
+	"github.com/flotilla-kv/flotilla/storage"
+)
+
+const mib, gib = 1 << 20, 1 << 30
+
+func TestShortage(t *testing.T) {
+	for name, tc := range map[string]struct {
+		usage   storage.Usage
+		wasFull bool
+		want    string
+	}{
+		"a small disk with room":     {storage.Usage{DiskFree: 60 * mib}, false, ""},
+		"a small disk, nearly full":  {storage.Usage{DiskFree: 20 * mib, FileSize: 40 * mib, InUse: 40 * mib}, false, "20 MiB of disk"},
+		"a large disk, nearly full":  {storage.Usage{DiskFree: 900 * mib, FileSize: 99 * gib, InUse: 99 * gib}, false, "900 MiB of disk"},
+		"room inside the file":       {storage.Usage{DiskFree: mib, FileSize: 99 * gib, InUse: 50 * gib}, true, ""},
+		"just above the reserve":     {storage.Usage{DiskFree: 25 * mib}, false, ""},
+		"and coming back from below": {storage.Usage{DiskFree: 25 * mib}, true, "25 MiB of disk"},
+		"writes on their way":        {storage.Usage{DiskFree: 60 * mib, Pending: 40 * mib}, false, "20 MiB of disk"},
+		"entries that will go":       {storage.Usage{DiskFree: mib, FileSize: 40 * mib, InUse: 40 * mib, Checkpointed: 30 * mib}, false, ""},
+		"a copy that will go":        {storage.Usage{DiskFree: mib, Copy: 40 * mib}, false, ""},
+		"many keys to delete":        {storage.Usage{DiskFree: 60 * mib, Tombstones: 40 * mib}, false, "free 10 MiB more"},
+		"a large index":              {storage.Usage{DiskFree: gib, IndexBytes: 2 * gib}, false, "2.0 GiB of 4.0 GiB of memory"},
+	} {
+		if got := shortage(tc.usage, 4*gib, tc.wasFull).Reason; (got == "") != (tc.want == "") || !strings.Contains(got, tc.want) {
+			t.Errorf("%s: got %q, want %q", name, got, tc.want)
+		}
+	}
+}
+
+// gauge is a store whose measurements the test sets.
+type gauge struct {
+	usage     storage.Usage
+	trouble   storage.Trouble
+	allowance int64
+}
+
+func (s *gauge) Usage() storage.Usage     { return s.usage }
+func (s *gauge) Trouble() storage.Trouble { return s.trouble }
+func (s *gauge) Allowance() int64         { return s.allowance }
+func (s *gauge) Allow(bytes int64)        { s.allowance += bytes }
+func (s *gauge) RequestCheckpoint()       {}
+
+func TestGuardOverTime(t *testing.T) {
+	roomy := storage.Usage{DiskFree: 200 * mib}
+	scattered := storage.Usage{DiskFree: 8 * mib, FileSize: 200 * mib, InUse: 100 * mib}
+	fitting := scattered
+	fitting.FittingRuns = 90 * mib
+	store := &gauge{usage: roomy}
+	g := New(store, gib, slog.New(slog.DiscardHandler))
+	for _, step := range []struct {
+		what       string
+		usage      storage.Usage
+		trouble    storage.TroubleKind
+		checks     int
+		full, open bool
+	}{
+		{"writes under way close the window", storage.Usage{DiskFree: 200 * mib, Pending: 80 * mib, Log: 80 * mib}, storage.NoTrouble, 100, false, false},
+		{"until they are written", roomy, storage.NoTrouble, 1, false, true},
+		{"a salvage holds up nobody", storage.Usage{Pending: gib}, storage.Salvaging, 100, false, true},
+		{"a refused write counts at once", roomy, storage.DiskFull, 1, true, true},
+		{"room must last", roomy, storage.NoTrouble, settleChecks - 1, true, true},
+		{"and then counts", roomy, storage.NoTrouble, 1, false, true},
+		{"scattered pages close the window", scattered, storage.NoTrouble, 1, false, false},
+		{"and in the end make the node full", scattered, storage.NoTrouble, settleChecks, true, false},
+		{"and keep it so", scattered, storage.NoTrouble, 100, true, false},
+		{"unless the writes fit them", fitting, storage.NoTrouble, settleChecks, false, true},
+	} {
+		store.usage, store.trouble.Kind = step.usage, step.trouble
+		for range step.checks {
+			g.check()
+		}
+		if full, window := g.Admits(); full != step.full || (window > 0) != step.open {
+			t.Fatalf("%s: full is %v, and the window %d", step.what, full, window)
+		}
+	}
+}

@@ -1,0 +1,102 @@
+package headroom
+
+import (
+	"fmt"
+
+	"github.com/dustin/go-humanize"
+
+	"github.com/flotilla-kv/flotilla/storage"
+)
+
+const (
+	// An eighth of the room that the store could have is kept free, within these bounds.
+	minReserve = 24 << 20
+	maxReserve = 1 << 30
+	// indexShare leaves memory for the collector's slack, the log and replies.
+	indexShare = 0.45
+	// A full node must get this far below a limit, so that it does not flap.
+	diskMargin   = 0.25
+	memoryMargin = 0.1
+	// largestWrite is more than any one request.
+	largestWrite = 2 << 20
+)
+
+// Resource is something that a node can run out of.
+type Resource string
+
+// The resources that a guard watches.
+const (
+	Disk   Resource = "disk"
+	Memory Resource = "memory"
+)
+
+// Shortage is why a node is full. The zero value means that it is not.
+type Shortage struct {
+	Of Resource
+	// Reason is for operators, and has the figures.
+	Reason string
+}
+
+// room is what one measurement of a store says about its disk, in bytes.
+type room struct {
+	// free is what will be left once all that is under way has been written. It
+	// does not change as a write passes from the log to the file.
+	free int64
+	// reserve is the part of that which only deletes and compaction may use.
+	reserve int64
+	// spare is what more writes like the latest will find, with everything under way at its
+	// worst and half the reserve left. sure leaves out the free pages that a large value cannot use.
+	spare, sure int64
+	// frame is the most that the journal can write at once.
+	frame int64
+	// margin is how much more than the least a full node needs to take writes again.
+	margin int64
+}
+
+func roomOf(u storage.Usage) room {
+	unused := u.DiskFree + u.Preallocated
+	base := min(max((unused+u.Copy+u.FileSize)/8, minReserve), maxReserve)
+	unowed := unused - base/2 - storage.RecordCost*u.Pending - u.Log
+	return room{
+		// Free pages inside the file count, so compacting is enough without a Defragment.
+		free:    unused + u.Copy + u.FileSize - u.InUse + u.Checkpointed - u.Pending,
+		reserve: base + u.Tombstones,
+		spare:   unowed + u.FittingRuns,
+		sure:    unowed + u.LongRuns,
+		frame:   u.DiskFree + u.JournalFile,
+		margin:  int64(diskMargin * float64(base)),
+	}
+}
+
+// open returns how much of the spare room clients may fill before the next measurement.
+func (r room) open() int64 {
+	// The last write goes a little into the reserve, or the node would never be found full.
+	// Where only scattered pages are left, half the reserve must absorb a turn to large values.
+	return min(r.spare, r.free-r.reserve+largestWrite, max(r.sure, storage.LogCost*largestWrite))
+}
+
+// exhausted reports whether no write can be let in, though none is under way to wait for.
+func (r room) exhausted(u storage.Usage, wasFull bool) bool {
+	if wasFull {
+		r.spare -= r.margin
+	}
+	return r.frame < largestWrite || r.spare < largestWrite && (wasFull || u.Pending < largestWrite)
+}
+
+// shortage says what the node is short of, if anything.
+func shortage(u storage.Usage, memory int64, wasFull bool) Shortage {
+	r, indexLimit := roomOf(u), indexShare*float64(memory)
+	enough := r.reserve + r.margin
+	if wasFull {
+		r.reserve, indexLimit = enough, indexLimit*(1-memoryMargin)
+	}
+	switch {
+	case r.free < r.reserve:
+		return Shortage{Disk, fmt.Sprintf("the %s of disk that is left is kept for deletes and compaction; free %s more", size(r.free), size(enough-r.free))}
+	case float64(u.IndexBytes) > indexLimit:
+		return Shortage{Memory, fmt.Sprintf("the key index takes %s of %s of memory", size(u.IndexBytes), size(memory))}
+	}
+	return Shortage{}
+}
+
+func size(bytes int64) string { return humanize.IBytes(uint64(max(bytes, 0))) }

@@ -1,0 +1,268 @@
+package storage
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	pb "go.etcd.io/raft/v3/raftpb"
+
+	"github.com/flotilla-kv/flotilla/internal/wait"
+	"github.com/flotilla-kv/flotilla/wire"
+)
+
+const (
+	journalStep = 1 << 20 // files start at this size, and grow by it
+	// witnessDelay is how long after the last write an empty frame follows it,
+	// so that damage to that write cannot pass for a torn tail.
+	witnessDelay = 100 * time.Millisecond
+	// fullRetry is the pause before a write that found the disk full is tried again.
+	fullRetry = 500 * time.Millisecond
+)
+
+// request is one change to the Raft state, or with no op a barrier.
+type request struct {
+	op      *wire.JournalOp
+	entries []*pb.Entry
+	sync    bool
+	done    func()
+}
+
+type segment struct {
+	File
+	size   int64  // durable, and written at least once, so that a sync need not touch metadata
+	newest uint64 // the sequence number of its last frame
+}
+
+// journal writes the Raft state of all ranges with one sync for each group of
+// requests. It fills its two files in turn: each change of file asks for a
+// checkpoint, which frees the other.
+type journal struct {
+	store *Store
+
+	mu    sync.Mutex
+	queue []request // bounded by Raft's limits on what is in flight
+	wake  wait.Bell
+
+	durable   atomic.Uint64 // the last sequence number synced
+	released  atomic.Uint64 // frames up to here are no longer needed
+	busySince atomic.Pointer[time.Time]
+
+	// Only run uses these.
+	files  [2]segment
+	active int
+	offset int64
+	buf    []byte
+}
+
+// createJournal writes two files that each hold an empty frame.
+func createJournal(disk Disk, dir directory, salt uint64) error {
+	for _, name := range journalNames {
+		f, err := disk.Open(dir.path(name))
+		if err != nil {
+			return err
+		}
+		seg := segment{File: f}
+		if err = seg.grow(journalStep); err == nil {
+			err = seg.put(encodeFrame(nil, salt, 0, nil), 0)
+		}
+		if err := errors.Join(err, f.Close()); err != nil {
+			return err
+		}
+	}
+	return dir.handle.Sync()
+}
+
+// open prepares to write after a replay, and makes what was replayed durable.
+func (j *journal) open(files [2][]byte, t tail) error {
+	s := j.store
+	j.active, j.offset = t.file, int64(t.offset)
+	j.durable.Store(s.raft.sequence)
+	for i, name := range journalNames {
+		f, err := s.disk.Open(s.dir.path(name))
+		if err != nil {
+			return err
+		}
+		j.files[i] = segment{File: f, size: int64(len(files[i])), newest: t.newest[i]}
+		if t.torn != nil && t.torn.file == i {
+			err = j.files[i].put(make([]byte, frameHeaderSize-sequenceAt), int64(t.torn.offset+sequenceAt))
+		} else {
+			err = f.Sync()
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (j *journal) close() (err error) {
+	for _, seg := range j.files {
+		if seg.File != nil {
+			err = errors.Join(err, seg.Close())
+		}
+	}
+	return err
+}
+
+func (seg *segment) put(data []byte, offset int64) error {
+	if _, err := seg.WriteAt(data, offset); err != nil {
+		return err
+	}
+	return seg.Sync()
+}
+
+// grow fills the file with zeros until it has at least size bytes.
+func (seg *segment) grow(size int64) error {
+	if size <= seg.size {
+		return nil
+	}
+	size = (size + journalStep - 1) / journalStep * journalStep
+	zeros := make([]byte, 32<<10)
+	for at := seg.size; at < size; at += int64(len(zeros)) {
+		if _, err := seg.WriteAt(zeros[:min(int64(len(zeros)), size-at)], at); err != nil {
+			return err
+		}
+	}
+	if err := seg.Sync(); err != nil {
+		return err
+	}
+	seg.size = size
+	return nil
+}
+
+// submit queues requests, which are then written atomically.
+func (j *journal) submit(requests ...request) {
+	j.mu.Lock()
+	j.queue = append(j.queue, requests...)
+	j.mu.Unlock()
+	j.wake.Ring()
+}
+
+// do makes ops durable and visible, all or none.
+func (j *journal) do(ops ...*wire.JournalOp) error { return j.doWithin(context.Background(), ops...) }
+
+// doWithin is do, but stops waiting when ctx ends. The ops are written all the same.
+func (j *journal) doWithin(ctx context.Context, ops ...*wire.JournalOp) error {
+	done := make(chan struct{})
+	var requests []request
+	for _, op := range ops {
+		requests = append(requests, request{op: op, sync: true})
+	}
+	j.submit(append(requests, request{done: func() { close(done) }})...)
+	select {
+	case <-done:
+		return nil
+	case <-ctx.Done():
+		return ctx.Err()
+	case <-j.store.alive.Done():
+		return j.store.err()
+	}
+}
+
+func (j *journal) run() {
+	witness := time.NewTimer(witnessDelay)
+	defer witness.Stop()
+	var group []request
+	for j.store.alive.Err() == nil {
+		select {
+		case <-j.wake:
+			j.mu.Lock()
+			group, j.queue = j.queue, group[:0]
+			j.mu.Unlock()
+			if mustSync(group) {
+				witness.Reset(witnessDelay)
+			}
+		case <-witness.C:
+			group = append(group[:0], request{sync: true})
+		case <-j.store.alive.Done():
+			return
+		}
+		if err := j.handle(group); err != nil {
+			j.store.fail(fmt.Errorf("write the journal: %w", err))
+		}
+		clear(group)
+	}
+}
+
+func mustSync(group []request) bool {
+	return slices.ContainsFunc(group, func(r request) bool { return r.sync })
+}
+
+func (j *journal) handle(group []request) error {
+	state, sequence := j.store.raft, j.durable.Load()
+	if mustSync(group) {
+		sequence++
+		j.busySince.Store(new(time.Now()))
+		j.buf = encodeFrame(j.buf, state.salt, sequence, group)
+		if err := j.write(j.buf, sequence); err != nil {
+			return err
+		}
+		j.busySince.Store(nil)
+		if cap(j.buf) > 4*journalStep {
+			j.buf = nil
+		}
+	}
+	var err error
+	state.mu.Lock()
+	for _, r := range group {
+		if r.op != nil {
+			err = errors.Join(err, state.apply(r.op, r.entries))
+		}
+	}
+	state.sequence = sequence
+	state.mu.Unlock()
+	if err != nil {
+		return err
+	}
+	j.durable.Store(sequence)
+	for _, r := range group {
+		if r.done != nil {
+			r.done()
+		}
+	}
+	return nil
+}
+
+// write makes a frame durable. On a full disk it waits for room.
+func (j *journal) write(frame []byte, sequence uint64) error {
+	if j.offset >= j.store.limits.journalFile {
+		j.changeFile()
+	}
+	for warned := false; ; {
+		seg, end := &j.files[j.active], j.offset+int64(len(frame))
+		err := seg.grow(end + frameHeaderSize)
+		if err == nil {
+			err = seg.put(frame, j.offset)
+		} else if isFull(err) && j.changeFile() {
+			continue
+		}
+		if err == nil {
+			seg.newest, j.offset = sequence, end
+		}
+		if !isFull(err) {
+			return err
+		}
+		if !warned {
+			j.store.log.Warn("the disk is full; Raft writes wait for room", "error", err)
+			warned = true
+		}
+		if !wait.Sleep(j.store.alive, fullRetry) {
+			return j.store.err()
+		}
+	}
+}
+
+// changeFile moves to the start of the other file, if nothing in it is needed.
+func (j *journal) changeFile() bool {
+	if j.offset == 0 || j.files[1-j.active].newest > j.released.Load() {
+		return false
+	}
+	j.active, j.offset = 1-j.active, 0
+	j.store.flusher.requestCheckpoint()
+	return true
+}

@@ -1,0 +1,248 @@
+package storage
+
+import (
+	"context"
+	"fmt"
+	"strings"
+	"sync"
+	"sync/atomic"
+
+	"go.etcd.io/raft/v3"
+	pb "go.etcd.io/raft/v3/raftpb"
+
+	"github.com/flotilla-kv/flotilla/wire"
+)
+
+// Phase is how far a replica is in its life. It only moves forward.
+type Phase int
+
+const (
+	// Uninitialized replicas may vote, and hold no entries and no keys.
+	Uninitialized Phase = iota
+	// Initialized replicas have a state.
+	Initialized
+	// Deleted replicas have been discarded or merged away.
+	Deleted
+)
+
+// Replica is the one handle of a replica for its whole life. It is safe for concurrent use.
+// Its log is in memory, and reading that never waits for the disk.
+type Replica struct {
+	store   *Store
+	rangeID wire.RangeID
+	log     *raftLog
+
+	view    atomic.Pointer[View]
+	wrong   atomic.Pointer[string]
+	deleted atomic.Bool
+
+	dispute       atomic.Pointer[wire.StoredDispute]
+	suspended     atomic.Pointer[Suspension]
+	lossesThrough atomic.Uint64 // see AcceptLosses
+
+	// latest, under store.mu, is the state that the next flush stores. It is
+	// ahead of view while a step of the life cycle waits for the disk.
+	latest *View
+	cured  *string // the value of wrong that latest no longer suffers from
+
+	appendMu sync.Mutex
+	queued   hardState // the last that Append was given
+}
+
+func (s *Store) newReplica(id wire.RangeID, log *raftLog) *Replica {
+	log.mu.RLock()
+	defer log.mu.RUnlock()
+	return &Replica{store: s, rangeID: id, log: log, queued: log.hard}
+}
+
+// RangeID returns the ID of the replica's range.
+func (r *Replica) RangeID() wire.RangeID { return r.rangeID }
+
+// ID returns the replica's ID.
+func (r *Replica) ID() wire.ReplicaID { return r.log.replica }
+
+// Phase returns the replica's phase.
+func (r *Replica) Phase() Phase {
+	switch view := r.View(); {
+	case r.deleted.Load():
+		return Deleted
+	case view == nil:
+		return Uninitialized
+	}
+	return Initialized
+}
+
+// View returns the newest applied state, or nil if the replica is uninitialized.
+// A deleted replica keeps its last view, whose records are soon gone.
+func (r *Replica) View() *View { return r.view.Load() }
+
+// HardState returns the durable term and vote, and the commit index.
+func (r *Replica) HardState() *pb.HardState {
+	r.log.mu.RLock()
+	hard := r.log.hard
+	r.log.mu.RUnlock()
+	return &pb.HardState{Term: &hard.term, Vote: &hard.vote, Commit: &hard.commit}
+}
+
+// FirstIndex returns the index that follows the truncated one.
+func (r *Replica) FirstIndex() uint64 {
+	r.log.mu.RLock()
+	defer r.log.mu.RUnlock()
+	return r.log.truncated.index + 1
+}
+
+// LastIndex returns the index of the last durable entry.
+func (r *Replica) LastIndex() uint64 {
+	r.log.mu.RLock()
+	defer r.log.mu.RUnlock()
+	return r.log.last()
+}
+
+// Term does what raft.Storage's does.
+func (r *Replica) Term(index uint64) (uint64, error) {
+	r.log.mu.RLock()
+	defer r.log.mu.RUnlock()
+	return r.log.term(index)
+}
+
+// Entries does what raft.Storage's does.
+func (r *Replica) Entries(lo, hi, maxSize uint64) ([]*pb.Entry, error) {
+	l := r.log
+	l.mu.RLock()
+	defer l.mu.RUnlock()
+	if lo <= l.truncated.index {
+		return nil, raft.ErrCompacted
+	}
+	if hi > l.last()+1 {
+		return nil, raft.ErrUnavailable
+	}
+	var entries []*pb.Entry
+	for i := lo; i < hi && (i == lo || l.slot(i).end()-l.slot(lo).start <= maxSize); i++ {
+		entries = append(entries, l.slot(i).entry)
+	}
+	return entries, nil
+}
+
+// LogBytes returns the size of the entries after an index, in constant time.
+func (r *Replica) LogBytes(after uint64) uint64 {
+	l := r.log
+	l.mu.RLock()
+	defer l.mu.RUnlock()
+	if after = max(after, l.truncated.index); after >= l.last() {
+		return 0
+	}
+	return l.slot(l.last()).end() - l.slot(after+1).start
+}
+
+// Append stores a HardState and entries, either of which may be absent, and
+// never blocks. Once this and every earlier write is durable and visible, done
+// runs, unless it is nil or the store has stopped. It runs on the journal's
+// goroutine, in call order, and must not block. A change of the commit index
+// alone is not synced until the replica's next write.
+func (r *Replica) Append(hard *pb.HardState, entries []*pb.Entry, done func()) {
+	r.appendMu.Lock()
+	defer r.appendMu.Unlock()
+	q := request{entries: entries, sync: len(entries) > 0, done: done}
+	if hard != nil {
+		q.sync = q.sync || hard.GetTerm() != r.queued.term || hard.GetVote() != r.queued.vote
+		r.queued = hardState{hard.GetTerm(), hard.GetVote(), hard.GetCommit()}
+	}
+	if hard != nil || len(entries) > 0 {
+		q.op = logOp(wire.JournalOp_APPEND, r.rangeID, r.ID())
+		q.op.Term, q.op.Vote, q.op.Commit = r.queued.term, r.queued.vote, r.queued.commit
+	}
+	if len(entries) > 0 {
+		q.op.Index = entries[0].GetIndex()
+	}
+	r.store.journal.submit(q)
+}
+
+// SyncCommit waits until a crash can no longer take the commit index below index.
+func (r *Replica) SyncCommit(ctx context.Context, index uint64) error {
+	op := logOp(wire.JournalOp_APPEND, r.rangeID, r.ID())
+	op.Commit = index
+	return r.store.journal.doWithin(ctx, op)
+}
+
+// Truncate allows the log to be cut through index. That happens only as the
+// state that covers the entries becomes safely durable (S4).
+func (r *Replica) Truncate(index uint64) {
+	l := r.log
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.allowed = max(l.allowed, index)
+	l.trim()
+}
+
+// Flush waits until the replica's state is durable, even if bbolt falls back one commit.
+func (r *Replica) Flush(ctx context.Context) error { return r.store.Flush(ctx) }
+
+// Wrong says why the replica needs repair, and is empty if it does not.
+func (r *Replica) Wrong() string {
+	if reason := r.wrong.Load(); reason != nil {
+		return *reason
+	}
+	if s := r.suspended.Load(); s != nil {
+		return s.reason
+	}
+	return ""
+}
+
+// MarkWrong makes an initialized replica wrong until a stage is installed. That
+// holds at once, and across a crash once it returns. The first reason stands.
+func (r *Replica) MarkWrong(reason string) error {
+	s := r.store
+	reason = strings.ToValidUTF8(reason, "?")
+	s.mu.Lock()
+	if r.latest != nil && r.wrong.CompareAndSwap(nil, &reason) {
+		r.dispute.Store(nil)
+		s.enqueue(nil, r)
+	}
+	s.mu.Unlock()
+	return s.Flush(context.Background())
+}
+
+// Dispute returns the open dispute over the replica's root, or nil. The caller must not change it.
+func (r *Replica) Dispute() *wire.StoredDispute { return r.dispute.Load() }
+
+// SetDispute opens a dispute, or with nil ends it. So does MarkWrong. It is
+// stored, or after a restart a copy of this replica could outvote the right one (A4).
+func (r *Replica) SetDispute(ctx context.Context, d *wire.StoredDispute) error {
+	s := r.store
+	s.mu.Lock()
+	if r.latest != nil && r.wrong.Load() == nil {
+		r.dispute.Store(d)
+		s.enqueue(nil, r)
+	}
+	s.mu.Unlock()
+	return s.Flush(ctx)
+}
+
+// stored returns what the state bucket should hold for r, or nil. The caller holds store.mu.
+func (r *Replica) stored() *wire.StoredRange {
+	v := r.latest
+	if v == nil {
+		return nil
+	}
+	stored := &wire.StoredRange{
+		State: v.state, ReplicaId: uint64(r.ID()), TreeSeed: v.tree.Seed(), Versions: v.tally.Versions, Sum: v.tally.Sum,
+		Buckets: v.buckets(), Dispute: r.dispute.Load(),
+	}
+	if reason := r.wrong.Load(); reason != nil && reason != r.cured {
+		stored.Wrong = *reason
+	}
+	return stored
+}
+
+// unchangedSince returns an error unless v is the replica's state. The caller holds store.mu.
+func (r *Replica) unchangedSince(v *View) error {
+	if r.deleted.Load() {
+		return r.refusal(ErrDeleted)
+	}
+	if r.latest != v {
+		return r.refusal(ErrStale)
+	}
+	return nil
+}
+
+func (r *Replica) refusal(err error) error { return fmt.Errorf("range %d: %w", r.rangeID, err) }

@@ -1,0 +1,341 @@
+package storage
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"maps"
+	"os"
+	"slices"
+
+	"github.com/dustin/go-humanize"
+	pb "go.etcd.io/raft/v3/raftpb"
+
+	"github.com/flotilla-kv/flotilla/wire"
+)
+
+// RescueOptions configure Rescue.
+type RescueOptions struct {
+	// Header makes the state machine's header for a range that has lost its state. It must be set.
+	Header func(LostRange) ([]byte, error)
+	// SkipEntry, if set, is the data of an entry that takes range 1 past the revisions of any lost writes.
+	// It is logged only if range 1 has no other replica. Otherwise recovery revives the range, which does the same.
+	SkipEntry []byte
+	// OnlyIfAlone refuses a store that may share a range with another: what it has forgotten could break consensus (A8).
+	OnlyIfAlone bool
+	// Disk may be left out.
+	Disk Disk
+}
+
+// LostRange is what the rest of a store says of a range whose state is lost.
+type LostRange struct {
+	Desc *wire.Descriptor
+	// Revision is the highest of any record in the store.
+	Revision int64
+	// LastRangeID is the highest that the store has heard of.
+	LastRangeID wire.RangeID
+	// Records holds the range's readable values outside KV, by tree key.
+	Records map[string][]byte
+}
+
+// ErrReadable refuses to rescue a directory that Open accepts.
+var ErrReadable = errors.New("the store needs no rescue")
+
+// Rescue rebuilds, from what is left of it, a closed store that Open calls
+// ErrUnreadable. It keeps the original files in a folder of set-aside/, which it
+// returns. Each replica that may have lost something is marked wrong, and so
+// serves nothing until it is repaired or recovery accepts it. A store that may
+// share a range with another comes back disqualified from voting (A8).
+//
+// ErrUnreadable means that nothing is left, or that OnlyIfAlone refused. Then, as
+// after ErrReadable, no file has changed. If it is interrupted, it can be run again.
+func Rescue(dir string, opts RescueOptions) (folder string, err error) {
+	disk := cmp.Or[Disk](opts.Disk, RealDisk{})
+	if _, err := os.Stat(dir); err != nil {
+		return "", err
+	}
+	d, err := lockDirectory(dir)
+	if err != nil {
+		return "", err
+	}
+	defer func() { err = errors.Join(err, d.unlock()) }()
+	if unused, err := d.unused(); err != nil || unused {
+		return "", cmp.Or(err, fmt.Errorf("%w: %s holds none", ErrReadable, dir))
+	}
+	f, err := openFile(disk, d.path(storeName))
+	if errors.Is(err, fs.ErrNotExist) {
+		return "", fmt.Errorf("%w: %w", errNothingLeft, err)
+	} else if err != nil {
+		return "", err
+	}
+	defer func() { err = errors.Join(err, f.close()) }()
+	w, err := examineWreck(f, d)
+	if err != nil {
+		return "", err
+	}
+	alone := w.alone()
+	if opts.OnlyIfAlone && !alone {
+		return "", fmt.Errorf("%w, and may share its ranges with other nodes", ErrUnreadable)
+	}
+	if err := guard(func() error { return w.rebuildLostRanges(alone, opts.Header) }); err != nil {
+		return "", err
+	}
+	w.settleLogs(opts.SkipEntry)
+	if !alone {
+		w.log.identity.Disqualified = "it was rebuilt after damage, and may have forgotten votes"
+	}
+	return w.write(disk, d)
+}
+
+var errNothingLeft = fmt.Errorf("%w: %s holds nothing to rescue; restore a backup", ErrUnreadable, storeName)
+
+// wreck is what is left of an unreadable store.
+type wreck struct {
+	found *remains
+	inv   *inventory
+	log   *replayedLog
+	// knowsPeers means that the identity is the stored one.
+	knowsPeers bool
+}
+
+func examineWreck(f *file, d directory) (*wreck, error) {
+	found, err := f.scavenge()
+	if err != nil {
+		return nil, err
+	}
+	inv, err := found.inventory(false)
+	if err = errors.Join(err, checkFormat(found.format)); err != nil {
+		return nil, err
+	}
+	var files [2][]byte
+	var whole [2]bool
+	for i, name := range journalNames {
+		if files[i], whole[i], err = readWhatIsLeft(d.path(name)); err != nil {
+			return nil, err
+		}
+	}
+	// Blocks that cannot be read may have held the newest frames, which nothing else would show.
+	unread := !whole[0] || !whole[1]
+	if _, _, _, err := recoverRaft(inv, files); err == nil && !unread {
+		return nil, ErrReadable
+	}
+	if len(inv.ranges) == 0 && len(inv.ownerless) == 0 {
+		return nil, errNothingLeft
+	}
+	w := &wreck{found: found, inv: inv, log: replayWhatIsLeft(inv, files)}
+	w.log.incomplete = w.log.incomplete || unread
+	// A stale checkpoint from before the store joined its cluster is no identity.
+	if w.knowsPeers = w.log.identity.GetClusterId() != 0; !w.knowsPeers {
+		w.log.identity = identityOf(inv)
+	}
+	return w, nil
+}
+
+// identityOf makes an identity from the descriptors. Only the cluster's ID cannot be had from them.
+func identityOf(inv *inventory) *wire.Identity {
+	identity := &wire.Identity{StoreId: randomID(), ClusterId: randomID(), TreeSeed: randomID()}
+	for _, r := range inv.bySpan {
+		identity.TreeSeed = r.TreeSeed
+		for _, replica := range r.State.Desc.Replicas {
+			if replica.ReplicaId == r.ReplicaId {
+				identity.StoreId = replica.StoreId
+			}
+		}
+	}
+	return identity
+}
+
+func (w *wreck) soleReplica(r *loadedRange) bool {
+	replicas := r.State.Desc.Replicas
+	return len(replicas) == 1 && replicas[0].StoreId == w.log.identity.StoreId
+}
+
+// alone reports whether no other store can have a replica of any of this one's ranges.
+func (w *wreck) alone() bool {
+	if slices.ContainsFunc(w.inv.bySpan, func(r *loadedRange) bool { return !w.soleReplica(r) }) {
+		return false
+	}
+	if !w.knowsPeers {
+		return w.inv.hasAllRanges() && len(gaps(w.inv.bySpan)) == 0
+	}
+	id := w.log.identity
+	if !slices.ContainsFunc(id.Peers, func(p *wire.Peer) bool {
+		return p.StoreId != id.StoreId && !slices.Contains(id.RemovedStores, p.StoreId) && !slices.Contains(id.ReplacedStores, p.StoreId)
+	}) {
+		return true
+	}
+	// With other nodes about, what was lost must not have added a replica.
+	return w.inv.hasAllRanges() && !w.log.incomplete && !w.log.mayChangeReplicas(w.inv)
+}
+
+// gaps returns the spans that none of the ranges, which are in key order, owns.
+func gaps(ranges []*loadedRange) (spans []*wire.Descriptor) {
+	var from []byte
+	for _, r := range ranges {
+		d := r.State.Desc
+		if bytes.Compare(from, d.Start) < 0 {
+			spans = append(spans, &wire.Descriptor{Start: from, End: d.Start})
+		}
+		if from = d.End; len(from) == 0 {
+			return spans
+		}
+	}
+	return append(spans, &wire.Descriptor{Start: from})
+}
+
+// rebuildLostRanges gives an owner to the records that have lost theirs. It must run under guard.
+func (w *wreck) rebuildLostRanges(alone bool, header func(LostRange) ([]byte, error)) error {
+	if w.inv.hasAllRanges() {
+		return nil
+	}
+	spans := gaps(w.inv.bySpan)
+	occupied := make([]bool, len(spans))
+	lost, first := LostRange{LastRangeID: wire.FirstRange}, map[string][]byte{}
+	for _, row := range w.found.rows {
+		r := Record(row.value)
+		if !holdsRecord(row.key) || w.inv.graves.holds(r.location()) {
+			continue
+		}
+		var key []byte // A record of range 1 outside KV goes with the first span.
+		if r.isKV() {
+			lost.Revision, key = max(lost.Revision, r.version().Rev), r.key()[len(KVPrefix):]
+		} else if r.location().major != uint64(wire.FirstRange) {
+			continue
+		} else if r.intact() {
+			first[string(r.key())] = bytes.Clone(r.Value())
+		}
+		if i := slices.IndexFunc(spans, func(d *wire.Descriptor) bool { return d.Contains(key) }); i >= 0 {
+			occupied[i] = true
+		}
+	}
+	for id := range w.log.tombstones {
+		lost.LastRangeID = max(lost.LastRangeID, wire.RangeID(id))
+	}
+	for id := range w.inv.ranges {
+		lost.LastRangeID = max(lost.LastRangeID, id)
+	}
+	for i, span := range spans {
+		if !alone && !occupied[i] {
+			continue
+		}
+		r := w.newRange(span, alone)
+		if lost.Desc, lost.Records = span, nil; span.ID() == wire.FirstRange {
+			lost.Records = first
+		}
+		var err error
+		if r.State.Machine, err = header(lost); err != nil {
+			return err
+		}
+		w.inv.ranges[span.ID()] = &loadedRange{StoredRange: r}
+	}
+	return nil
+}
+
+// newRange completes the descriptor of a span, and returns a state for it.
+func (w *wreck) newRange(d *wire.Descriptor, alone bool) *wire.StoredRange {
+	// Range 1 hands out IDs from below, and never gets this far.
+	const unusedIDs = 1 << 40
+	d.RangeId = unusedIDs + randomID()%unusedIDs
+	if len(d.Start) == 0 {
+		d.RangeId = uint64(wire.FirstRange)
+	}
+	replica, at := max(w.log.tombstones[d.RangeId], 1), position{wire.InitialIndex, wire.InitialTerm}
+	// Nothing says how much of the log was applied, and applying an entry twice could undo a later one.
+	if l := w.log.logs[d.ID()]; l != nil && l.last() > 0 {
+		replica, at.index = uint64(l.replica), l.last()
+		at.term, _ = l.term(at.index) // A log holds its last entry.
+	}
+	d.Generation, d.Replicas = 1, []*wire.Replica{{ReplicaId: replica, StoreId: w.log.identity.StoreId}}
+	if !alone { // A voter that never answers stands for the unknown others, so that the range elects nobody.
+		d.Replicas = append(d.Replicas, &wire.Replica{ReplicaId: replica + 1, StoreId: randomID()})
+	}
+	d.NextReplicaId = replica + uint64(len(d.Replicas))
+	return &wire.StoredRange{
+		State:     &wire.RangeState{Desc: d, AppliedIndex: at.index, AppliedTerm: at.term, Epochs: []*wire.EpochStart{{Epoch: at.term, Index: at.index}}},
+		ReplicaId: replica, TreeSeed: w.log.identity.TreeSeed,
+		// No records add up to -1. So if the users and roles are missing, they count as lost, and never as auth being off.
+		Versions: -1, Buckets: []string{"auth"},
+		Wrong: "its state was lost, and was rebuilt from the records that are left",
+	}
+}
+
+// settleLogs gives each range a log that agrees with its state, and marks those that may have lost entries.
+func (w *wreck) settleLogs(skipEntry []byte) {
+	for id, l := range w.log.logs {
+		if w.inv.stateOf(id, l.replica) == nil && l.truncated.index > 0 {
+			// Open would take this for a merge, and bar an ID that a split may hand out again.
+			delete(w.log.logs, id)
+			delete(w.log.tombstones, uint64(id))
+		}
+	}
+	anyLost := false
+	for _, r := range w.inv.ranges {
+		if w.log.settle(r.StoredRange, w.soleReplica(r)) || !w.inv.hasAllRanges() {
+			anyLost, r.Wrong = true, cmp.Or(r.Wrong, "part of its Raft state was lost, perhaps with its newest writes")
+		}
+	}
+	first, l := w.inv.ranges[wire.FirstRange], w.log.logs[wire.FirstRange]
+	if anyLost && skipEntry != nil && first != nil && l != nil && w.soleReplica(first) {
+		// It comes last, so that the entries before the loss apply as they did.
+		term, _ := l.term(l.last()) // A log holds its last entry.
+		l.push(&pb.Entry{Index: new(l.last() + 1), Term: &term, Data: skipEntry})
+		first.Wrong = cmp.Or(first.Wrong, "another range may have lost its newest writes") + "; the revision will jump, and all history be compacted"
+	}
+}
+
+// write replaces the store's files. The new file has a new salt, so until the
+// journal is replaced too the store stays unreadable, and no original is written to.
+func (w *wreck) write(disk Disk, d directory) (folder string, err error) {
+	if needs := w.found.room() - d.free(disk); needs > 0 {
+		return "", fmt.Errorf("the store is damaged, and rebuilding it needs %s more of free disk", humanize.IBytes(uint64(needs)))
+	}
+	r, err := newRebuild(disk, d)
+	if err != nil {
+		return "", err
+	}
+	defer func() { err = errors.Join(err, r.abandon()) }()
+	raft := w.log.raftState
+	raft.salt, raft.serial = randomID(), 0
+	if w.log.incomplete { // The store may have forgotten peers too. Any that has seen it must find it rolled back (A8).
+		raft.sequence = 0
+	}
+	rows, _, err := raft.checkpoint(r.snapshot)
+	if err != nil {
+		return "", err
+	}
+	states := map[wire.RangeID]write{}
+	for id, stored := range w.inv.ranges {
+		states[id] = rangeWrite(id, stored.StoredRange)
+	}
+	rows = append(slices.AppendSeq(rows, maps.Values(states)), sealedNumber(manifestPrefix, manifestOf(states)))
+	err = guard(func() error {
+		for _, row := range w.found.rows {
+			if prefix := row.key[0]; !inRaftBucket(row.key) && prefix != rangePrefix && prefix != manifestPrefix {
+				rows = append(rows, row)
+			}
+		}
+		return nil
+	})
+	if err == nil {
+		err = r.fill(context.Background(), rows)
+	}
+	if err != nil {
+		return "", err
+	}
+	folder, err = d.setAside(damagedPrefix, func(folder string) error {
+		return d.transfer(linkOrCopy, folder, storeName, journalNames[0], journalNames[1])
+	})
+	if err != nil {
+		return "", err
+	}
+	if err := disk.Commit(func() error { return d.promote(copyName) }); err != nil {
+		return "", err
+	}
+	if err := d.remove(journalNames[:]...); err != nil {
+		return "", err
+	}
+	return folder, createJournal(disk, d, raft.salt)
+}

@@ -1,0 +1,361 @@
+package storage
+
+import (
+	"bytes"
+	"errors"
+	"slices"
+
+	"github.com/flotilla-kv/flotilla/wire"
+)
+
+// scavenger finds the live rows of a damaged file.
+//
+// A row proves itself by its checksum, but not that it is live: free pages hold
+// stale copies, removed records among them. The tree and the freelist each say
+// which pages are in use, and one fault cannot spoil both. So the file is read
+// by each, and the ranges' stored counts and sums tell which is right (A7).
+type scavenger struct {
+	snapshot
+	free        []bool // by page ID; all false if the freelist is malformed
+	hasFreelist bool
+	bits        *search
+	carver      carver
+	irregular   map[uint64]run // runs that took a search, by their first page
+	readFailed  bool
+}
+
+// run is what some adjacent pages hold.
+type run struct {
+	pages   uint64
+	rows    []write
+	damaged []byte // a copy of the pages, unless all that they hold is in rows
+}
+
+// scavenge returns what can be read in the file.
+func (f *file) scavenge() (*remains, error) {
+	info, err := f.handle.Stat()
+	if err != nil {
+		return nil, err
+	}
+	pages := (uint64(info.Size()) + pageSize - 1) / pageSize
+	if f.root != 0 {
+		pages = min(pages, f.pages)
+	}
+	end := min(pages, uint64(len(f.mapping)/pageSize)) * pageSize
+	return snapshot{f.meta, f.mapping[:end:end]}.scavenge()
+}
+
+// scavenge is also for a snapshot with no meta, if both of the file's are lost.
+func (s snapshot) scavenge() (best *remains, err error) {
+	sc := &scavenger{snapshot: s, bits: newSearch(), carver: newCarver(), irregular: map[uint64]run{}}
+	sc.readFreelist()
+	err = guard(func() (err error) {
+		best, err = sc.choose()
+		return err
+	})
+	if err != nil {
+		return nil, err
+	}
+	best.doubtful = best.doubtful || sc.readFailed || s.root == 0
+	return best, nil
+}
+
+// choose returns the best reading of the file.
+func (sc *scavenger) choose() (*remains, error) {
+	byTree, reached, err := sc.readBestTree()
+	if err != nil {
+		return nil, err
+	}
+	best := byTree
+	var byList *remains
+	if sc.hasFreelist {
+		byList = sc.read(func(id uint64) bool { return !sc.free[id] })
+		if err := byList.settle(); err != nil {
+			return nil, err
+		}
+		if byList.betterThan(byTree) {
+			best = byList
+		}
+	}
+	if best.addsUp {
+		return best, nil
+	}
+	// Some rows are lost. Stale copies of their pages may make up for them.
+	withStale := &remains{rows: append(slices.Clone(byTree.rows), sc.unreachedRows(reached)...), damaged: byTree.damaged}
+	if err := withStale.settle(); err != nil || withStale.addsUp {
+		return withStale, err
+	}
+	// They do not. A freelist that agrees with what is left of the tree still keeps removed records out.
+	if byList != nil && !sc.anyFree(reached) {
+		return byList, nil
+	}
+	withStale.doubtful = true
+	return withStale, nil
+}
+
+func (sc *scavenger) anyFree(pages []bool) bool {
+	for id, free := range sc.free {
+		if free && pages[id] {
+			return true
+		}
+	}
+	return false
+}
+
+// try reports whether a read of pages that may be damaged went well.
+func (sc *scavenger) try(read func() error) bool {
+	err := guard(read)
+	for i := 1; i < readAttempts && errors.Is(err, errReadFailed); i++ {
+		err = guard(read)
+	}
+	sc.readFailed = sc.readFailed || errors.Is(err, errReadFailed)
+	return err == nil
+}
+
+// page also accepts a page whose ID is damaged, if its layout is sound.
+func (sc *scavenger) page(id uint64) (page, error) {
+	if p := sc.pageAt(id); p != nil && p.id() != id && p.packed() {
+		return p, nil
+	}
+	return sc.snapshot.page(id)
+}
+
+func (sc *scavenger) pageCount() uint64 { return uint64(len(sc.data) / pageSize) }
+
+// readFreelist trusts only a list that is as bbolt writes it: IDs that rise, and then zeros.
+// One that has lost an ID would pass a stale page off as live.
+func (sc *scavenger) readFreelist() {
+	sc.free = make([]bool, sc.pageCount())
+	sc.hasFreelist = sc.try(func() error {
+		_, ids, err := sc.snapshot.free()
+		if err != nil {
+			return err
+		}
+		if rest := ids[len(ids):cap(ids)]; len(bytes.TrimLeft(rest, "\x00")) > 0 {
+			return errBadPage
+		}
+		previous := uint64(1)
+		for id := range slices.Chunk(ids, 8) {
+			id := native.Uint64(id)
+			if id <= previous || id >= sc.pages {
+				return errBadPage
+			}
+			if previous = id; id < sc.pageCount() { // The file may be cut short.
+				sc.free[id] = true
+			}
+		}
+		return nil
+	})
+	if !sc.hasFreelist {
+		clear(sc.free)
+	}
+}
+
+// readBestTree reads the pages that the root leads to, and says which those are.
+func (sc *scavenger) readBestTree() (best *remains, reached []bool, _ error) {
+	for _, root := range sc.roots() {
+		met := make([]bool, sc.pageCount())
+		sc.reach(root, 0, met)
+		r := sc.read(func(id uint64) bool { return met[id] })
+		if err := r.settle(); err != nil {
+			return nil, nil, err
+		}
+		if best == nil || r.betterThan(best) {
+			best, reached, sc.root = r, met, root
+		}
+	}
+	return best, reached, nil
+}
+
+// roots returns the root that the meta page names or, with none, those that lead to the newest state.
+func (sc *scavenger) roots() []uint64 {
+	roots := []uint64{sc.root}
+	if sc.root != 0 {
+		return roots
+	}
+	var newest []uint64
+	for id := range sc.pageCount() {
+		var age []uint64
+		if s := (snapshot{meta{root: id}, sc.data}); sc.try(func() error {
+			serial, stateErr := s.get(stateBucket, diskKey(serialPrefix))
+			checkpoint, raftErr := s.get(raftBucket, diskKey(checkpointPrefix))
+			age = []uint64{ageOf(write{diskKey(serialPrefix), serial}), ageOf(write{diskKey(checkpointPrefix), checkpoint})}
+			return errors.Join(stateErr, raftErr)
+		}) {
+			if order := slices.Compare(age, newest); order > 0 {
+				roots, newest = []uint64{id}, age
+			} else if order == 0 {
+				roots = append(roots, id)
+			}
+		}
+	}
+	return roots
+}
+
+// ageOf returns a number that rises with each new serial number or checkpoint, and 0 for any other row.
+func ageOf(w write) uint64 {
+	if len(w.key) != 1 {
+		return 0
+	}
+	body, ok := unseal(w.key, w.value)
+	var raft wire.StoredRaft
+	switch {
+	case ok && w.key[0] == serialPrefix:
+		return le.Uint64(body) + 1
+	case ok && w.key[0] == checkpointPrefix && unmarshal(body, &raft) == nil:
+		return raft.Sequence + 1
+	}
+	return 0
+}
+
+// reach marks a page and all below it, whatever their keys say.
+func (sc *scavenger) reach(id uint64, depth int, met []bool) {
+	if id < 2 || id >= sc.pageCount() || met[id] || depth > maxDepth {
+		return
+	}
+	met[id] = true
+	sc.try(func() error {
+		p, err := sc.page(id)
+		for i := 0; err == nil && i < p.count(); i++ {
+			if p.flags() == branchPage {
+				sc.reach(p.child(i), depth+1, met)
+			} else if p.isRoot() && p.inline(i) == nil {
+				sc.reach(native.Uint64(p.value(i)), depth+1, met)
+			}
+		}
+		return err
+	})
+}
+
+// read collects what the chosen pages hold.
+func (sc *scavenger) read(chosen func(id uint64) bool) *remains {
+	r := &remains{damaged: map[uint64][]byte{}}
+	for id := uint64(2); id < sc.pageCount(); id++ {
+		if chosen(id) {
+			run := sc.runAt(id)
+			if r.rows = append(r.rows, run.rows...); run.damaged != nil {
+				r.damaged[id] = run.damaged
+			}
+			id += run.pages - 1
+		}
+	}
+	return r
+}
+
+// unreachedRows returns the rows of all other pages, for the keys that no sound
+// leaf answers for. Of what is overwritten in place, it takes only the rows
+// that share a page with the newest serial number or the newest checkpoint.
+func (sc *scavenger) unreachedRows(reached []bool) (rows []write) {
+	newest, ages := map[byte][]write{}, map[byte]uint64{}
+	for id := uint64(2); id < sc.pageCount(); id++ {
+		if reached[id] || sc.free[id] && !sc.hasHeader(id) {
+			continue
+		}
+		run := sc.runAt(id)
+		for _, w := range run.rows {
+			if prefix := w.key[0]; holdsRecord(w.key) || prefix == entryPrefix || prefix == formatPrefix {
+				rows = append(rows, w)
+			} else if age := ageOf(w); age > ages[prefix] {
+				newest[prefix], ages[prefix] = run.rows, age
+			}
+		}
+		if !sc.free[id] { // The overflow of a free page may have been used again.
+			id += run.pages - 1
+		}
+	}
+	for prefix, page := range newest {
+		for _, w := range page {
+			if inRaftBucket(w.key) == (prefix == checkpointPrefix) {
+				rows = append(rows, w)
+			}
+		}
+	}
+	return slices.DeleteFunc(rows, func(w write) bool { return sc.answersFor(w.key) })
+}
+
+// answersFor reports whether the tree leads to a sound leaf where key is or would be.
+func (sc *scavenger) answersFor(key []byte) bool {
+	bucket := stateBucket
+	if inRaftBucket(key) {
+		bucket = raftBucket
+	}
+	return sc.try(func() error {
+		leaf, _, err := sc.find(bucket, key)
+		if err == nil && (sc.irregular[leaf.id()].damaged != nil || leaf.id() == 0 && sc.irregular[sc.root].damaged != nil) {
+			err = errBadPage
+		}
+		return err
+	})
+}
+
+func (sc *scavenger) hasHeader(id uint64) bool {
+	return sc.try(func() error { _, err := sc.page(id); return err })
+}
+
+// runAt reads a page with its overflow: by its table as far as that goes, and else byte by byte.
+func (sc *scavenger) runAt(id uint64) run {
+	r, known := sc.irregular[id]
+	if known {
+		return r
+	}
+	corrected := false
+	whole := sc.try(func() error {
+		r = run{}
+		p, err := sc.page(id)
+		if err != nil {
+			return err
+		}
+		if id == sc.freelist && sc.hasFreelist {
+			_, ids, err := sc.snapshot.free()
+			r.pages = uint64(len(ids)+pageHeaderSize+pageSize-1) / pageSize
+			return err
+		}
+		r.pages = uint64(len(p) / pageSize)
+		return sc.readTable(p, &r.rows, &corrected)
+	})
+	if !whole {
+		for r.pages = 1; id+r.pages < sc.pageCount() && sc.free[id+r.pages] == sc.free[id] && !sc.hasHeader(id+r.pages); {
+			r.pages++
+		}
+		r.damaged = sc.copyPages(id, r.pages)
+		r.rows = append(r.rows, sc.carver.carve(r.damaged)...)
+	}
+	if !whole || corrected {
+		sc.irregular[id] = r
+	}
+	return r
+}
+
+// readTable appends the rows that a page's table names. It fails if there may be others.
+func (sc *scavenger) readTable(p page, rows *[]write, corrected *bool) (err error) {
+	if !p.packed() {
+		return errBadPage
+	}
+	for i := 0; p.isLeaf() && i < p.count(); i++ {
+		key, value := p.key(i), p.value(i)
+		if p.isRoot() {
+			if inline := p.inline(i); inline != nil && (!inline.isLeaf() || inline.isRoot() || sc.readTable(inline, rows, corrected) != nil) {
+				err = errBadPage
+			}
+		} else if checkRow(key, value) == nil {
+			*rows = append(*rows, write{key, value})
+		} else if w, ok := sc.bits.correctRow(key, value); ok {
+			*rows, *corrected = append(*rows, w), true
+		} else {
+			err = errBadPage
+		}
+	}
+	return err
+}
+
+// diskBlock is the most that one failed read costs.
+const diskBlock = 4 << 10
+
+// copyPages leaves zeros where the disk cannot read.
+func (sc *scavenger) copyPages(id, count uint64) []byte {
+	pages := make([]byte, count*pageSize)
+	for at := uint64(0); at < count*pageSize; at += diskBlock {
+		sc.try(func() error { copy(pages[at:at+diskBlock], sc.data[id*pageSize+at:]); return nil })
+	}
+	return pages
+}

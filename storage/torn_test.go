@@ -1,0 +1,39 @@
+package storage_test
+
+import (
+	"bytes"
+	"os"
+	"path/filepath"
+	"testing"
+	"testing/synctest"
+
+	"github.com/flotilla-kv/flotilla/internal/must"
+	"github.com/flotilla-kv/flotilla/storage"
+)
+
+// TestTornFrameIsKept guards K1: a last frame that looks torn may have been acknowledged, and damaged afterwards.
+func TestTornFrameIsKept(t *testing.T) {
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) { // No time passes, so no empty frame follows the write.
+		n, r := founded(t, storage.OpenUnhurried)
+		must.Succeed(t, n.wait(r, nil, entry(r.LastIndex()+1, 1, "damaged, and the rest")))
+		n.crash()
+		n.spoil("damaged", 0)
+		n.restart()
+		n.restart()
+		if kept := n.setAside("journal.frame"); len(kept) != 1 || !bytes.Contains(kept[0], []byte("and the rest")) {
+			t.Fatalf("set-aside/ holds %q", kept)
+		}
+		wantEqual(t, "HasSetAside", storage.HasSetAside(n.dir), false)
+	})
+}
+
+func TestMovedDirectoryIsNotFull(t *testing.T) {
+	t.Parallel()
+	dir := filepath.Join(t.TempDir(), "data")
+	store := must.Get(storage.Open(dir, storage.Options{}))
+	must.Succeed(t, os.Rename(dir, dir+".moved"))
+	wantEqual(t, "the disk has room", store.Usage().DiskFree > 0, true)
+	must.Succeed(t, os.Rename(dir+".moved", dir))
+	must.Succeed(t, store.Close())
+}
