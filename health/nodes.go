@@ -1,6 +1,7 @@
 package health
 
 import (
+	"cmp"
 	"fmt"
 	"maps"
 	"slices"
@@ -78,7 +79,7 @@ func (n *Node) noteCondition(note func(kind *Kind, format string, args ...any)) 
 		if len(n.Replicas) == 0 {
 			kind = nodeFull
 		}
-		note(kind, "is full: %s", condition.GetShortage())
+		note(kind, "is full: %s", cmp.Or(condition.GetShortage(), "it has had room again for only a moment"))
 	}
 	if n.diskStalled() {
 		note(nodeStuck, "has a disk that does not answer")

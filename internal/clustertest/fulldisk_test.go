@@ -107,7 +107,10 @@ func TestFullNodeKeepsItsReserve(t *testing.T) {
 					t.Fatalf("%d keys, or a wrong value", got.Count)
 				}
 				deleteAndCompact(t, client, "0/")
-				testcluster.Eventually(t, func() error { _, err := client.Put(t.Context(), "again", largeValue); return err })
+				// H1: once a node says that writes work, they do.
+				first := c.Client(c.Nodes[0])
+				testcluster.Await(t, "room", func() bool { return statusOf(t, first).Verdict.GetWrites() })
+				must.Get(first.Put(t.Context(), "again", largeValue))
 				waitWhole(t, c)
 			})
 		})

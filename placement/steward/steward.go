@@ -49,6 +49,7 @@ type Peers interface {
 	// Stores lists the other stores that are known, reachable or not.
 	Stores() []wire.StoreID
 	Up(wire.StoreID) bool
+	Room(wire.StoreID) (full bool, window int64)
 	Placement(wire.StoreID) (wire.PlacementClient, error)
 	// Changed returns a channel that is closed when a link next comes up or goes down.
 	Changed() <-chan struct{}

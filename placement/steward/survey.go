@@ -58,7 +58,12 @@ func (s *Steward) reportOf(ctx context.Context, store wire.StoreID, req *wire.Re
 	if err != nil {
 		return nil, err
 	}
-	return client.Report(ctx, req)
+	report, err := client.Report(ctx, req)
+	// This node refuses writes until its link too has told it that the store has room (H1).
+	if full, _ := s.opts.Peers.Room(store); full && err == nil && req.Detail && !slices.Contains(report.Alarms, pb.AlarmType_NOSPACE) {
+		report.Alarms = append(report.Alarms, pb.AlarmType_NOSPACE)
+	}
+	return report, err
 }
 
 func (s *Steward) order(ctx context.Context, store wire.StoreID, order *wire.PlacementOrder) error {
