@@ -72,6 +72,8 @@ func (s *Store) init() error {
 		return err
 	}
 	s.adopt(inv)
+	// Otherwise free pages that are too scattered for the next writes would count as room after a start.
+	s.pending.recent = inv.recent
 	return nil
 }
 

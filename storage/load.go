@@ -31,6 +31,7 @@ type inventory struct {
 	graves    graveyard
 	ownerless []change
 	indexed   bool
+	recent    recentSizes
 }
 
 func newInventory(indexed bool) *inventory {
@@ -101,6 +102,7 @@ func (inv *inventory) addsUp() bool {
 
 func (inv *inventory) visit(key, value []byte) error {
 	if holdsRecord(key) {
+		inv.recent.add(len(value))
 		return inv.visitRecord(key, value)
 	}
 	body, ok := unseal(key, value)

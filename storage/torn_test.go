@@ -9,6 +9,7 @@ import (
 
 	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/storage"
+	"github.com/flotilla-kv/flotilla/storage/mst"
 )
 
 // TestTornFrameIsKept guards K1: a last frame that looks torn may have been acknowledged, and damaged afterwards.
@@ -35,5 +36,21 @@ func TestMovedDirectoryIsNotFull(t *testing.T) {
 	must.Succeed(t, os.Rename(dir, dir+".moved"))
 	wantEqual(t, "the disk has room", store.Usage().DiskFree > 0, true)
 	must.Succeed(t, os.Rename(dir+".moved", dir))
+	must.Succeed(t, store.Close())
+}
+
+// K2: a start must not let in writes that only the reserve could hold.
+func TestScatteredPagesAreNoRoomForLargeValuesAfterAStart(t *testing.T) {
+	t.Parallel()
+	n, r := founded(t, storage.Open)
+	must.Succeed(t, n.apply(r, "large", func(b *storage.Batch) {
+		b.AppendVersion(kv("large"), make([]byte, 1<<20), func(*mst.Item) (mst.Version, bool) { return mst.Version{Rev: 2, Create: 2, Count: 1}, true })
+	}))
+	must.Succeed(t, n.Close())
+	store := must.Get(storage.Open(n.dir, storage.Options{}))
+	if n.Store = nil; store.Usage().FileSize == store.Usage().InUse {
+		t.Error("no page is free")
+	}
+	wantEqual(t, "the free pages that fit", store.Usage().FittingRuns, 0)
 	must.Succeed(t, store.Close())
 }
