@@ -6,17 +6,14 @@ import (
 
 // condition is this node's part of the facts behind the health verdict (H1).
 func (p *Parts) condition() *wire.NodeCondition {
-	condition := &wire.NodeCondition{
+	foreign, _ := p.Network.ForeignSeeds()
+	return &wire.NodeCondition{
 		DiskStalledMs:   p.Disk.Stalled().Milliseconds(),
 		Shortage:        p.room.Shortage().Reason,
-		RepairNeeds:     p.Disk.Usage().RepairNeeds,
+		RepairNeeds:     p.Disk.RepairNeeds(),
 		MissingFile:     p.Disk.MissingFile(),
+		ForeignSeeds:    describeSeeds(foreign),
 		Refusals:        p.Network.Refusals(),
 		BadCertificates: p.node.ports.Unusable(),
 	}
-	foreign, _ := p.Network.ForeignSeeds()
-	for _, seed := range foreign {
-		condition.ForeignSeeds = append(condition.ForeignSeeds, seed.String())
-	}
-	return condition
 }

@@ -110,8 +110,8 @@ func (n *Node) makeUsable(ctx context.Context, approve func(damage error) bool) 
 	}
 	// Members that are not seeds are known only now that the store opens. None of them would listen to a removed store.
 	var addresses []string
-	for _, other := range disk.Identity().Peers {
-		if !disk.Identity().Removed {
+	if id := disk.Identity(); !id.Removed {
+		for _, other := range id.Peers {
 			addresses = append(addresses, other.Address)
 		}
 	}

@@ -50,12 +50,8 @@ type joinFacts struct {
 func (f joinFacts) state() (etcdapi.JoinState, peer.Wait) {
 	switch {
 	case f.disowned:
-		var seeds []string
-		for _, s := range f.foreign {
-			seeds = append(seeds, s.String())
-		}
 		return etcdapi.Waiting, peer.Wait{
-			Cause: "this node's seeds belong to another cluster than it does: " + strings.Join(seeds, ", "),
+			Cause: "this node's seeds belong to another cluster than it does: " + strings.Join(describeSeeds(f.foreign), ", "),
 			Remedy: "to join them, stop this node, move its directory away and start it again; " +
 				"to get at its own data, take them out of its cluster.seeds and restart it",
 		}
@@ -76,6 +72,13 @@ func (f joinFacts) state() (etcdapi.JoinState, peer.Wait) {
 	default:
 		return etcdapi.CutOff, peer.Wait{}
 	}
+}
+
+func describeSeeds(seeds []peer.ForeignSeed) (described []string) {
+	for _, seed := range seeds {
+		described = append(described, seed.String())
+	}
+	return described
 }
 
 // followJoinState tells the client port which clients to take, from when the store belongs to a cluster until ctx ends.

@@ -38,10 +38,13 @@ const (
 	tombstoneOverhead = 128
 )
 
+// RepairNeeds returns that field of Usage without the cost of the others.
+func (s *Store) RepairNeeds() int64 { return s.salvager.needs.Load() }
+
 // Usage takes time in proportion to the number of replicas, and of free pages.
 func (s *Store) Usage() Usage {
 	const perKey, perVersion, perRecord = 128, 56, 256
-	u := Usage{RepairNeeds: s.salvager.needs.Load(), Salvaging: s.salvager.running.Load()}
+	u := Usage{RepairNeeds: s.RepairNeeds(), Salvaging: s.salvager.running.Load()}
 	// In the order in which a write passes through, so that one on its way is not missed.
 	for _, r := range s.Replicas() {
 		v := r.View()

@@ -39,7 +39,7 @@ func (s *Steward) PlanRecovery(ctx context.Context) (*wire.RecoveryPlan, error) 
 }
 
 func (s *Steward) examine(ctx context.Context) (*wreck, error) {
-	reports := s.survey(ctx, s.everyone(), &wire.ReportRequest{AllRanges: true, Detail: true})
+	reports := s.surveyInDetail(ctx)
 	w := &wreck{plan: &wire.RecoveryPlan{}, survivors: map[wire.RangeID][]placement.Survivor{}}
 	names := map[wire.StoreID]string{}
 	ranges := placement.Ranges(reports, nil)

@@ -38,6 +38,11 @@ func (s *Steward) survey(ctx context.Context, stores []wire.StoreID, req *wire.R
 	return slices.DeleteFunc(reports, func(r *wire.NodeReport) bool { return r == nil })
 }
 
+// surveyInDetail asks every node for all that it can report.
+func (s *Steward) surveyInDetail(ctx context.Context) []*wire.NodeReport {
+	return s.survey(ctx, s.everyone(), &wire.ReportRequest{AllRanges: true, Detail: true})
+}
+
 // everyone lists this store and all that it knows.
 func (s *Steward) everyone() []wire.StoreID { return append(s.opts.Peers.Stores(), s.id) }
 
@@ -103,7 +108,7 @@ func (s *Steward) NewestAccess(ctx context.Context) (newest *wire.Access) {
 
 // NodeAhead names a node that answers and has a newer copy of the whole store than this one, or returns "".
 func (s *Steward) NodeAhead(ctx context.Context) string {
-	reports := s.survey(ctx, s.everyone(), &wire.ReportRequest{AllRanges: true, Detail: true})
+	reports := s.surveyInDetail(ctx)
 	return placement.Ahead(reports, s.id).GetDetail().GetMember().GetName()
 }
 
@@ -118,7 +123,7 @@ func newerAccess(a, b *wire.Access) *wire.Access {
 // Survey returns the full report of every node that answers, and the ranges that
 // they add up to. It needs no quorum.
 func (s *Steward) Survey(ctx context.Context) ([]*wire.NodeReport, []*placement.Range) {
-	reports := s.survey(ctx, s.everyone(), &wire.ReportRequest{AllRanges: true, Detail: true})
+	reports := s.surveyInDetail(ctx)
 	ranges := placement.Ranges(reports, nil)
 	if !placement.Whole(ranges) {
 		ctx, cancel := context.WithTimeout(ctx, reportTimeout)
