@@ -48,7 +48,7 @@ power-loss:
 	cd integration && go test -count=1 -timeout 0 -v -tags root ./soak -run TestPowerLoss -seed $(SEED) -duration $(DURATION)
 
 bit-flips:
-	go test -count=1 -timeout 0 -v ./internal/clustertest -run TestLoneNodeSurvivesAnyFlippedBit -flips 3200
+	cd integration && go test -count=1 -timeout 0 -v ./inprocess -run TestLoneNodeSurvivesAnyFlippedBit -flips 3200
 
 # Needs root, to mount small filesystems.
 full-disk:

@@ -11,7 +11,7 @@ import (
 
 // openStore opens the data directory. An unreadable store that shares no range
 // with another has no consensus to protect, and opens with what is left of it (K1).
-func (n *Node) openStore(opts storage.Options) (*storage.Store, error) {
+func (n *Node) openStore(opts storage.Options) (*storage.Engine, error) {
 	store, damage := storage.Open(n.cfg.DataDir, opts)
 	if !errors.Is(damage, storage.ErrUnreadable) {
 		return store, damage

@@ -16,7 +16,7 @@ import (
 	"github.com/flotilla-kv/flotilla/keyspace"
 	"github.com/flotilla-kv/flotilla/keyspace/auth"
 	"github.com/flotilla-kv/flotilla/keyspace/lease"
-	"github.com/flotilla-kv/flotilla/placement/steward"
+	"github.com/flotilla-kv/flotilla/placement/controller"
 	"github.com/flotilla-kv/flotilla/raftstore"
 	"github.com/flotilla-kv/flotilla/storage"
 	"github.com/flotilla-kv/flotilla/storage/headroom"
@@ -30,13 +30,13 @@ import (
 
 // Parts is everything that a node builds on one opening of its store.
 type Parts struct {
-	Disk     *storage.Store
-	Network  *peer.Network
-	Store    *raftstore.Store
-	Keyspace *keyspace.Keyspace
-	Repair   *antientropy.Service
-	Steward  *steward.Steward
-	Health   *health.Monitor
+	Disk       *storage.Engine
+	Network    *peer.Network
+	Store      *raftstore.Store
+	Keyspace   *keyspace.Keyspace
+	Repair     *antientropy.Service
+	Controller *controller.Controller
+	Health     *health.Monitor
 
 	node      *Node
 	room      *headroom.Guard
@@ -137,7 +137,7 @@ func (p *Parts) buildCore() {
 		Config: cfg.Repair,
 		Log:    log,
 	})
-	p.Steward = steward.New(steward.Options{
+	p.Controller = controller.New(controller.Options{
 		Config:     cfg,
 		Version:    Version(),
 		Store:      p.Store,
@@ -151,26 +151,26 @@ func (p *Parts) buildCore() {
 		Capacity:   p.room.Capacity,
 		Log:        log,
 	})
-	p.Health = health.NewMonitor(p.Steward.Survey, log)
+	p.Health = health.NewMonitor(p.Controller.Survey, log)
 }
 
 func (p *Parts) buildPorts() {
 	cfg, log, ports := p.node.cfg, p.node.log, p.node.ports
 	peer.ServeForwarding(p.Network, p.Keyspace.Service())
 	peer.ServeReconcile(p.Network, p.Repair)
-	peer.ServePlacement(p.Network, p.Steward)
+	peer.ServePlacement(p.Network, p.Controller)
 	snapshots := backup.New(backup.Options{
-		Store: p.Store, Cut: p.Keyspace.Cut, NodeAhead: p.Steward.NodeAhead, Remote: peer.Exporting(p.Network), Log: log,
+		Store: p.Store, Cut: p.Keyspace.Cut, NodeAhead: p.Controller.NodeAhead, Remote: peer.Exporting(p.Network), Log: log,
 	})
 	peer.ServeBackup(p.Network, snapshots)
 
 	checks := p.checks()
-	gate := auth.NewRescue(p.Keyspace.Gate(), p.Keyspace.Leaderless, p.Steward.NewestAccess)
+	gate := auth.NewRescue(p.Keyspace.Gate(), p.Keyspace.Leaderless, p.Controller.NewestAccess)
 	p.clients = etcdapi.New(etcdapi.Options{
 		Store:            p.Keyspace,
 		Auth:             gate,
 		Leases:           p.leases,
-		Steward:          p.Steward,
+		Controller:       p.Controller,
 		Node:             localNode{p},
 		Checks:           checks,
 		Waiting:          p.node.waitingPages(checks.Live),
@@ -184,7 +184,7 @@ func (p *Parts) buildPorts() {
 		Log:              log,
 	})
 	p.clients.SetJoinState(etcdapi.Waiting)
-	admin.Register(p.clients, admin.Options{Health: p.Health, Steward: p.Steward, Splitter: p.Keyspace, Verifier: p.Repair, Auth: gate})
+	admin.Register(p.clients, admin.Options{Health: p.Health, Controller: p.Controller, Splitter: p.Keyspace, Verifier: p.Repair, Auth: gate})
 	scrape := p.metrics.Handler(metrics.Node{
 		Disk:         p.Disk,
 		Replicas:     p.Store,
@@ -202,7 +202,7 @@ func (p *Parts) buildPorts() {
 
 func (p *Parts) authEnabled() bool {
 	if p.Keyspace.KnownAccess() == nil {
-		return p.Steward.NewestAccess(context.Background()).GetAuthEnabled()
+		return p.Controller.NewestAccess(context.Background()).GetAuthEnabled()
 	}
 	access, err := p.Keyspace.Access(context.Background(), false)
 	return err == nil && access.GetAuthEnabled()

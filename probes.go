@@ -51,7 +51,7 @@ func (c *probeChecks) voting(context.Context) error {
 		return nil
 	}
 	_, err, _ := c.surveys.Do("", func() (any, error) {
-		return nil, health.NewCluster(c.parts.Steward.Survey(context.Background())).CheckVoting(c.parts.Store.ID())
+		return nil, health.NewCluster(c.parts.Controller.Survey(context.Background())).CheckVoting(c.parts.Store.ID())
 	})
 	if err == nil {
 		c.voted.Store(true)
@@ -60,7 +60,7 @@ func (c *probeChecks) voting(context.Context) error {
 }
 
 func (c *probeChecks) cluster(ctx context.Context) (alarms []pb.AlarmType, _ error) {
-	for _, a := range c.parts.Steward.Alarms(ctx) {
+	for _, a := range c.parts.Controller.Alarms(ctx) {
 		alarms = append(alarms, a.Alarm)
 	}
 	return alarms, health.CheckReads(c.parts.Health.Verdict())

@@ -13,7 +13,7 @@ import (
 
 	"github.com/flotilla-kv/flotilla/config"
 	"github.com/flotilla-kv/flotilla/internal/wait"
-	"github.com/flotilla-kv/flotilla/placement/steward"
+	"github.com/flotilla-kv/flotilla/placement/controller"
 	"github.com/flotilla-kv/flotilla/raftstore"
 	"github.com/flotilla-kv/flotilla/statemachine"
 	"github.com/flotilla-kv/flotilla/storage"
@@ -29,7 +29,7 @@ type Recovery struct {
 	// UseDamaged is asked whether a store that must not vote again is to go on alone.
 	UseDamaged func(damage error) bool
 	// Run plans the recovery and carries it out.
-	Run func(context.Context, *steward.Steward) error
+	Run func(context.Context, *controller.Controller) error
 }
 
 // Recover runs a stopped node for as long as the recovery takes.
@@ -52,7 +52,7 @@ func (env Environment) Recover(ctx context.Context, cfg config.Config, log *slog
 	if p := parts.Load(); p == nil || p.Disk.Identity().ClusterId == 0 {
 		err = fmt.Errorf("the store in %s belongs to no cluster; start the node, and `flotilla status` says what it waits for", cfg.DataDir)
 	} else if err = p.awaitPeers(ctx); err == nil {
-		err = recovery.Run(ctx, p.Steward)
+		err = recovery.Run(ctx, p.Controller)
 	}
 	return errors.Join(err, n.Stop())
 }

@@ -90,7 +90,7 @@ func (n *Node) errRemoved() error {
 
 // judge records what a fault means for the store, since its witness may be down
 // at the next start. It returns nil if the node can recover by itself.
-func (n *Node) judge(disk *storage.Store, fault error) error {
+func (n *Node) judge(disk *storage.Engine, fault error) error {
 	switch {
 	case errors.Is(fault, peer.ErrRemoved):
 		return errors.Join(n.errRemoved(), disk.UpdateIdentity(func(id *wire.Identity) { id.Removed = true }))
@@ -140,6 +140,6 @@ func (n *Node) setAside(cause error) error {
 // whole answers another node that stands by. That node gives no report, so
 // recovery has nothing to do just when no range needs it.
 func (p *Parts) whole(ctx context.Context) bool {
-	plan, err := p.Steward.PlanRecovery(ctx)
+	plan, err := p.Controller.PlanRecovery(ctx)
 	return err == nil && len(plan.Ranges) == 0
 }

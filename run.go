@@ -46,7 +46,7 @@ func (p *Parts) run(ctx context.Context) (fault error) {
 		p.node.log.Info("serving", "client", p.node.cfg.Client.URL(), "peer", p.node.cfg.Peer.Advertise,
 			"store", p.Store.ID(), "cluster", wire.ClusterID(p.Disk.Identity().ClusterId))
 		chores.Go(func() { p.followJoinState(ctx) })
-		chores.Go(func() { p.Steward.Run(ctx) })
+		chores.Go(func() { p.Controller.Run(ctx) })
 		chores.Go(func() { p.Repair.Run(ctx) })
 		chores.Go(func() { p.Health.Run(ctx) })
 		chores.Go(func() { p.room.Run(ctx) })
@@ -69,7 +69,7 @@ func (p *Parts) run(ctx context.Context) (fault error) {
 		p.node.log.Warn("closing the store before every part has stopped", "error", p.Disk.Close())
 	})
 	defer giveUp.Stop()
-	// The steward goes first, or it would send leadership back here.
+	// The controller goes first, or it would send leadership back here.
 	stopChores()
 	p.stop(fault == nil || errors.Is(fault, peer.ErrRemoved))
 	chores.Wait()

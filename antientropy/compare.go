@@ -62,7 +62,7 @@ func (s *Service) compare(ctx context.Context, view *storage.View) error {
 		if a.err == nil && len(a.reply.Root) == len(mst.Hash{}) {
 			roots[a.member.Store()] = mst.Hash(a.reply.Root)
 		} else if a.err == nil {
-			conceded[a.member.Store()] = a.reply.Wrong
+			conceded[a.member.Store()] = a.reply.Quarantined
 		}
 	}
 	result, majority := judge(state.Desc, self, roots)
@@ -135,7 +135,7 @@ func viewAt(ctx context.Context, r *raftstore.Replica, index uint64) (*storage.V
 	check, err := r.CheckedAt(ctx, index)
 	switch view := soundView(r.Storage()); {
 	case view == nil:
-		return nil, fmt.Errorf("the replica awaits repair: %s", r.Storage().Wrong())
+		return nil, fmt.Errorf("the replica awaits repair: %s", r.Storage().QuarantineCause())
 	case view.State().AppliedIndex == index:
 		return view, nil
 	case view.State().AppliedIndex < index:
@@ -147,8 +147,8 @@ func viewAt(ctx context.Context, r *raftstore.Replica, index uint64) (*storage.V
 // Root returns a replica's root at an index.
 func (s *Service) Root(ctx context.Context, req *wire.RootRequest) (*wire.RootResponse, error) {
 	r := s.store.Replica(wire.RangeID(req.RangeId))
-	if r != nil && r.Storage().Wrong() != "" && r.Storage().Suspended() == nil {
-		return &wire.RootResponse{Wrong: true}, nil
+	if r != nil && r.Storage().QuarantineCause() != "" && r.Storage().Suspended() == nil {
+		return &wire.RootResponse{Quarantined: true}, nil
 	}
 	view, err := viewAt(ctx, r, req.Index)
 	if errors.Is(err, raftstore.ErrNoCheck) {

@@ -169,7 +169,7 @@ func (s *Service) Fetch(_ context.Context, req *wire.FetchRequest) (*wire.FetchR
 	for _, r := range s.store.Replicas() {
 		view := r.Storage().View()
 		if r.RangeID() == wire.RangeID(req.RangeId) {
-			reply.Stalled = view == nil || r.Storage().Wrong() != "" || s.ledger.pulling(r.RangeID())
+			reply.Stalled = view == nil || r.Storage().QuarantineCause() != "" || s.ledger.pulling(r.RangeID())
 			if view != nil {
 				reply.AppliedIndex = view.State().AppliedIndex
 			}
@@ -203,7 +203,7 @@ func (s *Service) Fetch(_ context.Context, req *wire.FetchRequest) (*wire.FetchR
 
 func (s *Service) markWrong(stored *storage.Replica, reason string) error {
 	s.log.Warn("the replica needs repair", "range", stored.RangeID(), "reason", reason)
-	err := stored.MarkWrong(reason)
+	err := stored.Quarantine(reason)
 	if r := s.store.Replica(stored.RangeID()); r != nil {
 		r.Wake()
 	}

@@ -10,8 +10,8 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// ErrStaleEpoch means that a pull's target has seen a newer epoch than its source (F6).
-var ErrStaleEpoch = errors.New("epoch is out of date")
+// ErrStaleTerm means that a pull's target has seen a newer term than its source (F6).
+var ErrStaleTerm = errors.New("term is out of date")
 
 // Pull returns a sealed stage that makes target equal to the replica on another
 // store. It serves snapshots, catching up and repair alike (A6). After an error
@@ -42,7 +42,7 @@ func (s *Service) Pull(ctx context.Context, target *storage.Replica, from wire.S
 	if err = stage.Fits(source.offer.RecordBytes); err == nil {
 		err = source.diff(ctx, stage.Base(), func(batch []mst.Difference) error { return p.level(ctx, batch) })
 	}
-	if err == nil && source.offer.Epoch < target.HardState().GetTerm() {
+	if err == nil && source.offer.Term < target.HardState().GetTerm() {
 		// An election changes nothing that was applied, so the work stands if the source has seen it too.
 		var again *remote
 		if again, err = s.openFor(ctx, target, from, req, progress); err == nil {
@@ -77,9 +77,9 @@ func (s *Service) openFor(ctx context.Context, target *storage.Replica, from wir
 
 // acceptable says why target must not take the offered state, if so.
 func acceptable(offer *wire.PullOffer, target *storage.Replica) error {
-	switch state, epoch := offer.State, target.HardState().GetTerm(); {
-	case offer.Epoch < epoch:
-		return fmt.Errorf("%w: the source is at epoch %d, and the replica at %d", ErrStaleEpoch, offer.Epoch, epoch)
+	switch state, term := offer.State, target.HardState().GetTerm(); {
+	case offer.Term < term:
+		return fmt.Errorf("%w: the source is at term %d, and the replica at %d", ErrStaleTerm, offer.Term, term)
 	case state.AppliedIndex+1 < target.FirstIndex():
 		return fmt.Errorf("the source has applied entry %d, and the replica's log starts at %d", state.AppliedIndex, target.FirstIndex())
 	case state.Desc.Replica(target.ID()) == nil:

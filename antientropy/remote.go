@@ -40,7 +40,7 @@ func (s *Service) open(ctx context.Context, from wire.StoreID, req *wire.PullOpe
 		return nil, err
 	}
 	r := &remote{peer: peer, offer: offer, progress: progress}
-	if _, err = wire.DecodeHistory(offer.GetState().GetEpochs()); err == nil {
+	if _, err = wire.DecodeHistory(offer.GetState().GetTerms()); err == nil {
 		if copy(r.treeRoot[:], offer.TreeRoot) != len(r.treeRoot) || offer.GetState().GetDesc().GetRangeId() != req.RangeId {
 			err = errBadReply
 		}

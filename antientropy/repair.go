@@ -28,13 +28,13 @@ func (s *Service) repair(ctx context.Context, r *raftstore.Replica) {
 	if ctx.Err() != nil {
 		return
 	}
-	failure := fmt.Sprintf("the replica is wrong (%s) and cannot be repaired yet: %v", r.Storage().Wrong(), err)
+	failure := fmt.Sprintf("the replica is wrong (%s) and cannot be repaired yet: %v", r.Storage().QuarantineCause(), err)
 	s.care(r.RangeID(), func(c *rangeCare) {
 		if c.failure == "" {
 			c.failingSince = time.Now()
 		}
 		if c.failure != failure {
-			s.log.Warn("cannot repair yet", "range", r.RangeID(), "reason", r.Storage().Wrong(), "error", err)
+			s.log.Warn("cannot repair yet", "range", r.RangeID(), "reason", r.Storage().QuarantineCause(), "error", err)
 		}
 		c.failure = failure
 	})
@@ -62,7 +62,7 @@ func (s *Service) resume(ctx context.Context, r *raftstore.Replica, wanted *stor
 			return err
 		}
 	}
-	s.log.Info("the replica goes on", "range", r.RangeID(), "after", stored.Wrong())
+	s.log.Info("the replica goes on", "range", r.RangeID(), "after", stored.QuarantineCause())
 	r.Resume()
 	return nil
 }

@@ -86,7 +86,7 @@ type ledger struct {
 }
 
 func (l *ledger) begin(target *storage.Replica, source wire.StoreID) *progress {
-	p := &progress{rangeID: target.RangeID(), reason: target.Wrong(), source: source, started: time.Now()}
+	p := &progress{rangeID: target.RangeID(), reason: target.QuarantineCause(), source: source, started: time.Now()}
 	switch {
 	case p.reason != "":
 		p.kind = wire.Repair_REPLACE

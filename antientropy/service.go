@@ -173,7 +173,7 @@ func (s *Service) nextJob(r *raftstore.Replica) (job func(context.Context, *raft
 	if view == nil {
 		return nil
 	}
-	now, applied, wrong := time.Now(), view.State().AppliedIndex, r.Storage().Wrong() != ""
+	now, applied, wrong := time.Now(), view.State().AppliedIndex, r.Storage().QuarantineCause() != ""
 	s.care(r.RangeID(), func(c *rangeCare) {
 		if c.busy || now.Before(c.notBefore) {
 			return
@@ -237,7 +237,7 @@ func (s *Service) others(desc *wire.Descriptor) (others []*wire.Replica) {
 
 // soundView returns a replica's newest view, or nil if it has none or is wrong.
 func soundView(r *storage.Replica) *storage.View {
-	if r.Wrong() != "" { // Asked first: a repair replaces the view, and then clears this.
+	if r.QuarantineCause() != "" { // Asked first: a repair replaces the view, and then clears this.
 		return nil
 	}
 	return r.View()

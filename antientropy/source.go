@@ -118,7 +118,7 @@ func (s *Service) Open(ctx context.Context, req *wire.PullOpen) (*wire.PullOffer
 	}
 	root := view.Tree().Root()
 	return &wire.PullOffer{
-		Pin: id, Epoch: r.Storage().HardState().GetTerm(), State: view.State(),
+		Pin: id, Term: r.Storage().HardState().GetTerm(), State: view.State(),
 		TreeRoot: root[:], RecordBytes: view.Tree().Totals().Bytes, Disputed: disputed,
 	}, nil
 }

@@ -89,7 +89,7 @@ func (s *Service) Inspect(ctx context.Context, req *wire.RootRequest) (*wire.Rep
 	err = s.scrub(ctx, r.Storage(), math.MaxInt64, s.pace, verdict)
 	var report wire.RepairReport
 	s.reportLostKeys(&report)
-	switch wrong, lost := r.Storage().Wrong(), report.LostKeysByRange[req.RangeId]; {
+	switch wrong, lost := r.Storage().QuarantineCause(), report.LostKeysByRange[req.RangeId]; {
 	case wrong != "":
 		verdict.Problem = "the replica awaits repair: " + wrong
 	case err != nil:

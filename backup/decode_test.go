@@ -73,7 +73,7 @@ func readBuckets(t *testing.T, buckets []boltfile.Bucket) (Restored, error) {
 	if err := boltfile.Write(&file, buckets); err != nil {
 		t.Fatal(err)
 	}
-	return readSnapshot(io.NewSectionReader(bytes.NewReader(file.Bytes()), 0, int64(file.Len())), func(c *wire.Change) error {
+	return ReadSnapshot(io.NewSectionReader(bytes.NewReader(file.Bytes()), 0, int64(file.Len())), func(c *wire.Change) error {
 		if kv := c.Kv; len(kv.Key) == 0 || kv.ModRevision < max(kv.CreateRevision, 1) {
 			t.Errorf("got %v", kv)
 		}

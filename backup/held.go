@@ -53,7 +53,7 @@ func (s *Service) holdOwn(ctx context.Context) (held parts, _ error) {
 func (s *Service) ownStates(ctx context.Context) (states []*statemachine.State, _ error) {
 	for _, replica := range s.Store.Replicas() {
 		state, err := replica.State()
-		if view, damage := replica.Storage().View(), replica.Storage().Wrong(); view != nil && damage != "" {
+		if view, damage := replica.Storage().View(), replica.Storage().QuarantineCause(); view != nil && damage != "" {
 			s.Log.Warn("the snapshot takes a damaged replica as it is", "range", replica.RangeID(), "damage", damage)
 			state, err = openDamaged(ctx, view)
 		}

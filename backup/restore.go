@@ -63,7 +63,7 @@ func Restore(ctx context.Context, file *io.SectionReader, dir string, options Re
 	if err != nil {
 		return Restored{}, err
 	}
-	restored, err := readSnapshot(file, func(c *wire.Change) error {
+	restored, err := ReadSnapshot(file, func(c *wire.Change) error {
 		if err := ctx.Err(); err != nil {
 			return err
 		}
@@ -132,8 +132,8 @@ func digestOf(ctx context.Context, file *io.SectionReader, verify bool) ([]byte,
 	return digest, nil
 }
 
-// readSnapshot passes the changes to visit, by revision and op, and returns the rest.
-func readSnapshot(file *io.SectionReader, visit func(*wire.Change) error) (Restored, error) {
+// ReadSnapshot passes the changes to visit, by revision and op, and returns the rest.
+func ReadSnapshot(file *io.SectionReader, visit func(*wire.Change) error) (Restored, error) {
 	r := Restored{Image: statemachine.Image{Revision: 1, Compacted: -1}}
 	var previous []byte
 	recognised := false

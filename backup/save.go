@@ -18,16 +18,16 @@ import (
 )
 
 const (
-	maxSaves = 4
+	MaxSaves = 4
 	// The file is made up to blobsAhead pieces ahead of the one being sent.
 	blobBytes, blobsAhead = 256 << 10, 8
-	// stallLimit drops a reader that takes nothing, since its holds keep compacted records on disk.
-	stallLimit = 5 * time.Minute
+	// StallLimit drops a reader that takes nothing, since its holds keep compacted records on disk.
+	StallLimit = 5 * time.Minute
 )
 
 var (
-	errBusy    = status.Errorf(codes.ResourceExhausted, "flotilla: this node is making %d snapshots already; try later, or on another node", maxSaves)
-	errStalled = status.Errorf(codes.DeadlineExceeded, "flotilla: the snapshot was not read for %v", stallLimit)
+	errBusy    = status.Errorf(codes.ResourceExhausted, "flotilla: this node is making %d snapshots already; try later, or on another node", MaxSaves)
+	errStalled = status.Errorf(codes.DeadlineExceeded, "flotilla: the snapshot was not read for %v", StallLimit)
 )
 
 // Options are what a Service works with.
@@ -50,7 +50,7 @@ type Service struct {
 }
 
 // New returns a service, which needs no closing.
-func New(options Options) *Service { return &Service{options, make(chan struct{}, maxSaves)} }
+func New(options Options) *Service { return &Service{options, make(chan struct{}, MaxSaves)} }
 
 // Save is etcd's Snapshot call: it sends the file in pieces, and then its digest.
 // send must not keep a piece.
@@ -160,7 +160,7 @@ func (w *blobWriter) Write(data []byte) (int, error) {
 		select {
 		case w.blobs <- &pb.SnapshotResponse{Header: w.header, RemainingBytes: uint64(w.remaining), Blob: *blob}:
 			*blob, w.turn = (*blob)[:0], (w.turn+1)%len(w.buffers)
-		case <-time.After(stallLimit):
+		case <-time.After(StallLimit):
 			return 0, errStalled
 		case <-w.ctx.Done():
 			return 0, w.ctx.Err()

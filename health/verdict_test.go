@@ -81,9 +81,11 @@ func TestJudge(t *testing.T) {
 		{"down 0 no-leader", func(f facts) { f.replica(1).Serving = false }},
 		{"down 0 forming", func(f facts) { f[0].Detail.Forming = true }},
 		{"down 0 lost-commit", func(f facts) { f.replica(1).Alarm = "committed data was lost" }},
-		{"down 0 no-sound-replica", func(f facts) { f.replica(1).Wrong, f.replica(2).Wrong, f.replica(3).Wrong = "a", "b", "c" }},
-		{"degraded 1 replica-damaged", func(f facts) { f.replica(2).Wrong = "a" }},
-		{"degraded 0 replica-damaged", func(f facts) { f.replica(2).Wrong, f.replica(3).Wrong = "a", "b" }},
+		{"down 0 no-sound-replica", func(f facts) {
+			f.replica(1).QuarantineCause, f.replica(2).QuarantineCause, f.replica(3).QuarantineCause = "a", "b", "c"
+		}},
+		{"degraded 1 replica-damaged", func(f facts) { f.replica(2).QuarantineCause = "a" }},
+		{"degraded 0 replica-damaged", func(f facts) { f.replica(2).QuarantineCause, f.replica(3).QuarantineCause = "a", "b" }},
 		{"degraded 0 replica-copying", func(f facts) { f.replica(2).Pulling = true }},
 		{"degraded 1 node-stuck", func(f facts) { f.replica(2).Stuck = "the disk is full" }},
 		{"down 0 no-leader", func(f facts) { f.replica(1).Stuck = "the disk is full" }},
@@ -140,7 +142,7 @@ func TestLoneNodeIsHealthyOnlyIfMeantToBeAlone(t *testing.T) {
 
 func TestProbesNameNoKey(t *testing.T) {
 	f := sound(1, []uint64{1})
-	f.replica(1).Wrong = `it cannot read key "secret"`
+	f.replica(1).QuarantineCause = `it cannot read key "secret"`
 	if err := CheckReads(f.judge()); err == nil || strings.Contains(err.Error(), "secret") {
 		t.Errorf("got %v", err)
 	}

@@ -19,7 +19,7 @@ func (v voter) answers() bool { return v.node.Report != nil }
 func (v voter) runs() bool { return v.answers() || v.node.hidden }
 
 // sound reports whether the replica has a state that may be served.
-func (v voter) sound() bool { return v.status.GetDesc() != nil && v.status.Wrong == "" }
+func (v voter) sound() bool { return v.status.GetDesc() != nil && v.status.QuarantineCause == "" }
 
 // appends reports whether the replica helps to commit. A damaged one does, but not one that is behind the log.
 func (v voter) appends() bool { return v.answers() && !v.node.diskStalled() && v.copying() == "" }
@@ -29,7 +29,7 @@ func (v voter) applies() bool { return v.sound() && v.appends() && v.stuck() == 
 
 // These say what is amiss with the replica, or return "".
 
-func (v voter) damage() string { return v.explain("is damaged", v.status.GetWrong()) }
+func (v voter) damage() string { return v.explain("is damaged", v.status.GetQuarantineCause()) }
 func (v voter) stuck() string  { return v.explain("cannot apply", v.status.GetStuck()) }
 
 func (v voter) dispute() string {

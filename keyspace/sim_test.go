@@ -17,6 +17,7 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 
+	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/keyspace"
 	"github.com/flotilla-kv/flotilla/keyspace/clock"
 	"github.com/flotilla-kv/flotilla/wire"
@@ -310,7 +311,7 @@ func TestCrashAtEveryStep(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		w := &workload{sim: newSim(t, 1)}
 		gateway := w.nodes[simNodes-1].serving()
-		check(t, gateway.Split(w.ctx, simKey(2), true))
+		must.Succeed(t, gateway.Split(w.ctx, simKey(2), true))
 		split := func() error { return gateway.Split(w.ctx, simKey(5), true) }
 		merge := func() error { return gateway.Merge(w.ctx, simKey(5)) }
 		write := func() error { return w.do(gateway, w.putOp(1, 0), w.putOp(3, 0), w.putOp(6, 0)) }
@@ -324,7 +325,7 @@ func TestCrashAtEveryStep(t *testing.T) {
 				steps := 0
 				for crashed := true; crashed && !t.Failed(); steps++ {
 					_ = op.prepare() // A merge fails where there is nothing to merge.
-					check(t, write())
+					must.Succeed(t, write())
 					crashed = w.crashDuring(steps, simKey(key), op.do)
 					w.settle()
 				}
@@ -351,7 +352,7 @@ func (w *workload) crashDuring(step int, key []byte, do func() error) (crashed b
 		}
 		w.spread()
 	})
-	check(w.t, w.readAll(w.nodes[simNodes-1].serving()))
+	must.Succeed(w.t, w.readAll(w.nodes[simNodes-1].serving()))
 	w.locked(func() {
 		w.step = func() {
 			if steps.Add(1) != int64(step)+1 {
@@ -374,7 +375,7 @@ func (w *workload) crashDuring(step int, key []byte, do func() error) (crashed b
 	w.locked(func() { w.step = nil })
 	synctest.Wait()
 	if len(victim) == 0 {
-		check(w.t, err)
+		must.Succeed(w.t, err)
 		return false
 	}
 	w.sleep(100 * time.Millisecond)
@@ -389,18 +390,18 @@ func TestReadsAndIdlenessCostNothing(t *testing.T) {
 		w := &workload{sim: newSim(t, 1)}
 		k := w.nodes[1].serving()
 		for i := 1; i < simKeys; i++ {
-			check(t, k.Split(w.ctx, simKey(i), true))
-			check(t, w.do(k, w.putOp(i, 0)))
+			must.Succeed(t, k.Split(w.ctx, simKey(i), true))
+			must.Succeed(t, w.do(k, w.putOp(i, 0)))
 		}
 		w.locked(func() { w.elect(w.groups[wire.FirstRange]) })
 		w.sleep(time.Second)
 		revision, _, err := k.Revision(w.ctx, true)
-		check(t, err)
-		must(k.Compact(w.ctx, &pb.CompactionRequest{Revision: revision - 1, Physical: true}))(t)
+		must.Succeed(t, err)
+		must.Get(k.Compact(w.ctx, &pb.CompactionRequest{Revision: revision - 1, Physical: true}))
 		w.settle()
 
 		// The ranges have had no write since their last sweep.
-		must(k.Compact(w.ctx, &pb.CompactionRequest{Revision: revision, Physical: true}))(t)
+		must.Get(k.Compact(w.ctx, &pb.CompactionRequest{Revision: revision, Physical: true}))
 		var before, after int
 		w.locked(func() { before = w.proposals })
 		for range 10 {
@@ -420,7 +421,7 @@ func TestDeadRangeFailsOnlyItsOwnRequests(t *testing.T) {
 		w := &workload{sim: newSim(t, 1)}
 		k := w.nodes[0].serving()
 		for _, i := range []int{2, 4, 6} {
-			check(t, k.Split(w.ctx, simKey(i), true))
+			must.Succeed(t, k.Split(w.ctx, simKey(i), true))
 		}
 		w.locked(func() {
 			for _, g := range w.groups {
@@ -442,8 +443,8 @@ func TestDeadRangeFailsOnlyItsOwnRequests(t *testing.T) {
 		w.sleep(time.Second)
 		for began := time.Now(); time.Since(began) < 3*time.Second; w.sleep(50 * time.Millisecond) {
 			sent := time.Now()
-			check(t, w.do(k, w.putOp(0, 0), w.putOp(2, 0), w.putOp(7, 0)))
-			check(t, w.do(k, rangeOp(&pb.RangeRequest{Key: simKey(0), RangeEnd: simKey(4)})))
+			must.Succeed(t, w.do(k, w.putOp(0, 0), w.putOp(2, 0), w.putOp(7, 0)))
+			must.Succeed(t, w.do(k, rangeOp(&pb.RangeRequest{Key: simKey(0), RangeEnd: simKey(4)})))
 			if took := time.Since(sent); took > 100*time.Millisecond {
 				t.Fatalf("the live ranges were held up for %v of simulated time", took)
 			}
@@ -462,9 +463,9 @@ func TestSlowRangeHoldsUpNoOther(t *testing.T) {
 		w := &workload{sim: newSim(t, 1)}
 		k := w.nodes[simNodes-1].serving()
 		for i := 1; i < 4; i++ {
-			check(t, k.Split(w.ctx, simKey(i), true))
+			must.Succeed(t, k.Split(w.ctx, simKey(i), true))
 		}
-		check(t, w.readAll(k))
+		must.Succeed(t, w.readAll(k))
 		w.locked(func() { w.groups[2].slowness = time.Second })
 		var clients sync.WaitGroup
 		for key := range 4 {

@@ -14,6 +14,7 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
+	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/keyspace"
 	"github.com/flotilla-kv/flotilla/raftstore"
 	"github.com/flotilla-kv/flotilla/statemachine"
@@ -29,7 +30,7 @@ import (
 type sim struct {
 	t       *testing.T
 	ctx     context.Context
-	disk    *storage.Store
+	disk    *storage.Engine
 	history *history
 	tasks   sync.WaitGroup
 	// applying is held while an entry is applied. A mutex would stop the simulated clock.
@@ -96,7 +97,7 @@ func newSim(t *testing.T, seed uint64) *sim {
 	ctx, cancel := context.WithCancel(context.Background())
 	s := &sim{
 		t: t, ctx: ctx, history: newHistory(t), applying: make(chan struct{}, 1), changed: make(chan struct{}),
-		disk:   must(storage.Open(t.TempDir(), storage.Options{Log: slog.New(slog.DiscardHandler)}))(t),
+		disk:   must.Get(storage.Open(t.TempDir(), storage.Options{Log: slog.New(slog.DiscardHandler)})),
 		random: rand.New(rand.NewPCG(seed, 0)),
 	}
 	desc := &wire.Descriptor{RangeId: uint64(wire.FirstRange), Generation: 1, NextReplicaId: simVoters + 1}
@@ -106,10 +107,10 @@ func newSim(t *testing.T, seed uint64) *sim {
 			desc.Replicas = append(desc.Replicas, &wire.Replica{ReplicaId: i + 1, StoreId: uint64(n.id)})
 		}
 	}
-	stored := must(s.disk.Bootstrap(1, 1, &wire.RangeState{
+	stored := must.Get(s.disk.Bootstrap(1, 1, &wire.RangeState{
 		Desc: desc, AppliedIndex: wire.InitialIndex, AppliedTerm: wire.InitialTerm, Machine: statemachine.Genesis(),
-	}))(t)
-	first := &simGroup{id: wire.FirstRange, term: 2, leader: s.nodes[0], log: []simEntry{{state: must(statemachine.Open(ctx, stored.View()))(t)}}}
+	}))
+	first := &simGroup{id: wire.FirstRange, term: 2, leader: s.nodes[0], log: []simEntry{{state: must.Get(statemachine.Open(ctx, stored.View()))}}}
 	s.groups = map[wire.RangeID]*simGroup{first.id: first}
 	for _, n := range s.nodes[:simVoters] {
 		n.replicas[first.id] = &simReplica{node: n, group: first}
@@ -124,9 +125,9 @@ func newSim(t *testing.T, seed uint64) *sim {
 			n.crash()
 		}
 		s.tasks.Wait()
-		check(t, s.disk.Close())
+		must.Succeed(t, s.disk.Close())
 	})
-	must(s.nodes[0].keyspace.Submit(ctx, &wire.Command{Op: &wire.Command_OpenCluster{OpenCluster: &wire.OpenCluster{}}}))(t)
+	must.Get(s.nodes[0].keyspace.Submit(ctx, &wire.Command{Op: &wire.Command_OpenCluster{OpenCluster: &wire.OpenCluster{}}}))
 	return s
 }
 

@@ -19,7 +19,7 @@ func Ahead(reports []*wire.NodeReport, self wire.StoreID) *wire.NodeReport {
 	}
 	for _, report := range reports {
 		worse := func(r *wire.ReplicaReport) bool {
-			return r.Status.Wrong != "" || r.Status.AppliedIndex < own[r.Status.RangeId]
+			return r.Status.QuarantineCause != "" || r.Status.AppliedIndex < own[r.Status.RangeId]
 		}
 		better := func(r *wire.ReplicaReport) bool { return r.Status.AppliedIndex > own[r.Status.RangeId] }
 		if Whole(Ranges([]*wire.NodeReport{report}, nil)) && !slices.ContainsFunc(report.Replicas, worse) && slices.ContainsFunc(report.Replicas, better) {

@@ -1,6 +1,6 @@
 // Package placement decides which range lives where. It does no I/O and has no
 // clock: Plan maps a picture of the cluster to actions, and Move.Next maps the
-// state of one range to the next step of a move. Package steward takes the
+// state of one range to the next step of a move. Package controller takes the
 // pictures and carries out the actions.
 //
 // Invariants:

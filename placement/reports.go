@@ -57,7 +57,7 @@ func addReports(byID map[wire.RangeID]*Range, reports []*wire.NodeReport) {
 				continue
 			}
 			r.UnreadableKeys = r.UnreadableKeys || replica.UnreadableKeys
-			if status.Wrong == "" && !status.Pulling {
+			if status.QuarantineCause == "" && !status.Pulling {
 				r.Ready = append(r.Ready, wire.StoreID(report.StoreId))
 			}
 			if other := best[r].GetStatus(); other == nil || cmp.Or(

@@ -19,8 +19,8 @@ var errFirstRangeLost = errors.New("no node that answers holds range 1, which ha
 type Survivor struct {
 	Store  wire.StoreID
 	Status *wire.ReplicaStatus
-	// LastIndex and LastEpoch are the end of its log, as a fence measured it.
-	LastIndex, LastEpoch uint64
+	// LastIndex and LastTerm are the end of its log, as a fence measured it.
+	LastIndex, LastTerm uint64
 }
 
 // Rescues says what each range needs that cannot serve again by itself, in key order.
@@ -56,13 +56,13 @@ func rescueOf(desc *wire.Descriptor, survivors []Survivor) *wire.RangeRescue {
 		return slices.ContainsFunc(survivors, func(s Survivor) bool { return s.Status.ReplicaId == r.ReplicaId })
 	})
 	survivors = slices.DeleteFunc(survivors, func(s Survivor) bool { return s.Status.Desc == nil })
-	sound := func(s Survivor) bool { return s.Status.Wrong == "" }
+	sound := func(s Survivor) bool { return s.Status.QuarantineCause == "" }
 	if len(survivors) == 0 || quorum && slices.ContainsFunc(survivors, sound) {
 		return nil
 	}
 	// Raft's own order: the winner's log holds all that any survivor knows to be committed.
 	best := slices.MaxFunc(survivors, func(a, b Survivor) int {
-		return cmp.Or(cmp.Compare(a.LastEpoch, b.LastEpoch), cmp.Compare(a.LastIndex, b.LastIndex),
+		return cmp.Or(cmp.Compare(a.LastTerm, b.LastTerm), cmp.Compare(a.LastIndex, b.LastIndex),
 			compareBools(sound(a), sound(b)), cmp.Compare(a.Store, b.Store))
 	})
 	kind := wire.RangeRescue_REVIVE
@@ -71,7 +71,7 @@ func rescueOf(desc *wire.Descriptor, survivors []Survivor) *wire.RangeRescue {
 	}
 	return &wire.RangeRescue{
 		Kind: kind, RangeId: desc.RangeId, Start: desc.Start, StoreId: uint64(best.Store),
-		LastIndex: best.LastIndex, LastEpoch: best.LastEpoch, Wrong: best.Status.Wrong,
+		LastIndex: best.LastIndex, LastEpoch: best.LastTerm, Wrong: best.Status.QuarantineCause,
 	}
 }
 

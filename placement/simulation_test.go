@@ -21,7 +21,7 @@ type world struct {
 	Cluster
 	sizes  map[uint32]uint64 // by key
 	lastID uint64
-	// forgetful worlds now and then drop all actions, as a change of steward does.
+	// forgetful worlds now and then drop all actions, as a change of controller does.
 	forgetful bool
 	started   []Action
 }
@@ -141,7 +141,7 @@ func (w *world) advance(r *Range) (done bool) {
 			w.change(r, step.Change)
 		} else if step.Heir != 0 {
 			r.Leader = step.Heir
-			// The steward loses its place with the first range's leader.
+			// The controller loses its place with the first range's leader.
 			done = a.Range == wire.FirstRange
 		} else {
 			done = true // a step that stays blocked times out

@@ -31,8 +31,8 @@ var (
 	ErrUnavailable = errors.New("replica is unavailable")
 	// ErrChangeRefused means that a replica change does not fit the range as it is now.
 	ErrChangeRefused = errors.New("replica change refused")
-	// ErrEpochAhead means that the replica has not reached the caller's epoch (F1).
-	ErrEpochAhead = errors.New("replica has not reached the epoch")
+	// ErrTermAhead means that the replica has not reached the caller's term (F1).
+	ErrTermAhead = errors.New("replica has not reached the term")
 	// ErrLostWrites means that a leader has shown this store to have lost part of its log (A8).
 	ErrLostWrites = errors.New("store has lost writes that it acknowledged")
 )

@@ -24,9 +24,9 @@ const (
 	fenced
 )
 
-// Fence measures a replica whose own durable term is the request's epoch, once
-// no write of an older epoch is in flight (F1). A replica at a newer epoch
-// answers with that epoch alone (F3). Any error means that nothing was fenced.
+// Fence measures a replica whose own durable term is the request's term, once
+// no write of an older term is in flight (F1). A replica at a newer term
+// answers with that term alone (F3). Any error means that nothing was fenced.
 func (s *Store) Fence(ctx context.Context, req *wire.FenceRequest) (*wire.FenceResponse, error) {
 	r := s.Replica(wire.RangeID(req.RangeId))
 	if r == nil || r.stored.ID() != wire.ReplicaID(req.ReplicaId) {
@@ -34,12 +34,12 @@ func (s *Store) Fence(ctx context.Context, req *wire.FenceRequest) (*wire.FenceR
 	}
 	answer := make(chan *wire.FenceResponse, 1)
 	err := r.inGroup(ctx, func(g *group) error {
-		if term := g.term(); term < req.Epoch {
-			return fmt.Errorf("%w: range %d is at epoch %d, not %d", ErrEpochAhead, g.rangeID, term, req.Epoch)
+		if term := g.term(); term < req.Term {
+			return fmt.Errorf("%w: range %d is at term %d, not %d", ErrTermAhead, g.rangeID, term, req.Term)
 		}
 		// The term and all earlier writes go to the journal ahead of the barrier.
 		g.advance()
-		r.stored.Append(nil, nil, func() { answer <- measure(r.stored, req.Epoch) })
+		r.stored.Append(nil, nil, func() { answer <- measure(r.stored, req.Term) })
 		return nil
 	})
 	if err != nil {
@@ -49,17 +49,17 @@ func (s *Store) Fence(ctx context.Context, req *wire.FenceRequest) (*wire.FenceR
 }
 
 // measure runs on the journal's goroutine, so the log stands still meanwhile.
-func measure(stored *storage.Replica, epoch uint64) *wire.FenceResponse {
+func measure(stored *storage.Replica, term uint64) *wire.FenceResponse {
 	view, hard := stored.View(), stored.HardState()
-	if hard.GetTerm() != epoch {
-		return &wire.FenceResponse{Epoch: hard.GetTerm()}
+	if hard.GetTerm() != term {
+		return &wire.FenceResponse{Term: hard.GetTerm()}
 	}
-	m := &wire.FenceResponse{Epoch: epoch, LastIndex: stored.LastIndex(), CommitIndex: hard.GetCommit()}
+	m := &wire.FenceResponse{Term: term, LastIndex: stored.LastIndex(), CommitIndex: hard.GetCommit()}
 	if view == nil {
 		return m
 	}
 	state := view.State()
-	m.AppliedIndex, m.History = state.AppliedIndex, slices.Clone(state.Epochs)
+	m.AppliedIndex, m.History = state.AppliedIndex, slices.Clone(state.Terms)
 	termAt := func(index uint64) uint64 {
 		term, _ := stored.Term(index) // Nothing above the applied index is truncated.
 		return term
@@ -70,9 +70,9 @@ func measure(stored *storage.Replica, epoch uint64) *wire.FenceResponse {
 			break
 		}
 		term = termAt(index)
-		m.History = append(m.History, &wire.EpochStart{Epoch: term, Index: index})
+		m.History = append(m.History, &wire.TermStart{Term: term, Index: index})
 	}
-	m.History = m.History[max(0, len(m.History)-wire.MaxEpochs):]
+	m.History = m.History[max(0, len(m.History)-wire.MaxTerms):]
 	return m
 }
 
@@ -84,7 +84,7 @@ func (g *group) fenceReplica(id wire.ReplicaID) {
 	}
 	f.fence = asked
 	store := g.storeOf(id)
-	req := &wire.FenceRequest{RangeId: uint64(g.rangeID), ReplicaId: uint64(id), Epoch: reign.term}
+	req := &wire.FenceRequest{RangeId: uint64(g.rangeID), ReplicaId: uint64(id), Term: reign.term}
 	g.store.spawn(func() {
 		ctx, cancel := context.WithTimeout(reign.ctx, fenceTimeout)
 		defer cancel()
@@ -109,16 +109,16 @@ func (g *group) takeFence(id wire.ReplicaID, f *follower, resp *wire.FenceRespon
 		history, err = wire.DecodeHistory(resp.History)
 	}
 	switch {
-	case err != nil || resp.Epoch < g.reign.term:
+	case err != nil || resp.Term < g.reign.term:
 		f.fence = absent
 		g.replica.log.Debug("replica is absent from the fence", "replica", id, "error", err)
-	case resp.Epoch > g.reign.term:
+	case resp.Term > g.reign.term:
 		// Superseded (F3). Any message of a newer term makes the RawNode a follower.
-		g.step(&pb.Message{Type: pb.MsgAppResp.Enum(), From: new(uint64(id)), To: new(uint64(g.id)), Term: &resp.Epoch})
+		g.step(&pb.Message{Type: pb.MsgAppResp.Enum(), From: new(uint64(id)), To: new(uint64(g.id)), Term: &resp.Term})
 	default:
 		f.fence = fenced
-		if theirs := history.EpochAt(resp.CommitIndex); g.lacksCommitted(resp.CommitIndex, theirs) {
-			g.alarm = fmt.Sprintf("committed data was lost: store %v committed index %d in epoch %d, and the leader's log does not hold it",
+		if theirs := history.TermAt(resp.CommitIndex); g.lacksCommitted(resp.CommitIndex, theirs) {
+			g.alarm = fmt.Sprintf("committed data was lost: store %v committed index %d in term %d, and the leader's log does not hold it",
 				g.storeOf(id), resp.CommitIndex, theirs)
 			g.replica.log.Error("range stops serving", "alarm", g.alarm)
 		}
@@ -126,16 +126,16 @@ func (g *group) takeFence(id wire.ReplicaID, f *follower, resp *wire.FenceRespon
 }
 
 // lacksCommitted reports whether the leader's log contradicts an entry that a replica knows to be committed.
-func (g *group) lacksCommitted(index, epoch uint64) bool {
+func (g *group) lacksCommitted(index, term uint64) bool {
 	// The leader's own entries may be committed before they reach its storage.
-	if epoch == 0 || epoch == g.reign.term {
+	if term == 0 || term == g.reign.term {
 		return false
 	}
 	if index > g.stored.LastIndex() {
 		return true
 	}
 	ours, err := g.stored.Term(index)
-	return err == nil && ours != epoch
+	return err == nil && ours != term
 }
 
 // promote lets a leader serve once F4 allows it.
@@ -146,7 +146,7 @@ func (g *group) promote() {
 		return
 	}
 	reign.promoted = true
-	g.replica.log.Info("leading", "epoch", reign.term)
+	g.replica.log.Info("leading", "term", reign.term)
 	g.reads.resend = true
 	for _, m := range reign.heldReads {
 		g.step(m)

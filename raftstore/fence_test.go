@@ -42,17 +42,17 @@ func TestFencedReplicaRefusesTheOldLeader(t *testing.T) {
 	follower := g.find("the follower", g.others(old), func(n *node) bool { return n != leader })
 	g.settle(leader, follower)
 	eventually(t, "the old leader to fall silent", func() bool { return old.leadership().Leader == 0 })
-	epoch := leader.leadership().Term
-	before := must.Get(leader.fenceOf(follower, epoch))
-	if last := before.History[len(before.History)-1]; before.Epoch != epoch || last.Epoch != epoch || last.Index != before.LastIndex {
-		t.Fatalf("measured %v at epoch %d", before, epoch)
+	term := leader.leadership().Term
+	before := must.Get(leader.fenceOf(follower, term))
+	if last := before.History[len(before.History)-1]; before.Term != term || last.Term != term || last.Index != before.LastIndex {
+		t.Fatalf("measured %v at term %d", before, term)
 	}
 
 	refused.Store(false)
 	m, _ := late.Load(follower)
 	old.network.Send(follower.id, []*wire.RaftMessage{{RangeId: uint64(wire.FirstRange), Message: m.(*pb.Message)}})
 	eventually(t, "the refusal", refused.Load)
-	if after := must.Get(leader.fenceOf(follower, epoch)); !proto.Equal(after, before) {
+	if after := must.Get(leader.fenceOf(follower, term)); !proto.Equal(after, before) {
 		t.Fatalf("the measurement moved from %v to %v", before, after)
 	}
 
@@ -66,17 +66,17 @@ func TestFencedReplicaRefusesTheOldLeader(t *testing.T) {
 func TestFenceNeverMovesATerm(t *testing.T) {
 	g := newGroup(t, 3)
 	leader := g.leader()
-	follower, epoch := g.others(leader)[0], leader.leadership().Term
+	follower, term := g.others(leader)[0], leader.leadership().Term
 	g.settle(leader, follower)
 
-	if resp, err := leader.fenceOf(follower, epoch+1); err == nil || !strings.Contains(err.Error(), raftstore.ErrEpochAhead.Error()) {
+	if resp, err := leader.fenceOf(follower, term+1); err == nil || !strings.Contains(err.Error(), raftstore.ErrTermAhead.Error()) {
 		t.Fatalf("a claim above the term got %v, %v", resp, err)
 	}
-	if resp := must.Get(leader.fenceOf(follower, epoch-1)); !proto.Equal(resp, &wire.FenceResponse{Epoch: epoch}) {
+	if resp := must.Get(leader.fenceOf(follower, term-1)); !proto.Equal(resp, &wire.FenceResponse{Term: term}) {
 		t.Fatalf("a claim below the term got %v", resp)
 	}
-	if term := follower.first().Storage().HardState().GetTerm(); term != epoch {
-		t.Fatalf("the term moved from %d to %d", epoch, term)
+	if term := follower.first().Storage().HardState().GetTerm(); term != term {
+		t.Fatalf("the term moved from %d to %d", term, term)
 	}
 }
 
@@ -99,14 +99,14 @@ func TestFenceWaitsForWritesInFlight(t *testing.T) {
 	}
 }
 
-// TestFenceUsesTheEpochBeingPromoted guards F4, also for a replica that is fenced late.
-func TestFenceUsesTheEpochBeingPromoted(t *testing.T) {
+// TestFenceUsesTheTermBeingPromoted guards F4, also for a replica that is fenced late.
+func TestFenceUsesTheTermBeingPromoted(t *testing.T) {
 	var fenced sync.Map
 	g := newGroup(t, 3, func(g *group) {
 		g.fence = func(to *node, req *wire.FenceRequest, next func() (*wire.FenceResponse, error)) (*wire.FenceResponse, error) {
 			resp, err := next()
-			if err == nil && resp.Epoch == req.Epoch {
-				fenced.Store(to, req.Epoch)
+			if err == nil && resp.Term == req.Term {
+				fenced.Store(to, req.Term)
 			}
 			return resp, err
 		}
@@ -115,12 +115,12 @@ func TestFenceUsesTheEpochBeingPromoted(t *testing.T) {
 	heir, late := g.others(first)[0], g.others(first)[1]
 	g.isolate(late)
 	must.Succeed(t, first.first().TransferLeader(t.Context(), heir.id))
-	epoch := g.leader(heir).leadership().Term
-	if at, _ := fenced.Load(first); at != epoch {
-		t.Fatalf("serving in epoch %d after a fence at %v", epoch, at)
+	term := g.leader(heir).leadership().Term
+	if at, _ := fenced.Load(first); at != term {
+		t.Fatalf("serving in term %d after a fence at %v", term, at)
 	}
 	g.setDrop(nil)
-	eventually(t, "the late replica's fence", func() bool { at, _ := fenced.Load(late); return at == epoch })
+	eventually(t, "the late replica's fence", func() bool { at, _ := fenced.Load(late); return at == term })
 }
 
 // TestUnfencedReplicaIsAbsent guards F2 and F4: Raft has its quorum, but the leader serves
@@ -174,17 +174,17 @@ func TestUnfencedReplicaIsAbsent(t *testing.T) {
 	}
 }
 
-// TestOneNewerEpochEndsAPromotion guards F3.
-func TestOneNewerEpochEndsAPromotion(t *testing.T) {
+// TestOneNewerTermEndsAPromotion guards F3.
+func TestOneNewerTermEndsAPromotion(t *testing.T) {
 	g := newGroup(t, 3)
 	first := g.leader()
 	heir, ahead := g.others(first)[0], g.others(first)[1]
 	g.settle(first, g.nodes...)
-	// Only the fence can tell the others of the newer epoch.
+	// Only the fence can tell the others of the newer term.
 	g.isolate(ahead)
 	newer := first.leadership().Term + 5
 	ahead.inject(first, &pb.Message{Type: pb.MsgAppResp.Enum(), Term: &newer})
-	eventually(t, "the newer epoch", func() bool { return ahead.leadership().Term == newer })
+	eventually(t, "the newer term", func() bool { return ahead.leadership().Term == newer })
 	majority := make(chan struct{})
 	g.setFence(func(to *node, _ *wire.FenceRequest, next func() (*wire.FenceResponse, error)) (*wire.FenceResponse, error) {
 		if to == ahead {
@@ -208,8 +208,8 @@ func TestLostCommittedDataRaisesAnAlarm(t *testing.T) {
 		g.fence = func(_ *node, _ *wire.FenceRequest, next func() (*wire.FenceResponse, error)) (*wire.FenceResponse, error) {
 			resp, err := next()
 			if err == nil {
-				// The replica remembers entries of the first epoch that the leader does not have.
-				resp.CommitIndex, resp.History = wire.InitialIndex+5, []*wire.EpochStart{{Epoch: wire.InitialTerm, Index: wire.InitialIndex}}
+				// The replica remembers entries of the first term that the leader does not have.
+				resp.CommitIndex, resp.History = wire.InitialIndex+5, []*wire.TermStart{{Term: wire.InitialTerm, Index: wire.InitialIndex}}
 			}
 			return resp, err
 		}

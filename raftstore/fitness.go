@@ -42,7 +42,7 @@ func (s symptoms) diagnose() diagnosis {
 	case s.stopping:
 		return diagnosis{wire.Fitness_FITNESS_STOPPING, "the node is stopping"}
 	case s.wrong:
-		return diagnosis{wire.Fitness_FITNESS_WRONG, "the replica needs repair"}
+		return diagnosis{wire.Fitness_FITNESS_QUARANTINED, "the replica needs repair"}
 	case s.noRoom != "":
 		return diagnosis{wire.Fitness_FITNESS_NO_ROOM, s.noRoom}
 	case s.disk != "" && (stalled || s.pulling):

@@ -22,7 +22,7 @@ func TestDiagnose(t *testing.T) {
 		"a long pull":                 {symptoms{pulling: true, stalledTicks: unexplainedTicks}, wire.Fitness_FITNESS_IMPAIRED, ""},
 		"a pull onto a full disk":     {symptoms{pulling: true, disk: "full"}, wire.Fitness_FITNESS_STUCK, "full"},
 		"no room for what it lacks":   {symptoms{noRoom: "needs 1 GiB"}, wire.Fitness_FITNESS_NO_ROOM, "1 GiB"},
-		"a replica that needs repair": {symptoms{wrong: true, stalledTicks: unexplainedTicks}, wire.Fitness_FITNESS_WRONG, ""},
+		"a replica that needs repair": {symptoms{wrong: true, stalledTicks: unexplainedTicks}, wire.Fitness_FITNESS_QUARANTINED, ""},
 	} {
 		got := tc.symptoms.diagnose()
 		if got.fitness != tc.want || (got.stuck() == "") != (tc.stuck == "") || !strings.Contains(got.stuck(), tc.stuck) {

@@ -44,7 +44,7 @@ type node struct {
 	replica wire.ReplicaID
 	dir     string
 	device  *storagetest.Disk
-	disk    *storage.Store
+	disk    *storage.Engine
 	network *peer.Network
 	stop    func()
 	// resume ends a stall of the disk.
@@ -129,8 +129,8 @@ func (n *node) Fence(ctx context.Context, to wire.StoreID, req *wire.FenceReques
 	return fence(g.node(to), req, func() (*wire.FenceResponse, error) { return n.network.Fence(g.t.Context(), to, req) })
 }
 
-func (n *node) fenceOf(other *node, epoch uint64) (*wire.FenceResponse, error) {
-	req := &wire.FenceRequest{RangeId: uint64(wire.FirstRange), ReplicaId: uint64(other.replica), Epoch: epoch}
+func (n *node) fenceOf(other *node, term uint64) (*wire.FenceResponse, error) {
+	req := &wire.FenceRequest{RangeId: uint64(wire.FirstRange), ReplicaId: uint64(other.replica), Term: term}
 	return n.network.Fence(n.group.t.Context(), other.id, req)
 }
 

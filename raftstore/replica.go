@@ -63,7 +63,7 @@ func (r *Replica) State() (*statemachine.State, error) {
 	return state, nil
 }
 
-func (r *Replica) sound() bool { return r.stored.Wrong() == "" }
+func (r *Replica) sound() bool { return r.stored.QuarantineCause() == "" }
 
 // Changed returns a channel that is closed when State or Leadership next changes.
 func (r *Replica) Changed() <-chan struct{} { return r.changed.Next() }
@@ -166,13 +166,13 @@ func (r *Replica) status() *wire.ReplicaStatus {
 func (r *Replica) storedStatus() *wire.ReplicaStatus {
 	leadership := r.Leadership()
 	status := &wire.ReplicaStatus{
-		RangeId:     uint64(r.RangeID()),
-		ReplicaId:   uint64(r.stored.ID()),
-		Term:        leadership.Term,
-		LeaderStore: uint64(leadership.Leader),
-		Serving:     leadership.Serving,
-		Pulling:     r.pulling.Load(),
-		Wrong:       r.stored.Wrong(),
+		RangeId:         uint64(r.RangeID()),
+		ReplicaId:       uint64(r.stored.ID()),
+		Term:            leadership.Term,
+		LeaderStore:     uint64(leadership.Leader),
+		Serving:         leadership.Serving,
+		Pulling:         r.pulling.Load(),
+		QuarantineCause: r.stored.QuarantineCause(),
 	}
 	if view := r.stored.View(); view != nil {
 		status.Desc, status.AppliedIndex = view.State().Desc, view.State().AppliedIndex

@@ -142,7 +142,7 @@ func TestIdleRangeSleepsAndWakes(t *testing.T) {
 func TestUnfitLeaderHandsOver(t *testing.T) {
 	for name, disable := range map[string]func(*testing.T, *node){
 		"hung disk": func(_ *testing.T, n *node) { n.stall(); n.propose("stuck") },
-		"wrong":     func(t *testing.T, n *node) { must.Succeed(t, n.first().Storage().MarkWrong("test")); n.first().Wake() },
+		"wrong":     func(t *testing.T, n *node) { must.Succeed(t, n.first().Storage().Quarantine("test")); n.first().Wake() },
 		"stopping":  func(t *testing.T, n *node) { n.HandOver(t.Context()) },
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -161,7 +161,7 @@ func TestWrongReplicaKeepsItsLogAndVote(t *testing.T) {
 	old := g.leader()
 	wrong, sound := g.others(old)[0], g.others(old)[1]
 	g.settle(old, g.nodes...)
-	must.Succeed(t, wrong.first().Storage().MarkWrong("test"))
+	must.Succeed(t, wrong.first().Storage().Quarantine("test"))
 	applied := wrong.first().Status().AppliedIndex
 
 	// Only the wrong replica is left with this write, so it must lead to pass it on.
@@ -185,7 +185,7 @@ func TestReplaceKeepsTheLog(t *testing.T) {
 	leader := g.leader()
 	follower := g.others(leader)[0].first()
 	g.settle(leader, g.nodes...)
-	must.Succeed(t, follower.Storage().MarkWrong("test"))
+	must.Succeed(t, follower.Storage().Quarantine("test"))
 	leader.put("k")
 	must.Succeed(t, follower.Replace(t.Context(), func(context.Context) (*storage.Stage, error) { return ownState(follower) }))
 	eventually(t, "the log to be applied", func() bool {

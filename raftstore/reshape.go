@@ -49,7 +49,7 @@ func (r *Replica) neighbour(ctx context.Context, id wire.RangeID) (*statemachine
 	}
 	if right == nil || right.stored.View() == nil || !right.sound() {
 		reason := fmt.Sprintf("range %d, which it must absorb, is missing or wrong on this node", id)
-		return nil, errors.Join(errors.New(reason), r.stored.MarkWrong(reason))
+		return nil, errors.Join(errors.New(reason), r.stored.Quarantine(reason))
 	}
 	if state := right.state.Load(); state != nil {
 		return state, nil

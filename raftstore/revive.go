@@ -27,7 +27,7 @@ func (r *Replica) Settle(ctx context.Context, how *wire.Settlement) error {
 	}
 	if how.Concede {
 		defer r.Wake()
-		return r.stored.MarkWrong("an operator has chosen another replica's side of a dispute")
+		return r.stored.Quarantine("an operator has chosen another replica's side of a dispute")
 	}
 	r.stored.AcceptLosses()
 	// A sound replica may have unreadable records too, and a revival would stop at them.
@@ -61,11 +61,11 @@ func (s *Store) Revive(ctx context.Context, revival *wire.Revival) error {
 	if r == nil {
 		return ErrUnavailable
 	}
-	r.log.Warn("reviving the range from this replica alone", "epoch", revival.Term)
+	r.log.Warn("reviving the range from this replica alone", "term", revival.Term)
 	return r.rewrite(ctx, nil, func(state *wire.RangeState) (err error) {
 		// No log holds this index and term, so every survivor drops its own (C3).
 		state.Desc, state.AppliedIndex, state.AppliedTerm = revival.Desc, state.AppliedIndex+indexJump, revival.Term
-		state.Epochs = append(slices.Clip(state.Epochs), &wire.EpochStart{Epoch: state.AppliedTerm, Index: state.AppliedIndex})
+		state.Terms = append(slices.Clip(state.Terms), &wire.TermStart{Term: state.AppliedTerm, Index: state.AppliedIndex})
 		state.Machine, err = statemachine.Revive(state.Machine, revival)
 		return err
 	})

@@ -28,14 +28,14 @@ type Peers interface {
 // Puller fetches another replica's state for a follower that is behind the log.
 type Puller interface {
 	// Pull returns a sealed stage that makes target equal to the replica on from.
-	// It refuses a source whose epoch is older than the target's (F6).
+	// It refuses a source whose term is older than the target's (F6).
 	Pull(ctx context.Context, target *storage.Replica, from wire.StoreID) (*storage.Stage, error)
 }
 
 // Store is the set of replicas on this node.
 type Store struct {
 	id     wire.StoreID
-	disk   *storage.Store
+	disk   *storage.Engine
 	peers  Peers
 	puller Puller
 	log    *slog.Logger
@@ -64,7 +64,7 @@ type Store struct {
 const maxPulls = 4
 
 // New returns a store with no replica running. Start runs them.
-func New(disk *storage.Store, peers Peers, log *slog.Logger) *Store {
+func New(disk *storage.Engine, peers Peers, log *slog.Logger) *Store {
 	ctx, cancel := context.WithCancel(context.Background())
 	s := &Store{
 		id:        wire.StoreID(disk.Identity().StoreId),

@@ -52,8 +52,8 @@ func renew(ids ...int64) *wire.Command {
 	return &wire.Command{Op: &wire.Command_RenewLeases{RenewLeases: &wire.RenewLeases{Ids: ids}}}
 }
 
-func revoke(id int64, expiredInEpoch uint64) *wire.Command {
-	return &wire.Command{Op: &wire.Command_RevokeLease{RevokeLease: &wire.RevokeLease{Id: id, ExpiredInEpoch: expiredInEpoch}}}
+func revoke(id int64, expiredInTerm uint64) *wire.Command {
+	return &wire.Command{Op: &wire.Command_RevokeLease{RevokeLease: &wire.RevokeLease{Id: id, ExpiredInTerm: expiredInTerm}}}
 }
 
 // fill puts n times, going round the given number of keys.

@@ -190,9 +190,9 @@ func (a *Applier) revokeLease(term uint64, r *wire.RevokeLease, res *wire.Result
 	switch {
 	case l == nil:
 		res.Failure = wire.Failure_LEASE_NOT_FOUND
-	case r.ExpiredInEpoch != 0 && (r.ExpiredInEpoch != term || !a.state.Expired(l)):
+	case r.ExpiredInTerm != 0 && (r.ExpiredInTerm != term || !a.state.Expired(l)):
 		res.Failure = wire.Failure_NOT_EXPIRED
-	case l.Revoking && r.ExpiredInEpoch == 0:
+	case l.Revoking && r.ExpiredInTerm == 0:
 		// Only the revocation that began it may succeed. This one asks again, until the lease is gone.
 		res.Failure = wire.Failure_LOCKED
 	case r.Writable != nil && !MayDelete(r, a.state.LeaseKeys(l.Id)):

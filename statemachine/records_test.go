@@ -42,8 +42,8 @@ func TestLeaseClockCountsOnlyOneLeadersTime(t *testing.T) {
 	}
 }
 
-// TestExpiryCarriesItsEpoch guards F6.
-func TestExpiryCarriesItsEpoch(t *testing.T) {
+// TestExpiryCarriesItsTerm guards F6.
+func TestExpiryCarriesItsTerm(t *testing.T) {
 	r := machinetest.New(t)
 	logAt(r, 2, 1, grant(7, 2))
 	logAt(r, 2, 1, grant(8, 2))

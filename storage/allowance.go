@@ -34,13 +34,13 @@ var ErrNoRoom = errors.New("the disk has no room for the replica")
 // Allowance returns how many more bytes of disk the log and pulls may take (K2).
 // Every such write lowers it at once, so it is never out of date in the way that
 // a measurement is. It has no limit until Allow is called.
-func (s *Store) Allowance() int64 { return s.allowance.Load() }
+func (s *Engine) Allowance() int64 { return s.allowance.Load() }
 
 // Allow adds to the Allowance, or with a negative number takes from it.
-func (s *Store) Allow(bytes int64) { s.allowance.Add(bytes) }
+func (s *Engine) Allow(bytes int64) { s.allowance.Add(bytes) }
 
 // RequestCheckpoint has the entries that the logs have dropped removed from the file soon.
-func (s *Store) RequestCheckpoint() { s.flusher.requestCheckpoint() }
+func (s *Engine) RequestCheckpoint() { s.flusher.requestCheckpoint() }
 
 // Fits returns ErrNoRoom if the stage cannot grow to hold so many bytes of records.
 func (st *Stage) Fits(recordBytes int64) error {
@@ -73,7 +73,7 @@ func (st *Stage) charge(ctx context.Context, record Record) error {
 
 // preallocate takes room from the file system ahead of need. If another program
 // fills the disk, the writes under way still fit, and so do the deletes after them.
-func (s *Store) preallocate() {
+func (s *Engine) preallocate() {
 	size := int64(len(s.file.data))
 	want, have := min(size/2, maxPreallocated), s.dir.allocated(storeName)-size
 	if want < journalStep || have >= want/2 {

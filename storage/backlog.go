@@ -121,7 +121,7 @@ type pin struct {
 
 // enqueue hands changes, and the present state of replicas, to the next flush.
 // The caller holds s.mu, and gives up the slice.
-func (s *Store) enqueue(changes []change, replicas ...*Replica) {
+func (s *Engine) enqueue(changes []change, replicas ...*Replica) {
 	s.serial++
 	b := &s.backlog
 	idle := b.ranges == nil
@@ -149,7 +149,7 @@ func (s *Store) enqueue(changes []change, replicas ...*Replica) {
 }
 
 // oldestPin returns the lowest serial number that is pinned. The caller holds s.mu.
-func (s *Store) oldestPin(now time.Time) uint64 {
+func (s *Engine) oldestPin(now time.Time) uint64 {
 	oldest := uint64(math.MaxUint64)
 	for p := range s.pins {
 		if !p.expires.IsZero() && now.After(p.expires) {
@@ -161,14 +161,14 @@ func (s *Store) oldestPin(now time.Time) uint64 {
 	return oldest
 }
 
-func (s *Store) unpin(p *pin) {
+func (s *Engine) unpin(p *pin) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	delete(s.pins, p)
 }
 
 // await waits until ready, which runs under s.mu, holds after a commit.
-func (s *Store) await(ctx context.Context, ready func() bool) error {
+func (s *Engine) await(ctx context.Context, ready func() bool) error {
 	for {
 		committed := s.committed.Next()
 		s.mu.RLock()
@@ -187,12 +187,12 @@ func (s *Store) await(ctx context.Context, ready func() bool) error {
 }
 
 // awaitRoom holds a writer back while too much is unflushed.
-func (s *Store) awaitRoom(ctx context.Context) error {
+func (s *Engine) awaitRoom(ctx context.Context) error {
 	return s.await(ctx, func() bool { return s.unflushed < s.limits.unflushedBytes })
 }
 
 // Flush waits until all that has been applied is durable, even if bbolt falls back one commit.
-func (s *Store) Flush(ctx context.Context) error {
+func (s *Engine) Flush(ctx context.Context) error {
 	s.mu.Lock()
 	serial := s.serial
 	s.awaited = serial

@@ -10,8 +10,8 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// keptEpochs bounds a range's epoch history.
-const keptEpochs = 64
+// keptTerms bounds a range's term history.
+const keptTerms = 64
 
 // Batch applies log entries to a replica. It is for one goroutine, and a replica
 // has one at a time. Dropping it uncommitted changes nothing. Its keys are tree keys.
@@ -38,7 +38,7 @@ func (r *Replica) Begin() *Batch {
 	v := r.View()
 	state := &wire.RangeState{
 		Desc: v.state.Desc, AppliedIndex: v.state.AppliedIndex, AppliedTerm: v.state.AppliedTerm,
-		Epochs: v.state.Epochs, Machine: v.state.Machine,
+		Terms: v.state.Terms, Machine: v.state.Machine,
 	}
 	return &Batch{base: v, owner: r.rangeID, state: state, editor: v.tree.Edit(), lowestRev: math.MaxInt64}
 }
@@ -75,8 +75,8 @@ func (b *Batch) ownWrite(at location) Record {
 func (b *Batch) Advance(index, term uint64) {
 	s := b.state
 	s.AppliedIndex, s.AppliedTerm = index, term
-	if n := len(s.Epochs); n == 0 || s.Epochs[n-1].Epoch < term {
-		s.Epochs = append(slices.Clone(s.Epochs[max(0, n+1-keptEpochs):]), &wire.EpochStart{Epoch: term, Index: index})
+	if n := len(s.Terms); n == 0 || s.Terms[n-1].Term < term {
+		s.Terms = append(slices.Clone(s.Terms[max(0, n+1-keptTerms):]), &wire.TermStart{Term: term, Index: index})
 	}
 }
 
@@ -219,8 +219,8 @@ func (b *Batch) enqueue(ctx context.Context) (*View, error) {
 
 // appliesTo returns an error unless v is the replica's state, and is sound. The caller holds store.mu.
 func (r *Replica) appliesTo(v *View) error {
-	if reason := r.Wrong(); reason != "" {
-		return r.refusal(fmt.Errorf("%w: %s", ErrWrong, reason))
+	if reason := r.QuarantineCause(); reason != "" {
+		return r.refusal(fmt.Errorf("%w: %s", ErrQuarantined, reason))
 	}
 	return r.unchangedSince(v)
 }

@@ -10,7 +10,7 @@ import (
 	"github.com/flotilla-kv/flotilla/storage/mst"
 )
 
-func onRealDisk(dir string, _ storage.Options) (*storage.Store, error) {
+func onRealDisk(dir string, _ storage.Options) (*storage.Engine, error) {
 	return storage.Open(dir, storage.Options{})
 }
 

@@ -98,7 +98,7 @@ func TestRandomDamageIsNeverServed(t *testing.T) {
 		n.wantConsistent()
 		r := n.Replica(1)
 		wantEqual(t, fmt.Sprint("round ", round, ": last index and vote"), [2]uint64{r.LastIndex(), r.HardState().GetVote()}, [2]uint64{last, 2})
-		if r.Wrong() != "" || n.Replica(2).Wrong() != "" {
+		if r.QuarantineCause() != "" || n.Replica(2).QuarantineCause() != "" {
 			outcomes["wrong"]++
 		} else {
 			wantEqual(t, fmt.Sprint("round ", round), n.world(), want)
@@ -226,10 +226,10 @@ func TestLostRecordMakesReplicaWrong(t *testing.T) {
 	n.flip(kv("k00070<value of k00070 at 2>"), -20)
 	n.flip(kv("k00070<value of k00070 at 2>"), -30)
 	n.restart()
-	must.Succeed(t, n.Replica(1).MarkWrong("again"))
+	must.Succeed(t, n.Replica(1).Quarantine("again"))
 	n.restart()
 	r := n.Replica(1)
-	if r.Wrong() == "" {
+	if r.QuarantineCause() == "" {
 		t.Fatal("a replica that lost a record is not wrong")
 	}
 	st := must.Get(r.Stage(r.View().State().Desc))

@@ -77,7 +77,7 @@ func (t *sharedTask) stop() {
 // fresh file, while reads and writes go on. If it fails, the old file stays in
 // service and the copy is removed. The work goes on when ctx ends, as in etcd,
 // until the store is closed. A call that finds it under way waits for the same result.
-func (s *Store) Defragment(ctx context.Context) error {
+func (s *Engine) Defragment(ctx context.Context) error {
 	return s.defragmentation.join(ctx, func(ctx context.Context) (err error) {
 		for range readAttempts { // Each begins with a flush, which salvages what the last found damaged.
 			if err = s.flusher.defragment(ctx); !errors.Is(err, errBadPage) {

@@ -23,7 +23,7 @@ func TestFailedSyncIsFatal(t *testing.T) {
 		"journal": func(n *node, r *storage.Replica) {
 			r.Append(hardState(2, 1, 0), nil, func() { t.Error("a failed write was acknowledged") })
 		},
-		"file": func(n *node, r *storage.Replica) { wantError(t, r.MarkWrong("to have a flush"), syscall.ENOSPC) },
+		"file": func(n *node, r *storage.Replica) { wantError(t, r.Quarantine("to have a flush"), syscall.ENOSPC) },
 	} {
 		synctest.Test(t, func(t *testing.T) {
 			n, r := founded(t, storage.Open)
@@ -126,7 +126,7 @@ func (d fullFor) Commit(commit func() error) error {
 
 func TestDefragmentWithoutRoom(t *testing.T) {
 	t.Parallel()
-	n, r := founded(t, func(dir string, opts storage.Options) (*storage.Store, error) {
+	n, r := founded(t, func(dir string, opts storage.Options) (*storage.Engine, error) {
 		return storage.OpenUnhurried(dir, storage.Options{Disk: fullFor{opts.Disk, dir + "/store.db.copy"}})
 	})
 	must.Succeed(t, n.put(r, 1, "a"))

@@ -51,8 +51,8 @@ var (
 	ErrExists = errors.New("the store already has a replica of the range")
 	// ErrDeleted refuses to use, or create again, a replica that was removed (L3, L4).
 	ErrDeleted = errors.New("the replica has been deleted")
-	// ErrWrong refuses to apply to a replica that needs repair (A5).
-	ErrWrong = errors.New("the replica needs repair")
+	// ErrQuarantined refuses to apply to a replica that needs repair (A5).
+	ErrQuarantined = errors.New("the replica needs repair")
 	// ErrOverlap refuses a stage whose span another replica or stage holds (L6).
 	ErrOverlap = errors.New("the span overlaps another replica")
 	// ErrStale refuses a batch or a stage that the replica has moved past.

@@ -9,24 +9,24 @@ const PageSize = pageSize
 
 // OpenSmall opens a store that flushes only when asked, purges at once, and
 // changes journal files every few writes.
-func OpenSmall(dir string, opts Options) (*Store, error) {
+func OpenSmall(dir string, opts Options) (*Engine, error) {
 	return open(dir, opts, limits{flushDelay: time.Hour, flushBytes: 1 << 30, unflushedBytes: 1 << 30, journalFile: 2 << 10})
 }
 
 // OpenUnhurried opens a store that commits only when asked.
-func OpenUnhurried(dir string, opts Options) (*Store, error) {
+func OpenUnhurried(dir string, opts Options) (*Engine, error) {
 	return open(dir, opts, limits{flushDelay: time.Hour, flushBytes: 1 << 30, unflushedBytes: 1 << 30, journalFile: 1 << 30})
 }
 
 // FlushOnce does what one tick of the background flusher does.
-func (s *Store) FlushOnce() error {
+func (s *Engine) FlushOnce() error {
 	s.flusher.mu.Lock()
 	defer s.flusher.mu.Unlock()
 	return s.flusher.flush(0)
 }
 
 // RecordsOnDisk counts the records in the file, live or not, and checks its structure.
-func (s *Store) RecordsOnDisk() (n int64, err error) {
+func (s *Engine) RecordsOnDisk() (n int64, err error) {
 	s.flusher.mu.Lock()
 	defer s.flusher.mu.Unlock()
 	err = s.file.audit(func(key, _ []byte) error {
@@ -39,7 +39,7 @@ func (s *Store) RecordsOnDisk() (n int64, err error) {
 }
 
 // Pages returns where the newest meta page, the freelist and the state bucket's top page are.
-func (s *Store) Pages() (meta, freelist, top int64) {
+func (s *Engine) Pages() (meta, freelist, top int64) {
 	s.flusher.mu.Lock()
 	defer s.flusher.mu.Unlock()
 	p, _ := s.file.bucket(stateBucket)
@@ -53,7 +53,7 @@ func NewestMeta(data []byte) int64 {
 }
 
 // SetFormat stores another format version, as the last thing that the store does.
-func (s *Store) SetFormat(version uint64) error {
+func (s *Engine) SetFormat(version uint64) error {
 	s.flusher.mu.Lock()
 	defer s.flusher.mu.Unlock()
 	s.stop(ErrClosed)

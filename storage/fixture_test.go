@@ -27,11 +27,11 @@ var (
 	storeFiles = []string{"store.db", "journal.0", "journal.1"}
 )
 
-type opener func(string, storage.Options) (*storage.Store, error)
+type opener func(string, storage.Options) (*storage.Engine, error)
 
 // node is a store on a disk that the test controls.
 type node struct {
-	*storage.Store
+	*storage.Engine
 	t    testing.TB
 	dir  string
 	disk *storagetest.Disk
@@ -59,7 +59,7 @@ func founded(t testing.TB, open opener) (*node, *storage.Replica) {
 
 func (n *node) start(disk *storagetest.Disk) (err error) {
 	n.disk = disk
-	n.Store, err = n.open(n.dir, storage.Options{Disk: disk, Mend: n.mend})
+	n.Engine, err = n.open(n.dir, storage.Options{Disk: disk, Mend: n.mend})
 	return err
 }
 
@@ -69,10 +69,10 @@ func (n *node) found() error {
 }
 
 func (n *node) crash() {
-	if n.Store != nil {
+	if n.Engine != nil {
 		n.disk.CutPower()
 		_ = n.Close() // It reports the power cut.
-		n.Store = nil
+		n.Engine = nil
 	}
 }
 
@@ -261,8 +261,8 @@ func (n *node) wantSound() {
 	var live int64
 	for _, r := range n.Replicas() {
 		if v := r.View(); v != nil {
-			if damaged := readAll(n.t, v); damaged > 0 || r.Wrong() != "" {
-				n.t.Fatalf("range %d has %d damaged records, and is wrong: %q", r.RangeID(), damaged, r.Wrong())
+			if damaged := readAll(n.t, v); damaged > 0 || r.QuarantineCause() != "" {
+				n.t.Fatalf("range %d has %d damaged records, and is wrong: %q", r.RangeID(), damaged, r.QuarantineCause())
 			}
 			live += v.Tree().Totals().Versions
 		}

@@ -24,7 +24,7 @@ func (p progress) empty() bool { return p.serial == 0 && p.sequence == 0 && len(
 // flusher makes every commit to the store's file: flushes of the backlog to the
 // state bucket, and checkpoints of the journal to the raft bucket.
 type flusher struct {
-	store *Store
+	store *Engine
 
 	wake, urgent  wait.Bell
 	checkpointDue atomic.Bool

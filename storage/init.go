@@ -12,7 +12,7 @@ import (
 
 // init brings the store from any crash to a state that meets L2 (L1). It starts
 // the journal; the caller starts the flusher.
-func (s *Store) init() error {
+func (s *Engine) init() error {
 	if err := s.createIfUnused(); err != nil {
 		return err
 	}
@@ -77,7 +77,7 @@ func (s *Store) init() error {
 	return nil
 }
 
-func (s *Store) createIfUnused() error {
+func (s *Engine) createIfUnused() error {
 	unused, err := s.dir.unused()
 	if err != nil || !unused {
 		return err
@@ -102,7 +102,7 @@ func readFile(path string) (data []byte, err error) {
 }
 
 // loadFile opens and reads the store's file, or what is left of it. It changes nothing.
-func (s *Store) loadFile() (inv *inventory, err error) {
+func (s *Engine) loadFile() (inv *inventory, err error) {
 	if err := s.dir.remove(copyName); err != nil {
 		return nil, err
 	}
@@ -190,7 +190,7 @@ func reconcile(raft *raftState, inv *inventory, damaged damagedEntries) ([]*wire
 }
 
 // adopt makes the replicas, checks each against its tally (A7), and removes what none of them owns.
-func (s *Store) adopt(inv *inventory) {
+func (s *Engine) adopt(inv *inventory) {
 	f := s.flusher
 	f.ranges, f.graves = inv.sealed, inv.graves
 	s.mu.Lock()
@@ -213,12 +213,12 @@ func (s *Store) adopt(inv *inventory) {
 		r.latest = &View{replica: r, state: stored.State, tree: tree, serial: s.serial, tally: Tally{stored.Versions, stored.Sum}, loadedBuckets: stored.Buckets}
 		r.view.Store(r.latest)
 		f.newest.applied[r.log] = stored.State.AppliedIndex
-		if found := tallyOf(tree.Totals()); found != r.latest.tally && stored.Wrong == "" {
-			stored.Wrong = fmt.Sprintf("its records do not add up: found %d, expected %d", found.Versions, stored.Versions)
+		if found := tallyOf(tree.Totals()); found != r.latest.tally && stored.QuarantineCause == "" {
+			stored.QuarantineCause = fmt.Sprintf("its records do not add up: found %d, expected %d", found.Versions, stored.Versions)
 		}
-		if stored.Wrong != "" {
-			r.wrong.Store(&stored.Wrong)
-			s.log.Warn("the replica needs repair", "range", id, "reason", stored.Wrong)
+		if stored.QuarantineCause != "" {
+			r.wrong.Store(&stored.QuarantineCause)
+			s.log.Warn("the replica needs repair", "range", id, "reason", stored.QuarantineCause)
 		} else {
 			r.dispute.Store(stored.Dispute)
 		}

@@ -42,7 +42,7 @@ type segment struct {
 // requests. It fills its two files in turn: each change of file asks for a
 // checkpoint, which frees the other.
 type journal struct {
-	store *Store
+	store *Engine
 
 	mu    sync.Mutex
 	queue []request // bounded by Raft's limits on what is in flight

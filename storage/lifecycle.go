@@ -20,13 +20,13 @@ func alignOp(replica wire.ReplicaID, state *wire.RangeState) *wire.JournalOp {
 }
 
 // Create makes an uninitialized replica (C1). See ErrExists and ErrDeleted.
-func (s *Store) Create(id wire.RangeID, replica wire.ReplicaID) (*Replica, error) {
+func (s *Engine) Create(id wire.RangeID, replica wire.ReplicaID) (*Replica, error) {
 	s.shape.Lock()
 	defer s.shape.Unlock()
 	return s.create(id, replica)
 }
 
-func (s *Store) create(id wire.RangeID, replica wire.ReplicaID) (*Replica, error) {
+func (s *Engine) create(id wire.RangeID, replica wire.ReplicaID) (*Replica, error) {
 	if err := s.raft.admits(id, replica); err != nil {
 		return nil, err
 	}
@@ -42,7 +42,7 @@ func (s *Store) create(id wire.RangeID, replica wire.ReplicaID) (*Replica, error
 
 // Bootstrap founds a cluster: it stores the cluster's ID and makes the first
 // range's replica, with no records. A crash leaves both or neither.
-func (s *Store) Bootstrap(cluster wire.ClusterID, treeSeed uint64, state *wire.RangeState) (*Replica, error) {
+func (s *Engine) Bootstrap(cluster wire.ClusterID, treeSeed uint64, state *wire.RangeState) (*Replica, error) {
 	s.shape.Lock()
 	defer s.shape.Unlock()
 	replica, err := founder(wire.StoreID(s.Identity().StoreId), state)
@@ -105,7 +105,7 @@ func (r *Replica) Discard() error {
 }
 
 // forget makes the next flush that includes r remove its state. The caller holds s.mu.
-func (s *Store) forget(r *Replica) {
+func (s *Engine) forget(r *Replica) {
 	r.deleted.Store(true)
 	r.latest = nil
 	delete(s.replicas, r.rangeID)
@@ -115,7 +115,7 @@ func (s *Store) forget(r *Replica) {
 // safely durable (C2), brings the logs in line (C3, and D1 for the absorbed),
 // and then shows the views. In the other order, a crash would leave a log that
 // starts after its state, or make Open delete the keys that a merge took over (L8).
-func (s *Store) conclude(serial uint64, views []*View, absorbed []*Replica) error {
+func (s *Engine) conclude(serial uint64, views []*View, absorbed []*Replica) error {
 	if err := s.Flush(context.Background()); err != nil {
 		return err
 	}
@@ -139,7 +139,7 @@ func (s *Store) conclude(serial uint64, views []*View, absorbed []*Replica) erro
 }
 
 // reshape commits a batch that splits or merges.
-func (s *Store) reshape(ctx context.Context, b *Batch) (*View, error) {
+func (s *Engine) reshape(ctx context.Context, b *Batch) (*View, error) {
 	// What follows cannot be called off, so find out first whether the disk takes writes.
 	if err := s.Flush(ctx); err != nil {
 		return nil, err
@@ -159,7 +159,7 @@ func (s *Store) reshape(ctx context.Context, b *Batch) (*View, error) {
 }
 
 // split follows L7.
-func (s *Store) split(b *Batch) (*View, error) {
+func (s *Engine) split(b *Batch) (*View, error) {
 	left, half := b.base.replica, b.right
 	s.mu.RLock()
 	err := left.appliesTo(b.base)
@@ -206,7 +206,7 @@ func (s *Store) split(b *Batch) (*View, error) {
 // heir returns the replica that takes the right half of a split, creating it if
 // need be. It returns nil if that replica has since been removed, even if the
 // range has come back under a newer ID.
-func (s *Store) heir(d *wire.Descriptor) (*Replica, error) {
+func (s *Engine) heir(d *wire.Descriptor) (*Replica, error) {
 	want := d.On(wire.StoreID(s.Identity().StoreId))
 	if want == nil {
 		return nil, nil
@@ -225,7 +225,7 @@ func (s *Store) heir(d *wire.Descriptor) (*Replica, error) {
 }
 
 // merge follows L8.
-func (s *Store) merge(b *Batch) (*View, error) {
+func (s *Engine) merge(b *Batch) (*View, error) {
 	left, right := b.base.replica, b.absorbed.replica
 	start, end := Span(b.absorbed.state.Desc)
 	s.mu.Lock()

@@ -77,18 +77,18 @@ func TestInstallAlignsLog(t *testing.T) {
 	t.Parallel()
 	from := source(t, "a")
 	for name, c := range map[string]struct{ index, term, wantFirst, wantLast, wantTerm, wantVote uint64 }{
-		"the log holds it":   {12, 2, 11, 13, 3, 9},
-		"another leader's":   {12, 3, 13, 12, 3, 9},
-		"from a later epoch": {20, 4, 21, 20, 4, 0},
+		"the log holds it":  {12, 2, 11, 13, 3, 9},
+		"another leader's":  {12, 3, 13, 12, 3, 9},
+		"from a later term": {20, 4, 21, 20, 4, 0},
 	} {
 		t.Run(name, func(t *testing.T) {
 			n, r := founded(t, storage.OpenUnhurried)
 			must.Succeed(t, n.wait(r, hardState(3, 9, 0), entry(11, 2, ""), entry(12, 2, ""), entry(13, 2, "")))
-			must.Succeed(t, r.MarkWrong("outvoted"))
+			must.Succeed(t, r.Quarantine("outvoted"))
 			n.restart()
 			r = n.Replica(1)
 			_, err := r.Begin().Commit(ctx)
-			wantError(t, err, storage.ErrWrong)
+			wantError(t, err, storage.ErrQuarantined)
 			state := &wire.RangeState{Desc: r.View().State().Desc, AppliedIndex: 9, AppliedTerm: 1}
 			wantError(t, n.install(r, from, state), storage.ErrStale)
 
@@ -262,8 +262,8 @@ func TestBatch(t *testing.T) {
 	view := n.Replica(1).View()
 	_, err = view.Value(ctx, kv("a"), view.Tree().Get(kv("a")).Latest())
 	wantError(t, err, storage.ErrLost)
-	epochs := view.State().Epochs
-	wantEqual(t, "epochs kept, and the start of the last", [2]uint64{uint64(len(epochs)), epochs[63].Index}, [2]uint64{64, 209})
+	terms := view.State().Terms
+	wantEqual(t, "terms kept, and the start of the last", [2]uint64{uint64(len(terms)), terms[63].Index}, [2]uint64{64, 209})
 }
 
 func TestLoader(t *testing.T) {
@@ -331,6 +331,6 @@ func TestRecordHeldTwiceIsReplacedWhole(t *testing.T) {
 		must.Succeed(t, n.Flush(ctx))
 		n.restart()
 		wantEqual(t, "versions", n.Replica(1).View().Tree().Get(own).Len(), versions)
-		wantEqual(t, "wrong", n.Replica(1).Wrong(), "")
+		wantEqual(t, "wrong", n.Replica(1).QuarantineCause(), "")
 	}
 }

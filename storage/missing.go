@@ -8,7 +8,7 @@ import (
 
 // MissingFile returns the name of a file that was deleted or replaced under the
 // running store, or "". What is written to that is lost at the next start.
-func (s *Store) MissingFile() string {
+func (s *Engine) MissingFile() string {
 	for i, name := range journalNames {
 		if s.dir.lacks(name, s.journalFiles[i]) {
 			return name
@@ -21,7 +21,7 @@ func (s *Store) MissingFile() string {
 	return ""
 }
 
-func (s *Store) fileIsMissing() bool {
+func (s *Engine) fileIsMissing() bool {
 	s.file.mu.RLock()
 	open, err := s.file.handle.Stat()
 	s.file.mu.RUnlock()

@@ -28,7 +28,7 @@ const (
 // Replica is the one handle of a replica for its whole life. It is safe for concurrent use.
 // Its log is in memory, and reading that never waits for the disk.
 type Replica struct {
-	store   *Store
+	store   *Engine
 	rangeID wire.RangeID
 	log     *raftLog
 
@@ -49,7 +49,7 @@ type Replica struct {
 	queued   hardState // the last that Append was given
 }
 
-func (s *Store) newReplica(id wire.RangeID, log *raftLog) *Replica {
+func (s *Engine) newReplica(id wire.RangeID, log *raftLog) *Replica {
 	log.mu.RLock()
 	defer log.mu.RUnlock()
 	return &Replica{store: s, rangeID: id, log: log, queued: log.hard}
@@ -178,7 +178,7 @@ func (r *Replica) Truncate(index uint64) {
 func (r *Replica) Flush(ctx context.Context) error { return r.store.Flush(ctx) }
 
 // Wrong says why the replica needs repair, and is empty if it does not.
-func (r *Replica) Wrong() string {
+func (r *Replica) QuarantineCause() string {
 	if reason := r.wrong.Load(); reason != nil {
 		return *reason
 	}
@@ -188,9 +188,9 @@ func (r *Replica) Wrong() string {
 	return ""
 }
 
-// MarkWrong makes an initialized replica wrong until a stage is installed. That
+// Quarantine makes an initialized replica wrong until a stage is installed. That
 // holds at once, and across a crash once it returns. The first reason stands.
-func (r *Replica) MarkWrong(reason string) error {
+func (r *Replica) Quarantine(reason string) error {
 	s := r.store
 	reason = strings.ToValidUTF8(reason, "?")
 	s.mu.Lock()
@@ -205,7 +205,7 @@ func (r *Replica) MarkWrong(reason string) error {
 // Dispute returns the open dispute over the replica's root, or nil. The caller must not change it.
 func (r *Replica) Dispute() *wire.StoredDispute { return r.dispute.Load() }
 
-// SetDispute opens a dispute, or with nil ends it. So does MarkWrong. It is
+// SetDispute opens a dispute, or with nil ends it. So does Quarantine. It is
 // stored, or after a restart a copy of this replica could outvote the right one (A4).
 func (r *Replica) SetDispute(ctx context.Context, d *wire.StoredDispute) error {
 	s := r.store
@@ -229,7 +229,7 @@ func (r *Replica) stored() *wire.StoredRange {
 		Buckets: v.buckets(), Dispute: r.dispute.Load(),
 	}
 	if reason := r.wrong.Load(); reason != nil && reason != r.cured {
-		stored.Wrong = *reason
+		stored.QuarantineCause = *reason
 	}
 	return stored
 }

@@ -254,11 +254,11 @@ func (w *wreck) newRange(d *wire.Descriptor, alone bool) *wire.StoredRange {
 	}
 	d.NextReplicaId = replica + uint64(len(d.Replicas))
 	return &wire.StoredRange{
-		State:     &wire.RangeState{Desc: d, AppliedIndex: at.index, AppliedTerm: at.term, Epochs: []*wire.EpochStart{{Epoch: at.term, Index: at.index}}},
+		State:     &wire.RangeState{Desc: d, AppliedIndex: at.index, AppliedTerm: at.term, Terms: []*wire.TermStart{{Term: at.term, Index: at.index}}},
 		ReplicaId: replica, TreeSeed: w.log.identity.TreeSeed,
 		// No records add up to -1. So if the users and roles are missing, they count as lost, and never as auth being off.
 		Versions: -1, Buckets: []string{"auth"},
-		Wrong: "its state was lost, and was rebuilt from the records that are left",
+		QuarantineCause: "its state was lost, and was rebuilt from the records that are left",
 	}
 }
 
@@ -274,7 +274,7 @@ func (w *wreck) settleLogs(skipEntry []byte) {
 	anyLost := false
 	for _, r := range w.inv.ranges {
 		if w.log.settle(r.StoredRange, w.soleReplica(r)) || !w.inv.hasAllRanges() {
-			anyLost, r.Wrong = true, cmp.Or(r.Wrong, "part of its Raft state was lost, perhaps with its newest writes")
+			anyLost, r.QuarantineCause = true, cmp.Or(r.QuarantineCause, "part of its Raft state was lost, perhaps with its newest writes")
 		}
 	}
 	first, l := w.inv.ranges[wire.FirstRange], w.log.logs[wire.FirstRange]
@@ -282,7 +282,7 @@ func (w *wreck) settleLogs(skipEntry []byte) {
 		// It comes last, so that the entries before the loss apply as they did.
 		term, _ := l.term(l.last()) // A log holds its last entry.
 		l.push(&pb.Entry{Index: new(l.last() + 1), Term: &term, Data: skipEntry})
-		first.Wrong = cmp.Or(first.Wrong, "another range may have lost its newest writes") + "; the revision will jump, and all history be compacted"
+		first.QuarantineCause = cmp.Or(first.QuarantineCause, "another range may have lost its newest writes") + "; the revision will jump, and all history be compacted"
 	}
 }
 

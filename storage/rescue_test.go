@@ -54,8 +54,8 @@ func TestRescueAtEveryStep(t *testing.T) {
 		r := n.Replica(1)
 		entries := must.Get(r.Entries(lost, lost+2, 1<<20))
 		wantEqual(t, "the lost entry and the next", string(entries[0].Data)+","+string(entries[1].Data), ",later")
-		if r.Wrong() == "" || done && n.Replica(2).Wrong() != "" {
-			t.Fatalf("the ranges are wrong: %q, %q; want only the first", r.Wrong(), n.Replica(2).Wrong())
+		if r.QuarantineCause() == "" || done && n.Replica(2).QuarantineCause() != "" {
+			t.Fatalf("the ranges are wrong: %q, %q; want only the first", r.QuarantineCause(), n.Replica(2).QuarantineCause())
 		}
 		wantEqual(t, "damaged", readAll(t, r.View()), 0)
 		for _, name := range storeFiles {
@@ -77,7 +77,7 @@ func TestRescueOfASharedRange(t *testing.T) {
 	must.Succeed(t, n.rescue(storage.RescueOptions{}))
 	n.restart()
 	wantEqual(t, "last index", n.Replica(1).LastIndex(), lost-1)
-	wantEqual(t, "sound", n.Replica(1).Wrong() == "", false)
+	wantEqual(t, "sound", n.Replica(1).QuarantineCause() == "", false)
 }
 
 // TestRescueRebuildsTheIdentity leaves only the state bucket.
@@ -94,7 +94,7 @@ func TestRescueRebuildsTheIdentity(t *testing.T) {
 	n.restart()
 	wantEqual(t, "state", n.world(), want)
 	wantEqual(t, "store ID and tree seed", [2]uint64{n.Identity().StoreId, n.Identity().TreeSeed}, [2]uint64{store, seed})
-	wantEqual(t, "sound", n.Replica(1).Wrong() == "" || n.Replica(2).Wrong() == "", false)
+	wantEqual(t, "sound", n.Replica(1).QuarantineCause() == "" || n.Replica(2).QuarantineCause() == "", false)
 }
 
 // TestRescueOfALostStateAmongPeers wants a range that elects nobody, and that does not take a missing record for an absent one.

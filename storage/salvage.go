@@ -28,7 +28,7 @@ var errSalvaged = fmt.Errorf("%w: the file is being salvaged", errBadPage)
 // Until there is room for that it writes nothing, and records are read from the
 // file's remains (K2). Only the goroutine that commits may call its methods, but for report.
 type salvager struct {
-	store *Store
+	store *Engine
 
 	running atomic.Bool
 	needs   atomic.Int64             // how much more free disk it waits for

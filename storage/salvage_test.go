@@ -133,8 +133,8 @@ func TestWholeFileIsKeptWhenLivePagesAreUnknown(t *testing.T) {
 	for item := range want.Ascend("", "") {
 		wantEqual(t, item.Key(), r.View().Tree().Get(item.Key()).Latest(), item.Latest())
 	}
-	if r.Wrong() == "" || len(n.setAside("store.db")) != 1 {
-		t.Fatalf("the replica's extra records give %q, and %d files are set aside", r.Wrong(), len(n.setAside("store.db")))
+	if r.QuarantineCause() == "" || len(n.setAside("store.db")) != 1 {
+		t.Fatalf("the replica's extra records give %q, and %d files are set aside", r.QuarantineCause(), len(n.setAside("store.db")))
 	}
 }
 

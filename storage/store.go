@@ -48,10 +48,10 @@ type gate chan struct{}
 func (g gate) Lock()   { g <- struct{}{} }
 func (g gate) Unlock() { <-g }
 
-// Store is an open data directory. It is safe for concurrent use.
+// Engine is an open data directory. It is safe for concurrent use.
 //
 // Locks are taken in this order: shape, flusher.mu, mu, pending.mu or raft.mu, a log's mu.
-type Store struct {
+type Engine struct {
 	log    *slog.Logger
 	disk   Disk
 	mend   func(context.Context, *View, string, mst.Version) (Record, error)
@@ -98,19 +98,19 @@ type Store struct {
 // Open opens the store in dir, or makes one if there has never been any, and
 // recovers it from whatever crash ended its last run.
 // See ErrLocked, ErrNewerFormat and ErrUnreadable.
-func Open(dir string, opts Options) (*Store, error) {
+func Open(dir string, opts Options) (*Engine, error) {
 	return open(dir, opts, limits{
 		flushDelay: 200 * time.Millisecond, flushBytes: 8 << 20, unflushedBytes: 64 << 20,
 		grace: 3 * time.Second, journalFile: cmp.Or(opts.JournalBytes, 32<<20),
 	})
 }
 
-func open(dir string, opts Options, limits limits) (*Store, error) {
+func open(dir string, opts Options, limits limits) (*Engine, error) {
 	d, err := lockDirectory(dir)
 	if err != nil {
 		return nil, err
 	}
-	s := &Store{
+	s := &Engine{
 		log: cmp.Or(opts.Log, slog.New(slog.DiscardHandler)), disk: cmp.Or[Disk](opts.Disk, RealDisk{}), mend: opts.Mend,
 		limits: limits, dir: d, failed: make(chan error, 1),
 		identityMu: make(gate, 1), shape: make(gate, 1),
@@ -136,7 +136,7 @@ func open(dir string, opts Options, limits limits) (*Store, error) {
 
 // Close stores what is in memory, unless the store has failed, and releases the
 // directory. Calls after the first do nothing.
-func (s *Store) Close() (err error) {
+func (s *Engine) Close() (err error) {
 	s.closing.Do(func() {
 		s.defragmentation.stop()
 		// On a full disk the journal may wait for ever, and what it holds back was never acknowledged.
@@ -151,7 +151,7 @@ func (s *Store) Close() (err error) {
 	return err
 }
 
-func (s *Store) release() (err error) {
+func (s *Engine) release() (err error) {
 	s.stop(ErrClosed)
 	s.running.Wait()
 	if s.file != nil {
@@ -161,7 +161,7 @@ func (s *Store) release() (err error) {
 }
 
 // fail stops all writing for good.
-func (s *Store) fail(err error) {
+func (s *Engine) fail(err error) {
 	if errors.Is(err, errBadPage) {
 		err = fmt.Errorf("%w: %w", ErrUnreadable, err)
 	}
@@ -174,20 +174,20 @@ func (s *Store) fail(err error) {
 	}
 }
 
-func (s *Store) err() error { return context.Cause(s.alive) }
+func (s *Engine) err() error { return context.Cause(s.alive) }
 
 // Failed delivers the error that stopped the store: a failed sync, which is
 // never retried, or ErrUnreadable. Nothing is acknowledged after it.
-func (s *Store) Failed() <-chan error { return s.failed }
+func (s *Engine) Failed() <-chan error { return s.failed }
 
 // Identity returns what the store knows of itself. The caller must not change it.
-func (s *Store) Identity() *wire.Identity { return s.identity.Load() }
+func (s *Engine) Identity() *wire.Identity { return s.identity.Load() }
 
 // UpdateIdentity lets change edit a copy of the identity, and makes that durable.
-func (s *Store) UpdateIdentity(change func(*wire.Identity)) error { return s.updateIdentity(change) }
+func (s *Engine) UpdateIdentity(change func(*wire.Identity)) error { return s.updateIdentity(change) }
 
 // updateIdentity writes ops in the same atomic step.
-func (s *Store) updateIdentity(change func(*wire.Identity), ops ...*wire.JournalOp) error {
+func (s *Engine) updateIdentity(change func(*wire.Identity), ops ...*wire.JournalOp) error {
 	s.identityMu.Lock()
 	defer s.identityMu.Unlock()
 	identity := proto.CloneOf(s.Identity())
@@ -203,13 +203,13 @@ func (s *Store) updateIdentity(change func(*wire.Identity), ops ...*wire.Journal
 }
 
 // Sequence returns the number of the last durable write to the journal.
-func (s *Store) Sequence() uint64 { return s.journal.durable.Load() }
+func (s *Engine) Sequence() uint64 { return s.journal.durable.Load() }
 
 // RecoveredSequence returns the Sequence that Open found, before it wrote anything.
-func (s *Store) RecoveredSequence() uint64 { return s.recovered }
+func (s *Engine) RecoveredSequence() uint64 { return s.recovered }
 
 // Stalled returns how long the journal's current write has taken, or 0 if there is none.
-func (s *Store) Stalled() time.Duration {
+func (s *Engine) Stalled() time.Duration {
 	if since := s.journal.busySince.Load(); since != nil {
 		return time.Since(*since)
 	}
@@ -217,14 +217,14 @@ func (s *Store) Stalled() time.Duration {
 }
 
 // Replicas returns the replicas that are not deleted, by range ID.
-func (s *Store) Replicas() []*Replica {
+func (s *Engine) Replicas() []*Replica {
 	s.mu.RLock()
 	defer s.mu.RUnlock()
 	return slices.SortedFunc(maps.Values(s.replicas), func(a, b *Replica) int { return cmp.Compare(a.rangeID, b.rangeID) })
 }
 
 // Replica returns the store's replica of a range, or nil.
-func (s *Store) Replica(id wire.RangeID) *Replica {
+func (s *Engine) Replica(id wire.RangeID) *Replica {
 	s.mu.RLock()
 	defer s.mu.RUnlock()
 	return s.replicas[id]

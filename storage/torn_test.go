@@ -48,7 +48,7 @@ func TestScatteredPagesAreNoRoomForLargeValuesAfterAStart(t *testing.T) {
 	}))
 	must.Succeed(t, n.Close())
 	store := must.Get(storage.Open(n.dir, storage.Options{}))
-	if n.Store = nil; store.Usage().FileSize == store.Usage().InUse {
+	if n.Engine = nil; store.Usage().FileSize == store.Usage().InUse {
 		t.Error("no page is free")
 	}
 	wantEqual(t, "the free pages that fit", store.Usage().FittingRuns, 0)

@@ -29,7 +29,7 @@ type Trouble struct {
 }
 
 // Trouble says what keeps the store from writing. It does no I/O.
-func (s *Store) Trouble() Trouble {
+func (s *Engine) Trouble() Trouble {
 	if trouble := s.flusher.trouble.Load(); trouble != nil {
 		return *trouble
 	}
@@ -40,7 +40,7 @@ func (s *Store) Trouble() Trouble {
 }
 
 // flushAwaited reports whether an apply, or anything else, has to wait for the flusher.
-func (s *Store) flushAwaited() bool {
+func (s *Engine) flushAwaited() bool {
 	s.mu.RLock()
 	defer s.mu.RUnlock()
 	return s.unflushed >= s.limits.unflushedBytes || s.awaited > s.settled

@@ -45,11 +45,11 @@ type Suspension struct {
 }
 
 // Suspend makes the replica that lacks the record count as wrong, until Resume
-// or a restart. Unlike MarkWrong it stores nothing: the fault may pass. It returns an ErrWrong.
+// or a restart. Unlike Quarantine it stores nothing: the fault may pass. It returns an ErrQuarantined.
 func (e *UnreadableError) Suspend(need Need) error {
 	reason := "it cannot read " + Describe(e.Key, e.Version)
 	e.replica.suspended.CompareAndSwap(nil, &Suspension{e.Key, e.Version, need, reason})
-	return fmt.Errorf("%w: %s", ErrWrong, reason)
+	return fmt.Errorf("%w: %s", ErrQuarantined, reason)
 }
 
 // Suspended returns the record that the replica waits for, or nil. A replica

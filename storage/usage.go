@@ -39,10 +39,10 @@ const (
 )
 
 // RepairNeeds returns that field of Usage without the cost of the others.
-func (s *Store) RepairNeeds() int64 { return s.salvager.needs.Load() }
+func (s *Engine) RepairNeeds() int64 { return s.salvager.needs.Load() }
 
 // Usage takes time in proportion to the number of replicas, and of free pages.
-func (s *Store) Usage() Usage {
+func (s *Engine) Usage() Usage {
 	const perKey, perVersion, perRecord = 128, 56, 256
 	u := Usage{RepairNeeds: s.RepairNeeds(), Salvaging: s.salvager.running.Load()}
 	// In the order in which a write passes through, so that one on its way is not missed.

@@ -137,7 +137,7 @@ func (r *Replica) Rewrite(record Record) error {
 
 // isLive reports whether a replica holds a version now. A KV key may have moved
 // from owner to another range. The caller holds s.mu.
-func (s *Store) isLive(owner wire.RangeID, key string, v mst.Version) bool {
+func (s *Engine) isLive(owner wire.RangeID, key string, v mst.Version) bool {
 	holder := func(r *Replica) bool { return r != nil && r.latest != nil && treeHolds(r.latest.tree.View, key, v) }
 	if holder(s.replicas[owner]) {
 		return true

@@ -869,7 +869,7 @@ type RevokeLease struct {
 	Id    int64                  `protobuf:"varint,1,opt,name=id,proto3" json:"id,omitempty"`
 	// Set for an expiry, which is refused in any other term, and for a lease
 	// that is not past its deadline.
-	ExpiredInEpoch uint64 `protobuf:"varint,2,opt,name=expired_in_epoch,json=expiredInEpoch,proto3" json:"expired_in_epoch,omitempty"`
+	ExpiredInTerm uint64 `protobuf:"varint,2,opt,name=expired_in_term,json=expiredInTerm,proto3" json:"expired_in_term,omitempty"`
 	// Set for a caller who may not write every key. A key can join the lease
 	// after the caller was let in, so the keys are checked again as they go.
 	Writable      *Writable `protobuf:"bytes,3,opt,name=writable,proto3" json:"writable,omitempty"`
@@ -914,9 +914,9 @@ func (x *RevokeLease) GetId() int64 {
 	return 0
 }
 
-func (x *RevokeLease) GetExpiredInEpoch() uint64 {
+func (x *RevokeLease) GetExpiredInTerm() uint64 {
 	if x != nil {
-		return x.ExpiredInEpoch
+		return x.ExpiredInTerm
 	}
 	return 0
 }
@@ -1524,10 +1524,10 @@ const file_flotilla_command_proto_rawDesc = "" +
 	"\brevision\x18\x02 \x01(\x03R\brevision\x12\x0e\n" +
 	"\x02op\x18\x03 \x01(\rR\x02op\"\x1f\n" +
 	"\vRenewLeases\x12\x10\n" +
-	"\x03ids\x18\x01 \x03(\x03R\x03ids\"z\n" +
+	"\x03ids\x18\x01 \x03(\x03R\x03ids\"x\n" +
 	"\vRevokeLease\x12\x0e\n" +
-	"\x02id\x18\x01 \x01(\x03R\x02id\x12(\n" +
-	"\x10expired_in_epoch\x18\x02 \x01(\x04R\x0eexpiredInEpoch\x121\n" +
+	"\x02id\x18\x01 \x01(\x03R\x02id\x12&\n" +
+	"\x0fexpired_in_term\x18\x02 \x01(\x04R\rexpiredInTerm\x121\n" +
 	"\bwritable\x18\x03 \x01(\v2\x15.flotilla.v1.WritableR\bwritable\"6\n" +
 	"\bWritable\x12*\n" +
 	"\x05spans\x18\x01 \x03(\v2\x14.flotilla.v1.KeySpanR\x05spans\"\xf9\x05\n" +

@@ -285,7 +285,7 @@ type NodeDetail struct {
 	Settings map[string]string `protobuf:"bytes,3,rep,name=settings,proto3" json:"settings,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	// From the node's replica of range 1, if it has one.
 	Members []*Member `protobuf:"bytes,4,rep,name=members,proto3" json:"members,omitempty"`
-	// On the steward: what it is doing or failed to do last, by range.
+	// On the controller: what it is doing or failed to do last, by range.
 	Activity map[uint64]string `protobuf:"bytes,5,rep,name=activity,proto3" json:"activity,omitempty" protobuf_key:"varint,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	Repairs  *RepairReport     `protobuf:"bytes,6,opt,name=repairs,proto3" json:"repairs,omitempty"`
 	// The settings as they would apply if this node led range 1. A split size of zero splits nothing.

@@ -21,13 +21,13 @@ func TestFenceWireFormatIsPinned(t *testing.T) {
 			t.Errorf("method %s, want %s", got, want)
 		}
 	}
-	history := []*EpochStart{{Epoch: 2, Index: 11}, {Epoch: 7, Index: 40}}
+	history := []*TermStart{{Term: 2, Index: 11}, {Term: 7, Index: 40}}
 	for stored, want := range map[string]proto.Message{
-		"080110031807": &FenceRequest{RangeId: 1, ReplicaId: 3, Epoch: 7},
+		"080110031807": &FenceRequest{RangeId: 1, ReplicaId: 3, Term: 7},
 		"0807102a182920282a040802100b2a0408071028": &FenceResponse{
-			Epoch: 7, LastIndex: 42, CommitIndex: 41, AppliedIndex: 40, History: history,
+			Term: 7, LastIndex: 42, CommitIndex: 41, AppliedIndex: 40, History: history,
 		},
-		"1028180722040802100b220408071028": &RangeState{AppliedIndex: 40, AppliedTerm: 7, Epochs: history},
+		"1028180722040802100b220408071028": &RangeState{AppliedIndex: 40, AppliedTerm: 7, Terms: history},
 	} {
 		data := must.Get(hex.DecodeString(stored))
 		got := want.ProtoReflect().New().Interface()
@@ -39,21 +39,21 @@ func TestFenceWireFormatIsPinned(t *testing.T) {
 
 // TestDecodeHistory guards F5: malformed and oversized are told apart.
 func TestDecodeHistory(t *testing.T) {
-	rising := func(n uint64) (steps []*EpochStart) {
+	rising := func(n uint64) (steps []*TermStart) {
 		for i := range n {
-			steps = append(steps, &EpochStart{Epoch: i + 1, Index: 10 * (i + 1)})
+			steps = append(steps, &TermStart{Term: i + 1, Index: 10 * (i + 1)})
 		}
 		return steps
 	}
 	for name, tc := range map[string]struct {
-		steps []*EpochStart
+		steps []*TermStart
 		want  error
 	}{
 		"empty":         {},
-		"at the limit":  {steps: rising(MaxEpochs)},
-		"too long":      {rising(MaxEpochs + 1), errOversizedHistory},
-		"epoch repeats": {append(rising(2), &EpochStart{Epoch: 2, Index: 99}), ErrMalformedHistory},
-		"index repeats": {append(rising(2), &EpochStart{Epoch: 3, Index: 20}), ErrMalformedHistory},
+		"at the limit":  {steps: rising(MaxTerms)},
+		"too long":      {rising(MaxTerms + 1), errOversizedHistory},
+		"term repeats":  {append(rising(2), &TermStart{Term: 2, Index: 99}), ErrMalformedHistory},
+		"index repeats": {append(rising(2), &TermStart{Term: 3, Index: 20}), ErrMalformedHistory},
 		"missing step":  {append(rising(2), nil), ErrMalformedHistory},
 	} {
 		if _, err := DecodeHistory(tc.steps); !errors.Is(err, tc.want) {
@@ -61,8 +61,8 @@ func TestDecodeHistory(t *testing.T) {
 		}
 	}
 	for index, want := range map[uint64]uint64{9: 0, 10: 1, 19: 1, 20: 2, 1000: 3} {
-		if got := History(rising(3)).EpochAt(index); got != want {
-			t.Errorf("epoch at %d is %d, want %d", index, got, want)
+		if got := History(rising(3)).TermAt(index); got != want {
+			t.Errorf("term at %d is %d, want %d", index, got, want)
 		}
 	}
 }
@@ -76,8 +76,8 @@ func FuzzFenceResponse(f *testing.F) {
 		}
 		history, _ := DecodeHistory(resp.History)
 		for _, step := range history {
-			if got := history.EpochAt(step.Index); got != step.Epoch {
-				t.Fatalf("an accepted history puts index %d in epoch %d, and also in %d", step.Index, step.Epoch, got)
+			if got := history.TermAt(step.Index); got != step.Term {
+				t.Fatalf("an accepted history puts index %d in term %d, and also in %d", step.Index, step.Term, got)
 			}
 		}
 	})

@@ -34,8 +34,8 @@ const (
 	// It has no room for the log that it lacks.
 	Fitness_FITNESS_NO_ROOM Fitness = 3
 	// It serves nothing until it is repaired.
-	Fitness_FITNESS_WRONG    Fitness = 4
-	Fitness_FITNESS_STOPPING Fitness = 5
+	Fitness_FITNESS_QUARANTINED Fitness = 4
+	Fitness_FITNESS_STOPPING    Fitness = 5
 )
 
 // Enum value maps for Fitness.
@@ -45,16 +45,16 @@ var (
 		1: "FITNESS_IMPAIRED",
 		2: "FITNESS_STUCK",
 		3: "FITNESS_NO_ROOM",
-		4: "FITNESS_WRONG",
+		4: "FITNESS_QUARANTINED",
 		5: "FITNESS_STOPPING",
 	}
 	Fitness_value = map[string]int32{
-		"FITNESS_GOOD":     0,
-		"FITNESS_IMPAIRED": 1,
-		"FITNESS_STUCK":    2,
-		"FITNESS_NO_ROOM":  3,
-		"FITNESS_WRONG":    4,
-		"FITNESS_STOPPING": 5,
+		"FITNESS_GOOD":        0,
+		"FITNESS_IMPAIRED":    1,
+		"FITNESS_STUCK":       2,
+		"FITNESS_NO_ROOM":     3,
+		"FITNESS_QUARANTINED": 4,
+		"FITNESS_STOPPING":    5,
 	}
 )
 
@@ -557,7 +557,7 @@ type FenceRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	RangeId       uint64                 `protobuf:"varint,1,opt,name=range_id,json=rangeId,proto3" json:"range_id,omitempty"`
 	ReplicaId     uint64                 `protobuf:"varint,2,opt,name=replica_id,json=replicaId,proto3" json:"replica_id,omitempty"`
-	Epoch         uint64                 `protobuf:"varint,3,opt,name=epoch,proto3" json:"epoch,omitempty"`
+	Term          uint64                 `protobuf:"varint,3,opt,name=term,proto3" json:"term,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -606,21 +606,21 @@ func (x *FenceRequest) GetReplicaId() uint64 {
 	return 0
 }
 
-func (x *FenceRequest) GetEpoch() uint64 {
+func (x *FenceRequest) GetTerm() uint64 {
 	if x != nil {
-		return x.Epoch
+		return x.Term
 	}
 	return 0
 }
 
 type FenceResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The replica's own term. If it is above the request's epoch, nothing else is set.
-	Epoch         uint64        `protobuf:"varint,1,opt,name=epoch,proto3" json:"epoch,omitempty"`
-	LastIndex     uint64        `protobuf:"varint,2,opt,name=last_index,json=lastIndex,proto3" json:"last_index,omitempty"`
-	CommitIndex   uint64        `protobuf:"varint,3,opt,name=commit_index,json=commitIndex,proto3" json:"commit_index,omitempty"`
-	AppliedIndex  uint64        `protobuf:"varint,4,opt,name=applied_index,json=appliedIndex,proto3" json:"applied_index,omitempty"`
-	History       []*EpochStart `protobuf:"bytes,5,rep,name=history,proto3" json:"history,omitempty"`
+	// The replica's own term. If it is above the request's term, nothing else is set.
+	Term          uint64       `protobuf:"varint,1,opt,name=term,proto3" json:"term,omitempty"`
+	LastIndex     uint64       `protobuf:"varint,2,opt,name=last_index,json=lastIndex,proto3" json:"last_index,omitempty"`
+	CommitIndex   uint64       `protobuf:"varint,3,opt,name=commit_index,json=commitIndex,proto3" json:"commit_index,omitempty"`
+	AppliedIndex  uint64       `protobuf:"varint,4,opt,name=applied_index,json=appliedIndex,proto3" json:"applied_index,omitempty"`
+	History       []*TermStart `protobuf:"bytes,5,rep,name=history,proto3" json:"history,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -655,9 +655,9 @@ func (*FenceResponse) Descriptor() ([]byte, []int) {
 	return file_flotilla_peer_proto_rawDescGZIP(), []int{6}
 }
 
-func (x *FenceResponse) GetEpoch() uint64 {
+func (x *FenceResponse) GetTerm() uint64 {
 	if x != nil {
-		return x.Epoch
+		return x.Term
 	}
 	return 0
 }
@@ -683,7 +683,7 @@ func (x *FenceResponse) GetAppliedIndex() uint64 {
 	return 0
 }
 
-func (x *FenceResponse) GetHistory() []*EpochStart {
+func (x *FenceResponse) GetHistory() []*TermStart {
 	if x != nil {
 		return x.History
 	}
@@ -737,25 +737,25 @@ const file_flotilla_peer_proto_rawDesc = "" +
 	"\vspent_index\x18\x03 \x01(\x04R\n" +
 	"spentIndex\x12\x14\n" +
 	"\x05sleep\x18\x04 \x01(\bR\x05sleep\x12.\n" +
-	"\afitness\x18\x05 \x01(\x0e2\x14.flotilla.v1.FitnessR\afitness\"^\n" +
+	"\afitness\x18\x05 \x01(\x0e2\x14.flotilla.v1.FitnessR\afitness\"\\\n" +
 	"\fFenceRequest\x12\x19\n" +
 	"\brange_id\x18\x01 \x01(\x04R\arangeId\x12\x1d\n" +
 	"\n" +
-	"replica_id\x18\x02 \x01(\x04R\treplicaId\x12\x14\n" +
-	"\x05epoch\x18\x03 \x01(\x04R\x05epoch\"\xbf\x01\n" +
-	"\rFenceResponse\x12\x14\n" +
-	"\x05epoch\x18\x01 \x01(\x04R\x05epoch\x12\x1d\n" +
+	"replica_id\x18\x02 \x01(\x04R\treplicaId\x12\x12\n" +
+	"\x04term\x18\x03 \x01(\x04R\x04term\"\xbc\x01\n" +
+	"\rFenceResponse\x12\x12\n" +
+	"\x04term\x18\x01 \x01(\x04R\x04term\x12\x1d\n" +
 	"\n" +
 	"last_index\x18\x02 \x01(\x04R\tlastIndex\x12!\n" +
 	"\fcommit_index\x18\x03 \x01(\x04R\vcommitIndex\x12#\n" +
-	"\rapplied_index\x18\x04 \x01(\x04R\fappliedIndex\x121\n" +
-	"\ahistory\x18\x05 \x03(\v2\x17.flotilla.v1.EpochStartR\ahistory*\x82\x01\n" +
+	"\rapplied_index\x18\x04 \x01(\x04R\fappliedIndex\x120\n" +
+	"\ahistory\x18\x05 \x03(\v2\x16.flotilla.v1.TermStartR\ahistory*\x88\x01\n" +
 	"\aFitness\x12\x10\n" +
 	"\fFITNESS_GOOD\x10\x00\x12\x14\n" +
 	"\x10FITNESS_IMPAIRED\x10\x01\x12\x11\n" +
 	"\rFITNESS_STUCK\x10\x02\x12\x13\n" +
-	"\x0fFITNESS_NO_ROOM\x10\x03\x12\x11\n" +
-	"\rFITNESS_WRONG\x10\x04\x12\x14\n" +
+	"\x0fFITNESS_NO_ROOM\x10\x03\x12\x17\n" +
+	"\x13FITNESS_QUARANTINED\x10\x04\x12\x14\n" +
 	"\x10FITNESS_STOPPING\x10\x052\x83\x01\n" +
 	"\aMeeting\x12>\n" +
 	"\x05Hello\x12\x19.flotilla.v1.HelloRequest\x1a\x1a.flotilla.v1.HelloResponse\x128\n" +
@@ -791,7 +791,7 @@ var file_flotilla_peer_proto_goTypes = []any{
 	(*Restore)(nil),        // 10: flotilla.v1.Restore
 	(*Pledge)(nil),         // 11: flotilla.v1.Pledge
 	(*raftpb.Message)(nil), // 12: raftpb.Message
-	(*EpochStart)(nil),     // 13: flotilla.v1.EpochStart
+	(*TermStart)(nil),      // 13: flotilla.v1.TermStart
 }
 var file_flotilla_peer_proto_depIdxs = []int32{
 	9,  // 0: flotilla.v1.HelloResponse.self:type_name -> flotilla.v1.Peer
@@ -804,7 +804,7 @@ var file_flotilla_peer_proto_depIdxs = []int32{
 	6,  // 7: flotilla.v1.Envelope.messages:type_name -> flotilla.v1.RaftMessage
 	12, // 8: flotilla.v1.RaftMessage.message:type_name -> raftpb.Message
 	0,  // 9: flotilla.v1.RaftMessage.fitness:type_name -> flotilla.v1.Fitness
-	13, // 10: flotilla.v1.FenceResponse.history:type_name -> flotilla.v1.EpochStart
+	13, // 10: flotilla.v1.FenceResponse.history:type_name -> flotilla.v1.TermStart
 	2,  // 11: flotilla.v1.Meeting.Hello:input_type -> flotilla.v1.HelloRequest
 	5,  // 12: flotilla.v1.Meeting.Link:input_type -> flotilla.v1.Envelope
 	7,  // 13: flotilla.v1.Fencing.Fence:input_type -> flotilla.v1.FenceRequest

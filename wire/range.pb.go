@@ -234,29 +234,29 @@ func (x *Replica) GetRole() Replica_Role {
 	return Replica_VOTER
 }
 
-// EpochStart is one step of an epoch history: a term and its first log index.
-type EpochStart struct {
+// TermStart is one step of a term history: a term and its first log index.
+type TermStart struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
-	Epoch         uint64                 `protobuf:"varint,1,opt,name=epoch,proto3" json:"epoch,omitempty"`
+	Term          uint64                 `protobuf:"varint,1,opt,name=term,proto3" json:"term,omitempty"`
 	Index         uint64                 `protobuf:"varint,2,opt,name=index,proto3" json:"index,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
-func (x *EpochStart) Reset() {
-	*x = EpochStart{}
+func (x *TermStart) Reset() {
+	*x = TermStart{}
 	mi := &file_flotilla_range_proto_msgTypes[2]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
 
-func (x *EpochStart) String() string {
+func (x *TermStart) String() string {
 	return protoimpl.X.MessageStringOf(x)
 }
 
-func (*EpochStart) ProtoMessage() {}
+func (*TermStart) ProtoMessage() {}
 
-func (x *EpochStart) ProtoReflect() protoreflect.Message {
+func (x *TermStart) ProtoReflect() protoreflect.Message {
 	mi := &file_flotilla_range_proto_msgTypes[2]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
@@ -268,19 +268,19 @@ func (x *EpochStart) ProtoReflect() protoreflect.Message {
 	return mi.MessageOf(x)
 }
 
-// Deprecated: Use EpochStart.ProtoReflect.Descriptor instead.
-func (*EpochStart) Descriptor() ([]byte, []int) {
+// Deprecated: Use TermStart.ProtoReflect.Descriptor instead.
+func (*TermStart) Descriptor() ([]byte, []int) {
 	return file_flotilla_range_proto_rawDescGZIP(), []int{2}
 }
 
-func (x *EpochStart) GetEpoch() uint64 {
+func (x *TermStart) GetTerm() uint64 {
 	if x != nil {
-		return x.Epoch
+		return x.Term
 	}
 	return 0
 }
 
-func (x *EpochStart) GetIndex() uint64 {
+func (x *TermStart) GetIndex() uint64 {
 	if x != nil {
 		return x.Index
 	}
@@ -293,8 +293,8 @@ type RangeState struct {
 	Desc         *Descriptor            `protobuf:"bytes,1,opt,name=desc,proto3" json:"desc,omitempty"`
 	AppliedIndex uint64                 `protobuf:"varint,2,opt,name=applied_index,json=appliedIndex,proto3" json:"applied_index,omitempty"`
 	AppliedTerm  uint64                 `protobuf:"varint,3,opt,name=applied_term,json=appliedTerm,proto3" json:"applied_term,omitempty"`
-	// The newest epochs through applied_index, oldest first.
-	Epochs []*EpochStart `protobuf:"bytes,4,rep,name=epochs,proto3" json:"epochs,omitempty"`
+	// The newest terms through applied_index, oldest first.
+	Terms []*TermStart `protobuf:"bytes,4,rep,name=terms,proto3" json:"terms,omitempty"`
 	// The state machine's header, opaque to everything below it.
 	Machine       []byte `protobuf:"bytes,5,opt,name=machine,proto3" json:"machine,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -352,9 +352,9 @@ func (x *RangeState) GetAppliedTerm() uint64 {
 	return 0
 }
 
-func (x *RangeState) GetEpochs() []*EpochStart {
+func (x *RangeState) GetTerms() []*TermStart {
 	if x != nil {
-		return x.Epochs
+		return x.Terms
 	}
 	return nil
 }
@@ -455,7 +455,7 @@ type ReplicaStatus struct {
 	// The replica is pulling another's state.
 	Pulling bool `protobuf:"varint,11,opt,name=pulling,proto3" json:"pulling,omitempty"`
 	// Why the replica serves nothing until repaired; empty when it is sound.
-	Wrong string `protobuf:"bytes,12,opt,name=wrong,proto3" json:"wrong,omitempty"`
+	QuarantineCause string `protobuf:"bytes,12,opt,name=quarantine_cause,json=quarantineCause,proto3" json:"quarantine_cause,omitempty"`
 	// Why the range refuses to serve; empty unless committed data was lost.
 	Alarm string `protobuf:"bytes,13,opt,name=alarm,proto3" json:"alarm,omitempty"`
 	// On a leader: the stores whose replicas answer and are near the end of the log, its own included.
@@ -573,9 +573,9 @@ func (x *ReplicaStatus) GetPulling() bool {
 	return false
 }
 
-func (x *ReplicaStatus) GetWrong() string {
+func (x *ReplicaStatus) GetQuarantineCause() string {
 	if x != nil {
-		return x.Wrong
+		return x.QuarantineCause
 	}
 	return ""
 }
@@ -626,17 +626,16 @@ const file_flotilla_range_proto_rawDesc = "" +
 	"\x05VOTER\x10\x00\x12\v\n" +
 	"\aLEARNER\x10\x01\x12\f\n" +
 	"\bINCOMING\x10\x02\x12\f\n" +
-	"\bOUTGOING\x10\x03\"8\n" +
-	"\n" +
-	"EpochStart\x12\x14\n" +
-	"\x05epoch\x18\x01 \x01(\x04R\x05epoch\x12\x14\n" +
-	"\x05index\x18\x02 \x01(\x04R\x05index\"\xcc\x01\n" +
+	"\bOUTGOING\x10\x03\"5\n" +
+	"\tTermStart\x12\x12\n" +
+	"\x04term\x18\x01 \x01(\x04R\x04term\x12\x14\n" +
+	"\x05index\x18\x02 \x01(\x04R\x05index\"\xc9\x01\n" +
 	"\n" +
 	"RangeState\x12+\n" +
 	"\x04desc\x18\x01 \x01(\v2\x17.flotilla.v1.DescriptorR\x04desc\x12#\n" +
 	"\rapplied_index\x18\x02 \x01(\x04R\fappliedIndex\x12!\n" +
-	"\fapplied_term\x18\x03 \x01(\x04R\vappliedTerm\x12/\n" +
-	"\x06epochs\x18\x04 \x03(\v2\x17.flotilla.v1.EpochStartR\x06epochs\x12\x18\n" +
+	"\fapplied_term\x18\x03 \x01(\x04R\vappliedTerm\x12,\n" +
+	"\x05terms\x18\x04 \x03(\v2\x16.flotilla.v1.TermStartR\x05terms\x12\x18\n" +
 	"\amachine\x18\x05 \x01(\fR\amachine\"\xa3\x01\n" +
 	"\rReplicaChange\x12\x1e\n" +
 	"\n" +
@@ -644,7 +643,7 @@ const file_flotilla_range_proto_rawDesc = "" +
 	"generation\x12*\n" +
 	"\x11add_learner_store\x18\x02 \x01(\x04R\x0faddLearnerStore\x12#\n" +
 	"\rpromote_store\x18\x03 \x01(\x04R\fpromoteStore\x12!\n" +
-	"\fremove_store\x18\x04 \x01(\x04R\vremoveStore\"\xcc\x03\n" +
+	"\fremove_store\x18\x04 \x01(\x04R\vremoveStore\"\xe1\x03\n" +
 	"\rReplicaStatus\x12\x19\n" +
 	"\brange_id\x18\x01 \x01(\x04R\arangeId\x12\x1d\n" +
 	"\n" +
@@ -659,8 +658,8 @@ const file_flotilla_range_proto_rawDesc = "" +
 	"\rapplied_index\x18\t \x01(\x04R\fappliedIndex\x12\x16\n" +
 	"\x06asleep\x18\n" +
 	" \x01(\bR\x06asleep\x12\x18\n" +
-	"\apulling\x18\v \x01(\bR\apulling\x12\x14\n" +
-	"\x05wrong\x18\f \x01(\tR\x05wrong\x12\x14\n" +
+	"\apulling\x18\v \x01(\bR\apulling\x12)\n" +
+	"\x10quarantine_cause\x18\f \x01(\tR\x0fquarantineCause\x12\x14\n" +
 	"\x05alarm\x18\r \x01(\tR\x05alarm\x12(\n" +
 	"\x10caught_up_stores\x18\x0e \x03(\x04R\x0ecaughtUpStores\x12\x14\n" +
 	"\x05stuck\x18\x0f \x01(\tR\x05stuckB&Z$github.com/flotilla-kv/flotilla/wireb\x06proto3"
@@ -683,7 +682,7 @@ var file_flotilla_range_proto_goTypes = []any{
 	(Replica_Role)(0),     // 0: flotilla.v1.Replica.Role
 	(*Descriptor)(nil),    // 1: flotilla.v1.Descriptor
 	(*Replica)(nil),       // 2: flotilla.v1.Replica
-	(*EpochStart)(nil),    // 3: flotilla.v1.EpochStart
+	(*TermStart)(nil),     // 3: flotilla.v1.TermStart
 	(*RangeState)(nil),    // 4: flotilla.v1.RangeState
 	(*ReplicaChange)(nil), // 5: flotilla.v1.ReplicaChange
 	(*ReplicaStatus)(nil), // 6: flotilla.v1.ReplicaStatus
@@ -692,7 +691,7 @@ var file_flotilla_range_proto_depIdxs = []int32{
 	2, // 0: flotilla.v1.Descriptor.replicas:type_name -> flotilla.v1.Replica
 	0, // 1: flotilla.v1.Replica.role:type_name -> flotilla.v1.Replica.Role
 	1, // 2: flotilla.v1.RangeState.desc:type_name -> flotilla.v1.Descriptor
-	3, // 3: flotilla.v1.RangeState.epochs:type_name -> flotilla.v1.EpochStart
+	3, // 3: flotilla.v1.RangeState.terms:type_name -> flotilla.v1.TermStart
 	1, // 4: flotilla.v1.ReplicaStatus.desc:type_name -> flotilla.v1.Descriptor
 	5, // [5:5] is the sub-list for method output_type
 	5, // [5:5] is the sub-list for method input_type

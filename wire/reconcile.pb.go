@@ -234,7 +234,7 @@ func (x *PullOpen) GetIndex() uint64 {
 type PullOffer struct {
 	state    protoimpl.MessageState `protogen:"open.v1"`
 	Pin      uint64                 `protobuf:"varint,1,opt,name=pin,proto3" json:"pin,omitempty"`
-	Epoch    uint64                 `protobuf:"varint,2,opt,name=epoch,proto3" json:"epoch,omitempty"`
+	Term     uint64                 `protobuf:"varint,2,opt,name=term,proto3" json:"term,omitempty"`
 	State    *RangeState            `protobuf:"bytes,3,opt,name=state,proto3" json:"state,omitempty"`
 	TreeRoot []byte                 `protobuf:"bytes,4,opt,name=tree_root,json=treeRoot,proto3" json:"tree_root,omitempty"`
 	// The size of all its records.
@@ -282,9 +282,9 @@ func (x *PullOffer) GetPin() uint64 {
 	return 0
 }
 
-func (x *PullOffer) GetEpoch() uint64 {
+func (x *PullOffer) GetTerm() uint64 {
 	if x != nil {
-		return x.Epoch
+		return x.Term
 	}
 	return 0
 }
@@ -904,7 +904,7 @@ type RootResponse struct {
 	// Empty if the replica is sound, but has no state at that index.
 	Root []byte `protobuf:"bytes,1,opt,name=root,proto3" json:"root,omitempty"`
 	// In place of a root: the replica is to be overwritten, and so takes no side.
-	Wrong         bool `protobuf:"varint,2,opt,name=wrong,proto3" json:"wrong,omitempty"`
+	Quarantined   bool `protobuf:"varint,2,opt,name=quarantined,proto3" json:"quarantined,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -946,9 +946,9 @@ func (x *RootResponse) GetRoot() []byte {
 	return nil
 }
 
-func (x *RootResponse) GetWrong() bool {
+func (x *RootResponse) GetQuarantined() bool {
 	if x != nil {
-		return x.Wrong
+		return x.Quarantined
 	}
 	return false
 }
@@ -1516,10 +1516,10 @@ const file_flotilla_reconcile_proto_rawDesc = "" +
 	"\brange_id\x18\x01 \x01(\x04R\arangeId\x12\x18\n" +
 	"\asalvage\x18\x02 \x01(\bR\asalvage\x12\"\n" +
 	"\fcorroborated\x18\x03 \x01(\bR\fcorroborated\x12\x14\n" +
-	"\x05index\x18\x04 \x01(\x04R\x05index\"\xbe\x01\n" +
+	"\x05index\x18\x04 \x01(\x04R\x05index\"\xbc\x01\n" +
 	"\tPullOffer\x12\x10\n" +
-	"\x03pin\x18\x01 \x01(\x04R\x03pin\x12\x14\n" +
-	"\x05epoch\x18\x02 \x01(\x04R\x05epoch\x12-\n" +
+	"\x03pin\x18\x01 \x01(\x04R\x03pin\x12\x12\n" +
+	"\x04term\x18\x02 \x01(\x04R\x04term\x12-\n" +
 	"\x05state\x18\x03 \x01(\v2\x17.flotilla.v1.RangeStateR\x05state\x12\x1b\n" +
 	"\ttree_root\x18\x04 \x01(\fR\btreeRoot\x12!\n" +
 	"\frecord_bytes\x18\x05 \x01(\x03R\vrecordBytes\x12\x1a\n" +
@@ -1562,10 +1562,10 @@ const file_flotilla_reconcile_proto_rawDesc = "" +
 	"\astalled\x18\x04 \x01(\bR\astalled\">\n" +
 	"\vRootRequest\x12\x19\n" +
 	"\brange_id\x18\x01 \x01(\x04R\arangeId\x12\x14\n" +
-	"\x05index\x18\x02 \x01(\x04R\x05index\"8\n" +
+	"\x05index\x18\x02 \x01(\x04R\x05index\"D\n" +
 	"\fRootResponse\x12\x12\n" +
-	"\x04root\x18\x01 \x01(\fR\x04root\x12\x14\n" +
-	"\x05wrong\x18\x02 \x01(\bR\x05wrong\")\n" +
+	"\x04root\x18\x01 \x01(\fR\x04root\x12 \n" +
+	"\vquarantined\x18\x02 \x01(\bR\vquarantined\")\n" +
 	"\fCheckRequest\x12\x19\n" +
 	"\brange_id\x18\x01 \x01(\x04R\arangeId\"R\n" +
 	"\rCheckResponse\x12\x14\n" +

@@ -94,7 +94,7 @@ type StoredRange struct {
 	Versions int64  `protobuf:"varint,4,opt,name=versions,proto3" json:"versions,omitempty"`
 	Sum      uint64 `protobuf:"fixed64,5,opt,name=sum,proto3" json:"sum,omitempty"`
 	// Why the replica needs repair; empty when it is sound.
-	Wrong string `protobuf:"bytes,6,opt,name=wrong,proto3" json:"wrong,omitempty"`
+	QuarantineCause string `protobuf:"bytes,6,opt,name=quarantine_cause,json=quarantineCause,proto3" json:"quarantine_cause,omitempty"`
 	// The buckets in which the range has records, to tell one that was lost from one that was empty.
 	Buckets       []string       `protobuf:"bytes,7,rep,name=buckets,proto3" json:"buckets,omitempty"`
 	Dispute       *StoredDispute `protobuf:"bytes,8,opt,name=dispute,proto3" json:"dispute,omitempty"`
@@ -167,9 +167,9 @@ func (x *StoredRange) GetSum() uint64 {
 	return 0
 }
 
-func (x *StoredRange) GetWrong() string {
+func (x *StoredRange) GetQuarantineCause() string {
 	if x != nil {
-		return x.Wrong
+		return x.QuarantineCause
 	}
 	return ""
 }
@@ -727,15 +727,15 @@ var File_flotilla_record_proto protoreflect.FileDescriptor
 
 const file_flotilla_record_proto_rawDesc = "" +
 	"\n" +
-	"\x15flotilla/record.proto\x12\vflotilla.v1\x1a\x13flotilla/node.proto\x1a\x14flotilla/range.proto\"\x8c\x02\n" +
+	"\x15flotilla/record.proto\x12\vflotilla.v1\x1a\x13flotilla/node.proto\x1a\x14flotilla/range.proto\"\xa1\x02\n" +
 	"\vStoredRange\x12-\n" +
 	"\x05state\x18\x01 \x01(\v2\x17.flotilla.v1.RangeStateR\x05state\x12\x1d\n" +
 	"\n" +
 	"replica_id\x18\x02 \x01(\x04R\treplicaId\x12\x1b\n" +
 	"\ttree_seed\x18\x03 \x01(\x06R\btreeSeed\x12\x1a\n" +
 	"\bversions\x18\x04 \x01(\x03R\bversions\x12\x10\n" +
-	"\x03sum\x18\x05 \x01(\x06R\x03sum\x12\x14\n" +
-	"\x05wrong\x18\x06 \x01(\tR\x05wrong\x12\x18\n" +
+	"\x03sum\x18\x05 \x01(\x06R\x03sum\x12)\n" +
+	"\x10quarantine_cause\x18\x06 \x01(\tR\x0fquarantineCause\x12\x18\n" +
 	"\abuckets\x18\a \x03(\tR\abuckets\x124\n" +
 	"\adispute\x18\b \x01(\v2\x1a.flotilla.v1.StoredDisputeR\adispute\"Y\n" +
 	"\rStoredDispute\x12\x14\n" +

@@ -31,7 +31,7 @@ type recovery struct {
 	answers *bufio.Reader
 }
 
-// recoverer is a node's steward, in this process or behind the admin service.
+// recoverer is a node's controller, in this process or behind the admin service.
 type recoverer interface {
 	PlanRecovery(context.Context) (*wire.RecoveryPlan, error)
 	Recover(ctx context.Context, approved *wire.RecoveryPlan) error
@@ -152,7 +152,7 @@ func printRecoveryPlan(w io.Writer, plan *wire.RecoveryPlan) {
 		case wire.RangeRescue_ACCEPT:
 			fmt.Fprintf(w, "Range %d (%s) has no sound replica. The one on %s will be taken as it is.\n", r.RangeId, keys, printable(r.Node))
 		default:
-			fmt.Fprintf(w, "Range %d (%s) starts again from %s. Any write after its log index %d (epoch %d) is lost.\n",
+			fmt.Fprintf(w, "Range %d (%s) starts again from %s. Any write after its log index %d (term %d) is lost.\n",
 				r.RangeId, keys, printable(r.Node), r.LastIndex, r.LastEpoch)
 		}
 		if r.Wrong != "" {

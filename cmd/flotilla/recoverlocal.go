@@ -11,7 +11,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/flotilla-kv/flotilla"
-	"github.com/flotilla-kv/flotilla/placement/steward"
+	"github.com/flotilla-kv/flotilla/placement/controller"
 )
 
 // recoverStopped recovers through the stopped node that a config describes, and so needs no login.
@@ -32,7 +32,7 @@ func (r *recovery) recoverStopped(cmd *cobra.Command, path string) error {
 			usedDamaged = r.confirmed(cmd)
 			return usedDamaged
 		},
-		Run: func(ctx context.Context, s *steward.Steward) error {
+		Run: func(ctx context.Context, s *controller.Controller) error {
 			if err := r.run(ctx, cmd, s); err != nil || r.rootPassword == nil {
 				return plainError(err)
 			}

@@ -12,8 +12,8 @@ import (
 
 	"github.com/flotilla-kv/flotilla/backup"
 	"github.com/flotilla-kv/flotilla/integration/faults"
+	"github.com/flotilla-kv/flotilla/integration/testcluster"
 	"github.com/flotilla-kv/flotilla/internal/must"
-	"github.com/flotilla-kv/flotilla/internal/testcluster"
 	"github.com/flotilla-kv/flotilla/wire"
 )
 

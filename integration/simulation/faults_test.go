@@ -12,8 +12,8 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 
 	"github.com/flotilla-kv/flotilla/integration/faults"
+	"github.com/flotilla-kv/flotilla/integration/testcluster"
 	"github.com/flotilla-kv/flotilla/internal/must"
-	"github.com/flotilla-kv/flotilla/internal/testcluster"
 	"github.com/flotilla-kv/flotilla/raftstore"
 	"github.com/flotilla-kv/flotilla/wire"
 )
@@ -260,7 +260,7 @@ func (w *world) condemn(h *host) {
 	for _, r := range h.replicas() {
 		if !w.oneIn(3) {
 			go func() {
-				_ = r.Storage().MarkWrong("the test says so") // The disk may have failed.
+				_ = r.Storage().Quarantine("the test says so") // The disk may have failed.
 				r.Wake()
 			}()
 		}

@@ -9,8 +9,8 @@ import (
 	"testing"
 
 	"github.com/flotilla-kv/flotilla/integration/cluster"
+	"github.com/flotilla-kv/flotilla/integration/testcluster"
 	"github.com/flotilla-kv/flotilla/internal/must"
-	"github.com/flotilla-kv/flotilla/internal/testcluster"
 )
 
 var (

@@ -20,9 +20,9 @@ import (
 
 	"github.com/flotilla-kv/flotilla/config"
 	"github.com/flotilla-kv/flotilla/integration/faults"
+	"github.com/flotilla-kv/flotilla/integration/testcluster"
 	"github.com/flotilla-kv/flotilla/integration/workload"
 	"github.com/flotilla-kv/flotilla/internal/must"
-	"github.com/flotilla-kv/flotilla/internal/testcluster"
 	"github.com/flotilla-kv/flotilla/storage/storagetest"
 	"github.com/flotilla-kv/flotilla/transport/peer"
 	"github.com/flotilla-kv/flotilla/wire"

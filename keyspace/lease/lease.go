@@ -140,5 +140,5 @@ func renew(ids []int64) *wire.Command {
 }
 
 func expire(id int64, term uint64) *wire.Command {
-	return &wire.Command{Op: &wire.Command_RevokeLease{RevokeLease: &wire.RevokeLease{Id: id, ExpiredInEpoch: term}}}
+	return &wire.Command{Op: &wire.Command_RevokeLease{RevokeLease: &wire.RevokeLease{Id: id, ExpiredInTerm: term}}}
 }

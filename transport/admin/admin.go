@@ -22,8 +22,8 @@ import (
 // maxBoundary bounds a boundary made by hand, which every report and route carries.
 const maxBoundary = 4096
 
-// Steward knows and changes where ranges live.
-type Steward interface {
+// Controller knows and changes where ranges live.
+type Controller interface {
 	Merge(ctx context.Context, key []byte) error
 	Move(context.Context, *wire.ReplicaMove) error
 	PlanRecovery(context.Context) (*wire.RecoveryPlan, error)
@@ -52,11 +52,11 @@ type Auth interface {
 
 // Options are the parts of a node that operators reach.
 type Options struct {
-	Health   *health.Monitor
-	Steward  Steward
-	Splitter Splitter
-	Verifier Verifier
-	Auth     Auth
+	Health     *health.Monitor
+	Controller Controller
+	Splitter   Splitter
+	Verifier   Verifier
+	Auth       Auth
 }
 
 // Port is the client port.
@@ -103,7 +103,7 @@ func (s *service) Merge(ctx context.Context, req *wire.BoundaryRequest) (*wire.A
 	if err := s.opts.Auth.ConfirmRoot(ctx); err != nil {
 		return nil, err
 	}
-	return &wire.AdminDone{}, s.opts.Steward.Merge(ctx, req.Key)
+	return &wire.AdminDone{}, s.opts.Controller.Merge(ctx, req.Key)
 }
 
 func (s *service) Move(ctx context.Context, req *wire.MoveRequest) (*wire.AdminDone, error) {
@@ -119,7 +119,7 @@ func (s *service) Move(ctx context.Context, req *wire.MoveRequest) (*wire.AdminD
 	if err != nil {
 		return nil, err
 	}
-	return &wire.AdminDone{}, s.opts.Steward.Move(ctx, &wire.ReplicaMove{RangeId: req.RangeId, FromStore: uint64(from), ToStore: uint64(to)})
+	return &wire.AdminDone{}, s.opts.Controller.Move(ctx, &wire.ReplicaMove{RangeId: req.RangeId, FromStore: uint64(from), ToStore: uint64(to)})
 }
 
 // storeCalled finds a node by its name or its store ID.
@@ -144,12 +144,12 @@ func (s *service) PlanRecovery(ctx context.Context, _ *wire.ClusterStatusRequest
 	if err := s.opts.Auth.RequireRescuer(ctx); err != nil {
 		return nil, err
 	}
-	return s.opts.Steward.PlanRecovery(ctx)
+	return s.opts.Controller.PlanRecovery(ctx)
 }
 
 func (s *service) Recover(ctx context.Context, approved *wire.RecoveryPlan) (*wire.AdminDone, error) {
 	if err := s.opts.Auth.RequireRescuer(ctx); err != nil {
 		return nil, err
 	}
-	return &wire.AdminDone{}, s.opts.Steward.Recover(ctx, approved)
+	return &wire.AdminDone{}, s.opts.Controller.Recover(ctx, approved)
 }

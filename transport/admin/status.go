@@ -99,7 +99,7 @@ func replicaState(n *health.Node, r *placement.Range) string {
 	switch replica := n.Replicas[r.Desc.ID()]; {
 	case n.Report == nil:
 		return "down"
-	case replica.GetWrong() != "":
+	case replica.GetQuarantineCause() != "":
 		return "wrong"
 	case replica.GetPulling():
 		return "copying"

@@ -51,8 +51,8 @@ type Auth interface {
 	PermitWatch(ctx context.Context, key, rangeEnd []byte) (func(context.Context) error, error)
 }
 
-// Steward is what concerns other nodes.
-type Steward interface {
+// Controller is what concerns other nodes.
+type Controller interface {
 	RemoveMember(context.Context, wire.StoreID) error
 	MoveLeader(context.Context, wire.StoreID) error
 	// Alarms returns those that the nodes have raised by themselves.

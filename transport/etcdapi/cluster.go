@@ -22,10 +22,10 @@ var (
 
 type clusterService struct {
 	pb.UnsafeClusterServer
-	store   Store
-	auth    Auth
-	steward Steward
-	peerTLS bool
+	store      Store
+	auth       Auth
+	controller Controller
+	peerTLS    bool
 }
 
 func (s clusterService) MemberList(ctx context.Context, r *pb.MemberListRequest) (*pb.MemberListResponse, error) {
@@ -43,7 +43,7 @@ func (s clusterService) MemberRemove(ctx context.Context, r *pb.MemberRemoveRequ
 	if err := s.auth.ConfirmRoot(ctx); err != nil {
 		return nil, err
 	}
-	if err := s.steward.RemoveMember(ctx, wire.StoreID(r.ID)); err != nil {
+	if err := s.controller.RemoveMember(ctx, wire.StoreID(r.ID)); err != nil {
 		return nil, err
 	}
 	members, err := s.members(ctx, true)

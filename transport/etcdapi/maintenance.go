@@ -96,7 +96,7 @@ func (s maintenanceService) listAlarms(ctx context.Context, only pb.AlarmType) (
 		return nil, err
 	}
 	reply := &pb.AlarmResponse{Header: s.Store.Header(0)}
-	for _, alarm := range slices.Concat(access.GetAlarms(), s.Steward.Alarms(ctx)) {
+	for _, alarm := range slices.Concat(access.GetAlarms(), s.Controller.Alarms(ctx)) {
 		listed := slices.ContainsFunc(reply.Alarms, func(other *pb.AlarmMember) bool { return proto.Equal(alarm, other) })
 		if !listed && (only == pb.AlarmType_NONE || only == alarm.Alarm) {
 			reply.Alarms = append(reply.Alarms, alarm)
@@ -138,7 +138,7 @@ func (s maintenanceService) MoveLeader(ctx context.Context, r *pb.MoveLeaderRequ
 	if leader, _ := s.Store.Leader(); uint64(leader) != s.Store.Header(0).MemberId {
 		return nil, rpctypes.ErrGRPCNotLeader
 	}
-	if err := s.Steward.MoveLeader(ctx, wire.StoreID(r.TargetID)); err != nil {
+	if err := s.Controller.MoveLeader(ctx, wire.StoreID(r.TargetID)); err != nil {
 		return nil, err
 	}
 	return &pb.MoveLeaderResponse{}, nil

@@ -42,12 +42,12 @@ const (
 
 // Options are the parts of a node that the client port serves.
 type Options struct {
-	Store   Store
-	Auth    Auth
-	Leases  Leases
-	Steward Steward
-	Node    Node
-	Checks  Checks
+	Store      Store
+	Auth       Auth
+	Leases     Leases
+	Controller Controller
+	Node       Node
+	Checks     Checks
 	// Waiting has the pages that anyone may see while the node is in that state. See WaitingPages.
 	Waiting *http.ServeMux
 	// Backup streams a snapshot file.
@@ -142,7 +142,7 @@ func (s *Server) registerServices(options Options, registrars ...grpc.ServiceReg
 		pb.RegisterWatchServer(r, watches)
 		pb.RegisterLeaseServer(r, leaseService{Leases: options.Leases})
 		pb.RegisterAuthServer(r, options.Auth)
-		pb.RegisterClusterServer(r, clusterService{store: options.Store, auth: options.Auth, steward: options.Steward, peerTLS: options.PeerTLS})
+		pb.RegisterClusterServer(r, clusterService{store: options.Store, auth: options.Auth, controller: options.Controller, peerTLS: options.PeerTLS})
 		pb.RegisterMaintenanceServer(r, maintenanceService{Options: options})
 		lockpb.RegisterLockServer(r, lockService{queues: queues})
 		electionpb.RegisterElectionServer(r, electionService{queues: queues})

@@ -20,7 +20,7 @@ const statusTimeout = 2 * time.Second
 
 // Node is what a scrape reads. Reading wakes no range, and only Verdict calls other nodes.
 type Node struct {
-	Disk     *storage.Store
+	Disk     *storage.Engine
 	Replicas *raftstore.Store
 	Peers    interface {
 		Stores() []wire.StoreID
@@ -144,7 +144,7 @@ func collectReplicas(out scrape, statuses []*wire.ReplicaStatus) {
 	count("flotilla_replicas_leading", "Replicas that lead their range.", func(s status) bool { return s.Serving })
 	count("flotilla_replicas_asleep", "Idle replicas that do not tick.", func(s status) bool { return s.Asleep })
 	count("flotilla_replicas_pulling", "Replicas that are pulling another's state.", func(s status) bool { return s.Pulling })
-	count("flotilla_replicas_wrong", "Replicas that serve nothing until repaired.", func(s status) bool { return s.Wrong != "" })
+	count("flotilla_replicas_wrong", "Replicas that serve nothing until repaired.", func(s status) bool { return s.QuarantineCause != "" })
 	count("flotilla_replicas_leaderless", "Replicas that know no leader of their range.", func(s status) bool {
 		return s.Desc != nil && s.LeaderStore == 0 && !s.Asleep
 	})

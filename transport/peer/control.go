@@ -9,33 +9,33 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// Steward is this node's end of placement. Its errors are gRPC statuses.
-type Steward interface {
+// Controller is this node's end of placement. Its errors are gRPC statuses.
+type Controller interface {
 	Report(context.Context, *wire.ReportRequest) (*wire.NodeReport, error)
 	Obey(context.Context, *wire.PlacementOrder) error
 	Hear(context.Context, *wire.PlacementPetition) error
 }
 
-// ServePlacement lets members call steward. It must come before Serve.
-func ServePlacement(n *Network, steward Steward) {
-	wire.RegisterPlacementServer(n, placementServer{steward: steward})
+// ServePlacement lets members call controller. It must come before Serve.
+func ServePlacement(n *Network, controller Controller) {
+	wire.RegisterPlacementServer(n, placementServer{controller: controller})
 }
 
 type placementServer struct {
 	wire.UnimplementedPlacementServer
-	steward Steward
+	controller Controller
 }
 
 func (s placementServer) Report(ctx context.Context, req *wire.ReportRequest) (*wire.NodeReport, error) {
-	return s.steward.Report(ctx, req)
+	return s.controller.Report(ctx, req)
 }
 
 func (s placementServer) Order(ctx context.Context, order *wire.PlacementOrder) (*wire.PlacementDone, error) {
-	return &wire.PlacementDone{}, s.steward.Obey(ctx, order)
+	return &wire.PlacementDone{}, s.controller.Obey(ctx, order)
 }
 
 func (s placementServer) Petition(ctx context.Context, petition *wire.PlacementPetition) (*wire.PlacementDone, error) {
-	return &wire.PlacementDone{}, s.steward.Hear(ctx, petition)
+	return &wire.PlacementDone{}, s.controller.Hear(ctx, petition)
 }
 
 // Placement returns a client of another store's placement service.

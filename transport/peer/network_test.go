@@ -65,7 +65,7 @@ func (n *testNode) PeerChanged(wire.StoreID)                         {}
 type testRaft struct{ *testNode }
 
 func (testRaft) Fence(_ context.Context, req *wire.FenceRequest) (*wire.FenceResponse, error) {
-	return &wire.FenceResponse{Epoch: req.Epoch}, nil
+	return &wire.FenceResponse{Term: req.Term}, nil
 }
 
 // startNode starts a node on a new port, and joins it to its seeds' cluster or founds one.

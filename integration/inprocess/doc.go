@@ -1,0 +1,2 @@
+// Package inprocess holds the tests that need a whole cluster in one process.
+package inprocess

@@ -1,0 +1,79 @@
+package repair_test
+
+import (
+	"strings"
+	"testing"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/flotilla-kv/flotilla/integration/testcluster"
+)
+
+// TestReadsMendDamagedRecords guards A4: no replica is whole, and no read notices.
+func TestReadsMendDamagedRecords(t *testing.T) {
+	simulate(t, 100, func(t *testing.T, c *cluster) {
+		for i, n := range c.nodes {
+			n.spoilValue(i)
+			n.spoilValue((i + 1) % 3)
+		}
+		c.each(func(n *node) {
+			for i := range 100 {
+				if got, err := n.get(t.Context(), keyName(i)); err != nil || got != valueOf(i) || !n.holds(i) {
+					t.Fatalf("value of %s = %q, %v", keyName(i), got, err)
+				}
+			}
+			if report := n.service().Report(); report.MendedRecords != 2 || report.ReplacedReplicas != 0 {
+				t.Errorf("report = %v, want two mended records", report)
+			}
+		})
+	})
+}
+
+// TestScrubFindsBitRot guards A7: nobody reads the records, and the roots are equal.
+func TestScrubFindsBitRot(t *testing.T) {
+	simulate(t, 5000, func(t *testing.T, c *cluster) {
+		_, follower, _ := c.roles()
+		follower.Stop()
+		for _, i := range []int{0, 2500, 4999} {
+			follower.spoilValue(i)
+		}
+		follower.Start()
+		testcluster.Await(t, "the scrub", func() bool { return follower.holds(0) && follower.holds(2500) && follower.holds(4999) })
+	})
+}
+
+func TestVerifyMendsAndCounts(t *testing.T) {
+	simulate(t, 5000, func(t *testing.T, c *cluster) {
+		leader, follower, other := c.roles()
+		follower.spoilValue(3)
+		verdict := other.verify()
+		if verdict.Problem != "" || len(verdict.Replicas) != 3 {
+			t.Fatalf("verdict = %v", verdict)
+		}
+		for _, r := range verdict.Replicas {
+			if r.Records < 5000 || (r.Mended == 1) != (r.StoreId == uint64(follower.ID())) {
+				t.Errorf("verdict = %v, want 5000 records, and one mended on store %d", r, follower.ID())
+			}
+		}
+		missing := other.ID().String()
+		other.Stop()
+		if problem := leader.verify().Problem; !strings.Contains(problem, missing) {
+			t.Errorf("problem = %q, want it to name the missing store %v", problem, missing)
+		}
+	})
+}
+
+// TestApplyDoesNotGuess guards A4. The others used a value and then compacted
+// it, so the follower cannot know what the entry did without it.
+func TestApplyDoesNotGuess(t *testing.T) {
+	simulate(t, 100, func(t *testing.T, c *cluster) {
+		_, follower, _ := c.roles()
+		follower.Stop()
+		follower.spoilValue(99)
+		c.apply(clientv3.OpPut(keyName(99), "", clientv3.WithIgnoreValue()))
+		c.compact()
+		follower.Start()
+		follower.awaitRepair("cannot apply")
+		c.wantHealed(100)
+	})
+}

@@ -1,2 +1,0 @@
-// Package clustertest holds the tests that need a whole cluster in one process.
-package clustertest
