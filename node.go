@@ -134,7 +134,7 @@ func (n *Node) peerOptions() peer.Options {
 		Name:    n.cfg.Name,
 		Address: n.cfg.Peer.Advertise,
 		Seeds:   n.cfg.Cluster.Seeds,
-		Veteran: storage.HasSetAside(n.cfg.DataDir),
+		HadData: storage.HasSetAside(n.cfg.DataDir),
 		Waiting: func(w peer.Wait) { n.waiting.Store(&w) },
 		TLS:     n.ports.Peer,
 		Dial:    n.env.Dial,

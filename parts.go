@@ -78,7 +78,7 @@ func (n *Node) open() (_ *Parts, err error) {
 	}
 	p.room = headroom.New(p.Disk, n.env.Memory, n.log)
 	options := n.peerOptions()
-	options.Room, options.Whole, options.HasLeader = p.room.Admits, p.whole, p.hasLeader
+	options.Room, options.CanSpareAbsent, options.HasLeader = p.room.Admits, p.whole, p.hasLeader
 	if p.Network, err = peer.New(p.Disk, options); err != nil {
 		return nil, err
 	}

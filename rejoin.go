@@ -121,7 +121,7 @@ func (n *Node) standBy(cause error) (phase, error) {
 	}
 	return func(ctx context.Context) error {
 		defer n.serveWithoutStore(ports)()
-		if err := peer.StandBy(ctx, ports.peer, options); err != nil {
+		if err := peer.AwaitRejoin(ctx, ports.peer, options); err != nil {
 			return err
 		}
 		return n.setAside(cause)

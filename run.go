@@ -88,7 +88,7 @@ func (p *Parts) stop(gently bool) {
 		defer cancel()
 		step(ctx)
 	}
-	within(handOverTimeout, p.Store.HandOver)
+	within(handOverTimeout, p.Store.DrainLeaders)
 	within(drainTimeout, func(ctx context.Context) {
 		if err := p.clients.Shutdown(ctx); err != nil && gently {
 			p.node.log.Warn("some clients were cut off", "error", err)

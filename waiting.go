@@ -34,9 +34,9 @@ var starting = peer.Wait{Cause: "this node is starting, and looks for its cluste
 
 // joinFacts are what a member's join state follows from.
 type joinFacts struct {
-	running              time.Duration
-	seedsAsked, disowned bool
-	foreign              []peer.ForeignSeed
+	running                 time.Duration
+	seedsAsked, outnumbered bool
+	foreign                 []peer.ForeignSeed
 	// confirmed is true once a quorum has said, since this start, that the cluster is open.
 	confirmed bool
 	// forming is true if the cluster has a leader, and has never been open.
@@ -49,7 +49,7 @@ type joinFacts struct {
 // quorum must not wait: it may hold the only copy, and rescue needs gRPC (K3).
 func (f joinFacts) state() (etcdapi.JoinState, peer.Wait) {
 	switch {
-	case f.disowned:
+	case f.outnumbered:
 		return etcdapi.Waiting, peer.Wait{
 			Cause: "this node's seeds belong to another cluster than it does: " + strings.Join(describeSeeds(f.foreign), ", "),
 			Remedy: "to join them, stop this node, move its directory away and start it again; " +
@@ -91,10 +91,10 @@ func (p *Parts) followJoinState(ctx context.Context) {
 		confirmed.Store(p.confirmOpen(ctx))
 		news.Ring()
 	})
-	began, disowned := time.Now(), false
+	began, outnumbered := time.Now(), false
 	for pause := minReviewPause; ; pause = min(pause*5/4, maxReviewPause) {
 		facts := joinFacts{running: time.Since(began), confirmed: confirmed.Load(), seedsAsked: p.Network.SeedsAsked()}
-		facts.foreign, facts.disowned = p.Network.ForeignSeeds()
+		facts.foreign, facts.outnumbered = p.Network.ForeignSeeds()
 		if !facts.confirmed {
 			facts.forming, facts.rescuable = p.forming(), p.rescuable()
 		}
@@ -102,10 +102,10 @@ func (p *Parts) followJoinState(ctx context.Context) {
 		if state == etcdapi.Waiting {
 			p.node.waiting.Store(&why)
 		}
-		if facts.disowned && !disowned {
+		if facts.outnumbered && !outnumbered {
 			p.node.log.Error("this node takes no clients", "because", why.Cause, "remedy", why.Remedy)
 		}
-		disowned = facts.disowned
+		outnumbered = facts.outnumbered
 		p.clients.SetJoinState(state)
 		select {
 		case <-news:

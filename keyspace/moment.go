@@ -168,7 +168,7 @@ func (c *clockClient) send(call *clockCall, since int64) {
 	}
 	asked := time.Now()
 	if replica := c.k.store.Replica(wire.FirstRange); replica != nil {
-		request.Witness = replica.Witness()
+		request.CallerTerm = replica.ReportTerm()
 	}
 	answer, err := ask(c.k.ctx, c.k.routes.first.outlet.Load(), Peer.Clock, request)
 	if err != nil {

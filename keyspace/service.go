@@ -136,7 +136,7 @@ func (s *service) Records(ctx context.Context, request *wire.RecordsRequest) (_ 
 func (s *service) Clock(ctx context.Context, request *wire.ClockRequest) (*wire.ClockResponse, error) {
 	refused := &wire.ClockResponse{Refusal: wire.Failure_NOT_LEADER}
 	o := s.k.leading(ctx, wire.FirstRange)
-	if o == nil || o.replica.Confirm(ctx, o.term, request.Witness) != nil {
+	if o == nil || o.replica.ConfirmLeadership(ctx, o.term, request.CallerTerm) != nil {
 		return refused, nil
 	}
 	state, err := o.replica.State()

@@ -485,9 +485,9 @@ func (r simHandle) ReadIndex(ctx context.Context) (*statemachine.State, error) {
 	return r.State()
 }
 
-func (simHandle) Witness() *wire.Witness { return nil }
+func (simHandle) ReportTerm() *wire.TermReport { return nil }
 
-func (r simHandle) Confirm(ctx context.Context, term uint64, _ *wire.Witness) error {
+func (r simHandle) ConfirmLeadership(ctx context.Context, term uint64, _ *wire.TermReport) error {
 	_, err := r.ReadIndex(ctx)
 	if now := r.Leadership(); !now.Serving || now.Term != term {
 		return raftstore.ErrNotLeader

@@ -28,8 +28,8 @@ type Replica interface {
 	Wake()
 	Propose(term uint64, entry *wire.Entry, done func(*wire.Results, error))
 	ReadIndex(context.Context) (*statemachine.State, error)
-	Witness() *wire.Witness
-	Confirm(ctx context.Context, term uint64, witness *wire.Witness) error
+	ReportTerm() *wire.TermReport
+	ConfirmLeadership(ctx context.Context, term uint64, caller *wire.TermReport) error
 	// Flush makes the applied state durable.
 	Flush(context.Context) error
 }

@@ -75,8 +75,8 @@ func TestFenceNeverMovesATerm(t *testing.T) {
 	if resp := must.Get(leader.fenceOf(follower, term-1)); !proto.Equal(resp, &wire.FenceResponse{Term: term}) {
 		t.Fatalf("a claim below the term got %v", resp)
 	}
-	if term := follower.first().Storage().HardState().GetTerm(); term != term {
-		t.Fatalf("the term moved from %d to %d", term, term)
+	if now := follower.first().Storage().HardState().GetTerm(); now != term {
+		t.Fatalf("the term moved from %d to %d", term, now)
 	}
 }
 

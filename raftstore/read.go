@@ -85,13 +85,13 @@ func (r *Replica) awaitRead(ctx context.Context, batch *readBatch) (*statemachin
 
 // Witness returns the replica's word on its term. Since that rises before any
 // vote is cast, the replica has not yet helped to elect a later leader.
-func (r *Replica) Witness() *wire.Witness {
-	return &wire.Witness{ReplicaId: uint64(r.stored.ID()), Term: r.Leadership().Term}
+func (r *Replica) ReportTerm() *wire.TermReport {
+	return &wire.TermReport{ReplicaId: uint64(r.stored.ID()), Term: r.Leadership().Term}
 }
 
 // Confirm returns nil if no later leader had been elected when the witness, which
 // may be nil, was taken, and this replica has applied all that it committed as leader in term before the call.
-func (r *Replica) Confirm(ctx context.Context, term uint64, witness *wire.Witness) error {
+func (r *Replica) ConfirmLeadership(ctx context.Context, term uint64, caller *wire.TermReport) error {
 	// A term's leadership is never regained, so leading before and after means
 	// that the ReadIndex was not forwarded to a successor.
 	leads := func() bool {
@@ -101,7 +101,7 @@ func (r *Replica) Confirm(ctx context.Context, term uint64, witness *wire.Witnes
 	if !leads() {
 		return ErrNotLeader
 	}
-	batch := r.witnessedRead(ctx, witness)
+	batch := r.witnessedRead(ctx, caller)
 	if batch == nil {
 		batch = r.joinNextRead()
 	}
@@ -113,13 +113,13 @@ func (r *Replica) Confirm(ctx context.Context, term uint64, witness *wire.Witnes
 }
 
 // witnessedRead returns a read that the witness confirms, or nil if that takes a round.
-func (r *Replica) witnessedRead(ctx context.Context, witness *wire.Witness) *readBatch {
-	if witness == nil || wire.ReplicaID(witness.ReplicaId) == r.stored.ID() {
+func (r *Replica) witnessedRead(ctx context.Context, caller *wire.TermReport) *readBatch {
+	if caller == nil || wire.ReplicaID(caller.ReplicaId) == r.stored.ID() {
 		return nil
 	}
 	batch, _ := ask(ctx, &r.store.scheduler, func() *readBatch {
 		g := r.group()
-		if g == nil || !g.confirmedBy(wire.ReplicaID(witness.ReplicaId), witness.Term) {
+		if g == nil || !g.confirmedBy(wire.ReplicaID(caller.ReplicaId), caller.Term) {
 			return nil
 		}
 		batch := newReadBatch()

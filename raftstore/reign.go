@@ -206,9 +206,9 @@ func (r *Replica) TransferLeader(ctx context.Context, to wire.StoreID) error {
 	return r.until(ctx, func() bool { return r.Leadership().Leader == to })
 }
 
-// HandOver gives away every leadership that has an heir, now and from now on,
+// DrainLeaders gives away every leadership that has an heir, now and from now on,
 // and waits until the heirs lead or ctx ends.
-func (s *Store) HandOver(ctx context.Context) {
+func (s *Store) DrainLeaders(ctx context.Context) {
 	handing, _ := ask(ctx, &s.scheduler, func() (handing []*Replica) {
 		s.scheduler.leaving = true
 		for _, g := range s.scheduler.groups {

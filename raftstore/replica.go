@@ -153,7 +153,7 @@ func (s *Store) Statuses(ctx context.Context) ([]*wire.ReplicaStatus, error) {
 func (r *Replica) status() *wire.ReplicaStatus {
 	status := r.storedStatus()
 	if g := r.group(); g != nil {
-		status.Asleep, status.Alarm, status.Stuck = g.asleep, g.alarm, g.checkup.stuck()
+		status.Quiescent, status.Alarm, status.Stuck = g.asleep, g.alarm, g.checkup.stuck()
 		for _, member := range g.caughtUp() {
 			if g.fitnessOf(member) == wire.Fitness_FITNESS_GOOD {
 				status.CaughtUpStores = append(status.CaughtUpStores, member.StoreId)

@@ -68,7 +68,7 @@ func TestDeposedLeaderServesNoRead(t *testing.T) {
 	g.leader(g.others(old)...).put("new")
 
 	confirmed, fresh := make(chan error, 1), make(chan bool, 1)
-	go func() { confirmed <- old.first().Confirm(t.Context(), term, heir.first().Witness()) }()
+	go func() { confirmed <- old.first().ConfirmLeadership(t.Context(), term, heir.first().ReportTerm()) }()
 	go func() { fresh <- holds(must.Get(old.first().ReadIndex(t.Context())), "new") }()
 	g.heartbeats(2)
 	g.setDrop(nil)
@@ -79,9 +79,9 @@ func TestDeposedLeaderServesNoRead(t *testing.T) {
 	wantError(t, <-outcome, raftstore.ErrNotLeader)
 }
 
-// TestAskerCountsTowardsTheQuorum guards R1: a read that a follower asks for
+// TestReadingFollowerCountsTowardsTheQuorum guards R1: a read that a follower asks for
 // needs no heartbeats just when it and the leader make a quorum in one term.
-func TestAskerCountsTowardsTheQuorum(t *testing.T) {
+func TestReadingFollowerCountsTowardsTheQuorum(t *testing.T) {
 	for size, enough := range map[int]bool{3: true, 5: false} {
 		t.Run(fmt.Sprint(size), func(t *testing.T) {
 			g := newGroup(t, size)
@@ -99,13 +99,13 @@ func TestAskerCountsTowardsTheQuorum(t *testing.T) {
 
 			witnessed, stale := make(chan error, 2), make(chan error, 1)
 			go func() { _, err := asker.ReadIndex(t.Context()); witnessed <- err }()
-			go func() { witnessed <- leader.first().Confirm(t.Context(), term, asker.Witness()) }()
+			go func() { witnessed <- leader.first().ConfirmLeadership(t.Context(), term, asker.ReportTerm()) }()
 			if enough {
 				must.Succeed(t, errors.Join(<-witnessed, <-witnessed))
 			}
-			earlier := asker.Witness()
+			earlier := asker.ReportTerm()
 			earlier.Term--
-			go func() { stale <- leader.first().Confirm(t.Context(), term, earlier) }()
+			go func() { stale <- leader.first().ConfirmLeadership(t.Context(), term, earlier) }()
 			leader.inject(g.others(leader)[0], &pb.Message{Type: pb.MsgReadIndex.Enum(), Term: &earlier.Term, Entries: []*pb.Entry{{Data: []byte("stale")}}})
 			g.heartbeats(3)
 			if len(witnessed)+len(stale) > 0 || answeredStale.Load() {
@@ -121,7 +121,7 @@ func TestIdleRangeSleepsAndWakes(t *testing.T) {
 	g := newGroup(t, 3)
 	allAsleep := func(nodes []*node) {
 		for _, n := range nodes {
-			eventually(t, "sleep", func() bool { return n.first().Status().Asleep })
+			eventually(t, "sleep", func() bool { return n.first().Status().Quiescent })
 		}
 	}
 	leader := g.leader()
@@ -138,12 +138,12 @@ func TestIdleRangeSleepsAndWakes(t *testing.T) {
 	allAsleep(g.others(leader))
 }
 
-// TestUnfitLeaderHandsOver guards A5, and covers a hung disk and a clean stop.
-func TestUnfitLeaderHandsOver(t *testing.T) {
+// TestUnfitLeaderTransfersLeadership guards A5, and covers a hung disk and a clean stop.
+func TestUnfitLeaderTransfersLeadership(t *testing.T) {
 	for name, disable := range map[string]func(*testing.T, *node){
 		"hung disk": func(_ *testing.T, n *node) { n.stall(); n.propose("stuck") },
 		"wrong":     func(t *testing.T, n *node) { must.Succeed(t, n.first().Storage().Quarantine("test")); n.first().Wake() },
-		"stopping":  func(t *testing.T, n *node) { n.HandOver(t.Context()) },
+		"stopping":  func(t *testing.T, n *node) { n.DrainLeaders(t.Context()) },
 	} {
 		t.Run(name, func(t *testing.T) {
 			g := newGroup(t, 3)
@@ -155,8 +155,8 @@ func TestUnfitLeaderHandsOver(t *testing.T) {
 	}
 }
 
-// TestWrongReplicaKeepsItsLogAndVote guards A5.
-func TestWrongReplicaKeepsItsLogAndVote(t *testing.T) {
+// TestQuarantinedReplicaKeepsItsLogAndVote guards A5.
+func TestQuarantinedReplicaKeepsItsLogAndVote(t *testing.T) {
 	g := newGroup(t, 3)
 	old := g.leader()
 	wrong, sound := g.others(old)[0], g.others(old)[1]
@@ -282,11 +282,11 @@ func TestSleepingLeaderCanBeRestarted(t *testing.T) {
 	g := newGroup(t, 1)
 	r := g.leader().first()
 	must.Succeed(t, r.Replace(t.Context(), func(context.Context) (*storage.Stage, error) {
-		eventually(t, "sleep", func() bool { return r.Status().Asleep })
+		eventually(t, "sleep", func() bool { return r.Status().Quiescent })
 		return ownState(r)
 	}))
 	g.leader().put("k")
-	eventually(t, "more ticks", func() bool { return r.Status().Asleep })
+	eventually(t, "more ticks", func() bool { return r.Status().Quiescent })
 }
 
 // TestAppliedRemovalSurvivesAPowerCut keeps the last voter from waiting for one that has been deleted.
@@ -310,7 +310,7 @@ func TestLastMessageDoesNotUndoFailover(t *testing.T) {
 	g := newGroup(t, 3)
 	old := g.leader()
 	follower, term := g.others(old)[0], old.leadership().Term
-	eventually(t, "sleep", func() bool { return follower.first().Status().Asleep })
+	eventually(t, "sleep", func() bool { return follower.first().Status().Quiescent })
 	g.isolate(old)
 	// The refusal comes on the scheduler's goroutine.
 	follower.first().Propose(term, &wire.Entry{}, func(*wire.Results, error) {

@@ -131,7 +131,7 @@ func (g *group) send(m *pb.Message) {
 	rm := &wire.RaftMessage{RangeId: uint64(g.rangeID), Message: m, Fitness: g.checkup.fitness}
 	switch m.GetType() {
 	case pb.MsgHeartbeat:
-		rm.SpentIndex, rm.Sleep = g.spent, g.asleep
+		rm.TruncatedIndex, rm.Quiesce = g.spent, g.asleep
 	case pb.MsgReadIndex:
 		m.Term = new(g.term())
 	case pb.MsgSnap:

@@ -57,8 +57,8 @@ func (g *group) heardHeartbeat(m *wire.RaftMessage) {
 		return
 	}
 	g.alarm, g.checkup.leader = "", m.Fitness
-	g.spend(m.SpentIndex)
-	if m.Sleep && g.idle() {
+	g.spend(m.TruncatedIndex)
+	if m.Quiesce && g.idle() {
 		g.sleep()
 	}
 }

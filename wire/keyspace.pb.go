@@ -1041,8 +1041,8 @@ type ClockRequest struct {
 	Asks  []*ClockRequest_Ask    `protobuf:"bytes,1,rep,name=asks,proto3" json:"asks,omitempty"`
 	// The revision of the caller's last answer. It knows the marks up to there.
 	Since int64 `protobuf:"varint,2,opt,name=since,proto3" json:"since,omitempty"`
-	// The caller's replica of range 1, if it has one, once nobody could join the call.
-	Witness       *Witness `protobuf:"bytes,3,opt,name=witness,proto3" json:"witness,omitempty"`
+	// The term of the caller's replica of range 1, if it has one. It is read after the last request has joined this call.
+	CallerTerm    *TermReport `protobuf:"bytes,3,opt,name=caller_term,json=callerTerm,proto3" json:"caller_term,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1091,15 +1091,15 @@ func (x *ClockRequest) GetSince() int64 {
 	return 0
 }
 
-func (x *ClockRequest) GetWitness() *Witness {
+func (x *ClockRequest) GetCallerTerm() *TermReport {
 	if x != nil {
-		return x.Witness
+		return x.CallerTerm
 	}
 	return nil
 }
 
-// Witness says that a replica had reached no term beyond this one.
-type Witness struct {
+// TermReport is a replica's current term. It proves that the replica has not voted in a later one.
+type TermReport struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	ReplicaId     uint64                 `protobuf:"varint,1,opt,name=replica_id,json=replicaId,proto3" json:"replica_id,omitempty"`
 	Term          uint64                 `protobuf:"varint,2,opt,name=term,proto3" json:"term,omitempty"`
@@ -1107,20 +1107,20 @@ type Witness struct {
 	sizeCache     protoimpl.SizeCache
 }
 
-func (x *Witness) Reset() {
-	*x = Witness{}
+func (x *TermReport) Reset() {
+	*x = TermReport{}
 	mi := &file_flotilla_keyspace_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
 
-func (x *Witness) String() string {
+func (x *TermReport) String() string {
 	return protoimpl.X.MessageStringOf(x)
 }
 
-func (*Witness) ProtoMessage() {}
+func (*TermReport) ProtoMessage() {}
 
-func (x *Witness) ProtoReflect() protoreflect.Message {
+func (x *TermReport) ProtoReflect() protoreflect.Message {
 	mi := &file_flotilla_keyspace_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
@@ -1132,19 +1132,19 @@ func (x *Witness) ProtoReflect() protoreflect.Message {
 	return mi.MessageOf(x)
 }
 
-// Deprecated: Use Witness.ProtoReflect.Descriptor instead.
-func (*Witness) Descriptor() ([]byte, []int) {
+// Deprecated: Use TermReport.ProtoReflect.Descriptor instead.
+func (*TermReport) Descriptor() ([]byte, []int) {
 	return file_flotilla_keyspace_proto_rawDescGZIP(), []int{14}
 }
 
-func (x *Witness) GetReplicaId() uint64 {
+func (x *TermReport) GetReplicaId() uint64 {
 	if x != nil {
 		return x.ReplicaId
 	}
 	return 0
 }
 
-func (x *Witness) GetTerm() uint64 {
+func (x *TermReport) GetTerm() uint64 {
 	if x != nil {
 		return x.Term
 	}
@@ -1797,15 +1797,17 @@ const file_flotilla_keyspace_proto_rawDesc = "" +
 	"\tdirectory\x18\b \x03(\v2\x17.flotilla.v1.DescriptorR\tdirectory\x12#\n" +
 	"\rapplied_index\x18\t \x01(\x04R\fappliedIndex\x12\x12\n" +
 	"\x04term\x18\n" +
-	" \x01(\x04R\x04term\"\xbf\x01\n" +
+	" \x01(\x04R\x04term\"\xc9\x01\n" +
 	"\fClockRequest\x121\n" +
 	"\x04asks\x18\x01 \x03(\v2\x1d.flotilla.v1.ClockRequest.AskR\x04asks\x12\x14\n" +
-	"\x05since\x18\x02 \x01(\x03R\x05since\x12.\n" +
-	"\awitness\x18\x03 \x01(\v2\x14.flotilla.v1.WitnessR\awitness\x1a6\n" +
+	"\x05since\x18\x02 \x01(\x03R\x05since\x128\n" +
+	"\vcaller_term\x18\x03 \x01(\v2\x17.flotilla.v1.TermReportR\n" +
+	"callerTerm\x1a6\n" +
 	"\x03Ask\x12\x19\n" +
 	"\brange_id\x18\x01 \x01(\x04R\arangeId\x12\x14\n" +
-	"\x05count\x18\x02 \x01(\rR\x05count\"<\n" +
-	"\aWitness\x12\x1d\n" +
+	"\x05count\x18\x02 \x01(\rR\x05count\"?\n" +
+	"\n" +
+	"TermReport\x12\x1d\n" +
 	"\n" +
 	"replica_id\x18\x01 \x01(\x04R\treplicaId\x12\x12\n" +
 	"\x04term\x18\x02 \x01(\x04R\x04term\"\xaa\x02\n" +
@@ -1876,7 +1878,7 @@ var file_flotilla_keyspace_proto_goTypes = []any{
 	(*RecordsRequest)(nil),             // 12: flotilla.v1.RecordsRequest
 	(*RecordsResponse)(nil),            // 13: flotilla.v1.RecordsResponse
 	(*ClockRequest)(nil),               // 14: flotilla.v1.ClockRequest
-	(*Witness)(nil),                    // 15: flotilla.v1.Witness
+	(*TermReport)(nil),                 // 15: flotilla.v1.TermReport
 	(*ClockResponse)(nil),              // 16: flotilla.v1.ClockResponse
 	(*AwaitRequest)(nil),               // 17: flotilla.v1.AwaitRequest
 	(*AwaitResponse)(nil),              // 18: flotilla.v1.AwaitResponse
@@ -1929,7 +1931,7 @@ var file_flotilla_keyspace_proto_depIdxs = []int32{
 	36, // 22: flotilla.v1.RecordsResponse.lease:type_name -> flotilla.v1.Lease
 	26, // 23: flotilla.v1.RecordsResponse.directory:type_name -> flotilla.v1.Descriptor
 	24, // 24: flotilla.v1.ClockRequest.asks:type_name -> flotilla.v1.ClockRequest.Ask
-	15, // 25: flotilla.v1.ClockRequest.witness:type_name -> flotilla.v1.Witness
+	15, // 25: flotilla.v1.ClockRequest.caller_term:type_name -> flotilla.v1.TermReport
 	28, // 26: flotilla.v1.ClockResponse.refusal:type_name -> flotilla.v1.Failure
 	25, // 27: flotilla.v1.ClockResponse.marks:type_name -> flotilla.v1.ClockResponse.Mark
 	28, // 28: flotilla.v1.AwaitResponse.refusal:type_name -> flotilla.v1.Failure

@@ -85,59 +85,59 @@ func (Fitness) EnumDescriptor() ([]byte, []int) {
 	return file_flotilla_peer_proto_rawDescGZIP(), []int{0}
 }
 
-type Greeting_Refusal int32
+type Handshake_Refusal int32
 
 const (
-	Greeting_NONE     Greeting_Refusal = 0
-	Greeting_REMOVED  Greeting_Refusal = 1
-	Greeting_REPLACED Greeting_Refusal = 2
+	Handshake_NONE     Handshake_Refusal = 0
+	Handshake_REMOVED  Handshake_Refusal = 1
+	Handshake_REPLACED Handshake_Refusal = 2
 )
 
-// Enum value maps for Greeting_Refusal.
+// Enum value maps for Handshake_Refusal.
 var (
-	Greeting_Refusal_name = map[int32]string{
+	Handshake_Refusal_name = map[int32]string{
 		0: "NONE",
 		1: "REMOVED",
 		2: "REPLACED",
 	}
-	Greeting_Refusal_value = map[string]int32{
+	Handshake_Refusal_value = map[string]int32{
 		"NONE":     0,
 		"REMOVED":  1,
 		"REPLACED": 2,
 	}
 )
 
-func (x Greeting_Refusal) Enum() *Greeting_Refusal {
-	p := new(Greeting_Refusal)
+func (x Handshake_Refusal) Enum() *Handshake_Refusal {
+	p := new(Handshake_Refusal)
 	*p = x
 	return p
 }
 
-func (x Greeting_Refusal) String() string {
+func (x Handshake_Refusal) String() string {
 	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
 }
 
-func (Greeting_Refusal) Descriptor() protoreflect.EnumDescriptor {
+func (Handshake_Refusal) Descriptor() protoreflect.EnumDescriptor {
 	return file_flotilla_peer_proto_enumTypes[1].Descriptor()
 }
 
-func (Greeting_Refusal) Type() protoreflect.EnumType {
+func (Handshake_Refusal) Type() protoreflect.EnumType {
 	return &file_flotilla_peer_proto_enumTypes[1]
 }
 
-func (x Greeting_Refusal) Number() protoreflect.EnumNumber {
+func (x Handshake_Refusal) Number() protoreflect.EnumNumber {
 	return protoreflect.EnumNumber(x)
 }
 
-// Deprecated: Use Greeting_Refusal.Descriptor instead.
-func (Greeting_Refusal) EnumDescriptor() ([]byte, []int) {
+// Deprecated: Use Handshake_Refusal.Descriptor instead.
+func (Handshake_Refusal) EnumDescriptor() ([]byte, []int) {
 	return file_flotilla_peer_proto_rawDescGZIP(), []int{2, 0}
 }
 
 type HelloRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The caller cannot use its store, and asks whether the cluster can do without it.
-	StandingBy    bool `protobuf:"varint,1,opt,name=standing_by,json=standingBy,proto3" json:"standing_by,omitempty"`
+	WantsRejoin   bool `protobuf:"varint,1,opt,name=wants_rejoin,json=wantsRejoin,proto3" json:"wants_rejoin,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -172,9 +172,9 @@ func (*HelloRequest) Descriptor() ([]byte, []int) {
 	return file_flotilla_peer_proto_rawDescGZIP(), []int{0}
 }
 
-func (x *HelloRequest) GetStandingBy() bool {
+func (x *HelloRequest) GetWantsRejoin() bool {
 	if x != nil {
-		return x.StandingBy
+		return x.WantsRejoin
 	}
 	return false
 }
@@ -188,12 +188,12 @@ type HelloResponse struct {
 	TreeSeed  uint64   `protobuf:"varint,4,opt,name=tree_seed,json=treeSeed,proto3" json:"tree_seed,omitempty"`
 	Seeds     []string `protobuf:"bytes,5,rep,name=seeds,proto3" json:"seeds,omitempty"`
 	// The node had data once, so a new cluster must not be founded with it.
-	Veteran bool `protobuf:"varint,6,opt,name=veteran,proto3" json:"veteran,omitempty"`
+	HadData bool `protobuf:"varint,6,opt,name=had_data,json=hadData,proto3" json:"had_data,omitempty"`
 	// The node's seeds name no other node, so it takes no joiners.
-	Solitary bool `protobuf:"varint,7,opt,name=solitary,proto3" json:"solitary,omitempty"`
-	// For a caller that stands by: every range has a quorum and a sound replica on the nodes that answer.
-	Whole bool `protobuf:"varint,8,opt,name=whole,proto3" json:"whole,omitempty"`
-	// The node's cluster has a leader, and its seeds do not disown it.
+	Standalone bool `protobuf:"varint,7,opt,name=standalone,proto3" json:"standalone,omitempty"`
+	// Answers wants_rejoin: every range has a quorum and a sound replica on the nodes that answer.
+	MayRejoin bool `protobuf:"varint,8,opt,name=may_rejoin,json=mayRejoin,proto3" json:"may_rejoin,omitempty"`
+	// The node's cluster has a leader, and seeds of another cluster do not outnumber it.
 	Joinable bool `protobuf:"varint,9,opt,name=joinable,proto3" json:"joinable,omitempty"`
 	// As in the node's identity.
 	Restore       *Restore `protobuf:"bytes,10,opt,name=restore,proto3" json:"restore,omitempty"`
@@ -267,23 +267,23 @@ func (x *HelloResponse) GetSeeds() []string {
 	return nil
 }
 
-func (x *HelloResponse) GetVeteran() bool {
+func (x *HelloResponse) GetHadData() bool {
 	if x != nil {
-		return x.Veteran
+		return x.HadData
 	}
 	return false
 }
 
-func (x *HelloResponse) GetSolitary() bool {
+func (x *HelloResponse) GetStandalone() bool {
 	if x != nil {
-		return x.Solitary
+		return x.Standalone
 	}
 	return false
 }
 
-func (x *HelloResponse) GetWhole() bool {
+func (x *HelloResponse) GetMayRejoin() bool {
 	if x != nil {
-		return x.Whole
+		return x.MayRejoin
 	}
 	return false
 }
@@ -309,34 +309,35 @@ func (x *HelloResponse) GetPledge() *Pledge {
 	return nil
 }
 
-type Greeting struct {
+// Handshake opens a link. Each side sends one.
+type Handshake struct {
 	state     protoimpl.MessageState `protogen:"open.v1"`
 	Protocol  uint32                 `protobuf:"varint,1,opt,name=protocol,proto3" json:"protocol,omitempty"`
 	ClusterId uint64                 `protobuf:"varint,2,opt,name=cluster_id,json=clusterId,proto3" json:"cluster_id,omitempty"`
 	Self      *Peer                  `protobuf:"bytes,3,opt,name=self,proto3" json:"self,omitempty"`
-	// The sender's address book. Its entry for the receiver is the witness against a rollback.
+	// The sender's peer registry. The receiver checks its own entry to detect that its disk was rolled back.
 	Peers []*Peer `protobuf:"bytes,4,rep,name=peers,proto3" json:"peers,omitempty"`
 	// The store that the sender means to reach.
-	ToStore       uint64           `protobuf:"varint,5,opt,name=to_store,json=toStore,proto3" json:"to_store,omitempty"`
-	Refusal       Greeting_Refusal `protobuf:"varint,6,opt,name=refusal,proto3,enum=flotilla.v1.Greeting_Refusal" json:"refusal,omitempty"`
+	ToStore       uint64            `protobuf:"varint,5,opt,name=to_store,json=toStore,proto3" json:"to_store,omitempty"`
+	Refusal       Handshake_Refusal `protobuf:"varint,6,opt,name=refusal,proto3,enum=flotilla.v1.Handshake_Refusal" json:"refusal,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
-func (x *Greeting) Reset() {
-	*x = Greeting{}
+func (x *Handshake) Reset() {
+	*x = Handshake{}
 	mi := &file_flotilla_peer_proto_msgTypes[2]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
 
-func (x *Greeting) String() string {
+func (x *Handshake) String() string {
 	return protoimpl.X.MessageStringOf(x)
 }
 
-func (*Greeting) ProtoMessage() {}
+func (*Handshake) ProtoMessage() {}
 
-func (x *Greeting) ProtoReflect() protoreflect.Message {
+func (x *Handshake) ProtoReflect() protoreflect.Message {
 	mi := &file_flotilla_peer_proto_msgTypes[2]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
@@ -348,56 +349,56 @@ func (x *Greeting) ProtoReflect() protoreflect.Message {
 	return mi.MessageOf(x)
 }
 
-// Deprecated: Use Greeting.ProtoReflect.Descriptor instead.
-func (*Greeting) Descriptor() ([]byte, []int) {
+// Deprecated: Use Handshake.ProtoReflect.Descriptor instead.
+func (*Handshake) Descriptor() ([]byte, []int) {
 	return file_flotilla_peer_proto_rawDescGZIP(), []int{2}
 }
 
-func (x *Greeting) GetProtocol() uint32 {
+func (x *Handshake) GetProtocol() uint32 {
 	if x != nil {
 		return x.Protocol
 	}
 	return 0
 }
 
-func (x *Greeting) GetClusterId() uint64 {
+func (x *Handshake) GetClusterId() uint64 {
 	if x != nil {
 		return x.ClusterId
 	}
 	return 0
 }
 
-func (x *Greeting) GetSelf() *Peer {
+func (x *Handshake) GetSelf() *Peer {
 	if x != nil {
 		return x.Self
 	}
 	return nil
 }
 
-func (x *Greeting) GetPeers() []*Peer {
+func (x *Handshake) GetPeers() []*Peer {
 	if x != nil {
 		return x.Peers
 	}
 	return nil
 }
 
-func (x *Greeting) GetToStore() uint64 {
+func (x *Handshake) GetToStore() uint64 {
 	if x != nil {
 		return x.ToStore
 	}
 	return 0
 }
 
-func (x *Greeting) GetRefusal() Greeting_Refusal {
+func (x *Handshake) GetRefusal() Handshake_Refusal {
 	if x != nil {
 		return x.Refusal
 	}
-	return Greeting_NONE
+	return Handshake_NONE
 }
 
 type Envelope struct {
-	state    protoimpl.MessageState `protogen:"open.v1"`
-	Greeting *Greeting              `protobuf:"bytes,1,opt,name=greeting,proto3" json:"greeting,omitempty"`
+	state     protoimpl.MessageState `protogen:"open.v1"`
+	Handshake *Handshake             `protobuf:"bytes,1,opt,name=handshake,proto3" json:"handshake,omitempty"`
 	// The sender's durable journal sequence.
 	Sequence uint64         `protobuf:"varint,2,opt,name=sequence,proto3" json:"sequence,omitempty"`
 	Messages []*RaftMessage `protobuf:"bytes,3,rep,name=messages,proto3" json:"messages,omitempty"`
@@ -439,9 +440,9 @@ func (*Envelope) Descriptor() ([]byte, []int) {
 	return file_flotilla_peer_proto_rawDescGZIP(), []int{3}
 }
 
-func (x *Envelope) GetGreeting() *Greeting {
+func (x *Envelope) GetHandshake() *Handshake {
 	if x != nil {
-		return x.Greeting
+		return x.Handshake
 	}
 	return nil
 }
@@ -479,10 +480,10 @@ type RaftMessage struct {
 	RangeId uint64                 `protobuf:"varint,1,opt,name=range_id,json=rangeId,proto3" json:"range_id,omitempty"`
 	Message *raftpb.Message        `protobuf:"bytes,2,opt,name=message,proto3" json:"message,omitempty"`
 	// On a heartbeat: no follower needs the log through this index.
-	SpentIndex uint64 `protobuf:"varint,3,opt,name=spent_index,json=spentIndex,proto3" json:"spent_index,omitempty"`
+	TruncatedIndex uint64 `protobuf:"varint,3,opt,name=truncated_index,json=truncatedIndex,proto3" json:"truncated_index,omitempty"`
 	// On a heartbeat: the range is idle, and its leader stops ticking.
-	Sleep bool `protobuf:"varint,4,opt,name=sleep,proto3" json:"sleep,omitempty"`
-	// The sender's.
+	Quiesce bool `protobuf:"varint,4,opt,name=quiesce,proto3" json:"quiesce,omitempty"`
+	// The fitness of the sending replica.
 	Fitness       Fitness `protobuf:"varint,5,opt,name=fitness,proto3,enum=flotilla.v1.Fitness" json:"fitness,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -532,16 +533,16 @@ func (x *RaftMessage) GetMessage() *raftpb.Message {
 	return nil
 }
 
-func (x *RaftMessage) GetSpentIndex() uint64 {
+func (x *RaftMessage) GetTruncatedIndex() uint64 {
 	if x != nil {
-		return x.SpentIndex
+		return x.TruncatedIndex
 	}
 	return 0
 }
 
-func (x *RaftMessage) GetSleep() bool {
+func (x *RaftMessage) GetQuiesce() bool {
 	if x != nil {
-		return x.Sleep
+		return x.Quiesce
 	}
 	return false
 }
@@ -695,48 +696,49 @@ var File_flotilla_peer_proto protoreflect.FileDescriptor
 const file_flotilla_peer_proto_rawDesc = "" +
 	"\n" +
 	"\x13flotilla/peer.proto\x12\vflotilla.v1\x1a\x13flotilla/node.proto\x1a\x14flotilla/range.proto\x1a\n" +
-	"raft.proto\"/\n" +
-	"\fHelloRequest\x12\x1f\n" +
-	"\vstanding_by\x18\x01 \x01(\bR\n" +
-	"standingBy\"\xe9\x02\n" +
+	"raft.proto\"1\n" +
+	"\fHelloRequest\x12!\n" +
+	"\fwants_rejoin\x18\x01 \x01(\bR\vwantsRejoin\"\xf7\x02\n" +
 	"\rHelloResponse\x12\x1a\n" +
 	"\bprotocol\x18\x01 \x01(\rR\bprotocol\x12%\n" +
 	"\x04self\x18\x02 \x01(\v2\x11.flotilla.v1.PeerR\x04self\x12\x1d\n" +
 	"\n" +
 	"cluster_id\x18\x03 \x01(\x04R\tclusterId\x12\x1b\n" +
 	"\ttree_seed\x18\x04 \x01(\x04R\btreeSeed\x12\x14\n" +
-	"\x05seeds\x18\x05 \x03(\tR\x05seeds\x12\x18\n" +
-	"\aveteran\x18\x06 \x01(\bR\aveteran\x12\x1a\n" +
-	"\bsolitary\x18\a \x01(\bR\bsolitary\x12\x14\n" +
-	"\x05whole\x18\b \x01(\bR\x05whole\x12\x1a\n" +
+	"\x05seeds\x18\x05 \x03(\tR\x05seeds\x12\x19\n" +
+	"\bhad_data\x18\x06 \x01(\bR\ahadData\x12\x1e\n" +
+	"\n" +
+	"standalone\x18\a \x01(\bR\n" +
+	"standalone\x12\x1d\n" +
+	"\n" +
+	"may_rejoin\x18\b \x01(\bR\tmayRejoin\x12\x1a\n" +
 	"\bjoinable\x18\t \x01(\bR\bjoinable\x12.\n" +
 	"\arestore\x18\n" +
 	" \x01(\v2\x14.flotilla.v1.RestoreR\arestore\x12+\n" +
-	"\x06pledge\x18\v \x01(\v2\x13.flotilla.v1.PledgeR\x06pledge\"\x99\x02\n" +
-	"\bGreeting\x12\x1a\n" +
+	"\x06pledge\x18\v \x01(\v2\x13.flotilla.v1.PledgeR\x06pledge\"\x9b\x02\n" +
+	"\tHandshake\x12\x1a\n" +
 	"\bprotocol\x18\x01 \x01(\rR\bprotocol\x12\x1d\n" +
 	"\n" +
 	"cluster_id\x18\x02 \x01(\x04R\tclusterId\x12%\n" +
 	"\x04self\x18\x03 \x01(\v2\x11.flotilla.v1.PeerR\x04self\x12'\n" +
 	"\x05peers\x18\x04 \x03(\v2\x11.flotilla.v1.PeerR\x05peers\x12\x19\n" +
-	"\bto_store\x18\x05 \x01(\x04R\atoStore\x127\n" +
-	"\arefusal\x18\x06 \x01(\x0e2\x1d.flotilla.v1.Greeting.RefusalR\arefusal\".\n" +
+	"\bto_store\x18\x05 \x01(\x04R\atoStore\x128\n" +
+	"\arefusal\x18\x06 \x01(\x0e2\x1e.flotilla.v1.Handshake.RefusalR\arefusal\".\n" +
 	"\aRefusal\x12\b\n" +
 	"\x04NONE\x10\x00\x12\v\n" +
 	"\aREMOVED\x10\x01\x12\f\n" +
-	"\bREPLACED\x10\x02\"\xc6\x01\n" +
-	"\bEnvelope\x121\n" +
-	"\bgreeting\x18\x01 \x01(\v2\x15.flotilla.v1.GreetingR\bgreeting\x12\x1a\n" +
+	"\bREPLACED\x10\x02\"\xc9\x01\n" +
+	"\bEnvelope\x124\n" +
+	"\thandshake\x18\x01 \x01(\v2\x16.flotilla.v1.HandshakeR\thandshake\x12\x1a\n" +
 	"\bsequence\x18\x02 \x01(\x04R\bsequence\x124\n" +
 	"\bmessages\x18\x03 \x03(\v2\x18.flotilla.v1.RaftMessageR\bmessages\x12\x12\n" +
 	"\x04full\x18\x04 \x01(\bR\x04full\x12!\n" +
-	"\fwrite_window\x18\x05 \x01(\x03R\vwriteWindow\"\xba\x01\n" +
+	"\fwrite_window\x18\x05 \x01(\x03R\vwriteWindow\"\xc6\x01\n" +
 	"\vRaftMessage\x12\x19\n" +
 	"\brange_id\x18\x01 \x01(\x04R\arangeId\x12)\n" +
-	"\amessage\x18\x02 \x01(\v2\x0f.raftpb.MessageR\amessage\x12\x1f\n" +
-	"\vspent_index\x18\x03 \x01(\x04R\n" +
-	"spentIndex\x12\x14\n" +
-	"\x05sleep\x18\x04 \x01(\bR\x05sleep\x12.\n" +
+	"\amessage\x18\x02 \x01(\v2\x0f.raftpb.MessageR\amessage\x12'\n" +
+	"\x0ftruncated_index\x18\x03 \x01(\x04R\x0etruncatedIndex\x12\x18\n" +
+	"\aquiesce\x18\x04 \x01(\bR\aquiesce\x12.\n" +
 	"\afitness\x18\x05 \x01(\x0e2\x14.flotilla.v1.FitnessR\afitness\"\\\n" +
 	"\fFenceRequest\x12\x19\n" +
 	"\brange_id\x18\x01 \x01(\x04R\arangeId\x12\x1d\n" +
@@ -779,10 +781,10 @@ var file_flotilla_peer_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
 var file_flotilla_peer_proto_msgTypes = make([]protoimpl.MessageInfo, 7)
 var file_flotilla_peer_proto_goTypes = []any{
 	(Fitness)(0),           // 0: flotilla.v1.Fitness
-	(Greeting_Refusal)(0),  // 1: flotilla.v1.Greeting.Refusal
+	(Handshake_Refusal)(0), // 1: flotilla.v1.Handshake.Refusal
 	(*HelloRequest)(nil),   // 2: flotilla.v1.HelloRequest
 	(*HelloResponse)(nil),  // 3: flotilla.v1.HelloResponse
-	(*Greeting)(nil),       // 4: flotilla.v1.Greeting
+	(*Handshake)(nil),      // 4: flotilla.v1.Handshake
 	(*Envelope)(nil),       // 5: flotilla.v1.Envelope
 	(*RaftMessage)(nil),    // 6: flotilla.v1.RaftMessage
 	(*FenceRequest)(nil),   // 7: flotilla.v1.FenceRequest
@@ -797,10 +799,10 @@ var file_flotilla_peer_proto_depIdxs = []int32{
 	9,  // 0: flotilla.v1.HelloResponse.self:type_name -> flotilla.v1.Peer
 	10, // 1: flotilla.v1.HelloResponse.restore:type_name -> flotilla.v1.Restore
 	11, // 2: flotilla.v1.HelloResponse.pledge:type_name -> flotilla.v1.Pledge
-	9,  // 3: flotilla.v1.Greeting.self:type_name -> flotilla.v1.Peer
-	9,  // 4: flotilla.v1.Greeting.peers:type_name -> flotilla.v1.Peer
-	1,  // 5: flotilla.v1.Greeting.refusal:type_name -> flotilla.v1.Greeting.Refusal
-	4,  // 6: flotilla.v1.Envelope.greeting:type_name -> flotilla.v1.Greeting
+	9,  // 3: flotilla.v1.Handshake.self:type_name -> flotilla.v1.Peer
+	9,  // 4: flotilla.v1.Handshake.peers:type_name -> flotilla.v1.Peer
+	1,  // 5: flotilla.v1.Handshake.refusal:type_name -> flotilla.v1.Handshake.Refusal
+	4,  // 6: flotilla.v1.Envelope.handshake:type_name -> flotilla.v1.Handshake
 	6,  // 7: flotilla.v1.Envelope.messages:type_name -> flotilla.v1.RaftMessage
 	12, // 8: flotilla.v1.RaftMessage.message:type_name -> raftpb.Message
 	0,  // 9: flotilla.v1.RaftMessage.fitness:type_name -> flotilla.v1.Fitness

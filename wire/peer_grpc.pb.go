@@ -27,12 +27,12 @@ const (
 //
 // For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
 //
-// Meeting is open to any node, a member or not.
+// Meeting is the handshake service. It is open to any node, a member or not.
 type MeetingClient interface {
 	// Hello asks a seed who it is and which cluster it belongs to.
 	Hello(ctx context.Context, in *HelloRequest, opts ...grpc.CallOption) (*HelloResponse, error)
 	// Link carries one direction of all Raft traffic between two members. The
-	// first envelope each way holds a greeting, and the callee sends no other.
+	// first envelope each way holds a handshake, and the callee sends no other.
 	Link(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[Envelope, Envelope], error)
 }
 
@@ -71,12 +71,12 @@ type Meeting_LinkClient = grpc.BidiStreamingClient[Envelope, Envelope]
 // All implementations must embed UnimplementedMeetingServer
 // for forward compatibility.
 //
-// Meeting is open to any node, a member or not.
+// Meeting is the handshake service. It is open to any node, a member or not.
 type MeetingServer interface {
 	// Hello asks a seed who it is and which cluster it belongs to.
 	Hello(context.Context, *HelloRequest) (*HelloResponse, error)
 	// Link carries one direction of all Raft traffic between two members. The
-	// first envelope each way holds a greeting, and the callee sends no other.
+	// first envelope each way holds a handshake, and the callee sends no other.
 	Link(grpc.BidiStreamingServer[Envelope, Envelope]) error
 	mustEmbedUnimplementedMeetingServer()
 }

@@ -451,7 +451,8 @@ type ReplicaStatus struct {
 	LastIndex    uint64 `protobuf:"varint,7,opt,name=last_index,json=lastIndex,proto3" json:"last_index,omitempty"`
 	CommitIndex  uint64 `protobuf:"varint,8,opt,name=commit_index,json=commitIndex,proto3" json:"commit_index,omitempty"`
 	AppliedIndex uint64 `protobuf:"varint,9,opt,name=applied_index,json=appliedIndex,proto3" json:"applied_index,omitempty"`
-	Asleep       bool   `protobuf:"varint,10,opt,name=asleep,proto3" json:"asleep,omitempty"`
+	// The range is idle, and the replica does not tick.
+	Quiescent bool `protobuf:"varint,10,opt,name=quiescent,proto3" json:"quiescent,omitempty"`
 	// The replica is pulling another's state.
 	Pulling bool `protobuf:"varint,11,opt,name=pulling,proto3" json:"pulling,omitempty"`
 	// Why the replica serves nothing until repaired; empty when it is sound.
@@ -559,9 +560,9 @@ func (x *ReplicaStatus) GetAppliedIndex() uint64 {
 	return 0
 }
 
-func (x *ReplicaStatus) GetAsleep() bool {
+func (x *ReplicaStatus) GetQuiescent() bool {
 	if x != nil {
-		return x.Asleep
+		return x.Quiescent
 	}
 	return false
 }
@@ -643,7 +644,7 @@ const file_flotilla_range_proto_rawDesc = "" +
 	"generation\x12*\n" +
 	"\x11add_learner_store\x18\x02 \x01(\x04R\x0faddLearnerStore\x12#\n" +
 	"\rpromote_store\x18\x03 \x01(\x04R\fpromoteStore\x12!\n" +
-	"\fremove_store\x18\x04 \x01(\x04R\vremoveStore\"\xe1\x03\n" +
+	"\fremove_store\x18\x04 \x01(\x04R\vremoveStore\"\xe7\x03\n" +
 	"\rReplicaStatus\x12\x19\n" +
 	"\brange_id\x18\x01 \x01(\x04R\arangeId\x12\x1d\n" +
 	"\n" +
@@ -655,9 +656,9 @@ const file_flotilla_range_proto_rawDesc = "" +
 	"\n" +
 	"last_index\x18\a \x01(\x04R\tlastIndex\x12!\n" +
 	"\fcommit_index\x18\b \x01(\x04R\vcommitIndex\x12#\n" +
-	"\rapplied_index\x18\t \x01(\x04R\fappliedIndex\x12\x16\n" +
-	"\x06asleep\x18\n" +
-	" \x01(\bR\x06asleep\x12\x18\n" +
+	"\rapplied_index\x18\t \x01(\x04R\fappliedIndex\x12\x1c\n" +
+	"\tquiescent\x18\n" +
+	" \x01(\bR\tquiescent\x12\x18\n" +
 	"\apulling\x18\v \x01(\bR\apulling\x12)\n" +
 	"\x10quarantine_cause\x18\f \x01(\tR\x0fquarantineCause\x12\x14\n" +
 	"\x05alarm\x18\r \x01(\tR\x05alarm\x12(\n" +

@@ -285,7 +285,7 @@ func TestFreshReadsLeaveIdleRangesAsleep(t *testing.T) {
 		must.Succeed(t, c.Nodes[0].Parts().Keyspace.Split(t.Context(), []byte(lastKey), true))
 		leadRange(t, c, lastKey, c.Nodes[0])
 		writer, reader := c.Client(c.Nodes[0]), c.Client(c.Nodes[2])
-		asleep := func(id wire.RangeID) bool { return c.Leader(id).Replica(id).Status().Asleep }
+		asleep := func(id wire.RangeID) bool { return c.Leader(id).Replica(id).Status().Quiescent }
 		idle := replicaFor(c.Nodes[0], lastKey).RangeID()
 		testcluster.Await(t, "sleep", func() bool { return asleep(idle) })
 		for range 30 {

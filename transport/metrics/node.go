@@ -142,11 +142,11 @@ func collectReplicas(out scrape, statuses []*wire.ReplicaStatus) {
 	type status = *wire.ReplicaStatus
 	out.gauge("flotilla_replicas", "Replicas on this node.", int64(len(statuses)))
 	count("flotilla_replicas_leading", "Replicas that lead their range.", func(s status) bool { return s.Serving })
-	count("flotilla_replicas_asleep", "Idle replicas that do not tick.", func(s status) bool { return s.Asleep })
+	count("flotilla_replicas_asleep", "Idle replicas that do not tick.", func(s status) bool { return s.Quiescent })
 	count("flotilla_replicas_pulling", "Replicas that are pulling another's state.", func(s status) bool { return s.Pulling })
 	count("flotilla_replicas_wrong", "Replicas that serve nothing until repaired.", func(s status) bool { return s.QuarantineCause != "" })
 	count("flotilla_replicas_leaderless", "Replicas that know no leader of their range.", func(s status) bool {
-		return s.Desc != nil && s.LeaderStore == 0 && !s.Asleep
+		return s.Desc != nil && s.LeaderStore == 0 && !s.Quiescent
 	})
 	count("flotilla_ranges_degraded", "Ranges led here with a voter that is down or behind.", func(s status) bool {
 		return s.Serving && slices.ContainsFunc(s.Desc.Voters(), func(r *wire.Replica) bool {

@@ -51,7 +51,7 @@ func (n *Network) admit(ctx context.Context, method string) error {
 	if err := n.checkAddressee(cluster, to); err != nil {
 		return status.Error(codes.Unavailable, status.Convert(err).Message())
 	}
-	if n.refusal(from) != wire.Greeting_NONE {
+	if n.refusal(from) != wire.Handshake_NONE {
 		return status.Errorf(codes.Unavailable, "store %v is no longer a member", from)
 	}
 	return nil

@@ -47,8 +47,8 @@ func (n *Network) self() *wire.Peer {
 	return &wire.Peer{StoreId: uint64(n.id), Name: n.opts.Name, Address: n.opts.Address, Seen: currentStart(n.disk.Identity())}
 }
 
-func (n *Network) greeting(to wire.StoreID) *wire.Greeting {
-	return &wire.Greeting{
+func (n *Network) greeting(to wire.StoreID) *wire.Handshake {
+	return &wire.Handshake{
 		Protocol:  Protocol,
 		ClusterId: n.disk.Identity().ClusterId,
 		Self:      n.self(),
@@ -58,25 +58,25 @@ func (n *Network) greeting(to wire.StoreID) *wire.Greeting {
 	}
 }
 
-func (n *Network) refusal(store wire.StoreID) wire.Greeting_Refusal {
+func (n *Network) refusal(store wire.StoreID) wire.Handshake_Refusal {
 	switch id := n.disk.Identity(); {
 	case slices.Contains(id.ReplacedStores, uint64(store)):
-		return wire.Greeting_REPLACED
+		return wire.Handshake_REPLACED
 	case slices.Contains(id.RemovedStores, uint64(store)):
-		return wire.Greeting_REMOVED
+		return wire.Handshake_REMOVED
 	default:
-		return wire.Greeting_NONE
+		return wire.Handshake_NONE
 	}
 }
 
-// heedGreeting checks this store against what a member says of it, and learns the member's peers.
-func (n *Network) heedGreeting(g *wire.Greeting) error {
+// heedHandshake checks this store against what a member says of it, and learns the member's peers.
+func (n *Network) heedHandshake(g *wire.Handshake) error {
 	var err error
 	mine := slices.IndexFunc(g.Peers, func(p *wire.Peer) bool { return p.GetStoreId() == uint64(n.id) })
 	switch {
-	case g.Refusal == wire.Greeting_REMOVED:
+	case g.Refusal == wire.Handshake_REMOVED:
 		err = ErrRemoved
-	case g.Refusal == wire.Greeting_REPLACED:
+	case g.Refusal == wire.Handshake_REPLACED:
 		err = ErrReplaced
 	case mine >= 0 && !passedThrough(n.disk.Identity().Starts, g.Peers[mine].Seen):
 		err = ErrRolledBack
@@ -97,7 +97,7 @@ func (n *Network) learn(p *wire.Peer) *link {
 	store := wire.StoreID(p.GetStoreId())
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	if store == 0 || store == n.id || n.ctx.Err() != nil || n.refusal(store) != wire.Greeting_NONE {
+	if store == 0 || store == n.id || n.ctx.Err() != nil || n.refusal(store) != wire.Handshake_NONE {
 		return nil
 	}
 	l := n.links[store]
@@ -132,7 +132,7 @@ func (n *Network) Retire(store wire.StoreID, replaced bool) error {
 		}
 		return nil
 	}
-	if n.refusal(store) != wire.Greeting_NONE {
+	if n.refusal(store) != wire.Handshake_NONE {
 		return nil
 	}
 	err := n.disk.UpdateIdentity(func(id *wire.Identity) {

@@ -45,7 +45,7 @@ func decideJoin(self *wire.HelloResponse, answers []answer, unused wire.ClusterI
 	for _, m := range members {
 		switch {
 		case !m.Joinable || !belongsWith(self, restore, m, answers):
-		case m.Solitary:
+		case m.Standalone:
 			return waitFor("add this node's peer address there and restart it", "seed %s takes no other nodes, because its own cluster.seeds names none", m.seed)
 		default:
 			return decision{join: m.HelloResponse}
@@ -99,7 +99,7 @@ func sameSeeds(a, b []string) bool {
 
 // decideFounding is for seeds that are all empty (J2).
 func decideFounding(self *wire.HelloResponse, answers []answer) decision {
-	if self.Veteran {
+	if self.HadData {
 		return waitFor("start the other nodes, or use `flotilla restore`", "this node had data before, and no seed belongs to a cluster")
 	}
 	id, isSeed := wire.StoreID(self.Self.StoreId), len(self.Seeds) == 0
@@ -108,7 +108,7 @@ func decideFounding(self *wire.HelloResponse, answers []answer) decision {
 		case a.err != nil:
 			return waitFor("start it, or check cluster.seeds, the network and the peer certificates",
 				"a new cluster needs all its seeds, and %s does not answer: %v", a.seed, a.err)
-		case a.Veteran:
+		case a.HadData:
 			return waitFor("use `flotilla restore`, or empty its directory", "seed %s had data before, so no new cluster is founded over it", a.seed)
 		case !sameSeeds(a.Seeds, self.Seeds):
 			return waitFor("give all seeds the same cluster.seeds", "a new cluster needs one list of seeds, and %s has [%s]", a.seed, strings.Join(a.Seeds, ", "))

@@ -34,7 +34,7 @@ func (a answer) store() wire.StoreID { return wire.StoreID(a.GetSelf().GetStoreI
 
 func askSeeds(ctx context.Context, opts Options, seeds []string, req *wire.HelloRequest) []answer {
 	timeout := helloTimeout
-	if req.StandingBy {
+	if req.WantsRejoin {
 		timeout = standByTimeout
 	}
 	ctx, cancel := context.WithTimeout(ctx, timeout)

@@ -33,8 +33,8 @@ func TestDecideJoin(t *testing.T) {
 	}
 	seeds := func(list ...string) edit { return func(h *wire.HelloResponse) { h.Seeds = list } }
 	leaderless := func(h *wire.HelloResponse) { h.Joinable = false }
-	veteran := func(h *wire.HelloResponse) { h.Veteran = true }
-	solitary := func(h *wire.HelloResponse) { h.Solitary = true }
+	veteran := func(h *wire.HelloResponse) { h.HadData = true }
+	solitary := func(h *wire.HelloResponse) { h.Standalone = true }
 	restored, down := from("x", 0), answer{seed: "s7", err: errors.New("refused")}
 	emptied := answer{HelloResponse: seed(9).HelloResponse, seed: "s7"}
 

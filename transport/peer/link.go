@@ -215,19 +215,19 @@ func (l *link) greet(ctx context.Context, conn *grpc.ClientConn) (wire.Meeting_L
 		return nil, err
 	}
 	// A refusal shows in the reply, whether or not the greeting could be sent.
-	_ = stream.Send(&wire.Envelope{Greeting: l.network.greeting(l.store)})
+	_ = stream.Send(&wire.Envelope{Handshake: l.network.greeting(l.store)})
 	reply, err := stream.Recv()
 	if err != nil {
 		return nil, err
 	}
-	if from := wire.StoreID(reply.GetGreeting().GetSelf().GetStoreId()); from != l.store {
+	if from := wire.StoreID(reply.GetHandshake().GetSelf().GetStoreId()); from != l.store {
 		return nil, fmt.Errorf("store %v answered in place of %v", from, l.store)
 	}
-	return stream, l.network.heedGreeting(reply.Greeting)
+	return stream, l.network.heedHandshake(reply.Handshake)
 }
 
 // listen takes the envelopes of an incoming stream that began with greeting.
-func (l *link) listen(stream wire.Meeting_LinkServer, greeting *wire.Greeting) error {
+func (l *link) listen(stream wire.Meeting_LinkServer, greeting *wire.Handshake) error {
 	envelope, err := stream.Recv()
 	if err != nil {
 		return err

@@ -19,7 +19,7 @@ type meetingServer struct {
 
 func (s meetingServer) Hello(ctx context.Context, req *wire.HelloRequest) (*wire.HelloResponse, error) {
 	hello := s.network.hello()
-	hello.Whole = req.StandingBy && hello.Joinable && s.network.opts.Whole(ctx)
+	hello.MayRejoin = req.WantsRejoin && hello.Joinable && s.network.opts.CanSpareAbsent(ctx)
 	return hello, nil
 }
 
@@ -29,16 +29,16 @@ func (n *Network) hello() *wire.HelloResponse {
 	self.Seen = nil // A position counts only once its store has been checked against the witnesses.
 	seeds := n.seeds.Load()
 	return &wire.HelloResponse{
-		Protocol:  Protocol,
-		Self:      self,
-		ClusterId: id.ClusterId,
-		TreeSeed:  id.TreeSeed,
-		Seeds:     n.opts.Seeds,
-		Veteran:   n.opts.Veteran,
-		Solitary:  seeds != nil && seeds.solitary,
-		Joinable:  seeds != nil && !seeds.disowned && n.opts.HasLeader(),
-		Restore:   id.Restore,
-		Pledge:    id.Pledge,
+		Protocol:   Protocol,
+		Self:       self,
+		ClusterId:  id.ClusterId,
+		TreeSeed:   id.TreeSeed,
+		Seeds:      n.opts.Seeds,
+		HadData:    n.opts.HadData,
+		Standalone: seeds != nil && seeds.solitary,
+		Joinable:   seeds != nil && !seeds.outnumbered && n.opts.HasLeader(),
+		Restore:    id.Restore,
+		Pledge:     id.Pledge,
 	}
 }
 
@@ -48,7 +48,7 @@ func (s meetingServer) Link(stream wire.Meeting_LinkServer) error {
 	if err != nil {
 		return err
 	}
-	greeting := first.GetGreeting()
+	greeting := first.GetHandshake()
 	if greeting.GetProtocol() != Protocol {
 		return status.Errorf(codes.FailedPrecondition, "node %q speaks protocol %d, not %d", n.opts.Name, Protocol, greeting.GetProtocol())
 	}
@@ -56,11 +56,11 @@ func (s meetingServer) Link(stream wire.Meeting_LinkServer) error {
 		return err
 	}
 	from := wire.StoreID(greeting.Self.GetStoreId())
-	reply := &wire.Envelope{Greeting: n.greeting(from)}
-	if reply.Greeting.Refusal != wire.Greeting_NONE {
+	reply := &wire.Envelope{Handshake: n.greeting(from)}
+	if reply.Handshake.Refusal != wire.Handshake_NONE {
 		return stream.Send(reply)
 	}
-	if err := n.heedGreeting(greeting); err != nil {
+	if err := n.heedHandshake(greeting); err != nil {
 		return status.Error(codes.FailedPrecondition, err.Error())
 	}
 	l := n.learn(&wire.Peer{StoreId: uint64(from), Name: greeting.Self.GetName(), Address: greeting.Self.GetAddress()})
@@ -81,25 +81,25 @@ type bystander struct {
 
 func (b bystander) Hello(context.Context, *wire.HelloRequest) (*wire.HelloResponse, error) {
 	self := &wire.Peer{Name: b.opts.Name, Address: b.opts.Address}
-	return &wire.HelloResponse{Protocol: Protocol, Self: self, Seeds: b.opts.Seeds, Veteran: true}, nil
+	return &wire.HelloResponse{Protocol: Protocol, Self: self, Seeds: b.opts.Seeds, HadData: true}, nil
 }
 
 func (b bystander) Link(wire.Meeting_LinkServer) error {
 	return status.Errorf(codes.FailedPrecondition, "node %q cannot use its data, and waits to join again", b.opts.Name)
 }
 
-// StandBy is for a node whose store must not vote (A8). It answers on listener
+// AwaitRejoin is for a node whose store must not vote (A8). It answers on listener
 // as a veteran, and returns nil once a seed finds that no range needs this node,
 // so that its files can be set aside. Until then it logs why it waits.
-func StandBy(ctx context.Context, listener net.Listener, opts Options) error {
+func AwaitRejoin(ctx context.Context, listener net.Listener, opts Options) error {
 	server := newServer(opts)
 	wire.RegisterMeetingServer(server, bystander{opts: opts})
 	var serving sync.WaitGroup
 	defer serving.Wait()
 	defer server.Stop()
 	serving.Go(func() { _ = server.Serve(listener) }) // Seeds that get no answer wait, just as they do for a veteran.
-	return pollSeeds(ctx, opts, &wire.HelloRequest{StandingBy: true}, func(answers []answer) (bool, Wait, error) {
-		return slices.ContainsFunc(answers, answer.GetWhole), Wait{
+	return pollSeeds(ctx, opts, &wire.HelloRequest{WantsRejoin: true}, func(answers []answer) (bool, Wait, error) {
+		return slices.ContainsFunc(answers, answer.GetMayRejoin), Wait{
 			Cause: "a range has no quorum without this node, or this node holds the only copy",
 			Remedy: "start the other nodes, or else use `flotilla recover` on a survivor; if none has the newest writes, stop all nodes and run `flotilla recover --config FILE` on this host; " +
 				"to restore a backup instead, first move this node's directory away",

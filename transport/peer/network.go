@@ -54,8 +54,8 @@ type Options struct {
 	// Address is where others reach this node.
 	Address string
 	Seeds   []string
-	// Veteran is true if the node once had data, so that it founds no cluster.
-	Veteran bool
+	// HadData is true if the node once had data, so that it founds no cluster.
+	HadData bool
 	// Room, if set, says whether this node is full, and how many bytes of writes a node may have in flight to it.
 	Room func() (full bool, window int64)
 	// HasLeader reports whether range 1 has one.
@@ -63,7 +63,7 @@ type Options struct {
 	// Waiting, if set, is told why the node has not joined, each time that it has asked its seeds.
 	Waiting func(Wait)
 	// Whole reports whether every range can go on with the nodes that answer now.
-	Whole func(context.Context) bool
+	CanSpareAbsent func(context.Context) bool
 	// TLS serves both for listening and for dialling. It is nil on a plain network.
 	TLS *tls.Config
 	// Dial, if set, stands in for TCP.

@@ -82,7 +82,7 @@ func startNode(t *testing.T, disk *memoryDisk, seeds ...*testNode) *testNode {
 		return new(net.Dialer).DialContext(ctx, "tcp", address)
 	}
 	opts.HasLeader = func() bool { return true }
-	opts.Whole = func(ctx context.Context) bool { return wait.Sleep(ctx, helloTimeout*5/4) }
+	opts.CanSpareAbsent = func(ctx context.Context) bool { return wait.Sleep(ctx, helloTimeout*5/4) }
 	for _, seed := range seeds {
 		opts.Seeds = append(opts.Seeds, seed.opts.Address)
 	}
@@ -194,9 +194,9 @@ func TestStrangersAreRefused(t *testing.T) {
 	}
 	newer := a.greeting(a.id)
 	newer.Protocol++
-	for want, greeting := range map[string]*wire.Greeting{byName: stranger.greeting(a.id), "speaks protocol 2, not 3": newer} {
+	for want, greeting := range map[string]*wire.Handshake{byName: stranger.greeting(a.id), "speaks protocol 2, not 3": newer} {
 		stream := must.Get(wire.NewMeetingClient(conn).Link(t.Context()))
-		must.Succeed(t, stream.Send(&wire.Envelope{Greeting: greeting}))
+		must.Succeed(t, stream.Send(&wire.Envelope{Handshake: greeting}))
 		if _, err := stream.Recv(); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want %q", err, want)
 		}
@@ -206,12 +206,12 @@ func TestStrangersAreRefused(t *testing.T) {
 	}
 }
 
-// TestStandByOutwaitsASlowSurvey guards A8: a seed that must wait for a stuck node still gets to answer.
-func TestStandByOutwaitsASlowSurvey(t *testing.T) {
+// TestAwaitRejoinOutwaitsASlowSurvey guards A8: a seed that must wait for a stuck node still gets to answer.
+func TestAwaitRejoinOutwaitsASlowSurvey(t *testing.T) {
 	seed := startNode(t, member(1, 9))
 	opts := seed.opts
 	opts.Seeds = []string{seed.opts.Address}
 	ctx, cancel := context.WithTimeout(t.Context(), 20*time.Second)
 	defer cancel()
-	must.Succeed(t, StandBy(ctx, must.Get(net.Listen("tcp", "127.0.0.1:0")), opts))
+	must.Succeed(t, AwaitRejoin(ctx, must.Get(net.Listen("tcp", "127.0.0.1:0")), opts))
 }

@@ -31,7 +31,7 @@ func decideRestore(self *wire.HelloResponse, answers []answer, unused wire.Clust
 	}
 	counted, reasons := countSeeds(self, answers)
 	if !slices.ContainsFunc(counted, func(a answer) bool { return a.store() == id }) && !foreignMajority(answers, need) {
-		if self.Restore == nil && self.Veteran {
+		if self.Restore == nil && self.HadData {
 			return waitFor("start that cluster's nodes, or else empty this node's directory, set-aside/ too",
 				"this node has set its files aside for a cluster that does not answer, so it takes no part in a restore")
 		}
@@ -102,7 +102,7 @@ func countSeeds(self *wire.HelloResponse, answers []answer) (counted []answer, r
 			reason = fmt.Sprintf("does not answer (%v)", a.err)
 		case a.ClusterId != 0:
 			reason = fmt.Sprintf("belongs to cluster %v", wire.ClusterID(a.ClusterId))
-		case a.Veteran && a.Restore == nil:
+		case a.HadData && a.Restore == nil:
 			// It may have pledged, and set the pledge aside with its files.
 			reason = "holds the files of an earlier store"
 		case !sameSeeds(a.Seeds, self.Seeds):
@@ -133,5 +133,5 @@ func withdrawn(pledge *wire.Pledge, answers []answer) bool {
 	if i := slices.IndexFunc(answers, func(a answer) bool { return a.store() == founder }); i >= 0 {
 		return cmp.Or(answers[i].ClusterId, answers[i].Pledge.GetClusterId()) != pledge.ClusterId
 	}
-	return slices.ContainsFunc(answers, func(a answer) bool { return a.seed == pledge.Seed && a.store() != 0 && !a.Veteran })
+	return slices.ContainsFunc(answers, func(a answer) bool { return a.seed == pledge.Seed && a.store() != 0 && !a.HadData })
 }

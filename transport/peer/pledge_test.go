@@ -47,7 +47,7 @@ func (m *model) step(n *modelSeed) {
 	case d.pledge != nil:
 		next.Pledge = d.pledge
 	case d.join != nil && next.Restore != nil:
-		next = &wire.HelloResponse{Self: &wire.Peer{StoreId: m.Uint64()}, Seeds: m.seeds, Veteran: true}
+		next = &wire.HelloResponse{Self: &wire.Peer{StoreId: m.Uint64()}, Seeds: m.seeds, HadData: true}
 	case d.join != nil:
 		next.ClusterId, next.Restore, next.Pledge, next.Joinable = d.join.ClusterId, d.join.Restore, nil, true
 	}

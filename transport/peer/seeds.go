@@ -28,17 +28,17 @@ func (s ForeignSeed) String() string {
 
 // seedReport is what a member last learned from its seeds.
 type seedReport struct {
-	foreign  []ForeignSeed
-	disowned bool
+	foreign     []ForeignSeed
+	outnumbered bool
 	// solitary is true if the seeds name no other node.
 	solitary bool
 }
 
 // ForeignSeeds returns the seeds of other clusters, by address, and whether they
 // outnumber this node's own cluster, so that it must take no clients (K6).
-func (n *Network) ForeignSeeds() (seeds []ForeignSeed, disowned bool) {
+func (n *Network) ForeignSeeds() (seeds []ForeignSeed, outnumbered bool) {
 	if r := n.seeds.Load(); r != nil {
-		return r.foreign, r.disowned
+		return r.foreign, r.outnumbered
 	}
 	return nil, false
 }
@@ -46,9 +46,9 @@ func (n *Network) ForeignSeeds() (seeds []ForeignSeed, disowned bool) {
 // SeedsAsked reports whether ForeignSeeds knows anything yet.
 func (n *Network) SeedsAsked() bool { return n.seeds.Load() != nil }
 
-// isDisowned weighs the foreign seeds against the stores that id knows of its own
+// isOutnumbered weighs the foreign seeds against the stores that id knows of its own
 // cluster, up or not, so that no failure lets one stray seed stop a cluster.
-func isDisowned(id *wire.Identity, peers []*wire.Peer, foreign map[string]answer) bool {
+func isOutnumbered(id *wire.Identity, peers []*wire.Peer, foreign map[string]answer) bool {
 	known := max(1+len(peers), int(id.Founders))
 	// Two seeds may be names of one node.
 	addresses := map[wire.StoreID]string{}
@@ -80,10 +80,10 @@ func (n *Network) courtSeeds() {
 			solitary = !slices.ContainsFunc(answers, func(a answer) bool { return a.store() != n.id })
 		}
 		id := n.disk.Identity()
-		_, disowned := n.ForeignSeeds()
+		_, outnumbered := n.ForeignSeeds()
 		for _, a := range answers {
 			switch theirs := a.GetClusterId(); {
-			case a.err != nil && disowned:
+			case a.err != nil && outnumbered:
 				// The other cluster is still the right one while it restarts.
 			case theirs == id.ClusterId:
 				delete(foreign, a.seed)
@@ -102,7 +102,7 @@ func (n *Network) courtSeeds() {
 				delete(foreign, a.seed)
 			}
 		}
-		report := &seedReport{disowned: isDisowned(id, n.book(), foreign), solitary: solitary}
+		report := &seedReport{outnumbered: isOutnumbered(id, n.book(), foreign), solitary: solitary}
 		for _, a := range slices.SortedFunc(maps.Values(foreign), func(a, b answer) int { return strings.Compare(a.seed, b.seed) }) {
 			report.foreign = append(report.foreign, ForeignSeed{Address: a.seed, Name: a.Self.GetName(), Cluster: wire.ClusterID(a.ClusterId)})
 		}

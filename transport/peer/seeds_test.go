@@ -7,8 +7,8 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// TestIsDisowned guards K6. Each letter is a node's address.
-func TestIsDisowned(t *testing.T) {
+// TestIsOutnumbered guards K6. Each letter is a node's address.
+func TestIsOutnumbered(t *testing.T) {
 	for name, tc := range map[string]struct {
 		peers, foreign string
 		founders       uint32
@@ -32,12 +32,12 @@ func TestIsDisowned(t *testing.T) {
 			self := &wire.Peer{StoreId: uint64(address), Address: string(address)}
 			foreign[fmt.Sprint("seed", i)] = answer{HelloResponse: &wire.HelloResponse{ClusterId: 9, Self: self}}
 		}
-		if got := isDisowned(&wire.Identity{Founders: tc.founders}, peers, foreign); got != tc.want {
+		if got := isOutnumbered(&wire.Identity{Founders: tc.founders}, peers, foreign); got != tc.want {
 			t.Errorf("%s: got %v", name, got)
 		}
 	}
 	stray := map[string]answer{"b": {HelloResponse: &wire.HelloResponse{ClusterId: 9}}}
-	if isDisowned(&wire.Identity{RemovedStores: []uint64{2, 3}}, nil, stray) {
+	if isOutnumbered(&wire.Identity{RemovedStores: []uint64{2, 3}}, nil, stray) {
 		t.Error("one stray seed stops the survivor of a recovery")
 	}
 }

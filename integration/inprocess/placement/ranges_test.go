@@ -244,7 +244,7 @@ func TestPlacementWakesNoIdleRange(t *testing.T) {
 				statuses, err := n.Parts().Store.Statuses(t.Context())
 				must.Succeed(f.t, err)
 				for _, s := range statuses {
-					if !s.Asleep {
+					if !s.Quiescent {
 						return fmt.Errorf("range %d is awake on %s", s.RangeId, n.Config.Name)
 					}
 				}
