@@ -324,3 +324,10 @@ func (rs *routes) led() iter.Seq2[*outlet, *statemachine.State] {
 		}
 	}
 }
+
+// LocateLeader returns range 1's leader as far as it is known, or zero, and asks every node for a newer one in the background.
+func (k *Keyspace) LocateLeader() wire.StoreID {
+	k.routes.discover(nil)
+	leader, _ := k.Leader()
+	return leader
+}
