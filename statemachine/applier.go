@@ -190,8 +190,8 @@ func covers(desc *wire.Descriptor, key, rangeEnd []byte) bool {
 // in one descent of the tree.
 func (a *Applier) plainPut(p *pb.PutRequest, res *wire.Result) error {
 	if p.Lease != 0 {
-		if err := a.checkLease(p.Lease, p.Key); err != nil {
-			return err
+		if f := a.checkLease(p.Lease, p.Key); f != wire.Failure_NO_FAILURE {
+			return failureErrors[f]
 		}
 	}
 	a.put(treeKey(p.Key), p.Value, p.Lease, a.next, 0)

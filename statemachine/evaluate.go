@@ -20,8 +20,8 @@ type Evaluation struct {
 	Source Source
 	// Next is the revision that the changes take.
 	Next int64
-	// CheckLease returns an error unless key may be attached to the lease.
-	CheckLease func(id int64, key []byte) error
+	// CheckLease returns a failure unless key may be attached to the lease.
+	CheckLease func(id int64, key []byte) wire.Failure
 
 	// skipReply leaves out the reads that only the reply needs.
 	skipReply bool
@@ -199,8 +199,8 @@ func (v *evaluator) previous(ctx context.Context, key, rangeEnd []byte, forReply
 
 func (v *evaluator) put(ctx context.Context, p *pb.PutRequest) (prevKV *mvccpb.KeyValue, err error) {
 	if p.Lease != 0 {
-		if err := v.CheckLease(p.Lease, p.Key); err != nil {
-			return nil, err
+		if f := v.CheckLease(p.Lease, p.Key); f != wire.Failure_NO_FAILURE {
+			return nil, failureErrors[f]
 		}
 	}
 	var found []*mvccpb.KeyValue

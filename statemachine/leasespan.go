@@ -4,8 +4,6 @@ import (
 	"bytes"
 	"slices"
 
-	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
-
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
@@ -16,14 +14,14 @@ import (
 
 // checkLease returns an error unless key may be attached to the lease. One that is
 // being revoked takes keys until its round, in range 1 as in the ranges that cannot know.
-func (a *Applier) checkLease(id int64, key []byte) error {
+func (a *Applier) checkLease(id int64, key []byte) wire.Failure {
 	switch first := a.desc.ID() == wire.FirstRange; {
 	case first && a.state.Lease(id) == nil:
-		return rpctypes.ErrGRPCLeaseNotFound
+		return wire.Failure_LEASE_NOT_FOUND
 	case !first && !a.state.Registered(id, key):
-		return errLeaseUnregistered
+		return wire.Failure_LEASE_UNREGISTERED
 	}
-	return nil
+	return wire.Failure_NO_FAILURE
 }
 
 // Registered reports whether a lease is registered for a span that holds key.

@@ -66,11 +66,11 @@ type ClusterStatus struct {
 	Nodes []*NodeSummary `protobuf:"bytes,2,rep,name=nodes,proto3" json:"nodes,omitempty"`
 	// In key order.
 	Ranges []*RangeSummary `protobuf:"bytes,3,rep,name=ranges,proto3" json:"ranges,omitempty"`
-	// Those in force: the settings of range 1's leader.
+	// The settings in force, which are those of range 1's leader.
 	Settings map[string]string `protobuf:"bytes,4,rep,name=settings,proto3" json:"settings,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
-	// Those under way, then the newest repairs of damage, then the newest copies.
+	// Repairs in progress, then the newest repairs of damage, then the newest catch-ups.
 	Repairs []*RepairSummary `protobuf:"bytes,5,rep,name=repairs,proto3" json:"repairs,omitempty"`
-	// The first of the keys whose current value no replica holds.
+	// The first few keys whose current value no replica holds.
 	LostKeys      [][]byte `protobuf:"bytes,6,rep,name=lost_keys,json=lostKeys,proto3" json:"lost_keys,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -155,7 +155,7 @@ func (x *ClusterStatus) GetLostKeys() [][]byte {
 	return nil
 }
 
-// Verdict is the one judgement of the cluster's health (H1).
+// Verdict is the single assessment of the cluster's health (H1).
 type Verdict struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// "serving", "degraded", "read-only" or "down". Only "serving" has no problems.
@@ -165,7 +165,7 @@ type Verdict struct {
 	Writes *bool `protobuf:"varint,3,opt,name=writes,proto3,oneof" json:"writes,omitempty"`
 	// How many more nodes may fail, whichever they are, before some range stops.
 	MayFail *uint32 `protobuf:"varint,4,opt,name=may_fail,json=mayFail,proto3,oneof" json:"may_fail,omitempty"`
-	// The gravest first.
+	// The most severe first.
 	Problems      []*Problem `protobuf:"bytes,5,rep,name=problems,proto3" json:"problems,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -446,7 +446,7 @@ type RangeSummary struct {
 	Start []byte                 `protobuf:"bytes,2,opt,name=start,proto3" json:"start,omitempty"`
 	// Empty means no upper bound.
 	End []byte `protobuf:"bytes,3,opt,name=end,proto3" json:"end,omitempty"`
-	// The boundary at start was made by hand.
+	// An operator made the boundary at start.
 	Manual     bool   `protobuf:"varint,4,opt,name=manual,proto3" json:"manual,omitempty"`
 	Generation uint64 `protobuf:"varint,5,opt,name=generation,proto3" json:"generation,omitempty"`
 	Bytes      uint64 `protobuf:"varint,6,opt,name=bytes,proto3" json:"bytes,omitempty"`
@@ -575,7 +575,7 @@ type ReplicaSummary struct {
 	NodeId string                 `protobuf:"bytes,2,opt,name=node_id,json=nodeId,proto3" json:"node_id,omitempty"`
 	// "leader", "voter", "learner", "incoming" or "outgoing".
 	Role string `protobuf:"bytes,3,opt,name=role,proto3" json:"role,omitempty"`
-	// "ok", "behind", "copying", "wrong", "empty" or "down".
+	// "ok", "behind", "copying", "wrong" (quarantined), "empty" or "down".
 	State         string `protobuf:"bytes,4,opt,name=state,proto3" json:"state,omitempty"`
 	AppliedIndex  uint64 `protobuf:"varint,5,opt,name=applied_index,json=appliedIndex,proto3" json:"applied_index,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -652,7 +652,7 @@ type RepairSummary struct {
 	Node    string                 `protobuf:"bytes,1,opt,name=node,proto3" json:"node,omitempty"`
 	Source  string                 `protobuf:"bytes,2,opt,name=source,proto3" json:"source,omitempty"`
 	Running bool                   `protobuf:"varint,3,opt,name=running,proto3" json:"running,omitempty"`
-	// "catch-up", "replace" or "mend".
+	// "catch-up", "replace" or "mend" (read repair).
 	Kind          string  `protobuf:"bytes,4,opt,name=kind,proto3" json:"kind,omitempty"`
 	Repair        *Repair `protobuf:"bytes,5,opt,name=repair,proto3" json:"repair,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -764,7 +764,7 @@ type Verification struct {
 	state      protoimpl.MessageState `protogen:"open.v1"`
 	Ranges     uint32                 `protobuf:"varint,1,opt,name=ranges,proto3" json:"ranges,omitempty"`
 	RangesDone uint32                 `protobuf:"varint,2,opt,name=ranges_done,json=rangesDone,proto3" json:"ranges_done,omitempty"`
-	// Reread so far, over all replicas.
+	// How much has been reread so far, over all replicas.
 	Records uint64 `protobuf:"varint,3,opt,name=records,proto3" json:"records,omitempty"`
 	Bytes   uint64 `protobuf:"varint,4,opt,name=bytes,proto3" json:"bytes,omitempty"`
 	Mended  uint64 `protobuf:"varint,5,opt,name=mended,proto3" json:"mended,omitempty"`

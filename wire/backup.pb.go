@@ -26,7 +26,7 @@ const (
 type ExportRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Desc  *Descriptor            `protobuf:"bytes,1,opt,name=desc,proto3" json:"desc,omitempty"`
-	// A replica that has applied this block holds all of them.
+	// A replica that has applied this revision holds all of those versions.
 	Applied   int64 `protobuf:"varint,2,opt,name=applied,proto3" json:"applied,omitempty"`
 	Revision  int64 `protobuf:"varint,3,opt,name=revision,proto3" json:"revision,omitempty"`
 	Compacted int64 `protobuf:"varint,4,opt,name=compacted,proto3" json:"compacted,omitempty"`
@@ -112,7 +112,8 @@ func (x *ExportRequest) GetRecordsIndex() uint64 {
 type ExportPage struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Summary *ExportSummary         `protobuf:"bytes,1,opt,name=summary,proto3" json:"summary,omitempty"`
-	// Rows of etcd's key bucket, in order: each a key and a value, both behind their lengths as varints.
+	// Rows of etcd's key bucket, in order. Each is a key and a value, both prefixed with their length as a
+	// varint.
 	Rows          []byte `protobuf:"bytes,2,opt,name=rows,proto3" json:"rows,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

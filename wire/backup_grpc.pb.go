@@ -28,9 +28,8 @@ const (
 //
 // Backup lets a node that makes a snapshot read the ranges that it lacks.
 type BackupClient interface {
-	// Export holds one state of a replica while the stream lasts. It answers the
-	// first request with an empty page once it does. Later requests are empty, and
-	// get first the summary and then the changes.
+	// Export pins one state of a replica while the stream lasts. It answers the first request with an empty page
+	// once the state is pinned. Later requests are empty, and get first the summary and then the rows.
 	Export(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[ExportRequest, ExportPage], error)
 }
 
@@ -61,9 +60,8 @@ type Backup_ExportClient = grpc.BidiStreamingClient[ExportRequest, ExportPage]
 //
 // Backup lets a node that makes a snapshot read the ranges that it lacks.
 type BackupServer interface {
-	// Export holds one state of a replica while the stream lasts. It answers the
-	// first request with an empty page once it does. Later requests are empty, and
-	// get first the summary and then the changes.
+	// Export pins one state of a replica while the stream lasts. It answers the first request with an empty page
+	// once the state is pinned. Later requests are empty, and get first the summary and then the rows.
 	Export(grpc.BidiStreamingServer[ExportRequest, ExportPage]) error
 	mustEmbedUnimplementedBackupServer()
 }

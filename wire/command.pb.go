@@ -56,7 +56,7 @@ const (
 	Failure_ACCESS_TOO_LARGE       Failure = 22
 	// A command with no max_reply_bytes took effect, but its reply would be too large.
 	Failure_REPLY_TOO_LARGE Failure = 23
-	// The values that the command keeps would not fit in a cross-range commit.
+	// The keys and values that the command writes would not fit in a cross-range commit.
 	Failure_WRITE_TOO_LARGE Failure = 24
 	// For the node that sent the command.
 	Failure_UNKNOWN_COMMAND Failure = 32
@@ -68,19 +68,19 @@ const (
 	// The lease's keys must be deleted in a cross-range commit. It is marked as
 	// revoking, unless that commit may still refuse the caller.
 	Failure_LEASE_SPANS_RANGES Failure = 36
-	// The entry's block does not lie above the last one applied, or it has none.
+	// The entry has no stamp, or its block of revisions does not lie above the last one applied.
 	Failure_STALE_BLOCK Failure = 48
 	Failure_LOCKED      Failure = 49
-	// The lease is not known to hold keys in this span, so the command needs a cross-range commit.
+	// The lease is not registered for this span of keys, so the command needs a cross-range commit.
 	Failure_LEASE_UNREGISTERED Failure = 50
 	Failure_NOT_LEADER         Failure = 51
 	// A queue is full.
 	Failure_OVERLOADED Failure = 52
 	// The replica has not applied far enough to answer a read.
 	Failure_BEHIND Failure = 53
-	// The reply is large, and the sender has not set memory aside for it.
+	// The reply is large, and the sender has not reserved memory for it.
 	Failure_LARGE_REPLY Failure = 54
-	// The round ended without the command.
+	// The cross-range commit ended without running the command.
 	Failure_ABORTED Failure = 55
 )
 
@@ -203,7 +203,7 @@ type Header struct {
 	Compaction *Compaction `protobuf:"bytes,2,opt,name=compaction,proto3" json:"compaction,omitempty"`
 	// Only in range 1.
 	LeaseClock *LeaseClock `protobuf:"bytes,3,opt,name=lease_clock,json=leaseClock,proto3" json:"lease_clock,omitempty"`
-	// Absent until the first split.
+	// Absent until the store first splits.
 	Sharding      *Sharding `protobuf:"bytes,16,opt,name=sharding,proto3" json:"sharding,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -274,7 +274,7 @@ type Entry struct {
 	// In range 1: the proposing leader's monotonic clock in milliseconds, above
 	// zero, read after the commands reached it. It drives the lease clock.
 	LeaderTime int64 `protobuf:"varint,2,opt,name=leader_time,json=leaderTime,proto3" json:"leader_time,omitempty"`
-	// Once the store is clocked, every entry that touches keys has one.
+	// Once the store has split, every entry that touches keys has a stamp from the revision oracle.
 	Stamp         *Stamp   `protobuf:"bytes,16,opt,name=stamp,proto3" json:"stamp,omitempty"`
 	Control       *Control `protobuf:"bytes,17,opt,name=control,proto3" json:"control,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -341,10 +341,10 @@ func (x *Entry) GetControl() *Control {
 
 type Command struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The epoch of the Access record that let a client's command in. The command
-	// is refused under a newer one. Zero for the cluster's own commands.
+	// The epoch of the Access record under which a client's command was authorized. The command is refused if
+	// the record has changed since. Zero for the cluster's own commands.
 	AccessEpoch uint64 `protobuf:"varint,1,opt,name=access_epoch,json=accessEpoch,proto3" json:"access_epoch,omitempty"`
-	// Set by the leader if the command compares or keeps a value. Logs of format 1 lack it.
+	// Set by the leader if the command compares a value or uses ignore_value. Entries of data format 1 lack it.
 	ValueCheck *ValueCheck `protobuf:"bytes,32,opt,name=value_check,json=valueCheck,proto3" json:"value_check,omitempty"`
 	// The memory that the sender has reserved for the reply. A write whose reply
 	// needs more fails with LARGE_REPLY. If zero, as in entries of data format 1,
@@ -667,8 +667,8 @@ func (*Command_DefaultReplicas) isCommand_Op() {}
 // Sweep takes one bounded step in removing compacted history.
 type Sweep struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// A sweep that starts now clears up to this revision or the compaction
-	// point, whichever is lower. One under way keeps its target.
+	// A new sweep removes history up to this revision or the compaction point, whichever is lower. A sweep in
+	// progress keeps its own target.
 	Target        int64 `protobuf:"varint,1,opt,name=target,proto3" json:"target,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -714,8 +714,8 @@ func (x *Sweep) GetTarget() int64 {
 // ValueCheck is what the leader found when it read the values that a command needs.
 type ValueCheck struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The digests of the versions that no replica could read, in order. For this
-	// command they are lost on every replica, even if they can be read again.
+	// The sorted digests of the versions that no replica could read. Every replica treats them as lost when it
+	// applies this command, even if they have become readable again.
 	Unreadable    []uint64 `protobuf:"fixed64,1,rep,packed,name=unreadable,proto3" json:"unreadable,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -758,7 +758,7 @@ func (x *ValueCheck) GetUnreadable() []uint64 {
 	return nil
 }
 
-// MarkLost gives up the value of one version of a key for good. Only logs of format 1 hold it.
+// MarkLost permanently discards the value of one version of a key. Only logs of data format 1 contain it.
 type MarkLost struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Key           []byte                 `protobuf:"bytes,1,opt,name=key,proto3" json:"key,omitempty"`
@@ -819,7 +819,7 @@ func (x *MarkLost) GetOp() uint32 {
 	return 0
 }
 
-// RenewLeases restarts the leases' TTLs. With none it only carries the time.
+// RenewLeases restarts the leases' TTLs. With no IDs, its entry only advances the lease clock.
 type RenewLeases struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Ids           []int64                `protobuf:"varint,1,rep,packed,name=ids,proto3" json:"ids,omitempty"`
@@ -867,11 +867,11 @@ func (x *RenewLeases) GetIds() []int64 {
 type RevokeLease struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Id    int64                  `protobuf:"varint,1,opt,name=id,proto3" json:"id,omitempty"`
-	// Set for an expiry, which is refused in any other term, and for a lease
-	// that is not past its deadline.
+	// Set if the leader of this term found the lease expired. The command is then refused in any other term, and
+	// if the lease is not past its deadline.
 	ExpiredInTerm uint64 `protobuf:"varint,2,opt,name=expired_in_term,json=expiredInTerm,proto3" json:"expired_in_term,omitempty"`
-	// Set for a caller who may not write every key. A key can join the lease
-	// after the caller was let in, so the keys are checked again as they go.
+	// Set for a caller who may not write every key. A key can be attached to the lease after the caller was
+	// authorized, so the keys are checked again when they are deleted.
 	Writable      *Writable `protobuf:"bytes,3,opt,name=writable,proto3" json:"writable,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1145,7 +1145,7 @@ type AuthChange_Disable struct {
 }
 
 type AuthChange_AddUser struct {
-	// Only the name and the password fields count.
+	// Only the name and password fields are used.
 	AddUser *User `protobuf:"bytes,3,opt,name=add_user,json=addUser,proto3,oneof"`
 }
 
@@ -1256,7 +1256,7 @@ func (x *SetMemberState) GetState() Member_State {
 	return Member_ACTIVE
 }
 
-// OpenCluster lets clients in, for good.
+// OpenCluster makes the cluster start serving clients. It cannot be undone.
 type OpenCluster struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	unknownFields protoimpl.UnknownFields
@@ -1360,9 +1360,9 @@ type Result struct {
 	Failure Failure                `protobuf:"varint,1,opt,name=failure,proto3,enum=flotilla.v1.Failure" json:"failure,omitempty"`
 	// The revision for the reply's header.
 	Revision int64 `protobuf:"varint,2,opt,name=revision,proto3" json:"revision,omitempty"`
-	// Of a put that asked for it.
+	// Set for a put that asked for prev_kv.
 	PrevKv *mvccpb.KeyValue `protobuf:"bytes,3,opt,name=prev_kv,json=prevKv,proto3" json:"prev_kv,omitempty"`
-	// The headers of these two hold only revisions.
+	// In these two responses, the headers hold only the revision.
 	DeleteRange *etcdserverpb.DeleteRangeResponse `protobuf:"bytes,4,opt,name=delete_range,json=deleteRange,proto3" json:"delete_range,omitempty"`
 	Txn         *etcdserverpb.TxnResponse         `protobuf:"bytes,5,opt,name=txn,proto3" json:"txn,omitempty"`
 	// The TTL of each lease granted or renewed; zero for one that is gone, and -1 while it is being revoked.

@@ -27,7 +27,7 @@ type ReportRequest struct {
 	// Report the replica of this range only, unless all_ranges is set.
 	RangeId   uint64 `protobuf:"varint,1,opt,name=range_id,json=rangeId,proto3" json:"range_id,omitempty"`
 	AllRanges bool   `protobuf:"varint,2,opt,name=all_ranges,json=allRanges,proto3" json:"all_ranges,omitempty"`
-	// Name a split key for each range that the node leads and that is larger than this, unless it is zero.
+	// If not zero, report a split key for each range that the node leads and that is larger than this.
 	SplitSize uint64 `protobuf:"varint,3,opt,name=split_size,json=splitSize,proto3" json:"split_size,omitempty"`
 	// Include NodeReport.detail.
 	Detail bool `protobuf:"varint,4,opt,name=detail,proto3" json:"detail,omitempty"`
@@ -278,7 +278,7 @@ func (x *Capacity) GetIndexRoom() int64 {
 // NodeDetail is what only operators need to know.
 type NodeDetail struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// As the node's configuration has it.
+	// The node as its own configuration describes it.
 	Member  *Member `protobuf:"bytes,1,opt,name=member,proto3" json:"member,omitempty"`
 	Version string  `protobuf:"bytes,2,opt,name=version,proto3" json:"version,omitempty"`
 	// The node's values of the settings that concern the whole cluster, by key.
@@ -415,7 +415,7 @@ func (x *NodeDetail) GetCondition() *NodeCondition {
 	return nil
 }
 
-// NodeCondition is what a node knows to be amiss with itself, apart from its replicas.
+// NodeCondition lists a node's own problems, apart from those of its replicas.
 type NodeCondition struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// How long the journal's current write has taken.
@@ -519,7 +519,7 @@ type Refusal struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	StoreId uint64                 `protobuf:"varint,1,opt,name=store_id,json=storeId,proto3" json:"store_id,omitempty"`
 	Reason  string                 `protobuf:"bytes,2,opt,name=reason,proto3" json:"reason,omitempty"`
-	// The node may be serving clients, with others that it can talk to.
+	// The node may be serving clients together with other nodes that it can reach.
 	MayServe      bool `protobuf:"varint,3,opt,name=may_serve,json=mayServe,proto3" json:"may_serve,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -582,7 +582,7 @@ type ReplicaReport struct {
 	// Keys and values, with their history.
 	Bytes uint64 `protobuf:"varint,2,opt,name=bytes,proto3" json:"bytes,omitempty"`
 	Keys  uint64 `protobuf:"varint,3,opt,name=keys,proto3" json:"keys,omitempty"`
-	// Divides the bytes as evenly as the keys allow.
+	// The key that divides the range's bytes most evenly.
 	SplitKey   []byte `protobuf:"bytes,4,opt,name=split_key,json=splitKey,proto3" json:"split_key,omitempty"`
 	BytesBelow uint64 `protobuf:"varint,5,opt,name=bytes_below,json=bytesBelow,proto3" json:"bytes_below,omitempty"`
 	// The replica cannot read some key's current value, and no other has supplied it.

@@ -28,12 +28,12 @@ const (
 //
 // For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
 //
-// Placement is how the controller, on range 1's leader, learns of replicas and changes them.
+// Placement is how the placement controller, on range 1's leader, learns of replicas and changes them.
 type PlacementClient interface {
 	Report(ctx context.Context, in *ReportRequest, opts ...grpc.CallOption) (*NodeReport, error)
-	// The controller to any node.
+	// From the controller to any node.
 	Order(ctx context.Context, in *PlacementOrder, opts ...grpc.CallOption) (*PlacementDone, error)
-	// Any node to the controller. Others answer UNAVAILABLE.
+	// Passes an admin request from any node to the controller. A node that does not run it answers UNAVAILABLE.
 	Petition(ctx context.Context, in *PlacementPetition, opts ...grpc.CallOption) (*PlacementDone, error)
 }
 
@@ -79,12 +79,12 @@ func (c *placementClient) Petition(ctx context.Context, in *PlacementPetition, o
 // All implementations must embed UnimplementedPlacementServer
 // for forward compatibility.
 //
-// Placement is how the controller, on range 1's leader, learns of replicas and changes them.
+// Placement is how the placement controller, on range 1's leader, learns of replicas and changes them.
 type PlacementServer interface {
 	Report(context.Context, *ReportRequest) (*NodeReport, error)
-	// The controller to any node.
+	// From the controller to any node.
 	Order(context.Context, *PlacementOrder) (*PlacementDone, error)
-	// Any node to the controller. Others answer UNAVAILABLE.
+	// Passes an admin request from any node to the controller. A node that does not run it answers UNAVAILABLE.
 	Petition(context.Context, *PlacementPetition) (*PlacementDone, error)
 	mustEmbedUnimplementedPlacementServer()
 }

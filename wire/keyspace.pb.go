@@ -181,7 +181,8 @@ func (x *Locations) GetLocations() []*Location {
 	return nil
 }
 
-// FlushRequest asks a store to make ready for a merge, or for a split of right.
+// FlushRequest asks a store to get its replicas ready on disk for a merge of left and right, or for a split of
+// right.
 type FlushRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Left  *Descriptor            `protobuf:"bytes,1,opt,name=left,proto3" json:"left,omitempty"`
@@ -291,7 +292,7 @@ func (x *FlushResponse) GetRefusal() Failure {
 type HoldRequest struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	StoreId uint64                 `protobuf:"varint,1,opt,name=store_id,json=storeId,proto3" json:"store_id,omitempty"`
-	// They have read every change up to this revision.
+	// The watchers have read every change up to this revision.
 	After         int64 `protobuf:"varint,2,opt,name=after,proto3" json:"after,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -474,11 +475,12 @@ type ReadRequest struct {
 	Span    *KeySpan               `protobuf:"bytes,2,opt,name=span,proto3" json:"span,omitempty"`
 	// The revision that counts as the latest.
 	Revision int64 `protobuf:"varint,3,opt,name=revision,proto3" json:"revision,omitempty"`
-	// The replica must have applied this far, and not be locked.
+	// The range's mark: the last revision that the oracle granted to it. The replica must have applied this far,
+	// and must not be locked.
 	Mark int64 `protobuf:"varint,4,opt,name=mark,proto3" json:"mark,omitempty"`
 	// Replaces the mark: the replica must be locked by this round.
 	Round *Round `protobuf:"bytes,5,opt,name=round,proto3" json:"round,omitempty"`
-	// The reader has set memory aside for a large reply.
+	// The reader has reserved memory for a large reply.
 	Large bool `protobuf:"varint,6,opt,name=large,proto3" json:"large,omitempty"`
 	// Types that are valid to be assigned to Query:
 	//
@@ -664,12 +666,12 @@ type ReadRequest_Swept struct {
 }
 
 type ReadRequest_Heads struct {
-	// Asks for a part with those of the keys that exist, and no values.
+	// Asks for those of the keys that exist, without their values.
 	Heads *Keys `protobuf:"bytes,12,opt,name=heads,proto3,oneof"`
 }
 
 type ReadRequest_Size struct {
-	// Asks how large this part would be.
+	// Asks how large the answer to this request would be.
 	Size *etcdserverpb.RangeRequest `protobuf:"bytes,13,opt,name=size,proto3,oneof"`
 }
 
@@ -735,7 +737,7 @@ type ReadResponse struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Refusal Failure                `protobuf:"varint,1,opt,name=refusal,proto3,enum=flotilla.v1.Failure" json:"refusal,omitempty"`
 	Desc    *Descriptor            `protobuf:"bytes,2,opt,name=desc,proto3" json:"desc,omitempty"`
-	// The last block that the replica had applied.
+	// The last revision that the replica had applied.
 	Applied   int64                       `protobuf:"varint,3,opt,name=applied,proto3" json:"applied,omitempty"`
 	Part      *etcdserverpb.RangeResponse `protobuf:"bytes,4,opt,name=part,proto3" json:"part,omitempty"`
 	Changes   *Changes                    `protobuf:"bytes,5,opt,name=changes,proto3" json:"changes,omitempty"`
@@ -929,7 +931,7 @@ type RecordsResponse struct {
 	LeaseClock int64                  `protobuf:"varint,6,opt,name=lease_clock,json=leaseClock,proto3" json:"lease_clock,omitempty"`
 	LeaseIds   []int64                `protobuf:"varint,7,rep,packed,name=lease_ids,json=leaseIds,proto3" json:"lease_ids,omitempty"`
 	Directory  []*Descriptor          `protobuf:"bytes,8,rep,name=directory,proto3" json:"directory,omitempty"`
-	// These two are of the replica that answered.
+	// The applied index and term of the replica that answered.
 	AppliedIndex  uint64 `protobuf:"varint,9,opt,name=applied_index,json=appliedIndex,proto3" json:"applied_index,omitempty"`
 	Term          uint64 `protobuf:"varint,10,opt,name=term,proto3" json:"term,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -1039,7 +1041,7 @@ func (x *RecordsResponse) GetTerm() uint64 {
 type ClockRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Asks  []*ClockRequest_Ask    `protobuf:"bytes,1,rep,name=asks,proto3" json:"asks,omitempty"`
-	// The revision of the caller's last answer. It knows the marks up to there.
+	// The revision in the caller's previous response. The caller already knows the marks up to it.
 	Since int64 `protobuf:"varint,2,opt,name=since,proto3" json:"since,omitempty"`
 	// The term of the caller's replica of range 1, if it has one. It is read after the last request has joined this call.
 	CallerTerm    *TermReport `protobuf:"bytes,3,opt,name=caller_term,json=callerTerm,proto3" json:"caller_term,omitempty"`
@@ -1154,9 +1156,9 @@ func (x *TermReport) GetTerm() uint64 {
 type ClockResponse struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Refusal Failure                `protobuf:"varint,1,opt,name=refusal,proto3,enum=flotilla.v1.Failure" json:"refusal,omitempty"`
-	// The blocks asked for follow one another, in order, and end here.
+	// The requested blocks are consecutive, in the order asked, and the last one ends at this revision.
 	Revision int64 `protobuf:"varint,2,opt,name=revision,proto3" json:"revision,omitempty"`
-	// No mark is lower.
+	// A lower bound on every range's mark.
 	Floor int64 `protobuf:"varint,3,opt,name=floor,proto3" json:"floor,omitempty"`
 	// The marks above the request's since.
 	Marks         []*ClockResponse_Mark `protobuf:"bytes,4,rep,name=marks,proto3" json:"marks,omitempty"`
@@ -1284,7 +1286,7 @@ func (x *AwaitRequest) GetAfter() int64 {
 
 type AwaitResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// BEHIND if the revision did not pass within a few seconds.
+	// BEHIND if the store's revision did not pass the requested one within a few seconds.
 	Refusal       Failure `protobuf:"varint,1,opt,name=refusal,proto3,enum=flotilla.v1.Failure" json:"refusal,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1542,11 +1544,11 @@ func (x *ProposeRequest_Proposal) GetEntry() *Entry {
 
 type ProposeResponse_Answer struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The proposal's place in the request.
+	// The proposal's position in the request.
 	Index uint32 `protobuf:"varint,1,opt,name=index,proto3" json:"index,omitempty"`
 	// Absent if the outcome is unknown.
 	Results *Results `protobuf:"bytes,2,opt,name=results,proto3" json:"results,omitempty"`
-	// The outcome is unknown for lack of time, not through a change of leader.
+	// The outcome is unknown because of a timeout, not a change of leader.
 	TimedOut      bool `protobuf:"varint,3,opt,name=timed_out,json=timedOut,proto3" json:"timed_out,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1606,7 +1608,7 @@ func (x *ProposeResponse_Answer) GetTimedOut() bool {
 type ClockRequest_Ask struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	RangeId uint64                 `protobuf:"varint,1,opt,name=range_id,json=rangeId,proto3" json:"range_id,omitempty"`
-	// How many revisions; perhaps none.
+	// The number of revisions wanted, which may be zero.
 	Count         uint32 `protobuf:"varint,2,opt,name=count,proto3" json:"count,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

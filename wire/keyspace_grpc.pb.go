@@ -35,8 +35,8 @@ const (
 //
 // For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
 //
-// Keyspace lets any node serve any key. A reply with a refusal means that
-// nothing was done; after an error, a write may or may not have been.
+// Keyspace lets any node serve any key. A reply with a refusal means that nothing was done. After an error, a
+// write may or may not have been applied.
 type KeyspaceClient interface {
 	// To any node.
 	Locate(ctx context.Context, in *KeySpan, opts ...grpc.CallOption) (*Locations, error)
@@ -174,8 +174,8 @@ func (c *keyspaceClient) Resolve(ctx context.Context, in *ResolveRequest, opts .
 // All implementations must embed UnimplementedKeyspaceServer
 // for forward compatibility.
 //
-// Keyspace lets any node serve any key. A reply with a refusal means that
-// nothing was done; after an error, a write may or may not have been.
+// Keyspace lets any node serve any key. A reply with a refusal means that nothing was done. After an error, a
+// write may or may not have been applied.
 type KeyspaceServer interface {
 	// To any node.
 	Locate(context.Context, *KeySpan) (*Locations, error)

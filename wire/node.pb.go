@@ -28,7 +28,7 @@ type Identity struct {
 	StoreId uint64                 `protobuf:"varint,1,opt,name=store_id,json=storeId,proto3" json:"store_id,omitempty"`
 	// Zero until the store founds or joins a cluster.
 	ClusterId uint64 `protobuf:"varint,2,opt,name=cluster_id,json=clusterId,proto3" json:"cluster_id,omitempty"`
-	// Seeds the levels of the key index; the same on all stores of a cluster.
+	// The hash seed that assigns keys to levels of the index. It is the same on all stores of a cluster.
 	TreeSeed uint64 `protobuf:"varint,3,opt,name=tree_seed,json=treeSeed,proto3" json:"tree_seed,omitempty"`
 	// The store was removed from its cluster, and stays out.
 	Removed bool `protobuf:"varint,4,opt,name=removed,proto3" json:"removed,omitempty"`
@@ -170,7 +170,7 @@ type Restore struct {
 	// The SHA-256 of the snapshot, without the digest at its end.
 	Digest []byte `protobuf:"bytes,1,opt,name=digest,proto3" json:"digest,omitempty"`
 	Bump   int64  `protobuf:"varint,2,opt,name=bump,proto3" json:"bump,omitempty"`
-	// The snapshot's own, for messages.
+	// The snapshot's revision. It is used only in messages.
 	Revision      int64 `protobuf:"varint,3,opt,name=revision,proto3" json:"revision,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

@@ -27,7 +27,7 @@ type Fitness int32
 
 const (
 	Fitness_FITNESS_GOOD Fitness = 0
-	// It may soon be unable to apply, or is pulling another's state.
+	// It may soon be unable to apply, or is copying another replica's state.
 	Fitness_FITNESS_IMPAIRED Fitness = 1
 	// It cannot apply what is committed.
 	Fitness_FITNESS_STUCK Fitness = 2
@@ -404,7 +404,7 @@ type Envelope struct {
 	Messages []*RaftMessage `protobuf:"bytes,3,rep,name=messages,proto3" json:"messages,omitempty"`
 	// The sender has no room for more data.
 	Full bool `protobuf:"varint,4,opt,name=full,proto3" json:"full,omitempty"`
-	// How many bytes of writes that add data to the sender one node may have in flight.
+	// The most bytes that any one node may have in flight, of writes that add data to the sender.
 	WriteWindow   int64 `protobuf:"varint,5,opt,name=write_window,json=writeWindow,proto3" json:"write_window,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

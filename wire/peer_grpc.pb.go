@@ -171,7 +171,7 @@ const (
 //
 // For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
 type FencingClient interface {
-	// Fence measures a replica's log once no older term can move it.
+	// Fence returns the state of a replica's log, once no leader of an older term can change it.
 	Fence(ctx context.Context, in *FenceRequest, opts ...grpc.CallOption) (*FenceResponse, error)
 }
 
@@ -197,7 +197,7 @@ func (c *fencingClient) Fence(ctx context.Context, in *FenceRequest, opts ...grp
 // All implementations must embed UnimplementedFencingServer
 // for forward compatibility.
 type FencingServer interface {
-	// Fence measures a replica's log once no older term can move it.
+	// Fence returns the state of a replica's log, once no leader of an older term can change it.
 	Fence(context.Context, *FenceRequest) (*FenceResponse, error)
 	mustEmbedUnimplementedFencingServer()
 }

@@ -89,7 +89,7 @@ type Descriptor struct {
 	Generation    uint64     `protobuf:"varint,4,opt,name=generation,proto3" json:"generation,omitempty"`
 	Replicas      []*Replica `protobuf:"bytes,5,rep,name=replicas,proto3" json:"replicas,omitempty"`
 	NextReplicaId uint64     `protobuf:"varint,6,opt,name=next_replica_id,json=nextReplicaId,proto3" json:"next_replica_id,omitempty"`
-	// The boundary at start was made by hand, and is not merged automatically.
+	// An operator made the boundary at start, so it is never merged automatically.
 	ManualStart   bool `protobuf:"varint,7,opt,name=manual_start,json=manualStart,proto3" json:"manual_start,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -453,9 +453,9 @@ type ReplicaStatus struct {
 	AppliedIndex uint64 `protobuf:"varint,9,opt,name=applied_index,json=appliedIndex,proto3" json:"applied_index,omitempty"`
 	// The range is idle, and the replica does not tick.
 	Quiescent bool `protobuf:"varint,10,opt,name=quiescent,proto3" json:"quiescent,omitempty"`
-	// The replica is pulling another's state.
+	// The replica is copying another replica's state.
 	Pulling bool `protobuf:"varint,11,opt,name=pulling,proto3" json:"pulling,omitempty"`
-	// Why the replica serves nothing until repaired; empty when it is sound.
+	// Why the replica is quarantined, and so serves nothing until it is repaired. Empty if it is sound.
 	QuarantineCause string `protobuf:"bytes,12,opt,name=quarantine_cause,json=quarantineCause,proto3" json:"quarantine_cause,omitempty"`
 	// Why the range refuses to serve; empty unless committed data was lost.
 	Alarm string `protobuf:"bytes,13,opt,name=alarm,proto3" json:"alarm,omitempty"`

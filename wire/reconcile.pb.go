@@ -27,7 +27,7 @@ const (
 	RangeAlarm_KIND_UNSPECIFIED RangeAlarm_Kind = 0
 	// The replicas disagree, and none has a majority.
 	RangeAlarm_DISPUTE RangeAlarm_Kind = 1
-	// The replica is wrong, and no other can supply what it lacks.
+	// The replica is quarantined, and no other can supply what it lacks.
 	RangeAlarm_UNREPAIRED RangeAlarm_Kind = 2
 )
 
@@ -77,7 +77,7 @@ type Repair_Kind int32
 const (
 	// The replica was behind its leader's log.
 	Repair_CATCH_UP Repair_Kind = 0
-	// The replica was wrong.
+	// The replica was quarantined.
 	Repair_REPLACE Repair_Kind = 1
 	// Records failed their checksums.
 	Repair_MEND Repair_Kind = 2
@@ -163,9 +163,9 @@ func (*ReconcileDone) Descriptor() ([]byte, []int) {
 type PullOpen struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	RangeId uint64                 `protobuf:"varint,1,opt,name=range_id,json=rangeId,proto3" json:"range_id,omitempty"`
-	// A wrong replica will do: the caller can prove what it takes.
+	// Accept a quarantined replica as the source, because the caller can verify what it takes.
 	Salvage bool `protobuf:"varint,2,opt,name=salvage,proto3" json:"salvage,omitempty"`
-	// So will one in dispute: the caller has found that it alone agrees with the caller's own records.
+	// Accept a replica in dispute as the source, because it alone agrees with the caller's own records.
 	Corroborated bool `protobuf:"varint,3,opt,name=corroborated,proto3" json:"corroborated,omitempty"`
 	// If set, the state at this index, which must be a recent check entry or the applied index.
 	Index         uint64 `protobuf:"varint,4,opt,name=index,proto3" json:"index,omitempty"`
@@ -435,7 +435,7 @@ type PullWants struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Pin   uint64                 `protobuf:"varint,1,opt,name=pin,proto3" json:"pin,omitempty"`
 	Wants []*PullWant            `protobuf:"bytes,2,rep,name=wants,proto3" json:"wants,omitempty"`
-	// Name the versions in place of sending them.
+	// List the versions instead of sending their records.
 	List          bool `protobuf:"varint,3,opt,name=list,proto3" json:"list,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -555,7 +555,7 @@ func (x *PullWant) GetLimit() uint64 {
 	return 0
 }
 
-// PullHistories answers the first of the wants, as many as fit.
+// PullHistories answers as many of the wants as fit, in order.
 type PullHistories struct {
 	state     protoimpl.MessageState `protogen:"open.v1"`
 	Histories []*PullHistory         `protobuf:"bytes,1,rep,name=histories,proto3" json:"histories,omitempty"`
@@ -775,7 +775,7 @@ func (x *FetchRequest) GetVersion() *VersionRef {
 	return nil
 }
 
-// FetchResponse holds the record, or else what bears on whether the store may yet have it.
+// FetchResponse holds the record. If it does not, the other fields tell whether the store may have it later.
 type FetchResponse struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
 	Record []byte                 `protobuf:"bytes,1,opt,name=record,proto3" json:"record,omitempty"`
@@ -783,7 +783,7 @@ type FetchResponse struct {
 	Indexed bool `protobuf:"varint,2,opt,name=indexed,proto3" json:"indexed,omitempty"`
 	// Of the store's replica of the range; zero if it has none.
 	AppliedIndex uint64 `protobuf:"varint,3,opt,name=applied_index,json=appliedIndex,proto3" json:"applied_index,omitempty"`
-	// That replica applies nothing until it has pulled another's state.
+	// That replica applies nothing until it has copied another replica's state.
 	Stalled       bool `protobuf:"varint,4,opt,name=stalled,proto3" json:"stalled,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -903,7 +903,7 @@ type RootResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Empty if the replica is sound, but has no state at that index.
 	Root []byte `protobuf:"bytes,1,opt,name=root,proto3" json:"root,omitempty"`
-	// In place of a root: the replica is to be overwritten, and so takes no side.
+	// Set instead of a root: the replica is quarantined, and so has no vote in the comparison.
 	Quarantined   bool `protobuf:"varint,2,opt,name=quarantined,proto3" json:"quarantined,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1000,7 +1000,7 @@ func (x *CheckRequest) GetRangeId() uint64 {
 type CheckResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Index uint64                 `protobuf:"varint,1,opt,name=index,proto3" json:"index,omitempty"`
-	// At that index.
+	// The descriptor at that index.
 	Desc          *Descriptor `protobuf:"bytes,2,opt,name=desc,proto3" json:"desc,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1054,7 +1054,7 @@ func (x *CheckResponse) GetDesc() *Descriptor {
 type RangeVerdict struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	RangeId uint64                 `protobuf:"varint,1,opt,name=range_id,json=rangeId,proto3" json:"range_id,omitempty"`
-	// Where the replicas were compared. Zero if they could not be.
+	// The log index at which the replicas were compared. Zero if they could not be.
 	Index    uint64            `protobuf:"varint,2,opt,name=index,proto3" json:"index,omitempty"`
 	Replicas []*ReplicaVerdict `protobuf:"bytes,3,rep,name=replicas,proto3" json:"replicas,omitempty"`
 	// Empty if every voter answered, all agree, and every value can be read.
@@ -1128,7 +1128,7 @@ type ReplicaVerdict struct {
 	// What was reread.
 	Records uint64 `protobuf:"varint,3,opt,name=records,proto3" json:"records,omitempty"`
 	Bytes   uint64 `protobuf:"varint,4,opt,name=bytes,proto3" json:"bytes,omitempty"`
-	// Damaged records that were mended on the way.
+	// How many damaged records were repaired during the check.
 	Mended uint64 `protobuf:"varint,5,opt,name=mended,proto3" json:"mended,omitempty"`
 	// Empty if the replica is sound.
 	Problem       string `protobuf:"bytes,6,opt,name=problem,proto3" json:"problem,omitempty"`
@@ -1208,24 +1208,25 @@ func (x *ReplicaVerdict) GetProblem() string {
 	return ""
 }
 
-// RepairReport is what one store has to say about damage.
+// RepairReport lists the damage that one store has found, and its repairs.
 type RepairReport struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Running []*Repair              `protobuf:"bytes,1,rep,name=running,proto3" json:"running,omitempty"`
 	// Newest first.
 	Recent []*Repair `protobuf:"bytes,2,rep,name=recent,proto3" json:"recent,omitempty"`
-	// The first of the keys whose current value no replica can read, as far as this store has found, and how many there are.
+	// The first few keys whose current value no replica can read, as far as this store knows, and their total
+	// number.
 	LostKeys     [][]byte `protobuf:"bytes,3,rep,name=lost_keys,json=lostKeys,proto3" json:"lost_keys,omitempty"`
 	LostKeyCount uint64   `protobuf:"varint,4,opt,name=lost_key_count,json=lostKeyCount,proto3" json:"lost_key_count,omitempty"`
 	// That count by range. The cluster's total is the sum, over the ranges, of the highest that any store reports.
 	LostKeysByRange map[uint64]uint64 `protobuf:"bytes,11,rep,name=lost_keys_by_range,json=lostKeysByRange,proto3" json:"lost_keys_by_range,omitempty" protobuf_key:"varint,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
-	// Trouble that the store cannot mend, by range.
+	// Damage that the store cannot repair, by range.
 	RangeAlarms map[uint64]*RangeAlarm `protobuf:"bytes,10,rep,name=range_alarms,json=rangeAlarms,proto3" json:"range_alarms,omitempty" protobuf_key:"varint,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
-	// The stores that gossip takes to be alive.
+	// The stores that gossip considers alive.
 	AliveStores []uint64 `protobuf:"varint,6,rep,packed,name=alive_stores,json=aliveStores,proto3" json:"alive_stores,omitempty"`
 	// When every record was last reread, in Unix seconds. Zero if not since the start.
 	ScrubbedAt int64 `protobuf:"varint,7,opt,name=scrubbed_at,json=scrubbedAt,proto3" json:"scrubbed_at,omitempty"`
-	// Since the start: wrong replicas replaced, and damaged records mended.
+	// Counts since the start: quarantined replicas replaced, and damaged records repaired.
 	ReplacedReplicas uint64 `protobuf:"varint,8,opt,name=replaced_replicas,json=replacedReplicas,proto3" json:"replaced_replicas,omitempty"`
 	MendedRecords    uint64 `protobuf:"varint,9,opt,name=mended_records,json=mendedRecords,proto3" json:"mended_records,omitempty"`
 	unknownFields    protoimpl.UnknownFields
@@ -1385,18 +1386,18 @@ func (x *RangeAlarm) GetCause() string {
 	return ""
 }
 
-// Repair is one pull, or a run of mended records. A new replica's first copy is none.
+// Repair describes one pull, or a run of read repairs. A new replica's first copy does not count as a repair.
 type Repair struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Kind    Repair_Kind            `protobuf:"varint,1,opt,name=kind,proto3,enum=flotilla.v1.Repair_Kind" json:"kind,omitempty"`
 	RangeId uint64                 `protobuf:"varint,2,opt,name=range_id,json=rangeId,proto3" json:"range_id,omitempty"`
-	// What was wrong.
+	// Why the repair was needed.
 	Reason      string `protobuf:"bytes,3,opt,name=reason,proto3" json:"reason,omitempty"`
 	SourceStore uint64 `protobuf:"varint,4,opt,name=source_store,json=sourceStore,proto3" json:"source_store,omitempty"`
 	// Versions taken from the source, and versions removed.
 	Records uint64 `protobuf:"varint,5,opt,name=records,proto3" json:"records,omitempty"`
 	Removed uint64 `protobuf:"varint,6,opt,name=removed,proto3" json:"removed,omitempty"`
-	// Received, tree nodes included.
+	// Bytes received, including tree nodes.
 	Bytes       uint64 `protobuf:"varint,7,opt,name=bytes,proto3" json:"bytes,omitempty"`
 	Comparisons uint64 `protobuf:"varint,8,opt,name=comparisons,proto3" json:"comparisons,omitempty"`
 	// In Unix seconds.

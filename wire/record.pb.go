@@ -26,13 +26,13 @@ type JournalOp_Kind int32
 const (
 	// Sets term, vote and commit, and appends entries starting at index.
 	JournalOp_APPEND JournalOp_Kind = 0
-	// C1.
+	// Creates an uninitialized replica (step C1 in docs/architecture.md).
 	JournalOp_CREATE JournalOp_Kind = 1
-	// Makes the log agree with a state applied through index and term: L1, C3.
+	// Makes the log agree with a state that is applied through index and term (rule L1, step C3).
 	JournalOp_ALIGN JournalOp_Kind = 2
-	// D1.
+	// Removes a replica's log and vote (step D1).
 	JournalOp_REMOVE JournalOp_Kind = 3
-	// D1 for a range that was merged away, and so can have no later replica.
+	// Like REMOVE, for a range that was merged away and so can have no later replica.
 	JournalOp_ABSORB   JournalOp_Kind = 4
 	JournalOp_IDENTITY JournalOp_Kind = 5
 )
@@ -191,7 +191,7 @@ func (x *StoredRange) GetDispute() *StoredDispute {
 // StoredDispute says that other voters have another root than this replica, and that no side has a majority.
 type StoredDispute struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Where that was found. Agreement before this index does not settle it.
+	// The log index at which the roots differed. Agreement at an earlier index does not end the dispute.
 	Index uint64 `protobuf:"varint,1,opt,name=index,proto3" json:"index,omitempty"`
 	// The stores of those voters.
 	Opponents     []uint64 `protobuf:"varint,2,rep,packed,name=opponents,proto3" json:"opponents,omitempty"`
@@ -254,9 +254,9 @@ func (x *StoredDispute) GetCause() string {
 // StoredRaft is what the raft bucket holds besides log entries.
 type StoredRaft struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Starts every frame of the journal. It never leaves the store.
+	// A random value that starts every frame of the journal. It never leaves the store.
 	Salt uint64 `protobuf:"fixed64,1,opt,name=salt,proto3" json:"salt,omitempty"`
-	// The last frame of the journal that this covers.
+	// The sequence number of the last journal frame that is included in this record.
 	Sequence uint64       `protobuf:"varint,2,opt,name=sequence,proto3" json:"sequence,omitempty"`
 	Identity *Identity    `protobuf:"bytes,3,opt,name=identity,proto3" json:"identity,omitempty"`
 	Logs     []*StoredLog `protobuf:"bytes,4,rep,name=logs,proto3" json:"logs,omitempty"`
@@ -549,7 +549,7 @@ type JournalOp struct {
 	Index     uint64                 `protobuf:"varint,7,opt,name=index,proto3" json:"index,omitempty"`
 	Entries   []*JournalEntry        `protobuf:"bytes,8,rep,name=entries,proto3" json:"entries,omitempty"`
 	Identity  *Identity              `protobuf:"bytes,9,opt,name=identity,proto3" json:"identity,omitempty"`
-	// This change relies on the state bucket having reached this serial number.
+	// The state bucket must have reached this serial number for the change to be valid.
 	Serial        uint64 `protobuf:"varint,10,opt,name=serial,proto3" json:"serial,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

@@ -225,7 +225,7 @@ type LostNode struct {
 	// The store ID in hexadecimal.
 	Id   string `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
 	Name string `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
-	// Why the node takes no part, if it runs.
+	// If the node is running: why it takes no part in the cluster.
 	Refusal       string `protobuf:"bytes,3,opt,name=refusal,proto3" json:"refusal,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -295,7 +295,7 @@ type RangeRescue struct {
 	// The end of its log.
 	LastIndex uint64 `protobuf:"varint,7,opt,name=last_index,json=lastIndex,proto3" json:"last_index,omitempty"`
 	LastEpoch uint64 `protobuf:"varint,8,opt,name=last_epoch,json=lastEpoch,proto3" json:"last_epoch,omitempty"`
-	// What damage it has, if any.
+	// Why the survivor is quarantined, if it is.
 	Wrong         string `protobuf:"bytes,9,opt,name=wrong,proto3" json:"wrong,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -394,13 +394,14 @@ func (x *RangeRescue) GetWrong() string {
 	return ""
 }
 
-// Settlement makes a survivor sound as it is, and can make it apply its whole log.
+// Settlement declares a surviving replica sound as it is, and can make it apply its whole log.
 type Settlement struct {
 	state     protoimpl.MessageState `protogen:"open.v1"`
 	CommitLog bool                   `protobuf:"varint,1,opt,name=commit_log,json=commitLog,proto3" json:"commit_log,omitempty"`
 	// As in RecoveryPlan.
 	RootPassword []byte `protobuf:"bytes,2,opt,name=root_password,json=rootPassword,proto3" json:"root_password,omitempty"`
-	// In place of all that, one of these ends a dispute: the replica is to be replaced, or may be copied.
+	// Either of these ends a dispute, and the fields above are then unused. With concede the replica is to be
+	// replaced; with prevail others may copy it.
 	Concede       bool `protobuf:"varint,3,opt,name=concede,proto3" json:"concede,omitempty"`
 	Prevail       bool `protobuf:"varint,4,opt,name=prevail,proto3" json:"prevail,omitempty"`
 	unknownFields protoimpl.UnknownFields

@@ -21,7 +21,8 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
-// Stamp is the clock's grant to one log entry. Command i takes revision first+i.
+// Stamp is the block of revisions that the revision oracle grants to one log entry. Command i takes revision
+// first+i. The stamp also brings the range the current access epoch and compaction point.
 type Stamp struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	First int64                  `protobuf:"varint,1,opt,name=first,proto3" json:"first,omitempty"`
@@ -91,10 +92,10 @@ func (x *Stamp) GetCompaction() int64 {
 	return 0
 }
 
-// Round names one cross-range commit.
+// Round identifies one cross-range (two-phase) commit.
 type Round struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The term of the clock that runs it.
+	// Range 1's term when its leader began the round, as commit coordinator.
 	Term          uint64 `protobuf:"varint,1,opt,name=term,proto3" json:"term,omitempty"`
 	Number        uint64 `protobuf:"varint,2,opt,name=number,proto3" json:"number,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -145,14 +146,14 @@ func (x *Round) GetNumber() uint64 {
 	return 0
 }
 
-// Sharding is the part of a range's header that orders it among the others.
+// Sharding is the part of a range's header that coordinates it with other ranges.
 type Sharding struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The store has split, so revisions come from the clock.
+	// The store has split, so revisions come from the revision oracle.
 	Clocked bool `protobuf:"varint,1,opt,name=clocked,proto3" json:"clocked,omitempty"`
 	// The round that holds the range locked, if any.
 	Lock *Round `protobuf:"bytes,2,opt,name=lock,proto3" json:"lock,omitempty"`
-	// In range 1: no clock has granted a revision above this.
+	// In range 1: the revision oracle has never granted a revision above this.
 	Ceiling int64 `protobuf:"varint,3,opt,name=ceiling,proto3" json:"ceiling,omitempty"`
 	// In range 1: the highest range ID handed out.
 	LastRangeId   uint64 `protobuf:"varint,4,opt,name=last_range_id,json=lastRangeId,proto3" json:"last_range_id,omitempty"`
@@ -218,7 +219,8 @@ func (x *Sharding) GetLastRangeId() uint64 {
 	return 0
 }
 
-// Control is a log entry about the range itself, sent in place of commands. Only a lock may follow some.
+// Control is a log entry about the range itself. Its entry has no commands, unless it is a lock, which takes
+// effect after them.
 type Control struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Types that are valid to be assigned to Kind:
@@ -350,12 +352,12 @@ type isControl_Kind interface {
 }
 
 type Control_Split struct {
-	// Stamped, once the store is clocked.
+	// Needs a stamp, unless it is the first split.
 	Split *Split `protobuf:"bytes,1,opt,name=split,proto3,oneof"`
 }
 
 type Control_Lock struct {
-	// Stamped.
+	// Needs a stamp.
 	Lock *Round `protobuf:"bytes,2,opt,name=lock,proto3,oneof"`
 }
 
@@ -533,7 +535,7 @@ type Decision struct {
 	Participants []*Descriptor `protobuf:"bytes,3,rep,name=participants,proto3" json:"participants,omitempty"`
 	// Ordered by revision, then op.
 	Changes []*Change `protobuf:"bytes,4,rep,name=changes,proto3" json:"changes,omitempty"`
-	// Revoked before any put of the round.
+	// These leases are revoked before any put of the round is applied.
 	RevokedLeases []int64 `protobuf:"varint,5,rep,packed,name=revoked_leases,json=revokedLeases,proto3" json:"revoked_leases,omitempty"`
 	// There are two participants, and the first absorbs the second.
 	Merge         bool `protobuf:"varint,6,opt,name=merge,proto3" json:"merge,omitempty"`
@@ -715,7 +717,7 @@ func (x *Rounds) GetRounds() []*Round {
 type Directory struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
 	Ranges []*Descriptor          `protobuf:"bytes,1,rep,name=ranges,proto3" json:"ranges,omitempty"`
-	// The start keys of the records that the leader could not read. They are removed first.
+	// The start keys of the directory records that the leader could not read. They are removed first.
 	Unreadable    [][]byte `protobuf:"bytes,2,rep,name=unreadable,proto3" json:"unreadable,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

@@ -76,16 +76,16 @@ func (Member_State) EnumDescriptor() ([]byte, []int) {
 // Change is one key's new version, or its deletion.
 type Change struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The place of the change among those of its revision, from zero.
+	// The position of the change within its revision, from zero.
 	Op uint32 `protobuf:"varint,1,opt,name=op,proto3" json:"op,omitempty"`
 	// A deletion holds only the key and mod_revision.
 	Kv     *mvccpb.KeyValue `protobuf:"bytes,2,opt,name=kv,proto3" json:"kv,omitempty"`
 	PrevKv *mvccpb.KeyValue `protobuf:"bytes,3,opt,name=prev_kv,json=prevKv,proto3" json:"prev_kv,omitempty"`
-	// Set by an evaluation: this deletes the next live key after the one that the change before deletes.
+	// Set by an evaluation: no live key lies between this deleted key and that of the previous change.
 	Adjacent bool `protobuf:"varint,4,opt,name=adjacent,proto3" json:"adjacent,omitempty"`
-	// Set in a decision: this many of the next live keys are deleted too, by the next ops.
+	// Set in a decision: this many of the next live keys are deleted too, with consecutive op numbers.
 	Following uint32 `protobuf:"varint,5,opt,name=following,proto3" json:"following,omitempty"`
-	// Set if a revocation deletes the key. Then only this lease's keys count as next.
+	// Set if a revocation deletes the key. Then adjacent and following count only the keys of this lease.
 	RevokedLease  int64 `protobuf:"varint,6,opt,name=revoked_lease,json=revokedLease,proto3" json:"revoked_lease,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -171,10 +171,10 @@ type ChangesRequest struct {
 	End     []byte                 `protobuf:"bytes,2,opt,name=end,proto3" json:"end,omitempty"`
 	After   int64                  `protobuf:"varint,3,opt,name=after,proto3" json:"after,omitempty"`
 	Through int64                  `protobuf:"varint,4,opt,name=through,proto3" json:"through,omitempty"`
-	// The reply ends with the revision in which it passes about this size.
+	// A soft limit: the reply ends with the revision that takes it past this size.
 	MaxBytes int64 `protobuf:"varint,5,opt,name=max_bytes,json=maxBytes,proto3" json:"max_bytes,omitempty"`
 	PrevKv   bool  `protobuf:"varint,6,opt,name=prev_kv,json=prevKv,proto3" json:"prev_kv,omitempty"`
-	// If set, a revision that takes more than this in one range is not read.
+	// If set, a revision whose changes in one range exceed this size is not read.
 	MaxRevisionBytes int64 `protobuf:"varint,7,opt,name=max_revision_bytes,json=maxRevisionBytes,proto3" json:"max_revision_bytes,omitempty"`
 	unknownFields    protoimpl.UnknownFields
 	sizeCache        protoimpl.SizeCache
@@ -318,11 +318,11 @@ type Compaction struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The lowest revision that can be read; -1 until the first compaction.
 	Point int64 `protobuf:"varint,1,opt,name=point,proto3" json:"point,omitempty"`
-	// The point that the newest sweep clears up to, finished or not.
+	// The revision up to which the newest sweep removes history, whether or not it has finished.
 	Target int64 `protobuf:"varint,2,opt,name=target,proto3" json:"target,omitempty"`
 	// The target of the newest finished sweep.
 	Swept int64 `protobuf:"varint,3,opt,name=swept,proto3" json:"swept,omitempty"`
-	// The key at which an unfinished sweep goes on.
+	// The key at which an unfinished sweep resumes.
 	Cursor        []byte `protobuf:"bytes,4,opt,name=cursor,proto3" json:"cursor,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -391,9 +391,9 @@ type Cluster struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Ordered by store ID. Removed members stay.
 	Members []*Member `protobuf:"bytes,1,rep,name=members,proto3" json:"members,omitempty"`
-	// The cluster has had enough voters, and serves clients.
+	// The cluster once had enough voters to start, and serves clients.
 	Open bool `protobuf:"varint,2,opt,name=open,proto3" json:"open,omitempty"`
-	// The replica count that holds while ranges.replicas is unset (K7). Zero stands for the first default.
+	// The replica count to use while ranges.replicas is unset (K7). Zero means the initial default.
 	DefaultReplicas uint32 `protobuf:"varint,3,opt,name=default_replicas,json=defaultReplicas,proto3" json:"default_replicas,omitempty"`
 	unknownFields   protoimpl.UnknownFields
 	sizeCache       protoimpl.SizeCache
@@ -459,7 +459,7 @@ type Member struct {
 	ClientUrls  []string     `protobuf:"bytes,4,rep,name=client_urls,json=clientUrls,proto3" json:"client_urls,omitempty"`
 	Zone        string       `protobuf:"bytes,5,opt,name=zone,proto3" json:"zone,omitempty"`
 	State       Member_State `protobuf:"varint,6,opt,name=state,proto3,enum=flotilla.v1.Member_State" json:"state,omitempty"`
-	// The earlier stores of this node, whose data was lost. They leave the cluster.
+	// This node's earlier store IDs, whose data was lost. They are to be removed from the cluster.
 	Replaces      []uint64 `protobuf:"varint,7,rep,packed,name=replaces,proto3" json:"replaces,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -544,8 +544,8 @@ func (x *Member) GetReplaces() []uint64 {
 	return nil
 }
 
-// Access is range 1's record of everything that decides whether a client's
-// request is let in.
+// Access is range 1's record of everything that decides whether a client's request is allowed: users, roles
+// and alarms.
 type Access struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Starts at 1, and rises with every change to this record.
@@ -561,7 +561,8 @@ type Access struct {
 	Roles []*authpb.Role `protobuf:"bytes,6,rep,name=roles,proto3" json:"roles,omitempty"`
 	// The alarms that operators have raised.
 	Alarms []*etcdserverpb.AlarmMember `protobuf:"bytes,7,rep,name=alarms,proto3" json:"alarms,omitempty"`
-	// If a recovery has replaced a lost record: the last term in which commands were logged under that one.
+	// Set if a recovery replaced a lost Access record: the last term in which commands were logged under the
+	// lost one.
 	LostInTerm    uint64 `protobuf:"varint,8,opt,name=lost_in_term,json=lostInTerm,proto3" json:"lost_in_term,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -661,7 +662,7 @@ type User struct {
 	NoPassword bool   `protobuf:"varint,3,opt,name=no_password,json=noPassword,proto3" json:"no_password,omitempty"`
 	// Ordered.
 	Roles []string `protobuf:"bytes,4,rep,name=roles,proto3" json:"roles,omitempty"`
-	// The epoch at which the password was set. Tokens name it.
+	// The access epoch at which the password was set. Tokens carry it, so a new password invalidates them.
 	PasswordEpoch uint64 `protobuf:"varint,5,opt,name=password_epoch,json=passwordEpoch,proto3" json:"password_epoch,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -736,7 +737,7 @@ func (x *User) GetPasswordEpoch() uint64 {
 type LeaseClock struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Now   int64                  `protobuf:"varint,1,opt,name=now,proto3" json:"now,omitempty"`
-	// The term and leader_time of the last entry that carried one.
+	// The term and leader_time of the last entry that had a leader_time.
 	Term          uint64 `protobuf:"varint,2,opt,name=term,proto3" json:"term,omitempty"`
 	LeaderTime    int64  `protobuf:"varint,3,opt,name=leader_time,json=leaderTime,proto3" json:"leader_time,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -803,7 +804,7 @@ type Lease struct {
 	Deadline int64 `protobuf:"varint,3,opt,name=deadline,proto3" json:"deadline,omitempty"`
 	// Revocation has begun in other ranges, so the lease cannot be renewed.
 	Revoking bool `protobuf:"varint,4,opt,name=revoking,proto3" json:"revoking,omitempty"`
-	// Where the lease may hold keys, once the store has many ranges.
+	// The spans outside range 1 in which keys may be attached to the lease.
 	Spans         []*KeySpan `protobuf:"bytes,5,rep,name=spans,proto3" json:"spans,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

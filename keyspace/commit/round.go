@@ -8,7 +8,6 @@ import (
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
-	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/protobuf/proto"
 
 	"github.com/flotilla-kv/flotilla/statemachine"
@@ -213,11 +212,11 @@ func (e *evaluation) lease(id int64) *wire.Lease {
 	return e.first.Lease(id)
 }
 
-func (e *evaluation) checkLease(id int64, _ []byte) error {
+func (e *evaluation) checkLease(id int64, _ []byte) wire.Failure {
 	if e.lease(id) == nil {
-		return rpctypes.ErrGRPCLeaseNotFound
+		return wire.Failure_LEASE_NOT_FOUND
 	}
-	return nil
+	return wire.Failure_NO_FAILURE
 }
 
 func (e *evaluation) revoke(ctx context.Context, r *wire.RevokeLease, res *wire.Result) (changes []*wire.Change, _ error) {
