@@ -20,7 +20,6 @@ import (
 	"github.com/flotilla-kv/flotilla/raftstore"
 	"github.com/flotilla-kv/flotilla/storage"
 	"github.com/flotilla-kv/flotilla/storage/headroom"
-	"github.com/flotilla-kv/flotilla/storage/mst"
 	"github.com/flotilla-kv/flotilla/transport/admin"
 	"github.com/flotilla-kv/flotilla/transport/etcdapi"
 	"github.com/flotilla-kv/flotilla/transport/metrics"
@@ -57,9 +56,6 @@ func (n *Node) open() (_ *Parts, err error) {
 		Log:          n.log,
 		Disk:         p.metrics.TimeDisk(n.env.Disk),
 		JournalBytes: n.env.JournalBytes,
-		Mend: func(ctx context.Context, view *storage.View, key string, v mst.Version) (storage.Record, error) {
-			return p.Repair.Mend(ctx, view, key, v)
-		},
 	})
 	if err != nil {
 		return nil, err
@@ -137,6 +133,7 @@ func (p *Parts) buildCore() {
 		Config: cfg.Repair,
 		Log:    log,
 	})
+	p.Disk.SetReadRepair(p.Repair.Mend)
 	p.Controller = controller.New(controller.Options{
 		Config:     cfg,
 		Version:    Version(),

@@ -5,8 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"os"
-	"path/filepath"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -34,7 +32,7 @@ type Recovery struct {
 
 // Recover runs a stopped node for as long as the recovery takes.
 func (env Environment) Recover(ctx context.Context, cfg config.Config, log *slog.Logger, recovery Recovery) error {
-	if _, err := os.Stat(filepath.Join(cfg.DataDir, "store.db")); err != nil {
+	if err := storage.CheckExists(cfg.DataDir); err != nil {
 		return fmt.Errorf("%w, so there is nothing to recover here; use another node, or move the directory away and run `flotilla restore`", err)
 	}
 	var parts atomic.Pointer[Parts]

@@ -11,7 +11,6 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/flotilla-kv/flotilla/internal/wait"
-	"github.com/flotilla-kv/flotilla/raftstore"
 	"github.com/flotilla-kv/flotilla/storage"
 	"github.com/flotilla-kv/flotilla/storage/mst"
 	"github.com/flotilla-kv/flotilla/wire"
@@ -33,8 +32,8 @@ var (
 // Mend returns another replica's copy of a record that a reader of view found
 // damaged (A4). It returns storage.ErrLost if none can read it, and
 // storage.ErrGone if the others have removed it. A failure changes nothing (K1).
-func (s *Service) Mend(ctx context.Context, view *storage.View, key string, v mst.Version) (storage.Record, error) {
-	for applying := raftstore.Applying(ctx); ; {
+func (s *Service) Mend(ctx context.Context, view *storage.View, key string, v mst.Version, purpose storage.Purpose) (storage.Record, error) {
+	for applying := purpose == storage.ForApply; ; {
 		record, err := s.fetch(ctx, view, key, v, applying)
 		if !errors.Is(err, errUndecided) || applying || s.unreadable.overdue(v) {
 			return record, err

@@ -199,7 +199,7 @@ func (s *Service) soundRecord(ctx context.Context, view *storage.View, key strin
 	if !errors.Is(err, storage.ErrDamaged) {
 		return record, err
 	}
-	if record, err = s.Mend(ctx, view, key, v); err != nil {
+	if record, err = s.Mend(ctx, view, key, v, storage.ForRead); err != nil {
 		return nil, err
 	}
 	return record, view.Replica().Rewrite(record)

@@ -39,11 +39,6 @@ type applier struct {
 	queue []*pb.Message
 }
 
-type applyingKey struct{}
-
-// Applying reports whether ctx is that of an apply, whose outcome must be the same on every replica.
-func Applying(ctx context.Context) bool { return ctx.Value(applyingKey{}) != nil }
-
 func (a *applier) push(m *pb.Message) {
 	a.mu.Lock()
 	a.queue = append(a.queue, m)
@@ -52,7 +47,7 @@ func (a *applier) push(m *pb.Message) {
 }
 
 func (a *applier) resume() {
-	ctx, cancel := context.WithCancel(context.WithValue(a.replica.store.ctx, applyingKey{}, true))
+	ctx, cancel := context.WithCancel(a.replica.store.ctx)
 	paused := make(chan struct{})
 	a.cancel, a.paused = cancel, paused
 	if !a.replica.store.spawn(func() { defer close(paused); a.run(ctx) }) {

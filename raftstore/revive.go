@@ -88,8 +88,7 @@ func (r *Replica) rewrite(ctx context.Context, rootPassword []byte, edit func(*w
 				return nil, err
 			}
 			if view != nil {
-				// As for an apply, no read waits for the missing voters.
-				err = statemachine.ReplaceUnreadable(context.WithValue(ctx, applyingKey{}, r.applier), view, stage, rootPassword)
+				err = statemachine.ReplaceUnreadable(ctx, view, stage, rootPassword)
 			}
 			if err == nil {
 				err = stage.Seal(state, storage.RootOf(stage.Tree().Root(), state))

@@ -67,7 +67,7 @@ func ReplaceUnreadable(ctx context.Context, view *storage.View, stage *storage.S
 	start, end := Span{}.inTree()
 	for _, outside := range [][2]string{{"", start}, {end, ""}} {
 		for item := range view.Tree().Ascend(outside[0], outside[1]) {
-			_, err := view.Value(ctx, item.Key(), item.Latest())
+			_, err := view.ValueFor(ctx, storage.ForApply, item.Key(), item.Latest()) // ForRead would wait for the lost voters.
 			if asUnreadable(err) != nil {
 				accessLost = accessLost || item.Key() == accessRecord
 				err = replaceRecord(ctx, view.State(), stage, item)

@@ -19,16 +19,20 @@ const (
 
 // loadRecord is readRecord for a record without which the state cannot be opened.
 func (s *State) loadRecord(ctx context.Context, treeKey string, m proto.Message) error {
-	return suspendFor(s.readRecord(ctx, treeKey, m), storage.ToApply)
+	return suspendFor(s.readRecordFor(ctx, storage.ForApply, treeKey, m), storage.ToApply)
 }
 
 // readRecord decodes the record under treeKey into m, and leaves m alone if there is none.
 func (s *State) readRecord(ctx context.Context, treeKey string, m proto.Message) error {
+	return s.readRecordFor(ctx, storage.ForRead, treeKey, m)
+}
+
+func (s *State) readRecordFor(ctx context.Context, purpose storage.Purpose, treeKey string, m proto.Message) error {
 	item := s.view.Tree().Get(treeKey)
 	if item == nil {
 		return nil
 	}
-	data, err := s.view.Value(ctx, treeKey, item.Latest())
+	data, err := s.view.ValueFor(ctx, purpose, treeKey, item.Latest())
 	if err == nil {
 		err = proto.Unmarshal(data, m)
 	}

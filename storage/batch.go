@@ -55,14 +55,14 @@ func (b *Batch) Prefetch(keys []string) {
 	b.changes = slices.Grow(b.changes, len(keys))
 }
 
-// Value does what View.Value does, and sees the batch's own writes.
+// Value reads a value ForApply, and sees the batch's own writes.
 func (b *Batch) Value(ctx context.Context, key string, v mst.Version) ([]byte, error) {
 	if v.Kind != mst.Lost && (!isKV(key) || v.Rev >= b.lowestRev) {
 		if r := b.ownWrite(locate(b.owner, key, v)); r != nil {
 			return r.Value(), nil
 		}
 	}
-	return b.base.Value(ctx, key, v)
+	return b.base.ValueFor(ctx, ForApply, key, v)
 }
 
 func (b *Batch) ownWrite(at location) Record {

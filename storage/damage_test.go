@@ -34,7 +34,7 @@ func filled(t *testing.T) (*node, *storage.Replica) {
 func (n *node) twin() *node {
 	twin := stopped(n.t, storage.OpenUnhurried, n.dir)
 	twin.restart()
-	n.mend = func(_ context.Context, view *storage.View, key string, v mst.Version) (storage.Record, error) {
+	n.repair = func(_ context.Context, view *storage.View, key string, v mst.Version, _ storage.Purpose) (storage.Record, error) {
 		return twin.Replica(view.Replica().RangeID()).View().Record(key, v)
 	}
 	return twin
@@ -121,7 +121,7 @@ func TestRandomDamageWhileRunning(t *testing.T) {
 	original.crash()
 	for round := range *damageRounds / 2 {
 		n := stopped(t, storage.OpenUnhurried, original.dir)
-		n.mend = original.mend
+		n.repair = original.repair
 		n.restart()
 		must.Succeed(t, n.FlushOnce())
 		r := n.Replica(1)
@@ -197,7 +197,7 @@ func TestDamagedValueIsMended(t *testing.T) {
 		}
 		wantEqual(t, "damaged with nobody to ask", readAll(t, alone.Replica(1).View()), 1)
 		n.wantSound()
-		n.mend = nil
+		n.repair = nil
 		n.restart()
 		n.wantSound()
 	}

@@ -32,11 +32,11 @@ type opener func(string, storage.Options) (*storage.Engine, error)
 // node is a store on a disk that the test controls.
 type node struct {
 	*storage.Engine
-	t    testing.TB
-	dir  string
-	disk *storagetest.Disk
-	open opener
-	mend func(context.Context, *storage.View, string, mst.Version) (storage.Record, error)
+	t      testing.TB
+	dir    string
+	disk   *storagetest.Disk
+	open   opener
+	repair storage.ReadRepair
 }
 
 // stopped returns a node that has yet to start, on a copy of from unless that is empty.
@@ -59,7 +59,9 @@ func founded(t testing.TB, open opener) (*node, *storage.Replica) {
 
 func (n *node) start(disk *storagetest.Disk) (err error) {
 	n.disk = disk
-	n.Engine, err = n.open(n.dir, storage.Options{Disk: disk, Mend: n.mend})
+	if n.Engine, err = n.open(n.dir, storage.Options{Disk: disk}); err == nil {
+		n.SetReadRepair(n.repair)
+	}
 	return err
 }
 

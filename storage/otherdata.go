@@ -60,6 +60,12 @@ func exists(dir string, names ...string) bool {
 	return err == nil
 }
 
+// CheckExists fails unless dir has a store's main file, sound or not.
+func CheckExists(dir string) error {
+	_, err := os.Stat(filepath.Join(dir, storeName))
+	return err
+}
+
 func holdsStore(dir string) bool { return exists(dir, storeName) && exists(dir, journalNames[0]) }
 
 // isEtcdDirectory recognises etcd's --data-dir, and the folder member inside it.

@@ -17,7 +17,6 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/flotilla-kv/flotilla/internal/wait"
-	"github.com/flotilla-kv/flotilla/storage/mst"
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
@@ -27,9 +26,6 @@ type Options struct {
 	Disk Disk
 	// JournalBytes is how much is written to one journal file between checkpoints.
 	JournalBytes int64
-	// Mend fetches from another replica a record that a reader of view found
-	// damaged (A4). It may block. It returns ErrLost if no replica holds the record.
-	Mend func(ctx context.Context, view *View, key string, v mst.Version) (Record, error)
 }
 
 // limits are constants that tests shrink.
@@ -54,7 +50,7 @@ func (g gate) Unlock() { <-g }
 type Engine struct {
 	log    *slog.Logger
 	disk   Disk
-	mend   func(context.Context, *View, string, mst.Version) (Record, error)
+	repair ReadRepair // may be nil
 	limits limits
 
 	dir       directory
@@ -111,7 +107,7 @@ func open(dir string, opts Options, limits limits) (*Engine, error) {
 		return nil, err
 	}
 	s := &Engine{
-		log: cmp.Or(opts.Log, slog.New(slog.DiscardHandler)), disk: cmp.Or[Disk](opts.Disk, RealDisk{}), mend: opts.Mend,
+		log: cmp.Or(opts.Log, slog.New(slog.DiscardHandler)), disk: cmp.Or[Disk](opts.Disk, RealDisk{}),
 		limits: limits, dir: d, failed: make(chan error, 1),
 		identityMu: make(gate, 1), shape: make(gate, 1),
 		replicas: map[wire.RangeID]*Replica{}, stages: map[*Stage]struct{}{}, pins: map[*pin]struct{}{},

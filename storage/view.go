@@ -51,10 +51,34 @@ func RootOf(tree mst.Hash, state *wire.RangeState) mst.Hash {
 	return mst.Hash(sum[:])
 }
 
+// Purpose says why a record is read, which decides how a damaged one is repaired.
+type Purpose int
+
+const (
+	// ForRead may wait a few seconds for a replica that does not answer.
+	ForRead Purpose = iota
+	// ForApply is a read that decides what the log does to the state, which must be
+	// the same on every replica. It does not wait, and its failure is never ErrGone
+	// merely because another replica is further along.
+	ForApply
+)
+
+// ReadRepair fetches from another replica a record that a reader of view found
+// damaged (A4). It may block. It returns ErrLost if no replica holds the record.
+type ReadRepair func(ctx context.Context, view *View, key string, v mst.Version, purpose Purpose) (Record, error)
+
+// SetReadRepair must be called before any value is read. Without it, reading a damaged record returns ErrDamaged.
+func (s *Engine) SetReadRepair(repair ReadRepair) { s.repair = repair }
+
 // Value returns the value of a version in the tree, which the caller must not
-// change. A damaged record is mended first, and the call waits for that (A4).
+// change. A damaged record is repaired first, and the call waits for that (A4).
 // See UnreadableError, ErrLost and ErrGone.
 func (v *View) Value(ctx context.Context, key string, version mst.Version) ([]byte, error) {
+	return v.ValueFor(ctx, ForRead, key, version)
+}
+
+// ValueFor is Value with the purpose given.
+func (v *View) ValueFor(ctx context.Context, purpose Purpose, key string, version mst.Version) ([]byte, error) {
 	if version.Kind == mst.Lost {
 		return nil, recordError(ErrLost, key, version)
 	}
@@ -62,8 +86,8 @@ func (v *View) Value(ctx context.Context, key string, version mst.Version) ([]by
 		return nil, nil
 	}
 	r, err := v.Record(key, version)
-	if mend := v.replica.store.mend; errors.Is(err, ErrDamaged) && mend != nil {
-		if r, err = mend(ctx, v, key, version); err == nil && !r.is(version.Digest) {
+	if repair := v.replica.store.repair; errors.Is(err, ErrDamaged) && repair != nil {
+		if r, err = repair(ctx, v, key, version, purpose); err == nil && !r.is(version.Digest) {
 			err = ErrDamaged
 		}
 		if err != nil && (ctx.Err() != nil || errors.Is(err, ErrGone)) {
