@@ -75,7 +75,7 @@ func densest(parts []*wire.Changes, pageThrough, through int64) (dense int, othe
 // known returns the newest view that needs no call.
 func (k *Keyspace) known() *view {
 	m, _ := k.clock.last()
-	if _, state := k.local(wire.FirstRange); state != nil && !state.Clocked() && state.Revision() >= m.revision {
+	if _, state := k.local(wire.FirstRange); state != nil && !state.Sharded() && state.Revision() >= m.revision {
 		return k.denseView(state)
 	}
 	return k.clockView(m)
@@ -109,8 +109,8 @@ func (k *Keyspace) WaitRevision(ctx context.Context, after int64) (int64, error)
 // awaitRevision waits for a sign that the revision has passed after. It does not wake range 1.
 func (k *Keyspace) awaitRevision(ctx context.Context, after int64) error {
 	replica, state := k.local(wire.FirstRange)
-	if state != nil && !state.Clocked() && replica.Leadership().Leader != 0 && k.ctx.Err() == nil {
-		if await(ctx, replica, awaitLimit, func(s *statemachine.State) bool { return s.Revision() > after || s.Clocked() }) == nil {
+	if state != nil && !state.Sharded() && replica.Leadership().Leader != 0 && k.ctx.Err() == nil {
+		if await(ctx, replica, awaitLimit, func(s *statemachine.State) bool { return s.Revision() > after || s.Sharded() }) == nil {
 			return rpctypes.ErrGRPCTimeout
 		}
 		return nil

@@ -50,7 +50,7 @@ func (k *Keyspace) officeOf(o *outlet) *office {
 		return f
 	}
 	state, err := o.replica.State()
-	if err != nil || !state.Clocked() {
+	if err != nil || !state.Sharded() {
 		return nil
 	}
 	f := &office{

@@ -113,7 +113,7 @@ func (o *outlet) stamp(l *lane, large bool) {
 	switch {
 	case err != nil:
 		l.take().refuse(wire.Failure_NOT_LEADER)
-	case !state.Clocked():
+	case !state.Sharded():
 		o.propose(l.take())
 	case !state.Locked() && large:
 		o.k.clock.askBlocks(o)

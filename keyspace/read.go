@@ -58,12 +58,12 @@ func (k *Keyspace) read(ctx context.Context, accessEpoch uint64, serializable bo
 // now returns a view that holds every write acknowledged before the call.
 func (k *Keyspace) now(ctx context.Context) (v *view, err error) {
 	err = k.persist(ctx, nil, requestTimeout, func(ctx context.Context) error {
-		if replica, state := k.local(wire.FirstRange); state != nil && !state.Clocked() && replica.Leadership().Leader != 0 {
+		if replica, state := k.local(wire.FirstRange); state != nil && !state.Sharded() && replica.Leadership().Leader != 0 {
 			state, err := replica.ReadIndex(ctx)
 			if err != nil {
 				return errAgain
 			}
-			if !state.Clocked() {
+			if !state.Sharded() {
 				v = k.denseView(state)
 				return nil
 			}
@@ -83,12 +83,12 @@ func (k *Keyspace) readRecent(ctx context.Context, accessEpoch uint64, touched k
 	}
 	shown := k.shown.Load()
 	replica, state := k.local(wire.FirstRange)
-	if state != nil && !state.Clocked() {
+	if state != nil && !state.Sharded() {
 		if state.Revision() < shown && k.hasLeader() {
 			await(ctx, replica, serializablePatience, func(s *statemachine.State) bool { return s.Revision() >= shown })
 			_, state = k.local(wire.FirstRange)
 		}
-		if state != nil && !state.Clocked() {
+		if state != nil && !state.Sharded() {
 			return do(k.denseView(state))
 		}
 	}
@@ -246,7 +246,7 @@ func (k *Keyspace) knownCompaction() int64 {
 // learnRevision brings the headers of this node's replies up to date, before a request
 // to range 1. Until the first split, that range's replica does so by itself.
 func (k *Keyspace) learnRevision(ctx context.Context) error {
-	if _, state := k.local(wire.FirstRange); state != nil && !state.Clocked() {
+	if _, state := k.local(wire.FirstRange); state != nil && !state.Sharded() {
 		return nil
 	}
 	m, err := k.askClock(ctx)

@@ -81,7 +81,7 @@ func (s *service) Read(ctx context.Context, request *wire.ReadRequest) (*wire.Re
 	settled := func(s *statemachine.State) bool {
 		return s.Final(request) || !s.Desc().Contains(request.Span.GetStart())
 	}
-	if !settled(state) && await(ctx, replica, nudgeDelay, settled) == nil && state.Clocked() && request.Round == nil {
+	if !settled(state) && await(ctx, replica, nudgeDelay, settled) == nil && state.Sharded() && request.Round == nil {
 		// The mark's block was lost, or an earlier clock's may have been. If
 		// this entry fails too, the answer says that the replica is behind.
 		_, _ = s.k.leading(ctx, id).submit(ctx, nil, nil)
@@ -145,7 +145,7 @@ func (s *service) Clock(ctx context.Context, request *wire.ClockRequest) (*wire.
 	}
 	// Until the first split, range 1 is its own clock.
 	answer := &wire.ClockResponse{Revision: state.Revision(), Floor: state.Revision()}
-	if state.Clocked() || len(request.Asks) > 0 {
+	if state.Sharded() || len(request.Asks) > 0 {
 		if answer = s.k.officeOf(o).answer(ctx, request); answer == nil {
 			return refused, nil
 		}
@@ -167,7 +167,7 @@ func (s *service) AwaitRevision(ctx context.Context, request *wire.AwaitRequest)
 	if f := s.k.officeOf(o); f != nil {
 		return f.awaitRevision(ctx, request.After), nil
 	}
-	state := await(ctx, o.replica, awaitLimit, func(s *statemachine.State) bool { return s.Revision() > request.After || s.Clocked() })
+	state := await(ctx, o.replica, awaitLimit, func(s *statemachine.State) bool { return s.Revision() > request.After || s.Sharded() })
 	if state == nil {
 		return &wire.AwaitResponse{Refusal: wire.Failure_BEHIND}, nil
 	}

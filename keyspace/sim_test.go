@@ -112,7 +112,7 @@ func (w *workload) straggle(key int, dawdle func()) {
 	w.locked(func() {
 		clockNode = w.groups[wire.FirstRange].leader.keyspace
 		for _, g := range w.groups {
-			if r := g.leader.replicas[g.id]; r != nil && !g.absorbed && g.tip().Clocked() && g.tip().Desc().Contains(op.GetRequestPut().Key) {
+			if r := g.leader.replicas[g.id]; r != nil && !g.absorbed && g.tip().Sharded() && g.tip().Desc().Contains(op.GetRequestPut().Key) {
 				leader, term = simHandle{r, g.leader.run}, g.term
 			}
 		}

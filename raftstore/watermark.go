@@ -30,7 +30,7 @@ func (w *Watermark) NoteAccessEpoch(epoch uint64) { raise(&w.accessEpoch, epoch)
 
 // NoteState takes in a replica's state, once it can be read.
 func (w *Watermark) NoteState(state *statemachine.State) {
-	if state.Clocked() && raise(&w.revision, state.Revision()) {
+	if state.Sharded() && raise(&w.revision, state.Revision()) {
 		w.raised.Raise()
 	}
 }

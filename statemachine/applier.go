@@ -90,7 +90,7 @@ func (a *Applier) Apply(ctx context.Context, term uint64, e *wire.Entry, wantRes
 
 // Close writes the header into the batch, which the caller then commits.
 func (a *Applier) Close() {
-	if a.undone && !a.state.header.Sharding.GetClocked() {
+	if a.undone && !a.state.header.Sharding.GetSharded() {
 		// The writes after it have moved down a revision, so watchers must list again.
 		a.SkipRevisions()
 	}

@@ -103,7 +103,7 @@ func replaceRecord(ctx context.Context, state *wire.RangeState, stage *storage.S
 	lease := &wire.Lease{Id: id, Ttl: maxTTL, Deadline: maxTTL * 1000}
 	if state.Desc.ID() != wire.FirstRange {
 		lease = &wire.Lease{Id: id, Spans: []*wire.KeySpan{{Start: state.Desc.Start, End: state.Desc.End}}}
-	} else if header.Sharding.GetClocked() {
+	} else if header.Sharding.GetSharded() {
 		lease.Spans = []*wire.KeySpan{{}}
 	}
 	return stage.SetRecord(ctx, item.Key(), encode(lease))

@@ -10,9 +10,9 @@ import (
 // Desc returns the range's descriptor.
 func (s *State) Desc() *wire.Descriptor { return s.view.State().Desc }
 
-// Clocked reports whether the store has split. From then on revisions come
+// Sharded reports whether the store has split. From then on revisions come
 // from the clock, and Revision is the end of the last block applied.
-func (s *State) Clocked() bool { return s.header.Sharding.GetClocked() }
+func (s *State) Sharded() bool { return s.header.Sharding.GetSharded() }
 
 // Ceiling returns, in range 1, the revision above which no clock has granted any.
 func (s *State) Ceiling() int64 { return s.header.Sharding.GetCeiling() }
@@ -73,11 +73,11 @@ func BlockSize(e *wire.Entry) int {
 func (a *Applier) admit(e *wire.Entry) wire.Failure {
 	s, stamp := &a.state, e.Stamp
 	switch {
-	case stamp == nil && e.Control.GetLock() == nil && (!s.Clocked() || !Ordered(e)):
+	case stamp == nil && e.Control.GetLock() == nil && (!s.Sharded() || !Ordered(e)):
 		return wire.Failure_NO_FAILURE
 	case s.Locked():
 		return wire.Failure_LOCKED
-	case stamp == nil || !s.Clocked() || stamp.Last-stamp.First+1 != int64(BlockSize(e)):
+	case stamp == nil || !s.Sharded() || stamp.Last-stamp.First+1 != int64(BlockSize(e)):
 		return wire.Failure_STALE_BLOCK
 	case stamp.First <= s.Revision():
 		// Readers already take the range to be final up to its last block (R2).

@@ -15,7 +15,7 @@ func RebuildHeader(lost storage.LostRange) ([]byte, error) {
 	header := &wire.Header{Revision: max(lost.Revision, 1), Compaction: neverCompacted()}
 	header.Compaction.Point = header.Revision
 	if lost.LastRangeID > wire.FirstRange || lost.Desc.ID() != wire.FirstRange {
-		header.Sharding = &wire.Sharding{Clocked: true}
+		header.Sharding = &wire.Sharding{Sharded: true}
 	}
 	// The lease clock had reached the newest grant or renewal.
 	for key, value := range lost.Records {

@@ -56,14 +56,14 @@ func (a *Applier) split(s *wire.Split) wire.Failure {
 	left.End = s.Key
 
 	header := a.state.header
-	if !a.state.Clocked() {
+	if !a.state.Sharded() {
 		header.Revision++
-		a.sharding().Clocked, a.sharding().Ceiling = true, header.Revision
+		a.sharding().Sharded, a.sharding().Ceiling = true, header.Revision
 	}
 	leases := a.divideLeases(left, right)
 	a.keepKeys(left)
 	born := a.batch.Split(left, right)
-	born.SetMachine(encode(&wire.Header{Revision: header.Revision, Compaction: header.Compaction, Sharding: &wire.Sharding{Clocked: true}}))
+	born.SetMachine(encode(&wire.Header{Revision: header.Revision, Compaction: header.Compaction, Sharding: &wire.Sharding{Sharded: true}}))
 	for _, l := range leases {
 		born.SetRecord(leaseRecord(l.Id), encode(l))
 	}

@@ -16,7 +16,7 @@ const RevisionJump = 1_000_000_000
 func Revive(machine []byte, revival *wire.Revival) ([]byte, error) {
 	header := &wire.Header{}
 	if len(machine) == 0 {
-		header = &wire.Header{Compaction: neverCompacted(), Sharding: &wire.Sharding{Clocked: true}}
+		header = &wire.Header{Compaction: neverCompacted(), Sharding: &wire.Sharding{Sharded: true}}
 	} else if err := proto.Unmarshal(machine, header); err != nil {
 		return nil, fmt.Errorf("decode range header: %w", err)
 	}
@@ -24,9 +24,9 @@ func Revive(machine []byte, revival *wire.Revival) ([]byte, error) {
 		return encode(header), nil
 	}
 	// The survivor may have missed the first split.
-	if header.Sharding.GetClocked() || len(revival.Desc.End) > 0 {
+	if header.Sharding.GetSharded() || len(revival.Desc.End) > 0 {
 		header.Sharding = &wire.Sharding{
-			Clocked: true, Lock: header.Sharding.GetLock(), Ceiling: header.Sharding.GetCeiling(),
+			Sharded: true, Lock: header.Sharding.GetLock(), Ceiling: header.Sharding.GetCeiling(),
 			LastRangeId: max(header.Sharding.GetLastRangeId(), revival.LastRangeId),
 		}
 	}
@@ -39,7 +39,7 @@ func (a *Applier) SkipRevisions() { skipRevisions(a.state.header) }
 
 func skipRevisions(header *wire.Header) {
 	now := max(header.Revision, header.Sharding.GetCeiling()) + RevisionJump
-	if header.Sharding.GetClocked() {
+	if header.Sharding.GetSharded() {
 		header.Sharding.Ceiling = now
 	} else {
 		header.Revision = now

@@ -150,7 +150,7 @@ func (x *Round) GetNumber() uint64 {
 type Sharding struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The store has split, so revisions come from the revision oracle.
-	Clocked bool `protobuf:"varint,1,opt,name=clocked,proto3" json:"clocked,omitempty"`
+	Sharded bool `protobuf:"varint,1,opt,name=sharded,proto3" json:"sharded,omitempty"`
 	// The round that holds the range locked, if any.
 	Lock *Round `protobuf:"bytes,2,opt,name=lock,proto3" json:"lock,omitempty"`
 	// In range 1: the revision oracle has never granted a revision above this.
@@ -191,9 +191,9 @@ func (*Sharding) Descriptor() ([]byte, []int) {
 	return file_flotilla_stamp_proto_rawDescGZIP(), []int{2}
 }
 
-func (x *Sharding) GetClocked() bool {
+func (x *Sharding) GetSharded() bool {
 	if x != nil {
-		return x.Clocked
+		return x.Sharded
 	}
 	return false
 }
@@ -783,7 +783,7 @@ const file_flotilla_stamp_proto_rawDesc = "" +
 	"\x04term\x18\x01 \x01(\x04R\x04term\x12\x16\n" +
 	"\x06number\x18\x02 \x01(\x04R\x06number\"\x8a\x01\n" +
 	"\bSharding\x12\x18\n" +
-	"\aclocked\x18\x01 \x01(\bR\aclocked\x12&\n" +
+	"\asharded\x18\x01 \x01(\bR\asharded\x12&\n" +
 	"\x04lock\x18\x02 \x01(\v2\x12.flotilla.v1.RoundR\x04lock\x12\x18\n" +
 	"\aceiling\x18\x03 \x01(\x03R\aceiling\x12\"\n" +
 	"\rlast_range_id\x18\x04 \x01(\x04R\vlastRangeId\"\x86\x03\n" +

@@ -34,7 +34,7 @@ func settingsOf(set config.Ranges, first *statemachine.State) rangeSettings {
 	// Until the first split, range 1 is the whole store.
 	var whole wire.ReplicaReport
 	measure(&whole, first.View(), 0)
-	s.splitSize = cmp.Or(s.splitSize, placement.DefaultSplitSize(first.Clocked(), whole.Bytes, roster(first.Members()).staying(), s.replicas))
+	s.splitSize = cmp.Or(s.splitSize, placement.DefaultSplitSize(first.Sharded(), whole.Bytes, roster(first.Members()).staying(), s.replicas))
 	return s
 }
 
