@@ -20,13 +20,12 @@ import (
 // each node one of "ann", whose role "dev" has no permissions yet.
 func secure(t *testing.T, c *testcluster.Cluster) (root *clientv3.Client, anns []*clientv3.Client) {
 	ctx, admin := t.Context(), c.Client(c.Nodes[0])
-	done := func(_ any, err error) { t.Helper(); must.Succeed(t, err) }
-	done(admin.RoleAdd(ctx, "dev"))
+	must.Get(admin.RoleAdd(ctx, "dev"))
 	for user, role := range map[string]string{"root": "root", "ann": "dev"} {
-		done(admin.UserAdd(ctx, user, "secret"))
-		done(admin.UserGrantRole(ctx, user, role))
+		must.Get(admin.UserAdd(ctx, user, "secret"))
+		must.Get(admin.UserGrantRole(ctx, user, role))
 	}
-	done(admin.AuthEnable(ctx))
+	must.Get(admin.AuthEnable(ctx))
 	login := func(user string, nodes []*testcluster.Node) (clients []*clientv3.Client) {
 		resp, err := admin.Authenticate(ctx, user, "secret")
 		must.Succeed(t, err)
@@ -46,13 +45,12 @@ func TestRevokedPermissionHoldsEverywhere(t *testing.T) {
 	wholeAndSplit(t, func(t *testing.T, c *testcluster.Cluster) {
 		c.AddNode()
 		ctx := t.Context()
-		done := func(_ any, err error) { t.Helper(); must.Succeed(t, err) }
 		root, anns := secure(t, c)
 
 		const key = leasedPrefix + "7"
 		lease, err := root.Grant(ctx, 1000)
 		must.Succeed(t, err)
-		done(root.Put(ctx, leasedPrefix+"8", "", clientv3.WithLease(lease.ID)))
+		must.Get(root.Put(ctx, leasedPrefix+"8", "", clientv3.WithLease(lease.ID)))
 		for _, ann := range anns {
 			for name, try := range map[string]func() error{
 				"put": func() error { _, err := ann.Put(ctx, key, ""); return err },
@@ -70,15 +68,15 @@ func TestRevokedPermissionHoldsEverywhere(t *testing.T) {
 				},
 			} {
 				end := clientv3.GetPrefixRangeEnd(leasedPrefix)
-				done(root.RoleGrantPermission(ctx, "dev", leasedPrefix, end, clientv3.PermissionType(clientv3.PermReadWrite)))
+				must.Get(root.RoleGrantPermission(ctx, "dev", leasedPrefix, end, clientv3.PermissionType(clientv3.PermReadWrite)))
 				must.Succeed(t, try())
 				open, _ := watchKey(t, ann, key)
 
-				done(root.RoleRevokePermission(ctx, "dev", leasedPrefix, end))
+				must.Get(root.RoleRevokePermission(ctx, "dev", leasedPrefix, end))
 				if err := try(); !errors.Is(err, rpctypes.ErrPermissionDenied) {
 					t.Fatalf("%s on %s: %v", name, ann.Endpoints(), err)
 				}
-				done(root.Put(ctx, key, "hidden"))
+				must.Get(root.Put(ctx, key, "hidden"))
 				got, err := open.Recv()
 				if err == nil && len(got.Events) == 0 { // progress
 					got, err = open.Recv()
@@ -96,18 +94,17 @@ func TestSerializableReadHidesLaterWrites(t *testing.T) {
 	wholeAndSplit(t, func(t *testing.T, c *testcluster.Cluster) {
 		c.AddNode()
 		ctx := t.Context()
-		done := func(_ any, err error) { t.Helper(); must.Succeed(t, err) }
 		root, anns := secure(t, c)
 		const key = leasedPrefix + "7"
 		for _, ann := range anns {
 			// A node's own polling would often hide the fault.
 			for range 4 {
-				done(root.RoleGrantPermission(ctx, "dev", key, "", clientv3.PermissionType(clientv3.PermRead)))
-				done(root.Put(ctx, key, "shown"))
-				done(ann.Get(ctx, key))
+				must.Get(root.RoleGrantPermission(ctx, "dev", key, "", clientv3.PermissionType(clientv3.PermRead)))
+				must.Get(root.Put(ctx, key, "shown"))
+				must.Get(ann.Get(ctx, key))
 				time.Sleep(150 * time.Millisecond) // the node's last revision is now too old to use
-				done(root.RoleRevokePermission(ctx, "dev", key, ""))
-				done(root.Put(ctx, key, "hidden"))
+				must.Get(root.RoleRevokePermission(ctx, "dev", key, ""))
+				must.Get(root.Put(ctx, key, "hidden"))
 				if got, err := ann.Get(ctx, key, clientv3.WithSerializable()); err == nil && string(got.Kvs[0].Value) != "shown" {
 					t.Fatalf("%s showed %v", ann.Endpoints(), got.Kvs)
 				}
@@ -120,19 +117,18 @@ func TestSerializableReadHidesLaterWrites(t *testing.T) {
 func TestRevocationChecksKeysAsItDeletes(t *testing.T) {
 	wholeAndSplit(t, func(t *testing.T, c *testcluster.Cluster) {
 		ctx := t.Context()
-		done := func(_ any, err error) { t.Helper(); must.Succeed(t, err) }
 		root, anns := secure(t, c)
 		const own, other = leasedPrefix + "4", leasedPrefix + "7"
-		done(root.RoleGrantPermission(ctx, "dev", own, "", clientv3.PermissionType(clientv3.PermReadWrite)))
+		must.Get(root.RoleGrantPermission(ctx, "dev", own, "", clientv3.PermissionType(clientv3.PermReadWrite)))
 		lease, err := root.Grant(ctx, 1000)
 		must.Succeed(t, err)
-		done(anns[0].Put(ctx, own, "", clientv3.WithLease(lease.ID)))
+		must.Get(anns[0].Put(ctx, own, "", clientv3.WithLease(lease.ID)))
 
 		// This is what ann's node sends once it has checked the lease's one key.
 		late := &wire.Command{Op: &wire.Command_RevokeLease{RevokeLease: &wire.RevokeLease{
 			Id: int64(lease.ID), Writable: &wire.Writable{Spans: []*wire.KeySpan{{Start: []byte(own), End: []byte(own + "\x00")}}},
 		}}}
-		done(root.Put(ctx, other, "", clientv3.WithLease(lease.ID)))
+		must.Get(root.Put(ctx, other, "", clientv3.WithLease(lease.ID)))
 		if _, err := c.Nodes[1].Parts().Keyspace.Submit(ctx, late); !errors.Is(err, statemachine.ErrStaleAccess) {
 			t.Fatalf("the late revocation got %v", err)
 		}
@@ -141,8 +137,8 @@ func TestRevocationChecksKeysAsItDeletes(t *testing.T) {
 			t.Fatalf("%d keys are left after a refused revocation", n)
 		}
 
-		done(root.Put(ctx, other, ""))
-		done(anns[1].Revoke(ctx, lease.ID))
+		must.Get(root.Put(ctx, other, ""))
+		must.Get(anns[1].Revoke(ctx, lease.ID))
 		if n := countLeased(t, root); n != 1 {
 			t.Fatalf("%d keys are left after the revocation", n)
 		}
@@ -156,15 +152,14 @@ func TestRevocationChecksKeysAsItDeletes(t *testing.T) {
 func TestCutOffNodeDoesNotActForAFormerRoot(t *testing.T) {
 	testcluster.Simulate(t, func(t *testing.T) {
 		c, ctx := testcluster.Start(t, testcluster.Options{}), t.Context()
-		done := func(_ any, err error) { t.Helper(); must.Succeed(t, err) }
 		root, anns := secure(t, c)
 		cutOff := slices.Index(c.Nodes, c.Running(c.Nodes[0], c.Leader(wire.FirstRange))[0])
-		done(root.UserGrantRole(ctx, "ann", "root"))
-		done(anns[cutOff].Put(ctx, "key", ""))
-		done(anns[cutOff].Get(ctx, "key"))
+		must.Get(root.UserGrantRole(ctx, "ann", "root"))
+		must.Get(anns[cutOff].Put(ctx, "key", ""))
+		must.Get(anns[cutOff].Get(ctx, "key"))
 
 		c.Nodes[cutOff].Isolate()
-		done(root.UserRevokeRole(ctx, "ann", "root"))
+		must.Get(root.UserRevokeRole(ctx, "ann", "root"))
 		time.AfterFunc(2*time.Second, c.Nodes[cutOff].Reconnect)
 		if _, err := anns[cutOff].Compact(ctx, 2); !errors.Is(err, rpctypes.ErrPermissionDenied) {
 			t.Fatalf("the compaction got %v", err)

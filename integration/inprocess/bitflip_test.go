@@ -124,7 +124,7 @@ func (image *loneImage) start(t *testing.T, damage func(dir string)) (c *testclu
 // It reports whether the spared key, which need not be served, is.
 func (image *loneImage) wantServed(t *testing.T, c *testcluster.Cluster, spared string) (served bool) {
 	t.Helper()
-	ctx, cancel := context.WithTimeout(t.Context(), testcluster.Patience)
+	ctx, cancel := context.WithTimeout(t.Context(), must.Timeout)
 	defer cancel()
 	client, got, want := c.Client(), map[string]string{}, maps.Clone(image.values)
 	delete(want, spared)

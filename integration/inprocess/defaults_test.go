@@ -39,6 +39,7 @@ func TestReplicaCountFollowsTheMembers(t *testing.T) {
 			waitVerdict(t, n, fmt.Sprint("serving ", margins[1]))
 
 			// The count is in range 1, so it outlasts a restart at which a member is missing.
+			c.WaitSettled()
 			id := fifth.ID()
 			for _, n := range c.Nodes {
 				n.Stop()
@@ -65,6 +66,7 @@ func TestSplitSizeAppliesOnlyAfterASplit(t *testing.T) {
 				t.Errorf("got %q, want %q", got, want)
 			}
 			must.Succeed(t, c.Nodes[0].Parts().Keyspace.Split(t.Context(), []byte("m"), true))
+			c.WaitReplicated()
 		}
 	})
 }

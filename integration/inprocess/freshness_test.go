@@ -27,6 +27,18 @@ const (
 // followTime is long enough for a node to ask the clock about what it has applied.
 const followTime = 30 * time.Millisecond
 
+// waitFollowed waits until followTime has passed without an election. The placement
+// controller evens out leaders at times of its own, and undoes what leadRange has done.
+func waitFollowed(t *testing.T, c *testcluster.Cluster) {
+	t.Helper()
+	must.Await(t, "a time without elections", func() bool {
+		before := c.Layout()
+		time.Sleep(followTime)
+		synctest.Wait()
+		return c.Layout() == before
+	})
+}
+
 // putApplied writes the keys in one revision, and returns it once every replica
 // that can hear of it has applied it. No simulated time passes.
 func putApplied(t *testing.T, client *clientv3.Client, value string, keys ...string) int64 {
@@ -64,9 +76,9 @@ func replicaFor(n *testcluster.Node, key string) *raftstore.Replica {
 // leadRange makes n the leader of the range that holds key.
 func leadRange(t *testing.T, c *testcluster.Cluster, key string, n *testcluster.Node) {
 	t.Helper()
-	testcluster.Await(t, "a replica", func() bool { return replicaFor(n, key) != nil })
+	must.Await(t, "a replica", func() bool { return replicaFor(n, key) != nil })
 	id := replicaFor(n, key).RangeID()
-	testcluster.Eventually(t, func() error {
+	must.Eventually(t, func() error {
 		if leader := c.Leader(id); leader != n {
 			return errors.Join(errors.New("another node leads"), leader.Replica(id).TransferLeader(t.Context(), n.ID()))
 		}
@@ -76,7 +88,7 @@ func leadRange(t *testing.T, c *testcluster.Cluster, key string, n *testcluster.
 
 func awaitNoLeader(t *testing.T, n *testcluster.Node) {
 	t.Helper()
-	testcluster.Await(t, "the loss of the leader", func() bool {
+	must.Await(t, "the loss of the leader", func() bool {
 		leader, _ := n.Parts().Keyspace.Leader()
 		return leader == 0
 	})
@@ -141,6 +153,7 @@ func revisionsShown(ctx context.Context, client *clientv3.Client, lease int64) m
 func TestRepliesShowAppliedWrites(t *testing.T) {
 	wholeAndSplit(t, func(t *testing.T, c *testcluster.Cluster) {
 		c.AddNode()
+		c.WaitSettled()
 		ctx, writer := t.Context(), c.Client(c.Nodes[0])
 		lease, err := writer.Grant(ctx, 600)
 		must.Succeed(t, err)
@@ -162,6 +175,7 @@ func TestRepliesShowAppliedWrites(t *testing.T) {
 // sample of history.retention, follows its replicas and is final.
 func TestKnownRevisionFollowsReplicas(t *testing.T) {
 	wholeAndSplit(t, func(t *testing.T, c *testcluster.Cluster) {
+		c.WaitSettled()
 		ctx, writer := t.Context(), c.Client(c.Nodes[0])
 		for _, n := range c.Nodes[1:] {
 			reader := c.Client(n)
@@ -195,13 +209,13 @@ func TestCutOffNodeListsWhatItApplied(t *testing.T) {
 					leadRange(t, c, key, c.Nodes[0])
 				}
 				putApplied(t, writer, "a", firstKey)
-				time.Sleep(followTime)
+				waitFollowed(t, c)
 				if elect {
 					leadRange(t, c, firstKey, c.Nodes[1])
-					time.Sleep(followTime)
+					waitFollowed(t, c)
 				}
 				want := putApplied(t, writer, "b", lastKey)
-				time.Sleep(followTime)
+				waitFollowed(t, c)
 				survivor.Isolate()
 				reader, began := c.Client(survivor), time.Now()
 				if values, revision := listLocally(t, reader); values != "ab" || revision != want || time.Since(began) > 0 {
@@ -225,9 +239,11 @@ func withPartialPartition(t *testing.T, test func(t *testing.T, c *testcluster.C
 	testcluster.Simulate(t, func(t *testing.T) {
 		c := testcluster.Start(t, testcluster.Options{})
 		must.Succeed(t, c.Nodes[0].Parts().Keyspace.Split(t.Context(), []byte(lastKey), true))
+		c.WaitSettled()
 		test(t, c, func() {
 			leadRange(t, c, firstKey, c.Nodes[0])
 			leadRange(t, c, lastKey, c.Nodes[1])
+			c.WaitReplicated()
 			_, err := c.Nodes[2].Parts().Keyspace.Access(t.Context(), true)
 			must.Succeed(t, err)
 			c.Network.Block(c.Nodes[0].Host, c.Nodes[2].Host, true)
@@ -237,7 +253,7 @@ func withPartialPartition(t *testing.T, test func(t *testing.T, c *testcluster.C
 
 func requireApplied(t *testing.T, n *testcluster.Node, key string, revision int64) {
 	t.Helper()
-	testcluster.Await(t, "the write on "+n.Config.Name, func() bool {
+	must.Await(t, "the write on "+n.Config.Name, func() bool {
 		state, err := replicaFor(n, key).State()
 		return err == nil && state.Revision() >= revision
 	})
@@ -283,11 +299,15 @@ func TestFreshReadsLeaveIdleRangesAsleep(t *testing.T) {
 	testcluster.Simulate(t, func(t *testing.T) {
 		c := testcluster.Start(t, testcluster.Options{})
 		must.Succeed(t, c.Nodes[0].Parts().Keyspace.Split(t.Context(), []byte(lastKey), true))
-		leadRange(t, c, lastKey, c.Nodes[0])
+		c.WaitSettled()
+		// With one leader on each of two nodes, the placement controller moves neither.
+		leadRange(t, c, firstKey, c.Nodes[0])
+		leadRange(t, c, lastKey, c.Nodes[1])
+		c.WaitSettled()
 		writer, reader := c.Client(c.Nodes[0]), c.Client(c.Nodes[2])
 		asleep := func(id wire.RangeID) bool { return c.Leader(id).Replica(id).Status().Quiescent }
 		idle := replicaFor(c.Nodes[0], lastKey).RangeID()
-		testcluster.Await(t, "sleep", func() bool { return asleep(idle) })
+		must.Await(t, "sleep", func() bool { return asleep(idle) })
 		for range 30 {
 			want := putApplied(t, writer, "a", firstKey)
 			if _, revision := listLocally(t, reader); revision != want || !asleep(idle) {
@@ -295,6 +315,6 @@ func TestFreshReadsLeaveIdleRangesAsleep(t *testing.T) {
 			}
 			time.Sleep(100 * time.Millisecond)
 		}
-		testcluster.Await(t, "range 1 to sleep", func() bool { return asleep(wire.FirstRange) })
+		must.Await(t, "range 1 to sleep", func() bool { return asleep(wire.FirstRange) })
 	})
 }

@@ -109,7 +109,7 @@ func TestFullNodeKeepsItsReserve(t *testing.T) {
 				deleteAndCompact(t, client, "0/")
 				// H1: once a node says that writes work, they do.
 				first := c.Client(c.Nodes[0])
-				testcluster.Await(t, "room", func() bool { return statusOf(t, first).Verdict.GetWrites() })
+				must.Await(t, "room", func() bool { return statusOf(t, first).Verdict.GetWrites() })
 				must.Get(first.Put(t.Context(), "again", largeValue))
 				waitWhole(t, c)
 			})

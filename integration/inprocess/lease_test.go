@@ -31,6 +31,7 @@ func wholeAndSplit(t *testing.T, test func(*testing.T, *testcluster.Cluster)) {
 				for _, key := range boundaries {
 					must.Succeed(t, c.Nodes[0].Parts().Keyspace.Split(t.Context(), []byte(key), true))
 				}
+				c.WaitReplicated()
 				test(t, c)
 			})
 		})
@@ -214,7 +215,7 @@ func TestKeepAliveWaitsForRevocation(t *testing.T) {
 		})
 		<-paused
 		background.Go(func() { _, _ = client.Revoke(ctx, doomed) }) // If it times out, expiry finishes it.
-		testcluster.Await(t, "the revocation to begin", func() bool {
+		must.Await(t, "the revocation to begin", func() bool {
 			return must.Get(node.Replica(wire.FirstRange).State()).Lease(int64(doomed)).GetRevoking()
 		})
 

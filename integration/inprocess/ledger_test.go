@@ -10,6 +10,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/flotilla-kv/flotilla/integration/testcluster"
+	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
@@ -69,7 +70,7 @@ func (l *ledger) count() int {
 func (l *ledger) advance(n int) {
 	l.t.Helper()
 	want := l.count() + n
-	testcluster.Eventually(l.t, func() error {
+	must.Eventually(l.t, func() error {
 		if got := l.count(); got < want {
 			return fmt.Errorf("%d writes acknowledged, want %d", got, want)
 		}
@@ -82,7 +83,7 @@ func (l *ledger) audit(client *clientv3.Client) {
 	l.t.Helper()
 	l.stop()
 	var resp *clientv3.GetResponse
-	testcluster.Eventually(l.t, func() (err error) {
+	must.Eventually(l.t, func() (err error) {
 		resp, err = client.Get(l.t.Context(), "ledger/", clientv3.WithPrefix())
 		return err
 	})
@@ -104,7 +105,7 @@ func (l *ledger) audit(client *clientv3.Client) {
 // waitWhole waits until range 1's voters are the running nodes, with one root at one index.
 func waitWhole(t *testing.T, c *testcluster.Cluster) {
 	t.Helper()
-	testcluster.Eventually(t, func() error {
+	must.Eventually(t, func() error {
 		roots := map[string]bool{}
 		for _, n := range c.Running() {
 			r := n.Replica(wire.FirstRange)
@@ -129,5 +130,5 @@ func waitWhole(t *testing.T, c *testcluster.Cluster) {
 
 func waitLogged(t *testing.T, c *testcluster.Cluster, text string) {
 	t.Helper()
-	testcluster.Await(t, "a log line with: "+text, func() bool { return c.Logged(text) })
+	must.Await(t, "a log line with: "+text, func() bool { return c.Logged(text) })
 }

@@ -31,6 +31,7 @@ func TestStoreFromItsTimeAloneDoesNotVote(t *testing.T) {
 		}
 		waitWhole(t, c)
 		lagging, ahead := others[0], others[1]
+		c.WaitReplicated()
 		time.Sleep(time.Second)
 		lagging.Isolate()
 		l := startLedger(t, c.Client(victim), 1)

@@ -19,7 +19,7 @@ import (
 func recoverThrough(t *testing.T, c *testcluster.Cluster, n *testcluster.Node, lostNodes int) (plan *wire.RecoveryPlan) {
 	t.Helper()
 	admin := wire.NewAdminClient(c.Client(n).ActiveConnection())
-	testcluster.Eventually(t, func() (err error) {
+	must.Eventually(t, func() (err error) {
 		if plan, err = admin.PlanRecovery(t.Context(), &wire.ClusterStatusRequest{}); err == nil && (len(plan.LostNodes) != lostNodes || len(plan.Ranges) == 0) {
 			err = fmt.Errorf("the plan is %v", plan)
 		}
@@ -53,7 +53,7 @@ func wantKeys(t *testing.T, client *clientv3.Client, want string) {
 func waitVerified(t *testing.T, c *testcluster.Cluster, n *testcluster.Node) {
 	t.Helper()
 	admin := wire.NewAdminClient(c.Client(n).ActiveConnection())
-	testcluster.Eventually(t, func() error {
+	must.Eventually(t, func() error {
 		problems, err := testcluster.Verify(t.Context(), admin)
 		if len(problems) > 0 {
 			return fmt.Errorf("verify: %v", problems)
@@ -75,8 +75,7 @@ func TestRecoverUsesTheMostAdvancedSurvivor(t *testing.T) {
 				must.Succeed(t, lost[0].Parts().Keyspace.Split(t.Context(), []byte(key), true))
 			}
 			mustPut(t, client, "c")
-			_, err := c.Client(ahead).Get(t.Context(), "", clientv3.WithFromKey())
-			must.Succeed(t, err)
+			c.WaitReplicated()
 			ahead.Stop()
 			unseen := mustPut(t, client, "e")
 			for _, n := range lost {
@@ -120,13 +119,14 @@ func startWithLoneRange(t *testing.T) (c *testcluster.Cluster, first, second *te
 	mustPut(t, client, "a")
 	mustPut(t, client, "n")
 	must.Succeed(t, first.Parts().Keyspace.Split(t.Context(), []byte("m"), true))
-	testcluster.Eventually(t, func() error {
+	must.Eventually(t, func() error {
 		if second.Replica(2) != nil && first.Replica(2) == nil && c.Running(first)[1].Replica(2) == nil {
 			return nil
 		}
 		err := first.Parts().Controller.Move(t.Context(), &wire.ReplicaMove{RangeId: 2, FromStore: uint64(c.Leader(2).ID()), ToStore: uint64(second.ID())})
 		return fmt.Errorf("range 2 has not moved: %w", err)
 	})
+	c.WaitSettled()
 	return c, first, second
 }
 
@@ -151,9 +151,15 @@ func TestRecoverAcceptsOneOfOnlyWrongReplicas(t *testing.T) {
 		testcluster.Simulate(t, func(t *testing.T) {
 			c := testcluster.Start(t, testcluster.Options{Nodes: nodes})
 			mustPut(t, c.Client(), "a")
+			c.WaitReplicated()
+			// Otherwise the first replica could repair itself from one that is not quarantined yet.
+			for _, n := range c.Nodes {
+				n.Isolate()
+			}
 			for _, n := range c.Nodes {
 				must.Succeed(t, n.Replica(wire.FirstRange).Storage().Quarantine("outvoted"))
 			}
+			c.Network.Heal()
 			recoverThrough(t, c, c.Nodes[0], 0)
 			waitVerified(t, c, c.Nodes[0])
 			wantKeys(t, c.Client(), "a")
@@ -185,7 +191,7 @@ func TestRecoverTakesBackLostPermissions(t *testing.T) {
 		c, ctx := testcluster.Start(t, testcluster.Options{}), t.Context()
 		survivor, bare := c.Nodes[2], c.AddNode()
 		root, anns := secure(t, c)
-		survivor.WaitReady()
+		c.WaitReplicated()
 		survivor.Stop()
 		_, err := root.RoleGrantPermission(ctx, "dev", "k", "", clientv3.PermissionType(clientv3.PermWrite))
 		must.Succeed(t, err)
@@ -194,7 +200,7 @@ func TestRecoverTakesBackLostPermissions(t *testing.T) {
 		c.Nodes[1].Crash()
 		survivor.Start()
 
-		testcluster.Eventually(t, func() error {
+		must.Eventually(t, func() error {
 			plan, err := bare.Parts().Controller.PlanRecovery(ctx)
 			if err != nil {
 				return err

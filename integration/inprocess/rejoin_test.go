@@ -31,7 +31,7 @@ func backUpDirectory(t *testing.T, n *testcluster.Node) (rollBack func()) {
 
 func waitNewStore(t *testing.T, n *testcluster.Node, old wire.StoreID) {
 	t.Helper()
-	testcluster.Await(t, "a new store on "+n.Config.Name, func() bool { id := n.ID(); return id != 0 && id != old })
+	must.Await(t, "a new store on "+n.Config.Name, func() bool { id := n.ID(); return id != 0 && id != old })
 }
 
 // TestRolledBackDirectoryRejoins guards A8. The second time, the copy is of a store that has been replaced.
@@ -177,7 +177,7 @@ func TestLongPartitionAndNewAddressHeal(t *testing.T) {
 			_, err := client.Put(t.Context(), "k", value)
 			must.Succeed(t, err)
 			waitWhole(t, c)
-			testcluster.Eventually(t, func() error {
+			must.Eventually(t, func() error {
 				for _, n := range c.Nodes {
 					if alive := n.Parts().Repair.Gossip().Alive(); len(alive) != len(c.Nodes) {
 						return fmt.Errorf("after the %s, %s gossips with %v", value, n.Config.Name, alive)

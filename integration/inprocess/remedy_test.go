@@ -29,7 +29,7 @@ func TestSnapshotNamesTheSurvivorThatHasMore(t *testing.T) {
 		stale.Stop()
 		time.Sleep(5 * time.Second)
 		mustPut(t, c.Client(fresh), "z")
-		time.Sleep(time.Second)
+		c.WaitReplicated()
 		for _, n := range c.Running() {
 			n.Stop()
 		}
@@ -66,9 +66,11 @@ func TestRemovedNodeGivesUpItsWrites(t *testing.T) {
 	wholeAndSplit(t, func(t *testing.T, c *testcluster.Cluster) {
 		removed, survivor := c.Nodes[0], c.Nodes[2]
 		mustPut(t, c.Client(survivor), "a")
+		c.WaitReplicated()
 		survivor.Stop()
 		time.Sleep(5 * time.Second)
 		mustPut(t, c.Client(removed), "z")
+		c.WaitReplicated()
 		removed.Stop()
 		c.Nodes[1].Stop()
 		survivor.Start()

@@ -94,7 +94,7 @@ func TestRescueNeedsNoQuorum(t *testing.T) {
 		mustPut(t, root, "a")
 		mustPut(t, root, "z")
 		survivor := c.Nodes[2]
-		time.Sleep(time.Second)
+		c.WaitReplicated()
 		c.Nodes[0].Crash()
 		c.Nodes[1].Crash()
 		survivor.Stop()
@@ -144,7 +144,7 @@ func TestRescueGoesByTheNewestCopy(t *testing.T) {
 		bare := c.AddNode()
 		behind.Stop()
 		secure(t, c)
-		time.Sleep(time.Second)
+		c.WaitReplicated()
 		for _, n := range c.Running() {
 			n.Stop()
 		}
@@ -197,6 +197,7 @@ func TestRescueWithFirstRangeDamaged(t *testing.T) {
 				mustPut(t, client, "a")
 				must.Get(client.Put(t.Context(), "b", doomed))
 				mustPut(t, client, "z")
+				c.WaitReplicated()
 				time.Sleep(5 * time.Second)
 				for _, n := range c.Nodes {
 					n.Stop()
@@ -258,6 +259,7 @@ func TestDirectoryIsEnoughToRecover(t *testing.T) {
 		root, _ := secure(t, c)
 		mustPut(t, root, "a")
 		mustPut(t, root, "z")
+		c.WaitReplicated()
 		time.Sleep(5 * time.Second)
 		for _, n := range c.Nodes {
 			n.Stop()
@@ -290,6 +292,7 @@ func TestLastNodeRecoversFromUnusableData(t *testing.T) {
 	wholeAndSplit(t, func(t *testing.T, c *testcluster.Cluster) {
 		mustPut(t, c.Client(), "a")
 		mustPut(t, c.Client(), "z")
+		c.WaitReplicated()
 		time.Sleep(time.Second)
 		last, other := c.Nodes[0], c.Nodes[1]
 		last.Stop()
@@ -315,6 +318,7 @@ func TestInterruptedRecoveryDoesNotVote(t *testing.T) {
 	testcluster.Simulate(t, func(t *testing.T) {
 		c := testcluster.Start(t, testcluster.Options{})
 		mustPut(t, c.Client(), "a")
+		c.WaitReplicated()
 		time.Sleep(time.Second)
 		for _, n := range c.Nodes {
 			n.Stop()
@@ -339,6 +343,7 @@ func TestDamagedNodeDoesNotEvictRunningPeers(t *testing.T) {
 		c := testcluster.Start(t, testcluster.Options{Nodes: 2})
 		others := []*testcluster.Node{c.AddNode(), c.AddNode(), c.AddNode()}
 		waitVerdict(t, others[0], "serving 2")
+		c.WaitReplicated()
 		damaged := c.Nodes[0]
 		damaged.Stop()
 		c.Nodes[1].Stop()
@@ -357,7 +362,7 @@ func TestLoginPrefersANodeWithAQuorum(t *testing.T) {
 	testcluster.Simulate(t, func(t *testing.T) {
 		c := testcluster.Start(t, testcluster.Options{})
 		secure(t, c)
-		time.Sleep(time.Second)
+		c.WaitReplicated()
 		sound := c.Leader(wire.FirstRange)
 		cutOff := c.Running(sound)[0]
 		cutOff.Isolate()

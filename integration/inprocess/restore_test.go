@@ -122,7 +122,7 @@ func TestDifferingRestoresFoundNothing(t *testing.T) {
 
 func waitForeignSeeds(t *testing.T, n *testcluster.Node, want ...string) {
 	t.Helper()
-	testcluster.Eventually(t, func() error {
+	must.Eventually(t, func() error {
 		var got []string
 		seeds, _ := n.Parts().Network.ForeignSeeds()
 		for _, s := range seeds {
@@ -203,6 +203,7 @@ func TestSurvivorServesOnceARestoreIsUndone(t *testing.T) {
 	testcluster.Simulate(t, func(t *testing.T) {
 		c := testcluster.Start(t, testcluster.Options{})
 		mustPut(t, c.Client(), "a")
+		c.WaitReplicated()
 		time.Sleep(3 * time.Second)
 		old, restored := c.Nodes[2], c.Nodes[:2]
 		for _, n := range restored {

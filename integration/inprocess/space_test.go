@@ -43,7 +43,7 @@ func TestFullNodeStopsWritesUntilThereIsRoom(t *testing.T) {
 		// A compaction keeps the tombstones of its own revision.
 		_, err = client.Compact(ctx, deleted.Header.Revision)
 		must.Succeed(t, err)
-		testcluster.Eventually(t, func() error {
+		must.Eventually(t, func() error {
 			_, err := client.Put(ctx, "again", "v")
 			return err
 		})

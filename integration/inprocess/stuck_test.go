@@ -42,7 +42,7 @@ func TestMergedRangeIsCollectedWhenItsBoundaryReturns(t *testing.T) {
 // waitStarts waits until the node's replicas, by range ID, start at the given keys.
 func waitStarts(t *testing.T, n *testcluster.Node, want ...string) {
 	t.Helper()
-	testcluster.Eventually(t, func() error {
+	must.Eventually(t, func() error {
 		var starts []string
 		for _, r := range n.Parts().Store.Replicas() {
 			state, err := r.State()
@@ -70,7 +70,7 @@ func TestNodeStopsOnAFullDisk(t *testing.T) {
 		}
 		waitLogged(t, c, "Raft writes wait for room")
 		// Room after all turns a hang into a failure.
-		rescue := time.AfterFunc(testcluster.Patience, func() { full.Disk.SetFull(false) })
+		rescue := time.AfterFunc(must.Timeout, func() { full.Disk.SetFull(false) })
 		full.Stop()
 		if !rescue.Stop() {
 			t.Error("the node did not stop until it had room")

@@ -93,7 +93,7 @@ func TestFailedWaiterLeavesTheQueue(t *testing.T) {
 			waiting, giveUp := context.WithCancel(ctx)
 			failed := make(chan error)
 			go func() { _, err := lockAs(waiting, ann); failed <- err }()
-			testcluster.Await(t, "the waiter's key", func() bool { return queued() == 2 })
+			must.Await(t, "the waiter's key", func() bool { return queued() == 2 })
 			cause.happen(giveUp)
 			time.Sleep(time.Second)
 			must.Get(root.Delete(ctx, string(held.Key)))

@@ -84,6 +84,7 @@ func TestSickNodeGetsOutOfTheWay(t *testing.T) {
 					sick := c.Leader(wire.FirstRange)
 					if layout == "split" {
 						must.Succeed(t, sick.Parts().Keyspace.Split(t.Context(), []byte("m"), true))
+						c.WaitReplicated()
 					}
 					client, l := c.Client(sick), startLedger(t, c.Client(c.Running(sick)...), 1)
 					l.advance(30)
@@ -94,7 +95,7 @@ func TestSickNodeGetsOutOfTheWay(t *testing.T) {
 						t.Fatalf("another node led after %v", took)
 					}
 					// Ranges that slept hand over once they are used.
-					testcluster.Eventually(t, func() error { _, err := c.Client(heir).Put(t.Context(), "y", "v"); return err })
+					must.Eventually(t, func() error { _, err := c.Client(heir).Put(t.Context(), "y", "v"); return err })
 					time.Sleep(500 * time.Millisecond)
 					wantServed(t, client, "a")
 					wantServed(t, client, "z")

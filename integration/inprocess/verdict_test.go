@@ -27,7 +27,7 @@ func statusOf(t *testing.T, client *clientv3.Client) *wire.ClusterStatus {
 // waitVerdict waits for a state, the number of nodes that may fail, and the kinds of problem.
 func waitVerdict(t *testing.T, n *testcluster.Node, want string) {
 	t.Helper()
-	testcluster.Eventually(t, func() error {
+	must.Eventually(t, func() error {
 		time.Sleep(100 * time.Millisecond)
 		verdict := n.Parts().Health.Verdict()
 		got := fmt.Sprint(verdict.State, " ", verdict.GetMayFail())
@@ -45,9 +45,11 @@ func waitVerdict(t *testing.T, n *testcluster.Node, want string) {
 func TestOperatorsAlarmIsAProblem(t *testing.T) {
 	wholeAndSplit(t, func(t *testing.T, c *testcluster.Cluster) {
 		bare, client := c.AddNode(), c.Client()
+		c.WaitSettled()
 		for _, alarm := range []pb.AlarmType{pb.AlarmType_NOSPACE, pb.AlarmType_CORRUPT} {
 			waitVerdict(t, bare, "serving 1")
 			must.Get(pb.NewMaintenanceClient(client.ActiveConnection()).Alarm(t.Context(), &pb.AlarmRequest{Action: pb.AlarmRequest_ACTIVATE, MemberID: 1, Alarm: alarm}))
+			c.WaitReplicated()
 			status := statusOf(t, c.Client(bare))
 			if v := status.Verdict; v.State != "read-only" || v.GetWrites() || !v.GetReads() || len(status.Problems) != 1 || !strings.Contains(v.Problems[0].Remedy, "alarm disarm") {
 				t.Fatalf("under %v: %v", alarm, v)
@@ -84,7 +86,7 @@ func TestVerdictFollowsAnOutage(t *testing.T) {
 		c.AddNode()
 		c.AddNode()
 		waitVerdict(t, n, "serving 1")
-		testcluster.Await(t, "the good news", func() bool { return log.count("the cluster is healthy") > 0 })
+		must.Await(t, "the good news", func() bool { return log.count("the cluster is healthy") > 0 })
 	})
 }
 

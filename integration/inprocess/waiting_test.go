@@ -47,7 +47,7 @@ func probe(c *testcluster.Cluster, address, path string, code int, text string) 
 
 func awaitProbe(t *testing.T, c *testcluster.Cluster, n *testcluster.Node, path string, code int, text string) {
 	t.Helper()
-	testcluster.Eventually(t, func() error { return probe(c, n.Config.Client.Listen, path, code, text) })
+	must.Eventually(t, func() error { return probe(c, n.Config.Client.Listen, path, code, text) })
 }
 
 // wantWaiting checks all that K5 asks of a node that has not joined.
@@ -159,6 +159,7 @@ func TestReadyMeansTheNextNodeMayStop(t *testing.T) {
 			if split {
 				must.Succeed(t, c.Nodes[0].Parts().Keyspace.Split(t.Context(), []byte("m"), true))
 			}
+			c.WaitReplicated()
 			wiped := c.Nodes[0]
 			wipe(t, wiped)
 			wiped.Start()
@@ -210,7 +211,7 @@ func TestStreamsOfALoggedInClientAvoidACutOffNode(t *testing.T) {
 	testcluster.Simulate(t, func(t *testing.T) {
 		c := testcluster.Start(t, testcluster.Options{})
 		secure(t, c)
-		time.Sleep(time.Second)
+		c.WaitReplicated()
 		sound := c.Leader(wire.FirstRange)
 		cutOff := c.Running(sound)[0]
 		cutOff.Stop()

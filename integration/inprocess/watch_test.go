@@ -17,7 +17,7 @@ import (
 
 // watchLeased watches the keys of all ranges, with their previous values.
 func watchLeased(t *testing.T, client *clientv3.Client) pb.Watch_WatchClient {
-	ctx, cancel := context.WithTimeout(t.Context(), 5*testcluster.Patience)
+	ctx, cancel := context.WithTimeout(t.Context(), 5*must.Timeout)
 	t.Cleanup(cancel)
 	stream := must.Get(pb.NewWatchClient(client.ActiveConnection()).Watch(ctx))
 	must.Succeed(t, stream.Send(&pb.WatchRequest{RequestUnion: &pb.WatchRequest_CreateRequest{CreateRequest: &pb.WatchCreateRequest{
@@ -61,6 +61,7 @@ func TestWatchersOfAnAbsentNodeOutlastCompaction(t *testing.T) {
 	wholeAndSplit(t, func(t *testing.T, c *testcluster.Cluster) {
 		leader := c.Leader(wire.FirstRange)
 		follower, withoutReplica := c.Running(leader)[0], c.AddNode()
+		c.WaitSettled()
 		for _, absent := range []*testcluster.Node{follower, withoutReplica, leader} {
 			stream, writer := watchLeased(t, c.Client(absent)), c.Client(c.Running(absent)...)
 			absent.Isolate()
@@ -111,7 +112,7 @@ func TestAbsentNodeHoldsHistoryForALimitedTime(t *testing.T) {
 func TestGoClientWatchesThroughAuthChanges(t *testing.T) {
 	t.Parallel()
 	c := testcluster.Start(t, testcluster.Options{Nodes: 1})
-	ctx, cancel := context.WithTimeout(t.Context(), testcluster.Patience)
+	ctx, cancel := context.WithTimeout(t.Context(), must.Timeout)
 	defer cancel()
 	login := func(user string) *clientv3.Client {
 		cfg := c.ClientConfig()
@@ -192,7 +193,7 @@ func TestGoClientSeesWhyHistoryCannotBeSent(t *testing.T) {
 	c.Nodes[0].Start()
 	c.WaitReady()
 	client := c.Client()
-	ctx, cancel := context.WithTimeout(t.Context(), testcluster.Patience)
+	ctx, cancel := context.WithTimeout(t.Context(), must.Timeout)
 	defer cancel()
 	const keys = 12
 	var start int64

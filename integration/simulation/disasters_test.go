@@ -12,7 +12,6 @@ import (
 
 	"github.com/flotilla-kv/flotilla/backup"
 	"github.com/flotilla-kv/flotilla/integration/faults"
-	"github.com/flotilla-kv/flotilla/integration/testcluster"
 	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/wire"
 )
@@ -62,7 +61,7 @@ func (w *world) unreadableValue() {
 	}
 	replace(spoilt, value)
 
-	testcluster.Eventually(w.t, func() error {
+	must.Eventually(w.t, func() error {
 		reply, err := kv.Range(ctx, &pb.RangeRequest{Key: key})
 		if err == nil && !bytes.Equal(reply.Kvs[0].Value, value) {
 			w.t.Fatalf("K1: the value came back as %v", reply)
@@ -133,7 +132,7 @@ func (w *world) loseEverything() {
 		w.start(w.hosts[place])
 	}
 	first := w.hosts[order[0]]
-	testcluster.Eventually(w.t, func() error {
+	must.Eventually(w.t, func() error {
 		if err := w.logIn(first); err != nil {
 			return err
 		}

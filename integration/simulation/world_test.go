@@ -289,7 +289,7 @@ func (w *world) makeWhole() {
 	for _, h := range w.hosts {
 		h.Disk.KeepPower()
 	}
-	for deadline := time.Now().Add(testcluster.Patience); ; w.revive() {
+	for deadline := time.Now().Add(must.Timeout); ; w.revive() {
 		time.Sleep(300 * time.Millisecond)
 		ctx, cancel := context.WithTimeout(context.Background(), 20*time.Second)
 		err := errors.Join(w.finishLeaving(ctx), faults.Whole(ctx, w.nodes()))
@@ -298,7 +298,7 @@ func (w *world) makeWhole() {
 			break
 		}
 		if time.Now().After(deadline) {
-			w.t.Fatalf("stuck: %v after the last fault: %v", testcluster.Patience, err)
+			w.t.Fatalf("stuck: %v after the last fault: %v", must.Timeout, err)
 		}
 	}
 	w.logf("whole")

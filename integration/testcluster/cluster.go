@@ -25,7 +25,7 @@ import (
 )
 
 // Patience is how long a test waits for anything that must happen.
-const Patience = 60 * time.Second
+const Patience = must.Timeout
 
 // clientHost is where clients call from.
 var clientHost = netip.MustParseAddr("127.0.0.1")
@@ -146,7 +146,7 @@ func (c *Cluster) WaitReady() {
 // Leader waits for the node that serves as a range's leader.
 func (c *Cluster) Leader(id wire.RangeID, except ...*Node) (leader *Node) {
 	c.t.Helper()
-	Eventually(c.t, func() error {
+	must.Eventually(c.t, func() error {
 		for _, leader = range c.Running(except...) {
 			if r := leader.Replica(id); r != nil && r.Leadership().Serving {
 				return nil
@@ -192,28 +192,11 @@ func (c *Cluster) Dial(ctx context.Context, address string) (net.Conn, error) {
 // Logged reports whether any node has logged a line that holds text.
 func (c *Cluster) Logged(text string) bool { return c.logs.contains(text) }
 
-// Eventually waits until check returns nil, and fails the test with its last error otherwise.
-func Eventually(t testing.TB, check func() error) {
-	t.Helper()
-	deadline := time.Now().Add(Patience)
-	for err := check(); err != nil; err = check() {
-		if time.Now().After(deadline) {
-			t.Fatalf("after %v: %v", Patience, err)
-		}
-		time.Sleep(10 * time.Millisecond)
-	}
-}
+// Eventually is must.Eventually.
+func Eventually(t testing.TB, check func() error) { t.Helper(); must.Eventually(t, check) }
 
-// Await is Eventually for a condition that has nothing more to say than what is awaited.
-func Await(t testing.TB, what string, done func() bool) {
-	t.Helper()
-	Eventually(t, func() error {
-		if !done() {
-			return fmt.Errorf("still waiting for %s", what)
-		}
-		return nil
-	})
-}
+// Await is must.Await.
+func Await(t testing.TB, what string, done func() bool) { t.Helper(); must.Await(t, what, done) }
 
 // Verify returns the problems that `flotilla verify` finds.
 func Verify(ctx context.Context, admin wire.AdminClient) ([]string, error) {

@@ -13,6 +13,7 @@ import (
 
 	"github.com/flotilla-kv/flotilla"
 	"github.com/flotilla-kv/flotilla/config"
+	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/raftstore"
 	"github.com/flotilla-kv/flotilla/storage/storagetest"
 	"github.com/flotilla-kv/flotilla/transport/peer"
@@ -146,7 +147,7 @@ func (n *Node) Replica(id wire.RangeID) *raftstore.Replica {
 // WaitReady waits until the node is a member of an open cluster, and answers a linearizable read.
 func (n *Node) WaitReady() {
 	n.cluster.t.Helper()
-	Eventually(n.cluster.t, func() error {
+	must.Eventually(n.cluster.t, func() error {
 		p := n.Parts()
 		if p == nil {
 			return errors.New(n.Config.Name + " has not opened its store")

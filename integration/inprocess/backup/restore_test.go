@@ -67,7 +67,7 @@ func TestRestoredClusterIsNewAndLivesOn(t *testing.T) {
 		login.Username, login.Password = "root", "secret"
 		root := c.Connect(login)
 		wantSame(t, keysAt(t, root, 0), want)
-		testcluster.Eventually(t, func() error {
+		must.Eventually(t, func() error {
 			if ranges := len(c.Nodes[0].Parts().Keyspace.RangeStarts()); ranges < 3 {
 				return fmt.Errorf("%d ranges", ranges)
 			}

@@ -125,7 +125,7 @@ func TestStalledReadersAreLimitedAndDropped(t *testing.T) {
 // spoil overwrites a value in a node's file.
 func spoil(t *testing.T, n *testcluster.Node, value string) {
 	path := filepath.Join(n.Config.DataDir, "store.db")
-	testcluster.Eventually(t, func() error {
+	must.Eventually(t, func() error {
 		if must.Succeed(t, n.Parts().Disk.Flush(t.Context())); !bytes.Contains(must.Get(os.ReadFile(path)), []byte(value)) {
 			return fmt.Errorf("%s lacks %q", path, value)
 		}

@@ -58,7 +58,7 @@ func (f *fleet) admin() wire.AdminClient { return wire.NewAdminClient(f.client()
 
 func (f *fleet) status() *wire.ClusterStatus {
 	f.t.Helper()
-	ctx, cancel := context.WithTimeout(f.t.Context(), testcluster.Patience)
+	ctx, cancel := context.WithTimeout(f.t.Context(), must.Timeout)
 	defer cancel()
 	status, err := f.admin().Status(ctx, &wire.ClusterStatusRequest{}, grpc.WaitForReady(true))
 	must.Succeed(f.t, err)
@@ -92,7 +92,7 @@ func (f *fleet) members() (names []string) {
 // until waits for a status that check accepts.
 func (f *fleet) until(check func(*wire.ClusterStatus) error) (status *wire.ClusterStatus) {
 	f.t.Helper()
-	testcluster.Eventually(f.t, func() error {
+	must.Eventually(f.t, func() error {
 		time.Sleep(100 * time.Millisecond)
 		status = f.status()
 		if err := check(status); err != nil {

@@ -55,7 +55,7 @@ func TestMemberListFollowsANewAddress(t *testing.T) {
 		n.Stop()
 		n.Move()
 		n.Start()
-		testcluster.Eventually(t, func() error {
+		must.Eventually(t, func() error {
 			list, err := f.client().MemberList(t.Context())
 			must.Succeed(f.t, err)
 			for _, m := range list.Members {
@@ -132,7 +132,7 @@ func wantRemoved(t *testing.T, n *testcluster.Node) {
 		if !errors.Is(err, peer.ErrRemoved) {
 			t.Fatalf("%s stopped with %v", n.Config.Name, err)
 		}
-	case <-time.After(testcluster.Patience):
+	case <-time.After(must.Timeout):
 		t.Fatalf("%s goes on running", n.Config.Name)
 	}
 	n.Stop()
