@@ -41,7 +41,7 @@ func TestFencedReplicaRefusesTheOldLeader(t *testing.T) {
 	leader := g.leader(g.others(old)...)
 	follower := g.find("the follower", g.others(old), func(n *node) bool { return n != leader })
 	g.settle(leader, follower)
-	eventually(t, "the old leader to fall silent", func() bool { return old.leadership().Leader == 0 })
+	must.Await(t, "the old leader to fall silent", func() bool { return old.leadership().Leader == 0 })
 	term := leader.leadership().Term
 	before := must.Get(leader.fenceOf(follower, term))
 	if last := before.History[len(before.History)-1]; before.Term != term || last.Term != term || last.Index != before.LastIndex {
@@ -51,7 +51,7 @@ func TestFencedReplicaRefusesTheOldLeader(t *testing.T) {
 	refused.Store(false)
 	m, _ := late.Load(follower)
 	old.network.Send(follower.id, []*wire.RaftMessage{{RangeId: uint64(wire.FirstRange), Message: m.(*pb.Message)}})
-	eventually(t, "the refusal", refused.Load)
+	must.Await(t, "the refusal", refused.Load)
 	if after := must.Get(leader.fenceOf(follower, term)); !proto.Equal(after, before) {
 		t.Fatalf("the measurement moved from %v to %v", before, after)
 	}
@@ -89,7 +89,7 @@ func TestFenceWaitsForWritesInFlight(t *testing.T) {
 
 	follower.stall()
 	leader.put("in flight")
-	eventually(t, "the write to hang", func() bool { return follower.disk.Stalled() > 0 })
+	must.Await(t, "the write to hang", func() bool { return follower.disk.Stalled() > 0 })
 	answer := make(chan *wire.FenceResponse, 1)
 	go func() { answer <- must.Get(leader.fenceOf(follower, leader.leadership().Term)) }()
 	g.heartbeats(2)
@@ -120,7 +120,7 @@ func TestFenceUsesTheTermBeingPromoted(t *testing.T) {
 		t.Fatalf("serving in term %d after a fence at %v", term, at)
 	}
 	g.setDrop(nil)
-	eventually(t, "the late replica's fence", func() bool { at, _ := fenced.Load(late); return at == term })
+	must.Await(t, "the late replica's fence", func() bool { at, _ := fenced.Load(late); return at == term })
 }
 
 // TestUnfencedReplicaIsAbsent guards F2 and F4: Raft has its quorum, but the leader serves
@@ -184,7 +184,7 @@ func TestOneNewerTermEndsAPromotion(t *testing.T) {
 	g.isolate(ahead)
 	newer := first.leadership().Term + 5
 	ahead.inject(first, &pb.Message{Type: pb.MsgAppResp.Enum(), Term: &newer})
-	eventually(t, "the newer term", func() bool { return ahead.leadership().Term == newer })
+	must.Await(t, "the newer term", func() bool { return ahead.leadership().Term == newer })
 	majority := make(chan struct{})
 	g.setFence(func(to *node, _ *wire.FenceRequest, next func() (*wire.FenceResponse, error)) (*wire.FenceResponse, error) {
 		if to == ahead {
@@ -199,7 +199,7 @@ func TestOneNewerTermEndsAPromotion(t *testing.T) {
 	must.Succeed(t, first.first().TransferLeader(t.Context(), heir.id))
 	g.leader(heir)
 	close(majority)
-	eventually(t, "the heir to step down", func() bool { return heir.leadership().Term >= newer })
+	must.Await(t, "the heir to step down", func() bool { return heir.leadership().Term >= newer })
 }
 
 // TestLostCommittedDataRaisesAnAlarm guards F4.

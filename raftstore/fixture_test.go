@@ -174,7 +174,7 @@ func (g *group) find(what string, among []*node, is func(*node) bool) (found *no
 	if among == nil {
 		among = g.nodes
 	}
-	eventually(g.t, what, func() bool {
+	must.Await(g.t, what, func() bool {
 		for _, found = range among {
 			if is(found) {
 				return true
@@ -194,7 +194,7 @@ func (g *group) leader(among ...*node) *node {
 func (g *group) settle(leader *node, nodes ...*node) {
 	g.t.Helper()
 	for _, n := range nodes {
-		eventually(g.t, "a follower to catch up", func() bool {
+		must.Await(g.t, "a follower to catch up", func() bool {
 			status, last := n.first().Status(), leader.first().Status().LastIndex
 			return status.AppliedIndex == last && status.CommitIndex == last
 		})
@@ -242,17 +242,8 @@ func (g *group) heartbeats(n int) {
 		return drop != nil && drop(from, to, m)
 	}
 	g.mu.Unlock()
-	eventually(g.t, "heartbeats", func() bool { return len(seen) > 0 })
+	must.Await(g.t, "heartbeats", func() bool { return len(seen) > 0 })
 	g.setDrop(drop)
-}
-
-func eventually(t *testing.T, what string, done func() bool) {
-	t.Helper()
-	for deadline := time.Now().Add(patience); !done(); time.Sleep(2 * time.Millisecond) {
-		if time.Now().After(deadline) {
-			t.Fatalf("timed out waiting for %s", what)
-		}
-	}
 }
 
 func wantError(t *testing.T, got, want error) {

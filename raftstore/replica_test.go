@@ -47,13 +47,13 @@ func TestVoteRequestWaitsForTheDisk(t *testing.T) {
 		return false
 	})
 	heir.inject(leader, &pb.Message{Type: pb.MsgTimeoutNow.Enum(), Term: &term})
-	eventually(t, "the campaign", func() bool { return heir.leadership().Term > term })
+	must.Await(t, "the campaign", func() bool { return heir.leadership().Term > term })
 	heir.first().Status() // One more turn of the scheduler, which would have sent the request.
 	if asked.Load() {
 		t.Fatal("votes were requested for a term that is not on disk")
 	}
 	heir.resume()
-	eventually(t, "the vote request", asked.Load)
+	must.Await(t, "the vote request", asked.Load)
 }
 
 // TestDeposedLeaderServesNoRead guards R1, and R6: its proposal gets a definite refusal.
@@ -121,7 +121,7 @@ func TestIdleRangeSleepsAndWakes(t *testing.T) {
 	g := newGroup(t, 3)
 	allAsleep := func(nodes []*node) {
 		for _, n := range nodes {
-			eventually(t, "sleep", func() bool { return n.first().Status().Quiescent })
+			must.Await(t, "sleep", func() bool { return n.first().Status().Quiescent })
 		}
 	}
 	leader := g.leader()
@@ -188,7 +188,7 @@ func TestReplaceKeepsTheLog(t *testing.T) {
 	must.Succeed(t, follower.Storage().Quarantine("test"))
 	leader.put("k")
 	must.Succeed(t, follower.Replace(t.Context(), func(context.Context) (*storage.Stage, error) { return ownState(follower) }))
-	eventually(t, "the log to be applied", func() bool {
+	must.Await(t, "the log to be applied", func() bool {
 		state, err := follower.State()
 		return err == nil && holds(state, "k")
 	})
@@ -210,7 +210,7 @@ func TestFollowerStopsAppendingAtTheStoresBacklogBudget(t *testing.T) {
 	must.Succeed(t, r.Replace(t.Context(), func(context.Context) (*storage.Stage, error) {
 		leader.put("unapplied")
 		last := leader.first().Status().LastIndex
-		eventually(t, "the commit", func() bool { return r.Status().CommitIndex == last })
+		must.Await(t, "the commit", func() bool { return r.Status().CommitIndex == last })
 		g.heartbeats(3)
 		leader.put("refused")
 		g.heartbeats(2)
@@ -266,27 +266,27 @@ func TestChangesOfLeaderAndDescriptorAreAnnounced(t *testing.T) {
 	follower, gone := g.others(leader)[0], g.others(leader)[1]
 	g.settle(leader, g.nodes...)
 	announced := func() bool { return slices.Contains(follower.TakeChanged(), wire.FirstRange) }
-	eventually(t, "the start", announced)
+	must.Await(t, "the start", announced)
 	leader.put("k")
 	g.settle(leader, follower)
 	if announced() {
 		t.Fatal("a write was announced")
 	}
 	must.Succeed(t, leader.first().ChangeReplicas(t.Context(), &wire.ReplicaChange{Generation: 1, RemoveStore: uint64(gone.id)}))
-	eventually(t, "the new descriptor", announced)
+	must.Await(t, "the new descriptor", announced)
 	must.Succeed(t, leader.first().TransferLeader(t.Context(), follower.id))
-	eventually(t, "the new leader", announced)
+	must.Await(t, "the new leader", announced)
 }
 
 func TestSleepingLeaderCanBeRestarted(t *testing.T) {
 	g := newGroup(t, 1)
 	r := g.leader().first()
 	must.Succeed(t, r.Replace(t.Context(), func(context.Context) (*storage.Stage, error) {
-		eventually(t, "sleep", func() bool { return r.Status().Quiescent })
+		must.Await(t, "sleep", func() bool { return r.Status().Quiescent })
 		return ownState(r)
 	}))
 	g.leader().put("k")
-	eventually(t, "more ticks", func() bool { return r.Status().Quiescent })
+	must.Await(t, "more ticks", func() bool { return r.Status().Quiescent })
 }
 
 // TestAppliedRemovalSurvivesAPowerCut keeps the last voter from waiting for one that has been deleted.
@@ -310,7 +310,7 @@ func TestLastMessageDoesNotUndoFailover(t *testing.T) {
 	g := newGroup(t, 3)
 	old := g.leader()
 	follower, term := g.others(old)[0], old.leadership().Term
-	eventually(t, "sleep", func() bool { return follower.first().Status().Quiescent })
+	must.Await(t, "sleep", func() bool { return follower.first().Status().Quiescent })
 	g.isolate(old)
 	// The refusal comes on the scheduler's goroutine.
 	follower.first().Propose(term, &wire.Entry{}, func(*wire.Results, error) {

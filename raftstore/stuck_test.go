@@ -6,6 +6,7 @@ import (
 
 	pb "go.etcd.io/raft/v3/raftpb"
 
+	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/raftstore"
 )
 
@@ -23,10 +24,10 @@ func TestFailingApplyMakesAReplicaStuck(t *testing.T) {
 		Type: pb.MsgApp.Enum(), Term: &term, LogTerm: &term, Index: &last, Commit: &next,
 		Entries: []*pb.Entry{{Term: &term, Index: &next, Data: []byte("?")}},
 	})
-	eventually(t, "the reason", func() bool { return strings.Contains(sick.first().Status().Stuck, "malformed") })
+	must.Await(t, "the reason", func() bool { return strings.Contains(sick.first().Status().Stuck, "malformed") })
 	_, err := sick.first().State()
 	wantError(t, err, raftstore.ErrUnavailable)
-	eventually(t, "the leader to hear of it", func() bool { return len(leader.first().Status().CaughtUpStores) == 2 })
+	must.Await(t, "the leader to hear of it", func() bool { return len(leader.first().Status().CaughtUpStores) == 2 })
 	if err := leader.first().TransferLeader(t.Context(), sick.id); err == nil {
 		t.Fatal("a stuck replica was handed leadership")
 	}

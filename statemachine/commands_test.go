@@ -12,13 +12,6 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-func must[T any](v T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return v
-}
-
 func latest(s *statemachine.State) *statemachine.Reader { return s.At(s.Revision()) }
 
 func putCommand(p *pb.PutRequest) *wire.Command { return &wire.Command{Op: &wire.Command_Put{Put: p}} }

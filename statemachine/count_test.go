@@ -6,6 +6,7 @@ import (
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 
+	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/statemachine/machinetest"
 	"github.com/flotilla-kv/flotilla/wire"
 )
@@ -16,7 +17,7 @@ func TestPagesCountWhatTheyWouldList(t *testing.T) {
 	for range 400 {
 		revision, end := max(r.State().Revision()-d.Int64N(3), 1), [][]byte{{0}, []byte("k")}[d.IntN(2)]
 		for range 3 {
-			page := must(latest(r.State()).Part(t.Context(), &pb.RangeRequest{Key: d.key(), RangeEnd: end, Revision: revision}))
+			page := must.Get(latest(r.State()).Part(t.Context(), &pb.RangeRequest{Key: d.key(), RangeEnd: end, Revision: revision}))
 			if d.oneIn(2) {
 				r.Do(put(string(d.key()), "v"))
 			} else {

@@ -11,6 +11,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/statemachine"
 	"github.com/flotilla-kv/flotilla/statemachine/machinetest"
 	"github.com/flotilla-kv/flotilla/wire"
@@ -27,7 +28,7 @@ func TestSweepIsBounded(t *testing.T) {
 		wantFailure(t, r.Do(compact(point)), wire.Failure_NO_FAILURE)
 		hash := r.State().Hash(statemachine.Span{}, point, point)
 		history := &wire.ChangesRequest{After: 1, Through: 2}
-		if got := must(r.State().Changes(t.Context(), history)); len(got.Changes) != 1 {
+		if got := must.Get(r.State().Changes(t.Context(), history)); len(got.Changes) != 1 {
 			t.Fatalf("before the sweep a watcher got %v", got)
 		}
 
@@ -92,7 +93,7 @@ func TestLostValueFailsOnlyItsReaders(t *testing.T) {
 		}
 	}
 
-	if got := must(s.Changes(t.Context(), &wire.ChangesRequest{After: 1, Through: 4})); got.Through != 2 || len(got.Changes) != 1 {
+	if got := must.Get(s.Changes(t.Context(), &wire.ChangesRequest{After: 1, Through: 4})); got.Through != 2 || len(got.Changes) != 1 {
 		t.Errorf("history up to the lost value: %v", got)
 	}
 	if _, err := s.Changes(t.Context(), &wire.ChangesRequest{After: 2, Through: 4}); status.Code(err) != codes.DataLoss {
@@ -134,7 +135,7 @@ func TestLargeReadPaysBeforeReading(t *testing.T) {
 	fill(r, 100, 100, strings.Repeat("v", 64<<10))
 	var paid int
 	ctx := statemachine.WithMeter(t.Context(), func(bytes int) error { paid += bytes; return nil })
-	must(statemachine.Range(ctx, latest(r.State()), everything()))
+	must.Get(statemachine.Range(ctx, latest(r.State()), everything()))
 	if size := 100 * 64 << 10; paid < size*9/10 || paid > size*11/10 {
 		t.Errorf("paid %d for %d bytes", paid, size)
 	}
@@ -157,7 +158,7 @@ func TestCompareSeesEveryPage(t *testing.T) {
 			{Target: pb.Compare_VERSION, TargetUnion: &pb.Compare_Version{Version: 1}},
 		} {
 			c.Key, c.RangeEnd = []byte("k"), []byte("l")
-			if got := must(statemachine.ReadTxn(t.Context(), latest(r.State()), &pb.TxnRequest{Compare: []*pb.Compare{c}})); got.Succeeded != want {
+			if got := must.Get(statemachine.ReadTxn(t.Context(), latest(r.State()), &pb.TxnRequest{Compare: []*pb.Compare{c}})); got.Succeeded != want {
 				t.Errorf("%v: got %v", c, got.Succeeded)
 			}
 		}

@@ -7,6 +7,7 @@ import (
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 
+	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/statemachine"
 	"github.com/flotilla-kv/flotilla/statemachine/machinetest"
 	"github.com/flotilla-kv/flotilla/storage"
@@ -35,7 +36,7 @@ func TestLineage(t *testing.T) {
 	}
 	for i, earlier := range states {
 		for _, later := range states[i:] {
-			lineage := must(statemachine.NewLineage(earlier.View().State(), later.View().State()))
+			lineage := must.Get(statemachine.NewLineage(earlier.View().State(), later.View().State()))
 			for k := range keys {
 				key := storage.KVPrefix + fmt.Sprint(k)
 				before, after := earlier.View().Tree().Get(key), later.View().Tree().Get(key)

@@ -11,6 +11,7 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/statemachine"
 	"github.com/flotilla-kv/flotilla/statemachine/machinetest"
 	"github.com/flotilla-kv/flotilla/wire"
@@ -205,7 +206,7 @@ func checkChanges(t *testing.T, d dice, s *statemachine.State) {
 	for got.Through < s.Revision() {
 		var parts []*wire.Changes
 		for _, span := range []statemachine.Span{{End: []byte("h")}, {Start: []byte("h")}} {
-			parts = append(parts, must(s.Changes(t.Context(), &wire.ChangesRequest{
+			parts = append(parts, must.Get(s.Changes(t.Context(), &wire.ChangesRequest{
 				Start: span.Start, End: span.End, After: got.Through, Through: s.Revision(), MaxBytes: d.Int64N(4000), PrevKv: true,
 			})))
 		}
@@ -224,7 +225,7 @@ func checkChanges(t *testing.T, d dice, s *statemachine.State) {
 func FuzzApply(f *testing.F) {
 	d := dice{rand.New(rand.NewPCG(1, 0)), newModel()}
 	for range 5 {
-		f.Add(must(proto.Marshal(&wire.Entry{Commands: []*wire.Command{d.command(), {}, d.command()}})))
+		f.Add(must.Get(proto.Marshal(&wire.Entry{Commands: []*wire.Command{d.command(), {}, d.command()}})))
 	}
 	f.Fuzz(func(t *testing.T, data []byte) {
 		entry := &wire.Entry{}

@@ -8,6 +8,7 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/statemachine"
 	"github.com/flotilla-kv/flotilla/statemachine/machinetest"
 	"github.com/flotilla-kv/flotilla/storage"
@@ -110,7 +111,7 @@ func TestImageSurvivesRestore(t *testing.T) {
 		},
 		Roles: []*authpb.Role{{Name: []byte("r"), KeyPermission: []*authpb.Permission{{Key: []byte("a")}}}},
 	}
-	r := machinetest.Load(t, func(l *storage.Loader) []byte { return must(want.Restore([]byte("key"), l.SetRecord)) })
+	r := machinetest.Load(t, func(l *storage.Loader) []byte { return must.Get(want.Restore([]byte("key"), l.SetRecord)) })
 	if got := r.State().Image(); fmt.Sprint(got) != fmt.Sprint(want) {
 		t.Fatalf("got %v\nwant %v", got, want)
 	}

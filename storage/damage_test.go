@@ -250,7 +250,7 @@ func TestLostRaftStateIsUnreadable(t *testing.T) {
 	older := stopped(t, nil, original.dir)
 	must.Succeed(t, original.wait(r, nil, entry(r.LastIndex()+1, 1, "acknowledged, not applied")))
 	sequence := original.Sequence()
-	eventually(t, "an empty frame follows the last write", func() bool { return original.Sequence() > sequence })
+	must.Await(t, "an empty frame follows the last write", func() bool { return original.Sequence() > sequence })
 	original.crash()
 
 	cases := map[string]func(*node){

@@ -279,7 +279,7 @@ func TestSalvageHoldsUpNeitherTheJournalNorReads(t *testing.T) {
 		n.edit("store.db", func(data []byte) { data[top] ^= 1 })
 		r := n.Replica(1)
 		must.Succeed(t, n.put(r, 9, "z"))
-		eventually(t, "the copy starts", copying)
+		must.Await(t, "the copy starts", copying)
 		must.Succeed(t, n.put(r, 10, "z"))
 		wantEqual(t, "damaged", readAll(t, r.View()), 0)
 		if u := n.Usage(); !copying() || !u.Salvaging || u.RepairNeeds != 0 {

@@ -12,6 +12,8 @@ import (
 	"syscall"
 	"testing"
 	"time"
+
+	"github.com/flotilla-kv/flotilla/internal/must"
 )
 
 // asCommand makes the test binary act as the flotilla command, in its children too.
@@ -23,15 +25,6 @@ func TestMain(m *testing.M) {
 		return
 	}
 	os.Exit(m.Run())
-}
-
-func eventually(t *testing.T, what string, holds func() bool) {
-	t.Helper()
-	for deadline := time.Now().Add(time.Minute); !holds(); time.Sleep(20 * time.Millisecond) {
-		if time.Now().After(deadline) {
-			t.Fatal("timed out waiting until", what)
-		}
-	}
 }
 
 func portsAreFree(nodes []*devNode) bool {
@@ -105,7 +98,7 @@ func TestDevOutlivesAKilledNodeAndStopsTheRestOnInterrupt(t *testing.T) {
 		t.Fatal(err)
 	}
 	c.awaitLine(t, "n1 has ended")
-	eventually(t, "the others serve", func() bool {
+	must.Await(t, "the others serve", func() bool {
 		return isHealthy(http.DefaultClient, c.nodes[1].client) && isHealthy(http.DefaultClient, c.nodes[2].client)
 	})
 	if err := c.Process.Signal(os.Interrupt); err != nil {
@@ -121,7 +114,7 @@ func TestDevNodesEndWhenItIsKilled(t *testing.T) {
 	if err := c.Process.Kill(); err != nil {
 		t.Fatal(err)
 	}
-	eventually(t, "the node has stopped", func() bool { return strings.Contains(c.nodes[0].logTail(), "msg=stopped") })
+	must.Await(t, "the node has stopped", func() bool { return strings.Contains(c.nodes[0].logTail(), "msg=stopped") })
 }
 
 func TestDevRefusesAPortInUse(t *testing.T) {

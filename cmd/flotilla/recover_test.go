@@ -30,7 +30,7 @@ func TestRecoverFromADirectory(t *testing.T) {
 			node := must.Get(flotilla.Environment{}.Start(cfg, slog.New(slog.DiscardHandler)))
 			defer func() { must.Succeed(t, node.Stop()) }()
 		}
-		eventually(t, "status says "+status, func() bool {
+		must.Await(t, "status says "+status, func() bool {
 			out, _ := execute(t, "status", "--endpoints", last.Client.Listen)
 			return strings.Contains(out, status)
 		})
@@ -70,7 +70,7 @@ func twoNodes(dir string) (configs []config.Config) {
 func TestNodeOfAnotherVersionIsNotRecoveredFrom(t *testing.T) {
 	configs := twoNodes(t.TempDir())
 	waitStatus := func(want string) {
-		eventually(t, "status says "+want, func() bool {
+		must.Await(t, "status says "+want, func() bool {
 			out, _ := execute(t, "status", "--endpoints", configs[0].Client.Listen)
 			return strings.Contains(out, want)
 		})

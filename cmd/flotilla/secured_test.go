@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/flotilla-kv/flotilla"
+	"github.com/flotilla-kv/flotilla/internal/must"
 )
 
 // startSecured runs, in this process, a cluster set up by `flotilla init`.
@@ -74,7 +75,7 @@ func TestClusterFromInitAdmitsOnlyItsOwn(t *testing.T) {
 	dir, other := t.TempDir(), t.TempDir()
 	nodes := startSecured(t, dir)
 	asRoot := fmt.Sprintf("verify --endpoints %s --cacert %[2]s/ca.crt --cert %[2]s/users/root.crt --key %[2]s/users/root.key", devEndpoints(nodes), dir)
-	eventually(t, "the cluster verifies", func() bool {
+	must.Await(t, "the cluster verifies", func() bool {
 		_, err := execute(t, strings.Fields(asRoot)...)
 		return err == nil
 	})

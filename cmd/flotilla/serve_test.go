@@ -25,7 +25,7 @@ func startLoneNode(t *testing.T, dir string, log io.Writer) (cfg config.Config, 
 	cfg.Log.Format = config.LogJSON
 	node := must.Get(flotilla.Environment{Opened: func(p *flotilla.Parts) { parts = p }}.Start(cfg, newLogger(log, cfg.Log)))
 	t.Cleanup(func() { must.Succeed(t, node.Stop()) })
-	eventually(t, "the node serves", parts.Joined)
+	must.Await(t, "the node serves", parts.Joined)
 	return cfg, parts
 }
 

@@ -8,6 +8,7 @@ import (
 	"syscall"
 	"testing"
 
+	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
@@ -31,7 +32,7 @@ func TestOperatorCommands(t *testing.T) {
 		}
 		return ranges
 	}
-	eventually(t, "four nodes are members", func() bool {
+	must.Await(t, "four nodes are members", func() bool {
 		out := want("NODE", "status")
 		return strings.Contains(out, "n4") && !strings.Contains(out, "joining") && strings.Contains(out, "healthy")
 	})

@@ -30,16 +30,16 @@ func TestStatusSaysWhatANodeWaitsFor(t *testing.T) {
 
 	for _, cause := range []string{"needs all its seeds", "cannot use its data"} {
 		node := must.Get(flotilla.Environment{}.Start(cfg, slog.New(slog.DiscardHandler)))
-		eventually(t, "status says that the node "+cause, func() bool {
+		must.Await(t, "status says that the node "+cause, func() bool {
 			out, err := run("status")
 			return err == nil && strings.HasPrefix(out, "down") && strings.Contains(out, cause) && strings.Contains(out, "Remedy: start")
 		})
-		eventually(t, "so does its JSON", func() bool {
+		must.Await(t, "so does its JSON", func() bool {
 			out, _ := run("status", "-o", "json")
 			status := &wire.ClusterStatus{}
 			return protojson.Unmarshal([]byte(out), status) == nil && status.Verdict.State == "down" && strings.Contains(fmt.Sprint(status.Problems), cause)
 		})
-		eventually(t, "other commands fail with the same cause", func() bool {
+		must.Await(t, "other commands fail with the same cause", func() bool {
 			_, err := run("verify")
 			return err != nil && strings.Contains(err.Error(), cause)
 		})

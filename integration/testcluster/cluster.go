@@ -24,9 +24,6 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// Patience is how long a test waits for anything that must happen.
-const Patience = must.Timeout
-
 // clientHost is where clients call from.
 var clientHost = netip.MustParseAddr("127.0.0.1")
 
@@ -191,12 +188,6 @@ func (c *Cluster) Dial(ctx context.Context, address string) (net.Conn, error) {
 
 // Logged reports whether any node has logged a line that holds text.
 func (c *Cluster) Logged(text string) bool { return c.logs.contains(text) }
-
-// Eventually is must.Eventually.
-func Eventually(t testing.TB, check func() error) { t.Helper(); must.Eventually(t, check) }
-
-// Await is must.Await.
-func Await(t testing.TB, what string, done func() bool) { t.Helper(); must.Await(t, what, done) }
 
 // Verify returns the problems that `flotilla verify` finds.
 func Verify(ctx context.Context, admin wire.AdminClient) ([]string, error) {

@@ -14,6 +14,7 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 
+	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/keyspace/auth"
 	"github.com/flotilla-kv/flotilla/keyspace/lease"
 	"github.com/flotilla-kv/flotilla/statemachine"
@@ -106,15 +107,8 @@ func (c *cluster) Submit(ctx context.Context, command *wire.Command) (*wire.Resu
 	return results[0], statemachine.Err(results[0])
 }
 
-func must[T any](v T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return v
-}
-
 func (c *cluster) grant(ttl int64) int64 {
-	return must(c.LeaseGrant(c.t.Context(), &pb.LeaseGrantRequest{TTL: ttl})).ID
+	return must.Get(c.LeaseGrant(c.t.Context(), &pb.LeaseGrantRequest{TTL: ttl})).ID
 }
 
 func (c *cluster) elect(gap time.Duration) {
@@ -161,7 +155,7 @@ func TestLeaseEndsJustAfterItsTTL(t *testing.T) {
 			c.grant(60)
 			id := c.grant(3)
 			time.Sleep(2*time.Second + offset)
-			if ttl := must(c.Renew(t.Context(), []int64{id}))[0].TTL; ttl != 3 {
+			if ttl := must.Get(c.Renew(t.Context(), []int64{id}))[0].TTL; ttl != 3 {
 				t.Fatalf("renewed for %d s", ttl)
 			}
 			c.wantEnd(3*time.Second, 3500*time.Millisecond, c.gone(id))
@@ -245,25 +239,25 @@ func TestCalls(t *testing.T) {
 			t.Errorf("granting twice: %v", err)
 		}
 		time.Sleep(3500 * time.Millisecond)
-		left := must(c.LeaseTimeToLive(ctx, &pb.LeaseTimeToLiveRequest{ID: id, Keys: true}))
+		left := must.Get(c.LeaseTimeToLive(ctx, &pb.LeaseTimeToLiveRequest{ID: id, Keys: true}))
 		if left.TTL != 6 || left.GrantedTTL != 10 || fmt.Sprintf("%s", left.Keys) != "[a b]" {
 			t.Errorf("time to live: %v", left)
 		}
-		listed := must(c.LeaseLeases(ctx, &pb.LeaseLeasesRequest{})).Leases
+		listed := must.Get(c.LeaseLeases(ctx, &pb.LeaseLeasesRequest{})).Leases
 		if !slices.EqualFunc(listed, []int64{id, long}, func(l *pb.LeaseStatus, id int64) bool { return l.ID == id }) {
 			t.Errorf("listed %v", listed)
 		}
 
-		if got := must(c.LeaseRevoke(ctx, &pb.LeaseRevokeRequest{ID: id})).Header.Revision; got != 4 {
+		if got := must.Get(c.LeaseRevoke(ctx, &pb.LeaseRevokeRequest{ID: id})).Header.Revision; got != 4 {
 			t.Errorf("revoked at revision %d", got)
 		}
 		if _, err := c.LeaseRevoke(ctx, &pb.LeaseRevokeRequest{ID: id}); !errors.Is(err, rpctypes.ErrGRPCLeaseNotFound) {
 			t.Errorf("revoking twice: %v", err)
 		}
-		if got := must(c.LeaseTimeToLive(ctx, &pb.LeaseTimeToLiveRequest{ID: id})); got.TTL != -1 {
+		if got := must.Get(c.LeaseTimeToLive(ctx, &pb.LeaseTimeToLiveRequest{ID: id})); got.TTL != -1 {
 			t.Errorf("time to live once revoked: %v", got)
 		}
-		if got := must(c.Renew(ctx, []int64{id, long})); got[0].TTL != 0 || got[1].TTL != 60 {
+		if got := must.Get(c.Renew(ctx, []int64{id, long})); got[0].TTL != 0 || got[1].TTL != 60 {
 			t.Errorf("renewals: %v", got)
 		}
 	})
@@ -274,8 +268,8 @@ func TestTimeToLiveIsNotTorn(t *testing.T) {
 	simulate(t, func(t *testing.T, c *cluster) {
 		id := c.grant(60)
 		c.Do(attach("a", id))
-		c.beforeKeys = func() { must(c.LeaseRevoke(t.Context(), &pb.LeaseRevokeRequest{ID: id})) }
-		if got := must(c.LeaseTimeToLive(t.Context(), &pb.LeaseTimeToLiveRequest{ID: id, Keys: true})); got.TTL != -1 && len(got.Keys) == 0 {
+		c.beforeKeys = func() { must.Get(c.LeaseRevoke(t.Context(), &pb.LeaseRevokeRequest{ID: id})) }
+		if got := must.Get(c.LeaseTimeToLive(t.Context(), &pb.LeaseTimeToLiveRequest{ID: id, Keys: true})); got.TTL != -1 && len(got.Keys) == 0 {
 			t.Errorf("time to live: %v", got)
 		}
 	})

@@ -203,15 +203,6 @@ func (w web) want(method, path, body string, wantCode int, wantText string) {
 
 func squeeze(text string) string { return strings.ReplaceAll(text, " ", "") }
 
-func eventually(t testing.TB, what string, holds func() bool) {
-	t.Helper()
-	for deadline := time.Now().Add(30 * time.Second); !holds(); time.Sleep(time.Millisecond) {
-		if time.Now().After(deadline) {
-			t.Fatalf("gave up waiting until %s", what)
-		}
-	}
-}
-
 func watchFrom(ctx context.Context, conn *grpc.ClientConn, revision int64) (pb.Watch_WatchClient, error) {
 	stream := must.Get(pb.NewWatchClient(conn).Watch(ctx))
 	// A refused stream reports why in Recv.

@@ -62,6 +62,6 @@ func TestGatewayStreams(t *testing.T) {
 		requests.Close()
 		wantLine(`"watch_id":"-1"`)
 		replies.Close()
-		eventually(t, "the watch has ended", func() bool { return p.WatchStats().Streams == 0 })
+		must.Await(t, "the watch has ended", func() bool { return p.WatchStats().Streams == 0 })
 	}
 }

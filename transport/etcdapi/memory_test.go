@@ -123,13 +123,13 @@ func (r *reader) begin(p *port, kib int, pause time.Duration) <-chan error {
 	r.pause.Store(int64(pause))
 	before, done := p.memory.replies.Used(), make(chan error, 1)
 	go func() { done <- r.list(kib) }()
-	eventually(p.t, "the reply is held", func() bool { return p.memory.replies.Used()-before > int64(kib<<10)*3/4 })
+	must.Await(p.t, "the reply is held", func() bool { return p.memory.replies.Used()-before > int64(kib<<10)*3/4 })
 	return done
 }
 
 func (p *port) wantNothingHeld() {
 	p.t.Helper()
-	eventually(p.t, "all memory is back", func() bool { return p.memory.replies.Used() == 0 && p.memory.requests.Used() == 0 })
+	must.Await(p.t, "all memory is back", func() bool { return p.memory.replies.Used() == 0 && p.memory.requests.Used() == 0 })
 }
 
 // K4
@@ -190,7 +190,7 @@ func TestManySmallUnreadRepliesStayWithinAShare(t *testing.T) {
 			for range cap(done) {
 				go func() { done <- greedy.list(128) }()
 			}
-			eventually(t, "most of the reads wait", func() bool { return p.waiters() > 100 })
+			must.Await(t, "most of the reads wait", func() bool { return p.waiters() > 100 })
 			if held := p.memory.replies.Used(); held > smallLimits.ReplyBytes/3 {
 				t.Errorf("one connection holds %d bytes", held)
 			}

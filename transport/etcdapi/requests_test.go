@@ -59,14 +59,14 @@ func sendHalfPuts(p *port, count int) (refused *atomic.Int64) {
 func TestUnfinishedRequestsAreBoundedAndGiveWay(t *testing.T) {
 	p := serveLists(t)
 	refused := sendHalfPuts(p, 40)
-	eventually(t, "those past the connection's share are refused", func() bool { return refused.Load() == 40-23 })
+	must.Await(t, "those past the connection's share are refused", func() bool { return refused.Load() == 40-23 })
 	kv := pb.NewKVClient(p.dial())
 	put := func(bytes int) error {
 		_, err := kv.Put(t.Context(), &pb.PutRequest{Key: []byte("k"), Value: make([]byte, bytes)})
 		return err
 	}
 	must.Succeed(t, put(100<<10))
-	eventually(t, "a large put gets the stalled sender's memory", func() bool {
+	must.Await(t, "a large put gets the stalled sender's memory", func() bool {
 		time.Sleep(100 * time.Millisecond)
 		err := put(mib)
 		if err != nil && !errors.Is(err, errTooManyRequests) {
@@ -133,7 +133,7 @@ func TestSilentConnectionsShutNobodyOut(t *testing.T) {
 			closed.Add(1)
 		}()
 	}
-	eventually(t, "those past the limit are closed", func() bool { return closed.Load() == 50 })
+	must.Await(t, "those past the limit are closed", func() bool { return closed.Load() == 50 })
 	must.Succeed(t, p.reader("gRPC").list(16))
 	renew()
 }
@@ -168,7 +168,7 @@ func TestBurstOfCallsWaitsInItsClient(t *testing.T) {
 			done <- err
 		}()
 	}
-	eventually(t, "the node is busy", func() bool { return p.memory.requests.Used() > smallLimits.RequestBytes/2 })
+	must.Await(t, "the node is busy", func() bool { return p.memory.requests.Used() > smallLimits.RequestBytes/2 })
 	// Time for calls to be refused, if they are going to be.
 	time.AfterFunc(500*time.Millisecond, func() { close(release) })
 	for range cap(done) {

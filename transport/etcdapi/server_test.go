@@ -86,7 +86,7 @@ func TestShutdownFinishesCallsAndEndsStreams(t *testing.T) {
 	}}, Options{})
 	conn, unused := p.dial(), p.dial()
 	unused.Connect()
-	eventually(t, "the idle channel is ready", func() bool { return unused.GetState() == connectivity.Ready })
+	must.Await(t, "the idle channel is ready", func() bool { return unused.GetState() == connectivity.Ready })
 	watching := must.Get(watchFrom(t.Context(), conn, 0))
 	renewing := must.Get(pb.NewLeaseClient(conn).LeaseKeepAlive(t.Context()))
 	_, lines := p.web(1).open("POST", "/v3/watch", strings.NewReader(`{"create_request":{"key":"aw=="}}`))

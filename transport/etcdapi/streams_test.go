@@ -34,7 +34,7 @@ func TestCrowdOfUnreadWatchesHoldsUpOnlyItself(t *testing.T) {
 			must.Get(watchFrom(ctx, conn, 2))
 		}
 	}
-	eventually(t, "most of the streams wait", func() bool { return p.waiters() > streams*3/4 })
+	must.Await(t, "most of the streams wait", func() bool { return p.waiters() > streams*3/4 })
 
 	reader := must.Get(watchFrom(ctx, p.dial(), 2))
 	for revision := int64(2); revision < 2+events; {
@@ -87,7 +87,7 @@ func TestSmallReplyPassesALargeOneOfItsConnection(t *testing.T) {
 	}}, Options{Limits: smallLimits})
 	kv := pb.NewKVClient(p.dial())
 	go func() { _, _ = kv.Range(t.Context(), &pb.RangeRequest{Key: []byte("a"), RangeEnd: []byte("z")}) }()
-	eventually(t, "the list is held", func() bool { return p.memory.replies.Used() >= 16*mib })
+	must.Await(t, "the list is held", func() bool { return p.memory.replies.Used() >= 16*mib })
 	ctx, cancel := context.WithTimeout(t.Context(), 10*time.Second)
 	defer cancel()
 	_, err := kv.Range(ctx, anyKey)

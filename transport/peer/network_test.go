@@ -100,18 +100,9 @@ func member(store, cluster uint64) *memoryDisk {
 	return newDisk(&wire.Identity{StoreId: store, ClusterId: cluster}, 1)
 }
 
-func eventually(t *testing.T, what string, done func() bool) {
-	t.Helper()
-	for deadline := time.Now().Add(20 * time.Second); !done(); time.Sleep(2 * time.Millisecond) {
-		if time.Now().After(deadline) {
-			t.Fatalf("timed out waiting for %s", what)
-		}
-	}
-}
-
 func linked(t *testing.T, a, b *testNode) {
 	t.Helper()
-	eventually(t, "a link", func() bool { return a.Up(b.id) && b.Up(a.id) })
+	must.Await(t, "a link", func() bool { return a.Up(b.id) && b.Up(a.id) })
 }
 
 func next[T any](t *testing.T, c <-chan T) T {
@@ -153,7 +144,7 @@ func TestRolledBackStoreIsTold(t *testing.T) {
 	linked(t, a, b)
 	old := b.disk.reopened()
 	b.disk.sequence.Store(50)
-	eventually(t, "the witness", func() bool { return a.link(b.id).entry().GetSeen().GetSequence() == 50 })
+	must.Await(t, "the witness", func() bool { return a.link(b.id).entry().GetSeen().GetSequence() == 50 })
 	b.stop()
 	a.stop()
 

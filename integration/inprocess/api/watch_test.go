@@ -55,7 +55,7 @@ type rawWatch struct {
 }
 
 func openWatch(t *testing.T, client *clientv3.Client) rawWatch {
-	ctx, cancel := context.WithTimeout(t.Context(), 5*testcluster.Patience)
+	ctx, cancel := context.WithTimeout(t.Context(), 5*must.Timeout)
 	t.Cleanup(cancel)
 	return rawWatch{must.Get(pb.NewWatchClient(client.ActiveConnection()).Watch(ctx)), t}
 }
@@ -115,7 +115,7 @@ func (w rawWatch) wantInOrder(watchers int, revisions []int64, compacted int64) 
 // entries that the absent node lacks.
 func outrun(t *testing.T, client *clientv3.Client, leader, absent *testcluster.Node) {
 	never := clientv3.Compare(clientv3.Version("ballast"), "=", 1)
-	testcluster.Eventually(t, func() error {
+	must.Eventually(t, func() error {
 		must.Get(client.Txn(t.Context()).If(never).Then(clientv3.OpPut("ballast", strings.Repeat("x", 512<<10))).Commit())
 		time.Sleep(time.Second)
 		first := leader.Replica(wire.FirstRange).Storage().FirstIndex()

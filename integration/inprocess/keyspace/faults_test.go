@@ -17,6 +17,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/flotilla-kv/flotilla/integration/testcluster"
+	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/raftstore"
 	"github.com/flotilla-kv/flotilla/storage"
 	"github.com/flotilla-kv/flotilla/wire"
@@ -127,7 +128,7 @@ func (b *bank) audit(ctx context.Context, client *clientv3.Client, last int64) {
 func (b *bank) progress() {
 	b.t.Helper()
 	target := b.transfers.Load() + 8
-	testcluster.Eventually(b.t, func() error {
+	must.Eventually(b.t, func() error {
 		if b.transfers.Load() < target {
 			return errors.New("transfers have stopped")
 		}
@@ -157,12 +158,12 @@ func TestReshapingCausesNoError(t *testing.T) {
 			}
 			for _, i := range []int{6, 9, 2} {
 				b.progress()
-				check(t, on(c.Nodes[round]).Merge(t.Context(), []byte(account(i))))
+				must.Succeed(t, on(c.Nodes[round]).Merge(t.Context(), []byte(account(i))))
 			}
 		}
 		c.split(account(2), account(4), account(6), account(8))
 		added := c.AddNode()
-		testcluster.Eventually(t, func() error {
+		must.Eventually(t, func() error {
 			if len(added.Parts().Store.Replicas()) == 0 {
 				return errors.New("nothing has moved to the new node")
 			}
@@ -210,7 +211,7 @@ func TestCrashesWhileReshaping(t *testing.T) {
 			b.progress()
 		}
 		b.close()
-		testcluster.Eventually(t, c.settled)
+		must.Eventually(t, c.settled)
 	})
 }
 
@@ -254,12 +255,12 @@ func TestStalledLeaderServesNothingOld(t *testing.T) {
 				} else {
 					first := stalled.Replica(wire.FirstRange)
 					// A merge is refused while a replica is behind.
-					testcluster.Await(t, "the node to catch up", func() bool {
+					must.Await(t, "the node to catch up", func() bool {
 						return first.Status().AppliedIndex == other.Replica(wire.FirstRange).Status().LastIndex
 					})
 					go pauseApplying(t, first, paused, resume)
 					<-paused
-					check(t, on(other).Merge(t.Context(), []byte("m")))
+					must.Succeed(t, on(other).Merge(t.Context(), []byte("m")))
 				}
 				c.put(other, "z", "new")
 				read := make(chan string, 1)
@@ -273,7 +274,7 @@ func TestStalledLeaderServesNothingOld(t *testing.T) {
 				if got := <-read; !strings.Contains(got, "new") {
 					t.Errorf("the stalled node read %s", got)
 				}
-				testcluster.Eventually(t, c.settled)
+				must.Eventually(t, c.settled)
 			})
 		})
 	}
@@ -286,12 +287,12 @@ func TestSnapshotSkipsASplit(t *testing.T) {
 		absent := c.Nodes[2]
 		absent.Stop()
 		c.split("m")
-		must(on(c.Nodes[0]).DeleteRange(t.Context(), &pb.DeleteRangeRequest{Key: []byte("z")}))(t)
-		missed := must(c.Leader(wire.FirstRange).Replica(wire.FirstRange).State())(t).View().State().AppliedIndex
+		must.Get(on(c.Nodes[0]).DeleteRange(t.Context(), &pb.DeleteRangeRequest{Key: []byte("z")}))
+		missed := must.Get(c.Leader(wire.FirstRange).Replica(wire.FirstRange).State()).View().State().AppliedIndex
 		value := strings.Repeat("v", 1<<20)
-		testcluster.Eventually(t, func() error {
+		must.Eventually(t, func() error {
 			revision := c.put(c.Nodes[0], "a", value)
-			must(on(c.Nodes[0]).Compact(t.Context(), &pb.CompactionRequest{Revision: revision, Physical: true}))(t)
+			must.Get(on(c.Nodes[0]).Compact(t.Context(), &pb.CompactionRequest{Revision: revision, Physical: true}))
 			for _, n := range c.Running() {
 				if n.Replica(wire.FirstRange).Storage().FirstIndex() <= missed {
 					return errors.New("the log still holds the split")
@@ -302,10 +303,10 @@ func TestSnapshotSkipsASplit(t *testing.T) {
 		c.put(c.Nodes[0], "a", "")
 		absent.Start()
 		absent.WaitReady()
-		testcluster.Eventually(t, c.settled)
+		must.Eventually(t, c.settled)
 		for _, r := range absent.Parts().Store.Replicas() {
-			state := must(r.State())(t)
-			for _, kv := range must(state.At(state.Revision()).Part(t.Context(), &pb.RangeRequest{Key: []byte{0}, RangeEnd: []byte{0}}))(t).Kvs {
+			state := must.Get(r.State())
+			for _, kv := range must.Get(state.At(state.Revision()).Part(t.Context(), &pb.RangeRequest{Key: []byte{0}, RangeEnd: []byte{0}})).Kvs {
 				if !state.Desc().Contains(kv.Key) {
 					t.Errorf("range %d keeps %s", r.RangeID(), kv.Key)
 				}

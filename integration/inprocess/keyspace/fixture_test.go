@@ -12,6 +12,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/flotilla-kv/flotilla/integration/testcluster"
+	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/keyspace"
 	"github.com/flotilla-kv/flotilla/wire"
 )
@@ -26,39 +27,24 @@ func withCluster(t *testing.T, options testcluster.Options, test func(*testing.T
 	testcluster.Simulate(t, func(t *testing.T) { test(t, cluster{testcluster.Start(t, options), t}) })
 }
 
-func must[T any](value T, err error) func(*testing.T) T {
-	return func(t *testing.T) T {
-		t.Helper()
-		check(t, err)
-		return value
-	}
-}
-
-func check(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
-
 func on(n *testcluster.Node) *keyspace.Keyspace { return n.Parts().Keyspace }
 
 func (c cluster) split(keys ...string) {
 	c.t.Helper()
 	for _, key := range keys {
-		check(c.t, on(c.Running()[0]).Split(c.t.Context(), []byte(key), true))
+		must.Succeed(c.t, on(c.Running()[0]).Split(c.t.Context(), []byte(key), true))
 	}
 }
 
 func (c cluster) rangeOf(key string) *wire.Descriptor {
 	c.t.Helper()
-	ranges := must(on(c.Running()[0]).Directory(c.t.Context()))(c.t)
+	ranges := must.Get(on(c.Running()[0]).Directory(c.t.Context()))
 	return ranges[slices.IndexFunc(ranges, func(d *wire.Descriptor) bool { return d.Contains([]byte(key)) })]
 }
 
 func (c cluster) lead(id wire.RangeID, n *testcluster.Node) {
 	c.t.Helper()
-	testcluster.Eventually(c.t, func() error {
+	must.Eventually(c.t, func() error {
 		if leader := c.Leader(id); leader != n {
 			return errors.Join(errors.New("another node leads"), leader.Replica(id).TransferLeader(c.t.Context(), n.ID()))
 		}
@@ -68,7 +54,7 @@ func (c cluster) lead(id wire.RangeID, n *testcluster.Node) {
 
 func (c cluster) put(n *testcluster.Node, key, value string) int64 {
 	c.t.Helper()
-	return must(on(n).Put(c.t.Context(), &pb.PutRequest{Key: []byte(key), Value: []byte(value)}))(c.t).Header.Revision
+	return must.Get(on(n).Put(c.t.Context(), &pb.PutRequest{Key: []byte(key), Value: []byte(value)})).Header.Revision
 }
 
 func listing(kvs *clientv3.GetResponse) string {
@@ -81,7 +67,7 @@ func listing(kvs *clientv3.GetResponse) string {
 
 func (c cluster) wantListing(client *clientv3.Client, want string, options ...clientv3.OpOption) {
 	c.t.Helper()
-	if got := listing(must(client.Get(c.t.Context(), "", append(options, clientv3.WithPrefix())...))(c.t)); got != want {
+	if got := listing(must.Get(client.Get(c.t.Context(), "", append(options, clientv3.WithPrefix())...))); got != want {
 		c.t.Errorf("the store holds %q, want %q", got, want)
 	}
 }

@@ -12,6 +12,7 @@ import (
 
 	"github.com/flotilla-kv/flotilla/config"
 	"github.com/flotilla-kv/flotilla/integration/testcluster"
+	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/statemachine"
 	"github.com/flotilla-kv/flotilla/wire"
 )
@@ -45,11 +46,11 @@ func TestWriteIsRefusedForItsReplyBeforeItHappens(t *testing.T) {
 					t.Fatalf("past its meter, a write got %v", err)
 				}
 				paid = 0
-				if kvs := must(on(n).Txn(metered, writeAndRead(1)))(t).Responses[0].GetResponseRange().Kvs; len(kvs) != 2 || paid < 2<<20 {
+				if kvs := must.Get(on(n).Txn(metered, writeAndRead(1))).Responses[0].GetResponseRange().Kvs; len(kvs) != 2 || paid < 2<<20 {
 					t.Fatalf("got %d keys, having paid for %d bytes", len(kvs), paid)
 				}
 				written++
-				if version := must(on(n).Range(ctx, &pb.RangeRequest{Key: []byte("0")}))(t).Kvs[0].Version; version != written {
+				if version := must.Get(on(n).Range(ctx, &pb.RangeRequest{Key: []byte("0")})).Kvs[0].Version; version != written {
 					t.Fatalf("%d writes took effect, want %d", version, written)
 				}
 			}
@@ -72,7 +73,7 @@ func TestLargeReplyFromAnotherNodeIsPaidForFirst(t *testing.T) {
 			charges = append(charges, bytes)
 			return nil
 		})
-		if kvs := must(on(asker).Range(ctx, &pb.RangeRequest{Key: []byte("a"), RangeEnd: []byte("d")}))(t).Kvs; len(kvs) != 3 || charges[0] < 3<<20 {
+		if kvs := must.Get(on(asker).Range(ctx, &pb.RangeRequest{Key: []byte("a"), RangeEnd: []byte("d")})).Kvs; len(kvs) != 3 || charges[0] < 3<<20 {
 			t.Errorf("got %d keys for the charges %v", len(kvs), charges)
 		}
 	})

@@ -18,6 +18,7 @@ import (
 
 	"github.com/flotilla-kv/flotilla/config"
 	"github.com/flotilla-kv/flotilla/integration/testcluster"
+	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/statemachine"
 	"github.com/flotilla-kv/flotilla/wire"
 )
@@ -29,7 +30,7 @@ func TestEveryNodeServesEveryKey(t *testing.T) {
 			if got := c.put(n, "key", strconv.Itoa(i)); got != int64(i)+2 {
 				t.Errorf("put %d took revision %d", i, got)
 			}
-			own := must(on(n).Range(t.Context(), &pb.RangeRequest{Key: []byte("key"), Serializable: true}))(t)
+			own := must.Get(on(n).Range(t.Context(), &pb.RangeRequest{Key: []byte("key"), Serializable: true}))
 			if got := string(own.Kvs[0].Value); got != strconv.Itoa(i) {
 				t.Errorf("a serializable read after put %d on the same node got %s", i, got)
 			}
@@ -39,7 +40,7 @@ func TestEveryNodeServesEveryKey(t *testing.T) {
 		}
 		c.split("k")
 		other := c.rangeOf("key").ID()
-		testcluster.Eventually(t, func() error {
+		must.Eventually(t, func() error {
 			r := c.Leader(other).Replica(other)
 			if r.Leadership().Term > c.Leader(wire.FirstRange).Replica(wire.FirstRange).Leadership().Term {
 				return nil
@@ -50,7 +51,7 @@ func TestEveryNodeServesEveryKey(t *testing.T) {
 		time.Sleep(time.Second)
 		leader := c.Leader(wire.FirstRange)
 		for _, n := range c.Nodes {
-			header := must(on(n).Put(t.Context(), &pb.PutRequest{Key: []byte("key")}))(t).Header
+			header := must.Get(on(n).Put(t.Context(), &pb.PutRequest{Key: []byte("key")})).Header
 			gotLeader, _ := on(n).Leader()
 			if term := leader.Replica(wire.FirstRange).Leadership().Term; header.RaftTerm != term || gotLeader != leader.ID() || header.MemberId != uint64(n.ID()) {
 				t.Errorf("%s answers with %v and leader %v, want term %d and leader %v", n.Config.Name, header, gotLeader, term, leader.ID())
@@ -76,7 +77,7 @@ func TestReadsAcrossRanges(t *testing.T) {
 			c.wantListing(client, "g=2 f=5 e=0", clientv3.WithLimit(3), clientv3.WithSort(clientv3.SortByKey, clientv3.SortDescend))
 			c.wantListing(client, "e=0 a=1", clientv3.WithLimit(2), clientv3.WithSort(clientv3.SortByModRevision, clientv3.SortAscend))
 			for limit := int64(1); limit <= 8; limit++ {
-				page := must(client.Get(t.Context(), "", clientv3.WithPrefix(), clientv3.WithLimit(limit)))(t)
+				page := must.Get(client.Get(t.Context(), "", clientv3.WithPrefix(), clientv3.WithLimit(limit)))
 				if page.Count != 7 || int64(len(page.Kvs)) != min(limit, 7) || page.More != (limit < 7) {
 					t.Errorf("limit %d: %s, count %d, more %v", limit, listing(page), page.Count, page.More)
 				}
@@ -94,15 +95,15 @@ func TestLargeReadsAndStreams(t *testing.T) {
 		c.split("20", "45")
 		for _, n := range c.Nodes {
 			all := &pb.RangeRequest{Key: []byte{0}, RangeEnd: []byte{0}}
-			if got := must(on(n).Range(t.Context(), all))(t); len(got.Kvs) != count {
+			if got := must.Get(on(n).Range(t.Context(), all)); len(got.Kvs) != count {
 				t.Errorf("%s read %d keys", n.Config.Name, len(got.Kvs))
 			}
 			all.Limit = count - 1
 			var chunks []*pb.RangeResponse
 			keys := 0
-			check(t, on(n).RangeStream(t.Context(), all, func(chunk *pb.RangeStreamResponse) error {
+			must.Succeed(t, on(n).RangeStream(t.Context(), all, func(chunk *pb.RangeStreamResponse) error {
 				c.put(n, "50a", "written after the stream began")
-				must(on(n).DeleteRange(t.Context(), &pb.DeleteRangeRequest{Key: []byte("50a")}))(t)
+				must.Get(on(n).DeleteRange(t.Context(), &pb.DeleteRangeRequest{Key: []byte("50a")}))
 				for _, kv := range chunk.RangeResponse.Kvs {
 					if want := fmt.Sprintf("%02d", keys); string(kv.Key) != want {
 						t.Errorf("streamed %s, want %s", kv.Key, want)
@@ -124,10 +125,10 @@ func TestLeaseKeysSpanRanges(t *testing.T) {
 		ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
 		defer cancel()
 		client := c.Client()
-		revoked, expiring := must(client.Grant(ctx, 600))(t).ID, must(client.Grant(ctx, 5))(t).ID
+		revoked, expiring := must.Get(client.Grant(ctx, 600)).ID, must.Get(client.Grant(ctx, 5)).ID
 		attach := func(id clientv3.LeaseID, keys ...string) {
 			for _, key := range keys {
-				must(client.Put(ctx, key, "", clientv3.WithLease(id)))(t)
+				must.Get(client.Put(ctx, key, "", clientv3.WithLease(id)))
 			}
 		}
 		attach(revoked, "a", "n")
@@ -135,19 +136,19 @@ func TestLeaseKeysSpanRanges(t *testing.T) {
 		attach(revoked, "u", "z")
 		attach(expiring, "b", "o")
 		c.split("w")
-		check(t, on(c.Nodes[1]).Merge(ctx, []byte("t")))
+		must.Succeed(t, on(c.Nodes[1]).Merge(ctx, []byte("t")))
 		if _, err := client.Put(ctx, "x", "", clientv3.WithLease(99)); !errors.Is(err, rpctypes.ErrLeaseNotFound) {
 			t.Errorf("a put with an unknown lease got %v", err)
 		}
-		if got := fmt.Sprintf("%s", must(client.TimeToLive(ctx, revoked, clientv3.WithAttachedKeys()))(t).Keys); got != "[a n u z]" {
+		if got := fmt.Sprintf("%s", must.Get(client.TimeToLive(ctx, revoked, clientv3.WithAttachedKeys())).Keys); got != "[a n u z]" {
 			t.Errorf("the lease holds %s", got)
 		}
 
-		events := watchAll(ctx, client, must(client.Get(ctx, "a"))(t).Header.Revision)
-		revision := must(client.Revoke(ctx, revoked))(t).Header.Revision
+		events := watchAll(ctx, client, must.Get(client.Get(ctx, "a")).Header.Revision)
+		revision := must.Get(client.Revoke(ctx, revoked)).Header.Revision
 		var got []string
 		for len(got) < 6 {
-			for _, event := range must(events())(t) {
+			for _, event := range must.Get(events()) {
 				got = append(got, fmt.Sprintf("%s:%v", event.Kv.Key, event.Kv.ModRevision == revision))
 			}
 		}
@@ -173,13 +174,13 @@ func TestBacklogFollowsItsRange(t *testing.T) {
 					put := &pb.PutRequest{Key: fmt.Appendf(nil, "%c%d", "az"[written%2], written%200)}
 					txn.Success, written = append(txn.Success, &pb.RequestOp{Request: &pb.RequestOp_RequestPut{RequestPut: put}}), written+1
 				}
-				must(k.Txn(ctx, txn))(t)
+				must.Get(k.Txn(ctx, txn))
 			}
 		}
-		first := func() *statemachine.State { return must(c.Nodes[0].Replica(wire.FirstRange).State())(t) }
+		first := func() *statemachine.State { return must.Get(c.Nodes[0].Replica(wire.FirstRange).State()) }
 		wantChanges := func(s *statemachine.State, after int64, want int) {
 			t.Helper()
-			if got := len(must(s.Changes(ctx, &wire.ChangesRequest{After: after, Through: s.Revision()}))(t).Changes); got != want {
+			if got := len(must.Get(s.Changes(ctx, &wire.ChangesRequest{After: after, Through: s.Revision()})).Changes); got != want {
 				t.Errorf("%d changes after revision %d, want %d", got, after, want)
 			}
 		}
@@ -188,14 +189,14 @@ func TestBacklogFollowsItsRange(t *testing.T) {
 		c.split("m")
 		wantChanges(first(), 0, 1250)
 		wantChanges(whole, 0, 2500)
-		check(t, k.Merge(ctx, []byte("m")))
+		must.Succeed(t, k.Merge(ctx, []byte("m")))
 		c.put(c.Nodes[0], "b", "")
 		wantChanges(first(), 0, 2501)
 
 		write(500)
 		unswept, point := first(), c.put(c.Nodes[0], "b", "")
 		write(1100)
-		must(k.Compact(ctx, &pb.CompactionRequest{Revision: point, Physical: true}))(t)
+		must.Get(k.Compact(ctx, &pb.CompactionRequest{Revision: point, Physical: true}))
 		wantChanges(first(), point, 1100)
 		wantChanges(unswept, 0, 3001)
 	})
@@ -214,7 +215,7 @@ func TestPagesStayFullOverManyRanges(t *testing.T) {
 		}
 		pages, changes := 0, 0
 		for after := int64(0); after < last; pages++ {
-			read := must(on(c.Nodes[0]).Changes(t.Context(), &wire.ChangesRequest{After: after, Through: last, MaxBytes: page}))(t)
+			read := must.Get(on(c.Nodes[0]).Changes(t.Context(), &wire.ChangesRequest{After: after, Through: last, MaxBytes: page}))
 			after, changes = read.Through, changes+len(read.Changes)
 		}
 		if full := 8 * perRange * size / page; changes != 8*perRange || pages > 2*full {
@@ -234,28 +235,28 @@ func TestCompactionAndAuthCoverAllRanges(t *testing.T) {
 		if _, err := client.Compact(ctx, point+1); !errors.Is(err, rpctypes.ErrFutureRev) {
 			t.Errorf("compacting the next revision got %v", err)
 		}
-		must(client.Compact(ctx, point, clientv3.WithCompactPhysical()))(t)
+		must.Get(client.Compact(ctx, point, clientv3.WithCompactPhysical()))
 		var hashes []uint32
 		for _, n := range c.Nodes {
 			if _, err := c.Client(n).Get(ctx, "z", clientv3.WithRev(old)); !errors.Is(err, rpctypes.ErrCompacted) {
 				t.Errorf("%s read a compacted revision: %v", n.Config.Name, err)
 			}
-			hashes = append(hashes, must(on(n).HashKV(ctx, &pb.HashKVRequest{}))(t).Hash)
+			hashes = append(hashes, must.Get(on(n).HashKV(ctx, &pb.HashKVRequest{})).Hash)
 		}
 		if len(slices.Compact(hashes)) != 1 {
 			t.Errorf("the nodes' hashes are %v", hashes)
 		}
 		right := c.rangeOf("z").ID()
-		if state := must(c.Leader(right).Replica(right).State())(t); state.Swept() != point {
+		if state := must.Get(c.Leader(right).Replica(right).State()); state.Swept() != point {
 			t.Errorf("a physical compaction at %d returned with the second range swept to %d", point, state.Swept())
 		}
 
 		for _, name := range []string{"root", "user"} {
-			must(client.RoleAdd(ctx, name))(t)
-			must(client.UserAdd(ctx, name, "secret"))(t)
-			must(client.UserGrantRole(ctx, name, name))(t)
+			must.Get(client.RoleAdd(ctx, name))
+			must.Get(client.UserAdd(ctx, name, "secret"))
+			must.Get(client.UserGrantRole(ctx, name, name))
 		}
-		must(client.AuthEnable(ctx))(t)
+		must.Get(client.AuthEnable(ctx))
 		as := func(name string, n *testcluster.Node) *clientv3.Client {
 			cfg := c.ClientConfig(n)
 			cfg.Username, cfg.Password = name, "secret"
@@ -265,9 +266,9 @@ func TestCompactionAndAuthCoverAllRanges(t *testing.T) {
 		for _, n := range c.Nodes[1:] {
 			user := as("user", n)
 			for _, op := range []clientv3.Op{clientv3.OpPut("z", "3"), clientv3.OpGet("z"), clientv3.OpDelete("b", clientv3.WithRange("y"))} {
-				must(root.RoleGrantPermission(ctx, "user", "a", "zz", clientv3.PermissionType(clientv3.PermReadWrite)))(t)
-				must(user.Do(ctx, op))(t)
-				must(root.RoleRevokePermission(ctx, "user", "a", "zz"))(t)
+				must.Get(root.RoleGrantPermission(ctx, "user", "a", "zz", clientv3.PermissionType(clientv3.PermReadWrite)))
+				must.Get(user.Do(ctx, op))
+				must.Get(root.RoleRevokePermission(ctx, "user", "a", "zz"))
 				if _, err := user.Do(ctx, op); !errors.Is(err, rpctypes.ErrPermissionDenied) {
 					t.Errorf("%s, after the permission was withdrawn: %v", n.Config.Name, err)
 				}
@@ -306,7 +307,7 @@ func TestMergeRefusesWhatItCannotDo(t *testing.T) {
 			t.Errorf("a merge with a node down got %v", err)
 		}
 		c.put(c.Nodes[0], "z", "")
-		if got := len(must(on(c.Nodes[0]).Directory(t.Context()))(t)); got != 2 {
+		if got := len(must.Get(on(c.Nodes[0]).Directory(t.Context()))); got != 2 {
 			t.Errorf("the directory lists %d ranges", got)
 		}
 	})

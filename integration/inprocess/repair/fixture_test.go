@@ -63,7 +63,7 @@ func simulateNodes(t *testing.T, nodes, keys int, test func(*testing.T, *cluster
 			c.nodes = append(c.nodes, &node{n, t, c.Client(n)})
 		}
 		c.each(func(n *node) {
-			testcluster.Await(t, "the first scrub", func() bool { return n.service().Report().ScrubbedAt != 0 })
+			must.Await(t, "the first scrub", func() bool { return n.service().Report().ScrubbedAt != 0 })
 		})
 		var puts []clientv3.Op
 		for i := range keys {
@@ -92,7 +92,7 @@ func (n *node) view() *storage.View           { return n.first().Storage().View(
 func (n *node) Start() {
 	n.t.Helper()
 	n.Node.Start()
-	testcluster.Await(n.t, "the node to start", func() bool { return n.first() != nil })
+	must.Await(n.t, "the node to start", func() bool { return n.first() != nil })
 }
 
 // roles returns range 1's leader, and then its followers.
@@ -118,7 +118,7 @@ func (c *cluster) settle() {
 	leader, _, _ := c.roles()
 	index := leader.view().State().AppliedIndex
 	for _, n := range c.Running() {
-		testcluster.Await(c.t, "an entry to be applied", func() bool { return n.Replica(wire.FirstRange).Status().AppliedIndex >= index })
+		must.Await(c.t, "an entry to be applied", func() bool { return n.Replica(wire.FirstRange).Status().AppliedIndex >= index })
 	}
 }
 
@@ -128,7 +128,7 @@ func (c *cluster) compact() {
 	leader, _, _ := c.roles()
 	_, err := leader.client.Compact(c.t.Context(), must.Get(leader.first().State()).Revision())
 	must.Succeed(c.t, err)
-	testcluster.Await(c.t, "history to go", func() bool {
+	must.Await(c.t, "history to go", func() bool {
 		totals := leader.view().Tree().Totals()
 		return totals.Versions == totals.Keys
 	})
@@ -141,7 +141,7 @@ func (c *cluster) leaveBehind(follower *node) (last uint64) {
 	c.t.Helper()
 	last = follower.first().Storage().LastIndex()
 	follower.Stop()
-	testcluster.Await(c.t, "the logs to be cut", func() bool {
+	must.Await(c.t, "the logs to be cut", func() bool {
 		for i := range 20 {
 			c.apply(clientv3.OpPut(fmt.Sprint("hot", i), strings.Repeat("x", 10_000)))
 		}
@@ -238,7 +238,7 @@ func (n *node) unspoil(text string) {
 func (n *node) recover(edit func(*wire.RecoveryPlan)) error {
 	n.t.Helper()
 	var plan *wire.RecoveryPlan
-	testcluster.Await(n.t, "a recovery plan", func() bool {
+	must.Await(n.t, "a recovery plan", func() bool {
 		plan, _ = n.Parts().Controller.PlanRecovery(n.t.Context())
 		return len(plan.GetRanges())+len(plan.GetDisputes()) > 0
 	})
@@ -251,7 +251,7 @@ func (n *node) recover(edit func(*wire.RecoveryPlan)) error {
 // awaitAlarm waits until the node has an alarm of that kind for range 1, and returns its cause.
 func (n *node) awaitAlarm(kind wire.RangeAlarm_Kind) (cause string) {
 	n.t.Helper()
-	testcluster.Await(n.t, "the alarm "+kind.String(), func() bool {
+	must.Await(n.t, "the alarm "+kind.String(), func() bool {
 		alarm := n.service().Report().RangeAlarms[uint64(wire.FirstRange)]
 		cause = alarm.GetCause()
 		return alarm.GetKind() == kind
@@ -272,7 +272,7 @@ func (n *node) verify() *wire.RangeVerdict {
 func (c *cluster) wantHealed(keys int) {
 	c.t.Helper()
 	for _, r := range c.nodes[0].Parts().Store.Replicas() {
-		testcluster.Eventually(c.t, func() error {
+		must.Eventually(c.t, func() error {
 			if verdict := c.nodes[0].service().Verify(c.t.Context(), r.Storage().View().State().Desc); verdict.Problem != "" {
 				return fmt.Errorf("verify: %v", verdict)
 			}
@@ -280,7 +280,7 @@ func (c *cluster) wantHealed(keys int) {
 		})
 	}
 	c.each(func(n *node) {
-		testcluster.Await(c.t, "alarms to clear", func() bool { return !n.service().Alarmed() })
+		must.Await(c.t, "alarms to clear", func() bool { return !n.service().Alarmed() })
 		if storage.HasSetAside(n.Config.DataDir) {
 			c.t.Errorf("%s has set its files aside", n.Config.Name)
 		}
@@ -307,7 +307,7 @@ func (n *node) holds(i int) bool {
 // awaitRepair waits until the node has pulled for a reason that holds the given text.
 func (n *node) awaitRepair(reason string) (repair *wire.Repair) {
 	n.t.Helper()
-	testcluster.Await(n.t, "a repair because of "+reason, func() bool {
+	must.Await(n.t, "a repair because of "+reason, func() bool {
 		for _, repair = range n.service().Report().Recent {
 			if strings.Contains(repair.Reason, reason) {
 				return n.Replica(wire.RangeID(repair.RangeId)).Storage().QuarantineCause() == ""

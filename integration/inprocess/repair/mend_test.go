@@ -6,7 +6,7 @@ import (
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 
-	"github.com/flotilla-kv/flotilla/integration/testcluster"
+	"github.com/flotilla-kv/flotilla/internal/must"
 )
 
 // TestReadsMendDamagedRecords guards A4: no replica is whole, and no read notices.
@@ -38,7 +38,7 @@ func TestScrubFindsBitRot(t *testing.T) {
 			follower.spoilValue(i)
 		}
 		follower.Start()
-		testcluster.Await(t, "the scrub", func() bool { return follower.holds(0) && follower.holds(2500) && follower.holds(4999) })
+		must.Await(t, "the scrub", func() bool { return follower.holds(0) && follower.holds(2500) && follower.holds(4999) })
 	})
 }
 

@@ -7,7 +7,6 @@ import (
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 
-	"github.com/flotilla-kv/flotilla/integration/testcluster"
 	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/wire"
 )
@@ -45,6 +44,6 @@ func TestDeadVoterIsReplacedOnceLostKeysAre(t *testing.T) {
 		leader.wantUnreadable(5)
 		time.Sleep(deadAfter)
 		must.Get(leader.client.Txn(t.Context()).Then(clientv3.OpDelete(keyName(5))).Commit())
-		testcluster.Await(t, "the dead voter to go", func() bool { return leader.Replica(wire.FirstRange).Status().Desc.On(store) == nil })
+		must.Await(t, "the dead voter to go", func() bool { return leader.Replica(wire.FirstRange).Status().Desc.On(store) == nil })
 	})
 }

@@ -9,7 +9,6 @@ import (
 	"testing"
 
 	"github.com/flotilla-kv/flotilla/antientropy"
-	"github.com/flotilla-kv/flotilla/integration/testcluster"
 	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/storage"
 	"github.com/flotilla-kv/flotilla/storage/mst"
@@ -194,7 +193,7 @@ func TestPullOutlastsAnElection(t *testing.T) {
 				heir = other
 			}
 			must.Succeed(t, leader.first().TransferLeader(t.Context(), heir.ID()))
-			testcluster.Await(t, "all to be in the new term", func() bool {
+			must.Await(t, "all to be in the new term", func() bool {
 				term := heir.first().Leadership().Term
 				return follower.first().Storage().HardState().GetTerm() == term && source.first().Storage().HardState().GetTerm() == term
 			})

@@ -14,7 +14,6 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"golang.org/x/crypto/bcrypt"
 
-	"github.com/flotilla-kv/flotilla/integration/testcluster"
 	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/statemachine"
 	"github.com/flotilla-kv/flotilla/storage"
@@ -120,7 +119,7 @@ func TestRecoverNeverTurnsAuthOff(t *testing.T) {
 				}))
 				c.wantHealed(3)
 				c.each(func(n *node) {
-					testcluster.Await(t, "a refusal", func() bool { _, err := n.get(ctx, keyName(0)); return errors.Is(err, rpctypes.ErrUserEmpty) })
+					must.Await(t, "a refusal", func() bool { _, err := n.get(ctx, keyName(0)); return errors.Is(err, rpctypes.ErrUserEmpty) })
 				})
 				cfg := c.ClientConfig()
 				cfg.Username, cfg.Password = statemachine.Root, "new"
@@ -211,7 +210,7 @@ func TestLostDirectoryAndMergeRecordsStopNothing(t *testing.T) {
 			must.Succeed(t, n.Parts().Keyspace.Split(ctx, []byte(key), true))
 		}
 		must.Succeed(t, n.Parts().Controller.Merge(ctx, []byte(merged)))
-		testcluster.Await(t, "the decision to be delivered", func() bool {
+		must.Await(t, "the decision to be delivered", func() bool {
 			return len(must.Get(must.Get(n.first().State()).Decisions(ctx))) == 0
 		})
 		merge := must.Get(must.Get(n.first().State()).Merges(ctx))[0]
@@ -232,7 +231,7 @@ func TestLostDirectoryAndMergeRecordsStopNothing(t *testing.T) {
 		// Nothing else would ever replace this one.
 		c.each(func(n *node) { n.spoilValueOf("directory\x00" + end) })
 		c.wantHealed(3)
-		testcluster.Await(t, "a whole directory", func() bool { return len(must.Get(n.Parts().Keyspace.Directory(ctx))) == 4 })
+		must.Await(t, "a whole directory", func() bool { return len(must.Get(n.Parts().Keyspace.Directory(ctx))) == 4 })
 	})
 }
 

@@ -9,7 +9,6 @@ import (
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 
-	"github.com/flotilla-kv/flotilla/integration/testcluster"
 	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/raftstore"
 	"github.com/flotilla-kv/flotilla/storage"
@@ -62,7 +61,7 @@ func TestNothingIsOverwrittenWithoutAMajority(t *testing.T) {
 		c.apply(clientv3.OpPut("later", "x"))
 		other.Stop()
 		leader.diverge(wire.FirstRange, dropping(7))
-		testcluster.Await(t, "both to raise the alarm", func() bool { return leader.service().Alarmed() && follower.service().Alarmed() })
+		must.Await(t, "both to raise the alarm", func() bool { return leader.service().Alarmed() && follower.service().Alarmed() })
 		for range 100 {
 			time.Sleep(100 * time.Millisecond)
 			if !leader.service().Alarmed() || !follower.service().Alarmed() {
@@ -91,7 +90,7 @@ func TestLostRecordsAreRepaired(t *testing.T) {
 		c.each((*node).Stop)
 		leader.spoilRecord(500)
 		leader.Start()
-		testcluster.Await(t, "the alarm", leader.service().Alarmed)
+		must.Await(t, "the alarm", leader.service().Alarmed)
 		if _, err := leader.first().State(); !errors.Is(err, raftstore.ErrUnavailable) {
 			t.Fatalf("error = %v, want a replica that lacks a record to serve nothing", err)
 		}
@@ -173,13 +172,13 @@ func TestRangesHealApart(t *testing.T) {
 				victim.diverge(r.RangeID(), dropping(700))
 			}
 		}
-		testcluster.Await(t, "all three to heal", func() bool { return victim.holds(100) && victim.holds(400) && victim.holds(700) })
+		must.Await(t, "all three to heal", func() bool { return victim.holds(100) && victim.holds(400) && victim.holds(700) })
 		c.wantHealed(900)
 
 		c.each(func(n *node) { n.spoilValue(800) })
 		if _, err := victim.get(t.Context(), keyName(800)); err == nil {
 			t.Error("a value that no replica holds was read")
 		}
-		testcluster.Await(t, "the key to be reported", func() bool { return leader.service().Report().LostKeyCount == 1 })
+		must.Await(t, "the key to be reported", func() bool { return leader.service().Report().LostKeyCount == 1 })
 	})
 }

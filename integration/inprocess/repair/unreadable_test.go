@@ -15,7 +15,6 @@ import (
 	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/status"
 
-	"github.com/flotilla-kv/flotilla/integration/testcluster"
 	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/statemachine"
 	"github.com/flotilla-kv/flotilla/wire"
@@ -37,7 +36,7 @@ func (n *node) wantUnreadable(key int) {
 func (n *node) wantValue(key, want string) {
 	n.t.Helper()
 	var got string
-	testcluster.Eventually(n.t, func() error {
+	must.Eventually(n.t, func() error {
 		reply, err := n.client.Get(n.t.Context(), key)
 		if err == nil && len(reply.Kvs) > 0 {
 			got = string(reply.Kvs[0].Value)
@@ -51,7 +50,7 @@ func (n *node) wantValue(key, want string) {
 
 func (n *node) awaitLostKeys(count uint64) {
 	n.t.Helper()
-	testcluster.Await(n.t, fmt.Sprint(count, " lost keys"), func() bool { return n.service().Report().LostKeyCount == count })
+	must.Await(n.t, fmt.Sprint(count, " lost keys"), func() bool { return n.service().Report().LostKeyCount == count })
 }
 
 // putIf writes target if a filled key has its value.
@@ -245,7 +244,7 @@ func TestUnreadableValuesTravel(t *testing.T) {
 		wiped.Stop()
 		must.Succeed(t, os.RemoveAll(wiped.Config.DataDir))
 		wiped.Node.Start()
-		testcluster.Await(t, "the new replica to vote", func() bool {
+		must.Await(t, "the new replica to vote", func() bool {
 			desc := leader.view().State().Desc
 			return len(desc.Replicas) == 3 && desc.On(wiped.ID()) != nil && desc.On(wiped.ID()).Role == wire.Replica_VOTER
 		})
@@ -264,7 +263,7 @@ func TestUnreadableValuesTravel(t *testing.T) {
 		wantDataLoss(t, wiped.putIf(5, "across"), 5)
 		wantDataLoss(t, wiped.putIf(7, "within"), 7)
 		must.Succeed(t, wiped.putIf(6, "across"))
-		testcluster.Await(t, "every node to have split", func() bool {
+		must.Await(t, "every node to have split", func() bool {
 			return !slices.ContainsFunc(c.nodes, func(n *node) bool {
 				return n.Replica(2) == nil || n.Replica(2).Status().AppliedIndex <= wire.InitialIndex
 			})
