@@ -17,7 +17,7 @@ type Event struct {
 	encoded []byte
 }
 
-// Encoded returns the event in protobuf form. Only the first caller pays for it.
+// Encoded returns the event in protobuf form. It is encoded once for all watchers.
 func (e *Event) Encoded() []byte {
 	e.encode.Do(func() {
 		var err error
@@ -32,7 +32,7 @@ func (e *Event) Encoded() []byte {
 type change struct {
 	bare     Event
 	withPrev *Event // is &bare when there is no previous value
-	// memory estimates what holding the change keeps alive.
+	// memory estimates the heap bytes that the change keeps alive.
 	memory int
 }
 
@@ -59,29 +59,29 @@ func (e *Event) size() int {
 	return numbers + len(e.Kv.Key) + len(e.Kv.Value) + len(e.PrevKv.GetKey()) + len(e.PrevKv.GetValue())
 }
 
-// runID tells runs apart without keeping one alive.
-type runID uint64
+// chunkID identifies a chunk without keeping it in memory.
+type chunkID uint64
 
-// run is the changes to one span in some whole revisions, in order.
-type run struct {
+// chunk is the changes to one span in some whole revisions, in order. The watchers of the span share it.
+type chunk struct {
 	changes []*change
 	memory  int
 
-	// The hub's mutex guards these.
-	id runID
-	// holders counts the streams for which the run waits.
+	// Hub.mu guards these.
+	id chunkID
+	// holders counts the streams that have the chunk queued.
 	holders int
 }
 
-func (r *run) add(c *change) {
-	r.changes = append(r.changes, c)
-	r.memory += c.memory
+func (k *chunk) add(c *change) {
+	k.changes = append(k.changes, c)
+	k.memory += c.memory
 }
 
 // after returns the changes above a revision.
-func (r *run) after(revision int64) []*change {
-	if len(r.changes) == 0 || r.changes[0].revision() > revision {
-		return r.changes
+func (k *chunk) after(revision int64) []*change {
+	if len(k.changes) == 0 || k.changes[0].revision() > revision {
+		return k.changes
 	}
-	return r.changes[sort.Search(len(r.changes), func(i int) bool { return r.changes[i].revision() > revision }):]
+	return k.changes[sort.Search(len(k.changes), func(i int) bool { return k.changes[i].revision() > revision }):]
 }

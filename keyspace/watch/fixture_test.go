@@ -22,7 +22,7 @@ import (
 // memory is a Source that keeps its history in a slice.
 type memory struct {
 	mu       sync.Mutex
-	at       Position
+	at       position
 	history  []*wire.Change
 	latest   map[string]*mvccpb.KeyValue
 	advanced chan struct{}
@@ -42,17 +42,17 @@ type memory struct {
 }
 
 func newMemory() *memory {
-	return &memory{at: Position{1, -1}, latest: map[string]*mvccpb.KeyValue{}, advanced: make(chan struct{}), page: 1000}
+	return &memory{at: position{1, -1}, latest: map[string]*mvccpb.KeyValue{}, advanced: make(chan struct{}), page: 1000}
 }
 
 // write changes keys at one revision. A nil value deletes them.
 func (m *memory) write(value []byte, keys ...string) int64 {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	m.at.Revision++
+	m.at.revision++
 	for _, key := range keys {
 		previous := m.latest[key]
-		kv := &mvccpb.KeyValue{Key: []byte(key), ModRevision: m.at.Revision}
+		kv := &mvccpb.KeyValue{Key: []byte(key), ModRevision: m.at.revision}
 		delete(m.latest, key)
 		if value != nil {
 			kv.Value, kv.Version, m.latest[key] = value, previous.GetVersion()+1, kv
@@ -61,7 +61,7 @@ func (m *memory) write(value []byte, keys ...string) int64 {
 	}
 	close(m.advanced)
 	m.advanced = make(chan struct{})
-	return m.at.Revision
+	return m.at.revision
 }
 
 func (m *memory) put(keys ...string) int64 { return m.write([]byte("v"), keys...) }
@@ -76,16 +76,19 @@ func (m *memory) RangeStarts() []string { return m.starts }
 
 func (m *memory) HoldHistory(_ context.Context, after int64) { m.change(func() { m.needed = after }) }
 
-func (m *memory) Position(context.Context) (Position, error) {
+func (m *memory) WaitOpen(context.Context) error { return nil }
+func (m *memory) Leader() (wire.StoreID, uint64) { return 1, 1 }
+
+func (m *memory) Revision(context.Context, bool) (int64, int64, error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	return m.at, nil
+	return m.at.revision, m.at.compacted, nil
 }
 
 func (m *memory) WaitRevision(ctx context.Context, revision int64) (int64, error) {
 	for {
 		m.mu.Lock()
-		now, advanced := m.at.Revision, m.advanced
+		now, advanced := m.at.revision, m.advanced
 		m.mu.Unlock()
 		if now > revision {
 			return now, nil
@@ -101,7 +104,7 @@ func (m *memory) WaitRevision(ctx context.Context, revision int64) (int64, error
 func (m *memory) Changes(ctx context.Context, r *wire.ChangesRequest) (*wire.Changes, error) {
 	keys := span{string(r.Start), string(r.End)}
 	m.mu.Lock()
-	history, compacted, dead, page := m.history, m.at.Compacted, m.dead, m.page
+	history, compacted, dead, page := m.history, m.at.compacted, m.dead, m.page
 	held := m.held
 	m.held = nil
 	m.mu.Unlock()
@@ -165,11 +168,11 @@ func simulateWithin(t *testing.T, bytes int, test func(*testing.T, *memory, *Hub
 		hub := NewHub(store, Options{ProgressInterval: testProgressInterval, MaxPerConnection: testMaxPerConnection, Memory: bytes})
 		t.Cleanup(func() {
 			synctest.Wait()
-			if left := hub.Stats(); left != (Stats{}) || len(hub.connections) > 0 || hub.live.root != nil || len(hub.live.groups) > 0 {
+			if left := hub.Stats(); left != (Stats{}) || len(hub.memory.connections) > 0 || hub.synced.index.root != nil || len(hub.synced.index.groups) > 0 {
 				t.Errorf("closed streams left %+v", left)
 			}
-			if hub.events.used != 0 || hub.watchers.used != 0 {
-				t.Errorf("closed streams left memory: %+v, %+v", hub.events, hub.watchers)
+			if hub.memory.events.used != 0 || hub.memory.watchers.used != 0 {
+				t.Errorf("closed streams left memory: %+v, %+v", hub.memory.events, hub.memory.watchers)
 			}
 			hub.Close()
 		})
@@ -193,17 +196,38 @@ func connect(t *testing.T, hub *Hub, requireLeader bool) *client {
 }
 
 func connectAs(t *testing.T, hub *Hub, connection string, kind Client) *client {
-	return connectThrough(t, hub, connection, kind, nil)
+	return connectThrough(t, hub, connection, kind, unlimited{})
 }
 
-func connectThrough(t *testing.T, hub *Hub, connection string, kind Client, room Room) *client {
+func connectThrough(t *testing.T, hub *Hub, connection string, kind Client, room room) *client {
 	c := &client{Stream: hub.Open(connection, kind), t: t, reading: make(chan struct{}, 1), ended: make(chan error, 1)}
 	c.resume()
-	go func() { c.ended <- c.Run(t.Context(), room, c.receive) }()
+	go func() { c.ended <- c.Run(t.Context(), sender{room, c}) }()
 	return c
 }
 
-func (c *client) receive(r *Reply) error {
+// room is the half of a Sender that limits memory.
+type room interface {
+	Reserve(bytes int) bool
+	Await(ctx context.Context, bytes int) error
+}
+
+type unlimited struct{}
+
+func (unlimited) Reserve(int) bool                 { return true }
+func (unlimited) Await(context.Context, int) error { return nil }
+
+type sender struct {
+	room
+	*client
+}
+
+// authorizer gives the same answer for all keys.
+type authorizer func() (Permit, error)
+
+func (a authorizer) PermitWatch(context.Context, []byte, []byte) (Permit, error) { return a() }
+
+func (c *client) Send(r *Reply) error {
 	kept := *r
 	kept.Events = slices.Clone(r.Events)
 	r.Release()
@@ -231,7 +255,7 @@ func (c *client) must(err error) {
 
 func (c *client) watch(r *pb.WatchCreateRequest) {
 	c.t.Helper()
-	c.must(c.Create(c.t.Context(), r, func() (Permit, error) { return func(context.Context) error { return nil }, nil }))
+	c.must(c.Create(c.t.Context(), r, authorizer(func() (Permit, error) { return func(context.Context) error { return nil }, nil })))
 }
 
 // take returns the replies since the last call, once all is quiet.

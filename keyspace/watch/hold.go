@@ -3,77 +3,87 @@ package watch
 import (
 	"context"
 	"math"
+	"sync/atomic"
 	"time"
 
 	"github.com/flotilla-kv/flotilla/internal/wait"
 )
 
 const (
-	// holdInterval is how often the hub says what history its watchers still need.
+	// holdInterval is how often a node renews its hold.
 	holdInterval = 500 * time.Millisecond
-	// holdTimeout is how long the first watcher waits for the other nodes to hear of it.
+	// holdTimeout bounds the wait for the other nodes to learn of a new or released hold.
 	holdTimeout = 100 * time.Millisecond
 )
 
-// holdHistory keeps compaction from overtaking the watchers. If the node is
-// paused or cut off, its last word stands, and they get every event on its return.
-func (h *Hub) holdHistory(ctx context.Context) {
+// NothingNeeded is the argument of HoldHistory that releases a node's hold.
+const NothingNeeded = math.MaxInt64
+
+// historyHold keeps compaction from overtaking this node's watchers (R9). If the node is
+// paused or cut off, its last hold stays in force, so they get every event when it returns.
+type historyHold struct {
+	source       Source
+	watcherAdded wait.Bell
+	// active is true while the other nodes know of the hold. renewed is raised at each renewal.
+	active  atomic.Bool
+	renewed wait.Signal
+}
+
+// run renews the hold for as long as needed returns a revision.
+func (h *historyHold) run(ctx context.Context, needed func() int64) {
 	for {
 		select {
-		case <-h.watched:
+		case <-h.watcherAdded:
 		case <-ctx.Done():
 			return
 		}
-		for after := h.needed(); after != NothingNeeded && ctx.Err() == nil; after = h.needed() {
+		for after := needed(); after != NothingNeeded && ctx.Err() == nil; after = needed() {
 			h.source.HoldHistory(ctx, after)
-			h.holding.Store(true)
-			h.held.Raise()
+			h.active.Store(true)
+			h.renewed.Raise()
 			wait.Sleep(ctx, holdInterval)
 		}
-		h.holding.Store(false)
-		// Also when the node stops, or the others would wait for it.
+		h.active.Store(false)
+		// Release the hold even during shutdown, or compaction would wait for it to expire.
 		last, cancel := context.WithTimeout(context.WithoutCancel(ctx), holdTimeout)
 		h.source.HoldHistory(last, NothingNeeded)
 		cancel()
 	}
 }
 
-// NothingNeeded is the revision that a node without watchers holds history after.
-const NothingNeeded = math.MaxInt64
+// await returns once the hold is active, or after holdTimeout.
+func (h *historyHold) await(ctx context.Context) {
+	if renewed := h.renewed.Next(); !h.active.Load() {
+		select {
+		case <-renewed:
+		case <-time.After(holdTimeout):
+		case <-ctx.Done():
+		}
+	}
+}
 
-// needed returns the revision after which some watcher has yet to read.
-func (h *Hub) needed() int64 {
+// oldestNeeded returns the revision after which watchers still need history. Stalled streams do not count.
+func (h *Hub) oldestNeeded() int64 {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	if h.stats.Watchers == 0 {
+	if h.memory.watcherCount == 0 {
 		return NothingNeeded
 	}
 	after := int64(NothingNeeded - 1)
-	if h.stats.Live > 0 {
+	if h.synced.count > 0 {
 		after = h.revision
 	}
-	if h.stats.Live == h.stats.Watchers {
+	if h.synced.count == h.memory.watcherCount {
 		return after
 	}
 	for s := range h.streams {
 		if s.sendingFor() < longStall {
 			for _, w := range s.watchers {
 				if w.phase != ended {
-					after = min(after, h.position(w))
+					after = min(after, h.queuedThrough(w))
 				}
 			}
 		}
 	}
 	return after
-}
-
-// awaitHold returns once the other nodes know that this one has watchers, or soon.
-func (h *Hub) awaitHold(ctx context.Context) {
-	if held := h.held.Next(); !h.holding.Load() {
-		select {
-		case <-held:
-		case <-time.After(holdTimeout):
-		case <-ctx.Done():
-		}
-	}
 }

@@ -1,24 +1,27 @@
 // Package watch delivers the store's changes to watchers.
 //
-// It only reads history, and has no hook in applying, so writes never wait for
-// it and splits, merges and snapshots are nothing special. One hub per node
-// follows the store's revision, reads each change once, and hands it to the
-// live watchers of its key. A watcher that starts in the past, or whose client
-// reads slowly, is behind: it holds only a revision, and reads history for
-// itself until it can join again.
+// It only reads history and has no hook in the apply loop, so writes never wait
+// for it, and splits, merges and snapshots need no special handling.
 //
-// Rule R5: a watcher gets each event once, in revision order, a revision
-// whole, and no event or progress reply names a revision up to which something
-// is still to come. One mutex, the hub's, guards all state; nobody reads or
-// sends while holding it.
+// A node has one Hub, and each gRPC stream has a Stream. An event travels one way:
+//
+//	read    Hub.advance, for all synced watchers; Stream.catchUp, for unsynced ones
+//	queue   Stream.enqueue adds it to the watcher's pending changes
+//	batch   Stream.collect moves those to the outbox, and Stream.fill makes replies
+//	send    sendLoop.sendBatch checks permissions and calls the transport's Sender
+//
+// A watcher that starts in the past, or whose client reads slowly, is unsynced.
+// It holds only a revision, and reads history until it has caught up with the hub.
+//
+// Rule R5: a watcher gets each event once, in revision order, with revisions
+// whole, and no reply names a revision while an event at or below it is unsent.
+//
+// Hub.mu guards all shared state. It is never held during a read or a send.
 package watch
 
 import (
 	"context"
-	"maps"
-	"slices"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/flotilla-kv/flotilla/internal/wait"
@@ -28,38 +31,38 @@ import (
 const (
 	// readBytes is about how much history one read returns.
 	readBytes = 1 << 20
-	// hubPatience is how long one range may hold up the watchers of the others.
-	hubPatience = time.Second
+	// readTimeout bounds the hub's reads, so that one range cannot hold up the watchers of the others.
+	readTimeout = time.Second
 	retryDelay  = 100 * time.Millisecond
 
-	// A message costs far more than one more event in it. So after waking a
-	// crowd of watchers, the hub lets changes gather before it does so again.
-	crowd          = 64
-	restPerWatcher = 10 * time.Microsecond
-	maxRest        = 3 * time.Millisecond
+	// A message costs far more than one more event in it. So after waking at least
+	// manyWatchers, the hub pauses to let changes accumulate.
+	manyWatchers    = 64
+	pausePerWatcher = 10 * time.Microsecond
+	maxPause        = 3 * time.Millisecond
 )
 
-// Position is where the store's history ends and begins.
-type Position struct {
-	Revision  int64
-	Compacted int64
-}
+// position is the store's current revision and its compaction point.
+type position struct{ revision, compacted int64 }
 
-// Source is the store, seen as one history.
+// Source is the keyspace, seen as one history.
 type Source interface {
-	// Position is linearizable while the store has a leader.
-	Position(ctx context.Context) (Position, error)
-	// WaitRevision returns the store's revision once it is above revision.
-	WaitRevision(ctx context.Context, revision int64) (int64, error)
-	// Changes covers at least one revision, or fails; with
-	// rpctypes.ErrGRPCCompacted if that part of history is gone. If the first
-	// revision asked for has lost a value the code is DataLoss, and if it is
-	// past the request's limit the error is statemachine.ErrRevisionTooLarge.
-	Changes(ctx context.Context, request *wire.ChangesRequest) (*wire.Changes, error)
-	// HoldHistory asks that the changes after a revision outlast a compaction,
-	// for a while. It replaces the last such request.
+	// WaitOpen returns once the store is open to clients.
+	WaitOpen(context.Context) error
+	// Leader returns the leader of range 1, or zero.
+	Leader() (_ wire.StoreID, term uint64)
+	Revision(ctx context.Context, linearizable bool) (revision, compacted int64, _ error)
+	// WaitRevision returns the store's revision once it is above after.
+	WaitRevision(ctx context.Context, after int64) (int64, error)
+	// Changes covers at least one revision, or fails. The error is
+	// rpctypes.ErrGRPCCompacted if that history is gone, has the code DataLoss if
+	// the first revision has lost a value, and is statemachine.ErrRevisionTooLarge
+	// if the first revision exceeds the request's limit.
+	Changes(context.Context, *wire.ChangesRequest) (*wire.Changes, error)
+	// HoldHistory asks compaction to keep the changes after a revision for a
+	// while. It replaces this node's previous request.
 	HoldHistory(ctx context.Context, after int64)
-	// RangeStarts lists, in order, the keys at which ranges are thought to start.
+	// RangeStarts lists, in order, the first keys of the ranges that this node knows.
 	RangeStarts() []string
 }
 
@@ -69,8 +72,8 @@ type Options struct {
 	ProgressInterval time.Duration
 	// MaxPerConnection limits the watchers of the streams of one connection.
 	MaxPerConnection int
-	// Memory is the bytes for watchers and their events, half for each. No
-	// revision whose events take more than all of it can be watched.
+	// Memory is the bytes for watchers and their events, half for each. A
+	// revision whose events exceed it cannot be watched.
 	Memory int
 }
 
@@ -81,71 +84,50 @@ type Hub struct {
 	stop    context.CancelFunc
 	tasks   sync.WaitGroup
 	started time.Time
-
-	// watched rings for a new watcher. held is raised when holding becomes true:
-	// the other nodes know that this one has watchers.
-	watched wait.Bell
-	held    wait.Signal
-	holding atomic.Bool
+	hold    historyHold
 
 	mu sync.Mutex
-	// revision: live watchers have been given every change up to it.
+	// revision is the one up to which every change has been queued for the synced watchers.
 	revision int64
 	// newest is the highest revision that the store is known to have reached.
 	newest  int64
-	live    index
+	synced  syncedSet
 	joining []*watcher
 	// interrupt ends the hub's wait for the next revision.
 	interrupt context.CancelFunc
-	// cover is what the hub reads: at least the spans in live, once added is folded in.
-	cover      []span
-	added      []span
-	staleSpans int // left live since cover was last built afresh
-	wantPrevKV int // live watchers that do
-	// awaiting holds the streams with an unanswered progress request.
-	awaiting    map[*Stream]struct{}
-	streams     map[*Stream]struct{}
-	connections map[string]*connection
-	refusals    refusals
-	stats       Stats
-
-	watchers, events pool
-	lastRun          runID
-	// freed wakes one of the readsWaiting for memory.
-	freed        wait.Bell
-	readsWaiting int
-	reclaimed    time.Time
+	streams   map[*Stream]struct{}
+	// wantProgress holds the streams with an unanswered progress request.
+	wantProgress map[*Stream]struct{}
+	refusals     refusals
+	memory       budget
 }
 
 // Stats counts what a hub serves.
 type Stats struct {
 	Streams  int
 	Watchers int
-	// Live watchers are up to date. The others are reading history.
-	Live int
+	// Synced watchers are up to date. The others are reading history.
+	Synced int
 }
 
 // NewHub starts a hub. It reads nothing while nobody watches.
 func NewHub(source Source, options Options) *Hub {
 	ctx, stop := context.WithCancel(context.Background())
 	h := &Hub{
-		source:      source,
-		options:     options,
-		stop:        stop,
-		started:     time.Now(),
-		watched:     wait.NewBell(),
-		live:        index{groups: map[span]*group{}},
-		interrupt:   func() {},
-		awaiting:    map[*Stream]struct{}{},
-		streams:     map[*Stream]struct{}{},
-		connections: map[string]*connection{},
-		refusals:    refusals{},
-		watchers:    pool{limit: options.Memory / 2},
-		events:      pool{limit: options.Memory / 2},
-		freed:       wait.NewBell(),
+		source:       source,
+		options:      options,
+		stop:         stop,
+		started:      time.Now(),
+		hold:         historyHold{source: source, watcherAdded: wait.NewBell()},
+		synced:       syncedSet{index: index{groups: map[span]*group{}}},
+		interrupt:    func() {},
+		streams:      map[*Stream]struct{}{},
+		wantProgress: map[*Stream]struct{}{},
+		refusals:     refusals{},
+		memory:       newBudget(options.Memory),
 	}
 	h.tasks.Go(func() { h.run(ctx) })
-	h.tasks.Go(func() { h.holdHistory(ctx) })
+	h.tasks.Go(func() { h.hold.run(ctx, h.oldestNeeded) })
 	return h
 }
 
@@ -155,22 +137,51 @@ func (h *Hub) Close() {
 	h.tasks.Wait()
 }
 
-// age is a clock that is never zero, and fits an atomic.
+// age is a monotonic time that fits in an atomic and is never zero.
 func (h *Hub) age() time.Duration { return time.Since(h.started) + 1 }
 
 // Stats returns the current counts.
 func (h *Hub) Stats() Stats {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	return h.stats
+	return Stats{Streams: len(h.streams), Watchers: h.memory.watcherCount, Synced: h.synced.count}
+}
+
+// readPosition is linearizable while there is a leader, and local otherwise. So
+// watches can be created and cancelled without a leader, as in etcd; an error
+// would end every watcher of the stream.
+func (h *Hub) readPosition(ctx context.Context) (at position, err error) {
+	if err := h.source.WaitOpen(ctx); err != nil {
+		return at, err
+	}
+	leader, _ := h.source.Leader()
+	if at.revision, at.compacted, err = h.source.Revision(ctx, leader != 0); err != nil && ctx.Err() == nil {
+		at.revision, at.compacted, err = h.source.Revision(ctx, false)
+	}
+	return at, err
+}
+
+// syncPosition reads the store's position, and makes the hub advance at least that far.
+func (h *Hub) syncPosition(ctx context.Context) (position, error) {
+	at, err := h.readPosition(ctx)
+	if err != nil {
+		return at, err
+	}
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if at.revision > h.newest {
+		h.newest = at.revision
+		h.interrupt()
+	}
+	return at, nil
 }
 
 func (h *Hub) run(ctx context.Context) {
 	for ctx.Err() == nil {
 		h.awaitWork(ctx)
 		h.admit(ctx)
-		if woken := h.advance(ctx); woken >= crowd {
-			wait.Sleep(ctx, min(time.Duration(woken)*restPerWatcher, maxRest))
+		if woken := h.advance(ctx); woken >= manyWatchers {
+			wait.Sleep(ctx, min(time.Duration(woken)*pausePerWatcher, maxPause))
 		}
 	}
 }
@@ -180,7 +191,7 @@ func (h *Hub) awaitWork(ctx context.Context) {
 	ctx, interrupt := context.WithCancel(ctx)
 	defer interrupt()
 	h.mu.Lock()
-	revision, idle := h.revision, h.stats.Live == 0
+	revision, idle := h.revision, h.synced.count == 0
 	busy := len(h.joining) > 0 || !idle && h.revision < h.newest
 	h.interrupt = interrupt
 	h.mu.Unlock()
@@ -200,26 +211,26 @@ func (h *Hub) awaitWork(ctx context.Context) {
 	}
 }
 
-// admit brings the joining watchers up to the hub's revision, which cannot
-// move meanwhile, and makes them live.
+// admit replays the joining watchers up to the hub's revision and makes them
+// synced. That revision cannot change meanwhile, since advance runs on this goroutine.
 func (h *Hub) admit(ctx context.Context) {
 	h.mu.Lock()
 	joiners := h.joining
 	h.joining = nil
-	if h.stats.Live == 0 && len(joiners) > 0 {
+	if h.synced.count == 0 && len(joiners) > 0 {
 		h.revision = h.newest
 	}
 	revision := h.revision
-	short := bySpan(joiners, revision)
+	lagging := bySpan(joiners, revision)
 	h.mu.Unlock()
 	if len(joiners) == 0 {
 		return
 	}
 
-	ctx, cancel := context.WithTimeout(ctx, hubPatience)
+	ctx, cancel := context.WithTimeout(ctx, readTimeout)
 	defer cancel()
-	for _, watchers := range short {
-		_ = h.replay(ctx, watchers, revision, 0) // they fall behind, and meet the error again by themselves
+	for _, watchers := range lagging {
+		_ = h.replay(ctx, watchers, revision, 0) // On an error they become unsynced, and catchUp handles it.
 	}
 
 	h.mu.Lock()
@@ -228,20 +239,20 @@ func (h *Hub) admit(ctx context.Context) {
 		switch {
 		case w.phase != joining:
 		case w.through >= revision:
-			h.move(w, live)
+			h.move(w, synced)
 		default:
-			h.move(w, behind)
+			h.move(w, unsynced)
 		}
 	}
-	h.wakeAwaiting()
+	h.wakeProgressRequests()
 }
 
-// advance reads the next changes and hands them to the live watchers. It
-// returns how many got some, or zero if it had to leave changes unread.
+// advance reads the next changes and queues them for the synced watchers. It returns
+// how many watchers got any, or zero if more changes are waiting to be read.
 func (h *Hub) advance(ctx context.Context) (woken int) {
 	h.mu.Lock()
-	after, newest, prevKV := h.revision, h.newest, h.wantPrevKV > 0
-	cover := h.currentCover()
+	after, newest, prevKV := h.revision, h.newest, h.synced.wantPrevKV > 0
+	cover := h.synced.currentCover(h.source)
 	h.mu.Unlock()
 	if len(cover) == 0 || after >= newest {
 		return 0
@@ -251,7 +262,7 @@ func (h *Hub) advance(ctx context.Context) (woken int) {
 	var parts [][]*wire.Change
 	var unreadable []span
 	for _, s := range cover {
-		ctx, cancel := context.WithTimeout(ctx, hubPatience)
+		ctx, cancel := context.WithTimeout(ctx, readTimeout)
 		part, err := h.source.Changes(ctx, changesRequest(s, after, through, prevKV, h.options.Memory))
 		cancel()
 		if err != nil {
@@ -264,13 +275,13 @@ func (h *Hub) advance(ctx context.Context) (woken int) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	for _, s := range unreadable {
-		h.dropOverlapping(s)
+		h.unsyncOverlapping(s)
 	}
 	for _, part := range parts {
 		woken += h.fanOut(part, through)
 	}
 	h.revision = through
-	h.wakeAwaiting()
+	h.wakeProgressRequests()
 	if through < newest {
 		return 0
 	}
@@ -284,34 +295,21 @@ func changesRequest(s span, after, through int64, prevKV bool, maxRevision int) 
 	}
 }
 
-// currentCover grows the cover at once but shrinks it only now and then, so
-// that watchers coming and going cost constant time each.
-func (h *Hub) currentCover() []span {
-	switch {
-	case 2*h.staleSpans >= len(h.live.groups):
-		h.cover, h.staleSpans = coverOf(slices.Collect(maps.Keys(h.live.groups)), h.source.RangeStarts()), 0
-	case len(h.added) > 0:
-		h.cover = coverOf(append(h.added, h.cover...), h.source.RangeStarts())
-	}
-	h.added = nil
-	return h.cover
-}
-
-// dropOverlapping leaves the watchers of a span that the hub cannot read to
-// their own streams, so that the others go on.
-func (h *Hub) dropOverlapping(s span) {
-	for _, g := range h.live.groups {
+// unsyncOverlapping makes the watchers of an unreadable span unsynced, so that
+// their streams retry the read and the hub can go on with the others.
+func (h *Hub) unsyncOverlapping(s span) {
+	for _, g := range h.synced.index.groups {
 		if g.span.overlaps(s) {
 			for w := range g.watchers {
 				w.stream.unreadable = true
-				h.move(w, behind)
+				h.move(w, unsynced)
 			}
 		}
 	}
-	h.staleSpans = len(h.live.groups)
+	h.synced.invalidateCover()
 }
 
-// fanOut delivers the changes of one span of the cover, up to a revision.
+// fanOut queues the changes up to a revision for the synced watchers of their keys.
 func (h *Hub) fanOut(changes []*wire.Change, through int64) (woken int) {
 	var touched []*group
 	for _, c := range changes {
@@ -319,7 +317,7 @@ func (h *Hub) fanOut(changes []*wire.Change, through int64) (woken int) {
 			break
 		}
 		var shared *change
-		h.live.stab(c.Kv.Key, func(g *group) {
+		h.synced.index.stab(c.Kv.Key, func(g *group) {
 			if shared == nil {
 				shared = newChange(c)
 			}
@@ -331,63 +329,49 @@ func (h *Hub) fanOut(changes []*wire.Change, through int64) (woken int) {
 	}
 	for _, g := range touched {
 		matched := new(g.matched)
-		h.lastRun++
-		matched.id, g.matched = h.lastRun, run{}
+		matched.id, g.matched = h.memory.nextChunkID(), chunk{}
 		woken += len(g.watchers)
 		for w := range g.watchers {
-			if w.stream.hasRoomFor(matched) {
+			if w.stream.memory.hasRoomFor(matched) {
 				w.stream.enqueue(w, matched)
 			} else {
-				h.move(w, behind)
+				h.move(w, unsynced)
 			}
 		}
 	}
 	return woken
 }
 
-// position returns the revision up to which w's changes are sent or pending.
-func (h *Hub) position(w *watcher) int64 {
-	if w.phase == live {
+// queuedThrough returns the revision up to which w's changes are sent or pending.
+func (h *Hub) queuedThrough(w *watcher) int64 {
+	if w.phase == synced {
 		return max(w.through, h.revision)
 	}
 	return w.through
 }
 
-// move changes w's phase, and tells whoever serves the new one.
+// move changes w's phase, and wakes the goroutine that serves the new one.
 func (h *Hub) move(w *watcher, to phase) {
-	w.through = h.position(w)
-	if w.phase == live {
-		h.countLive(w, -1)
-		if h.live.remove(w) {
-			h.staleSpans++
-		}
+	w.through = h.queuedThrough(w)
+	if w.phase == synced {
+		h.synced.remove(w)
 	}
-	delete(w.stream.behind, w)
+	delete(w.stream.unsynced, w)
 	w.phase = to
 	switch to {
-	case behind:
-		w.stream.behind[w] = struct{}{}
+	case unsynced:
+		w.stream.unsynced[w] = struct{}{}
 		w.stream.mayCatchUp.Ring()
 	case joining:
 		h.joining = append(h.joining, w)
 		h.interrupt()
-	case live:
-		h.countLive(w, +1)
-		if h.live.add(w) {
-			h.added = append(h.added, w.span)
-		}
+	case synced:
+		h.synced.add(w)
 	}
 }
 
-func (h *Hub) countLive(w *watcher, delta int) {
-	h.stats.Live += delta
-	if w.prevKV {
-		h.wantPrevKV += delta
-	}
-}
-
-func (h *Hub) wakeAwaiting() {
-	for s := range h.awaiting {
+func (h *Hub) wakeProgressRequests() {
+	for s := range h.wantProgress {
 		s.maySend.Ring()
 	}
 }

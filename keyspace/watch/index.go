@@ -6,16 +6,17 @@ import "math/rand/v2"
 type group struct {
 	span     span
 	watchers map[*watcher]struct{}
-	// matched collects the events of one round.
-	matched run
+	// matched collects the changes to the span during one call of fanOut.
+	matched chunk
 
 	priority    uint64
 	left, right *group
-	// reach is the latest end in this subtree.
-	reach string
+	// maxEnd is the highest span end in this subtree.
+	maxEnd string
 }
 
-// index finds the watchers of a key. The groups of more than one key are also in a treap, ordered by span.
+// index finds the watchers of a key. Single keys are looked up in the map. Wider
+// spans are also in an interval tree, which is a treap ordered by span.
 type index struct {
 	root   *group
 	groups map[span]*group
@@ -25,7 +26,7 @@ type index struct {
 func (x *index) add(w *watcher) bool {
 	g, known := x.groups[w.span]
 	if !known {
-		g = &group{span: w.span, watchers: map[*watcher]struct{}{}, priority: rand.Uint64(), reach: w.span.end}
+		g = &group{span: w.span, watchers: map[*watcher]struct{}{}, priority: rand.Uint64(), maxEnd: w.span.end}
 		x.groups[w.span] = g
 		if !w.span.isOneKey() {
 			low, high := x.root.split(w.span)
@@ -60,7 +61,7 @@ func (x *index) stab(key []byte, visit func(*group)) {
 }
 
 func (g *group) stab(key string, visit func(*group)) {
-	for ; g != nil && before(key, g.reach); g = g.right {
+	for ; g != nil && before(key, g.maxEnd); g = g.right {
 		g.left.stab(key, visit)
 		if key < g.span.start {
 			return
@@ -111,10 +112,10 @@ func (g *group) without(s span) *group {
 }
 
 func (g *group) refreshed() *group {
-	g.reach = g.span.end
+	g.maxEnd = g.span.end
 	for _, child := range [...]*group{g.left, g.right} {
 		if child != nil {
-			g.reach = laterEnd(g.reach, child.reach)
+			g.maxEnd = laterEnd(g.maxEnd, child.maxEnd)
 		}
 	}
 	return g

@@ -45,8 +45,8 @@ func TestStalledStreamsShareBoundedMemory(t *testing.T) {
 			for range 20 {
 				time.Sleep(stallTime)
 				synctest.Wait()
-				if hub.events.used > hub.events.limit+2*readMemory {
-					t.Fatalf("on %d connections the hub holds %+v", connections, hub.events)
+				if hub.memory.events.used > hub.memory.events.limit+2*readMemory {
+					t.Fatalf("on %d connections the hub holds %+v", connections, hub.memory.events)
 				}
 			}
 			store.write(value, "a")
@@ -103,8 +103,8 @@ func TestStreamsWithoutRoomHoldNoEvents(t *testing.T) {
 		}
 		time.Sleep(3 * stallTime)
 		synctest.Wait()
-		if hub.readsWaiting > 0 {
-			t.Fatalf("%d streams still wait for the hub's memory", hub.readsWaiting)
+		if hub.memory.readsWaiting > 0 {
+			t.Fatalf("%d streams still wait for the hub's memory", hub.memory.readsWaiting)
 		}
 		reader := connect(t, hub, false)
 		reader.watch(keys("a", "", 2))
@@ -148,7 +148,7 @@ func TestRevisionLargerThanTheHubCancelsItsWatcher(t *testing.T) {
 		c := connect(t, hub, false)
 		c.watch(keys("a", "z", 2))
 		time.Sleep(time.Second)
-		c.want("0@3 created", "0@2 a b c d", "0@0 canceled "+because(statemachine.ErrRevisionTooLarge).CancelReason)
+		c.want("0@3 created", "0@2 a b c d", "0@0 canceled "+cancelledBy(statemachine.ErrRevisionTooLarge).CancelReason)
 	})
 }
 
@@ -230,6 +230,6 @@ func TestRewoundWatcherGetsTheEventsBeforeALostValue(t *testing.T) {
 		close(second)
 		synctest.Wait()
 		c.resume()
-		c.want("0@3 created", "0@2 a", "0@0 canceled "+because(status.Error(codes.DataLoss, "lost")).CancelReason)
+		c.want("0@3 created", "0@2 a", "0@0 canceled "+cancelledBy(status.Error(codes.DataLoss, "lost")).CancelReason)
 	})
 }

@@ -11,13 +11,13 @@ import (
 	"google.golang.org/grpc/status"
 )
 
-// etcd's Go client drops the reason of a cancellation, and logs in only when it
+// clientv3 drops the reason of a cancellation, and logs in only when it
 // opens a stream. So its watchers are never cancelled. Their stream ends with
 // Unavailable, the client logs in and asks for each again, and the one that
 // cannot go on is refused. A refusal's reason does reach the caller.
 
 const (
-	// refusalTTL is how long a node waits for such a watcher. The client may try all the others first.
+	// refusalTTL is how long a node remembers a refusal. The client may try all its other endpoints first.
 	refusalTTL  = 2 * time.Minute
 	maxRefusals = 1 << 14
 )
@@ -27,7 +27,7 @@ type reconnect struct{ cause error }
 
 func (r reconnect) Error() string { return r.GRPCStatus().Message() }
 
-// GRPCStatus does not use the cause's own text, which clients would take for that error.
+// GRPCStatus adds a prefix, because clients recognise errors by their exact text.
 func (r reconnect) GRPCStatus() *status.Status {
 	return status.New(codes.Unavailable, "flotilla: open the watch stream again: "+rpctypes.ErrorDesc(r.cause))
 }
@@ -37,7 +37,7 @@ func needsLogin(denial error) bool {
 	return errors.Is(denial, rpctypes.ErrGRPCInvalidAuthToken) || errors.Is(denial, rpctypes.ErrGRPCUserEmpty)
 }
 
-// resumption is how a client asks for a watcher again.
+// resumption identifies the request with which a client will ask for a watcher again.
 type resumption struct {
 	span   span
 	start  int64
@@ -45,7 +45,7 @@ type resumption struct {
 	client Client
 }
 
-// refusal is owed to the watchers that could not read history, which would not show when they are created.
+// refusal remembers watchers that could not read history. Create reads none, and would accept them again.
 type refusal struct {
 	reason   string
 	watchers int
@@ -57,41 +57,35 @@ type refusals map[resumption]refusal
 func (r refusals) add(key resumption, reason string) {
 	now := time.Now()
 	if len(r) >= maxRefusals {
-		maps.DeleteFunc(r, func(_ resumption, owed refusal) bool { return now.After(owed.expires) })
+		maps.DeleteFunc(r, func(_ resumption, entry refusal) bool { return now.After(entry.expires) })
 	}
 	if len(r) < maxRefusals {
 		r[key] = refusal{reason, r[key].watchers + 1, now.Add(refusalTTL)}
 	}
 }
 
-// take returns the reason to refuse a watcher, or nothing.
+// take returns the reason to refuse a watcher, or "".
 func (r refusals) take(key resumption) string {
-	owed, found := r[key]
+	entry, found := r[key]
 	if !found {
 		return ""
 	}
-	expired := time.Now().After(owed.expires)
-	if owed.watchers--; owed.watchers == 0 || expired {
+	expired := time.Now().After(entry.expires)
+	if entry.watchers--; entry.watchers == 0 || expired {
 		delete(r, key)
 	} else {
-		r[key] = owed
+		r[key] = entry
 	}
 	if expired {
 		return ""
 	}
-	return owed.reason
+	return entry.reason
 }
 
-// fail has Run end the stream. The hub's mutex is held.
-func (s *Stream) fail(why error) {
-	s.failure = why
-	s.maySend.Ring()
-}
-
-// noteSent follows where the client would resume.
-func (s *Stream) noteSent(r *Reply) {
-	switch {
-	case !s.client.ReadsOnlyRefusals || r.Canceled:
+// noteSent tracks the revision from which clientv3 would resume each watcher.
+func (l *sendLoop) noteSent(r *Reply) {
+	switch s := l.stream; {
+	case !s.client.ClientV3 || r.Canceled:
 	case r.watcher != nil:
 		r.watcher.resume = r.Revision + 1
 	default:
@@ -105,33 +99,33 @@ func (s *Stream) noteSent(r *Reply) {
 	}
 }
 
-// endFor ends the stream in place of a farewell.
-func (s *Stream) endFor(ctx context.Context, farewell *Reply, unsent []Reply, send func(*Reply) error) error {
-	h, w := s.hub, farewell.watcher
+// endFor ends the stream instead of sending a cancellation, and remembers to refuse its watcher.
+func (l *sendLoop) endFor(ctx context.Context, cancellation *Reply, unsent []Reply) error {
+	s, h, w := l.stream, l.stream.hub, cancellation.watcher
 	h.mu.Lock()
-	if len(s.watchers) == 0 && errors.Is(farewell.Cause, rpctypes.ErrGRPCNoLeader) {
-		// With no other watcher to spare, this is quicker, and what etcd does.
+	if len(s.watchers) == 0 && errors.Is(cancellation.Cause, rpctypes.ErrGRPCNoLeader) {
+		// No other watcher is affected, so the stream can end with the cause itself, as in etcd.
 		h.mu.Unlock()
-		return farewell.Cause
+		return cancellation.Cause
 	}
-	owe := func(w *watcher, reason string) {
+	refuse := func(w *watcher, reason string) {
 		h.refusals.add(resumption{w.span, w.resume, w.prevKV, s.client}, reason)
 	}
-	// The watchers of a range fail together, and one new stream does for all.
+	// The watchers of a range fail together. Remember them all, so that the client reconnects only once.
 	s.rewind()
 	for _, other := range s.watchers {
-		if other.farewell != nil && other.farewell.Cause != nil && !hasEvents(unsent, other) {
-			owe(other, other.farewell.CancelReason)
+		if other.cancellation != nil && other.cancellation.Cause != nil && !hasEvents(unsent, other) {
+			refuse(other, other.cancellation.CancelReason)
 		}
 	}
 	for _, reply := range unsent {
 		if reply.Cause != nil && !hasEvents(unsent, reply.watcher) {
-			owe(reply.watcher, reply.CancelReason)
+			refuse(reply.watcher, reply.CancelReason)
 		}
 	}
-	owe(w, farewell.CancelReason)
+	refuse(w, cancellation.CancelReason)
 	h.mu.Unlock()
-	return s.end(ctx, reconnect{farewell.Cause}, unsent, send)
+	return l.end(ctx, reconnect{cancellation.Cause}, unsent)
 }
 
 func hasEvents(replies []Reply, w *watcher) bool {
@@ -143,19 +137,19 @@ func hasEvents(replies []Reply, w *watcher) bool {
 	return false
 }
 
-// end returns why. If the client is to reconnect, it first tells the watchers
-// that would resume wrongly how far they have got.
-func (s *Stream) end(ctx context.Context, why error, unsent []Reply, send func(*Reply) error) error {
+// end returns why. If the client is to reconnect, it first sends progress to the watchers
+// that would otherwise resume in compacted history, or repeat an event.
+func (l *sendLoop) end(ctx context.Context, why error, unsent []Reply) error {
 	if !errors.As(why, new(reconnect)) {
 		return why
 	}
-	h := s.hub
+	s, h := l.stream, l.stream.hub
 	reached := map[*watcher]int64{}
 	h.mu.Lock()
 	s.rewind()
 	for _, w := range s.watchers {
 		if w.phase != ended && w.announced {
-			reached[w] = h.position(w)
+			reached[w] = h.queuedThrough(w)
 		}
 	}
 	h.mu.Unlock()
@@ -164,12 +158,12 @@ func (s *Stream) end(ctx context.Context, why error, unsent []Reply, send func(*
 			reached[reply.watcher] = min(reached[reply.watcher], reply.Events[0].Kv.ModRevision-1)
 		}
 	}
-	ctx, cancel := context.WithTimeout(ctx, hubPatience)
+	ctx, cancel := context.WithTimeout(ctx, readTimeout)
 	defer cancel()
-	at, err := h.source.Position(ctx)
+	at, err := h.readPosition(ctx)
 	for w, revision := range reached {
-		if revision >= w.resume && (err != nil || w.resume <= at.Compacted || h.wouldRepeat(ctx, w)) {
-			if err := send(&Reply{ID: w.id, Revision: revision}); err != nil {
+		if revision >= w.resume && (err != nil || w.resume <= at.compacted || h.wouldRepeat(ctx, w)) {
+			if err := l.sender.Send(&Reply{ID: w.id, Revision: revision}); err != nil {
 				return err
 			}
 		}
@@ -177,8 +171,8 @@ func (s *Stream) end(ctx context.Context, why error, unsent []Reply, send func(*
 	return why
 }
 
-// wouldRepeat reports whether w might get an event from before its start: with
-// nothing else to go by, the client resumes at the revision of its creation.
+// wouldRepeat reports whether w might get an event from before its start. Until
+// it has had a reply, clientv3 resumes at the revision of its creation, not after it.
 func (h *Hub) wouldRepeat(ctx context.Context, w *watcher) bool {
 	if w.start != 0 || w.resume != w.created {
 		return false

@@ -12,7 +12,7 @@ import (
 	"google.golang.org/grpc/status"
 )
 
-var goClient = Client{RequireLeader: true, ReadsOnlyRefusals: true}
+var goClient = Client{RequireLeader: true, ClientV3: true}
 
 func (c *client) wantReconnect() {
 	c.t.Helper()
@@ -30,17 +30,17 @@ func TestReconnectingWatchersResumeWhereTheyWere(t *testing.T) {
 		store.put("other")
 		store.put("other")
 		store.put("a")
-		c.must(c.Create(t.Context(), keys("a", "", 0), func() (Permit, error) {
+		c.must(c.Create(t.Context(), keys("a", "", 0), authorizer(func() (Permit, error) {
 			return func(context.Context) error {
 				if expired.Load() {
 					return rpctypes.ErrGRPCInvalidAuthToken
 				}
 				return nil
 			}, nil
-		}))
+		})))
 		c.watch(keys("b", "", 0))
 		c.take()
-		store.change(func() { store.at.Compacted = 3 })
+		store.change(func() { store.at.compacted = 3 })
 		expired.Store(true)
 		store.put("a")
 		c.wantReconnect()
@@ -87,14 +87,14 @@ func TestUnreadableHistoryIsRefusedOnReconnecting(t *testing.T) {
 func TestFailoverDuringAPermissionCheckCancelsNothing(t *testing.T) {
 	simulate(t, func(t *testing.T, store *memory, hub *Hub) {
 		c, elected := connect(t, hub, false), time.Now().Add(time.Second)
-		c.must(c.Create(t.Context(), keys("a", "", 0), func() (Permit, error) {
+		c.must(c.Create(t.Context(), keys("a", "", 0), authorizer(func() (Permit, error) {
 			return func(context.Context) error {
 				if time.Now().Before(elected) {
 					return rpctypes.ErrGRPCNoLeader
 				}
 				return nil
 			}, nil
-		}))
+		})))
 		store.put("a")
 		time.Sleep(2 * time.Second)
 		c.want("0@1 created", "0@2 a")

@@ -13,18 +13,25 @@ import (
 
 var errStalled = status.Error(codes.Unavailable, "flotilla: the client stopped reading in the middle of a revision, and the node needed the memory; watch again")
 
-// Room is the memory in which the transport keeps replies until the client has read them.
-type Room interface {
-	// Reserve sets about so many bytes aside for the next reply, if it can at once.
+// Sender is the transport's end of a stream.
+type Sender interface {
+	// Send may block indefinitely, and must not keep the reply.
+	Send(*Reply) error
+	// Reserve sets aside about that much memory for the next reply, if it can without waiting.
 	Reserve(bytes int) bool
-	// Await waits until it has done so.
+	// Await is Reserve, but waits for the memory.
 	Await(ctx context.Context, bytes int) error
 }
 
-// Run sends the stream's replies until ctx ends or send fails, and then closes
-// the stream. send may block for as long as it likes, and must not keep the reply.
-// room is nil if send keeps no copy.
-func (s *Stream) Run(ctx context.Context, room Room, send func(*Reply) error) error {
+// sendLoop is the state of the goroutine that writes a stream's replies to its client.
+type sendLoop struct {
+	stream *Stream
+	sender Sender
+	batch  batch
+}
+
+// Run sends the stream's replies until ctx ends or a send fails, and then closes the stream.
+func (s *Stream) Run(ctx context.Context, sender Sender) error {
 	defer s.close()
 	var reader sync.WaitGroup
 	defer reader.Wait()
@@ -34,7 +41,7 @@ func (s *Stream) Run(ctx context.Context, room Room, send func(*Reply) error) er
 
 	ticker := time.NewTicker(s.hub.options.ProgressInterval)
 	defer ticker.Stop()
-	b := batch{room: room}
+	loop := sendLoop{stream: s, sender: sender}
 	for {
 		periodic := false
 		select {
@@ -44,78 +51,56 @@ func (s *Stream) Run(ctx context.Context, room Room, send func(*Reply) error) er
 		case <-ctx.Done():
 			return context.Cause(ctx)
 		}
-		if err := s.sendPending(ctx, &b, periodic, send); err != nil {
+		if err := loop.sendPending(ctx, periodic); err != nil {
 			return err
 		}
-	}
-}
-
-func (s *Stream) close() {
-	h := s.hub
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	s.closed = true
-	for _, w := range s.watchers {
-		s.remove(w)
-	}
-	s.rewind()
-	s.charge(-s.replyMemory)
-	delete(h.awaiting, s)
-	delete(h.streams, s)
-	if s.connection.streams--; s.connection.streams == 0 {
-		delete(h.connections, s.connection.name)
-	}
-	h.stats.Streams--
-	if h.stats.Live == 0 {
-		h.interrupt()
 	}
 }
 
 // sendPending sends what is pending now, a batch at a time.
-func (s *Stream) sendPending(ctx context.Context, b *batch, periodic bool, send func(*Reply) error) error {
-	h := s.hub
+func (l *sendLoop) sendPending(ctx context.Context, periodic bool) error {
+	s, h, b := l.stream, l.stream.hub, &l.batch
 	for first, more := true, true; more; first = false {
-		var answers []Reply
+		var acks []Reply
 		h.mu.Lock()
-		if first && s.failure != nil {
-			failure := s.failure
+		if failure := s.failure; first && failure != nil {
 			h.mu.Unlock()
-			return s.end(ctx, failure, nil, send)
+			return l.end(ctx, failure, nil)
 		}
 		if first {
-			answers, s.answers = s.answers, nil
+			acks, s.acks = s.acks, nil
 			s.collect(periodic)
 		}
-		// Events stay in the outbox while answers are sent, which may block.
-		more = len(answers) > 0 || s.fill(b)
+		// Sending acks may block, so events stay in the outbox, where the hub can free them.
+		more = len(acks) > 0 || s.fill(b, l.sender)
 		if b.memory > batchMemory {
-			s.replyMemory, b.replies[0].stream = b.memory, s
-			s.charge(b.memory)
+			s.memory.replyBytes, b.replies[0].stream = b.memory, s
+			s.memory.charge(b.memory)
 		}
-		if s.lacksRoom = b.lacks > 0; s.lacksRoom && h.readsWaiting > 0 && !s.outbox.inRevision {
+		if s.senderFull = b.blockedBytes > 0; s.senderFull && h.memory.readsWaiting > 0 && !s.outbox.inRevision {
 			// Other streams can use the memory while this one waits.
 			s.rewind()
 		}
-		behind := len(s.behind) > 0
+		anyUnsynced := len(s.unsynced) > 0
 		s.sendingSince.Store(int64(h.age()))
 		h.mu.Unlock()
-		if behind {
+		if anyUnsynced {
 			s.mayCatchUp.Ring()
 		}
-		if err := s.sendAnswers(ctx, answers, send); err != nil {
+		if err := l.sendAcks(ctx, acks); err != nil {
 			return err
 		}
-		if err := s.sendBatch(ctx, b.replies, send); err != nil {
+		if err := l.sendBatch(ctx, b.replies); err != nil {
 			return err
 		}
-		if b.lacks > 0 {
-			if err := b.room.Await(ctx, b.lacks); err != nil {
+		if b.blockedBytes > 0 {
+			if err := l.sender.Await(ctx, b.blockedBytes); err != nil {
 				return err
 			}
 		}
-		*b = batch{room: b.room, replies: emptied(b.replies), events: emptied(b.events)}
-		// catchUp waits for a stall to end.
-		if since := time.Duration(s.sendingSince.Swap(0)); behind || h.age()-since >= stallTime {
+		*b = batch{replies: emptied(b.replies), events: emptied(b.events)}
+		// catchUp pauses during a stall, and must be woken when it ends.
+		if since := time.Duration(s.sendingSince.Swap(0)); anyUnsynced || h.age()-since >= stallTime {
 			s.mayCatchUp.Ring()
 		}
 	}
@@ -124,41 +109,42 @@ func (s *Stream) sendPending(ctx context.Context, b *batch, periodic bool, send 
 
 // sendingFor returns how long the current batch has taken.
 func (s *Stream) sendingFor() time.Duration {
-	// In this order, a stall that is seen here is also seen at its end.
+	// The clock is read first, so that sendPending also sees any stall that is reported here.
 	if now, since := s.hub.age(), s.sendingSince.Load(); since != 0 {
 		return now - time.Duration(since)
 	}
 	return 0
 }
 
-func (s *Stream) sendAnswers(ctx context.Context, answers []Reply, send func(*Reply) error) error {
-	for i := range answers {
-		if w := answers[i].watcher; w != nil {
-			s.hub.awaitHold(ctx)
+func (l *sendLoop) sendAcks(ctx context.Context, acks []Reply) error {
+	for i := range acks {
+		if w := acks[i].watcher; w != nil {
+			// A compaction that follows the ack must already respect the watcher.
+			l.stream.hub.hold.await(ctx)
 			w.announced = true
 		}
-		if err := send(&answers[i]); err != nil {
+		if err := l.sender.Send(&acks[i]); err != nil {
 			return err
 		}
-		<-s.answerSlots
+		<-l.stream.ackSlots
 	}
 	return nil
 }
 
-func (s *Stream) sendBatch(ctx context.Context, replies []Reply, send func(*Reply) error) error {
+func (l *sendLoop) sendBatch(ctx context.Context, replies []Reply) error {
 	for i := range replies {
 		reply := &replies[i]
 		w := reply.watcher
-		// The check for a revision's first fragment came after all of it was read.
+		// Later fragments need no check: their whole revision was read before the first one was checked.
 		if len(reply.Events) > 0 && !reply.continues && !w.denied {
 			switch denial := w.check(ctx); {
 			case denial == nil:
 			case ctx.Err() != nil:
 				return context.Cause(ctx)
-			case s.client.ReadsOnlyRefusals:
-				return s.end(ctx, reconnect{denial}, replies[i:], send)
+			case l.stream.client.ClientV3:
+				return l.end(ctx, reconnect{denial}, replies[i:])
 			default:
-				if err := s.expel(w, denial, send); err != nil {
+				if err := l.cancelDenied(w, denial); err != nil {
 					return err
 				}
 			}
@@ -167,11 +153,11 @@ func (s *Stream) sendBatch(ctx context.Context, replies []Reply, send func(*Repl
 			reply.Release()
 			continue
 		}
-		if reply.Cause != nil && s.client.ReadsOnlyRefusals {
-			return s.endFor(ctx, reply, replies[i+1:], send)
+		if reply.Cause != nil && l.stream.client.ClientV3 {
+			return l.endFor(ctx, reply, replies[i+1:])
 		}
-		s.noteSent(reply)
-		if err := send(reply); err != nil {
+		l.noteSent(reply)
+		if err := l.sender.Send(reply); err != nil {
 			return err
 		}
 		reply.Release()
@@ -179,7 +165,7 @@ func (s *Stream) sendBatch(ctx context.Context, replies []Reply, send func(*Repl
 	return nil
 }
 
-// check asks w's permit until it has an answer: a failover cancels no watcher.
+// check calls w's permit, and retries while that is unavailable, so that a failover cancels no watcher.
 func (w *watcher) check(ctx context.Context) error {
 	for {
 		if err := w.permit(ctx); status.Code(err) != codes.Unavailable || !wait.Sleep(ctx, retryDelay) {
@@ -188,8 +174,9 @@ func (w *watcher) check(ctx context.Context) error {
 	}
 }
 
-// expel cancels w in place of its next events.
-func (s *Stream) expel(w *watcher, denial error, send func(*Reply) error) error {
+// cancelDenied cancels w in place of its next events.
+func (l *sendLoop) cancelDenied(w *watcher, denial error) error {
+	s := l.stream
 	w.denied = true
 	s.hub.mu.Lock()
 	if s.watchers[w.id] == w {
@@ -200,10 +187,10 @@ func (s *Stream) expel(w *watcher, denial error, send func(*Reply) error) error 
 	if cancelled {
 		return nil
 	}
-	return send(&Reply{ID: w.id, Canceled: true, CancelReason: denial.Error(), Cause: denial})
+	return l.sender.Send(&Reply{ID: w.id, Canceled: true, CancelReason: denial.Error(), Cause: denial})
 }
 
-// Release says that Events is no longer needed. A send function that may block
+// Release says that Events is no longer needed. A Sender that may block
 // calls it once it has copied them, so that a stalled client holds only the copy.
 func (r *Reply) Release() {
 	clear(r.Events)
@@ -211,7 +198,7 @@ func (r *Reply) Release() {
 	if s := r.stream; s != nil {
 		s.hub.mu.Lock()
 		defer s.hub.mu.Unlock()
-		s.charge(-s.replyMemory)
-		r.stream, s.replyMemory = nil, 0
+		s.memory.releaseReply()
+		r.stream = nil
 	}
 }

@@ -16,10 +16,10 @@ import (
 // noID stands for no watcher in a refusal, and for all of them in a progress reply.
 const noID = -1
 
-// maxAnswers is how many requests may wait for their reply to be sent.
-const maxAnswers = 256
+// maxAcks is how many requests may wait for their reply to be sent.
+const maxAcks = 256
 
-// etcd's words, which some clients match.
+// These texts are etcd's, and some clients match them.
 const (
 	reasonEmptyRange  = "mvcc: watcher range is empty"
 	reasonDuplicateID = "mvcc: duplicate watch ID provided on the WatchStream"
@@ -27,12 +27,17 @@ const (
 
 const reasonNoMemory = "flotilla: this connection's watches have used their share of the node's memory; cancel some, or use another node"
 
-// Client is what a stream's client asks for, and what it understands.
+// Client describes the client of a stream.
 type Client struct {
 	// RequireLeader cancels the watchers of a range that stays unreadable, rather than leave them silent.
 	RequireLeader bool
-	// ReadsOnlyRefusals marks etcd's Go client, which ignores why a running watcher is cancelled.
-	ReadsOnlyRefusals bool
+	// ClientV3 marks etcd's Go client, which ignores why a running watcher is cancelled. See reconnect.go.
+	ClientV3 bool
+}
+
+// Authorizer checks the caller's permission for a new watcher.
+type Authorizer interface {
+	PermitWatch(ctx context.Context, key, rangeEnd []byte) (Permit, error)
 }
 
 // Reply is one message to the client.
@@ -40,7 +45,7 @@ type Reply struct {
 	ID int64
 	// Revision is for the header. It is zero when the server cancels a watcher.
 	Revision int64
-	// Events is valid only until the send function returns, or calls Release.
+	// Events is valid only until Sender.Send returns, or calls Release.
 	Events          []*Event
 	Fragment        bool
 	Created         bool
@@ -53,98 +58,102 @@ type Reply struct {
 	watcher *watcher
 	// continues says that the reply before was a fragment.
 	continues bool
-	// stream is set while the reply counts as that stream's replyMemory.
+	// stream is set while that stream's account is charged for this reply.
 	stream *Stream
 }
 
 // Stream is the watchers that share one ordered channel to a client. One
 // goroutine makes requests while another is in Run.
 type Stream struct {
-	hub         *Hub
-	connection  *connection
-	client      Client
-	answerSlots chan struct{}
-	maySend     wait.Bell
-	mayCatchUp  wait.Bell
+	hub    *Hub
+	client Client
+	// ackSlots has an element for each request whose ack has not been sent.
+	ackSlots   chan struct{}
+	maySend    wait.Bell
+	mayCatchUp wait.Bell
 	// sendingSince is the hub's age when the batch that is being sent began, or zero.
 	sendingSince atomic.Int64
 
-	// The hub's mutex guards the rest.
+	// Hub.mu guards the rest.
 	closed bool
-	// failure is what the stream is to end with.
+	// failure is the error that Run is to return.
 	failure error
-	// permitted says that the stream's credentials have been good.
-	permitted bool
+	// authorized is set once a Create has passed the permission check.
+	authorized bool
 	// unreadable says that the last read of history for some watcher failed.
 	unreadable bool
-	// lacksRoom says that the next reply waits for the transport, so that reading ahead is of no use.
-	lacksRoom bool
-	watchers  map[int64]*watcher
-	nextID    int64
-	behind    map[*watcher]struct{}
-	// answers are the replies to requests. They are sent before what is pending.
-	answers []Reply
+	// senderFull says that the next reply waits for the Sender's memory, so reading ahead is of no use.
+	senderFull bool
+	watchers   map[int64]*watcher
+	nextID     int64
+	unsynced   map[*watcher]struct{}
+	// acks are the replies to Create and Cancel. They are sent before pending events.
+	acks []Reply
 	// ready lists the watchers that have something to send.
-	ready   []*watcher
-	pending holding
-	// lastRun is already counted in pending.
-	lastRun runID
-	outbox  outbox
-	// replyMemory is that of a large reply that is being sent.
-	replyMemory int
-	// progressFloor is the least revision that a progress reply to all
-	// watchers may name. Clients resume from it, so it must not take any back.
-	progressFloor int64
-	// progressWanted is the store's revision at the newest progress request.
-	progressWanted int64
+	ready    []*watcher
+	outbox   outbox
+	progress progress
+	memory   account
 }
 
 // Open makes a stream on the named connection. It lasts until its Run returns.
-func (h *Hub) Open(name string, client Client) *Stream {
+func (h *Hub) Open(connection string, client Client) *Stream {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	c := h.connections[name]
-	if c == nil {
-		c = &connection{name: name, freed: wait.NewBell()}
-		h.connections[name] = c
-	}
-	c.streams++
-	h.stats.Streams++
 	s := &Stream{
-		hub:         h,
-		connection:  c,
-		client:      client,
-		answerSlots: make(chan struct{}, maxAnswers),
-		maySend:     wait.NewBell(),
-		mayCatchUp:  wait.NewBell(),
-		watchers:    map[int64]*watcher{},
-		behind:      map[*watcher]struct{}{},
+		hub:        h,
+		client:     client,
+		ackSlots:   make(chan struct{}, maxAcks),
+		maySend:    wait.NewBell(),
+		mayCatchUp: wait.NewBell(),
+		watchers:   map[int64]*watcher{},
+		unsynced:   map[*watcher]struct{}{},
+		memory:     h.memory.open(connection),
 	}
 	h.streams[s] = struct{}{}
 	return s
 }
 
-// Create starts a watcher, or answers why not. authorize is called after the
-// store's position is read, so it sees every change of permissions that was
-// acknowledged before the request. An error is the stream's, not the watcher's.
-func (s *Stream) Create(ctx context.Context, r *pb.WatchCreateRequest, authorize func() (Permit, error)) error {
-	at, err := s.beginAnswer(ctx)
+func (s *Stream) close() {
+	h := s.hub
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	s.closed = true
+	for _, w := range s.watchers {
+		s.remove(w)
+	}
+	s.rewind()
+	s.memory.close()
+	delete(h.wantProgress, s)
+	delete(h.streams, s)
+	if h.synced.count == 0 {
+		h.interrupt()
+	}
+}
+
+// Create starts a watcher, or queues a refusal. An error means that the whole stream must end.
+func (s *Stream) Create(ctx context.Context, r *pb.WatchCreateRequest, auth Authorizer) error {
+	at, err := s.beginRequest(ctx)
 	if err != nil {
 		return err
 	}
+	if len(r.Key) == 0 {
+		r.Key = []byte{0} // The lowest key, as in etcd.
+	}
 	keys, nonEmpty := spanOf(r.Key, r.RangeEnd)
-	permit, denial := authorize()
+	// After the position is read, the check sees every change of permissions acknowledged before the request.
+	permit, denial := auth.PermitWatch(ctx, r.Key, r.RangeEnd)
 
 	h := s.hub
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	refusal := Reply{ID: noID, Revision: at.Revision, Created: true, Canceled: true}
+	refusal := Reply{ID: noID, Revision: at.revision, Created: true, Canceled: true}
 	switch {
 	case s.closed:
 		return context.Canceled
 	case r.StartRevision < 0:
 		refusal.CancelReason = rpctypes.ErrCompacted.Error()
-	case needsLogin(denial) && s.permitted && s.client.ReadsOnlyRefusals:
+	case needsLogin(denial) && s.authorized && s.client.ClientV3:
 		s.fail(reconnect{denial})
 		return nil
 	case denial != nil:
@@ -155,29 +164,29 @@ func (s *Stream) Create(ctx context.Context, r *pb.WatchCreateRequest, authorize
 		refusal.CancelReason = reasonDuplicateID
 	case r.WatchId == noID:
 		refusal.CancelReason = "flotilla: watch ID -1 is reserved"
-	case s.connection.watchers >= h.options.MaxPerConnection:
+	case s.memory.connection.watchers >= h.options.MaxPerConnection:
 		refusal.CancelReason = fmt.Sprintf("flotilla: this connection already has %d watches", h.options.MaxPerConnection)
-	case s.connection.watcherBytes+memoryOf(r) > h.watchers.free():
+	case s.memory.connection.watcherBytes+memoryOf(r) > h.memory.watchers.free():
 		refusal.CancelReason = reasonNoMemory
 	default:
-		s.permitted = true
+		s.authorized = true
 		if refusal.CancelReason = h.refusals.take(resumption{keys, r.StartRevision, r.PrevKv, s.client}); refusal.CancelReason == "" {
 			s.start(r, keys, permit, at)
 			return nil
 		}
 	}
-	s.answer(refusal)
+	s.ack(refusal)
 	return nil
 }
 
 // memoryOf counts the keys twice, since the permit keeps them too.
 func memoryOf(r *pb.WatchCreateRequest) int { return watcherMemory + 2*(len(r.Key)+len(r.RangeEnd)) }
 
-func (s *Stream) start(r *pb.WatchCreateRequest, keys span, permit Permit, at Position) {
+func (s *Stream) start(r *pb.WatchCreateRequest, keys span, permit Permit, at position) {
 	w := &watcher{
 		id: r.WatchId, stream: s, span: keys, permit: permit,
-		start: r.StartRevision, compacted: at.Compacted, through: at.Revision,
-		created: at.Revision, resume: cmp.Or(r.StartRevision, at.Revision), memory: memoryOf(r),
+		start: r.StartRevision, compacted: at.compacted, through: at.revision,
+		created: at.revision, resume: cmp.Or(r.StartRevision, at.revision), memory: memoryOf(r),
 		prevKV: r.PrevKv, fragment: r.Fragment, notify: r.ProgressNotify,
 		noPut:    slices.Contains(r.Filters, pb.WatchCreateRequest_NOPUT),
 		noDelete: slices.Contains(r.Filters, pb.WatchCreateRequest_NODELETE),
@@ -190,24 +199,24 @@ func (s *Stream) start(r *pb.WatchCreateRequest, keys span, permit Permit, at Po
 		s.nextID++
 	}
 	s.watchers[w.id] = w
-	s.count(w, +1)
-	s.hub.watched.Ring()
-	s.progressFloor = max(s.progressFloor, at.Revision)
-	s.answer(Reply{ID: w.id, Revision: at.Revision, Created: true, watcher: w})
+	s.memory.countWatcher(w, +1)
+	s.hub.hold.watcherAdded.Ring()
+	s.progress.raiseFloor(at.revision)
+	s.ack(Reply{ID: w.id, Revision: at.revision, Created: true, watcher: w})
 	switch {
-	case w.start == 0 || w.start > at.Revision:
+	case w.start == 0 || w.start > at.revision:
 		s.hub.move(w, joining)
-	case w.start < at.Compacted:
-		s.bidFarewell(w, Reply{CompactRevision: at.Compacted})
+	case w.start < at.compacted:
+		s.queueCancellation(w, Reply{CompactRevision: at.compacted})
 	default:
 		w.through = w.start - 1
-		s.hub.move(w, behind)
+		s.hub.move(w, unsynced)
 	}
 }
 
 // Cancel ends a watcher. An unknown ID gets no reply.
 func (s *Stream) Cancel(ctx context.Context, id int64) error {
-	at, err := s.beginAnswer(ctx)
+	at, err := s.beginRequest(ctx)
 	if err != nil {
 		return err
 	}
@@ -215,77 +224,46 @@ func (s *Stream) Cancel(ctx context.Context, id int64) error {
 	defer s.hub.mu.Unlock()
 	w := s.watchers[id]
 	if w == nil {
-		<-s.answerSlots
+		<-s.ackSlots
 		return nil
 	}
 	w.cancelled = true
 	s.remove(w)
-	s.answer(Reply{ID: id, Revision: at.Revision, Canceled: true})
+	s.ack(Reply{ID: id, Revision: at.revision, Canceled: true})
 	return nil
 }
 
-// RequestProgress asks for one reply to all watchers, which is sent once they
-// have everything up to the current revision. As in etcd there is none while
-// the stream has no watcher, or one that starts in the future.
-func (s *Stream) RequestProgress(ctx context.Context) error {
-	at, err := s.hub.locate(ctx)
-	if err != nil {
-		return err
-	}
-	s.hub.mu.Lock()
-	defer s.hub.mu.Unlock()
-	if _, waiting := s.hub.awaiting[s]; !s.closed {
-		// A client that asks again and again must not push the answer away.
-		if !waiting {
-			s.progressFloor = max(s.progressFloor, at.Revision)
-		}
-		s.progressWanted = at.Revision
-		s.hub.awaiting[s] = struct{}{}
-		s.maySend.Ring()
-	}
-	return nil
-}
-
-// beginAnswer waits until the client has read enough of its earlier answers.
-func (s *Stream) beginAnswer(ctx context.Context) (Position, error) {
+// beginRequest waits until the client has read enough of its earlier acks, and returns the store's position.
+func (s *Stream) beginRequest(ctx context.Context) (position, error) {
 	select {
-	case s.answerSlots <- struct{}{}:
-		return s.hub.locate(ctx)
+	case s.ackSlots <- struct{}{}:
+		return s.hub.syncPosition(ctx)
 	case <-ctx.Done():
-		return Position{}, ctx.Err()
+		return position{}, ctx.Err()
 	}
 }
 
-// locate reads the store's position, and has the hub follow at least that far.
-func (h *Hub) locate(ctx context.Context) (Position, error) {
-	at, err := h.source.Position(ctx)
-	if err != nil {
-		return at, err
-	}
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	if at.Revision > h.newest {
-		h.newest = at.Revision
-		h.interrupt()
-	}
-	return at, nil
-}
+// The methods below need Hub.mu.
 
-// The methods below need the hub's mutex.
-
-func (s *Stream) answer(r Reply) {
-	s.answers = append(s.answers, r)
+// fail makes Run end the stream.
+func (s *Stream) fail(why error) {
+	s.failure = why
 	s.maySend.Ring()
 }
 
-// enqueue makes pending the part of r that w has not had.
-func (s *Stream) enqueue(w *watcher, r *run) {
-	changes := r.after(s.hub.position(w))
+func (s *Stream) ack(r Reply) {
+	s.acks = append(s.acks, r)
+	s.maySend.Ring()
+}
+
+// enqueue adds to w's pending changes the part of k that is new to it.
+func (s *Stream) enqueue(w *watcher, k *chunk) {
+	changes := k.after(s.hub.queuedThrough(w))
 	if len(changes) == 0 {
 		return
 	}
-	s.hold(r)
-	s.progressFloor = max(s.progressFloor, changes[len(changes)-1].revision())
+	s.memory.hold(k)
+	s.progress.raiseFloor(changes[len(changes)-1].revision())
 	w.pending = append(w.pending, changes)
 	s.markReady(w)
 }
@@ -300,10 +278,10 @@ func (s *Stream) markReady(w *watcher) {
 	}
 }
 
-// bidFarewell cancels w once what is pending for it has been sent.
-func (s *Stream) bidFarewell(w *watcher, why Reply) {
+// queueCancellation cancels w once what is pending for it has been sent.
+func (s *Stream) queueCancellation(w *watcher, why Reply) {
 	why.ID, why.Canceled, why.watcher = w.id, true, w
-	w.farewell = &why
+	w.cancellation = &why
 	s.hub.move(w, ended)
 	s.markReady(w)
 }
@@ -311,14 +289,7 @@ func (s *Stream) bidFarewell(w *watcher, why Reply) {
 // remove forgets w and whatever is pending for it.
 func (s *Stream) remove(w *watcher) {
 	s.hub.move(w, ended)
-	w.pending, w.farewell = nil, nil
+	w.pending, w.cancellation = nil, nil
 	delete(s.watchers, w.id)
-	s.count(w, -1)
-}
-
-func (s *Stream) count(w *watcher, delta int) {
-	s.hub.stats.Watchers += delta
-	s.hub.watchers.used += delta * w.memory
-	s.connection.watchers += delta
-	s.connection.watcherBytes += delta * w.memory
+	s.memory.countWatcher(w, -1)
 }

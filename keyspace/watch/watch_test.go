@@ -88,7 +88,7 @@ func TestCompactionPoint(t *testing.T) {
 		for range 3 {
 			store.put("a")
 		}
-		store.change(func() { store.at.Compacted = 3 })
+		store.change(func() { store.at.compacted = 3 })
 		c := connect(t, hub, false)
 		c.watch(keys("a", "", 2))
 		c.want("0@4 created", "0@0 canceled compacted=3")
@@ -169,14 +169,14 @@ func TestLostPermissionCancelsBeforeTheNextEvent(t *testing.T) {
 	simulate(t, func(t *testing.T, store *memory, hub *Hub) {
 		var revoked atomic.Bool
 		c := connect(t, hub, false)
-		c.must(c.Create(t.Context(), keys("a", "", 0), func() (Permit, error) {
+		c.must(c.Create(t.Context(), keys("a", "", 0), authorizer(func() (Permit, error) {
 			return func(context.Context) error {
 				if revoked.Load() {
 					return errors.New("denied")
 				}
 				return nil
 			}, nil
-		}))
+		})))
 		store.put("a")
 		c.want("0@1 created", "0@2 a")
 		revoked.Store(true)
@@ -199,7 +199,7 @@ func TestDeadRangeHoldsUpOnlyItsOwnWatchers(t *testing.T) {
 		healthy.take()
 		store.change(func() { store.dead = &span{"m", "n"} })
 		store.put("m")
-		time.Sleep(4 * hubPatience)
+		time.Sleep(4 * readTimeout)
 		store.put("a")
 		healthy.want("0@3 a")
 		time.Sleep(10 * time.Second)
@@ -226,11 +226,11 @@ func TestStalledClientHoldsBoundedMemory(t *testing.T) {
 				store.write(value, "a")
 				time.Sleep(time.Second)
 			}
-			if stats := hub.Stats(); stats.Live != 0 || c.pending.bytes > maxPendingMemory+readBytes {
-				t.Fatalf("%+v with %d bytes pending", stats, c.pending.bytes)
+			if stats := hub.Stats(); stats.Synced != 0 || c.memory.pending.bytes > maxPendingMemory+readBytes {
+				t.Fatalf("%+v with %d bytes pending", stats, c.memory.pending.bytes)
 			}
 			if compact {
-				store.change(func() { store.at.Compacted = writes })
+				store.change(func() { store.at.compacted = writes })
 			}
 			c.resume()
 			events, cancelled := map[int64]int64{}, 0
@@ -434,7 +434,7 @@ func TestCompactionBelowItsStartSparesAWatcher(t *testing.T) {
 		c.watch(&pb.WatchCreateRequest{Key: []byte("k"), StartRevision: 6})
 		c.take()
 		held := make(chan struct{})
-		store.change(func() { store.held, store.at.Compacted = held, 5 })
+		store.change(func() { store.held, store.at.compacted = held, 5 })
 		for range 5 {
 			store.put("k")
 		}

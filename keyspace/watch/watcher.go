@@ -6,25 +6,25 @@ import (
 	"go.etcd.io/etcd/api/v3/mvccpb"
 )
 
-// Permit reports whether a watcher may still read its keys. It is asked
-// before each delivery, so it must be cheap; an error cancels the watcher,
+// Permit reports whether a watcher may still read its keys. It is called
+// before each delivery, so it must be cheap. An error cancels the watcher,
 // unless its code is Unavailable.
-type Permit func(context.Context) error
+type Permit = func(context.Context) error
 
 type phase int
 
 const (
-	// behind: its stream's goroutine reads history for it.
-	behind phase = iota
-	// joining: nearly current; the hub will close the gap and take it in.
+	// An unsynced watcher is served by its stream's catchUp goroutine.
+	unsynced phase = iota
+	// A joining watcher is nearly current. Hub.admit closes the gap.
 	joining
-	// live: in the hub's index.
-	live
-	// ended: it gets nothing more.
+	// A synced watcher is served by Hub.advance.
+	synced
+	// An ended watcher gets no more changes queued.
 	ended
 )
 
-// watcher is one watch. The hub's mutex guards the fields from phase on.
+// watcher is one watch.
 type watcher struct {
 	id     int64
 	stream *Stream
@@ -32,39 +32,30 @@ type watcher struct {
 	permit Permit
 	// start is the revision that the client asked for, or zero.
 	start int64
-	// compacted is the compaction point at creation. Values below it count as
-	// gone, even while they are still on disk.
-	compacted int64
-
-	prevKV, noPut, noDelete, fragment, notify bool
-
-	// created is the store's revision at creation.
-	created int64
+	// created and compacted are the store's position at creation. Previous
+	// values below compacted are not sent, even if they are still on disk.
+	created, compacted int64
 	// memory is what the watcher itself takes.
 	memory int
 
+	prevKV, noPut, noDelete, fragment, notify bool
+
 	// Only the goroutine in Run uses these.
+	active    bool  // it has had events since the last periodic progress reply
+	announced bool  // the client has been told that it was created
+	denied    bool  // it has lost its permission, and the client has been told
+	resume    int64 // the revision from which clientv3 would ask for it again
 
-	// active: it had events since the last periodic progress report.
-	active bool
-	// announced: the client has been told of it.
-	announced bool
-	// denied: it has lost its permission, and the client has been told.
-	denied bool
-	// resume is where etcd's Go client would start it again.
-	resume int64
-
+	// Hub.mu guards the rest.
 	phase phase
-	// through: every change up to it is sent or pending. Hub.position gives
-	// the same for a live watcher, which is not touched while its keys are quiet.
+	// through is the revision up to which every change is sent or pending. It is
+	// not updated while the watcher is synced; use Hub.queuedThrough.
 	through int64
 	pending [][]*change
-	// farewell is the server's cancellation, which follows what is pending.
-	farewell *Reply
-	// ready: listed in its stream's ready.
-	ready bool
-	// cancelled: by the client, which gets its own answer.
-	cancelled bool
+	// cancellation is the server's last reply to the watcher. It follows what is pending.
+	cancellation *Reply
+	ready        bool // it is listed in its stream's ready
+	cancelled    bool // the client has cancelled it, and gets an ack for that
 }
 
 // eventOf returns the form of c that w wants, or nil if it wants none.

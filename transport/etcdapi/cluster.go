@@ -22,7 +22,7 @@ var (
 
 type clusterService struct {
 	pb.UnsafeClusterServer
-	store      Store
+	store      Keyspace
 	auth       Auth
 	controller Controller
 	peerTLS    bool

@@ -30,7 +30,7 @@ import (
 // mirror stands in for the store in tests of the port itself. Its history is
 // one put of "k" at revision 2, and a read returns who the caller is.
 type mirror struct {
-	Store
+	Keyspace
 	Auth
 	Leases
 	Node

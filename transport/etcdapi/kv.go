@@ -13,7 +13,7 @@ import (
 
 type kvService struct {
 	pb.UnsafeKVServer
-	store Store
+	store Keyspace
 	auth  Auth
 }
 

@@ -57,7 +57,7 @@ func (s maintenanceService) Status(ctx context.Context, _ *pb.StatusRequest) (*p
 }
 
 // localAlarms returns the node's own alarms, and the operators' as far as it knows them.
-func localAlarms(ctx context.Context, store Store, node Node) []*pb.AlarmMember {
+func localAlarms(ctx context.Context, store Keyspace, node Node) []*pb.AlarmMember {
 	access, _ := store.Access(ctx, false) // the probes' reads report a store that cannot be read
 	alarms := slices.Clone(access.GetAlarms())
 	for _, alarm := range node.Alarms() {

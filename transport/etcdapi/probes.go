@@ -25,7 +25,7 @@ const probeTimeout = 7 * time.Second
 
 // probes answer load balancers and orchestrators. They need no credentials, and show no data.
 type probes struct {
-	store  Store
+	store  Keyspace
 	node   Node
 	checks Checks
 	state  func() JoinState

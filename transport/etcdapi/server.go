@@ -25,6 +25,7 @@ import (
 	"google.golang.org/grpc/peer"
 
 	"github.com/flotilla-kv/flotilla/internal/quota"
+	"github.com/flotilla-kv/flotilla/keyspace/concurrency"
 	"github.com/flotilla-kv/flotilla/keyspace/watch"
 	"github.com/flotilla-kv/flotilla/wire/electionpb"
 	"github.com/flotilla-kv/flotilla/wire/lockpb"
@@ -42,7 +43,7 @@ const (
 
 // Options are the parts of a node that the client port serves.
 type Options struct {
-	Store      Store
+	Store      Keyspace
 	Auth       Auth
 	Leases     Leases
 	Controller Controller
@@ -105,7 +106,7 @@ func New(options Options) *Server {
 		pages:          http.NewServeMux(),
 		gate:           newJoinGate(),
 		health:         health.NewServer(),
-		hub: watch.NewHub(history{options.Store}, watch.Options{
+		hub: watch.NewHub(options.Store, watch.Options{
 			ProgressInterval: options.ProgressInterval,
 			Memory:           int(options.Limits.WatchBytes),
 			MaxPerConnection: maxWatchesPerConnection,
@@ -136,7 +137,8 @@ func New(options Options) *Server {
 func (s *Server) registerServices(options Options, registrars ...grpc.ServiceRegistrar) {
 	kv := &kvService{store: options.Store, auth: options.Auth}
 	watches := &watchService{store: options.Store, auth: options.Auth, hub: s.hub}
-	queues := &queues{kv: kv, leases: options.Leases, watches: watches, stopping: s.stopping}
+	queues := &concurrency.Queues{KV: kv, GrantLease: options.Leases.LeaseGrant, Watches: s.hub, Auth: options.Auth}
+	locks := concurrencyService{queues: queues, store: options.Store, stopping: s.stopping}
 	for _, r := range registrars {
 		pb.RegisterKVServer(r, kv)
 		pb.RegisterWatchServer(r, watches)
@@ -144,8 +146,8 @@ func (s *Server) registerServices(options Options, registrars ...grpc.ServiceReg
 		pb.RegisterAuthServer(r, options.Auth)
 		pb.RegisterClusterServer(r, clusterService{store: options.Store, auth: options.Auth, controller: options.Controller, peerTLS: options.PeerTLS})
 		pb.RegisterMaintenanceServer(r, maintenanceService{Options: options})
-		lockpb.RegisterLockServer(r, lockService{queues: queues})
-		electionpb.RegisterElectionServer(r, electionService{queues: queues})
+		lockpb.RegisterLockServer(r, locks)
+		electionpb.RegisterElectionServer(r, locks)
 	}
 }
 

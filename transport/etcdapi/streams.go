@@ -66,17 +66,6 @@ func (m *clientMemory) tryStreams() {
 	}
 }
 
-// messageRoom is a stream's memory for its next message, as the watch hub sees it.
-type messageRoom struct{ call *call }
-
-func (r messageRoom) Reserve(bytes int) bool {
-	return r.call.reserve(r.call.messageBytes(int64(bytes)))
-}
-
-func (r messageRoom) Await(ctx context.Context, bytes int) error {
-	return r.call.await(ctx, r.call.messageBytes(int64(bytes)))
-}
-
 // messageBytes is what to reserve for a message. One that could never fit has
 // been built all the same, and goes once there is room for a large one.
 func (c *call) messageBytes(bytes int64) int64 { return min(bytes, c.conn.memory.replies.Size/4) }

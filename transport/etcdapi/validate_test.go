@@ -16,7 +16,15 @@ import (
 
 type ops = []*pb.RequestOp
 
-func put(key string) *pb.RequestOp { return ticket{key: []byte(key)}.put(nil) }
+func put(key string) *pb.RequestOp { return putValue(key, nil) }
+
+func putValue(key string, value []byte) *pb.RequestOp {
+	return &pb.RequestOp{Request: &pb.RequestOp_RequestPut{RequestPut: &pb.PutRequest{Key: []byte(key), Value: value}}}
+}
+
+func rangeOp(r *pb.RangeRequest) *pb.RequestOp {
+	return &pb.RequestOp{Request: &pb.RequestOp_RequestRange{RequestRange: r}}
+}
 
 func del(key, end string) *pb.RequestOp {
 	return &pb.RequestOp{Request: &pb.RequestOp_RequestDeleteRange{RequestDeleteRange: &pb.DeleteRangeRequest{Key: []byte(key), RangeEnd: []byte(end)}}}
@@ -61,7 +69,7 @@ func TestCheckTxn(t *testing.T) {
 		"inside one arm":           {ops{nest(nil, ops{put("a"), put("a")})}, rpctypes.ErrGRPCDuplicateKey},
 		"siblings":                 {ops{nest(ops{put("a")}, nil), nest(nil, ops{put("a")})}, rpctypes.ErrGRPCDuplicateKey},
 		"nested delete":            {ops{put("a"), nest(nil, ops{nest(ops{del("a", "")}, nil)})}, rpctypes.ErrGRPCDuplicateKey},
-		"large write":              {ops{ticket{key: []byte("k")}.put(large)}, rpctypes.ErrGRPCRequestTooLarge},
+		"large write":              {ops{putValue("k", large)}, rpctypes.ErrGRPCRequestTooLarge},
 		"large read":               {ops{rangeOp(&pb.RangeRequest{Key: large})}, nil},
 	} {
 		for _, txn := range []*pb.TxnRequest{{Success: c.branch}, {Failure: c.branch}} {

@@ -6,7 +6,6 @@ import (
 	"io"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
-	"go.etcd.io/etcd/api/v3/mvccpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/peer"
@@ -18,7 +17,7 @@ import (
 
 type watchService struct {
 	pb.UnsafeWatchServer
-	store Store
+	store Keyspace
 	auth  Auth
 	hub   *watch.Hub
 }
@@ -26,28 +25,41 @@ type watchService struct {
 func (s *watchService) Watch(client pb.Watch_WatchServer) error {
 	ctx, fail := context.WithCancelCause(client.Context())
 	defer fail(nil)
-	stream := s.open(ctx, watch.Client{RequireLeader: requiresLeader(ctx), ReadsOnlyRefusals: isGoClient(ctx)})
+	caller, _ := peer.FromContext(ctx)
+	stream := s.hub.Open(caller.Addr.String(), watch.Client{RequireLeader: requiresLeader(ctx), ClientV3: isGoClient(ctx)})
 	go func() {
 		// A client that has nothing more to ask still gets its events.
 		if err := s.receive(ctx, client, stream); !errors.Is(err, io.EOF) {
 			fail(err)
 		}
 	}()
-	var reply watchReply
-	return stream.Run(ctx, messageRoom{callOf(ctx)}, func(r *watch.Reply) error {
-		reply.set(headerAt(s.store, r.Revision), r)
-		return client.SendMsg(&reply)
-	})
+	return stream.Run(ctx, &watchSender{client: client, call: callOf(ctx), store: s.store})
+}
+
+// watchSender implements watch.Sender on a gRPC or JSON stream.
+type watchSender struct {
+	client pb.Watch_WatchServer
+	call   *call
+	store  Keyspace
+	reply  watchReply // reused
+}
+
+func (s *watchSender) Send(r *watch.Reply) error {
+	s.reply.set(headerAt(s.store, r.Revision), r)
+	return s.client.SendMsg(&s.reply)
+}
+
+func (s *watchSender) Reserve(bytes int) bool {
+	return s.call.reserve(s.call.messageBytes(int64(bytes)))
+}
+
+func (s *watchSender) Await(ctx context.Context, bytes int) error {
+	return s.call.await(ctx, s.call.messageBytes(int64(bytes)))
 }
 
 // isGoClient goes by a header that only clientv3 sends.
 func isGoClient(ctx context.Context) bool {
 	return len(metadata.ValueFromIncomingContext(ctx, rpctypes.MetadataClientAPIVersionKey)) > 0
-}
-
-func (s *watchService) open(ctx context.Context, client watch.Client) *watch.Stream {
-	caller, _ := peer.FromContext(ctx)
-	return s.hub.Open(caller.Addr.String(), client)
 }
 
 func (s *watchService) receive(ctx context.Context, client pb.Watch_WatchServer, stream *watch.Stream) error {
@@ -58,7 +70,7 @@ func (s *watchService) receive(ctx context.Context, client pb.Watch_WatchServer,
 		}
 		switch {
 		case request.GetCreateRequest() != nil:
-			err = s.create(ctx, stream, request.GetCreateRequest())
+			err = stream.Create(ctx, request.GetCreateRequest(), s.auth)
 		case request.GetCancelRequest() != nil:
 			err = stream.Cancel(ctx, request.GetCancelRequest().WatchId)
 		case request.GetProgressRequest() != nil:
@@ -68,47 +80,6 @@ func (s *watchService) receive(ctx context.Context, client pb.Watch_WatchServer,
 			return err
 		}
 	}
-}
-
-func (s *watchService) create(ctx context.Context, stream *watch.Stream, r *pb.WatchCreateRequest) error {
-	if len(r.Key) == 0 {
-		r.Key = []byte{0}
-	}
-	return stream.Create(ctx, r, func() (watch.Permit, error) { return s.auth.PermitWatch(ctx, r.Key, r.RangeEnd) })
-}
-
-// errEnough ends follow without an error.
-var errEnough = errors.New("seen enough")
-
-// follow shows each event of a watch to see, until that returns an error. It
-// returns nil also when compaction overtakes it: the caller reads the keys again.
-func (s *watchService) follow(ctx context.Context, r *pb.WatchCreateRequest, see func(*mvccpb.Event) error) error {
-	ctx, fail := context.WithCancelCause(ctx)
-	defer fail(nil)
-	stream := s.open(ctx, watch.Client{})
-	if err := s.create(ctx, stream, r); err != nil {
-		fail(err)
-	}
-	err := stream.Run(ctx, nil, func(reply *watch.Reply) error {
-		switch {
-		case reply.CompactRevision != 0:
-			return errEnough
-		case reply.Cause != nil:
-			return reply.Cause
-		case reply.Canceled:
-			return errors.New(reply.CancelReason)
-		}
-		for _, event := range reply.Events {
-			if err := see(&event.Event); err != nil {
-				return err
-			}
-		}
-		return nil
-	})
-	if errors.Is(err, errEnough) {
-		return nil
-	}
-	return err
 }
 
 // watchReply is a WatchResponse whose events are shared with other watchers.

@@ -111,7 +111,7 @@ func (n Node) collectWatches(out scrape) {
 	watches := n.Watches()
 	out.gauge("etcd_debugging_mvcc_watch_stream_total", "Open watch streams.", int64(watches.Streams))
 	out.gauge("etcd_debugging_mvcc_watcher_total", "Watchers.", int64(watches.Watchers))
-	out.gauge("etcd_debugging_mvcc_slow_watcher_total", "Watchers that are reading history.", int64(watches.Watchers-watches.Live))
+	out.gauge("etcd_debugging_mvcc_slow_watcher_total", "Watchers that are reading history.", int64(watches.Watchers-watches.Synced))
 }
 
 func collectVerdict(out scrape, verdict *wire.Verdict) {

@@ -1,4 +1,4 @@
-package etcdapi
+package concurrency
 
 import (
 	"context"
@@ -9,7 +9,7 @@ import (
 )
 
 // deadDisk is a store whose writes never end.
-type deadDisk struct{ Store }
+type deadDisk struct{ pb.KVServer }
 
 func (deadDisk) Txn(ctx context.Context, _ *pb.TxnRequest) (*pb.TxnResponse, error) {
 	<-ctx.Done()
@@ -19,8 +19,8 @@ func (deadDisk) Txn(ctx context.Context, _ *pb.TxnRequest) (*pb.TxnResponse, err
 // A stop waits for every call, and joining a queue ignores its caller's leaving.
 func TestLockEndsThoughItsWriteHangs(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		q := &queues{kv: &kvService{store: deadDisk{}}, stopping: t.Context()}
-		if _, _, err := q.acquire(t.Context(), []byte("lock"), 1, nil); err == nil {
+		q := &Queues{KV: deadDisk{}}
+		if _, _, err := q.Acquire(t.Context(), []byte("lock"), 1, nil); err == nil {
 			t.Fatal("the lock was granted")
 		}
 	})
