@@ -666,10 +666,10 @@ func (x *ReplicaReport) GetUnreadableKeys() bool {
 type PlacementOrder struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// These three go to the range's leader.
-	RangeId   uint64         `protobuf:"varint,1,opt,name=range_id,json=rangeId,proto3" json:"range_id,omitempty"`
-	Change    *ReplicaChange `protobuf:"bytes,2,opt,name=change,proto3" json:"change,omitempty"`
-	HeirStore uint64         `protobuf:"varint,3,opt,name=heir_store,json=heirStore,proto3" json:"heir_store,omitempty"`
-	Garbage   []*Garbage     `protobuf:"bytes,4,rep,name=garbage,proto3" json:"garbage,omitempty"`
+	RangeId        uint64         `protobuf:"varint,1,opt,name=range_id,json=rangeId,proto3" json:"range_id,omitempty"`
+	Change         *ReplicaChange `protobuf:"bytes,2,opt,name=change,proto3" json:"change,omitempty"`
+	TransferTarget uint64         `protobuf:"varint,3,opt,name=transfer_target,json=transferTarget,proto3" json:"transfer_target,omitempty"`
+	Garbage        []*Garbage     `protobuf:"bytes,4,rep,name=garbage,proto3" json:"garbage,omitempty"`
 	// Stores that may not connect any more.
 	RemovedStores  []uint64 `protobuf:"varint,5,rep,packed,name=removed_stores,json=removedStores,proto3" json:"removed_stores,omitempty"`
 	ReplacedStores []uint64 `protobuf:"varint,6,rep,packed,name=replaced_stores,json=replacedStores,proto3" json:"replaced_stores,omitempty"`
@@ -724,9 +724,9 @@ func (x *PlacementOrder) GetChange() *ReplicaChange {
 	return nil
 }
 
-func (x *PlacementOrder) GetHeirStore() uint64 {
+func (x *PlacementOrder) GetTransferTarget() uint64 {
 	if x != nil {
-		return x.HeirStore
+		return x.TransferTarget
 	}
 	return 0
 }
@@ -827,36 +827,36 @@ func (x *Garbage) GetEvidence() *Descriptor {
 	return nil
 }
 
-type PlacementPetition struct {
+type AdminRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Types that are valid to be assigned to Kind:
 	//
-	//	*PlacementPetition_Register
-	//	*PlacementPetition_RemoveStore
-	//	*PlacementPetition_Move
-	//	*PlacementPetition_LeadStore
-	//	*PlacementPetition_MergeKey
-	Kind isPlacementPetition_Kind `protobuf_oneof:"kind"`
+	//	*AdminRequest_Register
+	//	*AdminRequest_RemoveStore
+	//	*AdminRequest_Move
+	//	*AdminRequest_LeadStore
+	//	*AdminRequest_MergeKey
+	Kind isAdminRequest_Kind `protobuf_oneof:"kind"`
 	// An earlier attempt was cut short, so the work may be done already.
 	Retry         bool `protobuf:"varint,6,opt,name=retry,proto3" json:"retry,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
-func (x *PlacementPetition) Reset() {
-	*x = PlacementPetition{}
+func (x *AdminRequest) Reset() {
+	*x = AdminRequest{}
 	mi := &file_flotilla_control_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
 
-func (x *PlacementPetition) String() string {
+func (x *AdminRequest) String() string {
 	return protoimpl.X.MessageStringOf(x)
 }
 
-func (*PlacementPetition) ProtoMessage() {}
+func (*AdminRequest) ProtoMessage() {}
 
-func (x *PlacementPetition) ProtoReflect() protoreflect.Message {
+func (x *AdminRequest) ProtoReflect() protoreflect.Message {
 	mi := &file_flotilla_control_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
@@ -868,105 +868,105 @@ func (x *PlacementPetition) ProtoReflect() protoreflect.Message {
 	return mi.MessageOf(x)
 }
 
-// Deprecated: Use PlacementPetition.ProtoReflect.Descriptor instead.
-func (*PlacementPetition) Descriptor() ([]byte, []int) {
+// Deprecated: Use AdminRequest.ProtoReflect.Descriptor instead.
+func (*AdminRequest) Descriptor() ([]byte, []int) {
 	return file_flotilla_control_proto_rawDescGZIP(), []int{9}
 }
 
-func (x *PlacementPetition) GetKind() isPlacementPetition_Kind {
+func (x *AdminRequest) GetKind() isAdminRequest_Kind {
 	if x != nil {
 		return x.Kind
 	}
 	return nil
 }
 
-func (x *PlacementPetition) GetRegister() *Member {
+func (x *AdminRequest) GetRegister() *Member {
 	if x != nil {
-		if x, ok := x.Kind.(*PlacementPetition_Register); ok {
+		if x, ok := x.Kind.(*AdminRequest_Register); ok {
 			return x.Register
 		}
 	}
 	return nil
 }
 
-func (x *PlacementPetition) GetRemoveStore() uint64 {
+func (x *AdminRequest) GetRemoveStore() uint64 {
 	if x != nil {
-		if x, ok := x.Kind.(*PlacementPetition_RemoveStore); ok {
+		if x, ok := x.Kind.(*AdminRequest_RemoveStore); ok {
 			return x.RemoveStore
 		}
 	}
 	return 0
 }
 
-func (x *PlacementPetition) GetMove() *ReplicaMove {
+func (x *AdminRequest) GetMove() *ReplicaMove {
 	if x != nil {
-		if x, ok := x.Kind.(*PlacementPetition_Move); ok {
+		if x, ok := x.Kind.(*AdminRequest_Move); ok {
 			return x.Move
 		}
 	}
 	return nil
 }
 
-func (x *PlacementPetition) GetLeadStore() uint64 {
+func (x *AdminRequest) GetLeadStore() uint64 {
 	if x != nil {
-		if x, ok := x.Kind.(*PlacementPetition_LeadStore); ok {
+		if x, ok := x.Kind.(*AdminRequest_LeadStore); ok {
 			return x.LeadStore
 		}
 	}
 	return 0
 }
 
-func (x *PlacementPetition) GetMergeKey() []byte {
+func (x *AdminRequest) GetMergeKey() []byte {
 	if x != nil {
-		if x, ok := x.Kind.(*PlacementPetition_MergeKey); ok {
+		if x, ok := x.Kind.(*AdminRequest_MergeKey); ok {
 			return x.MergeKey
 		}
 	}
 	return nil
 }
 
-func (x *PlacementPetition) GetRetry() bool {
+func (x *AdminRequest) GetRetry() bool {
 	if x != nil {
 		return x.Retry
 	}
 	return false
 }
 
-type isPlacementPetition_Kind interface {
-	isPlacementPetition_Kind()
+type isAdminRequest_Kind interface {
+	isAdminRequest_Kind()
 }
 
-type PlacementPetition_Register struct {
+type AdminRequest_Register struct {
 	Register *Member `protobuf:"bytes,1,opt,name=register,proto3,oneof"`
 }
 
-type PlacementPetition_RemoveStore struct {
+type AdminRequest_RemoveStore struct {
 	RemoveStore uint64 `protobuf:"varint,2,opt,name=remove_store,json=removeStore,proto3,oneof"`
 }
 
-type PlacementPetition_Move struct {
+type AdminRequest_Move struct {
 	Move *ReplicaMove `protobuf:"bytes,3,opt,name=move,proto3,oneof"`
 }
 
-type PlacementPetition_LeadStore struct {
+type AdminRequest_LeadStore struct {
 	// Make this store the leader of range 1.
 	LeadStore uint64 `protobuf:"varint,4,opt,name=lead_store,json=leadStore,proto3,oneof"`
 }
 
-type PlacementPetition_MergeKey struct {
+type AdminRequest_MergeKey struct {
 	// Remove the boundary at this key.
 	MergeKey []byte `protobuf:"bytes,5,opt,name=merge_key,json=mergeKey,proto3,oneof"`
 }
 
-func (*PlacementPetition_Register) isPlacementPetition_Kind() {}
+func (*AdminRequest_Register) isAdminRequest_Kind() {}
 
-func (*PlacementPetition_RemoveStore) isPlacementPetition_Kind() {}
+func (*AdminRequest_RemoveStore) isAdminRequest_Kind() {}
 
-func (*PlacementPetition_Move) isPlacementPetition_Kind() {}
+func (*AdminRequest_Move) isAdminRequest_Kind() {}
 
-func (*PlacementPetition_LeadStore) isPlacementPetition_Kind() {}
+func (*AdminRequest_LeadStore) isAdminRequest_Kind() {}
 
-func (*PlacementPetition_MergeKey) isPlacementPetition_Kind() {}
+func (*AdminRequest_MergeKey) isAdminRequest_Kind() {}
 
 type ReplicaMove struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -1138,12 +1138,11 @@ const file_flotilla_control_proto_rawDesc = "" +
 	"\tsplit_key\x18\x04 \x01(\fR\bsplitKey\x12\x1f\n" +
 	"\vbytes_below\x18\x05 \x01(\x04R\n" +
 	"bytesBelow\x12'\n" +
-	"\x0funreadable_keys\x18\x06 \x01(\bR\x0eunreadableKeys\"\xdd\x02\n" +
+	"\x0funreadable_keys\x18\x06 \x01(\bR\x0eunreadableKeys\"\xe7\x02\n" +
 	"\x0ePlacementOrder\x12\x19\n" +
 	"\brange_id\x18\x01 \x01(\x04R\arangeId\x122\n" +
-	"\x06change\x18\x02 \x01(\v2\x1a.flotilla.v1.ReplicaChangeR\x06change\x12\x1d\n" +
-	"\n" +
-	"heir_store\x18\x03 \x01(\x04R\theirStore\x12.\n" +
+	"\x06change\x18\x02 \x01(\v2\x1a.flotilla.v1.ReplicaChangeR\x06change\x12'\n" +
+	"\x0ftransfer_target\x18\x03 \x01(\x04R\x0etransferTarget\x12.\n" +
 	"\agarbage\x18\x04 \x03(\v2\x14.flotilla.v1.GarbageR\agarbage\x12%\n" +
 	"\x0eremoved_stores\x18\x05 \x03(\x04R\rremovedStores\x12'\n" +
 	"\x0freplaced_stores\x18\x06 \x03(\x04R\x0ereplacedStores\x12/\n" +
@@ -1153,8 +1152,8 @@ const file_flotilla_control_proto_rawDesc = "" +
 	"\brange_id\x18\x01 \x01(\x04R\arangeId\x12\x1d\n" +
 	"\n" +
 	"replica_id\x18\x02 \x01(\x04R\treplicaId\x123\n" +
-	"\bevidence\x18\x03 \x01(\v2\x17.flotilla.v1.DescriptorR\bevidence\"\xf9\x01\n" +
-	"\x11PlacementPetition\x121\n" +
+	"\bevidence\x18\x03 \x01(\v2\x17.flotilla.v1.DescriptorR\bevidence\"\xf4\x01\n" +
+	"\fAdminRequest\x121\n" +
 	"\bregister\x18\x01 \x01(\v2\x13.flotilla.v1.MemberH\x00R\bregister\x12#\n" +
 	"\fremove_store\x18\x02 \x01(\x04H\x00R\vremoveStore\x12.\n" +
 	"\x04move\x18\x03 \x01(\v2\x18.flotilla.v1.ReplicaMoveH\x00R\x04move\x12\x1f\n" +
@@ -1168,11 +1167,11 @@ const file_flotilla_control_proto_rawDesc = "" +
 	"\n" +
 	"from_store\x18\x02 \x01(\x04R\tfromStore\x12\x19\n" +
 	"\bto_store\x18\x03 \x01(\x04R\atoStore\"\x0f\n" +
-	"\rPlacementDone2\xd4\x01\n" +
+	"\rPlacementDone2\xcf\x01\n" +
 	"\tPlacement\x12=\n" +
 	"\x06Report\x12\x1a.flotilla.v1.ReportRequest\x1a\x17.flotilla.v1.NodeReport\x12@\n" +
-	"\x05Order\x12\x1b.flotilla.v1.PlacementOrder\x1a\x1a.flotilla.v1.PlacementDone\x12F\n" +
-	"\bPetition\x12\x1e.flotilla.v1.PlacementPetition\x1a\x1a.flotilla.v1.PlacementDoneB&Z$github.com/flotilla-kv/flotilla/wireb\x06proto3"
+	"\x05Order\x12\x1b.flotilla.v1.PlacementOrder\x1a\x1a.flotilla.v1.PlacementDone\x12A\n" +
+	"\bPetition\x12\x19.flotilla.v1.AdminRequest\x1a\x1a.flotilla.v1.PlacementDoneB&Z$github.com/flotilla-kv/flotilla/wireb\x06proto3"
 
 var (
 	file_flotilla_control_proto_rawDescOnce sync.Once
@@ -1197,7 +1196,7 @@ var file_flotilla_control_proto_goTypes = []any{
 	(*ReplicaReport)(nil),            // 6: flotilla.v1.ReplicaReport
 	(*PlacementOrder)(nil),           // 7: flotilla.v1.PlacementOrder
 	(*Garbage)(nil),                  // 8: flotilla.v1.Garbage
-	(*PlacementPetition)(nil),        // 9: flotilla.v1.PlacementPetition
+	(*AdminRequest)(nil),             // 9: flotilla.v1.AdminRequest
 	(*ReplicaMove)(nil),              // 10: flotilla.v1.ReplicaMove
 	(*PlacementDone)(nil),            // 11: flotilla.v1.PlacementDone
 	nil,                              // 12: flotilla.v1.NodeDetail.SettingsEntry
@@ -1235,11 +1234,11 @@ var file_flotilla_control_proto_depIdxs = []int32{
 	22, // 17: flotilla.v1.PlacementOrder.settle:type_name -> flotilla.v1.Settlement
 	23, // 18: flotilla.v1.PlacementOrder.revive:type_name -> flotilla.v1.Revival
 	24, // 19: flotilla.v1.Garbage.evidence:type_name -> flotilla.v1.Descriptor
-	17, // 20: flotilla.v1.PlacementPetition.register:type_name -> flotilla.v1.Member
-	10, // 21: flotilla.v1.PlacementPetition.move:type_name -> flotilla.v1.ReplicaMove
+	17, // 20: flotilla.v1.AdminRequest.register:type_name -> flotilla.v1.Member
+	10, // 21: flotilla.v1.AdminRequest.move:type_name -> flotilla.v1.ReplicaMove
 	0,  // 22: flotilla.v1.Placement.Report:input_type -> flotilla.v1.ReportRequest
 	7,  // 23: flotilla.v1.Placement.Order:input_type -> flotilla.v1.PlacementOrder
-	9,  // 24: flotilla.v1.Placement.Petition:input_type -> flotilla.v1.PlacementPetition
+	9,  // 24: flotilla.v1.Placement.Petition:input_type -> flotilla.v1.AdminRequest
 	1,  // 25: flotilla.v1.Placement.Report:output_type -> flotilla.v1.NodeReport
 	11, // 26: flotilla.v1.Placement.Order:output_type -> flotilla.v1.PlacementDone
 	11, // 27: flotilla.v1.Placement.Petition:output_type -> flotilla.v1.PlacementDone
@@ -1260,11 +1259,11 @@ func file_flotilla_control_proto_init() {
 	file_flotilla_recovery_proto_init()
 	file_flotilla_state_proto_init()
 	file_flotilla_control_proto_msgTypes[9].OneofWrappers = []any{
-		(*PlacementPetition_Register)(nil),
-		(*PlacementPetition_RemoveStore)(nil),
-		(*PlacementPetition_Move)(nil),
-		(*PlacementPetition_LeadStore)(nil),
-		(*PlacementPetition_MergeKey)(nil),
+		(*AdminRequest_Register)(nil),
+		(*AdminRequest_RemoveStore)(nil),
+		(*AdminRequest_Move)(nil),
+		(*AdminRequest_LeadStore)(nil),
+		(*AdminRequest_MergeKey)(nil),
 	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{

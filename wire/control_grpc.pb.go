@@ -34,7 +34,7 @@ type PlacementClient interface {
 	// From the controller to any node.
 	Order(ctx context.Context, in *PlacementOrder, opts ...grpc.CallOption) (*PlacementDone, error)
 	// Passes an admin request from any node to the controller. A node that does not run it answers UNAVAILABLE.
-	Petition(ctx context.Context, in *PlacementPetition, opts ...grpc.CallOption) (*PlacementDone, error)
+	Petition(ctx context.Context, in *AdminRequest, opts ...grpc.CallOption) (*PlacementDone, error)
 }
 
 type placementClient struct {
@@ -65,7 +65,7 @@ func (c *placementClient) Order(ctx context.Context, in *PlacementOrder, opts ..
 	return out, nil
 }
 
-func (c *placementClient) Petition(ctx context.Context, in *PlacementPetition, opts ...grpc.CallOption) (*PlacementDone, error) {
+func (c *placementClient) Petition(ctx context.Context, in *AdminRequest, opts ...grpc.CallOption) (*PlacementDone, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(PlacementDone)
 	err := c.cc.Invoke(ctx, Placement_Petition_FullMethodName, in, out, cOpts...)
@@ -85,7 +85,7 @@ type PlacementServer interface {
 	// From the controller to any node.
 	Order(context.Context, *PlacementOrder) (*PlacementDone, error)
 	// Passes an admin request from any node to the controller. A node that does not run it answers UNAVAILABLE.
-	Petition(context.Context, *PlacementPetition) (*PlacementDone, error)
+	Petition(context.Context, *AdminRequest) (*PlacementDone, error)
 	mustEmbedUnimplementedPlacementServer()
 }
 
@@ -102,7 +102,7 @@ func (UnimplementedPlacementServer) Report(context.Context, *ReportRequest) (*No
 func (UnimplementedPlacementServer) Order(context.Context, *PlacementOrder) (*PlacementDone, error) {
 	return nil, status.Error(codes.Unimplemented, "method Order not implemented")
 }
-func (UnimplementedPlacementServer) Petition(context.Context, *PlacementPetition) (*PlacementDone, error) {
+func (UnimplementedPlacementServer) Petition(context.Context, *AdminRequest) (*PlacementDone, error) {
 	return nil, status.Error(codes.Unimplemented, "method Petition not implemented")
 }
 func (UnimplementedPlacementServer) mustEmbedUnimplementedPlacementServer() {}
@@ -163,7 +163,7 @@ func _Placement_Order_Handler(srv interface{}, ctx context.Context, dec func(int
 }
 
 func _Placement_Petition_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
-	in := new(PlacementPetition)
+	in := new(AdminRequest)
 	if err := dec(in); err != nil {
 		return nil, err
 	}
@@ -175,7 +175,7 @@ func _Placement_Petition_Handler(srv interface{}, ctx context.Context, dec func(
 		FullMethod: Placement_Petition_FullMethodName,
 	}
 	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
-		return srv.(PlacementServer).Petition(ctx, req.(*PlacementPetition))
+		return srv.(PlacementServer).Petition(ctx, req.(*AdminRequest))
 	}
 	return interceptor(ctx, in, info, handler)
 }

@@ -138,7 +138,7 @@ func (r *reign) perform(action placement.Action, rng *placement.Range) error {
 	defer cancel()
 	switch a := action.(type) {
 	case placement.Lead:
-		return r.order(ctx, rng.Leader, &wire.PlacementOrder{RangeId: uint64(a.Range), HeirStore: uint64(a.To)})
+		return r.order(ctx, rng.Leader, &wire.PlacementOrder{RangeId: uint64(a.Range), TransferTarget: uint64(a.To)})
 	case placement.Split:
 		return r.opts.Keyspace.Split(ctx, a.Key, false)
 	case placement.Merge:
@@ -171,7 +171,7 @@ func (r *reign) move(move placement.Move, rng *placement.Range) error {
 		}
 		if step != (placement.Step{}) {
 			changed = changed || step.Change != nil
-			lastError = r.order(ctx, rng.Leader, &wire.PlacementOrder{RangeId: uint64(move.Range), Change: step.Change, HeirStore: uint64(step.Heir)})
+			lastError = r.order(ctx, rng.Leader, &wire.PlacementOrder{RangeId: uint64(move.Range), Change: step.Change, TransferTarget: uint64(step.Heir)})
 		}
 		if pause.next == 0 || step != (placement.Step{}) && lastError == nil {
 			pause = backoff{next: time.Millisecond, limit: 100 * time.Millisecond}

@@ -26,7 +26,7 @@ func (r *reign) abdicate(ctx context.Context, store wire.StoreID) error {
 	if heir := first.Desc.On(store); heir == nil || heir.Role == wire.Replica_LEARNER || !slices.Contains(first.Ready, store) {
 		return rpctypes.ErrGRPCBadLeaderTransferee
 	}
-	return r.Obey(ctx, &wire.PlacementOrder{RangeId: uint64(wire.FirstRange), HeirStore: uint64(store)})
+	return r.HandleOrder(ctx, &wire.PlacementOrder{RangeId: uint64(wire.FirstRange), TransferTarget: uint64(store)})
 }
 
 func (r *reign) moveByHand(ctx context.Context, req *wire.ReplicaMove, retry bool) error {

@@ -98,8 +98,8 @@ func (s *Controller) detail() *wire.NodeDetail {
 	return detail
 }
 
-// Obey carries out an order of the reigning controller.
-func (s *Controller) Obey(ctx context.Context, order *wire.PlacementOrder) error {
+// HandleOrder carries out an order of the reigning controller.
+func (s *Controller) HandleOrder(ctx context.Context, order *wire.PlacementOrder) error {
 	var failures []error
 	for _, store := range order.RemovedStores {
 		failures = append(failures, s.opts.Peers.Retire(wire.StoreID(store), false))
@@ -121,7 +121,7 @@ func (s *Controller) Obey(ctx context.Context, order *wire.PlacementOrder) error
 	case order.Change != nil:
 		failures = append(failures, replica.ChangeReplicas(ctx, order.Change))
 	default:
-		failures = append(failures, replica.TransferLeader(ctx, wire.StoreID(order.HeirStore)))
+		failures = append(failures, replica.TransferLeader(ctx, wire.StoreID(order.TransferTarget)))
 	}
 	if err := errors.Join(failures...); err != nil {
 		return status.Error(codes.Aborted, err.Error())

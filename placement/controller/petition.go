@@ -20,29 +20,29 @@ var errNotController = status.Error(codes.Unavailable, "this node does not lead 
 // RemoveMember hands a member's replicas over and removes it for good. It
 // refuses if a range would lose its quorum. If ctx ends first, the removal goes on.
 func (s *Controller) RemoveMember(ctx context.Context, store wire.StoreID) error {
-	return s.petition(ctx, &wire.PlacementPetition{Kind: &wire.PlacementPetition_RemoveStore{RemoveStore: uint64(store)}})
+	return s.petition(ctx, &wire.AdminRequest{Kind: &wire.AdminRequest_RemoveStore{RemoveStore: uint64(store)}})
 }
 
 // MoveLeader makes the voter on store the leader of range 1.
 func (s *Controller) MoveLeader(ctx context.Context, store wire.StoreID) error {
-	return s.petition(ctx, &wire.PlacementPetition{Kind: &wire.PlacementPetition_LeadStore{LeadStore: uint64(store)}})
+	return s.petition(ctx, &wire.AdminRequest{Kind: &wire.AdminRequest_LeadStore{LeadStore: uint64(store)}})
 }
 
 // Move replaces one replica of a range by a new one. If ctx ends first, the move goes on.
 func (s *Controller) Move(ctx context.Context, move *wire.ReplicaMove) error {
-	return s.petition(ctx, &wire.PlacementPetition{Kind: &wire.PlacementPetition_Move{Move: move}})
+	return s.petition(ctx, &wire.AdminRequest{Kind: &wire.AdminRequest_Move{Move: move}})
 }
 
 // Merge removes the boundary at key, first moving the range that starts there
 // to its left neighbor's nodes.
 func (s *Controller) Merge(ctx context.Context, key []byte) error {
-	return s.petition(ctx, &wire.PlacementPetition{Kind: &wire.PlacementPetition_MergeKey{MergeKey: key}})
+	return s.petition(ctx, &wire.AdminRequest{Kind: &wire.AdminRequest_MergeKey{MergeKey: key}})
 }
 
 // register enters this node in the member list, however long that takes.
 func (s *Controller) register(ctx context.Context) {
 	for {
-		err := s.petition(ctx, &wire.PlacementPetition{Kind: &wire.PlacementPetition_Register{Register: s.self()}})
+		err := s.petition(ctx, &wire.AdminRequest{Kind: &wire.AdminRequest_Register{Register: s.self()}})
 		if err == nil || !wait.Sleep(ctx, 100*time.Millisecond) {
 			return
 		}
@@ -51,14 +51,14 @@ func (s *Controller) register(ctx context.Context) {
 }
 
 // petition puts a request to the reigning controller, and again to its successors.
-func (s *Controller) petition(ctx context.Context, petition *wire.PlacementPetition) error {
+func (s *Controller) petition(ctx context.Context, petition *wire.AdminRequest) error {
 	pause := backoff{next: 2 * time.Millisecond, limit: 100 * time.Millisecond}
 	for waited := time.Duration(0); waited < controllerWait; {
 		if controller := s.findController(ctx); controller != 0 {
 			if err := s.petitionAt(ctx, controller, petition); status.Code(err) != codes.Unavailable {
 				return err
 			}
-			petition = &wire.PlacementPetition{Kind: petition.Kind, Retry: true}
+			petition = &wire.AdminRequest{Kind: petition.Kind, Retry: true}
 		}
 		if waited += pause.next; !pause.wait(ctx) {
 			return status.FromContextError(ctx.Err()).Err()
@@ -78,9 +78,9 @@ func (s *Controller) findController(ctx context.Context) wire.StoreID {
 	return 0
 }
 
-func (s *Controller) petitionAt(ctx context.Context, store wire.StoreID, petition *wire.PlacementPetition) error {
+func (s *Controller) petitionAt(ctx context.Context, store wire.StoreID, petition *wire.AdminRequest) error {
 	if store == s.id {
-		return s.Hear(ctx, petition)
+		return s.HandleAdminRequest(ctx, petition)
 	}
 	client, err := s.opts.Peers.Placement(store)
 	if err != nil {
@@ -90,8 +90,8 @@ func (s *Controller) petitionAt(ctx context.Context, store wire.StoreID, petitio
 	return err
 }
 
-// Hear answers a petition. The code Unavailable means: ask the next controller.
-func (s *Controller) Hear(ctx context.Context, petition *wire.PlacementPetition) error {
+// HandleAdminRequest answers a petition. The code Unavailable means: ask the next controller.
+func (s *Controller) HandleAdminRequest(ctx context.Context, petition *wire.AdminRequest) error {
 	r := s.reign.Load()
 	if r == nil {
 		return errNotController
@@ -102,15 +102,15 @@ func (s *Controller) Hear(ctx context.Context, petition *wire.PlacementPetition)
 
 	var err error
 	switch kind := petition.Kind.(type) {
-	case *wire.PlacementPetition_Register:
+	case *wire.AdminRequest_Register:
 		err = r.enrol(ctx, kind.Register)
-	case *wire.PlacementPetition_RemoveStore:
+	case *wire.AdminRequest_RemoveStore:
 		err = r.remove(ctx, wire.StoreID(kind.RemoveStore), petition.Retry)
-	case *wire.PlacementPetition_LeadStore:
+	case *wire.AdminRequest_LeadStore:
 		err = r.abdicate(ctx, wire.StoreID(kind.LeadStore))
-	case *wire.PlacementPetition_Move:
+	case *wire.AdminRequest_Move:
 		err = r.moveByHand(ctx, kind.Move, petition.Retry)
-	case *wire.PlacementPetition_MergeKey:
+	case *wire.AdminRequest_MergeKey:
 		err = r.mergeByHand(ctx, kind.MergeKey, petition.Retry)
 	default:
 		return status.Error(codes.Unimplemented, "unknown petition")

@@ -73,7 +73,7 @@ func (s *Controller) reportOf(ctx context.Context, store wire.StoreID, req *wire
 
 func (s *Controller) order(ctx context.Context, store wire.StoreID, order *wire.PlacementOrder) error {
 	if store == s.id {
-		return s.Obey(ctx, order)
+		return s.HandleOrder(ctx, order)
 	}
 	client, err := s.opts.Peers.Placement(store)
 	if err != nil {

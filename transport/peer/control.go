@@ -12,8 +12,8 @@ import (
 // Controller is this node's end of placement. Its errors are gRPC statuses.
 type Controller interface {
 	Report(context.Context, *wire.ReportRequest) (*wire.NodeReport, error)
-	Obey(context.Context, *wire.PlacementOrder) error
-	Hear(context.Context, *wire.PlacementPetition) error
+	HandleOrder(context.Context, *wire.PlacementOrder) error
+	HandleAdminRequest(context.Context, *wire.AdminRequest) error
 }
 
 // ServePlacement lets members call controller. It must come before Serve.
@@ -31,11 +31,11 @@ func (s placementServer) Report(ctx context.Context, req *wire.ReportRequest) (*
 }
 
 func (s placementServer) Order(ctx context.Context, order *wire.PlacementOrder) (*wire.PlacementDone, error) {
-	return &wire.PlacementDone{}, s.controller.Obey(ctx, order)
+	return &wire.PlacementDone{}, s.controller.HandleOrder(ctx, order)
 }
 
-func (s placementServer) Petition(ctx context.Context, petition *wire.PlacementPetition) (*wire.PlacementDone, error) {
-	return &wire.PlacementDone{}, s.controller.Hear(ctx, petition)
+func (s placementServer) Petition(ctx context.Context, req *wire.AdminRequest) (*wire.PlacementDone, error) {
+	return &wire.PlacementDone{}, s.controller.HandleAdminRequest(ctx, req)
 }
 
 // Placement returns a client of another store's placement service.
