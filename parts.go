@@ -133,7 +133,7 @@ func (p *Parts) buildCore() {
 		Config: cfg.Repair,
 		Log:    log,
 	})
-	p.Disk.SetReadRepair(p.Repair.Mend)
+	p.Disk.SetReadRepair(p.Repair.Reads.Repair)
 	p.Controller = controller.New(controller.Options{
 		Config:     cfg,
 		Version:    Version(),
@@ -181,7 +181,7 @@ func (p *Parts) buildPorts() {
 		Log:              log,
 	})
 	p.clients.SetJoinState(etcdapi.Waiting)
-	admin.Register(p.clients, admin.Options{Health: p.Health, Controller: p.Controller, Splitter: p.Keyspace, Verifier: p.Repair, Auth: gate})
+	admin.Register(p.clients, admin.Options{Health: p.Health, Controller: p.Controller, Splitter: p.Keyspace, Verifier: p.Repair.Verifier, Auth: gate})
 	scrape := p.metrics.Handler(metrics.Node{
 		Disk:         p.Disk,
 		Replicas:     p.Store,

@@ -29,7 +29,7 @@ func (p *Parts) run(ctx context.Context) (fault error) {
 			}
 		})
 	}
-	p.Store.Start(p.Repair)
+	p.Store.Start(p.Repair.Puller)
 	p.Network.Serve(p.listeners.peer, p.node.env.Inbox(p.Store))
 	serve("client.listen", func() error { return p.clients.Serve(p.listeners.client) })
 	if p.listeners.probes != nil {

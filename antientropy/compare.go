@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"maps"
 	"slices"
 	"strings"
@@ -15,29 +16,45 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// lagTimeout is how long a comparison waits for a replica to reach its index.
-const lagTimeout = 3 * time.Second
+const (
+	// lagTimeout is how long a comparison waits for a replica to reach its index.
+	lagTimeout = 3 * time.Second
+	// describeTimeout bounds the search for keys in dispute. It is short, since the replica can be copied until the dispute is stored.
+	describeTimeout = time.Second
+	// namedDifferences is how many of the keys in dispute an alarm names.
+	namedDifferences = 3
+)
 
-// standing is how a replica's root relates to the others'.
-type standing int
+// comparer compares a local replica's root with those of the range's other replicas.
+// It quarantines the replica if a majority differs, and stores a dispute if there is no majority.
+type comparer struct {
+	store    *raftstore.Store
+	peers    peers
+	repairer *replicaRepairer
+	log      *slog.Logger
+	// mismatches holds an index at which another store has announced a different root.
+	mismatches rangeMap[uint64]
+}
+
+// outcome is how a replica's root relates to the others'.
+type outcome int
 
 const (
-	// unopposed: too few have answered to make a majority, and none of them differs.
-	unopposed standing = iota
-	upheld
+	inconclusive outcome = iota // too few have answered to make a majority, and no voter differs
+	inMajority
 	outvoted
-	disputed
+	disputed // some voter differs, and no root has a majority
 )
 
 // judge compares the roots that a range's replicas have at one index (A4). It
 // also returns the stores of the majority, if there is one.
-func judge(desc *wire.Descriptor, self wire.StoreID, roots map[wire.StoreID]mst.Hash) (standing, []wire.StoreID) {
-	result := unopposed
+func judge(desc *wire.Descriptor, self wire.StoreID, roots map[wire.StoreID]mst.Hash) (outcome, []wire.StoreID) {
+	result := inconclusive
 	for store, root := range roots {
 		if desc.Quorum(func(r *wire.Replica) bool { other, ok := roots[r.Store()]; return ok && other == root }) {
 			majority := slices.DeleteFunc(slices.Sorted(maps.Keys(roots)), func(s wire.StoreID) bool { return roots[s] != root })
 			if root == roots[self] {
-				return upheld, majority
+				return inMajority, majority
 			}
 			return outvoted, majority
 		}
@@ -49,43 +66,76 @@ func judge(desc *wire.Descriptor, self wire.StoreID, roots map[wire.StoreID]mst.
 }
 
 // compare asks the other replicas for their roots at the index of view, and acts on the answers.
-func (s *Service) compare(ctx context.Context, view *storage.View) error {
+func (c *comparer) compare(ctx context.Context, view *storage.View) error {
 	ctx, cancel := context.WithTimeout(ctx, askTimeout)
 	defer cancel()
-	state, self := view.State(), s.store.ID()
+	state, self := view.State(), c.store.ID()
 	id, req := state.Desc.ID(), &wire.RootRequest{RangeId: state.Desc.RangeId, Index: state.AppliedIndex}
 	roots := map[wire.StoreID]mst.Hash{self: view.Root()}
-	conceded := map[wire.StoreID]bool{}
-	for a := range askAll(ctx, s.others(state.Desc), func(ctx context.Context, store wire.StoreID) (*wire.RootResponse, error) {
-		return s.peer(store).Root(ctx, req)
-	}) {
+	quarantined := map[wire.StoreID]bool{}
+	for a := range askAll(ctx, c.peers.others(state.Desc), c.peers.client, Peer.Root, req) {
 		if a.err == nil && len(a.reply.Root) == len(mst.Hash{}) {
 			roots[a.member.Store()] = mst.Hash(a.reply.Root)
 		} else if a.err == nil {
-			conceded[a.member.Store()] = a.reply.Quarantined
+			quarantined[a.member.Store()] = a.reply.Quarantined
 		}
 	}
 	result, majority := judge(state.Desc, self, roots)
 	stored := view.Replica()
 	switch open := stored.Dispute(); {
 	case result == outvoted:
-		s.care(id, func(c *rangeCare) { c.majority = majority })
-		return s.markWrong(stored, "a majority has another root: "+listRoots(roots, req.Index))
+		return c.repairer.quarantine(stored, "a majority has another root: "+listRoots(roots, req.Index), majority)
 	case result == disputed && open == nil:
-		dispute := s.describeDispute(ctx, view, roots)
-		s.log.Error("the range cannot be repaired, and nothing is overwritten", "range", id, "reason", dispute.Cause)
+		dispute := c.describeDispute(ctx, view, roots)
+		c.log.Error("the range cannot be repaired, and nothing is overwritten", "range", id, "reason", dispute.Cause)
 		return stored.SetDispute(ctx, dispute)
 	case result == disputed || open == nil || req.Index < open.Index:
 		return nil
-	case result == unopposed && slices.ContainsFunc(state.Desc.Voters(), func(r *wire.Replica) bool {
-		// An opponent that is away may be the one that is right.
+	case result == inconclusive && slices.ContainsFunc(state.Desc.Voters(), func(r *wire.Replica) bool {
+		// The dispute lasts while a voter that differed does not answer, since it may be the correct one.
 		_, agrees := roots[r.Store()]
-		return slices.Contains(open.Opponents, r.StoreId) && !agrees && !conceded[r.Store()]
+		return slices.Contains(open.Opponents, r.StoreId) && !agrees && !quarantined[r.Store()]
 	}):
 		return nil
 	}
-	s.log.Info("the replica's root is no longer in dispute", "range", id)
+	c.log.Info("the replica's root is no longer in dispute", "range", id)
 	return stored.SetDispute(ctx, nil)
+}
+
+// describeDispute names the first keys on which view and the replicas with
+// other roots differ, so that an operator can read them on each side.
+func (c *comparer) describeDispute(ctx context.Context, view *storage.View, roots map[wire.StoreID]mst.Hash) *wire.StoredDispute {
+	ctx, cancel := context.WithTimeout(ctx, describeTimeout)
+	defer cancel()
+	state := view.State()
+	dispute := &wire.StoredDispute{Index: state.AppliedIndex}
+	var keys []string
+	for store, root := range roots {
+		if root == view.Root() {
+			continue
+		}
+		dispute.Opponents = append(dispute.Opponents, uint64(store))
+		other, err := c.peers.open(ctx, store, &wire.PullOpen{RangeId: state.Desc.RangeId, Index: state.AppliedIndex}, &progress{})
+		if err != nil {
+			continue
+		}
+		// The dispute is stored even if no key can be named.
+		_, _ = view.Tree().Diff(ctx, other.treeRoot, other, func(d mst.Difference) error {
+			if len(keys) == namedDifferences {
+				return errStopDiff
+			}
+			if isKV(d.Key) {
+				keys = append(keys, fmt.Sprintf("%.200q", clientKey(d.Key)))
+			}
+			return nil
+		})
+		other.close(ctx)
+	}
+	dispute.Cause = "the replicas disagree, and none has a majority: " + listRoots(roots, state.AppliedIndex)
+	if slices.Sort(keys); len(keys) > 0 {
+		dispute.Cause += "; keys that differ include " + strings.Join(slices.Compact(keys), ", ")
+	}
+	return dispute
 }
 
 func listRoots(roots map[wire.StoreID]mst.Hash, index uint64) string {
@@ -96,18 +146,11 @@ func listRoots(roots map[wire.StoreID]mst.Hash, index uint64) string {
 	return fmt.Sprintf("at index %d %s", index, strings.Join(each, ", "))
 }
 
-func (s *Service) disputed(id wire.RangeID) bool {
-	r := s.store.Replica(id)
-	return r != nil && r.Storage().Dispute() != nil
-}
-
-// review follows up what gossip has heard, or an open dispute.
-func (s *Service) review(ctx context.Context, r *raftstore.Replica) {
-	var suspect uint64
-	s.care(r.RangeID(), func(c *rangeCare) { suspect, c.suspect = c.suspect, 0 })
-	indexes := []uint64{suspect}
-	if suspect == 0 {
-		// A peer that has restarted holds no checks, and one that is busy has no other index in common.
+// investigate compares at the index of a mismatch that gossip has heard, or else tries to settle a dispute.
+func (c *comparer) investigate(ctx context.Context, r *raftstore.Replica) {
+	indexes := []uint64{c.mismatches.take(r.RangeID())}
+	if indexes[0] == 0 {
+		// Try both: a peer that has restarted has no view at a check entry, and a busy one has only those.
 		indexes[0] = r.Storage().View().State().AppliedIndex
 		if check := r.LastCheck(); check != nil && check.State().AppliedIndex != indexes[0] {
 			indexes = append(indexes, check.State().AppliedIndex)
@@ -116,12 +159,21 @@ func (s *Service) review(ctx context.Context, r *raftstore.Replica) {
 	for _, index := range indexes {
 		view, err := viewAt(ctx, r, index)
 		if err == nil {
-			err = s.compare(ctx, view)
+			err = c.compare(ctx, view)
 		}
 		if err != nil && ctx.Err() == nil {
-			s.log.Debug("cannot compare", "range", r.RangeID(), "index", index, "error", err)
+			c.log.Debug("cannot compare", "range", r.RangeID(), "index", index, "error", err)
 		}
 	}
+}
+
+// soundView returns a replica's newest view, or nil if it has none or is quarantined.
+func soundView(r *storage.Replica) *storage.View {
+	// A repair replaces the view before it ends the quarantine, so this order never returns the bad view.
+	if r.QuarantineCause() != "" {
+		return nil
+	}
+	return r.View()
 }
 
 // viewAt returns a sound replica's view at index, if that is a recent check
@@ -145,8 +197,8 @@ func viewAt(ctx context.Context, r *raftstore.Replica, index uint64) (*storage.V
 }
 
 // Root returns a replica's root at an index.
-func (s *Service) Root(ctx context.Context, req *wire.RootRequest) (*wire.RootResponse, error) {
-	r := s.store.Replica(wire.RangeID(req.RangeId))
+func (c *comparer) Root(ctx context.Context, req *wire.RootRequest) (*wire.RootResponse, error) {
+	r := c.store.Replica(wire.RangeID(req.RangeId))
 	if r != nil && r.Storage().QuarantineCause() != "" && r.Storage().Suspended() == nil {
 		return &wire.RootResponse{Quarantined: true}, nil
 	}
@@ -158,30 +210,4 @@ func (s *Service) Root(ctx context.Context, req *wire.RootRequest) (*wire.RootRe
 	}
 	root := view.Root()
 	return &wire.RootResponse{Root: root[:]}, nil
-}
-
-// Check has the replica, which must lead, log a check entry.
-func (s *Service) Check(ctx context.Context, req *wire.CheckRequest) (*wire.CheckResponse, error) {
-	r := s.store.Replica(wire.RangeID(req.RangeId))
-	if r == nil {
-		return nil, raftstore.ErrUnavailable
-	}
-	ctx, cancel := context.WithTimeout(ctx, askTimeout)
-	defer cancel()
-	r.Wake() // A sleeping follower may not know that its leader has gone.
-	index, err := r.Check(ctx)
-	if err != nil {
-		return nil, err
-	}
-	s.care(r.RangeID(), func(c *rangeCare) { c.checked = index })
-	return &wire.CheckResponse{Index: index, Desc: r.Storage().View().State().Desc}, nil
-}
-
-// logCheck gives the replicas of a range that has changed an index at which to compare (A3).
-func (s *Service) logCheck(ctx context.Context, r *raftstore.Replica) {
-	if _, err := s.Check(ctx, &wire.CheckRequest{RangeId: uint64(r.RangeID())}); err != nil {
-		s.log.Debug("cannot log a check", "range", r.RangeID(), "error", err)
-	}
-	// Counted from the end, or checks that time out would leave a dispute no turn.
-	s.care(r.RangeID(), func(c *rangeCare) { c.checkDue = time.Now().Add(jitter(s.opts.Config.CheckInterval)) })
 }

@@ -19,19 +19,19 @@ func TestJudge(t *testing.T) {
 	roles := map[rune]wire.Replica_Role{'l': wire.Replica_LEARNER, 'i': wire.Replica_INCOMING, 'o': wire.Replica_OUTGOING}
 	for _, test := range []struct {
 		roles, roots string
-		want         standing
+		want         outcome
 	}{
-		{"v", "a", upheld},
-		{"vvv", "aab", upheld},
-		{"vvv", "aa-", upheld},
+		{"v", "a", inMajority},
+		{"vvv", "aab", inMajority},
+		{"vvv", "aa-", inMajority},
 		{"vvv", "abb", outvoted},
 		{"vvv", "ab-", disputed},
 		{"vvv", "abc", disputed},
-		{"vvv", "a--", unopposed},
+		{"vvv", "a--", inconclusive},
 		{"vv", "ab", disputed},
 		{"vvvvv", "abb--", disputed},
 		{"vvvl", "ab-b", disputed},
-		{"vvvl", "a--b", unopposed},
+		{"vvvl", "a--b", inconclusive},
 		{"lv", "ab", outvoted},
 		{"vvoi", "abb-", disputed},
 		{"vvoi", "abbb", outvoted},
@@ -44,13 +44,13 @@ func TestJudge(t *testing.T) {
 			}
 		}
 		if got, _ := judge(desc, 1, roots); got != test.want {
-			t.Errorf("roles %s with roots %s: standing = %d, want %d", test.roles, test.roots, got, test.want)
+			t.Errorf("roles %s with roots %s: outcome = %d, want %d", test.roles, test.roots, got, test.want)
 		}
 	}
 }
 
-// TestFate guards A4. The damaged replica is at index 20.
-func TestFate(t *testing.T) {
+// TestWhyMissing guards A4. The damaged replica is at index 20.
+func TestWhyMissing(t *testing.T) {
 	type fetched = answer[*wire.FetchResponse]
 	var (
 		damaged     = fetched{reply: &wire.FetchResponse{Indexed: true, AppliedIndex: 20}}
@@ -74,19 +74,19 @@ func TestFate(t *testing.T) {
 		"learner away":  {[]fetched{damaged, learnerAway}, storage.ErrLost, storage.ErrLost},
 		"lagging":       {[]fetched{damaged, lagging}, errVoterAway, errVoterAway},
 		"stalled":       {[]fetched{damaged, stalled}, storage.ErrLost, storage.ErrLost},
-		"ahead":         {[]fetched{damaged, ahead}, storage.ErrLost, errOvertaken},
-		"compacted":     {[]fetched{away, compacted}, storage.ErrGone, errOvertaken},
-		"diverged":      {[]fetched{diverged, diverged}, storage.ErrGone, errOvertaken},
+		"ahead":         {[]fetched{damaged, ahead}, storage.ErrLost, errPeerAhead},
+		"compacted":     {[]fetched{away, compacted}, storage.ErrGone, errPeerAhead},
+		"diverged":      {[]fetched{diverged, diverged}, storage.ErrGone, errPeerAhead},
 	} {
 		desc := &wire.Descriptor{Replicas: []*wire.Replica{{}}}
 		for i, a := range test.answers {
 			test.answers[i].member = cmp.Or(a.member, &wire.Replica{})
 			desc.Replicas = append(desc.Replicas, test.answers[i].member)
 		}
-		if got := fate(desc, test.answers, 20, false); !errors.Is(test.reading, got) || !errors.Is(got, test.reading) {
+		if got := whyMissing(desc, test.answers, 20, storage.ForRead); !errors.Is(test.reading, got) || !errors.Is(got, test.reading) {
 			t.Errorf("%s, reading: %v, want %v", name, got, test.reading)
 		}
-		if got := fate(desc, test.answers, 20, true); !errors.Is(got, test.applying) {
+		if got := whyMissing(desc, test.answers, 20, storage.ForApply); !errors.Is(got, test.applying) {
 			t.Errorf("%s, applying: %v, want %v", name, got, test.applying)
 		}
 	}

@@ -11,14 +11,14 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// parrot is a source that gives one answer to every request for versions.
-type parrot struct {
+// fixedSource is a source that gives one answer to every request for versions.
+type fixedSource struct {
 	Peer
 	reply *wire.PullHistories
 	calls int
 }
 
-func (p *parrot) Versions(context.Context, *wire.PullWants) (*wire.PullHistories, error) {
+func (p *fixedSource) Versions(context.Context, *wire.PullWants) (*wire.PullHistories, error) {
 	p.calls++
 	return p.reply, nil
 }
@@ -39,7 +39,7 @@ func FuzzPullReply(f *testing.F) {
 		f.Add(data, uint64(0))
 	}
 	f.Fuzz(func(t *testing.T, data []byte, limit uint64) {
-		source := &parrot{reply: &wire.PullHistories{}}
+		source := &fixedSource{reply: &wire.PullHistories{}}
 		if proto.Unmarshal(data, source.reply) != nil {
 			return
 		}

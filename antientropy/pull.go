@@ -4,7 +4,10 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
+	"time"
 
+	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/storage"
 	"github.com/flotilla-kv/flotilla/storage/mst"
 	"github.com/flotilla-kv/flotilla/wire"
@@ -13,20 +16,30 @@ import (
 // ErrStaleTerm means that a pull's target has seen a newer term than its source (F6).
 var ErrStaleTerm = errors.New("term is out of date")
 
+// Puller copies to a local replica what differs from a replica on another store.
+type Puller struct {
+	peers     peers
+	repairs   *repairLog
+	scrubSoon wait.Bell
+	log       *slog.Logger
+	// nextTieBreak is the earliest time for another breakTie.
+	nextTieBreak rangeMap[time.Time]
+}
+
 // Pull returns a sealed stage that makes target equal to the replica on another
-// store. It serves snapshots, catching up and repair alike (A6). After an error
+// store. It is used for a first copy, for catching up and for repair (A6). After an error
 // nothing has changed.
-func (s *Service) Pull(ctx context.Context, target *storage.Replica, from wire.StoreID) (sealed *storage.Stage, err error) {
-	progress := s.ledger.begin(target, from)
-	defer func() { s.ledger.end(progress, err == nil) }()
+func (p *Puller) Pull(ctx context.Context, target *storage.Replica, from wire.StoreID) (sealed *storage.Stage, err error) {
+	progress := p.repairs.begin(target, from)
+	defer func() { p.repairs.end(progress, err == nil) }()
 
 	req := &wire.PullOpen{RangeId: uint64(target.RangeID())}
-	source, err := s.openFor(ctx, target, from, req, progress)
+	source, err := p.openFor(ctx, target, from, req, progress)
 	if own := soundView(target); err != nil && own != nil {
-		if from, req.Corroborated = s.arbitrate(ctx, own); req.Corroborated {
-			s.ledger.end(progress, false)
-			progress = s.ledger.begin(target, from)
-			source, err = s.openFor(ctx, target, from, req, progress)
+		if from, req.Corroborated = p.breakTie(ctx, own); req.Corroborated {
+			p.repairs.end(progress, false)
+			progress = p.repairs.begin(target, from)
+			source, err = p.openFor(ctx, target, from, req, progress)
 		}
 	}
 	if err != nil {
@@ -38,14 +51,13 @@ func (s *Service) Pull(ctx context.Context, target *storage.Replica, from wire.S
 	if err != nil {
 		return nil, err
 	}
-	p := puller{source, stage}
 	if err = stage.Fits(source.offer.RecordBytes); err == nil {
-		err = source.diff(ctx, stage.Base(), func(batch []mst.Difference) error { return p.level(ctx, batch) })
+		err = source.diff(ctx, stage.Base(), func(batch []mst.Difference) error { return transfer{source, stage}.copyKeys(ctx, batch) })
 	}
 	if err == nil && source.offer.Term < target.HardState().GetTerm() {
-		// An election changes nothing that was applied, so the work stands if the source has seen it too.
+		// An election changes nothing that was applied, so the copy is valid if the source has reached the new term too.
 		var again *remote
-		if again, err = s.openFor(ctx, target, from, req, progress); err == nil {
+		if again, err = p.openFor(ctx, target, from, req, progress); err == nil {
 			again.close(ctx)
 		}
 	}
@@ -57,26 +69,26 @@ func (s *Service) Pull(ctx context.Context, target *storage.Replica, from wire.S
 		return nil, err
 	}
 	if source.sentUnreadable {
-		s.scrubSoon.Ring()
+		p.scrubSoon.Ring()
 	}
 	return stage, nil
 }
 
-// openFor is open for a state that target may take.
-func (s *Service) openFor(ctx context.Context, target *storage.Replica, from wire.StoreID, req *wire.PullOpen, progress *progress) (*remote, error) {
-	source, err := s.open(ctx, from, req, progress)
+// openFor pins a state on another store, and checks that target may take it.
+func (p *Puller) openFor(ctx context.Context, target *storage.Replica, from wire.StoreID, req *wire.PullOpen, progress *progress) (*remote, error) {
+	source, err := p.peers.open(ctx, from, req, progress)
 	if err != nil {
 		return nil, err
 	}
-	if err := acceptable(source.offer, target); err != nil {
+	if err := checkOffer(source.offer, target); err != nil {
 		source.close(ctx)
 		return nil, err
 	}
 	return source, nil
 }
 
-// acceptable says why target must not take the offered state, if so.
-func acceptable(offer *wire.PullOffer, target *storage.Replica) error {
+// checkOffer fails if target must not take the offered state.
+func checkOffer(offer *wire.PullOffer, target *storage.Replica) error {
 	switch state, term := offer.State, target.HardState().GetTerm(); {
 	case offer.Term < term:
 		return fmt.Errorf("%w: the source is at term %d, and the replica at %d", ErrStaleTerm, offer.Term, term)
@@ -88,16 +100,16 @@ func acceptable(offer *wire.PullOffer, target *storage.Replica) error {
 	return nil
 }
 
-// puller makes keys in a stage equal to a remote's.
-type puller struct {
+// transfer makes keys in a stage equal to a remote's.
+type transfer struct {
 	*remote
 	stage *storage.Stage
 }
 
-// level first assumes that each key has only fallen behind: it lacks the newest
+// copyKeys first assumes that each key has only fallen behind: it lacks the newest
 // versions, and holds some that have since been compacted. That takes no list
 // of versions, so its cost does not depend on the length of the history.
-func (p puller) level(ctx context.Context, keys []mst.Difference) error {
+func (t transfer) copyKeys(ctx context.Context, keys []mst.Difference) error {
 	var wants []*wire.PullWant
 	for _, d := range keys {
 		if d.Versions == 0 {
@@ -110,11 +122,11 @@ func (p puller) level(ctx context.Context, keys []mst.Difference) error {
 		}
 		wants = append(wants, want)
 	}
-	if err := p.copyTo(ctx, p.stage, wants); err != nil {
+	if err := t.copyTo(ctx, t.stage, wants); err != nil {
 		return err
 	}
-	var uneven []*mst.Item
-	tree := p.stage.Tree()
+	var diverged []*mst.Item
+	tree := t.stage.Tree()
 	for _, d := range keys {
 		if d.Local == nil {
 			continue
@@ -122,13 +134,13 @@ func (p puller) level(ctx context.Context, keys []mst.Difference) error {
 		item := tree.Get(d.Key)
 		surplus, ok := compacted(item, d)
 		if !ok {
-			uneven = append(uneven, item)
+			diverged = append(diverged, item)
 		}
 		for i := range surplus {
-			p.remove(item, i)
+			t.remove(item, i)
 		}
 	}
-	return p.align(ctx, uneven)
+	return t.align(ctx, diverged)
 }
 
 // compacted returns how many of the item's oldest versions must go for it to
@@ -148,32 +160,32 @@ func compacted(item *mst.Item, remote mst.Difference) (int, bool) {
 }
 
 // align compares whole histories, for keys that have gaps or have diverged.
-func (p puller) align(ctx context.Context, items []*mst.Item) error {
+func (t transfer) align(ctx context.Context, items []*mst.Item) error {
 	alignments := make([]alignment, len(items))
 	wants := make([]*wire.PullWant, len(items))
 	for i, item := range items {
 		alignments[i].item, wants[i] = item, &wire.PullWant{Key: []byte(item.Key())}
 	}
-	if err := p.list(ctx, wants, func(i int, v mst.Version) { alignments[i].see(v) }); err != nil {
+	if err := t.list(ctx, wants, func(i int, v mst.Version) { alignments[i].see(v) }); err != nil {
 		return err
 	}
 	var missing []*wire.PullWant
 	for _, a := range alignments {
-		// Versions leave cheaply from either end of a history.
+		// Removal is cheap only at the ends of a history, so the tail goes newest first.
 		for i := a.item.Len() - 1; i >= a.next; i-- {
-			p.remove(a.item, i)
+			t.remove(a.item, i)
 		}
 		for _, i := range a.extra {
-			p.remove(a.item, i)
+			t.remove(a.item, i)
 		}
 		missing = append(missing, a.missing...)
 	}
-	return p.copyTo(ctx, p.stage, missing)
+	return t.copyTo(ctx, t.stage, missing)
 }
 
-func (p puller) remove(item *mst.Item, i int) {
-	p.stage.Remove(item.Key(), item.Index(i))
-	p.progress.removed.Add(1)
+func (t transfer) remove(item *mst.Item, i int) {
+	t.stage.Remove(item.Key(), item.Index(i))
+	t.progress.removed.Add(1)
 }
 
 // alignment compares an item with a remote history as that is listed.

@@ -33,8 +33,8 @@ type remote struct {
 }
 
 // open pins a state on another store. The caller must close it.
-func (s *Service) open(ctx context.Context, from wire.StoreID, req *wire.PullOpen, progress *progress) (*remote, error) {
-	peer := s.peer(from)
+func (p peers) open(ctx context.Context, from wire.StoreID, req *wire.PullOpen, progress *progress) (*remote, error) {
+	peer := p.client(from)
 	offer, err := call(ctx, peer.Open, req, progress)
 	if err != nil {
 		return nil, err
@@ -130,7 +130,7 @@ func (r *remote) copyTo(ctx context.Context, stage *storage.Stage, wants []*wire
 	})
 }
 
-// read pages through the answers to wants, which it uses up. take returns the
+// read pages through the answers to wants, which it modifies. take returns the
 // last version of each history, after which the next page may have to begin.
 func (r *remote) read(ctx context.Context, wants []*wire.PullWant, list bool, take func(want int, history *wire.PullHistory) (*wire.VersionRef, error)) error {
 	for next := 0; next < len(wants); {

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"log/slog"
 	"math"
 	"time"
 
@@ -20,7 +21,7 @@ import (
 const (
 	// scrubBytes is how much a scrub reads from one view.
 	scrubBytes = 256 << 10
-	// A scrub that nobody waits for reads at this fraction of the repair rate.
+	// The background scrub reads at the repair rate divided by backgroundShare.
 	backgroundShare = 8
 	// scrubPause separates scrubs that damage has brought forward, and precedes the first.
 	scrubPause = time.Second
@@ -28,10 +29,23 @@ const (
 	scrubRetry = time.Minute
 )
 
-// keepScrubbing rereads every record after the start, and then at the set interval (A7).
-func (s *Service) keepScrubbing(ctx context.Context) {
-	pace := rate.NewLimiter(s.pace.Limit()/backgroundShare, scrubBytes)
-	// The first scrub is for what lay on disk while the node was down. What has just been written can wait.
+// scrubber rereads records, to find damage in those that no client reads (A7).
+type scrubber struct {
+	store    *raftstore.Store
+	reads    *ReadRepairer
+	repairs  *repairLog
+	interval time.Duration
+	// limiter has the full repair rate.
+	limiter *rate.Limiter
+	// soon brings the next scrub forward.
+	soon wait.Bell
+	log  *slog.Logger
+}
+
+// run scrubs every replica after the start, and then at the set interval.
+func (s *scrubber) run(ctx context.Context) {
+	limiter := rate.NewLimiter(s.limiter.Limit()/backgroundShare, scrubBytes)
+	// The first scrub covers only what was on disk while the node was down.
 	var through int64
 	for _, r := range s.store.Replicas() {
 		if view := r.Storage().View(); view != nil {
@@ -39,22 +53,22 @@ func (s *Service) keepScrubbing(ctx context.Context) {
 		}
 	}
 	for ; wait.Sleep(ctx, jitter(scrubPause)); through = math.MaxInt64 {
-		pause := s.opts.Config.ScrubInterval
+		pause := s.interval
 		for _, r := range s.store.Replicas() {
-			err := s.scrub(ctx, r.Storage(), through, pace, &wire.ReplicaVerdict{})
+			err := s.scrub(ctx, r.Storage(), through, limiter, &wire.ReplicaVerdict{})
 			if ctx.Err() != nil {
 				return
 			}
-			// A replica that is not sound yet gets its turn after its repair.
+			// A quarantined replica is skipped: its repair starts another scrub.
 			if err != nil && !errors.Is(err, raftstore.ErrUnavailable) {
-				s.log.Warn("the scrub has left damage unmended", "range", r.RangeID(), "error", err)
+				s.log.Warn("the scrub has left damage unrepaired", "range", r.RangeID(), "error", err)
 				pause = min(pause, scrubRetry)
 			}
 		}
-		s.ledger.scrubbed()
+		s.repairs.scrubbed()
 		select {
 		case <-time.After(jitter(pause)):
-		case <-s.scrubSoon:
+		case <-s.soon:
 		case <-ctx.Done():
 		}
 	}
@@ -66,10 +80,10 @@ type scrubCursor struct {
 	version mst.Version
 }
 
-// scrub rereads a replica's records through a revision, and mends the damaged ones. It adds its
-// counts to tally, and returns the first damage that it could not mend. Each
+// scrub rereads a replica's records through a revision, and repairs the damaged ones. It
+// adds its counts to tally, and returns the first damage that it could not repair. Each
 // batch is read from the newest view, so that a slow scrub pins nothing.
-func (s *Service) scrub(ctx context.Context, r *storage.Replica, through int64, pace *rate.Limiter, tally *wire.ReplicaVerdict) (unmended error) {
+func (s *scrubber) scrub(ctx context.Context, r *storage.Replica, through int64, limiter *rate.Limiter, tally *wire.ReplicaVerdict) (unrepaired error) {
 	for at := (scrubCursor{}); ; {
 		view := soundView(r)
 		if view == nil || r.Phase() == storage.Deleted {
@@ -77,22 +91,22 @@ func (s *Service) scrub(ctx context.Context, r *storage.Replica, through int64, 
 		}
 		batch, size := versionsAfter(view.Tree(), at, through)
 		if len(batch) == 0 {
-			return unmended
+			return unrepaired
 		}
 		for _, at = range batch {
-			mended, err := s.reread(ctx, view, at.key, at.version)
-			if mended {
+			repaired, err := s.reads.reread(ctx, view, at.key, at.version)
+			if repaired {
 				tally.Mended++
 			}
-			// A lost value is reported as a lost key, for as long as it is the key's current one.
-			excused := errors.Is(err, storage.ErrLost) && (isKV(at.key) || statemachine.Dispensable(at.key))
-			if !excused && !errors.Is(err, storage.ErrGone) {
-				unmended = cmp.Or(unmended, err)
+			// A lost value does not fail the scrub. It is reported as a lost key while it is the key's current one.
+			tolerated := errors.Is(err, storage.ErrLost) && (isKV(at.key) || statemachine.Dispensable(at.key))
+			if !tolerated && !errors.Is(err, storage.ErrGone) {
+				unrepaired = cmp.Or(unrepaired, err)
 			}
 		}
 		tally.Records += uint64(len(batch))
 		tally.Bytes += uint64(size)
-		if err := spend(ctx, pace, size); err != nil {
+		if err := throttle(ctx, limiter, size); err != nil {
 			return err
 		}
 	}

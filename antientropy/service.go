@@ -1,26 +1,31 @@
-// Package antientropy finds damaged, diverged and lagging replicas, and brings
-// them back by moving only what differs.
+// Package antientropy finds damaged, diverged and lagging replicas, and repairs
+// them by copying only what differs.
 //
-// Three things find damage: the checksum on every read, a paced scrub, and a
-// comparison of roots that gossip sets off. A damaged record is mended from any
-// copy. A wrong or lagging replica pulls the difference from a sound one.
+// Each job has its own type, and calls only the types after it in these lists:
+//
+//   - A damaged record is found by any read or by the scrubber. The ReadRepairer
+//     fetches it from another replica.
+//   - A diverged replica is found by the announcer, which gossips roots. The
+//     comparer quarantines it if it is outvoted. The replicaRepairer then has the
+//     Puller copy the difference from the pullSource of another store.
+//   - A replica that is behind its leader's log goes straight to the Puller.
+//
+// The scheduler starts the work on each replica, and the repairLog records it.
 //
 // Invariants:
 //
 //  1. A replica judges only itself, and only by roots at one index (A3).
 //  2. Repair has a direction: a sound replica is never overwritten, and one whose
 //     root is in dispute is not copied (A4).
-//  3. Nothing is installed before it is proved: a record by its digest, a pulled
-//     state by its root, and a replica's own state by its count and sum (A6, A7).
+//  3. Nothing is installed before it is checked: a record by its digest, a pulled
+//     state by its root, and a backfilled state by its count and sum (A6, A7).
 //  4. A record that no replica can read is kept as it is, and tried again (K1).
 package antientropy
 
 import (
 	"context"
 	"log/slog"
-	"math/rand/v2"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"golang.org/x/time/rate"
@@ -29,105 +34,75 @@ import (
 	"github.com/flotilla-kv/flotilla/config"
 	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/raftstore"
-	"github.com/flotilla-kv/flotilla/storage"
 	"github.com/flotilla-kv/flotilla/wire"
 )
-
-const (
-	// maxJobs limits the repairs, comparisons and checks that run at once.
-	maxJobs = 4
-	// reviewInterval is the mean time between looks for work.
-	reviewInterval = 200 * time.Millisecond
-	// reviewPerReplica is added for each replica, so that many idle ones cost little.
-	reviewPerReplica = time.Millisecond
-	// retryInterval is the mean time between attempts at a repair or a dispute.
-	retryInterval = 500 * time.Millisecond
-	// askTimeout bounds a question whose answer takes no reading to speak of.
-	askTimeout = 5 * time.Second
-	// minRate lets a pull's calls be answered before they time out.
-	minRate = batchBytes
-)
-
-// Peer is the Service of a store, which may be this one.
-type Peer interface {
-	Open(context.Context, *wire.PullOpen) (*wire.PullOffer, error)
-	Nodes(context.Context, *wire.PullNodes) (*wire.PullNodes, error)
-	Versions(context.Context, *wire.PullWants) (*wire.PullHistories, error)
-	Release(context.Context, *wire.PullRelease) (*wire.ReconcileDone, error)
-	Fetch(context.Context, *wire.FetchRequest) (*wire.FetchResponse, error)
-	Root(context.Context, *wire.RootRequest) (*wire.RootResponse, error)
-	Check(context.Context, *wire.CheckRequest) (*wire.CheckResponse, error)
-	Inspect(context.Context, *wire.RootRequest) (*wire.ReplicaVerdict, error)
-}
 
 // Options are the parts of a node that a Service works with.
 type Options struct {
 	Store *raftstore.Store
-	// Peers returns another store's Service. Its calls fail while the store is unreachable.
+	// Peers returns a client for another store. Its calls fail while the store is unreachable.
 	Peers  func(wire.StoreID) Peer
 	Gossip gossip.Network
 	Config config.Repair
 	Log    *slog.Logger
 }
 
-// Service is one store's anti-entropy. It answers peers and storage from the
-// start, and looks for work of its own during Run.
+// Service is one store's anti-entropy. Its exported parts work from the start;
+// the background work happens during Run.
 type Service struct {
-	opts   Options
-	store  *raftstore.Store
-	log    *slog.Logger
-	gossip *gossip.Gossip
-	// pace is shared by all bulk reading: for peers' pulls, and for scrubs.
-	pace   *rate.Limiter
-	pins   pins
-	claims atomic.Pointer[claims]
-	ledger ledger
+	// Peer answers the calls of other stores.
+	Peer
+	Reads    *ReadRepairer
+	Puller   *Puller
+	Verifier *Verifier
 
-	// scrubSoon brings the next scrub forward.
-	scrubSoon  wait.Bell
-	unreadable unreadables
-	lostLines  rate.Sometimes
-
-	mu     sync.Mutex
-	ranges map[wire.RangeID]*rangeCare
-}
-
-// rangeCare is what is pending for one local replica. Service.mu guards it.
-type rangeCare struct {
-	busy      bool // a job is running
-	notBefore time.Time
-
-	// suspect is an index at which another store has announced a different root, or 0.
-	suspect uint64
-	// arbitrationDue is when a replica that is behind the log may next try to decide the others' dispute.
-	arbitrationDue time.Time
-	// majority is the stores that outvoted the replica.
-	majority []wire.StoreID
-
-	// failingSince and failure describe a repair that does not succeed.
-	failingSince time.Time
-	failure      string
-
-	// checked is the index that needs no further check entry.
-	checked  uint64
-	checkDue time.Time
+	gossip     *gossip.Gossip
+	announcer  *announcer
+	scrubber   *scrubber
+	scheduler  *scheduler
+	repairer   *replicaRepairer
+	repairs    *repairLog
+	unreadable *unreadableSet
+	log        *slog.Logger
 }
 
 // New returns the service of a store.
 func New(opts Options) *Service {
-	s := &Service{
-		opts:      opts,
-		store:     opts.Store,
-		log:       opts.Log,
-		pace:      rate.NewLimiter(rate.Limit(max(opts.Config.Rate, minRate)), batchBytes),
-		ledger:    ledger{log: opts.Log, mendLines: rate.Sometimes{First: 20, Interval: time.Second}},
-		scrubSoon: wait.NewBell(),
-		lostLines: rate.Sometimes{First: 20, Interval: time.Second},
-		ranges:    map[wire.RangeID]*rangeCare{},
+	store, log := opts.Store, opts.Log
+	peers := peers{self: store.ID(), client: opts.Peers}
+	repairs := &repairLog{log: log, readRepairLines: rate.Sometimes{First: 20, Interval: time.Second}}
+	unreadable := &unreadableSet{store: store, records: map[uint64]unreadableRecord{}}
+	scrubSoon := wait.NewBell()
+	// Pulls and verifies share the rate. At less than a batch a second, a pull's calls could time out.
+	limiter := rate.NewLimiter(rate.Limit(max(opts.Config.Rate, batchBytes)), batchBytes)
+
+	reads := &ReadRepairer{
+		store: store, peers: peers, unreadable: unreadable, repairs: repairs, scrubSoon: scrubSoon,
+		log: log, lostLines: rate.Sometimes{First: 20, Interval: time.Second},
 	}
-	s.claims.Store(&claims{})
-	s.gossip = gossip.New(s.store.ID(), opts.Gossip, listener{s}, opts.Log)
-	return s
+	scrubber := &scrubber{store: store, reads: reads, repairs: repairs, interval: opts.Config.ScrubInterval, limiter: limiter, soon: scrubSoon, log: log}
+	source := &pullSource{store: store, reads: reads, limiter: limiter}
+	puller := &Puller{peers: peers, repairs: repairs, scrubSoon: scrubSoon, log: log}
+	repairer := &replicaRepairer{store: store, peers: peers, reads: reads, puller: puller, scrubSoon: scrubSoon, log: log}
+	comparer := &comparer{store: store, peers: peers, repairer: repairer, log: log}
+	checker := &checker{store: store, interval: opts.Config.CheckInterval, log: log}
+	announcer := &announcer{store: store, comparer: comparer}
+	local := server{source, reads, comparer, checker, &inspector{store: store, comparer: comparer, scrubber: scrubber, unreadable: unreadable}}
+	return &Service{
+		Peer: local, Reads: reads, Puller: puller, Verifier: &Verifier{peers: peers, local: local},
+		gossip:    gossip.New(store.ID(), opts.Gossip, announcer, log),
+		scheduler: &scheduler{store: store, checker: checker, comparer: comparer, repairer: repairer, puller: puller, pins: &source.pins},
+		announcer: announcer, scrubber: scrubber, repairer: repairer, repairs: repairs, unreadable: unreadable, log: log,
+	}
+}
+
+// server implements Peer with the part that answers each call.
+type server struct {
+	*pullSource   // Open, Nodes, Versions, Release
+	*ReadRepairer // Fetch
+	*comparer     // Root
+	*checker      // Check
+	*inspector    // Inspect
 }
 
 // Gossip returns the store's part in the gossip, for the peer network to serve.
@@ -136,122 +111,29 @@ func (s *Service) Gossip() *gossip.Gossip { return s.gossip }
 // Run gossips, scrubs, compares and repairs until ctx ends.
 func (s *Service) Run(ctx context.Context) {
 	var tasks sync.WaitGroup
-	defer tasks.Wait()
-	tasks.Go(func() {
-		if err := s.gossip.Run(ctx); err != nil {
-			s.log.Error("gossip has stopped", "error", err)
-		}
-	})
-	tasks.Go(func() { s.announce(ctx) })
-	tasks.Go(func() { s.keepScrubbing(ctx) })
-	tasks.Go(func() { s.retryUnreadable(ctx) })
-
-	jobs := make(chan struct{}, maxJobs)
-	var replicas []*raftstore.Replica
-	for wait.Sleep(ctx, jitter(reviewInterval+time.Duration(len(replicas))*reviewPerReplica)) {
-		s.pins.expire()
-		s.forgetDeleted()
-		replicas = s.store.Replicas()
-		for _, r := range replicas {
-			job := s.nextJob(r)
-			if job == nil {
-				continue
-			}
-			jobs <- struct{}{} // Every job ends with ctx.
-			tasks.Go(func() {
-				job(ctx, r)
-				s.care(r.RangeID(), func(c *rangeCare) { c.busy, c.notBefore = false, time.Now().Add(jitter(retryInterval)) })
-				<-jobs
-			})
-		}
+	tasks.Go(func() { s.announcer.run(ctx) })
+	tasks.Go(func() { s.scrubber.run(ctx) })
+	tasks.Go(func() { s.Reads.retryUnreadable(ctx) })
+	tasks.Go(func() { s.scheduler.run(ctx) })
+	if err := s.gossip.Run(ctx); err != nil {
+		s.log.Error("gossip has stopped", "error", err)
 	}
+	tasks.Wait()
 }
 
-// nextJob returns the most urgent work for a replica, or nil, and notes that it has begun.
-func (s *Service) nextJob(r *raftstore.Replica) (job func(context.Context, *raftstore.Replica)) {
-	view := r.Storage().View()
-	if view == nil {
-		return nil
+// Report says what this store is repairing, has repaired, and cannot repair.
+func (s *Service) Report() *wire.RepairReport {
+	report := s.repairs.report()
+	report.RangeAlarms = s.repairer.alarms()
+	report.LostKeys, report.LostKeyCount, report.LostKeysByRange = s.unreadable.lostKeys()
+	for _, store := range s.gossip.Alive() {
+		report.AliveStores = append(report.AliveStores, uint64(store))
 	}
-	now, applied, wrong := time.Now(), view.State().AppliedIndex, r.Storage().QuarantineCause() != ""
-	s.care(r.RangeID(), func(c *rangeCare) {
-		if c.busy || now.Before(c.notBefore) {
-			return
-		}
-		if !wrong {
-			c.majority, c.failure = nil, ""
-		}
-		if c.checkDue.IsZero() {
-			c.checked, c.checkDue = applied, now.Add(jitter(s.opts.Config.CheckInterval))
-		}
-		switch {
-		case wrong:
-			c.suspect = 0
-			job = s.repair
-		case r.Leadership().Serving && applied != c.checked && now.After(c.checkDue):
-			job = s.logCheck
-		case c.suspect != 0 || r.Storage().Dispute() != nil:
-			job = s.review
-		}
-		c.busy = job != nil
-	})
-	return job
+	return report
 }
 
-// care calls use with a range's record, under the lock.
-func (s *Service) care(id wire.RangeID, use func(*rangeCare)) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.ranges[id] == nil {
-		s.ranges[id] = &rangeCare{}
-	}
-	use(s.ranges[id])
-}
+// Alarmed reports whether a replica is quarantined and cannot be repaired, or is in dispute.
+func (s *Service) Alarmed() bool { return len(s.repairer.alarms()) > 0 }
 
-func (s *Service) forgetDeleted() {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	for id, c := range s.ranges {
-		if !c.busy && s.store.Replica(id) == nil {
-			delete(s.ranges, id)
-		}
-	}
-}
-
-func (s *Service) peer(store wire.StoreID) Peer {
-	if store == s.store.ID() {
-		return s
-	}
-	return s.opts.Peers(store)
-}
-
-// others returns the replicas of a range on other stores.
-func (s *Service) others(desc *wire.Descriptor) (others []*wire.Replica) {
-	for _, member := range desc.GetReplicas() {
-		if member.Store() != s.store.ID() {
-			others = append(others, member)
-		}
-	}
-	return others
-}
-
-// soundView returns a replica's newest view, or nil if it has none or is wrong.
-func soundView(r *storage.Replica) *storage.View {
-	if r.QuarantineCause() != "" { // Asked first: a repair replaces the view, and then clears this.
-		return nil
-	}
-	return r.View()
-}
-
-// spend waits until the limiter allows that many bytes.
-func spend(ctx context.Context, limiter *rate.Limiter, bytes int) error {
-	for ; bytes > 0; bytes -= limiter.Burst() {
-		if err := limiter.WaitN(ctx, min(bytes, limiter.Burst())); err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-// jitter spreads a duration by a quarter either way, so that stores do not act in step.
-func jitter(d time.Duration) time.Duration { return d - d/4 + rand.N(d/2+1) }
+// RangesWithUnreadableKeys returns the ranges in which some key's current value is damaged here, and no other replica has supplied it.
+func (s *Service) RangesWithUnreadableKeys() map[wire.RangeID]bool { return s.unreadable.ranges() }

@@ -3,10 +3,8 @@ package antientropy
 import (
 	"context"
 	"errors"
-	"fmt"
-	"math/rand/v2"
-	"sync"
-	"time"
+
+	"golang.org/x/time/rate"
 
 	"github.com/flotilla-kv/flotilla/raftstore"
 	"github.com/flotilla-kv/flotilla/storage"
@@ -15,98 +13,36 @@ import (
 )
 
 const (
-	// batchBytes bounds a request or a reply, which ends with the key or record that reaches it.
+	// A request or a reply ends with the key or record that takes it to batchBytes.
 	batchBytes = 1 << 20
-	// refBytes is what a listed version or a want counts for, beside its key.
+	// refBytes is the estimated size of a listed version or a want, without its key.
 	refBytes = 24
-
-	// pinTTL is how long a pin outlives its last use (A1).
-	pinTTL  = 30 * time.Second
-	maxPins = 64
 )
 
-var (
-	errDisputed = errors.New("the replica's root is in dispute")
-	errNoPin    = errors.New("the pull has ended or expired")
-)
+var errDisputed = errors.New("the replica's root is in dispute")
 
-// pins holds the views that peers are pulling.
-type pins struct {
-	mu   sync.Mutex
-	held map[uint64]*pin
-}
-
-type pin struct {
-	view    *storage.View
-	release func()
-	expires time.Time
-}
-
-func newPin(view *storage.View) *pin {
-	return &pin{view: view, release: view.Pin(pinTTL), expires: time.Now().Add(pinTTL)}
-}
-
-func (p *pins) add(view *storage.View) (uint64, error) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if len(p.held) == maxPins {
-		return 0, fmt.Errorf("%d pulls are under way already", maxPins)
-	}
-	if p.held == nil {
-		p.held = map[uint64]*pin{}
-	}
-	id := rand.Uint64() // A counter would repeat after a restart.
-	p.held[id] = newPin(view)
-	return id, nil
-}
-
-// use renews a pin and returns its view.
-func (p *pins) use(id uint64) (*storage.View, error) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	old := p.held[id]
-	if old == nil || time.Now().After(old.expires) {
-		return nil, errNoPin
-	}
-	p.held[id] = newPin(old.view)
-	old.release()
-	return old.view, nil
-}
-
-func (p *pins) drop(id uint64) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if held := p.held[id]; held != nil {
-		held.release()
-		delete(p.held, id)
-	}
-}
-
-func (p *pins) expire() {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	for id, held := range p.held {
-		if time.Now().After(held.expires) {
-			held.release()
-			delete(p.held, id)
-		}
-	}
+// pullSource answers the calls of another store's Puller.
+type pullSource struct {
+	store   *raftstore.Store
+	reads   *ReadRepairer
+	limiter *rate.Limiter
+	pins    pins
 }
 
 // Open pins a replica's state for a peer to pull.
-func (s *Service) Open(ctx context.Context, req *wire.PullOpen) (*wire.PullOffer, error) {
+func (s *pullSource) Open(ctx context.Context, req *wire.PullOpen) (*wire.PullOffer, error) {
 	r := s.store.Replica(wire.RangeID(req.RangeId))
 	if r == nil {
 		return nil, raftstore.ErrUnavailable
 	}
-	view, disputed := soundView(r.Storage()), s.disputed(r.RangeID())
+	view, disputed := soundView(r.Storage()), r.Storage().Dispute() != nil
 	switch {
 	case req.Index != 0:
-		view, _ = viewAt(ctx, r, req.Index) // Without one the replica is unavailable.
+		view, _ = viewAt(ctx, r, req.Index) // Any failure is reported as ErrUnavailable below.
 	case req.Salvage:
 		view = r.Storage().View()
 	case disputed && !req.Corroborated:
-		// A copy would count as a second opinion, and outvote what may be the right one.
+		// The copy would be a second vote for this root, and could outvote the correct one.
 		return nil, errDisputed
 	}
 	if view == nil {
@@ -124,13 +60,13 @@ func (s *Service) Open(ctx context.Context, req *wire.PullOpen) (*wire.PullOffer
 }
 
 // Release ends a pull.
-func (s *Service) Release(_ context.Context, req *wire.PullRelease) (*wire.ReconcileDone, error) {
+func (s *pullSource) Release(_ context.Context, req *wire.PullRelease) (*wire.ReconcileDone, error) {
 	s.pins.drop(req.Pin)
 	return &wire.ReconcileDone{}, nil
 }
 
 // Nodes returns nodes of a pinned tree.
-func (s *Service) Nodes(ctx context.Context, req *wire.PullNodes) (*wire.PullNodes, error) {
+func (s *pullSource) Nodes(ctx context.Context, req *wire.PullNodes) (*wire.PullNodes, error) {
 	view, err := s.pins.use(req.Pin)
 	if err != nil {
 		return nil, err
@@ -144,11 +80,11 @@ func (s *Service) Nodes(ctx context.Context, req *wire.PullNodes) (*wire.PullNod
 		return nil, err
 	}
 	data := mst.EncodeNodes(nodes)
-	return &wire.PullNodes{Data: data}, spend(ctx, s.pace, len(data))
+	return &wire.PullNodes{Data: data}, throttle(ctx, s.limiter, len(data))
 }
 
 // Versions returns, or lists, runs of the versions in a pinned tree.
-func (s *Service) Versions(ctx context.Context, req *wire.PullWants) (*wire.PullHistories, error) {
+func (s *pullSource) Versions(ctx context.Context, req *wire.PullWants) (*wire.PullHistories, error) {
 	view, err := s.pins.use(req.Pin)
 	if err != nil {
 		return nil, err
@@ -165,7 +101,7 @@ func (s *Service) Versions(ctx context.Context, req *wire.PullWants) (*wire.Pull
 			}
 			record, err := s.soundRecord(ctx, view, item.Key(), item.Index(i))
 			if errors.Is(err, storage.ErrLost) || errors.Is(err, errUndecided) {
-				// One value must not keep a range from getting its replicas back.
+				// Send what is left of it: one lost value must not block the whole pull.
 				history.Unreadable = append(history.Unreadable, uint32(len(history.Records)))
 				record = view.Remains(item.Key(), item.Index(i))
 			} else if err != nil {
@@ -179,7 +115,7 @@ func (s *Service) Versions(ctx context.Context, req *wire.PullWants) (*wire.Pull
 			break
 		}
 	}
-	return reply, spend(ctx, s.pace, size)
+	return reply, throttle(ctx, s.limiter, size)
 }
 
 // wanted returns the indexes [start, end) of the versions that want names.
@@ -193,16 +129,26 @@ func wanted(item *mst.Item, want *wire.PullWant) (start, end int) {
 	return start, end
 }
 
-// soundRecord reads a record, and mends it first if need be: damage must not spread.
-func (s *Service) soundRecord(ctx context.Context, view *storage.View, key string, v mst.Version) (storage.Record, error) {
+// soundRecord reads a record, and repairs it first if need be, so that a pull does not spread damage.
+func (s *pullSource) soundRecord(ctx context.Context, view *storage.View, key string, v mst.Version) (storage.Record, error) {
 	record, err := view.Record(key, v)
 	if !errors.Is(err, storage.ErrDamaged) {
 		return record, err
 	}
-	if record, err = s.Mend(ctx, view, key, v, storage.ForRead); err != nil {
+	if record, err = s.reads.Repair(ctx, view, key, v, storage.ForRead); err != nil {
 		return nil, err
 	}
 	return record, view.Replica().Rewrite(record)
+}
+
+// throttle waits until the limiter allows that many bytes, which may be more than its burst.
+func throttle(ctx context.Context, limiter *rate.Limiter, bytes int) error {
+	for ; bytes > 0; bytes -= limiter.Burst() {
+		if err := limiter.WaitN(ctx, min(bytes, limiter.Burst())); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 func refOf(v mst.Version) *wire.VersionRef {

@@ -3,7 +3,7 @@
 //
 // What it says is a hint: it starts comparisons and wakes ranges, and never
 // decides membership or correctness (A3). It opens no socket and resolves no
-// name; stores are addressed by ID, so one that moves needs no attention.
+// name; stores are addressed by ID, so a change of address does not matter.
 package gossip
 
 import (
@@ -51,7 +51,7 @@ type Listener interface {
 	Claims() []*wire.RootClaim
 	// Heard receives the roots that another store announces.
 	Heard(from wire.StoreID, claims []*wire.RootClaim)
-	// Died says that the others cannot reach a store either.
+	// Died says that neither this store nor the others that it asked can reach a store.
 	Died(wire.StoreID)
 }
 
@@ -95,15 +95,13 @@ func (g *Gossip) Run(ctx context.Context) error {
 	if err != nil {
 		return fmt.Errorf("start gossip: %w", err)
 	}
-	for {
+	for running := true; running; running = wait.Sleep(ctx, rejoinInterval) {
 		g.rejoin(list)
-		if !wait.Sleep(ctx, rejoinInterval) {
-			return list.Shutdown()
-		}
 	}
+	return list.Shutdown()
 }
 
-// rejoin greets the stores that are connected but unknown or taken for dead.
+// rejoin joins the stores that are connected, but that memberlist does not know or considers dead.
 // memberlist itself gives up on a store after half a minute.
 func (g *Gossip) rejoin(list *memberlist.Memberlist) {
 	for _, store := range g.transport.network.Reachable() {
@@ -116,14 +114,14 @@ func (g *Gossip) rejoin(list *memberlist.Memberlist) {
 	}
 }
 
-// Alive returns the stores that are taken to be alive, this one included.
+// Alive returns the stores that memberlist considers alive, this one included.
 func (g *Gossip) Alive() []wire.StoreID {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	return slices.Sorted(maps.Keys(g.alive))
 }
 
-// delegate is what memberlist calls, at times under its own lock.
+// delegate receives memberlist's callbacks, some of which run under memberlist's lock.
 type delegate struct{ *Gossip }
 
 func (d delegate) NotifyJoin(node *memberlist.Node) {

@@ -21,7 +21,7 @@ const (
 	chunkBytes    = 16 << 10
 )
 
-// addressOf dresses a store ID as the IP address that memberlist insists on. Nothing dials it.
+// addressOf encodes a store ID as the IP address that memberlist requires. Nothing dials it.
 func addressOf(store wire.StoreID) *net.UDPAddr {
 	ip := make(net.IP, net.IPv6len)
 	ip[0] = 0xfd
@@ -52,7 +52,7 @@ type transport struct {
 
 	ctx    context.Context
 	cancel context.CancelFunc
-	mu     sync.Mutex // orders the start of tasks before the wait for them
+	mu     sync.Mutex // keeps spawn from starting a task once Shutdown waits
 	tasks  sync.WaitGroup
 }
 
@@ -109,7 +109,7 @@ func (t *transport) WriteTo(data []byte, address string) (time.Time, error) {
 		defer func() { <-t.sending }()
 		ctx, cancel := context.WithTimeout(t.ctx, packetTimeout)
 		defer cancel()
-		_ = t.network.SendPacket(ctx, to, packet) // The missing answer is what memberlist looks for.
+		_ = t.network.SendPacket(ctx, to, packet) // memberlist detects a failure by the missing reply.
 	})
 }
 

@@ -33,7 +33,7 @@ func TestMergedRangeIsCollectedWhenItsBoundaryReturns(t *testing.T) {
 			if right.Storage().Phase() == storage.Deleted {
 				t.Error("the right replica was deleted while the left one might have merged it")
 			}
-			return late.Parts().Repair.Pull(ctx, left.Storage(), leader.ID())
+			return late.Parts().Repair.Puller.Pull(ctx, left.Storage(), leader.ID())
 		}))
 		waitStarts(t, late, "", "m", "t")
 	})

@@ -264,7 +264,7 @@ func (n *node) spoilValue(i int)  { n.spoil(valueOf(i)) }
 func (n *node) spoilRecord(i int) { n.spoil(treeKey(keyName(i))) }
 
 func (n *node) verify() *wire.RangeVerdict {
-	return n.service().Verify(n.t.Context(), n.view().State().Desc)
+	return n.service().Verifier.Verify(n.t.Context(), n.view().State().Desc)
 }
 
 // wantHealed waits until every range passes verify and no alarm is left. It then
@@ -273,7 +273,7 @@ func (c *cluster) wantHealed(keys int) {
 	c.t.Helper()
 	for _, r := range c.nodes[0].Parts().Store.Replicas() {
 		must.Eventually(c.t, func() error {
-			if verdict := c.nodes[0].service().Verify(c.t.Context(), r.Storage().View().State().Desc); verdict.Problem != "" {
+			if verdict := c.nodes[0].service().Verifier.Verify(c.t.Context(), r.Storage().View().State().Desc); verdict.Problem != "" {
 				return fmt.Errorf("verify: %v", verdict)
 			}
 			return nil

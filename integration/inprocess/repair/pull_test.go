@@ -24,7 +24,7 @@ func (n *node) pullFrom(source *node, via faultySource) (*wire.Repair, error) {
 	})
 	r := n.first()
 	err := r.Replace(n.t.Context(), func(ctx context.Context) (*storage.Stage, error) {
-		return service.Pull(ctx, r.Storage(), source.ID())
+		return service.Puller.Pull(ctx, r.Storage(), source.ID())
 	})
 	if err != nil {
 		return nil, err

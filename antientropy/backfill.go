@@ -14,13 +14,13 @@ import (
 )
 
 const (
-	// maxCandidates bounds the versions that a salvage considers.
+	// maxCandidates bounds the versions that a backfill considers.
 	maxCandidates = 1 << 20
-	// maxUndated bounds the records outside KV of which every subset is tried.
+	// maxUndated is the most records without a revision for which every subset is tried.
 	maxUndated = 8
 )
 
-var errUnsalvageable = errors.New("the other replicas do not hold what this one has lost")
+var errNoBackfill = errors.New("the other replicas do not hold what this one has lost")
 
 // candidate is a version that a peer holds, and that the replica may have lost.
 type candidate struct {
@@ -30,34 +30,34 @@ type candidate struct {
 	source  *remote
 }
 
-// deficit returns what a view's records lack to add up to its tally.
+// deficit returns the count and the digest sum of the records that a view has lost.
 func deficit(view *storage.View) storage.Tally {
 	want, have := view.Tally(), view.Tree().Totals()
 	return storage.Tally{Versions: want.Versions - have.Versions, Sum: want.Sum - have.Sum}
 }
 
-// salvage gives a replica back the records that it has lost, when no replica is
-// sound. Wrong replicas serve as sources, since the count and sum that this one
-// stored with its applied index prove the result (A7).
-func (s *Service) salvage(ctx context.Context, target *storage.Replica) (sealed *storage.Stage, err error) {
+// backfill fetches the records that a replica has lost, when no replica is sound.
+// Quarantined replicas may be sources, since the result is checked against the
+// count and sum that this replica stored with its applied index (A7).
+func (p *Puller) backfill(ctx context.Context, target *storage.Replica) (sealed *storage.Stage, err error) {
 	view := target.View()
-	progress := s.ledger.begin(target, 0)
-	defer func() { s.ledger.end(progress, err == nil) }()
+	progress := p.repairs.begin(target, 0)
+	defer func() { p.repairs.end(progress, err == nil) }()
 
 	candidates := map[uint64]candidate{}
-	for _, member := range s.others(view.State().Desc) {
-		source, err := s.open(ctx, member.Store(), &wire.PullOpen{RangeId: uint64(target.RangeID()), Salvage: true}, progress)
+	for _, member := range p.peers.others(view.State().Desc) {
+		source, err := p.peers.open(ctx, member.Store(), &wire.PullOpen{RangeId: uint64(target.RangeID()), Salvage: true}, progress)
 		if err != nil {
 			continue // The rest may be enough.
 		}
 		defer source.close(ctx)
 		if err := source.collect(ctx, view, candidates); err != nil {
-			return nil, fmt.Errorf("salvage from store %v: %w", member.Store(), err)
+			return nil, fmt.Errorf("backfill from store %v: %w", member.Store(), err)
 		}
 	}
 	lost := choose(slices.Collect(maps.Values(candidates)), deficit(view))
 	if lost == nil {
-		return nil, errUnsalvageable
+		return nil, errNoBackfill
 	}
 	wants := map[*remote][]*wire.PullWant{}
 	for _, c := range lost {
@@ -103,7 +103,7 @@ func (r *remote) collect(ctx context.Context, view *storage.View, candidates map
 // Peers that have applied more also offer newer versions, and peers that have
 // applied less offer compacted ones. For the replica that is furthest behind,
 // the lost versions are therefore neighbours in revision order, and once it is
-// whole the others can pull from it. Records outside KV have no revision.
+// repaired the others can pull from it. Records outside KV have no revision.
 func choose(candidates []candidate, deficit storage.Tally) []candidate {
 	slices.SortFunc(candidates, func(a, b candidate) int {
 		return cmp.Or(a.version.Compare(b.version), cmp.Compare(a.version.Digest, b.version.Digest))

@@ -1,0 +1,68 @@
+package antientropy
+
+import (
+	"context"
+	"iter"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/flotilla-kv/flotilla/wire"
+)
+
+// askTimeout bounds a call to a peer that reads little or nothing from disk.
+const askTimeout = 5 * time.Second
+
+// Peer is the calls that one store answers for another: the gRPC service Reconcile.
+type Peer interface {
+	Open(context.Context, *wire.PullOpen) (*wire.PullOffer, error)
+	Nodes(context.Context, *wire.PullNodes) (*wire.PullNodes, error)
+	Versions(context.Context, *wire.PullWants) (*wire.PullHistories, error)
+	Release(context.Context, *wire.PullRelease) (*wire.ReconcileDone, error)
+	Fetch(context.Context, *wire.FetchRequest) (*wire.FetchResponse, error)
+	Root(context.Context, *wire.RootRequest) (*wire.RootResponse, error)
+	Check(context.Context, *wire.CheckRequest) (*wire.CheckResponse, error)
+	Inspect(context.Context, *wire.RootRequest) (*wire.ReplicaVerdict, error)
+}
+
+// peers reaches the other stores.
+type peers struct {
+	self   wire.StoreID
+	client func(wire.StoreID) Peer
+}
+
+// others returns the replicas of a range on other stores.
+func (p peers) others(desc *wire.Descriptor) []*wire.Replica {
+	return slices.DeleteFunc(slices.Clone(desc.GetReplicas()), func(r *wire.Replica) bool { return r.Store() == p.self })
+}
+
+type answer[Reply any] struct {
+	member *wire.Replica
+	reply  Reply
+	err    error
+}
+
+// askAll sends a request to several replicas at once, and yields their answers
+// as they come. Leaving the loop cancels the remaining calls.
+func askAll[Request, Reply any](ctx context.Context, members []*wire.Replica, client func(wire.StoreID) Peer,
+	method func(Peer, context.Context, Request) (Reply, error), req Request,
+) iter.Seq[answer[Reply]] {
+	return func(yield func(answer[Reply]) bool) {
+		var askers sync.WaitGroup
+		defer askers.Wait()
+		ctx, cancel := context.WithCancel(ctx)
+		defer cancel()
+		answers := make(chan answer[Reply], len(members))
+		for _, member := range members {
+			askers.Go(func() {
+				reply, err := method(client(member.Store()), ctx, req)
+				answers <- answer[Reply]{member, reply, err}
+			})
+		}
+		for range members {
+			if !yield(<-answers) {
+				return
+			}
+		}
+	}
+}

@@ -1,0 +1,90 @@
+package antientropy
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"time"
+
+	"github.com/flotilla-kv/flotilla/statemachine"
+	"github.com/flotilla-kv/flotilla/storage"
+	"github.com/flotilla-kv/flotilla/storage/mst"
+	"github.com/flotilla-kv/flotilla/wire"
+)
+
+// tieBreakPause separates attempts that decide nothing, since each walks two trees.
+const tieBreakPause = 30 * time.Second
+
+// errStopDiff ends a diff once its answer is known.
+var errStopDiff = errors.New("the diff was stopped early")
+
+// breakTie lets a replica that is behind the log decide a dispute among the others.
+// Copying either side would only repeat that side's vote, but the replica's own older
+// records are evidence. It returns the one store that agrees with them, if all the others contradict them (A4).
+func (p *Puller) breakTie(ctx context.Context, own *storage.View) (winner wire.StoreID, ok bool) {
+	id := own.Replica().RangeID()
+	if !time.Now().After(p.nextTieBreak.get(id)) {
+		return 0, false
+	}
+	sides := map[wire.StoreID]*remote{}
+	for _, member := range p.peers.others(own.State().Desc) {
+		if side, err := p.peers.open(ctx, member.Store(), &wire.PullOpen{RangeId: uint64(id), Salvage: true}, &progress{}); err == nil {
+			defer side.close(ctx)
+			if side.offer.Disputed {
+				sides[member.Store()] = side
+			}
+		}
+	}
+	if len(sides) < 2 {
+		return 0, false
+	}
+	var agreeing []wire.StoreID
+	for store, side := range sides {
+		switch err := side.descendsFrom(ctx, own); {
+		case err == nil:
+			agreeing = append(agreeing, store)
+		case !errors.Is(err, errStopDiff):
+			return 0, false
+		}
+	}
+	if len(agreeing) != 1 {
+		p.nextTieBreak.update(id, func(next *time.Time) { *next = time.Now().Add(tieBreakPause) })
+		return 0, false
+	}
+	p.log.Warn("taking the only side of a dispute that agrees with this replica's records", "range", id, "source", agreeing[0])
+	return agreeing[0], true
+}
+
+// descendsFrom returns errStopDiff if no log could have led from the earlier view to the remote's state.
+func (r *remote) descendsFrom(ctx context.Context, earlier *storage.View) error {
+	lineage, err := statemachine.NewLineage(earlier.State(), r.offer.State)
+	if err != nil {
+		return err
+	}
+	return r.diff(ctx, earlier.Tree(), func(keys []mst.Difference) error {
+		// Only clients' keys have a history, and only those in both spans can be compared across a split or a merge.
+		keys = slices.DeleteFunc(keys, func(d mst.Difference) bool {
+			return !isKV(d.Key) || !earlier.State().Desc.Contains(clientKey(d.Key)) || !r.offer.State.Desc.Contains(clientKey(d.Key))
+		})
+		later := make([][]mst.Version, len(keys))
+		err := r.list(ctx, wholeHistories(keys), func(i int, v mst.Version) {
+			if v.Rev <= lineage.Revision {
+				later[i] = append(later[i], v)
+			}
+		})
+		for i, d := range keys {
+			if err == nil && !lineage.Allows(d.Local, later[i]) {
+				return errStopDiff
+			}
+		}
+		return err
+	})
+}
+
+func wholeHistories(keys []mst.Difference) []*wire.PullWant {
+	wants := make([]*wire.PullWant, len(keys))
+	for i, d := range keys {
+		wants[i] = &wire.PullWant{Key: []byte(d.Key)}
+	}
+	return wants
+}
