@@ -8,10 +8,10 @@ import (
 func (p *Parts) condition() *wire.NodeCondition {
 	foreign, _ := p.Network.ForeignSeeds()
 	return &wire.NodeCondition{
-		DiskStalledMs:   p.Disk.Stalled().Milliseconds(),
+		DiskStalledMs:   p.Engine.Stalled().Milliseconds(),
 		Shortage:        p.room.Shortage().Reason,
-		RepairNeeds:     p.Disk.RepairNeeds(),
-		MissingFile:     p.Disk.MissingFile(),
+		RepairNeeds:     p.Engine.RepairNeeds(),
+		MissingFile:     p.Engine.MissingFile(),
 		ForeignSeeds:    describeSeeds(foreign),
 		Refusals:        p.Network.Refusals(),
 		BadCertificates: p.node.ports.Unusable(),

@@ -28,6 +28,7 @@ type Node struct {
 	log   *slog.Logger
 	ports *security.Ports
 
+	parts atomic.Pointer[Parts]
 	// waiting is why the node last took no clients.
 	waiting atomic.Pointer[peer.Wait]
 
@@ -44,14 +45,13 @@ type Environment struct {
 	Listen func(address string) (net.Listener, error)
 	Dial   func(ctx context.Context, address string) (net.Conn, error)
 	Disk   storage.Disk
-	// JournalBytes, if small, makes checkpoints frequent.
-	JournalBytes int64
 	// Memory is how many bytes the node may use.
 	Memory int64
-	// Inbox, if set, stands between the peers and the replicas, to lose and reorder their messages.
-	Inbox func(peer.Raft) peer.Raft
-	// Opened is called with the node's parts each time it has opened its store.
-	Opened func(*Parts)
+	// JournalBytes is the size of a journal file. A simulation makes it small, to fit a small disk and to checkpoint often.
+	JournalBytes int64
+	// InterceptRaft wraps the receiver of Raft messages. A simulation drops and reorders
+	// them there, which it cannot do to the bytes of a connection.
+	InterceptRaft func(peer.Raft) peer.Raft
 }
 
 // Start opens the data directory and returns once the node listens. Joining or
@@ -84,8 +84,8 @@ func (env Environment) newNode(cfg config.Config, log *slog.Logger) (*Node, erro
 	if env.Memory == 0 {
 		env.Memory = headroom.MemoryLimit()
 	}
-	if env.Inbox == nil {
-		env.Inbox = func(replicas peer.Raft) peer.Raft { return replicas }
+	if env.InterceptRaft == nil {
+		env.InterceptRaft = func(replicas peer.Raft) peer.Raft { return replicas }
 	}
 	if env.Disk == nil {
 		env.Disk = storage.RealDisk{}
@@ -110,6 +110,10 @@ func (n *Node) start() error {
 	}()
 	return nil
 }
+
+// Parts returns the parts built on the last opening of the store, or nil if it has
+// not opened. It is for tests of whole clusters, and is not a stable API.
+func (n *Node) Parts() *Parts { return n.parts.Load() }
 
 // Failed delivers the error that has stopped the node by itself.
 func (n *Node) Failed() <-chan error { return n.failed }

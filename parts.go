@@ -29,9 +29,9 @@ import (
 
 // Parts is everything that a node builds on one opening of its store.
 type Parts struct {
-	Disk       *storage.Engine
+	Engine     *storage.Engine
 	Network    *peer.Network
-	Store      *raftstore.Store
+	RaftStore  *raftstore.Store
 	Keyspace   *keyspace.Keyspace
 	Repair     *antientropy.Service
 	Controller *controller.Controller
@@ -52,7 +52,7 @@ type listeners struct{ client, peer, probes net.Listener }
 // open opens the store and the ports, and builds the parts on them. Nothing is served yet.
 func (n *Node) open() (_ *Parts, err error) {
 	p := &Parts{node: n, metrics: metrics.New()}
-	p.Disk, err = n.openStore(storage.Options{
+	p.Engine, err = n.openStore(storage.Options{
 		Log:          n.log,
 		Disk:         p.metrics.TimeDisk(n.env.Disk),
 		JournalBytes: n.env.JournalBytes,
@@ -63,26 +63,24 @@ func (n *Node) open() (_ *Parts, err error) {
 	defer func() {
 		if err != nil {
 			p.listeners.close()
-			err = errors.Join(err, p.Disk.Close())
+			err = errors.Join(err, p.Engine.Close())
 		}
 	}()
-	if err := n.checkStanding(p.Disk.Identity()); err != nil {
+	if err := n.checkStanding(p.Engine.Identity()); err != nil {
 		return nil, err
 	}
 	if err := p.listeners.open(n); err != nil {
 		return nil, err
 	}
-	p.room = headroom.New(p.Disk, n.env.Memory, n.log)
+	p.room = headroom.New(p.Engine, n.env.Memory, n.log)
 	options := n.peerOptions()
-	options.Room, options.CanSpareAbsent, options.HasLeader = p.room.Admits, p.whole, p.hasLeader
-	if p.Network, err = peer.New(p.Disk, options); err != nil {
+	options.Room = p.room.Admits
+	if p.Network, err = peer.New(p.Engine, options); err != nil {
 		return nil, err
 	}
 	p.buildCore()
 	p.buildPorts()
-	if n.env.Opened != nil {
-		n.env.Opened(p)
-	}
+	n.parts.Store(p)
 	return p, nil
 }
 
@@ -116,10 +114,10 @@ func (l *listeners) close() {
 
 func (p *Parts) buildCore() {
 	cfg, log := p.node.cfg, p.node.log
-	p.Store = raftstore.New(p.Disk, p.Network, log)
+	p.RaftStore = raftstore.New(p.Engine, p.Network, log)
 	p.Keyspace = keyspace.New(keyspace.Options{
-		Cluster:   func() wire.ClusterID { return wire.ClusterID(p.Disk.Identity().ClusterId) },
-		Store:     keyspace.Local(p.Store),
+		Cluster:   func() wire.ClusterID { return wire.ClusterID(p.Engine.Identity().ClusterId) },
+		Store:     keyspace.Local(p.RaftStore),
 		Peers:     peer.Forwarding(p.Network),
 		Room:      p.Network.Room,
 		Retention: cfg.History.Retention,
@@ -127,23 +125,23 @@ func (p *Parts) buildCore() {
 	})
 	p.leases = lease.New(p.Keyspace)
 	p.Repair = antientropy.New(antientropy.Options{
-		Store:  p.Store,
+		Store:  p.RaftStore,
 		Peers:  peer.Reconciling(p.Network),
 		Gossip: peer.Gossiping(p.Network),
 		Config: cfg.Repair,
 		Log:    log,
 	})
-	p.Disk.SetReadRepair(p.Repair.Reads.Repair)
+	p.Engine.SetReadRepair(p.Repair.Reads.Repair)
 	p.Controller = controller.New(controller.Options{
 		Config:     cfg,
 		Version:    Version(),
-		Store:      p.Store,
+		Store:      p.RaftStore,
 		Keyspace:   p.Keyspace,
 		Peers:      p.Network,
 		Alarms:     p.alarms,
 		Repairs:    p.Repair.Report,
 		Unreadable: p.Repair.RangesWithUnreadableKeys,
-		Restored:   func() bool { return p.Disk.Identity().Restore != nil },
+		Restored:   func() bool { return p.Engine.Identity().Restore != nil },
 		Condition:  p.condition,
 		Capacity:   p.room.Capacity,
 		Log:        log,
@@ -157,7 +155,7 @@ func (p *Parts) buildPorts() {
 	peer.ServeReconcile(p.Network, p.Repair)
 	peer.ServePlacement(p.Network, p.Controller)
 	snapshots := backup.New(backup.Options{
-		Store: p.Store, Cut: p.Keyspace.Cut, NodeAhead: p.Controller.NodeAhead, Remote: peer.Exporting(p.Network), Log: log,
+		Store: p.RaftStore, Cut: p.Keyspace.Cut, NodeAhead: p.Controller.NodeAhead, Remote: peer.Exporting(p.Network), Log: log,
 	})
 	peer.ServeBackup(p.Network, snapshots)
 
@@ -183,8 +181,8 @@ func (p *Parts) buildPorts() {
 	p.clients.SetJoinState(etcdapi.Waiting)
 	admin.Register(p.clients, admin.Options{Health: p.Health, Controller: p.Controller, Splitter: p.Keyspace, Verifier: p.Repair.Verifier, Auth: gate})
 	scrape := p.metrics.Handler(metrics.Node{
-		Disk:         p.Disk,
-		Replicas:     p.Store,
+		Disk:         p.Engine,
+		Replicas:     p.RaftStore,
 		Peers:        p.Network,
 		HasLeader:    p.hasLeader,
 		Watches:      p.clients.WatchStats,
@@ -220,16 +218,16 @@ func (p *Parts) alarms() (alarms []pb.AlarmType) {
 type localNode struct{ parts *Parts }
 
 func (l localNode) FirstRange() *wire.ReplicaStatus {
-	if r := l.parts.Store.Replica(wire.FirstRange); r != nil {
+	if r := l.parts.RaftStore.Replica(wire.FirstRange); r != nil {
 		return r.Status()
 	}
 	return nil
 }
 
 func (l localNode) Usage() (fileBytes, usedBytes, freeDiskBytes int64) {
-	usage := l.parts.Disk.Usage()
+	usage := l.parts.Engine.Usage()
 	return usage.FileSize, usage.InUse, usage.DiskFree
 }
 
-func (l localNode) Defragment(ctx context.Context) error { return l.parts.Disk.Defragment(ctx) }
+func (l localNode) Defragment(ctx context.Context) error { return l.parts.Engine.Defragment(ctx) }
 func (l localNode) Alarms() []pb.AlarmType               { return l.parts.alarms() }

@@ -35,12 +35,12 @@ func (p *Parts) checks() etcdapi.Checks {
 
 // live passes on a full disk and during a repair: a restart would only start those over.
 func (c *probeChecks) live(ctx context.Context) error {
-	if trouble := c.parts.Disk.Trouble(); trouble.Kind == storage.DiskHung {
+	if trouble := c.parts.Engine.Trouble(); trouble.Kind == storage.DiskHung {
 		return errors.New(trouble.Reason)
 	}
 	ctx, cancel := context.WithTimeout(ctx, schedulerTimeout)
 	defer cancel()
-	if _, err := c.parts.Store.Statuses(ctx); err != nil {
+	if _, err := c.parts.RaftStore.Statuses(ctx); err != nil {
 		return fmt.Errorf("the replicas do not answer: %w", err)
 	}
 	return nil
@@ -51,7 +51,7 @@ func (c *probeChecks) voting(context.Context) error {
 		return nil
 	}
 	_, err, _ := c.surveys.Do("", func() (any, error) {
-		return nil, health.NewCluster(c.parts.Controller.Survey(context.Background())).CheckVoting(c.parts.Store.ID())
+		return nil, health.NewCluster(c.parts.Controller.Survey(context.Background())).CheckVoting(c.parts.RaftStore.ID())
 	})
 	if err == nil {
 		c.voted.Store(true)

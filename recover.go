@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"log/slog"
 	"slices"
-	"sync/atomic"
 	"time"
 
 	"github.com/flotilla-kv/flotilla/config"
@@ -35,8 +34,6 @@ func (env Environment) Recover(ctx context.Context, cfg config.Config, log *slog
 	if err := storage.CheckExists(cfg.DataDir); err != nil {
 		return fmt.Errorf("%w, so there is nothing to recover here; use another node, or move the directory away and run `flotilla restore`", err)
 	}
-	var parts atomic.Pointer[Parts]
-	env.Opened = parts.Store
 	n, err := env.newNode(cfg, log)
 	if err != nil {
 		return err
@@ -47,7 +44,7 @@ func (env Environment) Recover(ctx context.Context, cfg config.Config, log *slog
 	if err := n.start(); err != nil {
 		return err
 	}
-	if p := parts.Load(); p == nil || p.Disk.Identity().ClusterId == 0 {
+	if p := n.Parts(); p == nil || p.Engine.Identity().ClusterId == 0 {
 		err = fmt.Errorf("the store in %s belongs to no cluster; start the node, and `flotilla status` says what it waits for", cfg.DataDir)
 	} else if err = p.awaitPeers(ctx); err == nil {
 		err = recovery.Run(ctx, p.Controller)

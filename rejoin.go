@@ -54,8 +54,8 @@ func (n *Node) nextPhase() (phase, error) {
 	}
 	return func(ctx context.Context) error {
 		fault := parts.run(ctx)
-		verdict := n.judge(parts.Disk, fault)
-		if err := parts.Disk.Close(); fault == nil {
+		verdict := n.judge(parts.Engine, fault)
+		if err := parts.Engine.Close(); fault == nil {
 			return err
 		} else if errors.Is(fault, peer.ErrOtherFounder) {
 			return n.setAside(fault)
@@ -139,7 +139,7 @@ func (n *Node) setAside(cause error) error {
 
 // whole answers another node that stands by. That node gives no report, so
 // recovery has nothing to do just when no range needs it.
-func (p *Parts) whole(ctx context.Context) bool {
+func (p *Parts) canSpareAbsent(ctx context.Context) bool {
 	plan, err := p.Controller.PlanRecovery(ctx)
 	return err == nil && len(plan.Ranges) == 0
 }

@@ -29,8 +29,8 @@ func (p *Parts) run(ctx context.Context) (fault error) {
 			}
 		})
 	}
-	p.Store.Start(p.Repair.Puller)
-	p.Network.Serve(p.listeners.peer, p.node.env.Inbox(p.Store))
+	p.RaftStore.Start(p.Repair.Puller)
+	p.Network.Serve(p.listeners.peer, p.node.env.InterceptRaft(p.RaftStore), peer.Cluster{HasLeader: p.hasLeader, CanSpareAbsent: p.canSpareAbsent})
 	serve("client.listen", func() error { return p.clients.Serve(p.listeners.client) })
 	if p.listeners.probes != nil {
 		serve("metrics.listen", func() error { return p.probes.Serve(p.listeners.probes) })
@@ -38,35 +38,35 @@ func (p *Parts) run(ctx context.Context) (fault error) {
 
 	ctx, stopChores := context.WithCancel(ctx)
 	chores.Go(func() {
-		if err := p.Network.Join(ctx, p.Store.Found); err != nil {
+		if err := p.Network.Join(ctx, p.RaftStore.Found); err != nil {
 			failed <- err
 			return
 		}
 		p.Network.Connect()
 		p.node.log.Info("serving", "client", p.node.cfg.Client.URL(), "peer", p.node.cfg.Peer.Advertise,
-			"store", p.Store.ID(), "cluster", wire.ClusterID(p.Disk.Identity().ClusterId))
+			"store", p.RaftStore.ID(), "cluster", wire.ClusterID(p.Engine.Identity().ClusterId))
 		chores.Go(func() { p.followJoinState(ctx) })
 		chores.Go(func() { p.Controller.Run(ctx) })
 		chores.Go(func() { p.Repair.Run(ctx) })
 		chores.Go(func() { p.Health.Run(ctx) })
 		chores.Go(func() { p.room.Run(ctx) })
 		chores.Go(func() { p.leases.Run(ctx) })
-		chores.Go(func() { p.metrics.CountLeaderChanges(ctx, p.Store) })
+		chores.Go(func() { p.metrics.CountLeaderChanges(ctx, p.RaftStore) })
 	})
 
 	select {
 	case <-ctx.Done():
 	case fault = <-failed:
-	case fault = <-p.Disk.Failed():
+	case fault = <-p.Engine.Failed():
 	case fault = <-p.Network.Failed():
-	case fault = <-p.Store.Failed():
+	case fault = <-p.RaftStore.Failed():
 	}
 	if ctx.Err() != nil {
 		fault = nil
 	}
 	// On a full disk a part may wait for a write for ever. Closing the store fails that write.
 	giveUp := time.AfterFunc(stopTimeout, func() {
-		p.node.log.Warn("closing the store before every part has stopped", "error", p.Disk.Close())
+		p.node.log.Warn("closing the store before every part has stopped", "error", p.Engine.Close())
 	})
 	defer giveUp.Stop()
 	// The controller goes first, or it would send leadership back here.
@@ -88,7 +88,7 @@ func (p *Parts) stop(gently bool) {
 		defer cancel()
 		step(ctx)
 	}
-	within(handOverTimeout, p.Store.DrainLeaders)
+	within(handOverTimeout, p.RaftStore.DrainLeaders)
 	within(drainTimeout, func(ctx context.Context) {
 		if err := p.clients.Shutdown(ctx); err != nil && gently {
 			p.node.log.Warn("some clients were cut off", "error", err)
@@ -97,7 +97,7 @@ func (p *Parts) stop(gently bool) {
 	_ = p.probes.Close() // It only reports its listener's closing.
 	p.Keyspace.Close()
 	// The store goes first: the network waits for its peers' calls, which may wait for a disk that has failed.
-	p.Store.Close()
+	p.RaftStore.Close()
 	p.Network.Close()
 	p.listeners.close()
 }

@@ -139,7 +139,7 @@ func (p *Parts) hasLeader() bool {
 }
 
 func (p *Parts) forming() bool {
-	first := p.Store.Replica(wire.FirstRange)
+	first := p.RaftStore.Replica(wire.FirstRange)
 	if first == nil || !p.hasLeader() {
 		return false
 	}
@@ -149,7 +149,7 @@ func (p *Parts) forming() bool {
 
 func (p *Parts) rescuable() bool {
 	return slices.ContainsFunc(p.Network.Stores(), p.Network.Up) ||
-		slices.ContainsFunc(p.Store.Replicas(), func(r *raftstore.Replica) bool { return r.Storage().View() != nil })
+		slices.ContainsFunc(p.RaftStore.Replicas(), func(r *raftstore.Replica) bool { return r.Storage().View() != nil })
 }
 
 func (n *Node) waitingFor() string { return n.waiting.Load().String() }

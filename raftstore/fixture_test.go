@@ -81,7 +81,7 @@ func newGroup(t *testing.T, size int, prepare ...func(*group)) *group {
 	}
 	for i, n := range g.nodes {
 		n.Start(noPuller{})
-		n.network.Serve(listeners[i], n.Store)
+		n.network.Serve(listeners[i], n.Store, peer.Cluster{})
 		n.network.Connect()
 		n.stop = sync.OnceFunc(func() {
 			n.resume()

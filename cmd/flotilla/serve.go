@@ -56,11 +56,12 @@ func serve(ctx context.Context, cfg config.Config, log *slog.Logger) error {
 	defer runtime.KeepAlive(tuneCollector())
 
 	log.Info("starting", "version", flotilla.Version(), "name", cfg.Name, "data_dir", cfg.DataDir)
-	// Building the index leaves more garbage than index, which a quiet node would keep for minutes.
-	node, err := flotilla.Environment{Opened: func(*flotilla.Parts) { debug.FreeOSMemory() }}.Start(cfg, log)
+	node, err := flotilla.Environment{}.Start(cfg, log)
 	if err != nil {
 		return err
 	}
+	// Building the index leaves much garbage, which a quiet node would keep for minutes.
+	debug.FreeOSMemory()
 	select {
 	case err := <-node.Failed():
 		return errors.Join(err, node.Stop())

@@ -23,7 +23,8 @@ func startLoneNode(t *testing.T, dir string, log io.Writer) (cfg config.Config, 
 	mustInit(t, dir, "n1=127.0.0.1", "--client-port", port(n.client), "--peer-port", port(n.peer))
 	cfg, _ = loadKitNode(t, dir, "n1")
 	cfg.Log.Format = config.LogJSON
-	node := must.Get(flotilla.Environment{Opened: func(p *flotilla.Parts) { parts = p }}.Start(cfg, newLogger(log, cfg.Log)))
+	node := must.Get(flotilla.Environment{}.Start(cfg, newLogger(log, cfg.Log)))
+	parts = node.Parts()
 	t.Cleanup(func() { must.Succeed(t, node.Stop()) })
 	must.Await(t, "the node serves", parts.Joined)
 	return cfg, parts
@@ -53,7 +54,7 @@ func TestJSONLogHasIDsInHex(t *testing.T) {
 	file := must.Get(os.Create(filepath.Join(dir, "log")))
 	t.Cleanup(func() { must.Succeed(t, file.Close()) })
 	_, parts := startLoneNode(t, dir, file)
-	log, id := string(must.Get(os.ReadFile(file.Name()))), parts.Disk.Identity()
+	log, id := string(must.Get(os.ReadFile(file.Name()))), parts.Engine.Identity()
 	if want := fmt.Sprintf(`"store":"%x","cluster":"%x"`, id.StoreId, id.ClusterId); !strings.Contains(log, want) {
 		t.Errorf("the log lacks %s:\n%s", want, log)
 	}

@@ -110,7 +110,7 @@ func (image *loneImage) start(t *testing.T, damage func(dir string)) (c *testclu
 	if n.Start(); n.Parts() == nil {
 		t.Fatal("the node stands by")
 	}
-	for _, r := range n.Parts().Disk.Replicas() {
+	for _, r := range n.Parts().Engine.Replicas() {
 		recovered = recovered || r.QuarantineCause() != ""
 	}
 	if recovered {

@@ -25,7 +25,7 @@ func TestPowerCutsUnderLoad(t *testing.T) {
 				victims = c.Nodes
 			case 1:
 				victims[0].Disk.CutPowerAfter(random.IntN(3))
-				_ = victims[0].Parts().Disk.Defragment(t.Context()) // The cut may come before or after its end.
+				_ = victims[0].Parts().Engine.Defragment(t.Context()) // The cut may come before or after its end.
 			}
 			for _, n := range victims {
 				n.Disk.CutPower()

@@ -63,7 +63,7 @@ func TestStoredDirectoryOpensWhole(t *testing.T) {
 		if _, err := c.Client().Get(ctx, "a"); err == nil {
 			t.Error("auth is off")
 		}
-		if ranges := c.Nodes[0].Parts().Store.Replicas(); len(ranges) != 2 {
+		if ranges := c.Nodes[0].Parts().RaftStore.Replicas(); len(ranges) != 2 {
 			t.Errorf("%d ranges, want 2", len(ranges))
 		}
 	})

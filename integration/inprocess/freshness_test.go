@@ -65,7 +65,7 @@ func listLocally(t *testing.T, client *clientv3.Client) (values string, revision
 }
 
 func replicaFor(n *testcluster.Node, key string) *raftstore.Replica {
-	for _, r := range n.Parts().Store.Replicas() {
+	for _, r := range n.Parts().RaftStore.Replicas() {
 		if state, err := r.State(); err == nil && state.Desc().Contains([]byte(key)) {
 			return r
 		}

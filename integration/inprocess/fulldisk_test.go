@@ -130,7 +130,7 @@ func TestReplicaWaitsForRoomToCatchUp(t *testing.T) {
 		}
 		startOnSmallDisk(t, small)
 		waitLogged(t, c, "no room for the replica: it needs")
-		before, through := small.Parts().Disk.Usage().FileSize, c.Client(small)
+		before, through := small.Parts().Engine.Usage().FileSize, c.Client(small)
 		for range 20 {
 			time.Sleep(500 * time.Millisecond)
 			// What it did take may have made it full, so puts may be refused.
@@ -142,7 +142,7 @@ func TestReplicaWaitsForRoomToCatchUp(t *testing.T) {
 				t.Fatalf("it is stuck because %q", stuck)
 			}
 		}
-		if grown := small.Parts().Disk.Usage().FileSize - before; grown > smallDisk/4 {
+		if grown := small.Parts().Engine.Usage().FileSize - before; grown > smallDisk/4 {
 			t.Errorf("while it waited, it took %d bytes more", grown)
 		}
 		deleteAndCompact(t, client, "1/")

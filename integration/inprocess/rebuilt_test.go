@@ -22,7 +22,7 @@ func TestStoreFromItsTimeAloneDoesNotVote(t *testing.T) {
 		victim.Start()
 		victim.WaitReady()
 		old, path := victim.ID(), filepath.Join(victim.Config.DataDir, "store.db")
-		victim.Parts().Disk.RequestCheckpoint()
+		victim.Parts().Engine.RequestCheckpoint()
 		time.Sleep(time.Second)
 		copied := must.Get(os.ReadFile(path))
 		for _, n := range others {

@@ -24,7 +24,7 @@ func TestMergedRangeIsCollectedWhenItsBoundaryReturns(t *testing.T) {
 		for _, n := range c.Nodes {
 			waitStarts(t, n, "", "m")
 		}
-		left, right := late.Replica(wire.FirstRange), late.Parts().Store.Replicas()[1]
+		left, right := late.Replica(wire.FirstRange), late.Parts().RaftStore.Replicas()[1]
 		must.Succeed(t, left.Replace(ctx, func(ctx context.Context) (*storage.Stage, error) {
 			must.Succeed(t, keys.Merge(ctx, []byte("m")))
 			must.Succeed(t, keys.Split(ctx, []byte("m"), true))
@@ -44,7 +44,7 @@ func waitStarts(t *testing.T, n *testcluster.Node, want ...string) {
 	t.Helper()
 	must.Eventually(t, func() error {
 		var starts []string
-		for _, r := range n.Parts().Store.Replicas() {
+		for _, r := range n.Parts().RaftStore.Replicas() {
 			state, err := r.State()
 			if err != nil {
 				return fmt.Errorf("range %d: %w", r.RangeID(), err)

@@ -118,7 +118,7 @@ func (w *world) ambush() {
 
 func (h *host) replicas() []*raftstore.Replica {
 	if p := h.Parts(); p != nil {
-		return p.Store.Replicas()
+		return p.RaftStore.Replicas()
 	}
 	return nil
 }

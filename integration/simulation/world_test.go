@@ -207,7 +207,7 @@ func (w *world) stop(h *host) {
 	h.resume()
 	if p := h.Parts(); p != nil && h.Disk.Failed() {
 		// A node that has yet to notice would spend seconds on a clean stop, and never come back at once.
-		_ = p.Disk.UpdateIdentity(func(*wire.Identity) {})
+		_ = p.Engine.UpdateIdentity(func(*wire.Identity) {})
 		synctest.Wait()
 	}
 	h.Stop()

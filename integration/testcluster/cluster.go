@@ -125,7 +125,7 @@ func (c *Cluster) AddNode() *Node {
 // Running returns the nodes that have been started and not stopped, apart from those given.
 func (c *Cluster) Running(except ...*Node) (running []*Node) {
 	for _, n := range c.Nodes {
-		if n.node != nil && !slices.Contains(except, n) {
+		if n.node.Load() != nil && !slices.Contains(except, n) {
 			running = append(running, n)
 		}
 	}

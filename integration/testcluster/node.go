@@ -31,8 +31,7 @@ type Node struct {
 	Disk *storagetest.Disk
 
 	cluster *Cluster
-	node    *flotilla.Node
-	parts   atomic.Pointer[flotilla.Parts]
+	node    atomic.Pointer[flotilla.Node] // nil while stopped
 }
 
 // Start starts the node on whatever its directory holds, and does not wait for it to serve.
@@ -44,9 +43,10 @@ func (n *Node) Start() {
 }
 
 // StartOn is Start with a disk that the test has prepared.
-func (n *Node) StartOn(disk *storagetest.Disk) (err error) {
+func (n *Node) StartOn(disk *storagetest.Disk) error {
 	env, log := n.boot(disk)
-	n.node, err = env.Start(n.Config, log)
+	node, err := env.Start(n.Config, log)
+	n.node.Store(node)
 	return err
 }
 
@@ -63,26 +63,25 @@ func (n *Node) boot(disk *storagetest.Disk) (flotilla.Environment, *slog.Logger)
 	log := cmp.Or[io.Writer](c.opts.Log, c.logs)
 	c.Network.setDown(host, false)
 	return flotilla.Environment{
-		Listen:       c.Network.listen,
-		Dial:         func(ctx context.Context, address string) (net.Conn, error) { return c.Network.dial(ctx, host, address) },
-		Disk:         disk,
-		JournalBytes: c.opts.JournalBytes,
-		Memory:       n.Memory,
-		Inbox:        func(replicas peer.Raft) peer.Raft { return inbox{replicas, c.Network} },
-		Opened:       n.parts.Store,
+		Listen:        c.Network.listen,
+		Dial:          func(ctx context.Context, address string) (net.Conn, error) { return c.Network.dial(ctx, host, address) },
+		Disk:          disk,
+		JournalBytes:  c.opts.JournalBytes,
+		Memory:        n.Memory,
+		InterceptRaft: func(replicas peer.Raft) peer.Raft { return inbox{replicas, c.Network} },
 	}, slog.New(slog.NewTextHandler(log, &slog.HandlerOptions{Level: n.Config.Log.Level})).With("node", n.Config.Name)
 }
 
 // Stop stops the node cleanly, if it runs.
 func (n *Node) Stop() {
-	if n.node == nil {
+	node := n.node.Load()
+	if node == nil {
 		return
 	}
-	if err := n.node.Stop(); err != nil && !n.Disk.Failed() {
+	if err := node.Stop(); err != nil && !n.Disk.Failed() {
 		n.cluster.t.Errorf("stop %s: %v", n.Config.Name, err)
 	}
-	n.node = nil
-	n.parts.Store(nil)
+	n.node.Store(nil)
 }
 
 // Crash cuts the node's power: its connections close, and it loses what it has not synced.
@@ -100,7 +99,7 @@ func (n *Node) CutPower() {
 func (n *Node) disconnect() { n.cluster.Network.setDown(n.Host, true) }
 
 // Failed delivers the error that has stopped the running node by itself.
-func (n *Node) Failed() <-chan error { return n.node.Failed() }
+func (n *Node) Failed() <-chan error { return n.node.Load().Failed() }
 
 // Move gives a stopped node a new address.
 func (n *Node) Move() {
@@ -126,12 +125,17 @@ func (n *Node) block(blocked bool) {
 }
 
 // Parts returns the node's insides as of its last opening, or nil if it is stopped or has never opened.
-func (n *Node) Parts() *flotilla.Parts { return n.parts.Load() }
+func (n *Node) Parts() *flotilla.Parts {
+	if node := n.node.Load(); node != nil {
+		return node.Parts()
+	}
+	return nil
+}
 
 // ID returns the ID of the node's store, or zero.
 func (n *Node) ID() wire.StoreID {
 	if p := n.Parts(); p != nil {
-		return p.Store.ID()
+		return p.RaftStore.ID()
 	}
 	return 0
 }
@@ -139,7 +143,7 @@ func (n *Node) ID() wire.StoreID {
 // Replica returns the node's replica of a range, or nil.
 func (n *Node) Replica(id wire.RangeID) *raftstore.Replica {
 	if p := n.Parts(); p != nil {
-		return p.Store.Replica(id)
+		return p.RaftStore.Replica(id)
 	}
 	return nil
 }
@@ -162,7 +166,7 @@ func (n *Node) WaitReady() {
 			return err
 		}
 		for _, m := range cluster.Members {
-			if cluster.Open && wire.StoreID(m.StoreId) == p.Store.ID() {
+			if cluster.Open && wire.StoreID(m.StoreId) == p.RaftStore.ID() {
 				return nil
 			}
 		}

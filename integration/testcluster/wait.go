@@ -32,7 +32,7 @@ func (c *Cluster) checkReplicated() error {
 		if n.Parts() == nil {
 			return fmt.Errorf("%s has not opened its store", n.Config.Name)
 		}
-		for _, r := range n.Parts().Store.Replicas() {
+		for _, r := range n.Parts().RaftStore.Replicas() {
 			state, err := r.ReadIndex(ctx)
 			if err != nil {
 				return fmt.Errorf("range %d on %s: %w", r.RangeID(), n.Config.Name, err)
@@ -66,7 +66,7 @@ func (c *Cluster) WaitSettled() {
 // Layout returns a text that changes whenever a range changes its replicas or holds an election.
 func (c *Cluster) Layout() (layout string) {
 	for _, n := range c.Running() {
-		for _, r := range n.Parts().Store.Replicas() {
+		for _, r := range n.Parts().RaftStore.Replicas() {
 			status := r.Status()
 			layout += fmt.Sprintln(n.Config.Name, status.RangeId, status.Desc.GetGeneration(), status.Term, status.LeaderStore)
 		}

@@ -19,7 +19,7 @@ type meetingServer struct {
 
 func (s meetingServer) Hello(ctx context.Context, req *wire.HelloRequest) (*wire.HelloResponse, error) {
 	hello := s.network.hello()
-	hello.MayRejoin = req.WantsRejoin && hello.Joinable && s.network.opts.CanSpareAbsent(ctx)
+	hello.MayRejoin = req.WantsRejoin && hello.Joinable && s.network.cluster.CanSpareAbsent(ctx)
 	return hello, nil
 }
 
@@ -36,7 +36,7 @@ func (n *Network) hello() *wire.HelloResponse {
 		Seeds:      n.opts.Seeds,
 		HadData:    n.opts.HadData,
 		Standalone: seeds != nil && seeds.solitary,
-		Joinable:   seeds != nil && !seeds.outnumbered && n.opts.HasLeader(),
+		Joinable:   seeds != nil && !seeds.outnumbered && n.cluster.HasLeader(),
 		Restore:    id.Restore,
 		Pledge:     id.Pledge,
 	}

@@ -58,12 +58,8 @@ type Options struct {
 	HadData bool
 	// Room, if set, says whether this node is full, and how many bytes of writes a node may have in flight to it.
 	Room func() (full bool, window int64)
-	// HasLeader reports whether range 1 has one.
-	HasLeader func() bool
 	// Waiting, if set, is told why the node has not joined, each time that it has asked its seeds.
 	Waiting func(Wait)
-	// Whole reports whether every range can go on with the nodes that answer now.
-	CanSpareAbsent func(context.Context) bool
 	// TLS serves both for listening and for dialling. It is nil on a plain network.
 	TLS *tls.Config
 	// Dial, if set, stands in for TCP.
@@ -90,14 +86,23 @@ type Raft interface {
 	Fence(context.Context, *wire.FenceRequest) (*wire.FenceResponse, error)
 }
 
+// Cluster is what a node that wants to join asks about.
+type Cluster struct {
+	// HasLeader reports whether range 1 has one.
+	HasLeader func() bool
+	// CanSpareAbsent reports whether every range can go on with the nodes that answer now.
+	CanSpareAbsent func(context.Context) bool
+}
+
 // Network is one node's end of the peer network.
 type Network struct {
-	opts   Options
-	disk   Disk
-	raft   Raft
-	id     wire.StoreID
-	server *grpc.Server
-	failed chan error
+	opts    Options
+	disk    Disk
+	raft    Raft
+	cluster Cluster
+	id      wire.StoreID
+	server  *grpc.Server
+	failed  chan error
 
 	ctx    context.Context
 	cancel context.CancelFunc
@@ -197,8 +202,8 @@ func (n *Network) RegisterService(desc *grpc.ServiceDesc, impl any) {
 }
 
 // Serve answers peers on listener until Close.
-func (n *Network) Serve(listener net.Listener, raft Raft) {
-	n.raft = raft
+func (n *Network) Serve(listener net.Listener, raft Raft, cluster Cluster) {
+	n.raft, n.cluster = raft, cluster
 	wire.RegisterMeetingServer(n.server, meetingServer{network: n})
 	wire.RegisterFencingServer(n.server, fencingServer{raft: raft})
 	n.tasks.Go(func() {

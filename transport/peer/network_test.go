@@ -81,8 +81,6 @@ func startNode(t *testing.T, disk *memoryDisk, seeds ...*testNode) *testNode {
 		}
 		return new(net.Dialer).DialContext(ctx, "tcp", address)
 	}
-	opts.HasLeader = func() bool { return true }
-	opts.CanSpareAbsent = func(ctx context.Context) bool { return wait.Sleep(ctx, helloTimeout*5/4) }
 	for _, seed := range seeds {
 		opts.Seeds = append(opts.Seeds, seed.opts.Address)
 	}
@@ -90,7 +88,10 @@ func startNode(t *testing.T, disk *memoryDisk, seeds ...*testNode) *testNode {
 	n := &testNode{Network: network, disk: disk, received: make(chan wire.StoreID, 100), closed: make(chan wire.StoreID, 100)}
 	n.stop = sync.OnceFunc(network.Close)
 	t.Cleanup(n.stop)
-	network.Serve(listener, testRaft{n})
+	network.Serve(listener, testRaft{n}, Cluster{
+		HasLeader:      func() bool { return true },
+		CanSpareAbsent: func(ctx context.Context) bool { return wait.Sleep(ctx, helloTimeout*5/4) },
+	})
 	must.Succeed(t, network.Join(t.Context(), nil))
 	network.Connect()
 	return n

@@ -126,7 +126,7 @@ func TestStalledReadersAreLimitedAndDropped(t *testing.T) {
 func spoil(t *testing.T, n *testcluster.Node, value string) {
 	path := filepath.Join(n.Config.DataDir, "store.db")
 	must.Eventually(t, func() error {
-		if must.Succeed(t, n.Parts().Disk.Flush(t.Context())); !bytes.Contains(must.Get(os.ReadFile(path)), []byte(value)) {
+		if must.Succeed(t, n.Parts().Engine.Flush(t.Context())); !bytes.Contains(must.Get(os.ReadFile(path)), []byte(value)) {
 			return fmt.Errorf("%s lacks %q", path, value)
 		}
 		return nil

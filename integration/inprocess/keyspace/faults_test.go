@@ -164,7 +164,7 @@ func TestReshapingCausesNoError(t *testing.T) {
 		c.split(account(2), account(4), account(6), account(8))
 		added := c.AddNode()
 		must.Eventually(t, func() error {
-			if len(added.Parts().Store.Replicas()) == 0 {
+			if len(added.Parts().RaftStore.Replicas()) == 0 {
 				return errors.New("nothing has moved to the new node")
 			}
 			return nil
@@ -219,7 +219,7 @@ func TestCrashesWhileReshaping(t *testing.T) {
 func (c cluster) settled() error {
 	for _, n := range c.Nodes {
 		var ranges []*wire.Descriptor
-		for _, r := range n.Parts().Store.Replicas() {
+		for _, r := range n.Parts().RaftStore.Replicas() {
 			state, err := r.State()
 			if err != nil || state.Locked() {
 				return fmt.Errorf("range %d on %s is locked or unavailable: %v", r.RangeID(), n.Config.Name, err)
@@ -304,7 +304,7 @@ func TestSnapshotSkipsASplit(t *testing.T) {
 		absent.Start()
 		absent.WaitReady()
 		must.Eventually(t, c.settled)
-		for _, r := range absent.Parts().Store.Replicas() {
+		for _, r := range absent.Parts().RaftStore.Replicas() {
 			state := must.Get(r.State())
 			for _, kv := range must.Get(state.At(state.Revision()).Part(t.Context(), &pb.RangeRequest{Key: []byte{0}, RangeEnd: []byte{0}})).Kvs {
 				if !state.Desc().Contains(kv.Key) {

@@ -130,8 +130,8 @@ func (f *fleet) settle() *wire.ClusterStatus {
 			return fmt.Errorf("ranges are still changing")
 		}
 		for _, n := range f.Running() {
-			if summary := nodeCalled(status, n); summary != nil && int(summary.Replicas) != len(n.Parts().Store.Replicas()) {
-				return fmt.Errorf("%s holds %d replicas, and should hold %d", summary.Name, len(n.Parts().Store.Replicas()), summary.Replicas)
+			if summary := nodeCalled(status, n); summary != nil && int(summary.Replicas) != len(n.Parts().RaftStore.Replicas()) {
+				return fmt.Errorf("%s holds %d replicas, and should hold %d", summary.Name, len(n.Parts().RaftStore.Replicas()), summary.Replicas)
 			}
 		}
 		return nil

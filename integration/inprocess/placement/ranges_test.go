@@ -134,7 +134,7 @@ func TestUninitializedReplicaOfAMergedRangeIsCollected(t *testing.T) {
 		must.Succeed(f.t, err)
 
 		// The leader's first word to the learner arrives only now.
-		late.Parts().Store.Receive(leader.ID(), []*wire.RaftMessage{{RangeId: 2, Message: &raftpb.Message{
+		late.Parts().RaftStore.Receive(leader.ID(), []*wire.RaftMessage{{RangeId: 2, Message: &raftpb.Message{
 			Type: raftpb.MsgHeartbeat.Enum(), Term: new(uint64(9)), From: &desc.On(leader.ID()).ReplicaId, To: &desc.NextReplicaId,
 		}}})
 		time.Sleep(time.Second)
@@ -241,7 +241,7 @@ func TestPlacementWakesNoIdleRange(t *testing.T) {
 		f.settle()
 		awake := func() error {
 			for _, n := range f.Nodes {
-				statuses, err := n.Parts().Store.Statuses(t.Context())
+				statuses, err := n.Parts().RaftStore.Statuses(t.Context())
 				must.Succeed(f.t, err)
 				for _, s := range statuses {
 					if !s.Quiescent {

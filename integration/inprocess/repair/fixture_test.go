@@ -208,7 +208,7 @@ func (n *node) spoil(text string) {
 func (n *node) spoilEnd(text string, count int) {
 	n.t.Helper()
 	if p := n.Parts(); p != nil {
-		must.Succeed(n.t, p.Disk.Flush(n.t.Context()))
+		must.Succeed(n.t, p.Engine.Flush(n.t.Context()))
 	}
 	path := filepath.Join(n.Config.DataDir, "store.db")
 	data, file := must.Get(os.ReadFile(path)), must.Get(os.OpenFile(path, os.O_WRONLY, 0))
@@ -271,7 +271,7 @@ func (n *node) verify() *wire.RangeVerdict {
 // checks that each node holds the filled keys, and has kept its identity.
 func (c *cluster) wantHealed(keys int) {
 	c.t.Helper()
-	for _, r := range c.nodes[0].Parts().Store.Replicas() {
+	for _, r := range c.nodes[0].Parts().RaftStore.Replicas() {
 		must.Eventually(c.t, func() error {
 			if verdict := c.nodes[0].service().Verifier.Verify(c.t.Context(), r.Storage().View().State().Desc); verdict.Problem != "" {
 				return fmt.Errorf("verify: %v", verdict)
@@ -295,7 +295,7 @@ func (c *cluster) wantHealed(keys int) {
 // holds reports whether the node can read a filled key without asking another.
 func (n *node) holds(i int) bool {
 	key := treeKey(keyName(i))
-	for _, r := range n.Parts().Disk.Replicas() {
+	for _, r := range n.Parts().Engine.Replicas() {
 		if item := r.View().Tree().Get(key); item != nil {
 			record, err := r.View().Record(key, item.Latest())
 			return err == nil && string(record.Value()) == valueOf(i)

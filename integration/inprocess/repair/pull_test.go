@@ -20,7 +20,7 @@ import (
 func (n *node) pullFrom(source *node, via faultySource) (*wire.Repair, error) {
 	via.Peer = peer.Reconciling(n.Parts().Network)(source.ID())
 	service := antientropy.New(antientropy.Options{
-		Store: n.Parts().Store, Peers: func(wire.StoreID) antientropy.Peer { return via }, Log: slog.New(slog.DiscardHandler),
+		Store: n.Parts().RaftStore, Peers: func(wire.StoreID) antientropy.Peer { return via }, Log: slog.New(slog.DiscardHandler),
 	})
 	r := n.first()
 	err := r.Replace(n.t.Context(), func(ctx context.Context) (*storage.Stage, error) {

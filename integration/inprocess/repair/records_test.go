@@ -143,7 +143,7 @@ func TestRecoverKeepsWritesLoggedUnderLostPermissions(t *testing.T) {
 		n, ctx := c.nodes[0], t.Context()
 		ownRecords["access"](c)
 		c.settle()
-		c.each(func(n *node) { must.Succeed(t, n.Parts().Disk.Flush(ctx)) })
+		c.each(func(n *node) { must.Succeed(t, n.Parts().Engine.Flush(ctx)) })
 		must.Get(n.client.Put(ctx, "acknowledged", "x"))
 		c.crash()
 		c.each(func(n *node) { n.spoil(inAccess) })
@@ -177,9 +177,9 @@ func TestRecoverKeepsWritesOfALostLease(t *testing.T) {
 				ownRecords["lease"](c)
 				must.Get(n.client.Put(ctx, "leased", "x", clientv3.WithLease(leaseID)))
 				time.Sleep(10 * time.Second) // A cross-range commit is delivered and forgotten.
-				must.Succeed(t, n.Parts().Disk.Flush(ctx))
+				must.Succeed(t, n.Parts().Engine.Flush(ctx))
 				var records []storage.Record
-				for _, r := range n.Parts().Disk.Replicas() {
+				for _, r := range n.Parts().Engine.Replicas() {
 					for item := range r.View().Tree().Ascend("lease\x00", "lease\x01") {
 						records = append(records, must.Get(r.View().Record(item.Key(), item.Latest())))
 					}

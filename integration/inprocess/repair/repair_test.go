@@ -167,7 +167,7 @@ func TestRangesHealApart(t *testing.T) {
 		victim.spoilRecord(400)
 		victim.Start()
 		victim.WaitReady()
-		for _, r := range victim.Parts().Disk.Replicas() {
+		for _, r := range victim.Parts().Engine.Replicas() {
 			if r.View().State().Desc.Contains([]byte(keyName(700))) {
 				victim.diverge(r.RangeID(), dropping(700))
 			}

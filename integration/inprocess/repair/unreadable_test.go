@@ -166,7 +166,7 @@ func TestReplayRepeatsAFailure(t *testing.T) {
 func TestReplayDoesNotUndoAWrite(t *testing.T) {
 	suspended := func(c *cluster) *node {
 		n := c.nodes[0]
-		c.each(func(n *node) { must.Succeed(c.t, n.Parts().Disk.Flush(c.t.Context())) })
+		c.each(func(n *node) { must.Succeed(c.t, n.Parts().Engine.Flush(c.t.Context())) })
 		must.Succeed(c.t, n.putIf(5, "compared"))
 		must.Get(n.client.Put(c.t.Context(), "later", "x"))
 		c.crash()
