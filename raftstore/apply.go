@@ -2,6 +2,7 @@ package raftstore
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -10,7 +11,6 @@ import (
 	"time"
 
 	pb "go.etcd.io/raft/v3/raftpb"
-	"google.golang.org/protobuf/proto"
 
 	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/statemachine"
@@ -18,19 +18,19 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// applyRetry is the pause after an apply has failed for want of a record.
+// applyRetry is the pause after an apply has failed, as when it needs a damaged record.
 const applyRetry = 200 * time.Millisecond
 
 // applier turns one group's committed entries into state, on its own goroutine.
-// It can be paused, and loses nothing by that.
+// While it is paused, entries stay in its queue.
 type applier struct {
 	group   *group
 	replica *Replica
 	work    wait.Bell
-	// obstacle says why the last attempt failed, and is nil if it did not.
-	obstacle atomic.Pointer[string]
+	// lastError says why the last attempt failed. It is nil after a success.
+	lastError atomic.Pointer[string]
 
-	// cancel and paused belong to the holder of the range's claim.
+	// cancel and paused belong to the holder of the range lock.
 	cancel context.CancelFunc
 	paused chan struct{}
 
@@ -63,36 +63,31 @@ func (a *applier) pause() {
 func (a *applier) run(ctx context.Context) {
 	reported := ""
 	for ctx.Err() == nil {
-		var retry <-chan time.Time
-		if err := a.drain(ctx); err != nil && ctx.Err() == nil {
-			if err.Error() != reported && a.replica.sound() {
-				reported = err.Error()
-				a.replica.log.Warn("cannot apply yet", "error", err)
+		err := a.drain(ctx)
+		if err == nil || ctx.Err() != nil {
+			a.lastError.Store(nil)
+			select {
+			case <-a.work:
+			case <-ctx.Done():
 			}
-			a.obstacle.Store(new(strings.ToValidUTF8(err.Error(), "?")))
-			retry = time.After(applyRetry)
-		} else {
-			a.obstacle.Store(nil)
+			continue
 		}
-		work := a.work
-		if retry != nil {
-			work = nil
+		if err.Error() != reported && !a.replica.quarantined() {
+			reported = err.Error()
+			a.replica.log.Warn("cannot apply yet", "error", err)
 		}
-		select {
-		case <-work:
-		case <-retry:
-		case <-ctx.Done():
-		}
+		a.lastError.Store(new(strings.ToValidUTF8(err.Error(), "?")))
+		wait.Sleep(ctx, applyRetry)
 	}
 }
 
 // drain applies all that is queued.
 func (a *applier) drain(ctx context.Context) error {
 	r := a.replica
-	if !r.sound() {
+	if r.quarantined() {
 		return ErrUnavailable
 	}
-	if err := r.open(ctx); err != nil {
+	if err := a.openState(ctx); err != nil {
 		return err
 	}
 	a.mu.Lock()
@@ -105,7 +100,7 @@ func (a *applier) drain(ctx context.Context) error {
 	for _, m := range messages[1:] {
 		entries = append(entries, m.Entries...)
 	}
-	// An earlier attempt may have got part of the way.
+	// An earlier attempt may have applied some of them.
 	entries = entries[r.stored.View().State().AppliedIndex+1-entries[0].GetIndex():]
 	for len(entries) > 0 {
 		count, err := a.applyBatch(ctx, entries)
@@ -121,12 +116,13 @@ func (a *applier) drain(ctx context.Context) error {
 	}
 	a.mu.Unlock()
 	state := r.stored.View().State()
-	a.group.post(func() { a.group.tookEffect(state, messages) })
+	a.group.post(func() { a.group.ackApplied(state, messages) })
 	return nil
 }
 
-// open builds the state machine's view of storage, if that is still to do.
-func (r *Replica) open(ctx context.Context) error {
+// openState loads the state machine from storage, unless it is loaded or the replica is uninitialized.
+func (a *applier) openState(ctx context.Context) error {
+	r := a.replica
 	view := r.stored.View()
 	if view == nil || r.state.Load() != nil {
 		return nil
@@ -137,70 +133,8 @@ func (r *Replica) open(ctx context.Context) error {
 	}
 	r.state.Store(state)
 	r.store.watermark.NoteState(state)
-	r.changed.Raise()
-	r.store.announce(r.RangeID())
+	r.announce()
 	return nil
-}
-
-// tookEffect tells the RawNode that the entries of messages are applied.
-func (g *group) tookEffect(state *wire.RangeState, messages []*pb.Message) {
-	g.applied, g.appliedTerm, g.desc = state.AppliedIndex, state.AppliedTerm, state.Desc
-	for _, m := range messages {
-		for _, response := range m.Responses {
-			g.step(response)
-		}
-		if g.reign != nil && slices.ContainsFunc(m.Entries, func(e *pb.Entry) bool { return e.GetType() == pb.EntryConfChangeV2 }) {
-			g.reign.changing = g.desc.Joint()
-		}
-	}
-}
-
-// logEntry is a committed entry, decoded.
-type logEntry struct {
-	*pb.Entry
-	kind entryKind
-	// proposal is nil unless somebody on this node waits for the entry.
-	proposal *proposal
-	commands *wire.Entry
-	conf     *pb.ConfChangeV2
-	// change is nil in the conf change that ends a joint one.
-	change  *wire.ReplicaChange
-	outcome outcome
-}
-
-func (r *Replica) decode(raw *pb.Entry) (*logEntry, error) {
-	e, data := &logEntry{Entry: raw}, raw.Data
-	if raw.GetType() == pb.EntryConfChangeV2 {
-		e.kind, e.conf = kindChange, &pb.ConfChangeV2{}
-		if err := proto.Unmarshal(data, e.conf); err != nil {
-			return nil, err
-		}
-		data = e.conf.Context
-	}
-	if len(data) == 0 {
-		return e, nil
-	}
-	kind, id, body, err := decodeEntry(data)
-	if err != nil || (kind == kindChange) != (e.conf != nil) {
-		return nil, errMalformedEntry
-	}
-	e.kind, e.proposal = kind, r.proposals.find(raw.GetTerm(), id)
-	switch {
-	case kind == kindChange:
-		e.change = &wire.ReplicaChange{}
-		err = proto.Unmarshal(body, e.change)
-	case kind == kindCommands && e.proposal != nil:
-		e.commands = e.proposal.commands
-	case kind == kindCommands:
-		e.commands = &wire.Entry{}
-		err = proto.Unmarshal(body, e.commands)
-	}
-	return e, err
-}
-
-// solitary reports whether the entry needs a batch to itself.
-func (e *logEntry) solitary() bool {
-	return e.kind == kindCheck || e.kind == kindChange || e.kind == kindCommands && statemachine.Reshapes(e.commands)
 }
 
 // applyBatch applies some leading entries as one batch and returns how many.
@@ -209,21 +143,21 @@ func (a *applier) applyBatch(ctx context.Context, entries []*pb.Entry) (int, err
 	r := a.replica
 	before := r.state.Load()
 	batch := r.stored.Begin()
-	machine := before.Begin(batch, r.neighbour)
+	machine := before.Begin(batch, a.mergeSource)
 	var applied []*logEntry
 	for i, raw := range entries {
-		e, err := r.decode(raw)
+		e, err := decodeEntry(raw, &r.proposals)
 		if err != nil {
 			return i, err
 		}
-		if e.solitary() && i > 0 {
+		if e.needsOwnBatch() && i > 0 {
 			break
 		}
 		batch.Advance(e.GetIndex(), e.GetTerm())
 		e.outcome.index = e.GetIndex()
 		switch e.kind {
 		case kindCommands:
-			r.store.watermark.NoteAccessEpoch(e.commands.GetStamp().GetAccessEpoch())
+			r.store.watermark.noteAccessEpoch(e.commands.GetStamp().GetAccessEpoch())
 			if e.outcome.results, err = machine.Apply(ctx, e.GetTerm(), e.commands, e.proposal != nil); err != nil {
 				return i, err
 			}
@@ -231,31 +165,30 @@ func (a *applier) applyBatch(ctx context.Context, entries []*pb.Entry) (int, err
 			e.outcome.err = applyChange(batch, before, e.change)
 		case kindSkip:
 			machine.SkipRevisions()
-		default:
 		}
-		if applied = append(applied, e); e.solitary() {
+		if applied = append(applied, e); e.needsOwnBatch() {
 			break
 		}
 	}
 	machine.Close()
 	last := applied[len(applied)-1]
 	if last.kind == kindChange {
-		// Once the change shows, a removed replica may be deleted. Forgetting in a
-		// crash that it was committed would leave this one waiting for that vote.
+		// Once the change is visible, a removed replica may be deleted. If a crash then
+		// set the commit index back, this replica would wait for that one's vote for ever.
 		if err := r.stored.SyncCommit(ctx, last.GetIndex()); err != nil {
 			return 0, err
 		}
 	}
-	view, err := r.commit(ctx, batch, machine)
+	view, err := a.commit(ctx, batch, machine)
 	if err != nil {
 		return 0, err
 	}
 
 	if last.kind == kindCheck {
-		r.checks.keep(view)
+		r.checks.add(view)
 	} else if last.kind == kindChange && last.outcome.err == nil {
 		a.group.post(func() {
-			a.group.desc = view.State().Desc
+			a.group.log.desc = view.State().Desc
 			a.group.node.ApplyConfChange(last.conf)
 		})
 	}
@@ -264,18 +197,18 @@ func (a *applier) applyBatch(ctx context.Context, entries []*pb.Entry) (int, err
 	r.store.watermark.NoteState(state)
 	r.changed.Raise()
 	if view.State().Desc != before.Desc() {
-		r.store.announce(r.RangeID())
+		r.store.changes.add(r.RangeID())
 	}
 	for _, e := range applied {
 		if e.proposal != nil {
 			r.proposals.finish(e.proposal, e.outcome)
 		}
 	}
-	r.proposals.outlived(last.GetTerm())
+	r.proposals.rejectBefore(last.GetTerm())
 	return len(applied), nil
 }
 
-// applyChange returns the reason, the same on every replica, if it refuses the change.
+// applyChange changes the descriptor, or returns why not. Every replica decides alike.
 func applyChange(batch *storage.Batch, before *statemachine.State, change *wire.ReplicaChange) error {
 	desc := before.View().State().Desc
 	if change == nil {
@@ -293,4 +226,49 @@ func applyChange(batch *storage.Batch, before *statemachine.State, change *wire.
 		batch.SetDescriptor(next)
 	}
 	return err
+}
+
+// commit commits an apply batch. A split or a merge also changes the range on
+// the right, whose group must be stopped meanwhile (L7, L8).
+func (a *applier) commit(ctx context.Context, batch *storage.Batch, machine *statemachine.Applier) (view *storage.View, err error) {
+	splitOff := machine.SplitOff()
+	right := max(splitOff.ID(), machine.Absorbed())
+	if right == 0 {
+		return batch.Commit(ctx)
+	}
+	s := a.replica.store
+	err = s.lockAndRestart(ctx, right, preemptHolder, func() (err error) {
+		view, err = batch.Commit(ctx)
+		return err
+	})
+	if err == nil && splitOff != nil {
+		// The left range's leader campaigns at once, so that the new range need not wait for an election
+		// timeout. The others campaign a little later, since leadership may have moved during the split.
+		leads := a.replica.Leadership().Leader == s.id
+		s.scheduler.post(func() {
+			if g := s.scheduler.groups[right]; g != nil && leads {
+				g.campaignAfter(0, campaignStagger, campaignRounds)
+			} else if g != nil {
+				g.campaignStaggered(2*campaignStagger, 0)
+			}
+		})
+	}
+	return view, err
+}
+
+// mergeSource returns the state of the local replica that a merge is about to absorb. If that
+// has been lost, this replica cannot merge, and must pull the merged range from a peer.
+func (a *applier) mergeSource(ctx context.Context, id wire.RangeID) (*statemachine.State, error) {
+	right := a.replica.store.Replica(id)
+	if right != nil && right.stored.Suspended() != nil {
+		return nil, ErrUnavailable // The read error that suspended it may be transient.
+	}
+	if right == nil || right.stored.View() == nil || right.quarantined() {
+		reason := fmt.Sprintf("range %d, which it must absorb, is missing or quarantined on this node", id)
+		return nil, errors.Join(errors.New(reason), a.replica.stored.Quarantine(reason))
+	}
+	if state := right.state.Load(); state != nil {
+		return state, nil
+	}
+	return statemachine.Open(ctx, right.stored.View())
 }

@@ -3,7 +3,7 @@ package raftstore
 import (
 	"context"
 	"errors"
-	"sync"
+	"sync/atomic"
 
 	"github.com/flotilla-kv/flotilla/storage"
 )
@@ -14,40 +14,35 @@ const keptChecks = 3
 // ErrNoCheck means that the replica did not apply a check entry at that index, or has forgotten it.
 var ErrNoCheck = errors.New("replica holds no check at that index")
 
-// checks holds a replica's views at its latest check entries (A3).
-type checks struct {
-	mu    sync.Mutex
-	views []*storage.View
+// checkViews holds a replica's views at its latest check entries (A3). It has one writer at a time.
+type checkViews struct {
+	views atomic.Pointer[[]*storage.View]
 }
 
-func (c *checks) keep(view *storage.View) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.views = append([]*storage.View{view}, c.views[:min(len(c.views), keptChecks-1)]...)
+func (c *checkViews) newestFirst() []*storage.View {
+	if views := c.views.Load(); views != nil {
+		return *views
+	}
+	return nil
 }
 
-func (c *checks) newestFirst() []*storage.View {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	return c.views
+func (c *checkViews) add(view *storage.View) {
+	older := c.newestFirst()
+	c.views.Store(new(append([]*storage.View{view}, older[:min(len(older), keptChecks-1)]...)))
 }
 
-func (c *checks) release() {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.views = nil
-}
+func (c *checkViews) clear() { c.views.Store(nil) }
 
-// Check logs an entry at which every replica keeps its view, and returns the entry's index.
+// Check starts a consistency check. It logs an entry at which every replica keeps its view, and returns the entry's index.
 func (r *Replica) Check(ctx context.Context) (uint64, error) {
-	return r.proposeAndWait(ctx, kindCheck, nil, appendNormal)
+	return r.proposeAndWait(ctx, kindCheck, nil)
 }
 
 // CheckedAt waits until the replica has applied the check entry at index, and returns its view there.
 func (r *Replica) CheckedAt(ctx context.Context, index uint64) (*storage.View, error) {
-	err := r.until(ctx, func() bool {
+	err := r.waitUntil(ctx, func() bool {
 		state := r.state.Load()
-		return !r.sound() || state != nil && state.View().State().AppliedIndex >= index
+		return r.quarantined() || state != nil && state.View().State().AppliedIndex >= index
 	})
 	if err != nil {
 		return nil, err

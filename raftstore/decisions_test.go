@@ -61,7 +61,7 @@ func TestDescriptorTracksRaftConfiguration(t *testing.T) {
 func TestLogOrDifference(t *testing.T) {
 	const mib = 1 << 20
 	for name, tc := range map[string]struct {
-		answers    bool
+		responsive bool
 		log, grown int64
 		want       bool
 	}{
@@ -72,12 +72,12 @@ func TestLogOrDifference(t *testing.T) {
 		"a follower that is pulling":     {true, 100 * mib, 0, true},
 		"a follower that never keeps up": {true, 300 * mib, 300 * mib, false},
 	} {
-		if got := worthKeeping(tc.answers, tc.log, tc.grown, holdLimit(tc.answers, false, 1)); got != tc.want {
+		if got := (&logBudget{ranges: 1}).worthRetaining(tc.responsive, tc.log, tc.grown); got != tc.want {
 			t.Errorf("%s: keeps the log: %v, want %v", name, got, tc.want)
 		}
 	}
 	for _, replicas := range []int{1, 20, 1000} {
-		if total := holdLimit(true, true, replicas) * int64(replicas); total > logBudget {
+		if total := (&logBudget{ranges: replicas, exceeded: true}).retentionLimit(true) * int64(replicas); total > storeRetainedBytes {
 			t.Errorf("%d ranges may keep %d bytes for a hung follower", replicas, total)
 		}
 	}
@@ -86,10 +86,10 @@ func TestLogOrDifference(t *testing.T) {
 // TestAnotherLeadersEntryIsNotOurProposal guards A1. A follower's proposal waits
 // for its refusal while the leader's entry with the same term and ID is applied.
 func TestAnotherLeadersEntryIsNotOurProposal(t *testing.T) {
-	r, waiting := new(Replica), &proposal{term: 5}
-	r.proposals.add(waiting)
+	pending, waiting := new(proposals), &proposal{term: 5}
+	pending.add(waiting)
 	data := must.Get(encodeEntry(kindCommands, waiting.id, &wire.Entry{Commands: []*wire.Command{{}}}))
-	e, err := r.decode(&pb.Entry{Term: &waiting.term, Data: data})
+	e, err := decodeEntry(&pb.Entry{Term: &waiting.term, Data: data}, pending)
 	if err != nil || e.proposal != nil || len(e.commands.GetCommands()) != 1 {
 		t.Fatalf("decoded as %+v, %v", e, err)
 	}
@@ -107,7 +107,7 @@ func FuzzLogEntry(f *testing.F) {
 		if confChange {
 			raw.Type = pb.EntryConfChangeV2.Enum()
 		}
-		e, err := new(Replica).decode(raw)
+		e, err := decodeEntry(raw, new(proposals))
 		if err == nil && ((e.kind == kindChange) != confChange || (e.kind == kindCommands) != (e.commands != nil)) {
 			t.Fatalf("decoded as %+v", e)
 		}

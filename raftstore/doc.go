@@ -1,18 +1,21 @@
 // Package raftstore runs this node's replicas: it turns proposals into applied
 // state, elects and fences leaders, and starts replicas from snapshots.
 //
-// One goroutine, the scheduler, owns every RawNode and never waits for a disk or
-// a socket. Each replica has one more, its applier. Whatever creates, replaces
-// or deletes a replica holds that range's claim and stops its group first, so a
-// RawNode never sees its storage change under it. A holder of several claims
-// takes them left to right.
+// A Store has one Replica for each range that it holds, and callers use those
+// two types. Behind each Replica is a group, which drives its RawNode, and an
+// applier, a goroutine that applies committed entries. One more goroutine, the
+// scheduler, runs all groups and never waits for a disk or a socket.
+//
+// Whatever creates, replaces or deletes a replica takes that range's lock and
+// stops its group first, so a RawNode never sees its storage change under it.
+// Several range locks are taken in key order.
 //
 // Invariants:
 //   - A leader takes proposals and answers reads only after it has fenced a
 //     quorum and applied an entry of its own term (F4).
 //   - Nothing that promises durability, a vote request included, leaves before
 //     the journal has synced it (S3).
-//   - A wrong replica applies and serves nothing, but appends and votes (A5).
+//   - A quarantined replica applies and serves nothing, but appends and votes (A5).
 package raftstore
 
 import "errors"
@@ -27,7 +30,7 @@ var (
 	ErrUnknownOutcome = errors.New("outcome of proposal is unknown")
 	// ErrNoLeader means that no leader confirmed a read in time.
 	ErrNoLeader = errors.New("range has no leader")
-	// ErrUnavailable means that the replica is uninitialized, wrong, removed or stopped.
+	// ErrUnavailable means that the replica is uninitialized, quarantined, removed or stopped.
 	ErrUnavailable = errors.New("replica is unavailable")
 	// ErrChangeRefused means that a replica change does not fit the range as it is now.
 	ErrChangeRefused = errors.New("replica change refused")

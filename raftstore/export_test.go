@@ -2,5 +2,5 @@ package raftstore
 
 // SetBacklogBudget spares a test from writing storeBacklogBytes.
 func (s *Store) SetBacklogBudget(bytes uint64) {
-	s.scheduler.post(func() { s.scheduler.backlogBudget = bytes })
+	s.scheduler.post(func() { s.scheduler.budget.maxBacklog = bytes })
 }

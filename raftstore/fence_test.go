@@ -112,10 +112,10 @@ func TestFenceUsesTheTermBeingPromoted(t *testing.T) {
 		}
 	})
 	first := g.leader()
-	heir, late := g.others(first)[0], g.others(first)[1]
+	target, late := g.others(first)[0], g.others(first)[1]
 	g.isolate(late)
-	must.Succeed(t, first.first().TransferLeader(t.Context(), heir.id))
-	term := g.leader(heir).leadership().Term
+	must.Succeed(t, first.first().TransferLeader(t.Context(), target.id))
+	term := g.leader(target).leadership().Term
 	if at, _ := fenced.Load(first); at != term {
 		t.Fatalf("serving in term %d after a fence at %v", term, at)
 	}
@@ -164,7 +164,7 @@ func TestUnfencedReplicaIsAbsent(t *testing.T) {
 			g.heartbeats(3)
 			wantError(t, <-leader.propose("early"), raftstore.ErrNotLeader)
 			if len(read) > 0 {
-				t.Fatalf("a read ended before the promotion: %v", <-read)
+				t.Fatalf("a read ended before fencing was complete: %v", <-read)
 			}
 
 			reachable.Store(g.others(leader)[0])
@@ -178,7 +178,7 @@ func TestUnfencedReplicaIsAbsent(t *testing.T) {
 func TestOneNewerTermEndsAPromotion(t *testing.T) {
 	g := newGroup(t, 3)
 	first := g.leader()
-	heir, ahead := g.others(first)[0], g.others(first)[1]
+	target, ahead := g.others(first)[0], g.others(first)[1]
 	g.settle(first, g.nodes...)
 	// Only the fence can tell the others of the newer term.
 	g.isolate(ahead)
@@ -196,10 +196,10 @@ func TestOneNewerTermEndsAPromotion(t *testing.T) {
 		return next()
 	})
 
-	must.Succeed(t, first.first().TransferLeader(t.Context(), heir.id))
-	g.leader(heir)
+	must.Succeed(t, first.first().TransferLeader(t.Context(), target.id))
+	g.leader(target)
 	close(majority)
-	must.Await(t, "the heir to step down", func() bool { return heir.leadership().Term >= newer })
+	must.Await(t, "the target to step down", func() bool { return target.leadership().Term >= newer })
 }
 
 // TestLostCommittedDataRaisesAnAlarm guards F4.

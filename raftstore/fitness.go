@@ -11,28 +11,25 @@ import (
 
 const (
 	// A replica is stuck once it has applied nothing for stuckTicks with a known cause, or for
-	// unexplainedTicks without one. Ticks, unlike the clock, stand still while the process does.
+	// unexplainedTicks without one. Unlike the clock, ticks stop while the process is paused.
 	stuckTicks       = 3
 	unexplainedTicks = 50
-	// yieldTicks outlasts the election timeout of the other replicas.
+	// An unfit replica waits yieldTicks before it campaigns, which outlasts the others' election timeout.
 	yieldTicks = 2 * electionTicks
 )
 
-// symptoms is what decides a replica's fitness.
+// symptoms are the facts that decide a replica's fitness. Each string is a reason, or empty.
 type symptoms struct {
-	stopping, wrong, pulling bool
-	// noRoom says why it takes neither the log nor the state that it lacks.
-	noRoom string
-	// disk and obstacle say what holds up the store, and this replica's applier.
-	disk, obstacle string
-	// stalledTicks counts those with something to apply, and nothing applied.
+	stopping, quarantined, pulling  bool
+	noRoom, diskTrouble, applyError string
+	// stalledTicks counts the ticks in a row in which committed entries waited and none was applied.
 	stalledTicks int
 }
 
-// diagnosis is a replica's fitness, and the reason unless that is good.
+// diagnosis is a replica's fitness, and the reason unless that is good. A lower level is fitter.
 type diagnosis struct {
-	fitness wire.Fitness
-	reason  string
+	level  wire.Fitness
+	reason string
 }
 
 // diagnose never calls a replica unfit for being busy: one that applies at all is not stalled (K2).
@@ -41,97 +38,97 @@ func (s symptoms) diagnose() diagnosis {
 	switch {
 	case s.stopping:
 		return diagnosis{wire.Fitness_FITNESS_STOPPING, "the node is stopping"}
-	case s.wrong:
+	case s.quarantined:
 		return diagnosis{wire.Fitness_FITNESS_QUARANTINED, "the replica needs repair"}
 	case s.noRoom != "":
 		return diagnosis{wire.Fitness_FITNESS_NO_ROOM, s.noRoom}
-	case s.disk != "" && (stalled || s.pulling):
-		return diagnosis{wire.Fitness_FITNESS_STUCK, s.disk}
+	case s.diskTrouble != "" && (stalled || s.pulling):
+		return diagnosis{wire.Fitness_FITNESS_STUCK, s.diskTrouble}
 	case s.pulling:
 		return diagnosis{wire.Fitness_FITNESS_IMPAIRED, "the replica is pulling another's state"}
-	case s.obstacle != "" && stalled:
-		return diagnosis{wire.Fitness_FITNESS_STUCK, s.obstacle}
+	case s.applyError != "" && stalled:
+		return diagnosis{wire.Fitness_FITNESS_STUCK, s.applyError}
 	case s.stalledTicks >= unexplainedTicks:
 		return diagnosis{wire.Fitness_FITNESS_STUCK, fmt.Sprintf("no entry has been applied for over %v", unexplainedTicks*tickInterval)}
-	case s.disk != "":
-		return diagnosis{wire.Fitness_FITNESS_IMPAIRED, s.disk}
+	case s.diskTrouble != "":
+		return diagnosis{wire.Fitness_FITNESS_IMPAIRED, s.diskTrouble}
 	}
 	return diagnosis{}
 }
 
-// stuck returns the reason if committed entries are waiting for its end.
+// stuck returns the reason if the replica cannot apply committed entries, and otherwise "".
 func (d diagnosis) stuck() string {
-	if d.fitness == wire.Fitness_FITNESS_STUCK || d.fitness == wire.Fitness_FITNESS_NO_ROOM {
+	if d.level == wire.Fitness_FITNESS_STUCK || d.level == wire.Fitness_FITNESS_NO_ROOM {
 		return d.reason
 	}
 	return ""
 }
 
-// checkup is what a group remembers from tick to tick to keep an unfit replica out of the way.
-type checkup struct {
+// fitnessTracker keeps a replica's diagnosis current, and keeps an unfit replica
+// away from requests and elections (K2).
+type fitnessTracker struct {
 	diagnosis
-	applied      uint64
+	replica *Replica
+	applier *applier
+	// lastApplied is the applied index at the previous tick.
+	lastApplied  uint64
 	stalledTicks int
-	// leader is the fitness that the last heartbeat told of.
-	leader wire.Fitness
+	// leaderLevel came with the last heartbeat.
+	leaderLevel wire.Fitness
 	// leaderlessTicks counts from when a leader was last known.
 	leaderlessTicks int
 }
 
-// tickFitness updates the replica's fitness, and with it whether requests go around the replica.
-func (g *group) tickFitness() {
-	c, r, status := &g.checkup, g.replica, g.node.BasicStatus()
+func (f *fitnessTracker) tick(status raft.BasicStatus, leads, draining bool) {
+	r := f.replica
 	applied, unopened := uint64(0), false
-	if view := g.stored.View(); view != nil {
+	if view := r.stored.View(); view != nil {
 		applied, unopened = view.State().AppliedIndex, r.state.Load() == nil
 	}
-	if c.stalledTicks++; applied > c.applied || applied >= status.GetCommit() && !unopened {
-		c.stalledTicks = 0
+	if f.stalledTicks++; applied > f.lastApplied || applied >= status.GetCommit() && !unopened {
+		f.stalledTicks = 0
 	}
-	if c.leaderlessTicks++; status.Lead != raft.None {
-		c.leaderlessTicks = 0
+	if f.leaderlessTicks++; status.Lead != raft.None {
+		f.leaderlessTicks = 0
 	}
-	if applied > c.applied {
+	if applied > f.lastApplied {
 		r.noRoom.Store(nil)
 	}
-	c.applied = applied
-	g.diagnose()
-	r.setBypassed(status.Lead != raft.None && g.reign == nil && c.leader < c.fitness && !g.scheduler.leaving)
-	if r.bypassed.Load() && c.stuck() != "" {
-		r.proposals.abandon() // What it proposed as leader, it will not see applied in time.
+	f.lastApplied = applied
+	f.diagnose(draining)
+	bypassed := status.Lead != raft.None && !leads && f.leaderLevel < f.level && !draining
+	r.setBypassed(bypassed)
+	if bypassed && f.stuck() != "" {
+		r.proposals.abandon() // It will not apply in time what it proposed as leader.
 	}
 }
 
-func (g *group) diagnose() {
+func (f *fitnessTracker) diagnose(draining bool) {
+	r := f.replica
 	s := symptoms{
-		stopping: g.scheduler.leaving, wrong: !g.replica.sound(), pulling: g.replica.pulling.Load(),
-		disk: g.store.disk.Trouble().Reason, stalledTicks: g.checkup.stalledTicks,
+		stopping: draining, quarantined: r.quarantined(), pulling: r.pulling.Load(),
+		diskTrouble: r.store.disk.Trouble().Reason, stalledTicks: f.stalledTicks,
 	}
-	if noRoom := g.replica.noRoom.Load(); noRoom != nil {
-		s.noRoom = *noRoom
+	if reason := r.noRoom.Load(); reason != nil {
+		s.noRoom = *reason
 	}
-	if obstacle := g.applier.obstacle.Load(); obstacle != nil {
-		s.obstacle = *obstacle
+	if reason := f.applier.lastError.Load(); reason != nil {
+		s.applyError = *reason
 	}
-	g.checkup.diagnosis = s.diagnose()
+	f.diagnosis = s.diagnose()
 }
 
-// setBypassed makes State refuse, or serve again. While it refuses, the node's
-// requests go to the leader, as they do on a node that has no replica.
-func (r *Replica) setBypassed(bypassed bool) {
-	if r.bypassed.Swap(bypassed) == bypassed {
-		return
-	}
-	r.changed.Raise()
-	r.store.announce(r.RangeID())
+// reset is for a group that quiesces, since no tick would end its unfitness.
+func (f *fitnessTracker) reset() {
+	f.diagnosis = diagnosis{}
+	f.replica.setBypassed(false)
 }
 
-// yields reports whether to withhold m so that a fitter replica wins the election. Once
-// this replica has had to refuse a candidate, it may be the only one that can win.
-func (g *group) yields(m *pb.Message) bool {
-	c := &g.checkup
+// withholds reports whether m is a pre-vote to drop, so that a fitter replica wins the election.
+// Once this replica has had to reject a candidate, it may be the only one that can win.
+func (f *fitnessTracker) withholds(m *pb.Message) bool {
 	if m.GetType() == pb.MsgPreVoteResp && m.GetReject() {
-		c.leaderlessTicks = yieldTicks
+		f.leaderlessTicks = yieldTicks
 	}
-	return m.GetType() == pb.MsgPreVote && c.fitness != wire.Fitness_FITNESS_GOOD && c.leaderlessTicks < yieldTicks
+	return m.GetType() == pb.MsgPreVote && f.level != wire.Fitness_FITNESS_GOOD && f.leaderlessTicks < yieldTicks
 }

@@ -21,7 +21,7 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-const patience = 30 * time.Second
+const timeout = 30 * time.Second
 
 // fenceFunc stands between a store and its real fence client, which it gets as next.
 type fenceFunc func(to *node, req *wire.FenceRequest, next func() (*wire.FenceResponse, error)) (*wire.FenceResponse, error)

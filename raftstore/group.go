@@ -2,50 +2,14 @@ package raftstore
 
 import (
 	"fmt"
+	"slices"
 
 	"go.etcd.io/raft/v3"
 	pb "go.etcd.io/raft/v3/raftpb"
 
-	"github.com/flotilla-kv/flotilla/storage"
+	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/wire"
 )
-
-// group is one run of a replica's RawNode. It ends when the replica's storage
-// is about to be replaced; the next run starts from storage, as after a crash.
-// Only the scheduler's goroutine touches it.
-type group struct {
-	store     *Store
-	scheduler *scheduler
-	replica   *Replica
-	stored    *storage.Replica
-	applier   *applier
-	rangeID   wire.RangeID
-	id        wire.ReplicaID
-
-	node *raft.RawNode
-	// desc matches the RawNode's configuration; nil while uninitialized.
-	desc *wire.Descriptor
-	// strangers locates replicas that have written to this one and are not in desc.
-	strangers map[wire.ReplicaID]wire.StoreID
-	// applied and appliedTerm are as far as the RawNode has been told.
-	applied, appliedTerm uint64
-	// spent is the index through which no replica needs the log.
-	spent uint64
-	// acked is the last append that this run has acknowledged.
-	acked logPosition
-	// reign is non-nil while the RawNode leads.
-	reign   *reign
-	reads   readRounds
-	alarm   string
-	checkup checkup
-
-	dirty, asleep bool
-	idleTicks     int
-	// backlogged stops appends to a replica that has too much left to apply.
-	backlogged bool
-}
-
-type logPosition struct{ term, index uint64 }
 
 const (
 	maxMessageBytes     = 1 << 20
@@ -53,23 +17,77 @@ const (
 	maxInflightBytes    = 16 << 20
 	maxApplyBytes       = 16 << 20
 	maxUncommittedBytes = 64 << 20
+
+	// quiesceTicks is how long a range must be idle before it stops ticking.
+	quiesceTicks = 10
 )
+
+// group drives one replica's RawNode: it feeds it ticks, messages and requests,
+// and carries out its Readys. A group stops before the replica's storage is
+// replaced, and a new one then starts from storage, as after a crash.
+//
+// Only the scheduler's goroutine uses a group.
+type group struct {
+	store     *Store
+	scheduler *scheduler
+	replica   *Replica
+	applier   *applier
+	rangeID   wire.RangeID
+	id        wire.ReplicaID
+
+	// node is nil unless the group is running.
+	node    *raft.RawNode
+	log     raftLog
+	reads   pendingReads
+	fitness fitnessTracker
+	// leader is nil unless the RawNode leads.
+	leader *leaderState
+	// alarm is set when fencing finds that committed entries were lost (F4).
+	alarm string
+
+	// unlisted has the stores of replicas that sent messages but are not in the descriptor yet.
+	unlisted map[wire.ReplicaID]wire.StoreID
+	// lastAck is the last append that this group acknowledged.
+	lastAck logPosition
+	// backlogged is true while too much of the log is unapplied to accept more.
+	backlogged bool
+
+	// dirty is true while the group is in scheduler.dirty.
+	dirty bool
+	// A quiescent group does not tick until wake is called.
+	quiescent bool
+	idleTicks int
+}
+
+type logPosition struct{ term, index uint64 }
+
+func newGroup(r *Replica) *group {
+	s := r.store
+	g := &group{
+		store: s, scheduler: s.scheduler, replica: r, rangeID: r.RangeID(), id: r.stored.ID(),
+		log:      raftLog{stored: r.stored},
+		reads:    pendingReads{queue: &r.reads, rounds: &s.scheduler.readRounds},
+		unlisted: map[wire.ReplicaID]wire.StoreID{},
+	}
+	g.applier = &applier{group: g, replica: r, work: wait.NewBell()}
+	g.fitness = fitnessTracker{replica: r, applier: g.applier}
+	return g
+}
 
 // start builds the RawNode from storage and begins to run it.
 func (g *group) start() {
 	if g.store.ctx.Err() != nil {
 		return
 	}
-	if view := g.stored.View(); view != nil {
-		state := view.State()
-		g.desc, g.applied, g.appliedTerm = state.Desc, state.AppliedIndex, state.AppliedTerm
+	if view := g.log.stored.View(); view != nil {
+		g.log.setApplied(view.State())
 	}
 	node, err := raft.NewRawNode(&raft.Config{
 		ID:                        uint64(g.id),
 		ElectionTick:              electionTicks,
 		HeartbeatTick:             1,
-		Storage:                   raftLog{g},
-		Applied:                   g.applied,
+		Storage:                   &g.log,
+		Applied:                   g.log.applied,
 		AsyncStorageWrites:        true,
 		MaxSizePerMsg:             maxMessageBytes,
 		MaxCommittedSizePerReady:  maxApplyBytes,
@@ -87,28 +105,32 @@ func (g *group) start() {
 	}
 	g.node = node
 	g.scheduler.groups[g.rangeID] = g
-	g.scheduler.awake[g] = struct{}{}
+	g.scheduler.ticking[g] = struct{}{}
 	g.wake()
-	g.diagnose()
-	if voters := g.desc.Voters(); len(voters) == 1 && voters[0].ID() == g.id {
+	g.fitness.diagnose(g.scheduler.draining)
+	if voters := g.log.desc.Voters(); len(voters) == 1 && voters[0].ID() == g.id {
 		g.campaign()
 	}
-	g.answerOffer()
-	g.scheduler.release(g.rangeID)
+	// A pull or a split may have brought the replica up to the snapshot that its leader offered.
+	if offer := g.replica.snapshotOffer; offer != nil && snapshotIndex(offer) <= g.log.applied {
+		g.step(offer)
+	}
+	g.replica.snapshotOffer = nil
+	g.scheduler.deliverHeld(g.rangeID)
 }
 
-// stop ends the run. Messages for the range are held until its claim is given up.
+// stop ends the group. The scheduler holds the range's messages until the range lock is released.
 func (g *group) stop() {
 	if !g.running() {
 		return
 	}
-	g.endReign() // First, since it wakes a sleeper.
+	g.dropLeaderState() // This goes first because it may put the group back in scheduler.ticking.
 	delete(g.scheduler.groups, g.rangeID)
-	delete(g.scheduler.awake, g)
+	delete(g.scheduler.ticking, g)
 	if _, holding := g.scheduler.held[g.rangeID]; !holding {
 		g.scheduler.held[g.rangeID] = nil
 	}
-	g.failReads(ErrUnavailable)
+	g.reads.fail(ErrUnavailable)
 	g.replica.publish(Leadership{Term: g.term()})
 	g.node = nil
 }
@@ -117,53 +139,85 @@ func (g *group) running() bool { return g.node != nil }
 
 func (g *group) term() uint64 { return g.node.BasicStatus().GetTerm() }
 
-// touch has the scheduler look at the group before its turn ends.
-func (g *group) touch() {
+// markDirty makes the scheduler call handleReady at the end of this turn.
+func (g *group) markDirty() {
 	if !g.dirty {
 		g.dirty = true
 		g.scheduler.dirty = append(g.scheduler.dirty, g)
 	}
 }
 
-func (g *group) step(m *pb.Message) {
-	// The only errors concern senders that have left the range.
-	_ = g.node.Step(m)
-	g.touch()
+// post has the scheduler run call, unless the group has stopped by then. Any goroutine may call it.
+func (g *group) post(call func()) {
+	g.scheduler.post(func() {
+		if g.running() {
+			call()
+			g.markDirty()
+		}
+	})
 }
 
-func (g *group) campaign() {
-	_ = g.node.Campaign() // It reports nothing.
-	g.wake()
+func (g *group) step(m *pb.Message) {
+	_ = g.node.Step(m) // It fails only for senders that have left the range.
+	g.markDirty()
+}
+
+// wake records activity, and makes a quiescent group tick again.
+func (g *group) wake() {
+	g.idleTicks = 0
+	g.markDirty()
+	if g.quiescent {
+		g.quiescent = false
+		g.fitness.diagnose(g.scheduler.draining)
+		g.scheduler.ticking[g] = struct{}{}
+	}
+}
+
+// quiesce stops the ticks. The heartbeats of a leader's last tick tell its followers to do the same.
+func (g *group) quiesce() {
+	g.quiescent = true
+	g.fitness.reset()
+	delete(g.scheduler.ticking, g)
+}
+
+// idle reports whether the whole log is applied and no request is pending.
+func (g *group) idle() bool {
+	return g.log.applied == g.log.stored.LastIndex() && len(g.reads.batches) == 0 && g.replica.proposals.empty()
 }
 
 func (g *group) tick() {
-	g.touch()
+	g.markDirty()
 	g.replica.proposals.expire()
-	g.tickFitness()
-	g.tickReads()
-	g.backlogged = g.overBacklogLimit()
+	status := g.node.BasicStatus()
+	g.fitness.tick(status, g.leader != nil, g.scheduler.draining)
+	g.reads.tick(g.replica)
+	// Appends never stop while all that is committed is applied: only an append can commit or replace the rest.
+	g.backlogged = g.log.unappliedBytes() > g.scheduler.budget.backlogLimit && g.log.applied < status.GetCommit()
 	g.idleTicks++
-	if g.reign != nil {
-		g.tickReign()
+	if g.leader != nil {
+		g.tickLeader()
 	}
 	g.node.Tick()
 }
 
-// advance carries out all that the RawNode wants done.
-func (g *group) advance() {
+// handleReady processes Readys until the RawNode has none left.
+func (g *group) handleReady() {
 	for {
-		g.observe()
-		g.sendReads()
+		g.updateLeadership()
+		if g.reads.prepareRound() && g.mayReadIndex() {
+			g.node.ReadIndex(g.reads.rounds.next())
+		}
 		if !g.node.HasReady() {
 			break
 		}
 		ready := g.node.Ready()
 		g.dispatch(ready.Messages)
-		g.confirmReads(ready.ReadStates)
+		g.reads.confirm(ready.ReadStates)
 	}
-	g.finishReads()
+	g.reads.finishApplied(g.log.applied)
 }
 
+// dispatch passes each message of a Ready to the journal, the applier or a peer.
 func (g *group) dispatch(messages []*pb.Message) {
 	var voteRequests []*pb.Message
 	for _, m := range messages {
@@ -175,7 +229,7 @@ func (g *group) dispatch(messages []*pb.Message) {
 			g.applier.push(m)
 		case pb.MsgVote:
 			// A candidate that won before its term was durable could crash and win
-			// the same term again. Its own vote always brings an append after this.
+			// the same term again. The append that stores its own vote always follows.
 			voteRequests = append(voteRequests, m)
 		default:
 			g.send(m)
@@ -183,37 +237,37 @@ func (g *group) dispatch(messages []*pb.Message) {
 	}
 }
 
-// append writes to the journal, and then delivers whatever had to wait for that.
+// append writes m to the journal. Once that has synced, it delivers voteRequests and m's responses (S3).
 func (g *group) append(m *pb.Message, voteRequests []*pb.Message) {
 	if m.Snapshot != nil {
 		panic(fmt.Sprintf("range %d: raft took a snapshot that was not pulled", g.rangeID))
 	}
-	g.store.disk.Allow(-costOf(m.Entries))
+	g.store.disk.Allow(-diskCost(m.Entries))
 	var hard *pb.HardState
 	if m.Term != nil {
 		hard = &pb.HardState{Term: m.Term, Vote: m.Vote, Commit: m.Commit}
 	}
-	waiting := voteRequests
+	afterSync := voteRequests
 	for _, response := range m.Responses {
 		if response.GetType() == pb.MsgAppResp && !response.GetReject() {
-			// News of a commit needs no answer that only repeats the last one. A leader
-			// that has missed that one asks again, with no such news.
+			// An append that only raises the commit index needs no repeat of the last ack. A leader
+			// that missed that ack sends another append, which changes no hard state and is answered.
 			ack := logPosition{response.GetTerm(), response.GetIndex()}
-			if ack == g.acked && hard != nil {
+			if ack == g.lastAck && hard != nil {
 				continue
 			}
-			g.acked = ack
+			g.lastAck = ack
 		}
-		waiting = append(waiting, response)
+		afterSync = append(afterSync, response)
 	}
-	if len(waiting) == 0 {
-		g.stored.Append(hard, m.Entries, nil)
+	if len(afterSync) == 0 {
+		g.log.stored.Append(hard, m.Entries, nil)
 		return
 	}
-	g.stored.Append(hard, m.Entries, func() {
-		// A vote is sent even if this run has ended: a split ends the new range's first run in mid-election.
+	g.log.stored.Append(hard, m.Entries, func() {
+		// A vote is sent even if the group has stopped: a split restarts the new range's group in mid-election.
 		g.scheduler.post(func() {
-			for _, response := range waiting {
+			for _, response := range afterSync {
 				switch own := wire.ReplicaID(response.GetTo()) == g.id; {
 				case own && g.running():
 					g.step(response)
@@ -225,32 +279,109 @@ func (g *group) append(m *pb.Message, voteRequests []*pb.Message) {
 	})
 }
 
-// post has the scheduler run call, unless this run has ended by then.
-func (g *group) post(call func()) {
-	g.scheduler.post(func() {
-		if g.running() {
-			call()
-			g.touch()
+// ackApplied tells the RawNode that the entries of messages are applied, with state as the result.
+func (g *group) ackApplied(state *wire.RangeState, messages []*pb.Message) {
+	g.log.setApplied(state)
+	for _, m := range messages {
+		for _, response := range m.Responses {
+			g.step(response)
 		}
-	})
+		if g.leader != nil && slices.ContainsFunc(m.Entries, func(e *pb.Entry) bool { return e.GetType() == pb.EntryConfChangeV2 }) {
+			g.leader.pendingChange = state.Desc.Joint()
+		}
+	}
 }
 
-// observe follows the RawNode's role, and tells the rest of the node.
-func (g *group) observe() {
-	status := g.node.BasicStatus()
-	term, leads := status.GetTerm(), status.RaftState == raft.StateLeader
-	if g.reign != nil && (!leads || g.reign.term != term) {
-		g.endReign()
+// receive handles a message from a replica on another store.
+func (g *group) receive(from wire.StoreID, rm *wire.RaftMessage) {
+	m := rm.Message
+	sender := wire.ReplicaID(m.GetFrom())
+	if g.log.desc.On(from).ID() != sender {
+		g.unlisted[sender] = from
 	}
-	if leads && g.reign == nil {
-		g.beginReign(term)
+	if m.GetType() != pb.MsgHeartbeatResp {
+		g.wake()
 	}
-	now := Leadership{Term: term, Leader: g.storeOf(wire.ReplicaID(status.Lead))}
-	if leads {
-		g.promote()
-		now.Serving = g.reign.promoted && g.alarm == "" && status.LeadTransferee == raft.None && g.replica.sound()
+	switch m.GetType() {
+	case pb.MsgHeartbeat:
+		g.receiveHeartbeat(rm)
+	case pb.MsgReadIndex:
+		g.receiveReadIndex(m)
+	case pb.MsgSnap:
+		// The RawNode sees a snapshot offer only once the replica has caught up with it (A6).
+		// It then answers with its commit index, which is all that the leader waits for.
+		switch status := g.node.BasicStatus(); {
+		case m.GetTerm() < status.GetTerm():
+		case snapshotIndex(m) <= status.GetCommit():
+			g.step(m)
+		default:
+			g.replica.startCatchUp(from, m)
+		}
+	case pb.MsgApp:
+		if !g.backlogged && g.replica.hasRoomFor(m, g.fitness.stuck() != "") {
+			g.step(m)
+		}
+	case pb.MsgAppResp, pb.MsgHeartbeatResp:
+		if l := g.leader; l != nil && m.GetTerm() == l.term {
+			l.followers.heardFrom(sender, rm.Fitness)
+			g.requestFence(sender)
+		}
+		g.step(m)
+	case pb.MsgTimeoutNow:
+		// A replica refuses leadership from a fitter one, which cancels the transfer when it learns of that.
+		if g.fitness.level <= rm.Fitness {
+			g.step(m)
+		}
+	default:
+		g.step(m)
 	}
-	if before := g.replica.publish(now); now.Leader != before.Leader || now.Term != before.Term {
-		g.reads.resend = true
+}
+
+func (g *group) receiveHeartbeat(rm *wire.RaftMessage) {
+	m := rm.Message
+	// A heartbeat commits no more than this replica has acknowledged, so it has lost writes (A8). Raft would panic.
+	if last := g.log.stored.LastIndex(); m.GetCommit() > last {
+		g.store.fail(fmt.Errorf("%w: range %d ends at index %d, but its leader saw it reach %d",
+			ErrLostWrites, g.rangeID, last, m.GetCommit()))
+		return
 	}
+	g.step(m)
+	if status := g.node.BasicStatus(); status.GetTerm() != m.GetTerm() || status.Lead != m.GetFrom() {
+		return
+	}
+	g.alarm, g.fitness.leaderLevel = "", rm.Fitness
+	g.log.truncate(rm.TruncatedIndex)
+	if rm.Quiesce && g.idle() {
+		g.quiesce()
+	}
+}
+
+// send queues a message, which leaves at the end of the scheduler's turn.
+func (g *group) send(m *pb.Message) {
+	if g.fitness.withholds(m) {
+		return
+	}
+	to := wire.ReplicaID(m.GetTo())
+	rm := &wire.RaftMessage{RangeId: uint64(g.rangeID), Message: m, Fitness: g.fitness.level}
+	switch m.GetType() {
+	case pb.MsgHeartbeat:
+		rm.TruncatedIndex, rm.Quiesce = g.log.truncated, g.quiescent
+	case pb.MsgReadIndex:
+		m.Term = new(g.term()) // See quorumWith.
+	case pb.MsgSnap:
+		if g.leader != nil {
+			g.leader.followers.offeredSnapshot(to)
+		}
+	}
+	if store := g.storeOf(to); store != 0 {
+		g.scheduler.outbox[store] = append(g.scheduler.outbox[store], rm)
+	}
+}
+
+// storeOf returns the store of a replica, or zero if it is unknown.
+func (g *group) storeOf(id wire.ReplicaID) wire.StoreID {
+	if r := g.log.desc.Replica(id); r != nil {
+		return r.Store()
+	}
+	return g.unlisted[id]
 }

@@ -7,78 +7,80 @@ import (
 	"math/rand/v2"
 	"sync"
 
-	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/statemachine"
 	"github.com/flotilla-kv/flotilla/storage"
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// claims lets one goroutine at a time create, replace or delete a range's replica.
-type claims struct {
+// rangeLocks lets one goroutine at a time create, replace or delete a range's replica.
+type rangeLocks struct {
 	mu   sync.Mutex
-	held map[wire.RangeID]*claim
+	held map[wire.RangeID]*rangeLock
 }
 
-type claim struct {
+type rangeLock struct {
 	released chan struct{}
-	// interrupt ends the holder's context, which cuts a pull short.
-	interrupt context.CancelFunc
+	// preempt cancels the holder's context, which aborts a pull.
+	preempt context.CancelFunc
 }
 
-// patience says how claim treats the present holder.
-type patience bool
+// lockMode says what to do about a range lock's current holder.
+type lockMode int
 
 const (
-	waitTurn  patience = true
-	interrupt patience = false
+	waitForHolder lockMode = iota
+	preemptHolder
 )
 
-// withClaim runs work while it holds a range's claim. Work's context ends if another caller interrupts it.
-func (s *Store) withClaim(ctx context.Context, id wire.RangeID, how patience, work func(context.Context) error) error {
-	if !s.enter() {
+// tryLock returns nil if it took the lock, and otherwise the current holder.
+func (l *rangeLocks) tryLock(id wire.RangeID, mine *rangeLock) *rangeLock {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	holder := l.held[id]
+	if holder == nil {
+		l.held[id] = mine
+	}
+	return holder
+}
+
+func (l *rangeLocks) unlock(id wire.RangeID) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	close(l.held[id].released)
+	delete(l.held, id)
+}
+
+// withLock runs work under a range's lock. Work's context ends if another caller preempts it.
+func (s *Store) withLock(ctx context.Context, id wire.RangeID, mode lockMode, work func(context.Context) error) error {
+	if !s.beginTask() {
 		return ErrUnavailable
 	}
 	defer s.tasks.Done()
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	defer context.AfterFunc(s.ctx, cancel)()
-	mine := &claim{released: make(chan struct{}), interrupt: cancel}
-	for holder := s.claims.take(id, mine); holder != nil; holder = s.claims.take(id, mine) {
-		if how == interrupt {
-			holder.interrupt()
+	mine := &rangeLock{released: make(chan struct{}), preempt: cancel}
+	for holder := s.locks.tryLock(id, mine); holder != nil; holder = s.locks.tryLock(id, mine) {
+		if mode == preemptHolder {
+			holder.preempt()
 		}
 		if _, err := await(ctx, s, holder.released); err != nil {
 			return err
 		}
 	}
 	defer func() {
-		s.scheduler.post(func() { s.scheduler.release(id) })
-		s.claims.giveUp(id)
+		s.scheduler.post(func() { s.scheduler.deliverHeld(id) })
+		s.locks.unlock(id)
 	}()
 	return work(ctx)
 }
 
-// take returns the present holder, or nil if mine now is.
-func (c *claims) take(id wire.RangeID, mine *claim) *claim {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	holder := c.held[id]
-	if holder == nil {
-		c.held[id] = mine
-	}
-	return holder
+func (s *Store) lockAndRestart(ctx context.Context, id wire.RangeID, mode lockMode, change func() error) error {
+	return s.withLock(ctx, id, mode, func(context.Context) error { return s.restart(id, change) })
 }
 
-func (c *claims) giveUp(id wire.RangeID) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	close(c.held[id].released)
-	delete(c.held, id)
-}
-
-// restart stops a range's group, if it has one, lets change do as it likes with
-// the range's storage, and runs whatever replica is there afterwards. The
-// caller holds the range's claim.
+// restart stops a range's group, if it has one, calls change to modify the range's storage, and starts
+// a group for the replica that is there afterwards, if any. The caller holds the range lock.
 func (s *Store) restart(id wire.RangeID, change func() error) error {
 	r := s.Replica(id)
 	if r != nil {
@@ -92,8 +94,8 @@ func (s *Store) restart(id wire.RangeID, change func() error) error {
 		s.mu.Lock()
 		delete(s.replicas, id)
 		s.mu.Unlock()
-		r.forget()
-		s.announce(id)
+		r.unload()
+		s.changes.add(id)
 		r = nil
 	}
 	if stored != nil {
@@ -102,7 +104,7 @@ func (s *Store) restart(id wire.RangeID, change func() error) error {
 	return err
 }
 
-// stopGroup returns once nothing of the replica's run can touch its storage any more.
+// stopGroup returns once the applier is paused, the group has stopped and its journal writes have finished.
 func (r *Replica) stopGroup() error {
 	r.applier.pause()
 	drained := make(chan struct{})
@@ -115,30 +117,26 @@ func (r *Replica) stopGroup() error {
 	return err
 }
 
-// startGroup begins a run of the replica that stored holds. r is nil the first time.
+// startGroup starts a new group for a stored replica. r is nil unless this is a restart.
 func (s *Store) startGroup(stored *storage.Replica, r *Replica) {
 	if r == nil {
 		r = &Replica{store: s, stored: stored, log: s.log.With("range", stored.RangeID())}
 		r.leadership.Store(&Leadership{Term: stored.HardState().GetTerm()})
 	}
-	g := &group{
-		store: s, scheduler: &s.scheduler, replica: r, stored: stored, rangeID: stored.RangeID(), id: stored.ID(),
-		strangers: map[wire.ReplicaID]wire.StoreID{},
-	}
-	g.applier = &applier{group: g, replica: r, work: wait.NewBell()}
+	g := newGroup(r)
 	r.applier = g.applier
 	s.scheduler.post(g.start)
 	g.applier.resume()
 	s.mu.Lock()
 	s.replicas[g.rangeID] = r
 	s.mu.Unlock()
-	s.announce(g.rangeID)
+	s.changes.add(g.rangeID)
 }
 
-// create makes an uninitialized replica (C1) because a peer has written to it.
-// An older replica of the range must then have been removed, and goes first.
+// create makes an uninitialized replica (C1) because a peer has sent it a message.
+// A replica of the range with a lower ID must have been removed from it, and is deleted first.
 func (s *Store) create(id wire.RangeID, replica wire.ReplicaID) {
-	err := s.withClaim(s.ctx, id, waitTurn, func(context.Context) error {
+	err := s.withLock(s.ctx, id, waitForHolder, func(context.Context) error {
 		old := s.Replica(id)
 		if old != nil && old.stored.ID() >= replica {
 			return nil
@@ -158,16 +156,16 @@ func (s *Store) create(id wire.RangeID, replica wire.ReplicaID) {
 	}
 }
 
-// Collect deletes a replica (D1 to D3) if evidence, a committed descriptor,
+// Collect garbage-collects a replica (D1 to D3) if evidence, a committed descriptor,
 // proves that it was removed from its range or that its range was merged away.
 // It returns nil if the replica is gone, and ErrChangeRefused if it must stay for now.
 func (s *Store) Collect(ctx context.Context, id wire.RangeID, replica wire.ReplicaID, evidence *wire.Descriptor) error {
 	if r := s.Replica(id); r == nil || r.stored.ID() != replica {
 		return nil
-	} else if !s.collectable(ctx, r.stored, evidence) {
+	} else if !s.mayCollect(ctx, r.stored, evidence) {
 		return fmt.Errorf("%w: range %d may still need replica %d", ErrChangeRefused, id, replica)
 	}
-	return s.withClaim(ctx, id, interrupt, func(context.Context) error {
+	return s.withLock(ctx, id, preemptHolder, func(context.Context) error {
 		r := s.Replica(id)
 		if r == nil || r.stored.ID() != replica {
 			return nil
@@ -177,7 +175,7 @@ func (s *Store) Collect(ctx context.Context, id wire.RangeID, replica wire.Repli
 	})
 }
 
-func (s *Store) collectable(ctx context.Context, stored *storage.Replica, evidence *wire.Descriptor) bool {
+func (s *Store) mayCollect(ctx context.Context, stored *storage.Replica, evidence *wire.Descriptor) bool {
 	if evidence.ID() == stored.RangeID() {
 		return evidence.Removed(stored.ID())
 	}
@@ -189,21 +187,21 @@ func (s *Store) collectable(ctx context.Context, stored *storage.Replica, eviden
 	if evidence.GetGeneration() <= desc.Generation || !evidence.Contains(desc.Start) {
 		return false
 	}
-	// The range was merged away, but the left neighbour here may have yet to apply that (L8).
+	// The range was merged away, but the local left neighbour may not have applied the merge yet (L8).
 	for _, other := range s.Replicas() {
 		if view := other.stored.View(); view != nil {
-			if left := view.State().Desc; bytes.Equal(left.End, desc.Start) && left.Generation < evidence.Generation && other.sound() {
-				// If the boundary has been made anew, a neighbour that is past the merge looks the same.
-				return bytes.Equal(evidence.Start, desc.Start) && other.current(ctx)
+			if left := view.State().Desc; bytes.Equal(left.End, desc.Start) && left.Generation < evidence.Generation && !other.quarantined() {
+				// After a new split at the same key, a neighbour that has applied the merge looks the same.
+				return bytes.Equal(evidence.Start, desc.Start) && other.provesUpToDate(ctx)
 			}
 		}
 	}
 	return true
 }
 
-// current reports whether the replica soon proves to have applied all that was committed.
-func (r *Replica) current(ctx context.Context) bool {
-	ctx, cancel := context.WithTimeout(ctx, resendTicks*tickInterval)
+// provesUpToDate reports whether a quick ReadIndex shows that the replica has applied all that was committed.
+func (r *Replica) provesUpToDate(ctx context.Context) bool {
+	ctx, cancel := context.WithTimeout(ctx, readResendTicks*tickInterval)
 	defer cancel()
 	_, err := r.ReadIndex(ctx)
 	return err == nil
@@ -219,10 +217,8 @@ func (s *Store) Found() error {
 		AppliedTerm:  wire.InitialTerm,
 		Machine:      statemachine.Genesis(),
 	}
-	return s.withClaim(s.ctx, wire.FirstRange, waitTurn, func(context.Context) error {
-		return s.restart(wire.FirstRange, func() error {
-			_, err := s.disk.Bootstrap(cluster, rand.Uint64(), state)
-			return err
-		})
+	return s.lockAndRestart(s.ctx, wire.FirstRange, waitForHolder, func() error {
+		_, err := s.disk.Bootstrap(cluster, rand.Uint64(), state)
+		return err
 	})
 }

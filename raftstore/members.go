@@ -11,34 +11,16 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// ChangeReplicas adds a learner, promotes one, removes a replica, or promotes
-// and removes by a joint change. It returns once the range has left that change.
+// ChangeReplicas adds a learner, promotes one, removes a replica, or promotes and
+// removes in one joint change. It returns once the range has left the joint configuration.
 // The leader cannot remove itself: transfer leadership first.
 func (r *Replica) ChangeReplicas(ctx context.Context, change *wire.ReplicaChange) error {
-	_, err := r.proposeAndWait(ctx, kindChange, change, func(g *group, data []byte) error {
-		if wire.StoreID(change.RemoveStore) == g.store.id {
-			return fmt.Errorf("%w: store %v leads range %d", ErrChangeRefused, g.store.id, g.rangeID)
-		}
-		_, steps, err := changeReplicas(g.desc, change)
-		if err != nil {
-			return err
-		}
-		// Raft would silently swap a second change for an empty entry.
-		if g.reign.changing {
-			return fmt.Errorf("%w: range %d has another change under way", ErrChangeRefused, g.rangeID)
-		}
-		if g.node.ProposeConfChange(&pb.ConfChangeV2{Changes: steps, Context: data}) != nil {
-			return ErrBusy
-		}
-		g.reign.changing = true
-		return nil
-	})
-	if err != nil {
+	if _, err := r.proposeAndWait(ctx, kindChange, change); err != nil {
 		return err
 	}
 	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()
-	return r.until(ctx, func() bool {
+	return r.waitUntil(ctx, func() bool {
 		state, err := r.State()
 		return err != nil || !state.View().State().Desc.Joint()
 	})
@@ -105,7 +87,7 @@ func leaveJoint(desc *wire.Descriptor) *wire.Descriptor {
 	return next
 }
 
-// confState derives raft's configuration, so that the descriptor is its only record.
+// confState derives raft's configuration from the descriptor, so that it is stored only once.
 func confState(desc *wire.Descriptor) *pb.ConfState {
 	joint := desc.Joint()
 	conf := &pb.ConfState{AutoLeave: &joint}

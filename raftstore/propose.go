@@ -2,8 +2,6 @@ package raftstore
 
 import (
 	"context"
-	"encoding/binary"
-	"errors"
 	"fmt"
 	"slices"
 	"sync"
@@ -15,39 +13,8 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// A log entry's data is a kind, the ID of the proposal, and the kind's message.
-type entryKind byte
+const maxProposals = 4096
 
-const (
-	kindCommands entryKind = 1
-	kindCheck    entryKind = 2
-	kindChange   entryKind = 3
-	// kindSkip has no body, and is never proposed: see SkipEntry.
-	kindSkip entryKind = 4
-
-	entryHeaderBytes = 9
-	maxProposals     = 4096
-)
-
-var errMalformedEntry = errors.New("malformed log entry")
-
-func encodeEntry(kind entryKind, id uint64, body proto.Message) ([]byte, error) {
-	data := make([]byte, 1, entryHeaderBytes+proto.Size(body))
-	data[0] = byte(kind)
-	return proto.MarshalOptions{UseCachedSize: true}.MarshalAppend(binary.BigEndian.AppendUint64(data, id), body)
-}
-
-// SkipEntry returns the data of an entry that has range 1 skip revisions. It is for storage.Rescue.
-func SkipEntry() []byte { return binary.BigEndian.AppendUint64([]byte{byte(kindSkip)}, 0) }
-
-func decodeEntry(data []byte) (kind entryKind, id uint64, body []byte, err error) {
-	if len(data) < entryHeaderBytes || entryKind(data[0]) < kindCommands || entryKind(data[0]) > kindSkip {
-		return 0, 0, nil, errMalformedEntry
-	}
-	return entryKind(data[0]), binary.BigEndian.Uint64(data[1:]), data[entryHeaderBytes:], nil
-}
-
-// outcome is what became of a proposal.
 type outcome struct {
 	index   uint64
 	results *wire.Results
@@ -62,11 +29,13 @@ type proposal struct {
 	ours atomic.Bool
 	// commands saves the proposer from decoding its own entry.
 	commands *wire.Entry
+	// change is set if the entry is a replica change.
+	change   *wire.ReplicaChange
 	deadline time.Time
 	done     func(outcome)
 }
 
-// proposals holds those that are undecided. Whoever removes one calls its done.
+// proposals holds a replica's pending proposals. Whoever removes one calls its done, so that runs once.
 type proposals struct {
 	mu      sync.Mutex
 	lastID  uint64
@@ -102,7 +71,7 @@ func (ps *proposals) empty() bool {
 	return len(ps.pending) == 0
 }
 
-func (ps *proposals) finishAll(result outcome, matches func(*proposal) bool) {
+func (ps *proposals) finishIf(result outcome, matches func(*proposal) bool) {
 	var finished []*proposal
 	ps.mu.Lock()
 	ps.pending = slices.DeleteFunc(ps.pending, func(p *proposal) bool {
@@ -119,21 +88,21 @@ func (ps *proposals) finishAll(result outcome, matches func(*proposal) bool) {
 }
 
 func (ps *proposals) finish(p *proposal, result outcome) {
-	ps.finishAll(result, func(other *proposal) bool { return other == p })
+	ps.finishIf(result, func(other *proposal) bool { return other == p })
 }
 
-// outlived refuses proposals older than an applied term: terms only rise along the log.
-func (ps *proposals) outlived(appliedTerm uint64) {
-	ps.finishAll(outcome{err: ErrNotLeader}, func(p *proposal) bool { return p.term < appliedTerm })
+// rejectBefore fails the proposals of terms before an applied one. Terms only rise along the log, so they can never commit.
+func (ps *proposals) rejectBefore(appliedTerm uint64) {
+	ps.finishIf(outcome{err: ErrNotLeader}, func(p *proposal) bool { return p.term < appliedTerm })
 }
 
 func (ps *proposals) expire() {
 	now := time.Now()
-	ps.finishAll(outcome{err: ErrUnknownOutcome}, func(p *proposal) bool { return now.After(p.deadline) })
+	ps.finishIf(outcome{err: ErrUnknownOutcome}, func(p *proposal) bool { return now.After(p.deadline) })
 }
 
 func (ps *proposals) abandon() {
-	ps.finishAll(outcome{err: ErrUnknownOutcome}, func(*proposal) bool { return true })
+	ps.finishIf(outcome{err: ErrUnknownOutcome}, func(*proposal) bool { return true })
 }
 
 // Propose appends entry if the replica serves as leader in term, in the order
@@ -141,18 +110,10 @@ func (ps *proposals) abandon() {
 // block. After ErrNotLeader or ErrBusy the entry will never be applied. After
 // ErrUnknownOutcome it still might.
 func (r *Replica) Propose(term uint64, entry *wire.Entry, done func(*wire.Results, error)) {
-	p := &proposal{term: term, commands: entry, done: func(o outcome) { done(o.results, o.err) }}
-	r.propose(p, kindCommands, entry, appendNormal)
+	r.propose(&proposal{term: term, commands: entry, done: func(o outcome) { done(o.results, o.err) }}, kindCommands, entry)
 }
 
-func appendNormal(g *group, data []byte) error {
-	if g.outrunsRoom() || g.node.Propose(data) != nil {
-		return ErrBusy
-	}
-	return nil
-}
-
-func (r *Replica) propose(p *proposal, kind entryKind, body proto.Message, appendTo func(*group, []byte) error) {
+func (r *Replica) propose(p *proposal, kind entryKind, body proto.Message) {
 	p.deadline = time.Now().Add(requestTimeout)
 	if !r.proposals.add(p) {
 		p.done(outcome{err: ErrBusy})
@@ -166,10 +127,7 @@ func (r *Replica) propose(p *proposal, kind entryKind, body proto.Message, appen
 	posted := r.store.scheduler.post(func() {
 		err := ErrNotLeader
 		if g := r.group(); g != nil {
-			if g.wake(); g.serves(p.term) {
-				p.ours.Store(true)
-				err = appendTo(g, data)
-			}
+			err = g.propose(p, data)
 		}
 		if err != nil {
 			r.proposals.finish(p, outcome{err: err})
@@ -180,19 +138,13 @@ func (r *Replica) propose(p *proposal, kind entryKind, body proto.Message, appen
 	}
 }
 
-// proposeAndWait proposes in the current term, and returns the entry's index once it is applied.
-func (r *Replica) proposeAndWait(ctx context.Context, kind entryKind, body proto.Message, appendTo func(*group, []byte) error) (uint64, error) {
+// proposeAndWait proposes a check or a replica change in the current term, and returns its index once it is applied.
+func (r *Replica) proposeAndWait(ctx context.Context, kind entryKind, change *wire.ReplicaChange) (uint64, error) {
 	answer := make(chan outcome, 1)
-	r.propose(&proposal{term: r.Leadership().Term, done: func(o outcome) { answer <- o }}, kind, body, appendTo)
+	r.propose(&proposal{term: r.Leadership().Term, change: change, done: func(o outcome) { answer <- o }}, kind, change)
 	result, err := await(ctx, r.store, answer)
 	if err != nil {
 		return 0, err
 	}
 	return result.index, result.err
-}
-
-func (g *group) serves(term uint64) bool {
-	g.observe()
-	leadership := g.replica.Leadership()
-	return leadership.Serving && leadership.Term == term
 }

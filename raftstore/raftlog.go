@@ -6,38 +6,48 @@ import (
 
 	"go.etcd.io/raft/v3"
 	pb "go.etcd.io/raft/v3/raftpb"
+
+	"github.com/flotilla-kv/flotilla/storage"
+	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// raftLog shows a group's storage to its RawNode. The spent part of the log is
-// hidden at once, though storage keeps it a little longer (S4), so that the
-// choice between log and difference takes effect when it is made.
-type raftLog struct{ *group }
+// raftLog is a replica's storage as its RawNode sees it. It implements raft.Storage.
+type raftLog struct {
+	stored *storage.Replica
+	// desc matches the RawNode's configuration. It is nil while the replica is uninitialized.
+	desc *wire.Descriptor
+	// applied and appliedTerm are of the last entry that the RawNode knows to be applied.
+	applied, appliedTerm uint64
+	// truncated is the index through which the log is no longer needed. Storage keeps those
+	// entries a little longer (S4), but they are hidden at once, so that a follower behind them pulls.
+	truncated uint64
+}
 
-func (l raftLog) InitialState() (*pb.HardState, *pb.ConfState, error) {
+func (l *raftLog) InitialState() (*pb.HardState, *pb.ConfState, error) {
 	return l.stored.HardState(), confState(l.desc), nil
 }
 
-func (l raftLog) FirstIndex() (uint64, error) { return l.truncated() + 1, nil }
-func (l raftLog) LastIndex() (uint64, error)  { return l.stored.LastIndex(), nil }
+func (l *raftLog) FirstIndex() (uint64, error) { return l.base() + 1, nil }
+func (l *raftLog) LastIndex() (uint64, error)  { return l.stored.LastIndex(), nil }
 
-func (l raftLog) Term(index uint64) (uint64, error) {
-	if index < l.spent {
+func (l *raftLog) Term(index uint64) (uint64, error) {
+	if index < l.truncated {
 		return 0, raft.ErrCompacted
 	}
 	return l.stored.Term(index)
 }
 
-func (l raftLog) Entries(lo, hi, maxSize uint64) ([]*pb.Entry, error) {
-	if lo <= l.spent {
+func (l *raftLog) Entries(lo, hi, maxSize uint64) ([]*pb.Entry, error) {
+	if lo <= l.truncated {
 		return nil, raft.ErrCompacted
 	}
 	return l.stored.Entries(lo, hi, maxSize)
 }
 
-// Snapshot carries no data. It names the least that a follower must hold to
-// go on from the log; the follower pulls that much or more by itself.
-func (l raftLog) Snapshot() (*pb.Snapshot, error) {
-	index := l.truncated()
+// Snapshot carries no data. It is an offer that names the lowest index from which a
+// follower can go on with the log. The follower pulls that state, or a later one, by itself.
+func (l *raftLog) Snapshot() (*pb.Snapshot, error) {
+	index := l.base()
 	term, err := l.stored.Term(index)
 	if err != nil {
 		return nil, raft.ErrSnapshotTemporarilyUnavailable
@@ -45,9 +55,26 @@ func (l raftLog) Snapshot() (*pb.Snapshot, error) {
 	return &pb.Snapshot{Metadata: &pb.SnapshotMetadata{Index: &index, Term: &term, ConfState: confState(l.desc)}}, nil
 }
 
-func (g *group) truncated() uint64 { return max(g.spent, g.stored.FirstIndex()-1) }
+// base returns the index just before the first entry.
+func (l *raftLog) base() uint64 { return max(l.truncated, l.stored.FirstIndex()-1) }
 
-// raftLogger demotes raft's narration, since the group logs what matters in the project's own terms.
+func (l *raftLog) bytes() uint64          { return l.stored.LogBytes(l.truncated) }
+func (l *raftLog) unappliedBytes() uint64 { return l.stored.LogBytes(l.applied) }
+func (l *raftLog) rangeBytes() int64      { return l.stored.View().Tree().Totals().Bytes }
+
+func (l *raftLog) setApplied(state *wire.RangeState) {
+	l.applied, l.appliedTerm, l.desc = state.AppliedIndex, state.AppliedTerm, state.Desc
+}
+
+// truncate drops the log through index, but no entry that is not applied.
+func (l *raftLog) truncate(index uint64) {
+	if index = min(index, l.applied); index > l.truncated {
+		l.truncated = index
+		l.stored.Truncate(index)
+	}
+}
+
+// raftLogger lowers raft's info messages to debug, because the group logs the events that matter itself.
 type raftLogger struct{ log *slog.Logger }
 
 func (l raftLogger) Debug(...any)                     {}

@@ -4,40 +4,17 @@ import (
 	"context"
 	"encoding/binary"
 	"slices"
+	"sync"
 	"time"
 
 	"go.etcd.io/raft/v3"
-	pb "go.etcd.io/raft/v3/raftpb"
 
 	"github.com/flotilla-kv/flotilla/statemachine"
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-const (
-	// resendTicks is how long a ReadIndex may go unanswered: raft drops them silently.
-	resendTicks  = 3
-	maxHeldReads = 64
-)
-
-// readBatch is the readers that share one ReadIndex. Nobody joins once it is sent.
-type readBatch struct {
-	deadline time.Time
-	// round is the first that was sent for this batch. Any later one serves it as well.
-	round uint64
-	// index is zero until a leader has confirmed it.
-	index uint64
-	done  chan struct{}
-	err   error
-}
-
-// readRounds is a group's reads in progress, with one round in flight unless that seems lost.
-type readRounds struct {
-	batches []*readBatch
-	// unconfirmed counts the batches with no index yet.
-	unconfirmed int
-	waitedTicks int
-	resend      bool
-}
+// readResendTicks is how long a ReadIndex may go unanswered before it is sent again. Raft drops them silently.
+const readResendTicks = 3
 
 // ReadIndex returns a state that holds every write acknowledged before the
 // call. It waits through elections, and gives up with ErrNoLeader.
@@ -45,25 +22,64 @@ func (r *Replica) ReadIndex(ctx context.Context) (*statemachine.State, error) {
 	if _, err := r.State(); err != nil {
 		return nil, err
 	}
-	return r.awaitRead(ctx, r.joinNextRead())
+	return r.awaitRead(ctx, r.enqueueRead())
 }
 
-func newReadBatch() *readBatch {
-	return &readBatch{deadline: time.Now().Add(requestTimeout), done: make(chan struct{})}
+// ReportTerm returns the replica's term, for a leader's ConfirmLeadership. The term
+// rises before any vote is cast, so the replica has not helped to elect a later leader.
+func (r *Replica) ReportTerm() *wire.TermReport {
+	return &wire.TermReport{ReplicaId: uint64(r.stored.ID()), Term: r.Leadership().Term}
 }
 
-func (r *Replica) joinNextRead() *readBatch {
-	r.mu.Lock()
-	batch, first := r.nextRead, r.nextRead == nil
-	if first {
-		batch = newReadBatch()
-		r.nextRead = batch
+// ConfirmLeadership returns nil if this replica leads in term, no later leader had been elected when
+// the request began, and all that it committed before the call is applied. The requester's
+// report is optional. It must be taken after the request began, and may save a round of heartbeats.
+func (r *Replica) ConfirmLeadership(ctx context.Context, term uint64, report *wire.TermReport) error {
+	// Leadership is never regained within a term. If the replica leads both
+	// before and after, its ReadIndex was not forwarded to a successor.
+	leads := func() bool {
+		now := r.Leadership()
+		return now.Term == term && now.Leader == r.store.id
 	}
-	r.mu.Unlock()
-	if first && !r.store.scheduler.post(r.noticeRead) {
-		r.refuseNextRead(ErrUnavailable)
+	if !leads() {
+		return ErrNotLeader
+	}
+	var batch *readBatch
+	if report != nil && wire.ReplicaID(report.ReplicaId) != r.stored.ID() {
+		batch, _ = ask(ctx, r.store, func() *readBatch {
+			g := r.group()
+			if g == nil || !g.quorumWith(wire.ReplicaID(report.ReplicaId), report.Term) {
+				return nil
+			}
+			g.wake()
+			return g.reads.addConfirmed(g.node.BasicStatus().GetCommit())
+		})
+	}
+	if batch == nil {
+		batch = r.enqueueRead()
+	}
+	_, err := r.awaitRead(ctx, batch)
+	if !leads() {
+		return ErrNotLeader
+	}
+	return err
+}
+
+// enqueueRead joins the batch that the next ReadIndex will serve. Its first reader wakes the group.
+func (r *Replica) enqueueRead() *readBatch {
+	batch, first := r.reads.join()
+	if first && !r.store.scheduler.post(r.wakeForRead) {
+		r.reads.fail(ErrUnavailable)
 	}
 	return batch
+}
+
+func (r *Replica) wakeForRead() {
+	if g := r.group(); g != nil {
+		g.wake()
+	} else {
+		r.reads.fail(ErrUnavailable)
+	}
 }
 
 func (r *Replica) awaitRead(ctx context.Context, batch *readBatch) (*statemachine.State, error) {
@@ -83,82 +99,19 @@ func (r *Replica) awaitRead(ctx context.Context, batch *readBatch) (*statemachin
 	return state, err
 }
 
-// Witness returns the replica's word on its term. Since that rises before any
-// vote is cast, the replica has not yet helped to elect a later leader.
-func (r *Replica) ReportTerm() *wire.TermReport {
-	return &wire.TermReport{ReplicaId: uint64(r.stored.ID()), Term: r.Leadership().Term}
+// readBatch is the readers that share one ReadIndex. No reader joins once that is sent.
+type readBatch struct {
+	deadline time.Time
+	// round is the first ReadIndex sent for this batch. The answer to any later one serves it too.
+	round uint64
+	// index is zero until a leader has confirmed it.
+	index uint64
+	done  chan struct{}
+	err   error
 }
 
-// Confirm returns nil if no later leader had been elected when the witness, which
-// may be nil, was taken, and this replica has applied all that it committed as leader in term before the call.
-func (r *Replica) ConfirmLeadership(ctx context.Context, term uint64, caller *wire.TermReport) error {
-	// A term's leadership is never regained, so leading before and after means
-	// that the ReadIndex was not forwarded to a successor.
-	leads := func() bool {
-		now := r.Leadership()
-		return now.Term == term && now.Leader == r.store.id
-	}
-	if !leads() {
-		return ErrNotLeader
-	}
-	batch := r.witnessedRead(ctx, caller)
-	if batch == nil {
-		batch = r.joinNextRead()
-	}
-	_, err := r.awaitRead(ctx, batch)
-	if !leads() {
-		return ErrNotLeader
-	}
-	return err
-}
-
-// witnessedRead returns a read that the witness confirms, or nil if that takes a round.
-func (r *Replica) witnessedRead(ctx context.Context, caller *wire.TermReport) *readBatch {
-	if caller == nil || wire.ReplicaID(caller.ReplicaId) == r.stored.ID() {
-		return nil
-	}
-	batch, _ := ask(ctx, &r.store.scheduler, func() *readBatch {
-		g := r.group()
-		if g == nil || !g.confirmedBy(wire.ReplicaID(caller.ReplicaId), caller.Term) {
-			return nil
-		}
-		batch := newReadBatch()
-		batch.index = g.node.BasicStatus().GetCommit()
-		g.reads.batches = append(g.reads.batches, batch)
-		g.wake()
-		return batch
-	})
-	return batch
-}
-
-// confirmedBy reports whether this leader and a replica that is in its term make
-// a quorum, as two of three do. Then a round of heartbeats would add nothing:
-// no later leader had been elected when that replica spoke.
-func (g *group) confirmedBy(id wire.ReplicaID, term uint64) bool {
-	return g.mayStepReadIndex() && g.reign != nil && g.reign.term == term &&
-		g.desc.Quorum(func(r *wire.Replica) bool { return r.ID() == g.id || r.ID() == id })
-}
-
-func (r *Replica) noticeRead() {
-	if g := r.group(); g != nil {
-		g.wake()
-	} else {
-		r.refuseNextRead(ErrUnavailable)
-	}
-}
-
-func (r *Replica) takeNextRead() *readBatch {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	batch := r.nextRead
-	r.nextRead = nil
-	return batch
-}
-
-func (r *Replica) refuseNextRead(err error) {
-	if batch := r.takeNextRead(); batch != nil {
-		batch.finish(err)
-	}
+func newReadBatch() *readBatch {
+	return &readBatch{deadline: time.Now().Add(requestTimeout), done: make(chan struct{})}
 }
 
 func (b *readBatch) finish(err error) {
@@ -166,90 +119,127 @@ func (b *readBatch) finish(err error) {
 	close(b.done)
 }
 
-func (g *group) sendReads() {
-	reads := &g.reads
-	if reads.unconfirmed > 0 && !reads.resend {
-		return
+// readQueue collects the readers for which no ReadIndex has been sent. It is safe for concurrent use.
+type readQueue struct {
+	mu    sync.Mutex
+	batch *readBatch
+}
+
+func (q *readQueue) join() (batch *readBatch, first bool) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	if first = q.batch == nil; first {
+		q.batch = newReadBatch()
 	}
-	reads.resend, reads.waitedTicks = false, 0
-	round := g.scheduler.readRound + 1
-	if batch := g.replica.takeNextRead(); batch != nil {
-		batch.round = round
-		reads.batches = append(reads.batches, batch)
-		reads.unconfirmed++
-	}
-	if reads.unconfirmed > 0 && g.mayStepReadIndex() {
-		g.scheduler.readRound = round
-		g.node.ReadIndex(binary.BigEndian.AppendUint64(binary.BigEndian.AppendUint64(make([]byte, 0, 16), g.store.readNonce), round))
+	return q.batch, first
+}
+
+func (q *readQueue) take() (batch *readBatch) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	batch, q.batch = q.batch, nil
+	return batch
+}
+
+func (q *readQueue) fail(err error) {
+	if batch := q.take(); batch != nil {
+		batch.finish(err)
 	}
 }
 
-// mayStepReadIndex holds reads back from a leader that is not promoted (F4).
-// Raft alone would let a single voter answer from a commit index lost in a crash.
-func (g *group) mayStepReadIndex() bool {
-	g.observe()
-	return g.reign == nil || g.reign.promoted && g.alarm == ""
+// readRounds numbers the ReadIndex requests of all of a store's groups, past and present.
+type readRounds struct {
+	// nonce keeps an answer to an earlier process from confirming a read of this one.
+	nonce, last uint64
 }
 
-// askedReadIndex takes a follower's request, which bears the follower's term.
-func (g *group) askedReadIndex(m *pb.Message) {
-	switch may := g.mayStepReadIndex(); {
-	case g.reign == nil: // The follower asks again when it learns who leads.
-	case g.confirmedBy(wire.ReplicaID(m.GetFrom()), m.GetTerm()):
-		commit := g.node.BasicStatus().GetCommit()
-		g.send(&pb.Message{Type: pb.MsgReadIndexResp.Enum(), From: m.To, To: m.From, Term: m.Term, Index: &commit, Entries: m.Entries})
-	case may:
-		g.step(m)
-	case len(g.reign.heldReads) < maxHeldReads:
-		g.reign.heldReads = append(g.reign.heldReads, m)
+// next returns the request context of a new round.
+func (r *readRounds) next() []byte {
+	r.last++
+	return binary.BigEndian.AppendUint64(binary.BigEndian.AppendUint64(make([]byte, 0, 16), r.nonce), r.last)
+}
+
+// pendingReads is a group's batches that wait for a read index, or for it to be
+// applied. One round is in flight at a time, unless it seems lost.
+type pendingReads struct {
+	queue   *readQueue
+	rounds  *readRounds
+	batches []*readBatch
+	// unconfirmed counts the batches with no index yet.
+	unconfirmed int
+	waitedTicks int
+	// resend starts a new round without waiting for the one in flight.
+	resend bool
+}
+
+// prepareRound takes the queued readers if a round may start, and reports whether any batch needs one.
+func (p *pendingReads) prepareRound() bool {
+	if p.unconfirmed > 0 && !p.resend {
+		return false
 	}
+	p.resend, p.waitedTicks = false, 0
+	if batch := p.queue.take(); batch != nil {
+		batch.round = p.rounds.last + 1
+		p.batches = append(p.batches, batch)
+		p.unconfirmed++
+	}
+	return p.unconfirmed > 0
 }
 
-func (g *group) confirmReads(states []raft.ReadState) {
+// addConfirmed returns a batch that only waits for index to be applied.
+func (p *pendingReads) addConfirmed(index uint64) *readBatch {
+	batch := newReadBatch()
+	batch.index = index
+	p.batches = append(p.batches, batch)
+	return batch
+}
+
+func (p *pendingReads) confirm(states []raft.ReadState) {
 	for _, state := range states {
-		if len(state.RequestCtx) != 16 || binary.BigEndian.Uint64(state.RequestCtx) != g.store.readNonce {
+		if len(state.RequestCtx) != 16 || binary.BigEndian.Uint64(state.RequestCtx) != p.rounds.nonce {
 			continue
 		}
 		round := binary.BigEndian.Uint64(state.RequestCtx[8:])
-		for _, batch := range g.reads.batches {
+		for _, batch := range p.batches {
 			if batch.index == 0 && batch.round <= round {
 				batch.index = state.Index
-				g.reads.unconfirmed--
+				p.unconfirmed--
 			}
 		}
 	}
 }
 
-func (g *group) finishReads() {
-	g.endReads(nil, func(b *readBatch) bool { return b.index != 0 && b.index <= g.applied })
+func (p *pendingReads) finishApplied(applied uint64) {
+	p.finishIf(nil, func(b *readBatch) bool { return b.index != 0 && b.index <= applied })
 }
 
-func (g *group) tickReads() {
-	if len(g.reads.batches) == 0 {
+func (p *pendingReads) tick(r *Replica) {
+	if len(p.batches) == 0 {
 		return
 	}
-	if _, err := g.replica.State(); err != nil || g.replica.pulling.Load() {
-		g.failReads(ErrUnavailable)
+	if _, err := r.State(); err != nil || r.pulling.Load() {
+		p.fail(ErrUnavailable)
 		return
 	}
 	now := time.Now()
-	g.endReads(ErrNoLeader, func(b *readBatch) bool { return now.After(b.deadline) })
-	g.reads.waitedTicks++
-	g.reads.resend = g.reads.resend || g.reads.waitedTicks >= resendTicks
+	p.finishIf(ErrNoLeader, func(b *readBatch) bool { return now.After(b.deadline) })
+	p.waitedTicks++
+	p.resend = p.resend || p.waitedTicks >= readResendTicks
 }
 
-func (g *group) failReads(err error) {
-	g.endReads(err, func(*readBatch) bool { return true })
-	g.replica.refuseNextRead(err)
+// fail ends every read, the queued ones included.
+func (p *pendingReads) fail(err error) {
+	p.finishIf(err, func(*readBatch) bool { return true })
+	p.queue.fail(err)
 }
 
-func (g *group) endReads(err error, matches func(*readBatch) bool) {
-	g.reads.batches = slices.DeleteFunc(g.reads.batches, func(b *readBatch) bool {
+func (p *pendingReads) finishIf(err error, matches func(*readBatch) bool) {
+	p.batches = slices.DeleteFunc(p.batches, func(b *readBatch) bool {
 		if !matches(b) {
 			return false
 		}
 		if b.index == 0 {
-			g.reads.unconfirmed--
+			p.unconfirmed--
 		}
 		b.finish(err)
 		return true

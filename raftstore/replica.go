@@ -1,10 +1,12 @@
 package raftstore
 
 import (
+	"cmp"
 	"context"
 	"log/slog"
-	"sync"
 	"sync/atomic"
+
+	pb "go.etcd.io/raft/v3/raftpb"
 
 	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/statemachine"
@@ -20,23 +22,24 @@ type Replica struct {
 
 	state      atomic.Pointer[statemachine.State]
 	leadership atomic.Pointer[Leadership]
-	pulling    atomic.Bool
-	// noRoom says why the replica last took neither the log nor a state. Applying anything clears it.
-	noRoom atomic.Pointer[string]
-	// bypassed is true while the replica is unfit, and follows a leader that is fitter (K2).
-	bypassed  atomic.Bool
-	changed   wait.Signal
+	changed    wait.Signal
+
 	proposals proposals
-	checks    checks
+	reads     readQueue
+	checks    checkViews
 
-	// offer is the last snapshot offer that is still unanswered. It belongs to the scheduler.
-	offer heldMessage
-	// applier belongs to whoever holds the range's claim.
+	// pulling is true while the replica copies another's state.
+	pulling atomic.Bool
+	// noRoom says why the disk could not take an append or a pull. Applying any entry clears it.
+	noRoom atomic.Pointer[string]
+	// bypassed is true while the replica is unfit and its leader is fitter (K2). State then
+	// fails, so the node sends its requests to the leader, as if it had no replica.
+	bypassed atomic.Bool
+
+	// snapshotOffer is the last MsgSnap that is still unanswered. Only the scheduler uses it.
+	snapshotOffer *pb.Message
+	// applier is the current group's. Only the holder of the range lock uses it.
 	applier *applier
-
-	mu sync.Mutex
-	// nextRead collects the readers that no ReadIndex has been sent for.
-	nextRead *readBatch
 }
 
 // Leadership is who leads a range, as one replica sees it.
@@ -57,13 +60,13 @@ func (r *Replica) Storage() *storage.Replica { return r.stored }
 // State returns the newest applied state, or ErrUnavailable.
 func (r *Replica) State() (*statemachine.State, error) {
 	state := r.state.Load()
-	if state == nil || !r.sound() || r.bypassed.Load() || state.View().State().Desc.Replica(r.stored.ID()) == nil {
+	if state == nil || r.quarantined() || r.bypassed.Load() || state.View().State().Desc.Replica(r.stored.ID()) == nil {
 		return nil, ErrUnavailable
 	}
 	return state, nil
 }
 
-func (r *Replica) sound() bool { return r.stored.QuarantineCause() == "" }
+func (r *Replica) quarantined() bool { return r.stored.QuarantineCause() != "" }
 
 // Changed returns a channel that is closed when State or Leadership next changes.
 func (r *Replica) Changed() <-chan struct{} { return r.changed.Next() }
@@ -76,13 +79,31 @@ func (r *Replica) publish(now Leadership) Leadership {
 	before := r.Leadership()
 	if now != before {
 		r.leadership.Store(new(now))
-		r.changed.Raise()
-		r.store.announce(r.RangeID())
+		r.announce()
 	}
 	return before
 }
 
-// Wake makes a sleeping replica tick again, so that it notices a missing leader or that it is wrong.
+func (r *Replica) setBypassed(bypassed bool) {
+	if r.bypassed.Swap(bypassed) != bypassed {
+		r.announce()
+	}
+}
+
+// announce wakes the waiters on both Changed and Store.LeaderChanges.
+func (r *Replica) announce() {
+	r.changed.Raise()
+	r.store.changes.add(r.RangeID())
+}
+
+// Resume lets a suspended replica serve and apply again.
+func (r *Replica) Resume() {
+	r.stored.Resume()
+	r.announce()
+	r.Wake()
+}
+
+// Wake makes a quiescent replica tick again, so that it notices a missing leader or its own quarantine.
 func (r *Replica) Wake() {
 	r.store.scheduler.post(func() {
 		if g := r.group(); g != nil {
@@ -99,25 +120,21 @@ func (r *Replica) group() *group {
 	return nil
 }
 
-// inGroup returns what call returns on the scheduler's goroutine, or
-// ErrUnavailable if the replica is not running.
+// inGroup runs call on the scheduler's goroutine, or returns ErrUnavailable if the replica has no running group.
 func (r *Replica) inGroup(ctx context.Context, call func(*group) error) error {
-	result, err := ask(ctx, &r.store.scheduler, func() error {
+	result, err := ask(ctx, r.store, func() error {
 		g := r.group()
 		if g == nil {
 			return ErrUnavailable
 		}
-		g.touch()
+		g.markDirty()
 		return call(g)
 	})
-	if err != nil {
-		return err
-	}
-	return result
+	return cmp.Or(err, result)
 }
 
-// until waits for done, which it asks again whenever the replica changes.
-func (r *Replica) until(ctx context.Context, done func() bool) error {
+// waitUntil waits for done to return true. It calls it again whenever the replica changes.
+func (r *Replica) waitUntil(ctx context.Context, done func() bool) error {
 	for {
 		changed := r.Changed()
 		if done() {
@@ -131,7 +148,7 @@ func (r *Replica) until(ctx context.Context, done func() bool) error {
 
 // Status describes the replica without waking it.
 func (r *Replica) Status() *wire.ReplicaStatus {
-	status, err := ask(r.store.ctx, &r.store.scheduler, r.status)
+	status, err := ask(r.store.ctx, r.store, r.status)
 	if err != nil {
 		return r.storedStatus()
 	}
@@ -141,7 +158,7 @@ func (r *Replica) Status() *wire.ReplicaStatus {
 // Statuses describes every replica at once, by range ID, and wakes none.
 func (s *Store) Statuses(ctx context.Context) ([]*wire.ReplicaStatus, error) {
 	replicas := s.Replicas()
-	return ask(ctx, &s.scheduler, func() []*wire.ReplicaStatus {
+	return ask(ctx, s, func() []*wire.ReplicaStatus {
 		statuses := make([]*wire.ReplicaStatus, len(replicas))
 		for i, r := range replicas {
 			statuses[i] = r.status()
@@ -150,13 +167,17 @@ func (s *Store) Statuses(ctx context.Context) ([]*wire.ReplicaStatus, error) {
 	})
 }
 
+// status must run on the scheduler's goroutine.
 func (r *Replica) status() *wire.ReplicaStatus {
-	status := r.storedStatus()
-	if g := r.group(); g != nil {
-		status.Quiescent, status.Alarm, status.Stuck = g.asleep, g.alarm, g.checkup.stuck()
-		for _, member := range g.caughtUp() {
-			if g.fitnessOf(member) == wire.Fitness_FITNESS_GOOD {
-				status.CaughtUpStores = append(status.CaughtUpStores, member.StoreId)
+	status, g := r.storedStatus(), r.group()
+	if g == nil {
+		return status
+	}
+	status.Quiescent, status.Alarm, status.Stuck = g.quiescent, g.alarm, g.fitness.stuck()
+	if l := g.leader; l != nil {
+		for _, f := range l.followers.caughtUp() {
+			if l.transfer.fitnessOf(f) == wire.Fitness_FITNESS_GOOD {
+				status.CaughtUpStores = append(status.CaughtUpStores, f.StoreId)
 			}
 		}
 	}
@@ -182,10 +203,10 @@ func (r *Replica) storedStatus() *wire.ReplicaStatus {
 	return status
 }
 
-// forget drops all that the replica has derived from storage, and fails its proposals.
-func (r *Replica) forget() {
+// unload drops all that the replica has derived from storage, and fails its proposals.
+func (r *Replica) unload() {
 	r.state.Store(nil)
 	r.proposals.abandon()
-	r.checks.release()
+	r.checks.clear()
 	r.changed.Raise()
 }

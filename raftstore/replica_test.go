@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"slices"
+	"strings"
 	"sync/atomic"
 	"testing"
 
@@ -38,21 +39,21 @@ func TestWriteWaitsForAQuorumOfDisks(t *testing.T) {
 func TestVoteRequestWaitsForTheDisk(t *testing.T) {
 	g := newGroup(t, 3)
 	leader := g.leader()
-	heir, term := g.others(leader)[0], leader.leadership().Term
+	target, term := g.others(leader)[0], leader.leadership().Term
 	g.settle(leader, g.nodes...)
 	var asked atomic.Bool
-	heir.stall()
+	target.stall()
 	g.setDrop(func(_, _ *node, m *pb.Message) bool {
 		asked.CompareAndSwap(false, m.GetType() == pb.MsgVote)
 		return false
 	})
-	heir.inject(leader, &pb.Message{Type: pb.MsgTimeoutNow.Enum(), Term: &term})
-	must.Await(t, "the campaign", func() bool { return heir.leadership().Term > term })
-	heir.first().Status() // One more turn of the scheduler, which would have sent the request.
+	target.inject(leader, &pb.Message{Type: pb.MsgTimeoutNow.Enum(), Term: &term})
+	must.Await(t, "the campaign", func() bool { return target.leadership().Term > term })
+	target.first().Status() // One more turn of the scheduler, which would have sent the request.
 	if asked.Load() {
 		t.Fatal("votes were requested for a term that is not on disk")
 	}
-	heir.resume()
+	target.resume()
 	must.Await(t, "the vote request", asked.Load)
 }
 
@@ -60,15 +61,15 @@ func TestVoteRequestWaitsForTheDisk(t *testing.T) {
 func TestDeposedLeaderServesNoRead(t *testing.T) {
 	g := newGroup(t, 3)
 	old := g.leader()
-	term, heir := old.leadership().Term, g.others(old)[0]
+	term, target := old.leadership().Term, g.others(old)[0]
 	g.settle(old, g.nodes...)
 	g.isolate(old)
 	outcome := old.propose("lost")
-	heir.inject(old, &pb.Message{Type: pb.MsgTimeoutNow.Enum(), Term: &term})
+	target.inject(old, &pb.Message{Type: pb.MsgTimeoutNow.Enum(), Term: &term})
 	g.leader(g.others(old)...).put("new")
 
 	confirmed, fresh := make(chan error, 1), make(chan bool, 1)
-	go func() { confirmed <- old.first().ConfirmLeadership(t.Context(), term, heir.first().ReportTerm()) }()
+	go func() { confirmed <- old.first().ConfirmLeadership(t.Context(), term, target.first().ReportTerm()) }()
 	go func() { fresh <- holds(must.Get(old.first().ReadIndex(t.Context())), "new") }()
 	g.heartbeats(2)
 	g.setDrop(nil)
@@ -88,7 +89,7 @@ func TestReadingFollowerCountsTowardsTheQuorum(t *testing.T) {
 			leader := g.leader()
 			leader.put("k")
 			g.settle(leader, g.nodes...)
-			term, asker := leader.leadership().Term, g.others(leader)[0].first()
+			term, reader := leader.leadership().Term, g.others(leader)[0].first()
 			var answeredStale atomic.Bool
 			g.setDrop(func(_, _ *node, m *pb.Message) bool {
 				if m.GetType() == pb.MsgReadIndexResp && string(m.Entries[0].Data) == "stale" {
@@ -97,18 +98,18 @@ func TestReadingFollowerCountsTowardsTheQuorum(t *testing.T) {
 				return m.GetType() == pb.MsgHeartbeatResp && len(m.Context) > 0
 			})
 
-			witnessed, stale := make(chan error, 2), make(chan error, 1)
-			go func() { _, err := asker.ReadIndex(t.Context()); witnessed <- err }()
-			go func() { witnessed <- leader.first().ConfirmLeadership(t.Context(), term, asker.ReportTerm()) }()
+			confirmed, stale := make(chan error, 2), make(chan error, 1)
+			go func() { _, err := reader.ReadIndex(t.Context()); confirmed <- err }()
+			go func() { confirmed <- leader.first().ConfirmLeadership(t.Context(), term, reader.ReportTerm()) }()
 			if enough {
-				must.Succeed(t, errors.Join(<-witnessed, <-witnessed))
+				must.Succeed(t, errors.Join(<-confirmed, <-confirmed))
 			}
-			earlier := asker.ReportTerm()
+			earlier := reader.ReportTerm()
 			earlier.Term--
 			go func() { stale <- leader.first().ConfirmLeadership(t.Context(), term, earlier) }()
 			leader.inject(g.others(leader)[0], &pb.Message{Type: pb.MsgReadIndex.Enum(), Term: &earlier.Term, Entries: []*pb.Entry{{Data: []byte("stale")}}})
 			g.heartbeats(3)
-			if len(witnessed)+len(stale) > 0 || answeredStale.Load() {
+			if len(confirmed)+len(stale) > 0 || answeredStale.Load() {
 				t.Error("a read was confirmed without a quorum")
 			}
 			g.setDrop(nil)
@@ -117,33 +118,33 @@ func TestReadingFollowerCountsTowardsTheQuorum(t *testing.T) {
 	}
 }
 
-func TestIdleRangeSleepsAndWakes(t *testing.T) {
+func TestIdleRangeQuiescesAndWakes(t *testing.T) {
 	g := newGroup(t, 3)
-	allAsleep := func(nodes []*node) {
+	allQuiescent := func(nodes []*node) {
 		for _, n := range nodes {
-			must.Await(t, "sleep", func() bool { return n.first().Status().Quiescent })
+			must.Await(t, "quiescence", func() bool { return n.first().Status().Quiescent })
 		}
 	}
 	leader := g.leader()
-	allAsleep(g.nodes)
+	allQuiescent(g.nodes)
 	leader.put("k")
-	allAsleep(g.nodes)
+	allQuiescent(g.nodes)
 	if follower := g.others(leader)[0]; !holds(must.Get(follower.first().ReadIndex(t.Context())), "k") {
-		t.Fatal("a read on a sleeping follower missed a write")
+		t.Fatal("a read on a quiescent follower missed a write")
 	}
-	allAsleep(g.nodes)
+	allQuiescent(g.nodes)
 
 	leader.stop()
 	g.leader(g.others(leader)...).put("after")
-	allAsleep(g.others(leader))
+	allQuiescent(g.others(leader))
 }
 
 // TestUnfitLeaderTransfersLeadership guards A5, and covers a hung disk and a clean stop.
 func TestUnfitLeaderTransfersLeadership(t *testing.T) {
 	for name, disable := range map[string]func(*testing.T, *node){
-		"hung disk": func(_ *testing.T, n *node) { n.stall(); n.propose("stuck") },
-		"wrong":     func(t *testing.T, n *node) { must.Succeed(t, n.first().Storage().Quarantine("test")); n.first().Wake() },
-		"stopping":  func(t *testing.T, n *node) { n.DrainLeaders(t.Context()) },
+		"hung disk":   func(_ *testing.T, n *node) { n.stall(); n.propose("stuck") },
+		"quarantined": func(t *testing.T, n *node) { must.Succeed(t, n.first().Storage().Quarantine("test")); n.first().Wake() },
+		"stopping":    func(t *testing.T, n *node) { n.DrainLeaders(t.Context()) },
 	} {
 		t.Run(name, func(t *testing.T) {
 			g := newGroup(t, 3)
@@ -159,23 +160,23 @@ func TestUnfitLeaderTransfersLeadership(t *testing.T) {
 func TestQuarantinedReplicaKeepsItsLogAndVote(t *testing.T) {
 	g := newGroup(t, 3)
 	old := g.leader()
-	wrong, sound := g.others(old)[0], g.others(old)[1]
+	quarantined, healthy := g.others(old)[0], g.others(old)[1]
 	g.settle(old, g.nodes...)
-	must.Succeed(t, wrong.first().Storage().Quarantine("test"))
-	applied := wrong.first().Status().AppliedIndex
+	must.Succeed(t, quarantined.first().Storage().Quarantine("test"))
+	applied := quarantined.first().Status().AppliedIndex
 
-	// Only the wrong replica is left with this write, so it must lead to pass it on.
-	g.isolate(sound)
+	// Only the quarantined replica is left with this write, so it must lead to pass it on.
+	g.isolate(healthy)
 	old.put("k")
 	old.stop()
 	g.setDrop(nil)
-	if !holds(must.Get(g.leader(sound).first().ReadIndex(t.Context())), "k") {
+	if !holds(must.Get(g.leader(healthy).first().ReadIndex(t.Context())), "k") {
 		t.Fatal("the write was lost")
 	}
-	_, err := wrong.first().ReadIndex(t.Context())
+	_, err := quarantined.first().ReadIndex(t.Context())
 	wantError(t, err, raftstore.ErrUnavailable)
-	if now := wrong.first().Status().AppliedIndex; now != applied {
-		t.Fatalf("the wrong replica applied from %d to %d", applied, now)
+	if now := quarantined.first().Status().AppliedIndex; now != applied {
+		t.Fatalf("the quarantined replica applied from %d to %d", applied, now)
 	}
 }
 
@@ -278,11 +279,11 @@ func TestChangesOfLeaderAndDescriptorAreAnnounced(t *testing.T) {
 	must.Await(t, "the new leader", announced)
 }
 
-func TestSleepingLeaderCanBeRestarted(t *testing.T) {
+func TestQuiescentLeaderCanBeRestarted(t *testing.T) {
 	g := newGroup(t, 1)
 	r := g.leader().first()
 	must.Succeed(t, r.Replace(t.Context(), func(context.Context) (*storage.Stage, error) {
-		must.Await(t, "sleep", func() bool { return r.Status().Quiescent })
+		must.Await(t, "quiescence", func() bool { return r.Status().Quiescent })
 		return ownState(r)
 	}))
 	g.leader().put("k")
@@ -310,7 +311,7 @@ func TestLastMessageDoesNotUndoFailover(t *testing.T) {
 	g := newGroup(t, 3)
 	old := g.leader()
 	follower, term := g.others(old)[0], old.leadership().Term
-	must.Await(t, "sleep", func() bool { return follower.first().Status().Quiescent })
+	must.Await(t, "quiescence", func() bool { return follower.first().Status().Quiescent })
 	g.isolate(old)
 	// The refusal comes on the scheduler's goroutine.
 	follower.first().Propose(term, &wire.Entry{}, func(*wire.Results, error) {
@@ -322,5 +323,28 @@ func TestLastMessageDoesNotUndoFailover(t *testing.T) {
 	}
 	if follower.leadership().Leader == old.id {
 		t.Fatal("the follower still waits for the leader whose connection has closed")
+	}
+}
+
+// TestFailingApplyMakesAReplicaStuck gives one follower an entry that it cannot decode (K2).
+func TestFailingApplyMakesAReplicaStuck(t *testing.T) {
+	g := newGroup(t, 3)
+	leader := g.leader()
+	sick := g.others(leader)[0]
+	g.settle(leader, g.nodes...)
+	g.setDrop(func(from, to *node, m *pb.Message) bool { return to == sick && m.GetType() == pb.MsgApp })
+	status := leader.first().Status()
+	term, last, next := status.Term, status.LastIndex, status.LastIndex+1
+	leader.put("k")
+	sick.inject(leader, &pb.Message{
+		Type: pb.MsgApp.Enum(), Term: &term, LogTerm: &term, Index: &last, Commit: &next,
+		Entries: []*pb.Entry{{Term: &term, Index: &next, Data: []byte("?")}},
+	})
+	must.Await(t, "the reason", func() bool { return strings.Contains(sick.first().Status().Stuck, "malformed") })
+	_, err := sick.first().State()
+	wantError(t, err, raftstore.ErrUnavailable)
+	must.Await(t, "the leader to hear of it", func() bool { return len(leader.first().Status().CaughtUpStores) == 2 })
+	if err := leader.first().TransferLeader(t.Context(), sick.id); err == nil {
+		t.Fatal("a stuck replica was handed leadership")
 	}
 }

@@ -1,9 +1,11 @@
 package raftstore
 
 import (
-	"context"
+	"math/rand/v2"
 	"sync"
 	"time"
+
+	pb "go.etcd.io/raft/v3/raftpb"
 
 	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/wire"
@@ -14,105 +16,115 @@ const (
 	electionTicks = 10
 	// requestTimeout is etcd's: five seconds and two election timeouts.
 	requestTimeout = 5*time.Second + 2*electionTicks*tickInterval
-	// maxInbox bounds the envelopes that wait for the scheduler. Raft resends what is dropped.
-	maxInbox = 4096
+
+	// These bound the messages that wait for the scheduler or for a group. Raft resends what is dropped.
+	maxDeliveries   = 4096
+	maxHeldRanges   = 256
+	maxHeldMessages = 16
+
+	// maxReplicaID stays below the IDs that raft gives its local storage threads.
+	maxReplicaID = 1 << 62
 )
 
-// scheduler is the one goroutine that drives all Raft groups. Each turn takes
-// everything that has arrived, so load makes batches and messages coalesce.
-type scheduler struct {
-	store *Store
-	work  wait.Bell
+// mailbox is how other goroutines pass work to the scheduler. It never blocks them.
+type mailbox struct {
+	work wait.Bell
 
 	mu sync.Mutex
 	// calls is bounded by its sources: proposals, appends and applies each have a quota.
-	calls   []func()
-	inbox   []delivery
-	stopped bool
-
-	// The rest belongs to the scheduler's goroutine.
-	groups map[wire.RangeID]*group
-	awake  map[*group]struct{}
-	dirty  []*group
-	outbox map[wire.StoreID][]*wire.RaftMessage
-	// held keeps the messages of ranges whose group is being created or restarted.
-	held map[wire.RangeID][]heldMessage
-	// readRound numbers ReadIndex requests across all groups and their runs.
-	readRound uint64
-	// crowded is true while the logs that are kept for followers exceed the store's budget.
-	crowded bool
-	// backlogBudget is for the unapplied log of all ranges, and backlogLimit is what one may have now.
-	backlogBudget, backlogLimit uint64
-	// leaving makes the store give away any leadership that it has or gets.
-	leaving bool
+	calls      []func()
+	deliveries []delivery
+	closed     bool
 }
 
+// delivery is messages from a peer, or the news that its connection has closed.
 type delivery struct {
 	from     wire.StoreID
 	messages []*wire.RaftMessage
-	// closed marks the end of the sender's connection.
-	closed bool
+	closed   bool
 }
 
-func (s *scheduler) init(store *Store) {
-	s.store = store
-	s.work = wait.NewBell()
-	s.backlogBudget = storeBacklogBytes
-	s.groups = map[wire.RangeID]*group{}
-	s.awake = map[*group]struct{}{}
-	s.outbox = map[wire.StoreID][]*wire.RaftMessage{}
-	s.held = map[wire.RangeID][]heldMessage{}
-}
-
-// Receive takes Raft messages from a peer. It never blocks.
-func (s *Store) Receive(from wire.StoreID, messages []*wire.RaftMessage) {
-	s.scheduler.deliver(delivery{from: from, messages: messages})
-}
-
-func (s *scheduler) deliver(d delivery) {
-	s.mu.Lock()
-	if len(s.inbox) < maxInbox {
-		s.inbox = append(s.inbox, d)
+func (m *mailbox) deliver(d delivery) {
+	m.mu.Lock()
+	if len(m.deliveries) < maxDeliveries {
+		m.deliveries = append(m.deliveries, d)
 	}
-	s.mu.Unlock()
-	s.work.Ring()
+	m.mu.Unlock()
+	m.work.Ring()
 }
 
-// post has the scheduler run call, in order, and reports false if it has stopped.
-func (s *scheduler) post(call func()) bool {
-	s.mu.Lock()
-	stopped := s.stopped
-	if !stopped {
-		s.calls = append(s.calls, call)
+// post has the scheduler run call, in order. It returns false if the scheduler has stopped.
+func (m *mailbox) post(call func()) bool {
+	m.mu.Lock()
+	open := !m.closed
+	if open {
+		m.calls = append(m.calls, call)
 	}
-	s.mu.Unlock()
-	s.work.Ring()
-	return !stopped
+	m.mu.Unlock()
+	m.work.Ring()
+	return open
 }
 
-// ask returns what call returns on the scheduler's goroutine.
-func ask[T any](ctx context.Context, s *scheduler, call func() T) (T, error) {
-	answer := make(chan T, 1)
-	s.post(func() { answer <- call() })
-	return await(ctx, s.store, answer)
+// swap returns all that is waiting, and reuses the slices that it is given.
+func (m *mailbox) swap(calls []func(), deliveries []delivery) ([]func(), []delivery) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	calls, m.calls = m.calls, calls[:0]
+	deliveries, m.deliveries = m.deliveries, deliveries[:0]
+	return calls, deliveries
 }
 
-func await[T any](ctx context.Context, s *Store, answer <-chan T) (value T, err error) {
-	select {
-	case value = <-answer:
-	case <-ctx.Done():
-		err = ctx.Err()
-	case <-s.ctx.Done():
-		err = ErrUnavailable
+// close returns the calls that never ran.
+func (m *mailbox) close() []func() {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.closed = true
+	return m.calls
+}
+
+// scheduler is the one goroutine that drives all Raft groups. Each turn takes all that has
+// arrived, so under load writes and messages are batched. Other goroutines use only its mailbox.
+type scheduler struct {
+	mailbox
+	store *Store
+
+	groups map[wire.RangeID]*group
+	// ticking has the groups that are not quiescent.
+	ticking map[*group]struct{}
+	// dirty has the groups that may have a Ready.
+	dirty  []*group
+	outbox map[wire.StoreID][]*wire.RaftMessage
+	// held has an entry for each range whose group is being created or restarted.
+	held       map[wire.RangeID][]heldMessage
+	readRounds readRounds
+	budget     logBudget
+	// draining is true once DrainLeaders has been called.
+	draining bool
+}
+
+type heldMessage struct {
+	from wire.StoreID
+	*wire.RaftMessage
+}
+
+func newScheduler(store *Store) *scheduler {
+	return &scheduler{
+		mailbox:    mailbox{work: wait.NewBell()},
+		store:      store,
+		groups:     map[wire.RangeID]*group{},
+		ticking:    map[*group]struct{}{},
+		outbox:     map[wire.StoreID][]*wire.RaftMessage{},
+		held:       map[wire.RangeID][]heldMessage{},
+		readRounds: readRounds{nonce: rand.Uint64()},
+		budget:     logBudget{maxBacklog: storeBacklogBytes},
 	}
-	return value, err
 }
 
 func (s *scheduler) run() {
 	ticker := time.NewTicker(tickInterval)
 	defer ticker.Stop()
 	var calls []func()
-	var inbox []delivery
+	var deliveries []delivery
 	for {
 		tick := false
 		select {
@@ -122,15 +134,11 @@ func (s *scheduler) run() {
 		case <-s.store.ctx.Done():
 			return
 		}
-		s.mu.Lock()
-		calls, s.calls = s.calls, calls[:0]
-		inbox, s.inbox = s.inbox, inbox[:0]
-		s.mu.Unlock()
-
+		calls, deliveries = s.swap(calls, deliveries)
 		for _, call := range calls {
 			call()
 		}
-		for _, d := range inbox {
+		for _, d := range deliveries {
 			for _, m := range d.messages {
 				s.route(d.from, m)
 			}
@@ -139,25 +147,43 @@ func (s *scheduler) run() {
 			}
 		}
 		clear(calls)
-		clear(inbox)
+		clear(deliveries)
 		// Ticks come after messages, so that a turn that was merely late starts no election.
 		if tick {
-			s.weighLogs()
-			for g := range s.awake {
-				g.tick()
-			}
+			s.tick()
 		}
 		s.flush()
 	}
 }
 
+func (s *scheduler) tick() {
+	// With no disk space left to checkpoint them, the logs retained for followers are dropped.
+	if s.store.disk.Allowance() <= 0 {
+		for _, g := range s.groups {
+			if g.log.bytes() > g.log.unappliedBytes()+smallLog {
+				g.log.truncate(g.log.applied)
+			}
+		}
+	}
+	// Quiescent ranges are left out. A range keeps ticking while a responsive follower lags.
+	var logBytes, unappliedBytes uint64
+	for g := range s.ticking {
+		logBytes += g.log.bytes()
+		unappliedBytes += g.log.unappliedBytes()
+	}
+	s.budget.update(len(s.groups), logBytes, unappliedBytes)
+	for g := range s.ticking {
+		g.tick()
+	}
+}
+
+// flush handles the Readys of this turn, and sends each peer its messages together.
 func (s *scheduler) flush() {
 	for _, g := range s.dirty {
 		if g.running() {
-			g.advance()
+			g.handleReady()
 		}
-		// Last, since advancing touches the group, and leaves nothing undone.
-		g.dirty = false
+		g.dirty = false // Only now, or handleReady would queue the group again for nothing.
 	}
 	clear(s.dirty)
 	s.dirty = s.dirty[:0]
@@ -167,16 +193,108 @@ func (s *scheduler) flush() {
 	clear(s.outbox)
 }
 
-// shutDown runs the calls that were left behind, with no group running, so that each fails its caller.
+// shutDown stops every group, and then runs the remaining calls so that each fails its caller.
 func (s *scheduler) shutDown() {
-	s.mu.Lock()
-	s.stopped = true
-	calls := s.calls
-	s.mu.Unlock()
+	calls := s.close()
 	for _, g := range s.groups {
 		g.stop()
 	}
 	for _, call := range calls {
 		call()
 	}
+}
+
+// route gives a peer's message to its group. If that must first be created, it holds the message.
+func (s *scheduler) route(from wire.StoreID, m *wire.RaftMessage) {
+	if !validFromPeer(m.GetMessage()) {
+		return
+	}
+	id, to := wire.RangeID(m.RangeId), wire.ReplicaID(m.Message.GetTo())
+	if g := s.groups[id]; g != nil && to <= g.id {
+		if to == g.id {
+			g.receive(from, m)
+		}
+		return
+	}
+	held, starting := s.held[id]
+	if !starting {
+		if !createsReplica(m.Message.GetType()) || len(s.held) >= maxHeldRanges {
+			return
+		}
+		s.store.spawn(func() { s.store.create(id, to) })
+	}
+	if len(held) < maxHeldMessages {
+		s.held[id] = append(held, heldMessage{from, m})
+	}
+}
+
+// deliverHeld gives a range's held messages to its group, or drops them if it has none.
+func (s *scheduler) deliverHeld(id wire.RangeID) {
+	held := s.held[id]
+	delete(s.held, id)
+	for _, m := range held {
+		if g := s.groups[id]; g != nil && wire.ReplicaID(m.Message.GetTo()) == g.id {
+			g.receive(m.from, m.RaftMessage)
+		}
+	}
+}
+
+// validFromPeer reports whether m is well formed, and of a type that one replica sends to another.
+func validFromPeer(m *pb.Message) bool {
+	if m.GetTerm() == 0 || m.GetFrom() == 0 || m.GetTo() == 0 || m.GetFrom() > maxReplicaID || m.GetTo() > maxReplicaID {
+		return false
+	}
+	switch m.GetType() {
+	case pb.MsgReadIndex, pb.MsgReadIndexResp:
+		return len(m.Entries) == 1
+	case pb.MsgHeartbeat, pb.MsgHeartbeatResp:
+		return len(m.Context) == 0 || len(m.Context) == 8
+	case pb.MsgApp, pb.MsgAppResp, pb.MsgVote, pb.MsgVoteResp, pb.MsgPreVote, pb.MsgPreVoteResp, pb.MsgSnap, pb.MsgTimeoutNow:
+		return true
+	default:
+		return false
+	}
+}
+
+func createsReplica(t pb.MessageType) bool {
+	return t == pb.MsgApp || t == pb.MsgHeartbeat || t == pb.MsgSnap || t == pb.MsgVote || t == pb.MsgPreVote
+}
+
+// failOver starts elections in the ranges that peer leads.
+func (s *scheduler) failOver(peer wire.StoreID) {
+	for _, g := range s.groups {
+		if g.replica.Leadership().Leader == peer {
+			_ = g.node.ForgetLeader() // It never fails.
+			g.wake()
+			g.campaignStaggered(firstCampaignDelay, peer)
+		}
+	}
+}
+
+// Receive takes Raft messages from a peer. It never blocks.
+func (s *Store) Receive(from wire.StoreID, messages []*wire.RaftMessage) {
+	s.scheduler.deliver(delivery{from: from, messages: messages})
+}
+
+// PeerClosed starts elections at once in the ranges led by a store whose
+// connection has closed. If the store is in fact alive, they end at the pre-vote.
+func (s *Store) PeerClosed(peer wire.StoreID) {
+	// This must queue behind the store's last messages, which would otherwise restore it as leader.
+	s.scheduler.deliver(delivery{from: peer, closed: true})
+}
+
+// PeerChanged wakes the ranges shared with a store that has come up or gone down.
+// A store that comes up may complete a quorum, so ranges with no leader hold an election.
+func (s *Store) PeerChanged(peer wire.StoreID) {
+	s.scheduler.post(func() {
+		for _, g := range s.scheduler.groups {
+			// Followers of a third store stay quiescent. They would time out on their quiescent leader.
+			switch leader, shared := g.replica.Leadership().Leader, g.log.desc.On(peer) != nil; {
+			case leader == peer || g.leader != nil && shared:
+				g.wake()
+			case leader == 0 && shared && s.peers.Up(peer):
+				g.campaignStaggered(firstCampaignDelay, 0)
+			}
+		}
+	})
 }

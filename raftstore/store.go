@@ -5,7 +5,6 @@ import (
 	"context"
 	"log/slog"
 	"maps"
-	"math/rand/v2"
 	"slices"
 	"sync"
 
@@ -20,7 +19,7 @@ type Peers interface {
 	Send(to wire.StoreID, messages []*wire.RaftMessage)
 	// Up reports whether the store has been heard from lately.
 	Up(wire.StoreID) bool
-	// Room returns whether a store says that it is full, and how many bytes of writes may be on their way to it.
+	// Room returns whether a store says that it is full, and its write window: the bytes that may be in flight to it.
 	Room(wire.StoreID) (full bool, window int64)
 	Fence(ctx context.Context, to wire.StoreID, req *wire.FenceRequest) (*wire.FenceResponse, error)
 }
@@ -39,52 +38,42 @@ type Store struct {
 	peers  Peers
 	puller Puller
 	log    *slog.Logger
-	// readNonce keeps an answer to an earlier process from confirming a read of this one.
-	readNonce uint64
 
-	ctx    context.Context
-	cancel context.CancelFunc
-	tasks  sync.WaitGroup
+	stopper
 	failed chan error
-	// pulls limits how many snapshots this store takes at once.
+	// pulls is a semaphore that limits how many replicas catch up by a pull at once.
 	pulls chan struct{}
 
-	claims        claims
-	scheduler     scheduler
-	leaderChanges wait.Signal
-	watermark     Watermark
+	scheduler *scheduler
+	locks     rangeLocks
+	changes   rangeChanges
+	watermark Watermark
 
 	mu       sync.RWMutex
 	replicas map[wire.RangeID]*Replica
-	// changed holds the ranges announced since the last TakeChanged.
-	changed map[wire.RangeID]struct{}
-	closed  bool
 }
 
 const maxPulls = 4
 
 // New returns a store with no replica running. Start runs them.
 func New(disk *storage.Engine, peers Peers, log *slog.Logger) *Store {
-	ctx, cancel := context.WithCancel(context.Background())
 	s := &Store{
-		id:        wire.StoreID(disk.Identity().StoreId),
-		disk:      disk,
-		peers:     peers,
-		log:       log,
-		readNonce: rand.Uint64(),
-		ctx:       ctx,
-		cancel:    cancel,
-		failed:    make(chan error, 1),
-		pulls:     make(chan struct{}, maxPulls),
-		replicas:  map[wire.RangeID]*Replica{},
-		changed:   map[wire.RangeID]struct{}{},
+		id:       wire.StoreID(disk.Identity().StoreId),
+		disk:     disk,
+		peers:    peers,
+		log:      log,
+		failed:   make(chan error, 1),
+		pulls:    make(chan struct{}, maxPulls),
+		locks:    rangeLocks{held: map[wire.RangeID]*rangeLock{}},
+		changes:  rangeChanges{ranges: map[wire.RangeID]struct{}{}},
+		replicas: map[wire.RangeID]*Replica{},
 	}
-	s.claims.held = map[wire.RangeID]*claim{}
-	s.scheduler.init(s)
+	s.ctx, s.cancel = context.WithCancel(context.Background())
+	s.scheduler = newScheduler(s)
 	return s
 }
 
-// Start runs every replica that storage holds. Messages that came earlier have been waiting for it.
+// Start runs every replica that storage holds. Messages received earlier wait in the scheduler's mailbox.
 func (s *Store) Start(puller Puller) {
 	s.puller = puller
 	for _, stored := range s.disk.Replicas() {
@@ -95,19 +84,22 @@ func (s *Store) Start(puller Puller) {
 
 // Close stops every replica, and fails whatever waits on one.
 func (s *Store) Close() {
-	s.mu.Lock()
-	s.closed = true
-	s.mu.Unlock()
-	s.cancel()
-	s.tasks.Wait()
+	s.stopTasks()
 	s.scheduler.shutDown()
 	for _, r := range s.Replicas() {
-		r.forget()
+		r.unload()
 	}
 }
 
 // Failed delivers the error after which the store must not go on, such as ErrLostWrites.
 func (s *Store) Failed() <-chan error { return s.failed }
+
+func (s *Store) fail(err error) {
+	select {
+	case s.failed <- err:
+	default:
+	}
+}
 
 // ID returns the store's ID.
 func (s *Store) ID() wire.StoreID { return s.id }
@@ -130,33 +122,56 @@ func (s *Store) Replicas() []*Replica {
 
 // LeaderChanges returns a channel that is closed when any replica's Leadership or
 // descriptor next changes, or a replica starts or is deleted.
-func (s *Store) LeaderChanges() <-chan struct{} { return s.leaderChanges.Next() }
+func (s *Store) LeaderChanges() <-chan struct{} { return s.changes.signal.Next() }
 
-// TakeChanged returns the ranges behind the LeaderChanges since its last call. It is for one caller.
-func (s *Store) TakeChanged() []wire.RangeID {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	changed := slices.Collect(maps.Keys(s.changed))
-	s.changed = map[wire.RangeID]struct{}{} // A cleared map would still cost its old size to read.
-	return changed
+// TakeChanged returns the ranges that caused LeaderChanges since the last call. Only one caller may use it.
+func (s *Store) TakeChanged() []wire.RangeID { return s.changes.take() }
+
+// rangeChanges collects the ranges whose routing has changed.
+type rangeChanges struct {
+	signal wait.Signal
+	mu     sync.Mutex
+	ranges map[wire.RangeID]struct{}
 }
 
-func (s *Store) announce(id wire.RangeID) {
-	s.mu.Lock()
-	s.changed[id] = struct{}{}
-	s.mu.Unlock()
-	s.leaderChanges.Raise()
+func (c *rangeChanges) add(id wire.RangeID) {
+	c.mu.Lock()
+	c.ranges[id] = struct{}{}
+	c.mu.Unlock()
+	c.signal.Raise()
 }
 
-func (s *Store) replicaCount() int {
-	s.mu.RLock()
-	defer s.mu.RUnlock()
-	return len(s.replicas)
+func (c *rangeChanges) take() []wire.RangeID {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	ids := slices.Collect(maps.Keys(c.ranges))
+	c.ranges = map[wire.RangeID]struct{}{} // A cleared map would still cost its old size to iterate.
+	return ids
 }
 
-// spawn runs task in a goroutine that Close waits for, and reports whether it did.
-func (s *Store) spawn(task func()) bool {
-	if !s.enter() {
+// stopper lets Close cancel a store's tasks and wait for them.
+type stopper struct {
+	ctx    context.Context
+	cancel context.CancelFunc
+	// stopping keeps a task from starting once stopTasks waits.
+	stopping sync.RWMutex
+	tasks    sync.WaitGroup
+}
+
+// beginTask returns false if the store is closing. Otherwise the caller must call tasks.Done.
+func (s *stopper) beginTask() bool {
+	s.stopping.RLock()
+	defer s.stopping.RUnlock()
+	if s.ctx.Err() != nil {
+		return false
+	}
+	s.tasks.Add(1)
+	return true
+}
+
+// spawn runs task in a goroutine, or returns false if the store is closing.
+func (s *stopper) spawn(task func()) bool {
+	if !s.beginTask() {
 		return false
 	}
 	go func() {
@@ -166,19 +181,28 @@ func (s *Store) spawn(task func()) bool {
 	return true
 }
 
-// enter makes Close wait for a call to s.tasks.Done, unless it has begun.
-func (s *Store) enter() bool {
-	s.mu.RLock()
-	defer s.mu.RUnlock()
-	if !s.closed {
-		s.tasks.Add(1)
-	}
-	return !s.closed
+func (s *stopper) stopTasks() {
+	s.stopping.Lock()
+	s.cancel()
+	s.stopping.Unlock()
+	s.tasks.Wait()
 }
 
-func (s *Store) fail(err error) {
+// ask runs call on the scheduler's goroutine, and returns its result.
+func ask[T any](ctx context.Context, s *Store, call func() T) (T, error) {
+	answer := make(chan T, 1)
+	s.scheduler.post(func() { answer <- call() })
+	return await(ctx, s, answer)
+}
+
+// await receives from answer, unless ctx ends or the store closes first.
+func await[T any](ctx context.Context, s *Store, answer <-chan T) (value T, err error) {
 	select {
-	case s.failed <- err:
-	default:
+	case value = <-answer:
+	case <-ctx.Done():
+		err = ctx.Err()
+	case <-s.ctx.Done():
+		err = ErrUnavailable
 	}
+	return value, err
 }

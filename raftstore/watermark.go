@@ -7,8 +7,8 @@ import (
 	"github.com/flotilla-kv/flotilla/statemachine"
 )
 
-// Watermark is how far the furthest of a node's replicas has come since the
-// store first split. Until then it is zero, and range 1's state says it all.
+// Watermark is the highest revision and access epoch that any of a node's replicas has
+// applied. Until the store first splits it is zero, and range 1's state has both.
 // It only rises. The zero value is ready, and it is safe for concurrent use.
 type Watermark struct {
 	revision    atomic.Int64
@@ -25,10 +25,10 @@ func (w *Watermark) AccessEpoch() uint64 { return w.accessEpoch.Load() }
 // Raised returns a channel that is closed when Revision next rises.
 func (w *Watermark) Raised() <-chan struct{} { return w.raised.Next() }
 
-// NoteAccessEpoch takes in a stamp's epoch, before the entry's writes can be read.
-func (w *Watermark) NoteAccessEpoch(epoch uint64) { raise(&w.accessEpoch, epoch) }
+// noteAccessEpoch must be called before the writes of the entry with that epoch can be read.
+func (w *Watermark) noteAccessEpoch(epoch uint64) { raise(&w.accessEpoch, epoch) }
 
-// NoteState takes in a replica's state, once it can be read.
+// NoteState raises Revision to a state's. The state must already be readable.
 func (w *Watermark) NoteState(state *statemachine.State) {
 	if state.Sharded() && raise(&w.revision, state.Revision()) {
 		w.raised.Raise()
@@ -48,5 +48,5 @@ func raise[T int64 | uint64](a interface {
 	return false
 }
 
-// Watermark returns that of the store's replicas.
+// Watermark returns the watermark of the store's replicas.
 func (s *Store) Watermark() *Watermark { return &s.watermark }

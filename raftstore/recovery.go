@@ -12,15 +12,15 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// This file sets consensus aside on an operator's word. Its methods are safe
-// only once the stores that are missing can never come back.
+// The methods in this file bypass consensus, for `flotilla recover`. They are
+// safe only once the missing stores can never come back.
 
 // indexJump takes a revived range past every index that its lost replicas reached.
 const indexJump = 1 << 32
 
-// Settle declares a wrong replica sound as it is, less the records that it needs
-// and cannot read. With CommitLog it also takes its whole log for committed, and
-// waits until it has applied all that it can.
+// Settle lifts a replica's quarantine without a repair, and replaces the records that it needs but
+// cannot read. With CommitLog it also commits its whole log, and waits until it has applied all that
+// it can. With Prevail or Concede it only ends a dispute, for or against this replica.
 func (r *Replica) Settle(ctx context.Context, how *wire.Settlement) error {
 	if how.Prevail {
 		return r.stored.SetDispute(ctx, nil)
@@ -30,7 +30,7 @@ func (r *Replica) Settle(ctx context.Context, how *wire.Settlement) error {
 		return r.stored.Quarantine("an operator has chosen another replica's side of a dispute")
 	}
 	r.stored.AcceptLosses()
-	// A sound replica may have unreadable records too, and a revival would stop at them.
+	// Even a replica that is not quarantined may have unreadable records, and Revive would stop at them.
 	if err := r.rewrite(ctx, how.RootPassword, func(*wire.RangeState) error { return nil }); err != nil {
 		return err
 	}
@@ -38,19 +38,17 @@ func (r *Replica) Settle(ctx context.Context, how *wire.Settlement) error {
 		return nil
 	}
 	var last uint64
-	err := r.store.withClaim(ctx, r.RangeID(), interrupt, func(context.Context) error {
-		return r.store.restart(r.RangeID(), func() error {
-			hard, stored := r.stored.HardState(), make(chan struct{})
-			last = r.stored.LastIndex()
-			r.stored.Append(&pb.HardState{Term: hard.Term, Vote: hard.Vote, Commit: &last}, nil, func() { close(stored) })
-			_, err := await(r.store.ctx, r.store, stored)
-			return err
-		})
+	err := r.store.lockAndRestart(ctx, r.RangeID(), preemptHolder, func() error {
+		hard, synced := r.stored.HardState(), make(chan struct{})
+		last = r.stored.LastIndex()
+		r.stored.Append(&pb.HardState{Term: hard.Term, Vote: hard.Vote, Commit: &last}, nil, func() { close(synced) })
+		_, err := await(r.store.ctx, r.store, synced)
+		return err
 	})
 	if err != nil {
 		return err
 	}
-	return r.until(ctx, func() bool { return !r.sound() || r.stored.View().State().AppliedIndex >= last })
+	return r.waitUntil(ctx, func() bool { return r.quarantined() || r.stored.View().State().AppliedIndex >= last })
 }
 
 // Revive starts a range again with this store as its only voter.
@@ -74,30 +72,28 @@ func (s *Store) Revive(ctx context.Context, revival *wire.Revival) error {
 // rewrite installs the replica's own records under a state that edit may change.
 // For rootPassword see statemachine.ReplaceUnreadable.
 func (r *Replica) rewrite(ctx context.Context, rootPassword []byte, edit func(*wire.RangeState) error) error {
-	return r.store.withClaim(ctx, r.RangeID(), interrupt, func(ctx context.Context) error {
-		return r.replaceClaimed(ctx, func(ctx context.Context) (*storage.Stage, error) {
-			view, state := r.stored.View(), &wire.RangeState{}
-			if view != nil {
-				state = proto.CloneOf(view.State())
-			}
-			if err := edit(state); err != nil {
-				return nil, err
-			}
-			stage, err := r.stored.Stage(state.Desc)
-			if err != nil {
-				return nil, err
-			}
-			if view != nil {
-				err = statemachine.ReplaceUnreadable(ctx, view, stage, rootPassword)
-			}
-			if err == nil {
-				err = stage.Seal(state, storage.RootOf(stage.Tree().Root(), state))
-			}
-			if err != nil {
-				stage.Abort()
-				return nil, err
-			}
-			return stage, nil
-		})
+	return r.replace(ctx, preemptHolder, func(ctx context.Context) (*storage.Stage, error) {
+		view, state := r.stored.View(), &wire.RangeState{}
+		if view != nil {
+			state = proto.CloneOf(view.State())
+		}
+		if err := edit(state); err != nil {
+			return nil, err
+		}
+		stage, err := r.stored.Stage(state.Desc)
+		if err != nil {
+			return nil, err
+		}
+		if view != nil {
+			err = statemachine.ReplaceUnreadable(ctx, view, stage, rootPassword)
+		}
+		if err == nil {
+			err = stage.Seal(state, storage.RootOf(stage.Tree().Root(), state))
+		}
+		if err != nil {
+			stage.Abort()
+			return nil, err
+		}
+		return stage, nil
 	})
 }

@@ -1,0 +1,81 @@
+package raftstore
+
+import (
+	pb "go.etcd.io/raft/v3/raftpb"
+
+	"github.com/flotilla-kv/flotilla/storage"
+)
+
+const (
+	// A store retains at most storeRetainedBytes of applied log for followers, and
+	// at most absentRetainedBytes of one range's log for a follower that is down.
+	storeRetainedBytes  = 512 << 20
+	absentRetainedBytes = 64 << 20
+	// A follower stops appending at rangeBacklogBytes of unapplied log, or at its
+	// share of storeBacklogBytes while the store holds more than that.
+	rangeBacklogBytes = 256 << 20
+	storeBacklogBytes = 512 << 20
+	// A log of up to smallLog bytes is always cheaper to send than a pull.
+	smallLog = 1 << 20
+	// A pull is cheaper once the log is pullFactor times the size of the records to pull.
+	pullFactor = 4
+	// smallAppend is what a replica appends even on a full disk, so that deletes reach it.
+	smallAppend = 64 << 10
+)
+
+// logBudget divides a store's limits on Raft log among its ranges.
+type logBudget struct {
+	// maxBacklog limits the unapplied log of all ranges together.
+	maxBacklog uint64
+
+	// update sets the rest at every tick.
+	ranges int
+	// exceeded is true while the store retains more than storeRetainedBytes.
+	exceeded bool
+	// backlogLimit is the most unapplied log that one range may have.
+	backlogLimit uint64
+}
+
+// update takes the size of all logs together, and of their unapplied parts.
+func (b *logBudget) update(ranges int, logBytes, unappliedBytes uint64) {
+	b.ranges, b.exceeded, b.backlogLimit = max(1, ranges), logBytes > unappliedBytes+storeRetainedBytes, rangeBacklogBytes
+	if unappliedBytes > b.maxBacklog {
+		b.backlogLimit = min(rangeBacklogBytes, b.maxBacklog/uint64(b.ranges))
+	}
+}
+
+// retentionLimit is the most log that one range retains for a follower. A responsive follower may
+// exceed the range's share, but only within the store's budget: one with a hung disk responds too.
+func (b *logBudget) retentionLimit(responsive bool) int64 {
+	if responsive && !b.exceeded {
+		return rangeBacklogBytes
+	}
+	return min(absentRetainedBytes, storeRetainedBytes/int64(b.ranges))
+}
+
+// worthRetaining reports whether a follower should catch up from the log, and not by a pull. A pull copies about
+// what the range has grown by, which is far less than the log once overwritten versions are compacted.
+func (b *logBudget) worthRetaining(responsive bool, logBytes, grownBytes int64) bool {
+	return logBytes <= b.retentionLimit(responsive) && (responsive || logBytes <= smallLog || logBytes <= pullFactor*grownBytes)
+}
+
+// diskCost returns the most disk space that entries will take.
+func diskCost(entries []*pb.Entry) (bytes int64) {
+	for _, e := range entries {
+		bytes += storage.LogCost * int64(len(e.Data))
+	}
+	return bytes
+}
+
+// hasRoomFor reports whether a follower has the disk space to accept an append (K2). Nodes admit
+// only writes that fit on it, but that does not cover entries which it missed, or which pile
+// up while it is stuck. It drops those, and catches up by a pull later.
+func (r *Replica) hasRoomFor(m *pb.Message, stuck bool) bool {
+	cost := diskCost(m.Entries)
+	missed := cost > storage.LogCost*smallAppend && m.GetCommit() > r.stored.LastIndex()
+	if cost == 0 || cost <= r.store.disk.Allowance() || !missed && !stuck {
+		return true
+	}
+	r.noRoom.CompareAndSwap(nil, new("the disk has no room for the entries that the replica lacks"))
+	return false
+}
