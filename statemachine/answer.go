@@ -4,7 +4,6 @@ import (
 	"context"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
-	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 
 	"github.com/flotilla-kv/flotilla/wire"
 )
@@ -46,7 +45,7 @@ func (s *State) Answer(ctx context.Context, r *wire.ReadRequest) (_ *wire.ReadRe
 		})
 	case *wire.ReadRequest_Hash:
 		if q.Hash < s.header.Compaction.GetTarget() {
-			return nil, rpctypes.ErrGRPCCompacted
+			return nil, errCompacted
 		}
 		answer.Hash = s.Hash(span, r.Revision, q.Hash)
 	case *wire.ReadRequest_LeaseKeys:
@@ -73,13 +72,6 @@ func (rd *Reader) heads(ctx context.Context, keys [][]byte) (*pb.RangeResponse, 
 		all.Kvs = append(all.Kvs, one.Kvs...)
 	}
 	return all, nil
-}
-
-// NeedsSweep reports whether a compaction at point may leave the range history
-// to remove. One that has had no write since its last sweep can go on sleeping.
-func (s *State) NeedsSweep(point int64) bool {
-	c := s.header.Compaction
-	return c.GetSwept() < point && (c.GetSwept() < c.GetTarget() || s.view.Tree().SpanTotals(Span{}.inTree()).MaxRev >= max(c.GetSwept(), 1))
 }
 
 // narrow returns r for only the keys in span.

@@ -8,54 +8,66 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/flotilla-kv/flotilla/storage"
+	"github.com/flotilla-kv/flotilla/storage/mst"
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// Applier applies log entries to one storage batch. It is for one goroutine.
+// Applier applies log entries to one storage batch. It passes each command to
+// the type that owns the state which the command changes. It is not safe for concurrent use.
 type Applier struct {
-	// state is the next State in the making. Its view is still the old one, so
-	// the applier reads keys and values from the batch.
-	state     State
-	batch     *storage.Batch
-	desc      *wire.Descriptor
-	neighbour func(context.Context, wire.RangeID) (*State, error)
+	base  *State
+	batch *storage.Batch
+	// header is a copy of base's, which becomes the next State's.
+	header *wire.Header
 
-	// now is the revision that the current command reads at and shows if it
-	// changes nothing, and next the one that its changes take.
-	now, next int64
-	// undone is true if a command that may have been acknowledged has failed on an operator's word.
-	undone bool
+	kv        kvWriter
+	leases    leaseWriter
+	lessor    lessor
+	access    accessWriter
+	cluster   clusterWriter
+	compactor compactor
+	reshaper  reshaper
+	commits   commitApplier
 
-	splitOff *wire.Descriptor
-	absorbed wire.RangeID
+	// droppedWrite is set when a command that may have been acknowledged fails on
+	// replay, because an operator has accepted the loss of a value that it needs.
+	droppedWrite bool
 }
 
-// Begin starts on the entries that follow s, in a batch begun at s's view.
-// neighbour returns this node's state of the range that a merge absorbs.
+// Begin returns an Applier for the entries that follow s, given a batch begun at
+// s's view. neighbour returns this node's state of the range that a merge absorbs.
 // Calls on one State must not be concurrent.
 func (s *State) Begin(b *storage.Batch, neighbour func(context.Context, wire.RangeID) (*State, error)) *Applier {
-	a := &Applier{state: *s, batch: b, desc: s.view.State().Desc, neighbour: neighbour}
-	a.state.header = proto.CloneOf(s.header)
-	a.state.attached.freeze()
-	a.state.leases.freeze()
+	h := proto.CloneOf(s.header)
+	a := &Applier{base: s, batch: b, header: h}
+	a.kv = kvWriter{batch: b, header: h, attached: attachments{s.attached.fork()}}
+	a.leases = leaseWriter{batch: b, table: s.leases.fork()}
+	a.lessor = lessor{header: h, leases: &a.leases, kv: &a.kv}
+	a.access = accessWriter{batch: b, record: s.access}
+	a.cluster = clusterWriter{batch: b, record: s.cluster}
+	a.compactor = compactor{batch: b, header: h}
+	a.reshaper = reshaper{batch: b, header: h, attached: &a.kv.attached, leases: &a.leases, neighbour: neighbour}
+	a.commits = commitApplier{batch: b, header: h, kv: &a.kv, leases: &a.leases, reshaper: &a.reshaper}
 	return a
 }
 
-// Apply applies one entry that was logged in term. It returns results only if
-// they are wanted. An error is trouble in reading this replica: the batch must
-// be dropped, and the entry applied again.
+// Apply applies one entry that was logged in term. It builds results only if they
+// are wanted. An error means that this replica could not read its own data: the
+// batch must be dropped, and the entry applied again.
 func (a *Applier) Apply(ctx context.Context, term uint64, e *wire.Entry, wantResults bool) (*wire.Results, error) {
-	if refusal := a.admit(e); refusal != wire.Failure_NO_FAILURE {
+	if refusal := admitEntry(a.header, e); refusal != wire.Failure_NO_FAILURE {
 		return &wire.Results{Refusal: refusal}, nil
 	}
-	a.advanceLeaseClock(term, e.LeaderTime)
+	if e.LeaderTime != 0 && isFirstRange(a.batch) {
+		a.lessor.advanceClock(term, e.LeaderTime)
+	}
 	lock := e.Control.GetLock()
 	if e.Control != nil && lock == nil {
-		return a.control(ctx, term, e.Control)
+		return a.applyControl(ctx, term, e.Control)
 	}
 
 	var reply *wire.Results
-	results := make([]wire.Result, 1)
+	results := make([]wire.Result, 1) // Unless results are wanted, all commands share one.
 	if wantResults {
 		reply = &wire.Results{Results: make([]*wire.Result, len(e.Commands))}
 		results = make([]wire.Result, len(e.Commands))
@@ -63,148 +75,85 @@ func (a *Applier) Apply(ctx context.Context, term uint64, e *wire.Entry, wantRes
 	prefetched := 0
 	for i, c := range e.Commands {
 		if i == prefetched {
-			prefetched += a.prefetch(e.Commands[i:])
+			prefetched += a.kv.prefetch(e.Commands[i:])
 		}
 		res := &results[i%len(results)]
 		if wantResults {
 			reply.Results[i] = res
 		}
-		a.number(e, i)
-		res.Failure, res.Revision = wire.Failure_NO_FAILURE, a.now
-		if c.AccessEpoch != 0 && c.AccessEpoch < a.accessEpoch(term, e, c) {
+		res.Failure, res.Revision = wire.Failure_NO_FAILURE, readRevision(a.header, e, i)
+		if a.access.isStale(term, e.Stamp, c) {
 			res.Failure = wire.Failure_STALE_ACCESS
-			continue
-		}
-		if err := a.applyCommand(ctx, term, c, wantResults, res); err != nil {
+		} else if !Owns(a.batch.State().Desc, c) {
+			res.Failure = wire.Failure_WRONG_RANGE
+		} else if err := a.applyCommand(ctx, term, c, wantResults, res); err != nil {
 			return nil, err
 		}
 	}
 	if lock != nil {
-		a.sharding().Lock = lock
+		editSharding(a.header).Lock = lock
 		if wantResults {
-			reply.Control = &wire.ControlResult{Desc: a.desc}
+			reply.Control = &wire.ControlResult{Desc: a.batch.State().Desc}
 		}
 	}
 	return reply, nil
 }
 
-// Close writes the header into the batch, which the caller then commits.
-func (a *Applier) Close() {
-	if a.undone && !a.state.header.Sharding.GetSharded() {
-		// The writes after it have moved down a revision, so watchers must list again.
-		a.SkipRevisions()
-	}
-	a.batch.SetMachine(encode(a.state.header))
-}
-
-// State returns the state after the applied entries, given the committed batch's view.
-func (a *Applier) State(view *storage.View) *State {
-	s := a.state
-	s.view = view
-	return &s
-}
-
+// applyCommand applies c and fills in res, whose Revision is at first the one at which c reads.
 func (a *Applier) applyCommand(ctx context.Context, term uint64, c *wire.Command, wantReply bool, res *wire.Result) error {
-	if !Owns(a.desc, c) {
-		res.Failure = wire.Failure_WRONG_RANGE
-		return nil
-	}
-	var err error
 	switch op := c.Op.(type) {
 	case *wire.Command_Put:
 		if p := op.Put; p.IgnoreValue || p.IgnoreLease || p.PrevKv && (wantReply || c.MaxReplyBytes > 0) {
 			return a.evaluate(ctx, c, wantReply, res)
 		}
-		err = a.plainPut(op.Put, res)
+		a.blindPut(op.Put, res)
 	case *wire.Command_DeleteRange, *wire.Command_Txn:
 		return a.evaluate(ctx, c, wantReply, res)
-	case *wire.Command_Compact:
-		err = a.compact(op.Compact.Revision)
-	case *wire.Command_Sweep:
-		a.sweep(op.Sweep.Target)
 	case *wire.Command_MarkLost:
-		a.markLost(op.MarkLost)
+		a.kv.markLost(op.MarkLost)
+	case *wire.Command_Compact:
+		res.Failure = a.compactor.compact(op.Compact.Revision, res.Revision)
+	case *wire.Command_Sweep:
+		a.compactor.sweep(op.Sweep.Target)
 	case *wire.Command_GrantLease:
-		a.grantLease(op.GrantLease, res)
+		a.lessor.grant(op.GrantLease, res)
 	case *wire.Command_RenewLeases:
-		a.renewLeases(op.RenewLeases.Ids, res)
+		res.Ttls = a.lessor.renew(op.RenewLeases.Ids)
 	case *wire.Command_RevokeLease:
-		a.revokeLease(term, op.RevokeLease, res)
+		a.lessor.revoke(term, op.RevokeLease, res)
 	case *wire.Command_Auth:
-		edit := editAccess(a.state.access, term)
-		if res.Failure = edit.auth(op.Auth); res.Failure == wire.Failure_NO_FAILURE {
-			res.Failure = a.saveAccess(edit)
-		}
+		res.Failure = a.access.changeAuth(term, op.Auth)
 	case *wire.Command_Alarm:
-		edit := editAccess(a.state.access, term)
-		res.Alarm = edit.alarm(op.Alarm)
-		res.Failure = a.saveAccess(edit)
+		res.Alarm, res.Failure = a.access.changeAlarm(term, op.Alarm)
 	case *wire.Command_RegisterMember:
-		a.registerMember(op.RegisterMember)
+		a.cluster.register(op.RegisterMember)
 	case *wire.Command_SetMemberState:
-		res.Failure = a.setMemberState(op.SetMemberState)
+		res.Failure = a.cluster.setMemberState(op.SetMemberState)
 	case *wire.Command_OpenCluster:
-		a.editCluster(func(c *wire.Cluster) { c.Open = true })
+		a.cluster.edit(func(c *wire.Cluster) { c.Open = true })
 	case *wire.Command_DefaultReplicas:
-		a.editCluster(func(c *wire.Cluster) { c.DefaultReplicas = op.DefaultReplicas })
+		a.cluster.edit(func(c *wire.Cluster) { c.DefaultReplicas = op.DefaultReplicas })
 	default:
 		res.Failure = wire.Failure_UNKNOWN_COMMAND
 	}
-	if err != nil {
-		return fail(res, err)
-	}
 	return nil
 }
 
-// Owns reports whether c belongs in the range.
-func Owns(desc *wire.Descriptor, c *wire.Command) bool {
-	switch op := c.Op.(type) {
-	case *wire.Command_Put:
-		return desc.Contains(op.Put.Key)
-	case *wire.Command_DeleteRange:
-		return covers(desc, op.DeleteRange.Key, op.DeleteRange.RangeEnd)
-	case *wire.Command_Txn:
-		for key, rangeEnd := range TxnSpans(op.Txn) {
-			if !covers(desc, key, rangeEnd) {
-				return false
-			}
-		}
-		return true
-	case *wire.Command_MarkLost:
-		return desc.Contains(op.MarkLost.Key)
-	case *wire.Command_Sweep:
-		return true
+// blindPut is the fast path for a put that need not read the old key. It descends the index once.
+func (a *Applier) blindPut(p *pb.PutRequest, res *wire.Result) {
+	if res.Failure = a.leases.checkAttach(p.Lease, p.Key); res.Failure == wire.Failure_NO_FAILURE {
+		res.Revision++
+		a.kv.put(treeKey(p.Key), p.Value, p.Lease, res.Revision, 0)
 	}
-	return desc.ID() == wire.FirstRange
 }
 
-func covers(desc *wire.Descriptor, key, rangeEnd []byte) bool {
-	if len(rangeEnd) == 0 {
-		return desc.Contains(key)
-	}
-	span := SpanOf(key, rangeEnd)
-	return desc.Covers(span.Start, span.End)
-}
-
-// plainPut is what evaluate does for a put that needs nothing of the old key,
-// in one descent of the tree.
-func (a *Applier) plainPut(p *pb.PutRequest, res *wire.Result) error {
-	if p.Lease != 0 {
-		if f := a.checkLease(p.Lease, p.Key); f != wire.Failure_NO_FAILURE {
-			return failureErrors[f]
-		}
-	}
-	a.put(treeKey(p.Key), p.Value, p.Lease, a.next, 0)
-	res.Revision = a.next
-	return nil
-}
-
+// evaluate applies a Put, DeleteRange or Txn that reads before it writes.
 func (a *Applier) evaluate(ctx context.Context, c *wire.Command, wantReply bool, res *wire.Result) error {
 	values := &commandValues{batch: a.batch, command: c}
 	changes, err := Evaluation{
-		Source:     &Reader{index: a.batch.Index(), values: values, revision: a.now, compacted: a.state.Compacted()},
-		Next:       a.next,
-		CheckLease: a.checkLease,
+		Source:     &Reader{index: a.batch.Index(), values: values, revision: res.Revision, compacted: a.header.Compaction.GetPoint()},
+		Next:       res.Revision + 1,
+		CheckLease: a.leases.checkAttach,
 		skipReply:  !wantReply,
 	}.Run(ctx, c, res)
 	if unlisted, ok := errors.AsType[*unlistedError](err); ok {
@@ -212,7 +161,78 @@ func (a *Applier) evaluate(ctx context.Context, c *wire.Command, wantReply bool,
 	} else if err != nil {
 		return err
 	}
-	a.undone = a.undone || values.lossAccepted && res.Failure == wire.Failure_VALUE_LOST
-	a.write(changes)
+	a.droppedWrite = a.droppedWrite || values.lossAccepted && res.Failure == wire.Failure_VALUE_LOST
+	a.kv.write(changes)
 	return nil
 }
+
+// applyControl applies an entry about the range itself, other than a lock.
+func (a *Applier) applyControl(ctx context.Context, term uint64, c *wire.Control) (_ *wire.Results, err error) {
+	reply := &wire.Results{Control: &wire.ControlResult{}}
+	switch kind := c.Kind.(type) {
+	case *wire.Control_Split:
+		reply.Refusal = a.reshaper.split(kind.Split)
+	case *wire.Control_Outcome:
+		err = a.commits.applyOutcome(ctx, kind.Outcome)
+	default:
+		err = a.applyFirstRangeControl(ctx, term, c, reply)
+	}
+	reply.Control.Desc, reply.Control.Right = a.batch.State().Desc, a.SplitOff()
+	return reply, err
+}
+
+func (a *Applier) applyFirstRangeControl(ctx context.Context, term uint64, c *wire.Control, reply *wire.Results) error {
+	if !isFirstRange(a.batch) {
+		reply.Refusal = wire.Failure_WRONG_RANGE
+		return nil
+	}
+	switch kind := c.Kind.(type) {
+	case *wire.Control_RaiseCeiling:
+		sharding := editSharding(a.header)
+		sharding.Ceiling = max(sharding.Ceiling, kind.RaiseCeiling)
+	case *wire.Control_AllocateRangeId:
+		sharding := editSharding(a.header)
+		sharding.LastRangeId = max(sharding.LastRangeId, uint64(wire.FirstRange)) + 1
+		reply.Control.RangeId = sharding.LastRangeId
+	case *wire.Control_Decision:
+		reply.Refusal = a.commits.saveDecision(term, kind.Decision)
+	case *wire.Control_Forget:
+		a.commits.forgetDecisions(kind.Forget.Rounds)
+	case *wire.Control_Publish:
+		return publishRanges(ctx, a.batch, kind.Publish)
+	default:
+		reply.Refusal = wire.Failure_UNKNOWN_COMMAND
+	}
+	return nil
+}
+
+// SkipRevisions takes range 1 past every revision that a lost write may have had.
+func (a *Applier) SkipRevisions() { skipRevisions(a.header) }
+
+// SplitOff returns the range that the applied entry split off, or nil.
+func (a *Applier) SplitOff() *wire.Descriptor { return a.reshaper.splitOff }
+
+// Absorbed returns the range that the applied entry merged into this one, or zero.
+func (a *Applier) Absorbed() wire.RangeID { return a.reshaper.absorbed }
+
+// Close writes the header into the batch, which the caller then commits.
+func (a *Applier) Close() {
+	if a.droppedWrite && !a.header.Sharding.GetSharded() {
+		// The later writes now have lower revisions than clients saw, so watchers must list again.
+		a.SkipRevisions()
+	}
+	a.batch.SetMachine(encode(a.header))
+}
+
+// State returns the state after the applied entries, given the committed batch's view.
+func (a *Applier) State(view *storage.View) *State {
+	s := *a.base
+	s.view, s.header, s.attached, s.leases = view, a.header, a.kv.attached, a.leases.table
+	s.access, s.cluster = a.access.record, a.cluster.record
+	if a.compactor.sweepStarted || a.SplitOff() != nil || a.Absorbed() != 0 {
+		s.backlog = new(mst.Backlog)
+	}
+	return &s
+}
+
+func isFirstRange(b *storage.Batch) bool { return b.State().Desc.ID() == wire.FirstRange }

@@ -3,7 +3,7 @@ package statemachine
 import (
 	"math"
 
-	"github.com/flotilla-kv/flotilla/wire"
+	"github.com/flotilla-kv/flotilla/storage/mst"
 )
 
 // attachment says that a live key has a lease.
@@ -18,16 +18,30 @@ func (a attachment) Less(b attachment) bool {
 	return a.lease < b.lease || a.lease == b.lease && a.treeKey < b.treeKey
 }
 
+// attachments indexes a range's live keys by their lease.
+type attachments struct{ sharedSet[attachment] }
+
+func indexAttachments(tree mst.View) (s attachments) {
+	for item := range tree.Ascend(Span{}.inTree()) {
+		if lease := item.Latest().Lease; lease != 0 {
+			s.put(attachment{lease, item.Key()})
+		}
+	}
+	return s
+}
+
 // LeaseKeys returns the range's keys that are attached to a lease, in order.
-func (s *State) LeaseKeys(id int64) (keys [][]byte) {
-	for _, key := range s.attachedTo(id) {
+func (s *State) LeaseKeys(id int64) [][]byte { return s.attached.clientKeys(id) }
+
+func (s attachments) clientKeys(id int64) (keys [][]byte) {
+	for _, key := range s.treeKeys(id) {
 		keys = append(keys, []byte(clientKey(key)))
 	}
 	return keys
 }
 
-func (s *State) attachedTo(id int64) (treeKeys []string) {
-	for at := range s.attached.from(attachment{lease: id}) {
+func (s attachments) treeKeys(id int64) (treeKeys []string) {
+	for at := range s.from(attachment{lease: id}) {
 		if at.lease != id {
 			break
 		}
@@ -36,32 +50,16 @@ func (s *State) attachedTo(id int64) (treeKeys []string) {
 	return treeKeys
 }
 
-func (s *State) indexAttachments() {
-	for item := range s.view.Tree().Ascend(Span{}.inTree()) {
-		if lease := item.Latest().Lease; lease != 0 {
-			s.attached.put(attachment{lease, item.Key()})
+// removeFrom removes and returns the attachments of the keys at or above start, ordered by lease.
+func (s *attachments) removeFrom(start []byte) (removed []attachment) {
+	boundary := treeKey(start)
+	for at := range s.from(firstAttachment) {
+		if at.treeKey >= boundary {
+			removed = append(removed, at)
 		}
 	}
-}
-
-// keepKeys forgets the attachments outside left, after a split.
-func (a *Applier) keepKeys(left *wire.Descriptor) {
-	_, end := Span{End: left.End}.inTree()
-	var gone []attachment
-	for at := range a.state.attached.from(firstAttachment) {
-		if at.treeKey >= end {
-			gone = append(gone, at)
-		}
+	for _, at := range removed {
+		s.remove(at)
 	}
-	for _, at := range gone {
-		a.state.attached.remove(at)
-	}
-}
-
-// absorbKeys takes over the attachments and compaction state of a range that is merged into this one.
-func (a *Applier) absorbKeys(right *State) {
-	for at := range right.attached.from(firstAttachment) {
-		a.state.attached.put(at)
-	}
-	a.state.header.Compaction = mergeCompaction(a.state.header.Compaction, right.header.Compaction)
+	return removed
 }

@@ -6,7 +6,6 @@ import (
 	"slices"
 
 	"go.etcd.io/etcd/api/v3/mvccpb"
-	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
@@ -31,7 +30,7 @@ func (s *State) Changes(ctx context.Context, r *wire.ChangesRequest) (*wire.Chan
 		return &wire.Changes{Through: r.Through}, nil
 	}
 	if r.After+1 < s.header.Compaction.GetTarget() {
-		return nil, rpctypes.ErrGRPCCompacted
+		return nil, errCompacted
 	}
 	start, end := span.inTree()
 	reply := &wire.Changes{Through: r.Through}
@@ -50,7 +49,7 @@ func (s *State) Changes(ctx context.Context, r *wire.ChangesRequest) (*wire.Chan
 		if tooLarge {
 			err = ErrRevisionTooLarge
 		}
-		if (tooLarge || isLost(err)) && revision > r.After+1 {
+		if (tooLarge || asLost(err) != nil) && revision > r.After+1 {
 			reply.Changes, reply.Through = reply.Changes[:whole], revision-1
 			break
 		}
@@ -86,7 +85,7 @@ func (s *State) readChange(ctx context.Context, c mst.Change, withPrev bool) (*w
 	switch err := (pick{key, before}).read(ctx, s.view, change.Kv.Key, true, prev); {
 	case err == nil:
 		change.PrevKv = prev
-	case !isLost(err):
+	case asLost(err) == nil:
 		return nil, err
 	}
 	return change, nil

@@ -6,6 +6,7 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
+	"github.com/flotilla-kv/flotilla/storage"
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
@@ -15,38 +16,40 @@ func memberIndex(members []*wire.Member, store uint64) (int, bool) {
 	})
 }
 
-// registerMember keeps a known member's state, so that a node which announces
-// itself cannot undo its own removal.
-func (a *Applier) registerMember(m *wire.Member) {
-	m = proto.CloneOf(m)
-	members := slices.Clone(a.state.cluster.Members)
-	if i, known := memberIndex(members, m.StoreId); known {
-		m.State, members[i] = members[i].State, m
-	} else {
-		members = slices.Insert(members, i, m)
-	}
-	a.editCluster(func(c *wire.Cluster) { c.Members = members })
+// clusterWriter writes range 1's Cluster record: the members and the cluster-wide flags.
+type clusterWriter struct {
+	batch  *storage.Batch
+	record *wire.Cluster
 }
 
-func (a *Applier) setMemberState(c *wire.SetMemberState) wire.Failure {
-	members := slices.Clone(a.state.cluster.Members)
-	i, known := memberIndex(members, c.StoreId)
-	if !known || members[i].State == wire.Member_REMOVED && c.State != wire.Member_REMOVED {
+// register adds or updates a member. A known member keeps its state, so that a
+// node cannot undo its own removal by announcing itself.
+func (w *clusterWriter) register(m *wire.Member) {
+	m = proto.CloneOf(m)
+	w.edit(func(c *wire.Cluster) {
+		if i, known := memberIndex(c.Members, m.StoreId); known {
+			m.State, c.Members[i] = c.Members[i].State, m
+		} else {
+			c.Members = slices.Insert(c.Members, i, m)
+		}
+	})
+}
+
+func (w *clusterWriter) setMemberState(to *wire.SetMemberState) wire.Failure {
+	i, known := memberIndex(w.record.Members, to.StoreId)
+	if !known || w.record.Members[i].State == wire.Member_REMOVED && to.State != wire.Member_REMOVED {
 		return wire.Failure_MEMBER_NOT_FOUND
 	}
-	members[i] = proto.CloneOf(members[i])
-	members[i].State = c.State
-	a.editCluster(func(c *wire.Cluster) { c.Members = members })
+	m := proto.CloneOf(w.record.Members[i])
+	m.State = to.State
+	w.edit(func(c *wire.Cluster) { c.Members[i] = m })
 	return wire.Failure_NO_FAILURE
 }
 
-// editCluster saves a changed copy of the cluster's record. The copy shares its members with the original.
-func (a *Applier) editCluster(edit func(*wire.Cluster)) {
-	old := a.state.cluster
-	a.state.cluster = &wire.Cluster{Members: old.Members, Open: old.Open, DefaultReplicas: old.DefaultReplicas}
-	edit(a.state.cluster)
-	a.saveRecord(clusterRecord, a.state.cluster)
+// edit saves a changed copy of the record. change may replace members, but must not modify one.
+func (w *clusterWriter) edit(change func(*wire.Cluster)) {
+	old := w.record
+	w.record = &wire.Cluster{Members: slices.Clone(old.Members), Open: old.Open, DefaultReplicas: old.DefaultReplicas}
+	change(w.record)
+	w.batch.SetRecord(clusterRecord, encode(w.record))
 }
-
-// DefaultReplicas returns the replica count that range 1 has recorded (K7), or zero.
-func (s *State) DefaultReplicas() int { return int(s.cluster.DefaultReplicas) }

@@ -1,8 +1,7 @@
 package statemachine
 
 import (
-	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
-
+	"github.com/flotilla-kv/flotilla/storage"
 	"github.com/flotilla-kv/flotilla/storage/mst"
 	"github.com/flotilla-kv/flotilla/wire"
 )
@@ -18,6 +17,13 @@ func (s *State) Compacted() int64 { return s.header.Compaction.GetPoint() }
 
 // Swept returns the compaction point up to which history has been removed.
 func (s *State) Swept() int64 { return s.header.Compaction.GetSwept() }
+
+// NeedsSweep reports whether a compaction at point may leave the range history
+// to remove. One that has had no write since its last sweep can go on sleeping.
+func (s *State) NeedsSweep(point int64) bool {
+	c := s.header.Compaction
+	return c.GetSwept() < point && (c.GetSwept() < c.GetTarget() || s.view.Tree().SpanTotals(Span{}.inTree()).MaxRev >= max(c.GetSwept(), 1))
+}
 
 // Hash sums the digests of the versions up to revision that a compaction at
 // the given point keeps. It does not depend on how far the sweep has come, and
@@ -47,26 +53,28 @@ func obsolete(item *mst.Item, point int64) int {
 	return below - 1
 }
 
-func (a *Applier) compact(revision int64) error {
-	switch {
-	case revision <= a.state.Compacted():
-		return rpctypes.ErrGRPCCompacted
-	case revision > a.now:
-		return rpctypes.ErrGRPCFutureRev
-	}
-	a.compactTo(revision)
-	return nil
+// compactor moves the compaction point, and sweeps away the history below it.
+type compactor struct {
+	batch        *storage.Batch
+	header       *wire.Header
+	sweepStarted bool
 }
 
-// compactTo raises the compaction point.
-func (a *Applier) compactTo(revision int64) {
-	c := a.state.header.Compaction
-	c.Point = max(c.Point, revision)
+// compact raises the compaction point to revision. It removes nothing.
+func (w *compactor) compact(revision, current int64) wire.Failure {
+	switch {
+	case revision <= w.header.Compaction.GetPoint():
+		return wire.Failure_COMPACTED
+	case revision > current:
+		return wire.Failure_FUTURE_REVISION
+	}
+	w.header.Compaction.Point = revision
+	return wire.Failure_NO_FAILURE
 }
 
 // sweep removes a bounded amount of compacted history (A1).
-func (a *Applier) sweep(target int64) {
-	c := a.state.header.Compaction
+func (w *compactor) sweep(target int64) {
+	c := w.header.Compaction
 	if c.Target == c.Swept {
 		c.Target = max(c.Swept, min(target, c.Point))
 	}
@@ -74,7 +82,7 @@ func (a *Applier) sweep(target int64) {
 		return
 	}
 	if len(c.Cursor) == 0 {
-		a.state.backlog = new(mst.Backlog)
+		w.sweepStarted = true
 	}
 	type drop struct {
 		key string
@@ -85,7 +93,7 @@ func (a *Applier) sweep(target int64) {
 		keys, versions int
 		finished       = true
 	)
-	for item := range a.batch.Index().Ascend(Span{Start: c.Cursor}.inTree()) {
+	for item := range w.batch.Index().Ascend(Span{Start: c.Cursor}.inTree()) {
 		want := obsolete(item, c.Target)
 		n := min(want, sweepVersions-versions)
 		if n > 0 {
@@ -98,19 +106,9 @@ func (a *Applier) sweep(target int64) {
 		}
 	}
 	for _, d := range drops {
-		a.batch.DropOldest(d.key, d.n)
+		w.batch.DropOldest(d.key, d.n)
 	}
 	if finished {
 		c.Swept, c.Cursor = c.Target, nil
-	}
-}
-
-// mergeCompaction returns the compaction state of two ranges once merged. A
-// split gives each half a copy.
-func mergeCompaction(left, right *wire.Compaction) *wire.Compaction {
-	return &wire.Compaction{
-		Point:  max(left.Point, right.Point),
-		Target: max(left.Target, right.Target),
-		Swept:  min(left.Swept, right.Swept),
 	}
 }

@@ -46,12 +46,12 @@ func (s *State) readDirectory(ctx context.Context) (ranges []*wire.Descriptor, u
 }
 
 // publish enters each descriptor that is newer than all that it overlaps.
-func (a *Applier) publish(ctx context.Context, publication *wire.Directory) error {
+func publishRanges(ctx context.Context, batch *storage.Batch, publication *wire.Directory) error {
 	for _, start := range publication.Unreadable {
-		a.batch.DeleteRecord(directoryRecord(start))
+		batch.DeleteRecord(directoryRecord(start))
 	}
 	for _, desc := range publication.Ranges {
-		overlapped, err := a.listedOver(ctx, desc)
+		overlapped, err := overlappingRanges(ctx, batch, desc)
 		if err != nil {
 			return err
 		}
@@ -59,20 +59,20 @@ func (a *Applier) publish(ctx context.Context, publication *wire.Directory) erro
 			continue
 		}
 		for _, old := range overlapped {
-			a.batch.DeleteRecord(directoryRecord(old.Start))
+			batch.DeleteRecord(directoryRecord(old.Start))
 		}
-		a.saveRecord(directoryRecord(desc.Start), desc)
+		batch.SetRecord(directoryRecord(desc.Start), encode(desc))
 	}
 	return nil
 }
 
-func (a *Applier) listedOver(ctx context.Context, desc *wire.Descriptor) (overlapped []*wire.Descriptor, err error) {
+func overlappingRanges(ctx context.Context, batch *storage.Batch, desc *wire.Descriptor) (overlapped []*wire.Descriptor, err error) {
 	start, end := bucketSpan(directoryBucket)
 	if len(desc.End) > 0 {
 		end = directoryRecord(desc.End)
 	}
-	for item := range a.batch.Index().Descend(start, end) {
-		data, err := a.batch.Value(ctx, item.Key(), item.Latest())
+	for item := range batch.Index().Descend(start, end) {
+		data, err := batch.Value(ctx, item.Key(), item.Latest())
 		if err != nil {
 			return nil, suspendFor(err, storage.ToApply)
 		}

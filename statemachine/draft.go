@@ -81,6 +81,23 @@ func (d *draft) Part(ctx context.Context, r *pb.RangeRequest) (*pb.RangeResponse
 	return resp, nil
 }
 
+// Size implements Source. Part reads a key from the source even if the draft hides it, so both count.
+func (d *draft) Size(ctx context.Context, r *pb.RangeRequest) (keys, bytes int64, err error) {
+	if len(d.changes) == 0 || r.CountOnly {
+		return d.Source.Size(ctx, r)
+	}
+	changed := d.within(r.Key, r.RangeEnd)
+	wider := cloneRange(r)
+	wider.Limit = widen(r.Limit, int64(len(changed)))
+	keys, bytes, err = d.Source.Size(ctx, wider)
+	for _, c := range changed {
+		if !IsDeletion(c.kv) {
+			keys, bytes = keys+1, bytes+int64(keyOverhead+len(c.kv.Key)+len(c.kv.Value))
+		}
+	}
+	return keys, bytes, err
+}
+
 // within returns the newest change of each key that key and rangeEnd cover.
 func (d *draft) within(key, rangeEnd []byte) (changed []drafted) {
 	d.index()

@@ -6,10 +6,12 @@ import (
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
-	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 
 	"github.com/flotilla-kv/flotilla/wire"
 )
+
+// MaxWriteReply is the largest reply that a write may have, as Source.Size counts it (K4).
+const MaxWriteReply = 128 << 20
 
 // maxUnsizedReply is where a command with no MaxReplyBytes gives up its reply, but not its writes.
 const maxUnsizedReply = 256 << 20
@@ -44,33 +46,36 @@ func (e Evaluation) Run(ctx context.Context, c *wire.Command, res *wire.Result) 
 			res.Txn.Header = v.header()
 		}
 	default:
-		err = errUnknownCommand
+		err = &commandError{failure: wire.Failure_UNKNOWN_COMMAND}
 	}
-	if err != nil {
-		res.Revision = e.Source.Revision()
-		return nil, fail(res, err)
-	}
-	if v.oversized() {
+	changes := v.draft.changes
+	failed, isOutcome := errors.AsType[*commandError](err)
+	switch {
+	case isOutcome:
+		res.Revision, res.Failure, res.Lost = e.Source.Revision(), failed.failure, failed.lost
+		return nil, nil
+	case err != nil:
+		return nil, err
+	case v.oversized():
 		res.PrevKv, res.DeleteRange, res.Txn = nil, nil, nil
 		res.Revision, res.Failure, res.ReplyBytes = e.Source.Revision(), wire.Failure_LARGE_REPLY, v.replyBytes
 		return nil, nil
-	}
-	res.Revision = v.draft.Revision()
-	if v.replyLost != nil {
+	case v.replyErr != nil:
 		// Replicas that skip the reply apply the changes, so this one must too.
 		res.PrevKv, res.DeleteRange, res.Txn = nil, nil, nil
-		err = fail(res, v.replyLost)
-		if len(v.draft.changes) > 0 && isLost(v.replyLost) {
+		res.Failure, res.Lost = v.replyErr.failure, v.replyErr.lost
+		if len(changes) > 0 && res.Failure == wire.Failure_VALUE_LOST {
 			res.Failure = wire.Failure_REPLY_LOST
 		}
 	}
-	return v.draft.changes, err
+	res.Revision = v.draft.Revision()
+	return changes, nil
 }
 
 // ReadTxn answers a Txn that holds no Put and no DeleteRange.
 func ReadTxn(ctx context.Context, src Source, txn *pb.TxnRequest) (*pb.TxnResponse, error) {
 	var res wire.Result
-	if _, err := (Evaluation{Source: src, readOnly: true}).Run(ctx, &wire.Command{Op: &wire.Command_Txn{Txn: txn}}, &res); err != nil {
+	if _, err := (Evaluation{Source: remoteSource{src}, readOnly: true}).Run(ctx, &wire.Command{Op: &wire.Command_Txn{Txn: txn}}, &res); err != nil {
 		return nil, err
 	}
 	return res.Txn, Err(&res)
@@ -79,8 +84,8 @@ func ReadTxn(ctx context.Context, src Source, txn *pb.TxnRequest) (*pb.TxnRespon
 type evaluator struct {
 	Evaluation
 	draft draft
-	// replyLost is the error of a read that only the reply needed.
-	replyLost                 error
+	// replyErr is the error of a read that only the reply needed.
+	replyErr                  *commandError
 	replyBytes, maxReplyBytes int64
 }
 
@@ -131,7 +136,7 @@ func (v *evaluator) operation(ctx context.Context, op *pb.RequestOp) (*pb.Respon
 		resp, err := v.txn(ctx, op.RequestTxn)
 		return &pb.ResponseOp{Response: &pb.ResponseOp_ResponseTxn{ResponseTxn: resp}}, err
 	}
-	return nil, rpctypes.ErrGRPCKeyNotFound
+	return nil, errKeyNotFound
 }
 
 func (v *evaluator) rangeKeys(ctx context.Context, r *pb.RangeRequest) (*pb.RangeResponse, error) {
@@ -162,17 +167,17 @@ func (v *evaluator) readForReply(ctx context.Context, src Source, r *pb.RangeReq
 		}
 		v.replyBytes += bytes
 	} else if v.replyBytes > maxUnsizedReply && !v.readOnly {
-		v.replyLost = errReplyTooLarge
+		v.replyErr = &commandError{failure: wire.Failure_REPLY_TOO_LARGE}
 	}
-	if v.skipReply || v.replyLost != nil || v.oversized() {
+	if v.skipReply || v.replyErr != nil || v.oversized() {
 		return nil, nil
 	}
 	resp, err := Range(ctx, src, r)
 	if unlisted, ok := errors.AsType[*unlistedError](err); ok {
 		err = lostError([]byte(clientKey(unlisted.record.Key)))
 	}
-	if isLost(err) {
-		v.replyLost = err
+	if lost := asLost(err); lost != nil {
+		v.replyErr = lost
 		return nil, nil
 	}
 	if v.maxReplyBytes == 0 {
@@ -200,7 +205,7 @@ func (v *evaluator) previous(ctx context.Context, key, rangeEnd []byte, forReply
 func (v *evaluator) put(ctx context.Context, p *pb.PutRequest) (prevKV *mvccpb.KeyValue, err error) {
 	if p.Lease != 0 {
 		if f := v.CheckLease(p.Lease, p.Key); f != wire.Failure_NO_FAILURE {
-			return nil, failureErrors[f]
+			return nil, &commandError{failure: f}
 		}
 	}
 	var found []*mvccpb.KeyValue
@@ -218,7 +223,7 @@ func (v *evaluator) put(ctx context.Context, p *pb.PutRequest) (prevKV *mvccpb.K
 	kv := &mvccpb.KeyValue{Key: p.Key, Value: p.Value, Lease: p.Lease, CreateRevision: v.Next, Version: 1}
 	if len(found) == 0 {
 		if p.IgnoreValue || p.IgnoreLease {
-			return nil, rpctypes.ErrGRPCKeyNotFound
+			return nil, errKeyNotFound
 		}
 		v.draft.add(kv)
 		return nil, nil

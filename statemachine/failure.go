@@ -1,8 +1,11 @@
 package statemachine
 
 import (
+	"context"
 	"errors"
+	"fmt"
 
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -10,24 +13,52 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// These are for the node that sent a command, and never for a client.
-var (
-	// errWrongRange refuses a command whose keys the range does not own.
-	errWrongRange = errors.New("the range does not own the command's keys")
-	// ErrStaleAccess refuses a command that was let in under an older Access record.
-	ErrStaleAccess = errors.New("permissions or alarms have changed")
-	// errNotExpired refuses an expiry from another term, or of a lease that is not due.
-	errNotExpired = errors.New("the lease has not expired")
-	// errLeaseSpansRanges means that a revocation must be finished by a cross-range commit.
-	errLeaseSpansRanges = errors.New("the lease has keys in other ranges")
-)
+// ErrStaleAccess refuses a command that was authorized under an older Access
+// record. The sender authorizes it again, so clients never see this error.
+var ErrStaleAccess = errors.New("permissions or alarms have changed")
+
+// commandError is an outcome of a command, on which all replicas agree. Any other
+// error concerns one node only, and must not decide what an entry does.
+// To callers outside the package it looks like the error that Err returns.
+type commandError struct {
+	failure wire.Failure
+	lost    string // See wire.Result.Lost.
+}
 
 var (
-	errUnknownCommand    = status.Error(codes.Unimplemented, "flotilla: unknown command")
-	errLeaseUnregistered = errors.New("the lease is not registered for the key")
-	errAccessTooLarge    = status.Error(codes.ResourceExhausted, "flotilla: users and roles would exceed 8 MiB")
-	errReplyTooLarge     = status.Error(codes.ResourceExhausted, "flotilla: the reply to a Txn that can write would exceed 256 MiB; its writes took effect")
+	errCompacted      = &commandError{failure: wire.Failure_COMPACTED}
+	errFutureRevision = &commandError{failure: wire.Failure_FUTURE_REVISION}
+	errKeyNotFound    = &commandError{failure: wire.Failure_KEY_NOT_FOUND}
 )
+
+func (e *commandError) Unwrap() error              { return Err(&wire.Result{Failure: e.failure, Lost: e.lost}) }
+func (e *commandError) Error() string              { return e.Unwrap().Error() }
+func (e *commandError) GRPCStatus() *status.Status { return status.Convert(e.Unwrap()) }
+
+func lostError(key []byte) *commandError {
+	const format = "flotilla: the value of key %.256q is lost for now: no replica can read it. It is kept and tried again; to replace it, put or delete the key"
+	return &commandError{wire.Failure_VALUE_LOST, fmt.Sprintf(format, key)}
+}
+
+// asLost returns err if it says that a value is lost, and otherwise nil.
+func asLost(err error) *commandError {
+	if e, ok := errors.AsType[*commandError](err); ok && e.failure == wire.Failure_VALUE_LOST {
+		return e
+	}
+	return nil
+}
+
+// remoteSource is a Source that may read from other nodes. They report a lost value
+// as a gRPC status, which it turns back into a commandError. Applying never uses it.
+type remoteSource struct{ Source }
+
+func (s remoteSource) Part(ctx context.Context, r *pb.RangeRequest) (*pb.RangeResponse, error) {
+	resp, err := s.Source.Part(ctx, r)
+	if status.Code(err) == codes.DataLoss {
+		return nil, &commandError{wire.Failure_VALUE_LOST, status.Convert(err).Message()}
+	}
+	return resp, err
+}
 
 var failureErrors = map[wire.Failure]error{
 	wire.Failure_COMPACTED:              rpctypes.ErrGRPCCompacted,
@@ -49,16 +80,17 @@ var failureErrors = map[wire.Failure]error{
 	wire.Failure_PERMISSION_NOT_GIVEN:   rpctypes.ErrGRPCPermissionNotGiven,
 	wire.Failure_PERMISSION_NOT_GRANTED: rpctypes.ErrGRPCPermissionNotGranted,
 	wire.Failure_INVALID_AUTH_CHANGE:    rpctypes.ErrGRPCInvalidAuthMgmt,
-	wire.Failure_ACCESS_TOO_LARGE:       errAccessTooLarge,
-	wire.Failure_REPLY_TOO_LARGE:        errReplyTooLarge,
+	wire.Failure_ACCESS_TOO_LARGE:       status.Error(codes.ResourceExhausted, "flotilla: users and roles would exceed 8 MiB"),
+	wire.Failure_REPLY_TOO_LARGE:        status.Error(codes.ResourceExhausted, "flotilla: the reply to a Txn that can write would exceed 256 MiB; its writes took effect"),
 	wire.Failure_WRITE_TOO_LARGE:        rpctypes.ErrGRPCRequestTooLarge,
 
-	wire.Failure_UNKNOWN_COMMAND:    errUnknownCommand,
-	wire.Failure_WRONG_RANGE:        errWrongRange,
+	// These are for the node that sent the command.
+	wire.Failure_UNKNOWN_COMMAND:    status.Error(codes.Unimplemented, "flotilla: unknown command"),
+	wire.Failure_WRONG_RANGE:        errors.New("the range does not own the command's keys"),
 	wire.Failure_STALE_ACCESS:       ErrStaleAccess,
-	wire.Failure_NOT_EXPIRED:        errNotExpired,
-	wire.Failure_LEASE_SPANS_RANGES: errLeaseSpansRanges,
-	wire.Failure_LEASE_UNREGISTERED: errLeaseUnregistered,
+	wire.Failure_NOT_EXPIRED:        errors.New("the lease has not expired"),
+	wire.Failure_LEASE_SPANS_RANGES: errors.New("the lease has keys in other ranges"),
+	wire.Failure_LEASE_UNREGISTERED: errors.New("the lease is not registered for the key"),
 }
 
 // Err returns a result's failure as an error, in etcd's words where it has
@@ -77,26 +109,3 @@ func Err(r *wire.Result) error {
 	}
 	return status.Errorf(codes.Internal, "flotilla: unknown failure %d", r.Failure)
 }
-
-// fail records err in r if it is a failure of the command. Any other error is
-// trouble on this node, and is returned.
-func fail(r *wire.Result, err error) error {
-	if isLost(err) {
-		r.Failure, r.Lost = wire.Failure_VALUE_LOST, status.Convert(err).Message()
-		return nil
-	}
-	for failure, known := range failureErrors {
-		if errors.Is(err, known) {
-			r.Failure = failure
-			return nil
-		}
-	}
-	return err
-}
-
-func lostError(key []byte) error {
-	return status.Errorf(codes.DataLoss, "flotilla: the value of key %.256q is lost for now: no replica can read it. It is kept and tried again; to replace it, put or delete the key", key)
-}
-
-// isLost goes by the code, which survives a trip from another node.
-func isLost(err error) bool { return status.Code(err) == codes.DataLoss }

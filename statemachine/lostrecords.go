@@ -27,7 +27,7 @@ func StoredAccess(ctx context.Context, view *storage.View) (*wire.Access, error)
 	if view.LostBucket(accessBucket) {
 		return nil, ErrAccessLost
 	}
-	access := &wire.Access{Epoch: 1, AuthRevision: 1}
+	access := initialAccess()
 	err := (&State{view: view}).readRecord(ctx, accessRecord, access)
 	if asUnreadable(err) != nil {
 		return nil, ErrAccessLost

@@ -9,7 +9,6 @@ import (
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
-	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 )
 
 // Source is the keys of one range or of many, at one moment.
@@ -92,9 +91,9 @@ func MergeParts(r *pb.RangeRequest, parts []*pb.RangeResponse) *pb.RangeResponse
 func checkRevision(src Source, revision int64) error {
 	switch {
 	case revision > src.Revision():
-		return rpctypes.ErrGRPCFutureRev
+		return errFutureRevision
 	case revision < src.Compacted():
-		return rpctypes.ErrGRPCCompacted
+		return errCompacted
 	}
 	return nil
 }

@@ -5,14 +5,15 @@ import (
 	"context"
 	"errors"
 	"iter"
+	"math"
 	"slices"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
-	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 
 	"github.com/flotilla-kv/flotilla/storage"
 	"github.com/flotilla-kv/flotilla/storage/mst"
+	"github.com/flotilla-kv/flotilla/wire"
 )
 
 // values is a storage view, or a batch with its own writes.
@@ -52,12 +53,9 @@ type pick struct {
 // Part implements Source. It reads only the values that it returns, unless it
 // sorts by value, and in key order it stops at the limit.
 func (rd *Reader) Part(ctx context.Context, r *pb.RangeRequest) (*pb.RangeResponse, error) {
-	revision := rd.revision
-	if r.Revision > 0 {
-		revision = r.Revision
-	}
+	revision := rd.revisionFor(r)
 	if revision < rd.compacted {
-		return nil, rpctypes.ErrGRPCCompacted
+		return nil, errCompacted
 	}
 	if len(r.RangeEnd) == 0 {
 		return rd.oneKey(ctx, r, revision)
@@ -89,6 +87,49 @@ func (rd *Reader) Part(ctx context.Context, r *pb.RangeRequest) (*pb.RangeRespon
 		candidates = slices.Values(lowest(r, candidates, limit+1))
 	}
 	return resp, rd.fill(ctx, r, candidates, limit, resp)
+}
+
+// Size implements Source.
+func (rd *Reader) Size(_ context.Context, r *pb.RangeRequest) (keys, bytes int64, _ error) {
+	revision := rd.revisionFor(r)
+	if revision < rd.compacted {
+		return 0, 0, errCompacted
+	}
+	span := SpanOf(r.Key, r.RangeEnd)
+	if span.Empty() || r.CountOnly {
+		return 0, 0, nil
+	}
+	start, end := span.inTree()
+	items := rd.index.Ascend(start, end)
+	if r.SortTarget == pb.RangeRequest_KEY && r.SortOrder == pb.RangeRequest_DESCEND {
+		items = rd.index.Descend(start, end)
+	}
+	candidates := matching(items, r, revision)
+	byValue := r.SortTarget == pb.RangeRequest_VALUE
+	if r.SortTarget != pb.RangeRequest_KEY && !byValue && r.Limit > 0 {
+		candidates = slices.Values(lowest(r, candidates, int(min(r.Limit, math.MaxInt32))))
+	}
+	var largest int64
+	for p := range candidates {
+		cost := int64(p.cost(!r.KeysOnly || byValue))
+		keys, bytes, largest = keys+1, bytes+cost, max(largest, cost)
+		if keys == r.Limit && !byValue {
+			break
+		}
+	}
+	if 0 < r.Limit && r.Limit < keys {
+		// The index cannot tell which values sort first.
+		return r.Limit, min(bytes, r.Limit*largest), nil
+	}
+	return keys, bytes, nil
+}
+
+// revisionFor returns the revision at which r reads.
+func (rd *Reader) revisionFor(r *pb.RangeRequest) int64 {
+	if r.Revision > 0 {
+		return r.Revision
+	}
+	return rd.revision
 }
 
 func (rd *Reader) oneKey(ctx context.Context, r *pb.RangeRequest, revision int64) (*pb.RangeResponse, error) {
@@ -247,7 +288,32 @@ func (p pick) read(ctx context.Context, from values, key []byte, withValue bool,
 	case errors.Is(err, storage.ErrLost):
 		return lostError(key)
 	case errors.Is(err, storage.ErrGone):
-		return rpctypes.ErrGRPCCompacted
+		return errCompacted
 	}
 	return err
+}
+
+// pastCount is how many keys of a span were live at a revision that the range
+// has passed. That holds for as long as the range keeps its descriptor.
+type pastCount struct {
+	desc            *wire.Descriptor
+	start, end      string
+	revision, count int64
+}
+
+// count returns how many keys of a span of the tree were live at revision.
+// Counting in the past visits all that has changed since, so each page of a
+// list starts from the count of the one before.
+func (rd *Reader) count(start, end string, revision int64) (count int64) {
+	s := rd.state
+	if s == nil || revision >= rd.index.Totals().MaxRev {
+		return rd.index.CountAt(start, end, revision)
+	}
+	if last := s.lastCount.Load(); last != nil && last.desc == s.Desc() && last.revision == revision && last.end == end && last.start < start {
+		count = last.count - rd.index.CountAt(last.start, start, revision)
+	} else {
+		count = rd.index.CountAt(start, end, revision)
+	}
+	s.lastCount.Store(&pastCount{s.Desc(), start, end, revision, count})
+	return count
 }

@@ -42,10 +42,6 @@ func (s *State) readRecordFor(ctx context.Context, purpose storage.Purpose, tree
 	return nil
 }
 
-func (a *Applier) saveRecord(treeKey string, m proto.Message) {
-	a.batch.SetRecord(treeKey, encode(m))
-}
-
 // bucketSpan returns the tree keys of a whole bucket.
 func bucketSpan(bucket string) (start, end string) {
 	return bucket + "\x00", bucket + "\x01"

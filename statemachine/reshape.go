@@ -8,20 +8,9 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
-	"github.com/flotilla-kv/flotilla/storage/mst"
+	"github.com/flotilla-kv/flotilla/storage"
 	"github.com/flotilla-kv/flotilla/wire"
 )
-
-// Reshapes reports whether e may split or merge its range, and so needs a batch of its own.
-func Reshapes(e *wire.Entry) bool {
-	return e.Control.GetSplit() != nil || e.Control.GetOutcome().GetCommit().GetMerge()
-}
-
-// SplitOff returns the range that the applied entry split off, or nil.
-func (a *Applier) SplitOff() *wire.Descriptor { return a.splitOff }
-
-// Absorbed returns the range that the applied entry merged into this one, or zero.
-func (a *Applier) Absorbed() wire.RangeID { return a.absorbed }
 
 // Mergeable reports whether left may absorb right: they are neighbours, with
 // voters on the same stores and no replica change in progress (L8).
@@ -32,22 +21,35 @@ func Mergeable(left, right *wire.Descriptor) bool {
 		!slices.ContainsFunc(left.Replicas, apart) && !slices.ContainsFunc(right.Replicas, changing)
 }
 
-func (a *Applier) split(s *wire.Split) wire.Failure {
+// reshaper applies a split or a merge. A batch holds at most one.
+type reshaper struct {
+	batch     *storage.Batch
+	header    *wire.Header
+	attached  *attachments
+	leases    *leaseWriter
+	neighbour func(context.Context, wire.RangeID) (*State, error)
+
+	splitOff *wire.Descriptor
+	absorbed wire.RangeID
+}
+
+func (w *reshaper) split(s *wire.Split) wire.Failure {
+	desc := w.batch.State().Desc
 	switch {
-	case s.RightRangeId <= uint64(wire.FirstRange) || s.RightRangeId == a.desc.RangeId:
+	case s.RightRangeId <= uint64(wire.FirstRange) || s.RightRangeId == desc.RangeId:
 		return wire.Failure_UNKNOWN_COMMAND
-	case !a.desc.Contains(s.Key) || len(s.Key) == 0:
+	case !desc.Contains(s.Key) || len(s.Key) == 0:
 		return wire.Failure_WRONG_RANGE
-	case a.desc.Joint():
+	case desc.Joint():
 		// The new range's log would hold nothing that ends the joint change.
 		return wire.Failure_ABORTED
 	}
-	left := proto.CloneOf(a.desc)
+	left := proto.CloneOf(desc)
 	left.Generation++
 	if bytes.Equal(s.Key, left.Start) {
 		if s.Manual && !left.ManualStart {
-			left.ManualStart, a.desc = true, left
-			a.batch.SetDescriptor(left)
+			left.ManualStart = true
+			w.batch.SetDescriptor(left)
 		}
 		return wire.Failure_NO_FAILURE
 	}
@@ -55,37 +57,40 @@ func (a *Applier) split(s *wire.Split) wire.Failure {
 	right.RangeId, right.Start, right.ManualStart = s.RightRangeId, s.Key, s.Manual
 	left.End = s.Key
 
-	header := a.state.header
-	if !a.state.Sharded() {
+	header := w.header
+	if sharding := editSharding(header); !sharding.Sharded {
 		header.Revision++
-		a.sharding().Sharded, a.sharding().Ceiling = true, header.Revision
+		sharding.Sharded, sharding.Ceiling = true, header.Revision
 	}
-	leases := a.divideLeases(left, right)
-	a.keepKeys(left)
-	born := a.batch.Split(left, right)
-	born.SetMachine(encode(&wire.Header{Revision: header.Revision, Compaction: header.Compaction, Sharding: &wire.Sharding{Sharded: true}}))
+	leases := w.leases.split(left, right, w.attached.removeFrom(s.Key))
+	rightBatch := w.batch.Split(left, right)
+	rightBatch.SetMachine(encode(&wire.Header{Revision: header.Revision, Compaction: header.Compaction, Sharding: &wire.Sharding{Sharded: true}}))
 	for _, l := range leases {
-		born.SetRecord(leaseRecord(l.Id), encode(l))
+		rightBatch.SetRecord(leaseRecord(l.Id), encode(l))
 	}
-	a.desc, a.splitOff, a.state.backlog = left, right, new(mst.Backlog)
+	w.splitOff = right
 	return wire.Failure_NO_FAILURE
 }
 
 // merge absorbs the frozen range to the right.
-func (a *Applier) merge(ctx context.Context, id wire.RangeID) error {
-	right, err := a.neighbour(ctx, id)
+func (w *reshaper) merge(ctx context.Context, id wire.RangeID) error {
+	right, err := w.neighbour(ctx, id)
 	if err != nil {
 		return fmt.Errorf("merge range %d: %w", id, err)
 	}
-	merged := proto.CloneOf(a.desc)
+	merged := proto.CloneOf(w.batch.State().Desc)
 	merged.End, merged.Generation = right.Desc().End, max(merged.Generation, right.Desc().Generation)+1
 	if merged.ID() != wire.FirstRange {
 		for l := range right.Leases() {
-			a.register(l.Id, l.Spans...)
+			w.leases.register(l.Id, l.Spans...)
 		}
 	}
-	a.absorbKeys(right)
-	a.batch.Merge(right.view, merged)
-	a.desc, a.absorbed, a.state.backlog = merged, id, new(mst.Backlog)
+	for at := range right.attached.from(firstAttachment) {
+		w.attached.put(at)
+	}
+	l, r := w.header.Compaction, right.header.Compaction
+	w.header.Compaction = &wire.Compaction{Point: max(l.Point, r.Point), Target: max(l.Target, r.Target), Swept: min(l.Swept, r.Swept)}
+	w.batch.Merge(right.view, merged)
+	w.absorbed = id
 	return nil
 }

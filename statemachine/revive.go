@@ -2,9 +2,11 @@ package statemachine
 
 import (
 	"fmt"
+	"strings"
 
 	"google.golang.org/protobuf/proto"
 
+	"github.com/flotilla-kv/flotilla/storage"
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
@@ -34,9 +36,6 @@ func Revive(machine []byte, revival *wire.Revival) ([]byte, error) {
 	return encode(header), nil
 }
 
-// SkipRevisions takes range 1 past every revision that a lost write may have had.
-func (a *Applier) SkipRevisions() { skipRevisions(a.state.header) }
-
 func skipRevisions(header *wire.Header) {
 	now := max(header.Revision, header.Sharding.GetCeiling()) + RevisionJump
 	if header.Sharding.GetSharded() {
@@ -46,4 +45,23 @@ func skipRevisions(header *wire.Header) {
 	}
 	// Clients that saw a lost write must list again, and a compaction tells them so.
 	header.Compaction.Point = now
+}
+
+// RebuildHeader returns a header for a range that has kept its records and lost
+// its state. Nothing says how much history is whole, so all of it counts as compacted.
+func RebuildHeader(lost storage.LostRange) ([]byte, error) {
+	header := &wire.Header{Revision: max(lost.Revision, 1), Compaction: neverCompacted()}
+	header.Compaction.Point = header.Revision
+	if lost.LastRangeID > wire.FirstRange || lost.Desc.ID() != wire.FirstRange {
+		header.Sharding = &wire.Sharding{Sharded: true}
+	}
+	// The lease clock had reached the newest grant or renewal.
+	for key, value := range lost.Records {
+		var l wire.Lease
+		if start, _ := bucketSpan(leaseBucket); strings.HasPrefix(key, start) && proto.Unmarshal(value, &l) == nil {
+			header.LeaseClock = &wire.LeaseClock{Now: max(header.LeaseClock.GetNow(), l.Deadline-l.Ttl*1000)}
+		}
+	}
+	const unseenRanges = 1000
+	return Revive(encode(header), &wire.Revival{Desc: lost.Desc, LastRangeId: uint64(lost.LastRangeID) + unseenRanges})
 }

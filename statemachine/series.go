@@ -17,7 +17,7 @@ type Series struct {
 
 // NewSeries starts a series at base's revision.
 func NewSeries(base Source) *Series {
-	return &Series{latest: draft{Source: base, next: base.Revision()}}
+	return &Series{latest: draft{Source: remoteSource{base}, next: base.Revision()}}
 }
 
 // Add ends the next revision, with the given changes or none.

@@ -6,11 +6,11 @@ import (
 	"github.com/google/btree"
 )
 
-// sharedSet is an ordered set that successive states share. A state holds a
-// frozen one, whose first change copies it lazily. The zero value is empty.
+// sharedSet is a copy-on-write ordered set, so that successive states can share
+// most of it. The zero value is empty.
 type sharedSet[T interface{ Less(T) bool }] struct {
 	tree  *btree.BTreeG[T]
-	owned bool
+	owned bool // The tree is not shared, and may be changed in place.
 }
 
 func (s *sharedSet[T]) own() *btree.BTreeG[T] {
@@ -25,7 +25,8 @@ func (s *sharedSet[T]) own() *btree.BTreeG[T] {
 	return s.tree
 }
 
-func (s *sharedSet[T]) freeze() { s.owned = false }
+// fork returns a copy that can be changed without affecting s. s must not be changed afterwards.
+func (s sharedSet[T]) fork() sharedSet[T] { return sharedSet[T]{tree: s.tree} }
 
 // put returns the element that v replaced, if any.
 func (s *sharedSet[T]) put(v T) (T, bool) { return s.own().ReplaceOrInsert(v) }

@@ -14,15 +14,14 @@ import (
 
 // State is one moment of a range. It is immutable and safe for concurrent use.
 type State struct {
-	view   *storage.View
-	header *wire.Header
-	// attached indexes the range's live keys by their lease.
-	attached sharedSet[attachment]
+	view     *storage.View
+	header   *wire.Header
+	attached attachments
+	leases   leaseTable
 	// lastCount is a cache, shared with the state's successors.
 	lastCount *atomic.Pointer[pastCount]
 	// backlog is shared too, until a split, a merge or a sweep changes what history the range has.
 	backlog *mst.Backlog
-	leases  leaseTable
 
 	// Only range 1 has these.
 	cluster *wire.Cluster
@@ -42,7 +41,7 @@ func Open(ctx context.Context, view *storage.View) (*State, error) {
 		view:    view,
 		header:  &wire.Header{},
 		cluster: &wire.Cluster{},
-		access:  &wire.Access{Epoch: 1, AuthRevision: 1},
+		access:  initialAccess(),
 
 		lastCount: new(atomic.Pointer[pastCount]),
 		backlog:   new(mst.Backlog),
@@ -59,7 +58,7 @@ func Open(ctx context.Context, view *storage.View) (*State, error) {
 	if err := s.loadLeases(ctx); err != nil {
 		return nil, err
 	}
-	s.indexAttachments()
+	s.attached = indexAttachments(view.Tree().View)
 	return s, nil
 }
 
@@ -77,3 +76,16 @@ func (s *State) Members() []*wire.Member { return s.cluster.Members }
 
 // IsOpen reports whether range 1 says that the cluster serves clients.
 func (s *State) IsOpen() bool { return s.cluster.Open }
+
+// Desc returns the range's descriptor.
+func (s *State) Desc() *wire.Descriptor { return s.view.State().Desc }
+
+// Sharded reports whether the store has ever split. From then on revisions come
+// from the revision oracle, and Revision is the end of the last block applied.
+func (s *State) Sharded() bool { return s.header.Sharding.GetSharded() }
+
+// Ceiling returns, in range 1, a revision above which the oracle has granted none.
+func (s *State) Ceiling() int64 { return s.header.Sharding.GetCeiling() }
+
+// DefaultReplicas returns the replica count that range 1 has recorded (K7), or zero.
+func (s *State) DefaultReplicas() int { return int(s.cluster.DefaultReplicas) }

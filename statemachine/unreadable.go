@@ -17,30 +17,20 @@ import (
 // values before it logs a command, and lists the unreadable ones in the command.
 
 // neededSpans returns the keys whose values may decide what c changes.
-func neededSpans(c *wire.Command) []Span {
-	return appendTxnNeeds(appendPutNeeds(nil, c.GetPut()), c.GetTxn())
-}
-
-func appendPutNeeds(spans []Span, put *pb.PutRequest) []Span {
-	if put.GetIgnoreValue() {
-		return append(spans, SpanOf(put.Key, nil))
-	}
-	return spans
-}
-
-func appendTxnNeeds(spans []Span, txn *pb.TxnRequest) []Span {
-	if txn == nil {
-		return spans
-	}
-	for _, c := range txn.Compare {
-		if c.Target == pb.Compare_VALUE {
-			spans = append(spans, SpanOf(c.Key, c.RangeEnd))
+func neededSpans(c *wire.Command) (spans []Span) {
+	add := func(put *pb.PutRequest, txn *pb.TxnRequest) {
+		if put.GetIgnoreValue() {
+			spans = append(spans, SpanOf(put.Key, nil))
+		}
+		for _, compare := range txn.GetCompare() {
+			if compare.Target == pb.Compare_VALUE {
+				spans = append(spans, SpanOf(compare.Key, compare.RangeEnd))
+			}
 		}
 	}
-	for _, branch := range [][]*pb.RequestOp{txn.Success, txn.Failure} {
-		for _, op := range branch {
-			spans = appendTxnNeeds(appendPutNeeds(spans, op.GetRequestPut()), op.GetRequestTxn())
-		}
+	add(c.GetPut(), c.GetTxn())
+	for op := range txnOps(c.GetTxn()) {
+		add(op.GetRequestPut(), op.GetRequestTxn())
 	}
 	return spans
 }

@@ -32,12 +32,8 @@ func Load(t testing.TB, fill func(*storage.Loader) []byte) *Range {
 	r, dir := &Range{t: t}, t.TempDir()
 	loader, err := storage.NewLoader(dir)
 	r.check(err)
-	desc := &wire.Descriptor{
-		RangeId: uint64(wire.FirstRange), Generation: 1, NextReplicaId: 2,
-		Replicas: []*wire.Replica{{ReplicaId: 1, StoreId: uint64(loader.StoreID())}},
-	}
 	r.check(loader.Finish(nil, 1, &wire.RangeState{
-		Desc: desc, AppliedIndex: wire.InitialIndex, AppliedTerm: wire.InitialTerm, Machine: fill(loader),
+		Desc: wire.FirstDescriptor(loader.StoreID()), AppliedIndex: wire.InitialIndex, AppliedTerm: wire.InitialTerm, Machine: fill(loader),
 	}))
 	store, err := storage.Open(dir, storage.Options{Log: slog.New(slog.DiscardHandler)})
 	r.check(err)

@@ -31,7 +31,11 @@ func (s *State) Lock() *wire.Round { return s.header.Sharding.GetLock() }
 func (s *State) Locked() bool { return s.Lock() != nil }
 
 // LockedBy reports whether the given round holds the range.
-func (s *State) LockedBy(round *wire.Round) bool { return s.Locked() && proto.Equal(s.Lock(), round) }
+func (s *State) LockedBy(round *wire.Round) bool { return lockedBy(s.header, round) }
+
+func lockedBy(h *wire.Header, round *wire.Round) bool {
+	return h.Sharding.GetLock() != nil && proto.Equal(h.Sharding.Lock, round)
+}
 
 // Decision returns range 1's record that a round has committed, or nil.
 func (s *State) Decision(ctx context.Context, round *wire.Round) (*wire.Decision, error) {
@@ -69,41 +73,52 @@ func (s *State) decisionsIn(ctx context.Context, bucket string) (decisions []*wi
 	return decisions, nil
 }
 
-// release applies an outcome. One for any other round than the lock's is a
-// repeat, or has overtaken its lock, and does nothing.
-func (a *Applier) release(ctx context.Context, outcome *wire.Outcome) error {
-	if !a.state.LockedBy(outcome.Round) || !wellFormed(outcome.Commit) {
+// commitApplier applies the entries of cross-range commits: in range 1 the
+// coordinator's decisions, and in each participant the outcome that unlocks it.
+type commitApplier struct {
+	batch    *storage.Batch
+	header   *wire.Header
+	kv       *kvWriter
+	leases   *leaseWriter
+	reshaper *reshaper
+}
+
+// applyOutcome unlocks the range, and applies the round's changes if it committed. An outcome
+// for a round that does not hold the lock is a duplicate or has overtaken its lock, and is ignored.
+func (w *commitApplier) applyOutcome(ctx context.Context, outcome *wire.Outcome) error {
+	if !lockedBy(w.header, outcome.Round) || !wellFormed(outcome.Commit) {
 		return nil
 	}
-	a.sharding().Lock = nil
+	w.header.Sharding.Lock = nil
 	d := outcome.Commit
-	if d == nil || d.Revision <= a.state.Revision() {
+	if d == nil || d.Revision <= w.header.Revision {
 		return nil
 	}
-	// Also where nothing is written: the round has read this range, so no
-	// block granted before the round's may be applied after it.
-	a.state.header.Revision = d.Revision
+	// The revision rises even if nothing is written here. The round has read this
+	// range, so an entry that was stamped before the round must not apply after it.
+	w.header.Revision = d.Revision
 	if d.Merge {
-		return a.merge(ctx, d.Participants[1].ID())
+		return w.reshaper.merge(ctx, d.Participants[1].ID())
 	}
-	a.writeDecided(d.Changes)
-	if a.desc.ID() != wire.FirstRange {
-		a.settleLeases(d, []*wire.Descriptor{a.desc})
+	w.kv.writeDecided(d.Changes)
+	if !isFirstRange(w.batch) { // Range 1 updated its leases in saveDecision.
+		w.leases.applyDecision(d, []*wire.Descriptor{w.batch.State().Desc})
 	}
 	return nil
 }
 
-// decide records a round's commit. A later clock aborts whatever it does not
-// find here, so a decision counts only in its own term.
-func (a *Applier) decide(term uint64, d *wire.Decision) wire.Failure {
+// saveDecision records in range 1 that a round has committed. A later coordinator aborts
+// every round that it does not find here, so a decision is accepted only in its round's term.
+func (w *commitApplier) saveDecision(term uint64, d *wire.Decision) wire.Failure {
 	if d.Round.GetTerm() != term || !wellFormed(d) {
 		return wire.Failure_ABORTED
 	}
-	a.saveRecord(roundRecord(decisionBucket, d.Round), d)
+	record := encode(d)
+	w.batch.SetRecord(roundRecord(decisionBucket, d.Round), record)
 	if d.Merge {
-		a.saveRecord(roundRecord(mergeBucket, d.Round), d)
+		w.batch.SetRecord(roundRecord(mergeBucket, d.Round), record)
 	}
-	a.settleLeases(d, d.Participants)
+	w.leases.applyDecision(d, d.Participants)
 	return wire.Failure_NO_FAILURE
 }
 
@@ -111,8 +126,8 @@ func wellFormed(d *wire.Decision) bool {
 	return (!d.GetMerge() || len(d.Participants) == 2) && !slices.ContainsFunc(d.GetChanges(), func(c *wire.Change) bool { return c.Kv == nil })
 }
 
-func (a *Applier) forget(rounds []*wire.Round) {
+func (w *commitApplier) forgetDecisions(rounds []*wire.Round) {
 	for _, round := range rounds {
-		a.batch.DeleteRecord(roundRecord(decisionBucket, round))
+		w.batch.DeleteRecord(roundRecord(decisionBucket, round))
 	}
 }

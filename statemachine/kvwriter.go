@@ -3,8 +3,7 @@ package statemachine
 import (
 	"slices"
 
-	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
-
+	"github.com/flotilla-kv/flotilla/storage"
 	"github.com/flotilla-kv/flotilla/storage/mst"
 	"github.com/flotilla-kv/flotilla/wire"
 )
@@ -12,62 +11,71 @@ import (
 // prefetchKeys is about how many keys' paths stay in the processor's cache until they are written.
 const prefetchKeys = 128
 
+// kvWriter writes versions of clients' keys, and keeps the range's revision and
+// its index of keys by lease in step with them.
+type kvWriter struct {
+	batch    *storage.Batch
+	header   *wire.Header
+	attached attachments
+}
+
 // prefetch warms the index for the puts of the first commands, and returns for how many commands.
-func (a *Applier) prefetch(commands []*wire.Command) (count int) {
+func (w *kvWriter) prefetch(commands []*wire.Command) (count int) {
 	keys := make([]string, 0, min(len(commands), prefetchKeys))
 	for ; count < len(commands) && len(keys) < prefetchKeys; count++ {
 		c := commands[count]
 		if put := c.GetPut(); put != nil {
 			keys = append(keys, treeKey(put.Key))
 		}
-		AnyPut(c.GetTxn(), func(put *pb.PutRequest) bool {
-			keys = append(keys, treeKey(put.Key))
-			return false
-		})
+		for op := range txnOps(c.GetTxn()) {
+			if put := op.GetRequestPut(); put != nil {
+				keys = append(keys, treeKey(put.Key))
+			}
+		}
 	}
-	a.batch.Prefetch(keys)
+	w.batch.Prefetch(keys)
 	return count
 }
 
 // writeDecided stores the changes that a cross-range commit made to this range's keys.
-func (a *Applier) writeDecided(changes []*wire.Change) {
+func (w *kvWriter) writeDecided(changes []*wire.Change) {
 	for some := range slices.Chunk(changes, prefetchKeys) {
 		keys := make([]string, len(some))
 		for i, c := range some {
 			keys[i] = treeKey(c.Kv.Key)
 		}
-		a.batch.Prefetch(keys)
-		a.write(some)
+		w.batch.Prefetch(keys)
+		w.write(some)
 	}
 }
 
 // write stores the changes that an Evaluation made to this range's keys.
-func (a *Applier) write(changes []*wire.Change) {
+func (w *kvWriter) write(changes []*wire.Change) {
 	for _, c := range changes {
 		if kv := c.Kv; IsDeletion(kv) {
 			key := treeKey(kv.Key)
-			a.delete(key, kv.ModRevision, c.Op)
-			for i, next := range a.following(key, c) {
-				a.delete(next, kv.ModRevision, c.Op+1+uint32(i))
+			w.delete(key, kv.ModRevision, c.Op)
+			for i, next := range w.following(key, c) {
+				w.delete(next, kv.ModRevision, c.Op+1+uint32(i))
 			}
 		} else {
-			a.put(treeKey(kv.Key), kv.Value, kv.Lease, kv.ModRevision, c.Op)
+			w.put(treeKey(kv.Key), kv.Value, kv.Lease, kv.ModRevision, c.Op)
 		}
 	}
 }
 
 // following returns the tree keys that c deletes besides its own, which is already gone.
-func (a *Applier) following(deleted string, c *wire.Change) (keys []string) {
+func (w *kvWriter) following(deleted string, c *wire.Change) (keys []string) {
 	n := int(c.Following)
 	if n == 0 {
 		return nil
 	}
 	if c.RevokedLease != 0 {
-		keys = a.state.attachedTo(c.RevokedLease)
+		keys = w.attached.treeKeys(c.RevokedLease)
 		return keys[:min(n, len(keys))]
 	}
 	_, end := Span{}.inTree()
-	for item := range a.batch.Index().Ascend(deleted, end) {
+	for item := range w.batch.Index().Ascend(deleted, end) {
 		if _, live := latestLive(item); live {
 			if keys = append(keys, item.Key()); len(keys) == n {
 				break
@@ -77,50 +85,50 @@ func (a *Applier) following(deleted string, c *wire.Change) (keys []string) {
 	return keys
 }
 
-func (a *Applier) put(treeKey string, value []byte, lease, revision int64, op uint32) {
+func (w *kvWriter) put(treeKey string, value []byte, lease, revision int64, op uint32) {
 	var oldLease int64
-	a.batch.AppendVersion(treeKey, value, func(item *mst.Item) (mst.Version, bool) {
+	w.batch.AppendVersion(treeKey, value, func(item *mst.Item) (mst.Version, bool) {
 		v := mst.Version{Rev: revision, Op: op, Create: revision, Count: 1, Lease: lease}
 		if old, ok := latestLive(item); ok {
 			v.Create, v.Count, oldLease = old.Create, old.Count+1, old.Lease
 		}
 		return v, true
 	})
-	a.wrote(treeKey, revision, oldLease, lease)
+	w.wrote(treeKey, revision, oldLease, lease)
 }
 
-func (a *Applier) delete(treeKey string, revision int64, op uint32) {
+func (w *kvWriter) delete(treeKey string, revision int64, op uint32) {
 	var oldLease int64
-	a.batch.AppendVersion(treeKey, nil, func(item *mst.Item) (mst.Version, bool) {
+	w.batch.AppendVersion(treeKey, nil, func(item *mst.Item) (mst.Version, bool) {
 		old, ok := latestLive(item)
 		oldLease = old.Lease
 		return mst.Version{Rev: revision, Op: op, Kind: mst.Tombstone}, ok
 	})
-	a.wrote(treeKey, revision, oldLease, 0)
+	w.wrote(treeKey, revision, oldLease, 0)
 }
 
-func (a *Applier) wrote(treeKey string, revision, oldLease, newLease int64) {
-	a.state.header.Revision = max(a.state.header.Revision, revision)
+func (w *kvWriter) wrote(treeKey string, revision, oldLease, newLease int64) {
+	w.header.Revision = max(w.header.Revision, revision)
 	if oldLease == newLease {
 		return
 	}
 	if oldLease != 0 {
-		a.state.attached.remove(attachment{oldLease, treeKey})
+		w.attached.remove(attachment{oldLease, treeKey})
 	}
 	if newLease != 0 {
-		a.state.attached.put(attachment{newLease, treeKey})
+		w.attached.put(attachment{newLease, treeKey})
 	}
 }
 
 // markLost keeps all that the index knows of a version, and gives up its value. Only logs of format 1 ask for it.
-func (a *Applier) markLost(m *wire.MarkLost) {
+func (w *kvWriter) markLost(m *wire.MarkLost) {
 	key := treeKey(m.Key)
-	item := a.batch.Index().Get(key)
+	item := w.batch.Index().Get(key)
 	if item == nil {
 		return
 	}
 	if i, ok := item.Search(m.Revision, m.Op); ok && item.Index(i).Kind == mst.Live {
-		a.batch.MarkLost(key, item.Index(i).Digest)
+		w.batch.MarkLost(key, item.Index(i).Digest)
 	}
 }
 

@@ -1,0 +1,136 @@
+package statemachine
+
+import (
+	"bytes"
+	"slices"
+	"sort"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+
+	"github.com/flotilla-kv/flotilla/wire"
+)
+
+// The bounds of a TTL in seconds, as in etcd at its default election timeout.
+const (
+	minTTL = 2
+	maxTTL = 9_000_000_000
+)
+
+// RevokingTTL is what a renewal gets for a lease that can no longer be renewed, but whose keys are still there.
+const RevokingTTL = -1
+
+// maxClockStep is the most milliseconds that one entry adds to the lease clock.
+// The leader logs its time more often than this, so a longer gap means that it
+// could not serve.
+const maxClockStep = 1000
+
+// lessor applies range 1's lease commands, and runs the lease clock.
+type lessor struct {
+	header *wire.Header
+	leases *leaseWriter
+	kv     *kvWriter
+}
+
+// advanceClock adds the time between two entries of one leader. Nothing
+// is added between leaders, so the clock never runs ahead of real time, and a
+// new leader goes on where the last one stopped.
+func (le *lessor) advanceClock(term uint64, leaderTime int64) {
+	if le.header.LeaseClock == nil {
+		le.header.LeaseClock = &wire.LeaseClock{}
+	}
+	clock := le.header.LeaseClock
+	switch {
+	case term != clock.Term:
+		clock.Term, clock.LeaderTime = term, leaderTime
+	case leaderTime > clock.LeaderTime:
+		clock.Now += min(leaderTime-clock.LeaderTime, maxClockStep)
+		clock.LeaderTime = leaderTime
+	}
+}
+
+func (le *lessor) now() int64 { return le.header.LeaseClock.GetNow() }
+
+func (le *lessor) deadline(ttl int64) int64 { return le.now() + ttl*1000 }
+
+func (le *lessor) grant(r *pb.LeaseGrantRequest, res *wire.Result) {
+	switch {
+	case r.ID == 0:
+		res.Failure = wire.Failure_LEASE_NOT_FOUND
+	case r.TTL > maxTTL:
+		res.Failure = wire.Failure_LEASE_TTL_TOO_LARGE
+	case le.leases.table.get(r.ID) != nil:
+		res.Failure = wire.Failure_LEASE_EXISTS
+	default:
+		ttl := max(r.TTL, minTTL)
+		le.leases.save(&wire.Lease{Id: r.ID, Ttl: ttl, Deadline: le.deadline(ttl)})
+		res.Ttls = []int64{ttl}
+	}
+}
+
+// renewalGrace is the extra milliseconds given to a lease that is renewed more
+// often than this, so that its next renewals need not rewrite its record.
+func renewalGrace(ttl int64) int64 { return min(ttl*1000/16, 1000) }
+
+// renew also saves a lease that is past its deadline, if its expiry has
+// not been logged: the log alone decides which came first.
+func (le *lessor) renew(ids []int64) []int64 {
+	ttls := make([]int64, len(ids))
+	for i, id := range ids {
+		l := le.leases.table.get(id)
+		if l == nil {
+			continue
+		}
+		if l.Revoking {
+			ttls[i] = RevokingTTL
+			continue
+		}
+		ttls[i] = l.Ttl
+		deadline := le.deadline(l.Ttl)
+		if deadline <= l.Deadline {
+			continue
+		}
+		if grace := renewalGrace(l.Ttl); deadline-l.Deadline < grace {
+			deadline += grace
+		}
+		le.leases.save(&wire.Lease{Id: id, Ttl: l.Ttl, Deadline: deadline, Spans: l.Spans})
+	}
+	return ttls
+}
+
+// MayDelete reports whether the caller of a revocation may write all the keys.
+func MayDelete(r *wire.RevokeLease, keys [][]byte) bool {
+	spans := r.Writable.GetSpans()
+	return r.Writable == nil || !slices.ContainsFunc(keys, func(key []byte) bool {
+		i := sort.Search(len(spans), func(i int) bool { return bytes.Compare(spans[i].Start, key) > 0 }) - 1
+		return i < 0 || !Span{spans[i].Start, spans[i].End}.Contains(key)
+	})
+}
+
+func (le *lessor) revoke(term uint64, r *wire.RevokeLease, res *wire.Result) {
+	l := le.leases.table.get(r.Id)
+	switch {
+	case l == nil:
+		res.Failure = wire.Failure_LEASE_NOT_FOUND
+	case r.ExpiredInTerm != 0 && (r.ExpiredInTerm != term || !expired(l, le.now())):
+		res.Failure = wire.Failure_NOT_EXPIRED
+	case l.Revoking && r.ExpiredInTerm == 0:
+		// Only the revocation that began it may succeed. This one asks again, until the lease is gone.
+		res.Failure = wire.Failure_LOCKED
+	case r.Writable != nil && !MayDelete(r, le.kv.attached.clientKeys(l.Id)):
+		res.Failure = wire.Failure_STALE_ACCESS
+	case len(l.Spans) > 0 && r.Writable != nil:
+		// Only the round sees all the keys. If it refuses, the lease must live on.
+		res.Failure = wire.Failure_LEASE_SPANS_RANGES
+	case len(l.Spans) > 0:
+		// A deadline in the past has expiry finish the job if this caller does not.
+		le.leases.save(&wire.Lease{Id: l.Id, Ttl: l.Ttl, Deadline: min(l.Deadline, le.now()), Spans: l.Spans, Revoking: true})
+		res.Failure = wire.Failure_LEASE_SPANS_RANGES
+	default:
+		next := res.Revision + 1
+		for op, key := range le.kv.attached.treeKeys(l.Id) {
+			le.kv.delete(key, next, uint32(op))
+			res.Revision = next
+		}
+		le.leases.drop(l.Id)
+	}
+}
