@@ -20,7 +20,7 @@ type Keyspace interface {
 	DeleteRange(context.Context, *pb.DeleteRangeRequest) (*pb.DeleteRangeResponse, error)
 	Txn(context.Context, *pb.TxnRequest) (*pb.TxnResponse, error)
 
-	// The rest check nothing.
+	// The rest check no permissions.
 	Compact(context.Context, *pb.CompactionRequest) (*pb.CompactionResponse, error)
 	HashKV(context.Context, *pb.HashKVRequest) (*pb.HashKVResponse, error)
 	// Header is for the given revision, or for the newest one known if that is zero.
@@ -35,7 +35,7 @@ type Auth interface {
 	pb.AuthServer
 	watch.Authorizer
 	RequireUser(context.Context) error
-	// RequireRoot works without a quorum, and ConfirmRoot is for calls that need one.
+	// RequireRoot uses this node's copy of the permissions. ConfirmRoot needs a quorum, and is never stale.
 	RequireRoot(context.Context) error
 	ConfirmRoot(context.Context) error
 	// RequireRescuer is RequireRoot that also takes a login made without a quorum (K3).
@@ -44,7 +44,7 @@ type Auth interface {
 	KeepToken(context.Context) (release func())
 }
 
-// Controller is what concerns other nodes.
+// Controller is the placement controller, for the calls that involve other nodes.
 type Controller interface {
 	RemoveMember(context.Context, wire.StoreID) error
 	MoveLeader(context.Context, wire.StoreID) error
@@ -52,7 +52,7 @@ type Controller interface {
 	Alarms(context.Context) []*pb.AlarmMember
 }
 
-// Node is what concerns this node alone.
+// Node is this node's own storage and alarms.
 type Node interface {
 	// FirstRange describes the node's replica of range 1, and is nil if it has none.
 	FirstRange() *wire.ReplicaStatus
@@ -67,7 +67,7 @@ func hasLeader(store Keyspace) bool {
 	return leader != 0
 }
 
-// headerAt is Keyspace.Header for a revision that may be zero.
+// headerAt is Keyspace.Header, except that a revision of zero stays zero.
 func headerAt(store Keyspace, revision int64) *pb.ResponseHeader {
 	header := store.Header(revision)
 	header.Revision = revision

@@ -7,6 +7,8 @@ import (
 	protocodec "google.golang.org/grpc/encoding/proto"
 	"google.golang.org/grpc/mem"
 	"google.golang.org/protobuf/proto"
+
+	"github.com/flotilla-kv/flotilla/internal/quota/clientmem"
 )
 
 // pieceOverhead is roughly what gRPC keeps for a message besides its bytes.
@@ -22,7 +24,7 @@ var buffers = func() mem.BufferPool {
 	return pool
 }()
 
-// codec is gRPC's protobuf codec, for replies that encode has encoded.
+// codec decodes requests as gRPC's protobuf codec does, and passes on replies that encode has already encoded.
 type codec struct{ encoding.CodecV2 }
 
 func newCodec() codec { return codec{encoding.GetCodecV2(protocodec.Name)} }
@@ -57,7 +59,7 @@ func (m generated) appendTo(b []byte) ([]byte, error) {
 func protobufCost(reply proto.Message) int64 { return int64(proto.Size(reply) + pieceOverhead) }
 
 // encode returns a reply in pieces, each of which c holds until gRPC has sent it.
-func encode[E encoder](c *call, reply E, size int) (encoded, error) {
+func encode[E encoder](c *clientmem.Call, reply E, size int) (encoded, error) {
 	if message, ok := any(reply).(generated); ok && inParts(message.Message, size) {
 		return encodeInParts(c, message.Message, size)
 	}
@@ -73,19 +75,19 @@ func encode[E encoder](c *call, reply E, size int) (encoded, error) {
 	if p.SliceBuffer, err = reply.appendTo(buffer); err != nil {
 		return nil, err
 	}
-	c.queue(p.cost())
+	c.Queue(p.cost())
 	return p, nil
 }
 
 // piece is a gRPC buffer that tells its call when it is being sent, and when it has been.
 type piece struct {
 	mem.SliceBuffer
-	call   *call
+	call   *clientmem.Call
 	pooled *[]byte
-	// alone spares a reply that has no other piece the allocation of a list.
+	// alone is the result of pieces, so that a reply of one piece allocates no slice.
 	alone [1]mem.Buffer
-	// shares counts the references beyond the first.
-	shares atomic.Int32
+	// extraRefs counts the references beyond the first.
+	extraRefs atomic.Int32
 }
 
 func (p *piece) pieces() mem.BufferSlice {
@@ -95,21 +97,21 @@ func (p *piece) pieces() mem.BufferSlice {
 
 func (p *piece) cost() int64 { return int64(cap(p.SliceBuffer) + pieceOverhead) }
 
-// ReadOnlyData is called for each frame.
+// ReadOnlyData is called by gRPC for each frame that it writes, which shows progress.
 func (p *piece) ReadOnlyData() []byte {
 	if len(p.SliceBuffer) > initialFrameSize {
-		p.call.touch()
+		p.call.Touch()
 	}
 	return p.SliceBuffer
 }
 
-func (p *piece) Ref() { p.shares.Add(1) }
+func (p *piece) Ref() { p.extraRefs.Add(1) }
 
 func (p *piece) Free() {
-	if p.shares.Add(-1) >= 0 {
+	if p.extraRefs.Add(-1) >= 0 {
 		return
 	}
-	p.call.sent(p.cost())
+	p.call.Sent(p.cost())
 	if p.SliceBuffer = nil; p.pooled != nil {
 		buffers.Put(p.pooled)
 	}

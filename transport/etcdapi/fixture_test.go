@@ -23,13 +23,14 @@ import (
 	"google.golang.org/grpc/peer"
 
 	"github.com/flotilla-kv/flotilla/internal/must"
+	"github.com/flotilla-kv/flotilla/internal/quota/clientmem"
 	"github.com/flotilla-kv/flotilla/transport/security"
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// mirror stands in for the store in tests of the port itself. Its history is
+// fakeNode stands in for the store in tests of the port itself. Its history is
 // one put of "k" at revision 2, and a read returns who the caller is.
-type mirror struct {
+type fakeNode struct {
 	Keyspace
 	Auth
 	Leases
@@ -43,7 +44,7 @@ type mirror struct {
 	read func(context.Context) (*pb.RangeResponse, error)
 }
 
-func (m *mirror) Range(ctx context.Context, _ *pb.RangeRequest) (*pb.RangeResponse, error) {
+func (m *fakeNode) Range(ctx context.Context, _ *pb.RangeRequest) (*pb.RangeResponse, error) {
 	if m.read != nil {
 		return m.read(ctx)
 	}
@@ -56,53 +57,53 @@ func (m *mirror) Range(ctx context.Context, _ *pb.RangeRequest) (*pb.RangeRespon
 	return &pb.RangeResponse{Kvs: []*mvccpb.KeyValue{{Value: []byte(strings.Join(who, " "))}}}, nil
 }
 
-func (m *mirror) Put(context.Context, *pb.PutRequest) (*pb.PutResponse, error) {
+func (m *fakeNode) Put(context.Context, *pb.PutRequest) (*pb.PutResponse, error) {
 	return &pb.PutResponse{Header: m.Header(0)}, nil
 }
 
-func (m *mirror) Header(int64) *pb.ResponseHeader { return &pb.ResponseHeader{Revision: 2} }
+func (m *fakeNode) Header(int64) *pb.ResponseHeader { return &pb.ResponseHeader{Revision: 2} }
 
-func (m *mirror) Leader() (wire.StoreID, uint64) {
+func (m *fakeNode) Leader() (wire.StoreID, uint64) {
 	if m.leaderless.Load() {
 		return 0, 1
 	}
 	return 1, 1
 }
 
-func (m *mirror) Revision(_ context.Context, linearizable bool) (int64, int64, error) {
+func (m *fakeNode) Revision(_ context.Context, linearizable bool) (int64, int64, error) {
 	if linearizable && m.leaderless.Load() {
 		return 0, 0, rpctypes.ErrGRPCNoLeader
 	}
 	return 2 + m.laterPuts, -1, nil
 }
 
-func (m *mirror) WaitRevision(ctx context.Context, _ int64) (int64, error) {
+func (m *fakeNode) WaitRevision(ctx context.Context, _ int64) (int64, error) {
 	<-ctx.Done()
 	return 0, ctx.Err()
 }
 
-func (m *mirror) Changes(_ context.Context, r *wire.ChangesRequest) (*wire.Changes, error) {
+func (m *fakeNode) Changes(_ context.Context, r *wire.ChangesRequest) (*wire.Changes, error) {
 	next := max(r.After+1, 2)
 	return &wire.Changes{Through: next, Changes: []*wire.Change{{Kv: &mvccpb.KeyValue{Key: []byte("k"), Value: m.value, ModRevision: next, Version: 1}}}}, nil
 }
 
-func (m *mirror) Renew(_ context.Context, ids []int64) (replies []*pb.LeaseKeepAliveResponse, _ error) {
+func (m *fakeNode) Renew(_ context.Context, ids []int64) (replies []*pb.LeaseKeepAliveResponse, _ error) {
 	for _, id := range ids {
 		replies = append(replies, &pb.LeaseKeepAliveResponse{ID: id})
 	}
 	return replies, nil
 }
 
-func (m *mirror) PermitWatch(context.Context, []byte, []byte) (func(context.Context) error, error) {
+func (m *fakeNode) PermitWatch(context.Context, []byte, []byte) (func(context.Context) error, error) {
 	return func(context.Context) error { return nil }, nil
 }
 
-func (m *mirror) KeepToken(context.Context) func()                   { return func() {} }
-func (m *mirror) HoldHistory(context.Context, int64)                 {}
-func (m *mirror) WaitOpen(context.Context) error                     { return nil }
-func (m *mirror) RangeStarts() []string                              { return nil }
-func (m *mirror) Access(context.Context, bool) (*wire.Access, error) { return &wire.Access{}, nil }
-func (m *mirror) Alarms() []pb.AlarmType                             { return m.alarms }
+func (m *fakeNode) KeepToken(context.Context) func()                   { return func() {} }
+func (m *fakeNode) HoldHistory(context.Context, int64)                 {}
+func (m *fakeNode) WaitOpen(context.Context) error                     { return nil }
+func (m *fakeNode) RangeStarts() []string                              { return nil }
+func (m *fakeNode) Access(context.Context, bool) (*wire.Access, error) { return &wire.Access{}, nil }
+func (m *fakeNode) Alarms() []pb.AlarmType                             { return m.alarms }
 
 type port struct {
 	*Server
@@ -112,7 +113,9 @@ type port struct {
 	observed *atomic.Int64
 }
 
-func serve(t testing.TB, store *mirror, options Options) *port {
+func (p *port) budget() *clientmem.Budget { return p.acceptor.budget }
+
+func serve(t testing.TB, store *fakeNode, options Options) *port {
 	options.Store, options.Auth, options.Leases, options.Node = store, store, store, store
 	options.ProgressInterval, options.Log = time.Hour, slog.New(slog.DiscardHandler)
 	observed := &atomic.Int64{}
@@ -135,7 +138,7 @@ func serve(t testing.TB, store *mirror, options Options) *port {
 }
 
 // serveTLS requires client certificates. The port's clients have alice's.
-func serveTLS(t testing.TB, store *mirror) *port {
+func serveTLS(t testing.TB, store *fakeNode) *port {
 	key, expires := must.Get(security.NewKey()), time.Now().Add(time.Hour)
 	root := must.Get(security.NewAuthorityCertificate(key))
 	authority, roots := must.Get(security.LoadAuthority(root, key)), must.Get(security.ParseAuthorities(root))

@@ -5,6 +5,8 @@ import (
 	"encoding/binary"
 
 	"golang.org/x/net/http2"
+
+	"github.com/flotilla-kv/flotilla/internal/quota/clientmem"
 )
 
 const (
@@ -12,15 +14,15 @@ const (
 	readBufferBytes  = 32 << 10
 )
 
-// frameReader follows the HTTP/2 frames that a gRPC client sends. gRPC buffers up to
-// a whole request for each of a connection's streams, and tells nobody until it is complete.
+// frameReader follows the HTTP/2 frames that a gRPC client sends. gRPC buffers up to a whole
+// request for each stream without calling the handler, so only the frames show that memory.
 type frameReader struct {
-	conn *connection
+	conn *clientmem.Connection
 	in   *bufio.Reader
 	// left is what remains of the current frame, or of the preface.
 	left int
 	// opening is the stream of the last HEADERS frame. No Read goes past a frame's
-	// end, so this is the stream that gRPC asks about next, from the same goroutine.
+	// end, so this is the stream of gRPC's next admitCall, which runs on the same goroutine.
 	opening uint64
 }
 
@@ -44,12 +46,12 @@ func (f *frameReader) note(kind http2.FrameType, flags http2.Flags, stream uint6
 	case kind == http2.FrameHeaders:
 		f.opening = stream
 	case kind == http2.FrameRSTStream:
-		if call := f.conn.find(stream); call != nil {
-			call.drop()
+		if call := f.conn.Find(stream); call != nil {
+			call.Drop()
 		}
-	case kind == http2.FrameData && (length > smallBytes || !flags.Has(http2.FlagDataEndStream)):
-		if call := f.conn.find(stream); call != nil {
-			_ = call.receive(length) // It has told the client, or will when its handler starts.
+	case kind == http2.FrameData && (length > clientmem.SmallBytes || !flags.Has(http2.FlagDataEndStream)):
+		if call := f.conn.Find(stream); call != nil {
+			_ = call.Receive(length) // A refusal has been sent, or will be when the handler starts.
 		}
 	}
 }

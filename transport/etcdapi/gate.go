@@ -4,7 +4,6 @@ import (
 	"context"
 	"slices"
 	"strings"
-	"sync"
 	"sync/atomic"
 	"time"
 
@@ -28,72 +27,42 @@ const (
 
 var (
 	errNotJoined = status.Error(codes.Unavailable, "this node has not joined its cluster; `flotilla status` says what it waits for")
-	// errNotSent has the words after which etcd's client repeats even a write on another node.
+	// errNotSent has gRPC's text for a call that never left the client. clientv3
+	// retries even a write on another endpoint after it.
 	errNotSent = status.Error(codes.Unavailable, "there is no connection available")
 )
-
-// gatePause is longer than etcd's client waits before it opens a stream again, and shorter than etcdctl's dial timeout.
-const gatePause = time.Second
 
 // joinGate keeps clients from a node that has not joined.
 type joinGate struct {
 	state atomic.Int32
-
-	mu sync.Mutex
-	// open ends when the node stops waiting, and shut when it next begins to.
-	open, shut       context.Context
-	endOpen, endShut context.CancelCauseFunc
-	// paused ends gatePause after the last pause, and is nil before the first.
-	paused context.Context
-}
-
-func newJoinGate() *joinGate {
-	g := &joinGate{}
-	g.state.Store(int32(Waiting))
-	g.open, g.endOpen = context.WithCancelCause(context.Background())
-	g.set(Joined)
-	return g
+	// opened fires when the node stops waiting, and closed when it begins to.
+	opened, closed trigger
+	// pausedUntil is when a CutOff node takes new gRPC connections again. See redirect.go.
+	pausedUntil atomic.Pointer[time.Time]
 }
 
 func (g *joinGate) get() JoinState { return JoinState(g.state.Load()) }
 
 func (g *joinGate) set(state JoinState) {
-	g.mu.Lock()
-	defer g.mu.Unlock()
 	switch before := JoinState(g.state.Swap(int32(state))); {
 	case before == Waiting && state != Waiting:
-		g.endOpen(nil)
-		g.shut, g.endShut = context.WithCancelCause(context.Background())
+		g.opened.fire(nil)
 	case before != Waiting && state == Waiting:
-		g.endShut(errNotJoined)
-		g.open, g.endOpen = context.WithCancelCause(context.Background())
+		g.closed.fire(errNotJoined)
 	}
 }
 
-// pause holds back new connections for a moment.
-func (g *joinGate) pause() {
-	ctx, end := context.WithCancel(context.Background())
-	time.AfterFunc(gatePause, end)
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	g.paused = ctx
-}
-
-// untilOpen returns a context that has ended unless the node is waiting, or is cut off and paused.
-func (g *joinGate) untilOpen() context.Context {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	if g.get() == CutOff && g.paused != nil {
-		return g.paused
+// untilOpen returns a context that ends when a new gRPC connection may complete.
+func (g *joinGate) untilOpen() (context.Context, context.CancelFunc) {
+	opened := g.opened.next()
+	var deadline time.Time
+	switch state, pausedUntil := g.get(), g.pausedUntil.Load(); {
+	case state == Waiting:
+		return context.WithCancel(opened)
+	case state == CutOff && pausedUntil != nil:
+		deadline = *pausedUntil
 	}
-	return g.open
-}
-
-// untilShut returns a context that ends when the node goes back to waiting.
-func (g *joinGate) untilShut() context.Context {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	return g.shut
+	return context.WithDeadline(context.Background(), deadline)
 }
 
 // check refuses a call before it has had any effect. A stream's request is nil.
@@ -121,10 +90,7 @@ func needsNoQuorum(method string, request any) bool {
 	case *pb.AuthenticateRequest, *pb.StatusRequest, *pb.DefragmentRequest:
 		return true
 	default:
-		// What is not etcd's is the admin service, and gRPC's health and reflection.
+		// The prefixes are those of the admin service, and of gRPC's health and reflection.
 		return method == pb.Maintenance_Snapshot_FullMethodName || strings.HasPrefix(method, "/flotilla.") || strings.HasPrefix(method, "/grpc.")
 	}
 }
-
-// JoinState returns what SetJoinState was last given.
-func (s *Server) JoinState() JoinState { return s.gate.get() }

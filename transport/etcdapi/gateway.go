@@ -18,6 +18,8 @@ import (
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/reflect/protoreflect"
 	"google.golang.org/protobuf/reflect/protoregistry"
+
+	"github.com/flotilla-kv/flotilla/internal/quota/clientmem"
 )
 
 var (
@@ -101,11 +103,11 @@ func (g *gateway) unary(impl any, handler grpc.MethodHandler) http.HandlerFunc {
 			writeError(w, err)
 			return
 		}
-		c, cost := callOf(r.Context()), jsonCost(reply.(proto.Message))
-		c.queue(cost)
-		defer c.sent(cost)
+		c, cost := clientmem.CallOf(r.Context()), jsonCost(reply.(proto.Message))
+		c.Queue(cost)
+		defer c.Sent(cost)
 		w.Header().Set("Content-Type", "application/json")
-		out := bufio.NewWriterSize(progressWriter{w, c}, int(min(cost+smallBytes/2, writeBytes)))
+		out := bufio.NewWriterSize(progressWriter{w, c}, int(min(cost+clientmem.SmallBytes/2, writeBytes)))
 		if streamJSON(out, reply.(proto.Message)) != nil || out.Flush() != nil {
 			// A part of a reply must not look like the whole.
 			panic(http.ErrAbortHandler)

@@ -10,6 +10,10 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
+
+	"github.com/flotilla-kv/flotilla/internal/must"
+	"github.com/flotilla-kv/flotilla/internal/quota"
+	"github.com/flotilla-kv/flotilla/internal/quota/clientmem"
 )
 
 // FuzzJSONStream checks that every body ends, cleanly or with an error that blames the client.
@@ -18,7 +22,8 @@ func FuzzJSONStream(f *testing.F) {
 	f.Add([]byte(`{"create_request":{"key":"!"}}`))
 	f.Add([]byte(`{"create_request":`))
 	f.Fuzz(func(t *testing.T, body []byte) {
-		s := &jsonStream{call: &call{conn: &connection{}}, body: io.LimitedReader{R: bytes.NewReader(body)}}
+		ctx := must.Get(clientmem.NewBudget(mib, mib, nil).Connect(&quota.Conn{}).Open(t.Context(), 1, 0))
+		s := &jsonStream{call: clientmem.CallOf(ctx), body: io.LimitedReader{R: bytes.NewReader(body)}}
 		s.requests = json.NewDecoder(&s.body)
 		for range len(body) + 1 {
 			switch err := s.RecvMsg(&pb.WatchRequest{}); {

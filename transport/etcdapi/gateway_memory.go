@@ -2,8 +2,9 @@ package etcdapi
 
 import (
 	"io"
-	"net/http"
 	"slices"
+
+	"github.com/flotilla-kv/flotilla/internal/quota/clientmem"
 )
 
 const (
@@ -13,26 +14,26 @@ const (
 	writeBytes = 32 << 10
 )
 
-// countedBody is a request's body, which its call pays for as it arrives.
+// countedBody is a request's body, which is charged to its call as it arrives.
 type countedBody struct {
 	io.ReadCloser
-	call *call
+	call *clientmem.Call
 }
 
 func (b countedBody) Read(p []byte) (int, error) {
 	n, err := b.ReadCloser.Read(p)
 	if n > 0 {
-		if err := b.call.receive(jsonFactor * n); err != nil {
+		if err := b.call.Receive(jsonFactor * n); err != nil {
 			return 0, err
 		}
 	}
 	return n, err
 }
 
-// progressWriter shows that a call's client is still reading.
+// progressWriter records that a call's client is still reading.
 type progressWriter struct {
 	out  io.Writer
-	call *call
+	call *clientmem.Call
 }
 
 func (w progressWriter) Write(text []byte) (written int, _ error) {
@@ -41,18 +42,7 @@ func (w progressWriter) Write(text []byte) (written int, _ error) {
 		if written += n; err != nil {
 			return written, err
 		}
-		w.call.touch()
+		w.call.Touch()
 	}
 	return written, nil
-}
-
-// countPage makes a request pay for a page that is built whole before it is sent.
-func countPage(page http.Handler) http.Handler {
-	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		if err := callOf(r.Context()).receive(pageBytes); err != nil {
-			writeError(w, err)
-			return
-		}
-		page.ServeHTTP(w, r)
-	})
 }

@@ -16,13 +16,15 @@ import (
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
+
+	"github.com/flotilla-kv/flotilla/internal/quota/clientmem"
 )
 
 // jsonStream is a gRPC stream over one HTTP exchange: requests are the JSON
 // values of the body, and each reply is one line.
 type jsonStream struct {
 	ctx      context.Context
-	call     *call
+	call     *clientmem.Call
 	response http.ResponseWriter
 	control  *http.ResponseController
 	replied  bool
@@ -43,7 +45,7 @@ func (g *gateway) stream(impl any, service string, method grpc.StreamDesc) http.
 	return func(w http.ResponseWriter, r *http.Request) {
 		s := &jsonStream{
 			ctx:         r.Context(),
-			call:        callOf(r.Context()),
+			call:        clientmem.CallOf(r.Context()),
 			response:    w,
 			control:     http.NewResponseController(w),
 			onlyRequest: !method.ClientStreams,
@@ -52,7 +54,7 @@ func (g *gateway) stream(impl any, service string, method grpc.StreamDesc) http.
 		w.Header().Set("Content-Type", "application/json")
 		err := s.openBody(r)
 		if err == nil {
-			err = s.call.start(true, nil)
+			err = s.call.Start(true, nil)
 		}
 		if err == nil {
 			err = g.calls.stream(impl, s, info, method.Handler)
@@ -99,7 +101,7 @@ func (s *jsonStream) RecvMsg(request any) error {
 	case err != nil && !errors.Is(err, io.EOF):
 		return err
 	}
-	s.call.consumed(jsonFactor * int(s.requests.InputOffset()-offset))
+	s.call.Consumed(jsonFactor * int(s.requests.InputOffset()-offset))
 	return decodeJSON(text, request)
 }
 
@@ -110,7 +112,7 @@ func (s *jsonStream) nextValue() (json.RawMessage, error) {
 	switch {
 	case err == nil:
 		return text, nil
-	case errors.Is(err, errTooManyRequests):
+	case errors.Is(err, clientmem.ErrTooManyRequests):
 		return nil, err
 	case s.body.N == 0:
 		return nil, errBodyTooLong
@@ -129,11 +131,11 @@ func (s *jsonStream) send(ctx context.Context, reply any) error {
 		reply = events.message()
 	}
 	cost := jsonCost(reply.(proto.Message))
-	if err := s.call.awaitMessage(ctx, cost); err != nil {
+	if err := s.call.EnsureMessage(ctx, cost); err != nil {
 		return err
 	}
-	s.call.queue(cost)
-	defer s.call.sent(cost)
+	s.call.Queue(cost)
+	defer s.call.Sent(cost)
 	if isWatch {
 		events.from.Release()
 	}

@@ -10,7 +10,7 @@ import (
 )
 
 func TestGatewayCalls(t *testing.T) {
-	w := serve(t, &mirror{}, Options{}).web(1)
+	w := serve(t, &fakeNode{}, Options{}).web(1)
 	w.want("POST", "/v3beta/kv/put", `{"key":"aw==","lease":"5","unknown":1}`, 200, `{"header":{"revision":"2"}}`)
 	w.want("POST", "/v3/kv/put", ``, 400, `{"code":3,"message":"etcdserver: key is not provided"}`)
 	w.want("POST", "/v3/kv/put", `{"key":`, 400, `"code":3`)
@@ -33,7 +33,7 @@ func TestGatewayRoutesFollowTheSchema(t *testing.T) {
 }
 
 func TestGatewayStreams(t *testing.T) {
-	p := serve(t, &mirror{}, Options{})
+	p := serve(t, &fakeNode{}, Options{})
 	for _, version := range []int{1, 2} {
 		w := p.web(version)
 		w.want("POST", "/v3/lease/keepalive", `{"ID":1} {"ID":"2"}`, 200, `{"result":{"ID":"1"}}`+"\n"+`{"result":{"ID":"2"}}`+"\n")

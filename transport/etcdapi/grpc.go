@@ -3,37 +3,47 @@ package etcdapi
 import (
 	"context"
 	"slices"
+	"time"
 
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/encoding"
 	"google.golang.org/grpc/keepalive"
-	"google.golang.org/grpc/peer"
-	"google.golang.org/grpc/status"
 	"google.golang.org/grpc/tap"
 	"google.golang.org/protobuf/proto"
+
+	"github.com/flotilla-kv/flotilla/internal/quota/clientmem"
 )
 
-// messageHeaderBytes precede each gRPC message.
-const messageHeaderBytes = 5
+const (
+	// messageHeaderBytes precede each gRPC message.
+	messageHeaderBytes = 5
+	// Workers keep their grown stacks between calls. Calls beyond this many get new goroutines.
+	streamWorkers = 256
+	// With fixed flow-control windows, gRPC sends no pings to estimate bandwidth.
+	connectionWindow = 4 << 20
+	// etcd's clients may ping this often, some even with no call open.
+	minPingInterval = 5 * time.Second
+)
 
-// grpcServer is a gRPC server whose calls draw on their connections' accounts.
+// grpcServer is a gRPC server whose calls are charged to their connections' memory.
 type grpcServer struct{ *grpc.Server }
 
 func newGRPCServer(calls *interceptor, limits Limits) grpcServer {
 	return grpcServer{grpc.NewServer(
-		grpc.Creds(portCredentials()),
+		grpc.Creds(handshaken{insecure.NewCredentials()}),
 		grpc.InTapHandle(admitCall),
 		grpc.UnaryInterceptor(calls.unary(protobufCost)),
 		grpc.StreamInterceptor(calls.grpcStream),
 		grpc.ForceServerCodecV2(newCodec()),
 		grpc.NumStreamWorkers(streamWorkers),
 		grpc.ReadBufferSize(0), // frameReader has one
-		grpc.StaticStreamWindowSize(streamWindow),
+		grpc.StaticStreamWindowSize(clientmem.StreamWindow),
 		grpc.StaticConnWindowSize(connectionWindow),
 		grpc.MaxRecvMsgSize(maxMessageBytes),
 		grpc.MaxHeaderListSize(maxHeaderBytes),
 		grpc.MaxConcurrentStreams(limits.callsPerConnection()),
-		grpc.ConnectionTimeout(greetingTimeout),
+		grpc.ConnectionTimeout(handshakeTimeout),
 		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: minPingInterval, PermitWithoutStream: true}),
 		grpc.WaitForHandlers(true),
 	)}
@@ -41,9 +51,8 @@ func newGRPCServer(calls *interceptor, limits Limits) grpcServer {
 
 // admitCall runs before gRPC gives a call a goroutine.
 func admitCall(ctx context.Context, info *tap.Info) (context.Context, error) {
-	caller, _ := peer.FromContext(ctx)
-	client := caller.LocalAddr.(localAddr).client
-	return client.accounts.open(ctx, client.frames.opening, headerBytes(info.Header))
+	conn := connOf(ctx)
+	return conn.memory.Open(ctx, conn.frames.opening, headerBytes(info.Header))
 }
 
 func headerBytes(header map[string][]string) (bytes int) {
@@ -55,19 +64,16 @@ func headerBytes(header map[string][]string) (bytes int) {
 	return bytes
 }
 
-// statusWriter ends a call from outside its handler.
-type statusWriter interface{ WriteStatus(*status.Status) error }
-
 // transportStream is what gRPC's own stream can do beyond grpc.ServerTransportStream.
 type transportStream interface {
-	statusWriter
+	clientmem.StatusWriter
 	SendCompress() string
 }
 
-// startCall also turns compression off for the replies: gRPC would keep the compressed copy uncounted.
-func startCall(ctx context.Context, c *call, streaming bool) error {
+// startCall starts c, and turns off compression of its replies, since the compressed copy would not be counted.
+func startCall(ctx context.Context, c *clientmem.Call, streaming bool) error {
 	stream := grpc.ServerTransportStreamFromContext(ctx).(transportStream)
-	if err := c.start(streaming, stream); err != nil || stream.SendCompress() == "" {
+	if err := c.Start(streaming, stream); err != nil || stream.SendCompress() == "" {
 		return err
 	}
 	return grpc.SetSendCompressor(ctx, encoding.Identity)
@@ -79,8 +85,8 @@ func (s grpcServer) RegisterService(service *grpc.ServiceDesc, impl any) {
 	counted.Methods = slices.Clone(service.Methods)
 	for i, method := range service.Methods {
 		counted.Methods[i].Handler = func(impl any, ctx context.Context, decode func(any) error, intercept grpc.UnaryServerInterceptor) (any, error) {
-			c := callOf(ctx)
-			defer c.end()
+			c := clientmem.CallOf(ctx)
+			defer c.End()
 			if err := startCall(ctx, c, false); err != nil {
 				return nil, err
 			}
@@ -96,24 +102,24 @@ func (s grpcServer) RegisterService(service *grpc.ServiceDesc, impl any) {
 }
 
 func (i *interceptor) grpcStream(impl any, stream grpc.ServerStream, info *grpc.StreamServerInfo, handler grpc.StreamHandler) error {
-	c := callOf(stream.Context())
-	defer c.end()
+	c := clientmem.CallOf(stream.Context())
+	defer c.End()
 	if err := startCall(stream.Context(), c, true); err != nil {
 		return err
 	}
 	return i.stream(impl, countedStream{stream, c}, info, handler)
 }
 
-// countedStream is a gRPC stream as a sender.
+// countedStream is a gRPC stream whose messages are charged to its call.
 type countedStream struct {
 	grpc.ServerStream
-	call *call
+	call *clientmem.Call
 }
 
 func (s countedStream) RecvMsg(request any) error {
 	err := s.ServerStream.RecvMsg(request)
 	if err == nil {
-		s.call.consumed(messageHeaderBytes + proto.Size(request.(proto.Message)))
+		s.call.Consumed(messageHeaderBytes + proto.Size(request.(proto.Message)))
 	}
 	return err
 }
@@ -127,7 +133,7 @@ func (s countedStream) send(ctx context.Context, reply any) error {
 
 func sendEncoded[E encoder](ctx context.Context, s countedStream, reply E) error {
 	size := reply.size()
-	if err := s.call.awaitMessage(ctx, int64(size+pieceOverhead)); err != nil {
+	if err := s.call.EnsureMessage(ctx, int64(size+pieceOverhead)); err != nil {
 		return err
 	}
 	message, err := encode(s.call, reply, size)

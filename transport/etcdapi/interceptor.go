@@ -5,22 +5,18 @@ import (
 	"context"
 	"errors"
 	"net"
-	"slices"
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/peer"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
-	"github.com/flotilla-kv/flotilla/internal/wait"
+	"github.com/flotilla-kv/flotilla/internal/quota/clientmem"
 )
-
-const firstMessageWait = 50 * time.Millisecond
 
 // interceptor does what every call has in common, over gRPC and JSON alike.
 type interceptor struct {
@@ -32,22 +28,22 @@ type interceptor struct {
 	stopping context.Context
 }
 
-// unary is for a protocol in which a reply takes the memory that cost says.
+// unary returns the interceptor for one protocol. cost estimates the memory of a reply in that protocol.
 func (i *interceptor) unary(cost func(proto.Message) int64) grpc.UnaryServerInterceptor {
 	return func(ctx context.Context, request any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (reply any, err error) {
-		began, c := time.Now(), callOf(ctx)
+		began, c := time.Now(), clientmem.CallOf(ctx)
 		if mayTakeLong(info.FullMethod) {
 			defer i.auth.KeepToken(ctx)()
 		}
-		if err = cmp.Or(c.received(), i.check(ctx, info.FullMethod, request)); err == nil {
-			reply, err = c.answer(ctx, request, handler, cost)
+		if err = cmp.Or(c.Received(), i.check(ctx, info.FullMethod, request)); err == nil {
+			reply, err = runHandler(ctx, c, request, handler, cost)
 		}
 		i.observe(info.FullMethod, time.Since(began), err)
 		return reply, err
 	}
 }
 
-// mayTakeLong spares the frequent calls, which time out well before a token does.
+// mayTakeLong reports whether a call could outlast its token. The frequent KV calls time out well before.
 func mayTakeLong(method string) bool {
 	switch method {
 	case pb.KV_Range_FullMethodName, pb.KV_Put_FullMethodName, pb.KV_DeleteRange_FullMethodName, pb.KV_Txn_FullMethodName:
@@ -58,37 +54,26 @@ func mayTakeLong(method string) bool {
 
 // stream ends the handler's context when the server stops or goes back to waiting,
 // or when the caller requires a leader and there has been none for a while.
-func (i *interceptor) stream(impl any, stream sender, info *grpc.StreamServerInfo, handler grpc.StreamHandler) (err error) {
+func (i *interceptor) stream(impl any, stream serverStream, info *grpc.StreamServerInfo, handler grpc.StreamHandler) (err error) {
 	began := time.Now()
 	defer func() { i.observe(info.FullMethod, time.Since(began), err) }()
+	gateClosed := i.gate.closed.next()
 	if err := i.check(stream.Context(), info.FullMethod, nil); err != nil {
 		if errors.Is(err, errNotJoined) && info.IsClientStream {
-			i.sendElsewhere(stream.Context())
+			redirectStream(stream.Context(), i.gate)
 		}
 		return err
 	}
 	defer i.auth.KeepToken(stream.Context())()
 	ctx, release := endingWith(stream.Context(), i.stopping)
 	defer release()
-	ctx, release = endingWith(ctx, i.gate.untilShut())
+	ctx, release = endingWith(ctx, gateClosed)
 	defer release()
 	if requiresLeader(ctx) {
-		ctx, release = endingWith(ctx, i.leader.tenure())
+		ctx, release = endingWith(ctx, i.leader.lost.next())
 		defer release()
 	}
 	return causeOr(ctx, handler(impl, streamWithContext{stream, ctx}))
-}
-
-// sendElsewhere sees to it that etcd's client opens a stream that is about to be refused on another node.
-func (i *interceptor) sendElsewhere(ctx context.Context) {
-	// If the refusal comes before the client's first message, the client sees only EOF, and gives up.
-	wait.Sleep(ctx, firstMessageWait)
-	// It logs in before each stream and uses its endpoints in turn, so with two
-	// it would open every stream here, unless it has no connection here for a while.
-	if conn := callOf(ctx).conn; conn.logins.loggedInElsewhere(ctx) {
-		i.gate.pause()
-		_ = conn.socket.Close() // It may be closed already.
-	}
 }
 
 func (i *interceptor) check(ctx context.Context, method string, request any) error {
@@ -99,48 +84,25 @@ func (i *interceptor) check(ctx context.Context, method string, request any) err
 	if err := i.admit(caller.Addr); err != nil {
 		return status.Error(codes.PermissionDenied, err.Error())
 	}
-	// In this order, the usual call does not look at its metadata.
+	// The leader is checked first, so that the usual call does not parse its metadata.
 	if i.leader.missing() && requiresLeader(ctx) {
 		return rpctypes.ErrGRPCNoLeader
 	}
-	if method == pb.Auth_Authenticate_FullMethodName && i.leader.missing() && callOf(ctx).conn.logins.redirect(ctx) {
+	if method == pb.Auth_Authenticate_FullMethodName && i.leader.missing() && connOf(ctx).logins.redirect(ctx) {
 		return errNotSent
 	}
 	return nil
 }
 
-func requiresLeader(ctx context.Context) bool {
-	return slices.Contains(metadata.ValueFromIncomingContext(ctx, rpctypes.MetadataRequireLeaderKey), rpctypes.MetadataHasLeader)
-}
-
-// endingWith returns a child of ctx that also ends when other does, with its cause.
-func endingWith(ctx, other context.Context) (context.Context, context.CancelFunc) {
-	ctx, cancel := context.WithCancelCause(ctx)
-	disarm := context.AfterFunc(other, func() { cancel(context.Cause(other)) })
-	return ctx, func() {
-		disarm()
-		cancel(nil)
-	}
-}
-
-// causeOr names the reason that ctx ended in place of the error this led to.
-// Clients reconnect after "server stopped", but not after "canceled".
-func causeOr(ctx context.Context, err error) error {
-	if err != nil && ctx.Err() != nil {
-		return context.Cause(ctx)
-	}
-	return err
-}
-
-// sender is a stream of either protocol.
-type sender interface {
+// serverStream is a gRPC or JSON stream.
+type serverStream interface {
 	grpc.ServerStream
 	// send is SendMsg, once there is room for the reply. It gives up waiting for that when ctx ends.
 	send(ctx context.Context, reply any) error
 }
 
 type streamWithContext struct {
-	sender
+	serverStream
 	ctx context.Context
 }
 

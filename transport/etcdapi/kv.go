@@ -7,6 +7,7 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 
+	"github.com/flotilla-kv/flotilla/internal/quota/clientmem"
 	"github.com/flotilla-kv/flotilla/keyspace"
 	"github.com/flotilla-kv/flotilla/statemachine"
 )
@@ -28,16 +29,16 @@ func (s *kvService) RangeStream(r *pb.RangeRequest, client pb.KV_RangeStreamServ
 	if err := checkRangeStream(r); err != nil {
 		return err
 	}
-	ctx, c := client.Context(), callOf(client.Context())
+	ctx, c := client.Context(), clientmem.CallOf(client.Context())
 	send := func(chunk *pb.RangeStreamResponse) error {
 		last := chunk.RangeResponse.Header != nil
 		if err := client.Send(chunk); err != nil || last {
 			return err
 		}
-		return c.awaitMessage(ctx, keyspace.MaxChunkBytes)
+		return c.EnsureMessage(ctx, keyspace.MaxChunkBytes)
 	}
 	// Only the first chunk is metered, so no attempt is repeated once it has sent something.
-	return c.retry(ctx, func() error { return s.store.RangeStream(statemachine.WithMeter(ctx, c.charge), r, send) })
+	return c.Retry(ctx, func() error { return s.store.RangeStream(statemachine.WithMeter(ctx, c.Charge), r, send) })
 }
 
 func (s *kvService) Put(ctx context.Context, r *pb.PutRequest) (*pb.PutResponse, error) {

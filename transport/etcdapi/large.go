@@ -9,6 +9,8 @@ import (
 	"google.golang.org/protobuf/encoding/protowire"
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/reflect/protoreflect"
+
+	"github.com/flotilla-kv/flotilla/internal/quota/clientmem"
 )
 
 const (
@@ -56,8 +58,8 @@ func takeNested(m proto.Message) (fields []nested) {
 	return fields
 }
 
-// encodeInParts uses m up. Its pieces return their memory one by one, as the client reads.
-func encodeInParts(c *call, m proto.Message, size int) (encoded, error) {
+// encodeInParts destroys m. Its pieces free their memory one by one, as the client reads.
+func encodeInParts(c *clientmem.Call, m proto.Message, size int) (encoded, error) {
 	var w pieceWriter
 	if err := w.message(m, size); err != nil {
 		return nil, err
@@ -67,7 +69,7 @@ func encodeInParts(c *call, m proto.Message, size int) (encoded, error) {
 		p := &piece{SliceBuffer: buffer, call: c}
 		pieces[i], cost = p, cost+p.cost()
 	}
-	c.queue(cost)
+	c.Queue(cost)
 	return pieces, nil
 }
 
@@ -113,7 +115,7 @@ func (w *pieceWriter) message(m proto.Message, size int) (err error) {
 	return nil
 }
 
-// jsonCost is the reply, and the text of as much of it as is encoded at once.
+// jsonCost estimates the memory of a reply, plus the part of its JSON text that exists at one time.
 func jsonCost(reply proto.Message) int64 {
 	size := proto.Size(reply)
 	if inParts(reply, size) {
@@ -122,7 +124,7 @@ func jsonCost(reply proto.Message) int64 {
 	return int64(3 * size)
 }
 
-// streamJSON writes m and uses it up. An error of out's shows in its Flush.
+// streamJSON writes m, and destroys it. A write error may show only in out.Flush.
 func streamJSON(out *bufio.Writer, m proto.Message) error {
 	var fields []nested
 	if inParts(m, generated{m}.cachedSize()) {

@@ -2,11 +2,14 @@ package etcdapi
 
 import (
 	"context"
-	"sync"
+	"slices"
 	"sync/atomic"
 	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"google.golang.org/grpc/metadata"
+
+	"github.com/flotilla-kv/flotilla/internal/wait"
 )
 
 const (
@@ -21,47 +24,26 @@ const (
 
 // leaderMonitor serves the callers that ask to fail rather than wait while there is no leader.
 type leaderMonitor struct {
-	hasLeader func() bool
-	misses    atomic.Int64
-
-	mu  sync.Mutex
-	ctx context.Context
-	end context.CancelCauseFunc
-}
-
-func newLeaderMonitor(hasLeader func() bool) *leaderMonitor {
-	m := &leaderMonitor{hasLeader: hasLeader}
-	m.ctx, m.end = context.WithCancelCause(context.Background())
-	return m
+	store  Keyspace
+	misses atomic.Int64
+	// lost fires at each check from checksToEnd on.
+	lost trigger
 }
 
 func (m *leaderMonitor) missing() bool {
-	return m.misses.Load() >= checksToRefuse && !m.hasLeader()
-}
-
-// tenure returns a context that ends when the leader has been gone for long.
-func (m *leaderMonitor) tenure() context.Context {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	return m.ctx
+	return m.misses.Load() >= checksToRefuse && !hasLeader(m.store)
 }
 
 func (m *leaderMonitor) run(ctx context.Context) {
-	ticker := time.NewTicker(leaderCheckInterval)
-	defer ticker.Stop()
-	for {
-		select {
-		case <-ticker.C:
-		case <-ctx.Done():
-			return
-		}
-		if m.hasLeader() {
+	for wait.Sleep(ctx, leaderCheckInterval) {
+		if hasLeader(m.store) {
 			m.misses.Store(0)
 		} else if m.misses.Add(1) >= checksToEnd {
-			m.mu.Lock()
-			m.end(rpctypes.ErrGRPCNoLeader)
-			m.ctx, m.end = context.WithCancelCause(context.Background())
-			m.mu.Unlock()
+			m.lost.fire(rpctypes.ErrGRPCNoLeader)
 		}
 	}
+}
+
+func requiresLeader(ctx context.Context) bool {
+	return slices.Contains(metadata.ValueFromIncomingContext(ctx, rpctypes.MetadataRequireLeaderKey), rpctypes.MetadataHasLeader)
 }

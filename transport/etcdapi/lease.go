@@ -14,7 +14,7 @@ const (
 	// maxRenewals is how many of one stream's renewals are read ahead, and sent on together.
 	maxRenewals = 1024
 	// maxPostponed is how many may wait for their leases' revocations. They are
-	// tried again soon at first, and rarely while a range is down.
+	// retried with exponential backoff.
 	maxPostponed                        = 64 * maxRenewals
 	firstRenewalPause, lastRenewalPause = 5 * time.Millisecond, 500 * time.Millisecond
 )
@@ -25,7 +25,7 @@ type Leases interface {
 	LeaseRevoke(context.Context, *pb.LeaseRevokeRequest) (*pb.LeaseRevokeResponse, error)
 	LeaseTimeToLive(context.Context, *pb.LeaseTimeToLiveRequest) (*pb.LeaseTimeToLiveResponse, error)
 	LeaseLeases(context.Context, *pb.LeaseLeasesRequest) (*pb.LeaseLeasesResponse, error)
-	// Renew answers for each lease, in order; with nil for one that is being revoked.
+	// Renew returns a reply for each lease, in order. It is nil for a lease that is being revoked.
 	Renew(ctx context.Context, ids []int64) ([]*pb.LeaseKeepAliveResponse, error)
 }
 
@@ -35,7 +35,7 @@ type leaseService struct {
 }
 
 // LeaseKeepAlive renews together the requests that arrived during the last renewal.
-// One for a lease that is being revoked is answered when that is done, and later ones pass it.
+// A request for a lease that is being revoked is answered after the revocation, without delaying later ones.
 func (s leaseService) LeaseKeepAlive(client pb.Lease_LeaseKeepAliveServer) error {
 	ctx := client.Context()
 	asked := make(chan int64, maxRenewals)

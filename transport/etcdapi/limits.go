@@ -1,8 +1,7 @@
 package etcdapi
 
 import (
-	"time"
-
+	"github.com/flotilla-kv/flotilla/internal/quota/clientmem"
 	"github.com/flotilla-kv/flotilla/statemachine"
 )
 
@@ -14,26 +13,14 @@ const (
 	maxHeaderBytes  = 64 << 10
 	maxTxnOps       = 128
 	maxTxnDepth     = 32
-	maxReplyBytes   = 2<<30 - 1
 
 	// Kubernetes and clientv3 put all of a process's watches on one connection.
 	maxWatchesPerConnection = 100_000
 	maxStreamsPerConnection = 100_000
-
-	// replyTimeout is how long a call waits for room for its reply.
-	replyTimeout = 30 * time.Second
-	// stallTime is how long a request or a reply must stand still to count as stalled.
-	stallTime = 5 * time.Second
 )
 
-// Roughly what these take, besides their messages.
-const (
-	connectionBytes = 128 << 10
-	callBytes       = 16 << 10
-	pageBytes       = 1 << 20
-	// smallBytes is a message that callBytes covers.
-	smallBytes = 2 << 10
-)
+// Roughly what a connection and an HTTP page take in memory.
+const connectionBytes, pageBytes = 128 << 10, 1 << 20
 
 // Limits are what all the clients of a node may take together (K4).
 type Limits struct {
@@ -50,10 +37,10 @@ type Limits struct {
 // callsPerConnection is how many calls a gRPC client is told that it may have open. That is
 // somewhat less than its share of RequestBytes, so that a burst waits in the client and is not refused.
 func (l Limits) callsPerConnection() uint32 {
-	return uint32(min(l.RequestBytes/5*3/callBytes, maxStreamsPerConnection))
+	return uint32(min(l.RequestBytes/5*3/clientmem.CallBytes, maxStreamsPerConnection))
 }
 
-// LimitsFor returns the limits of a node that may use so much memory and so many file descriptors.
+// LimitsFor returns the limits of a node that may use the given memory and number of file descriptors.
 func LimitsFor(memory int64, files int) Limits {
 	// Peers and storage need a few descriptors each.
 	kept := min(max(files/4, 64), files/2, 1024)

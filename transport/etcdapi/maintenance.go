@@ -12,6 +12,7 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/flotilla-kv/flotilla/internal/quota/clientmem"
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
@@ -56,9 +57,9 @@ func (s maintenanceService) Status(ctx context.Context, _ *pb.StatusRequest) (*p
 	return reply, nil
 }
 
-// localAlarms returns the node's own alarms, and the operators' as far as it knows them.
+// localAlarms returns the node's own alarms, and those raised through the API as far as it knows them.
 func localAlarms(ctx context.Context, store Keyspace, node Node) []*pb.AlarmMember {
-	access, _ := store.Access(ctx, false) // the probes' reads report a store that cannot be read
+	access, _ := store.Access(ctx, false) // An unreadable store is reported by the probes' own reads.
 	alarms := slices.Clone(access.GetAlarms())
 	for _, alarm := range node.Alarms() {
 		alarms = append(alarms, &pb.AlarmMember{MemberID: store.Header(0).MemberId, Alarm: alarm})
@@ -112,7 +113,7 @@ func (s maintenanceService) HashKV(ctx context.Context, r *pb.HashKVRequest) (*p
 	return s.Store.HashKV(ctx, r)
 }
 
-// Hash has no file to hash that nodes would agree on, so it is HashKV of the current revision.
+// Hash is HashKV of the current revision, since the nodes' files differ even when their contents agree.
 func (s maintenanceService) Hash(ctx context.Context, _ *pb.HashRequest) (*pb.HashResponse, error) {
 	keys, err := s.HashKV(ctx, &pb.HashKVRequest{})
 	if err != nil {
@@ -149,17 +150,17 @@ func (s maintenanceService) Snapshot(_ *pb.SnapshotRequest, client pb.Maintenanc
 	if err := s.Auth.RequireRescuer(ctx); err != nil {
 		return err
 	}
-	// A quorum may return before the snapshot's revision is chosen, and with it news of a lost permission.
+	// Check again before the first piece: if a quorum has returned meanwhile, it may show a revoked permission.
 	stillAllowed := sync.OnceValue(func() error { return s.Auth.RequireRescuer(ctx) })
 	send := func(piece *pb.SnapshotResponse) error {
-		callOf(ctx).snapshot.Store(true)
+		clientmem.CallOf(ctx).MarkSnapshot()
 		if err := stillAllowed(); err != nil {
 			return err
 		}
 		piece.Version = etcdMinorVersion
 		return client.Send(piece)
 	}
-	return displacingStalled(ctx, func() error { return s.Backup(ctx, send) })
+	return clientmem.CallOf(ctx).RetrySnapshot(ctx, func() error { return s.Backup(ctx, send) })
 }
 
 func (s maintenanceService) Downgrade(ctx context.Context, _ *pb.DowngradeRequest) (*pb.DowngradeResponse, error) {

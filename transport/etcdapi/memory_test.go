@@ -21,6 +21,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/flotilla-kv/flotilla/internal/must"
+	"github.com/flotilla-kv/flotilla/internal/quota/clientmem"
 	"github.com/flotilla-kv/flotilla/statemachine"
 )
 
@@ -32,7 +33,7 @@ var smallLimits = Limits{ReplyBytes: 32 * mib, RequestBytes: 16 * mib, Connectio
 func serveLists(t *testing.T) *port {
 	t.Parallel()
 	value := make([]byte, 16<<10)
-	return serve(t, &mirror{read: func(ctx context.Context) (*pb.RangeResponse, error) {
+	return serve(t, &fakeNode{read: func(ctx context.Context) (*pb.RangeResponse, error) {
 		reply := &pb.RangeResponse{}
 		for i := range must.Get(strconv.Atoi(metadata.ValueFromIncomingContext(ctx, "kib")[0])) / 16 {
 			if i%16 == 15 {
@@ -100,7 +101,7 @@ func (p *port) reader(protocol string) *reader {
 			return err
 		}
 	} else {
-		options := []grpc.CallOption{grpc.MaxCallRecvMsgSize(maxReplyBytes)}
+		options := []grpc.CallOption{grpc.MaxCallRecvMsgSize(clientmem.MaxReplyBytes)}
 		if protocol == "gzip" {
 			options = append(options, grpc.UseCompressor(gzip.Name))
 		}
@@ -121,15 +122,15 @@ func (p *port) reader(protocol string) *reader {
 // begin asks for a list, and returns once the server holds its reply.
 func (r *reader) begin(p *port, kib int, pause time.Duration) <-chan error {
 	r.pause.Store(int64(pause))
-	before, done := p.memory.replies.Used(), make(chan error, 1)
+	before, done := p.budget().Replies.Used(), make(chan error, 1)
 	go func() { done <- r.list(kib) }()
-	must.Await(p.t, "the reply is held", func() bool { return p.memory.replies.Used()-before > int64(kib<<10)*3/4 })
+	must.Await(p.t, "the reply is held", func() bool { return p.budget().Replies.Used()-before > int64(kib<<10)*3/4 })
 	return done
 }
 
 func (p *port) wantNothingHeld() {
 	p.t.Helper()
-	must.Await(p.t, "all memory is back", func() bool { return p.memory.replies.Used() == 0 && p.memory.requests.Used() == 0 })
+	must.Await(p.t, "all memory is back", func() bool { return p.budget().Replies.Used() == 0 && p.budget().Requests.Used() == 0 })
 }
 
 // K4
@@ -140,7 +141,7 @@ func TestStalledReaderLosesOnlyItsOwnReply(t *testing.T) {
 			stalled, other := p.reader(protocol), p.reader("gRPC")
 			lost := stalled.begin(p, 18<<10, -1)
 			must.Succeed(t, other.list(1<<10))
-			if held := p.memory.replies.Used(); held < 12*mib {
+			if held := p.budget().Replies.Used(); held < 12*mib {
 				t.Fatalf("%d bytes are held: the reader was dropped, though there was room for both", held)
 			}
 			must.Succeed(t, other.list(16<<10))
@@ -159,7 +160,7 @@ func TestSlowReaderKeepsItsReply(t *testing.T) {
 			p := serveLists(t)
 			slow := p.reader(protocol)
 			kept := slow.begin(p, 16<<10, 100*time.Millisecond)
-			defer time.AfterFunc(stallTime+2*time.Second, func() { slow.pause.Store(0) }).Stop()
+			defer time.AfterFunc(clientmem.StallTime+2*time.Second, func() { slow.pause.Store(0) }).Stop()
 			must.Succeed(t, p.reader("gRPC").list(20<<10))
 			must.Succeed(t, <-kept)
 			p.wantNothingHeld()
@@ -190,8 +191,8 @@ func TestManySmallUnreadRepliesStayWithinAShare(t *testing.T) {
 			for range cap(done) {
 				go func() { done <- greedy.list(128) }()
 			}
-			must.Await(t, "most of the reads wait", func() bool { return p.waiters() > 100 })
-			if held := p.memory.replies.Used(); held > smallLimits.ReplyBytes/3 {
+			must.Await(t, "most of the reads wait", func() bool { return p.budget().Stats().WaitingCalls > 100 })
+			if held := p.budget().Replies.Used(); held > smallLimits.ReplyBytes/3 {
 				t.Errorf("one connection holds %d bytes", held)
 			}
 			must.Succeed(t, p.reader("gRPC").list(8<<10))
@@ -225,8 +226,8 @@ func TestLimitsForANode(t *testing.T) {
 			t.Errorf("%d descriptors give %+v", files, l)
 		}
 	}
-	for memory, reply := range map[int64]int64{1: statemachine.MaxWriteReply, 1 << 30: 300 * mib, 7 << 30: maxReplyBytes} {
-		if most := newClientMemory(LimitsFor(memory, 1024), nil).replies.Most(); most < reply {
+	for memory, reply := range map[int64]int64{1: statemachine.MaxWriteReply, 1 << 30: 300 * mib, 7 << 30: clientmem.MaxReplyBytes} {
+		if most := clientmem.NewBudget(LimitsFor(memory, 1024).ReplyBytes, 0, nil).Replies.Most(); most < reply {
 			t.Errorf("%d bytes of memory allow a reply of %d, want %d", memory, most, reply)
 		}
 	}

@@ -31,7 +31,7 @@ type probes struct {
 	state  func() JoinState
 }
 
-// Checks are what the probes ask besides a read. One that is nil passes.
+// Checks are what the probes test besides a read. A nil check passes.
 type Checks struct {
 	// Live fails if the node is stuck, so that a restart may help.
 	Live func(context.Context) error
@@ -58,7 +58,7 @@ func (p probes) routes() *http.ServeMux {
 	mux.HandleFunc("GET /version", serveVersion)
 	mux.HandleFunc("GET /health", p.serveHealth)
 	for path, checks := range map[string][]check{
-		// The check has etcd's name. A read would also fail on a node that is rightly waiting.
+		// The name is etcd's, but this check makes no read, which would fail on a live node that is waiting to join.
 		"/livez": {{"serializable_read", p.checks.Live}},
 		"/readyz": {
 			{"data_corruption", p.checkCorruption},

@@ -42,7 +42,7 @@ func (s schema) FindDescriptorByName(name protoreflect.FullName) (protoreflect.D
 	return files.FindDescriptorByName(name)
 }
 
-// linkSchema copies the program's descriptors with their imports mended.
+// linkSchema copies the program's descriptors with their imports corrected.
 // etcd's files import each other by path but register by base name, so a
 // client could not resolve them as they are.
 func linkSchema() (*protoregistry.Files, error) {

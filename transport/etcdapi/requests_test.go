@@ -20,6 +20,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/flotilla-kv/flotilla/internal/must"
+	"github.com/flotilla-kv/flotilla/internal/quota/clientmem"
 )
 
 // sendHalfPuts begins puts of 1 MiB on one connection and finishes none. It counts those that are refused.
@@ -69,7 +70,7 @@ func TestUnfinishedRequestsAreBoundedAndGiveWay(t *testing.T) {
 	must.Await(t, "a large put gets the stalled sender's memory", func() bool {
 		time.Sleep(100 * time.Millisecond)
 		err := put(mib)
-		if err != nil && !errors.Is(err, errTooManyRequests) {
+		if err != nil && !errors.Is(err, clientmem.ErrTooManyRequests) {
 			t.Fatal(err)
 		}
 		return err == nil
@@ -86,7 +87,7 @@ func TestOpenCallsAreShared(t *testing.T) {
 		for leases := pb.NewLeaseClient(p.dial()); opened < int(smallLimits.callsPerConnection()); opened++ {
 			stream := must.Get(leases.LeaseKeepAlive(ctx))
 			_ = stream.Send(&pb.LeaseKeepAliveRequest{ID: 1}) // A refused stream reports why in Recv.
-			if _, err := stream.Recv(); errors.Is(err, errTooManyRequests) {
+			if _, err := stream.Recv(); errors.Is(err, clientmem.ErrTooManyRequests) {
 				return opened
 			} else if err != nil {
 				t.Fatalf("stream %d got %v", opened, err)
@@ -139,7 +140,7 @@ func TestSilentConnectionsShutNobodyOut(t *testing.T) {
 }
 
 func TestManyJSONStreamsOnOneConnection(t *testing.T) {
-	p := serve(t, &mirror{}, Options{})
+	p := serve(t, &fakeNode{}, Options{})
 	w := p.web(2)
 	for range 1200 {
 		_, replies := w.open("POST", "/v3/watch", strings.NewReader(`{"create_request":{"key":"aw=="}}`))
@@ -148,27 +149,25 @@ func TestManyJSONStreamsOnOneConnection(t *testing.T) {
 			t.Fatal(line)
 		}
 	}
-	p.memory.mu.Lock()
-	defer p.memory.mu.Unlock()
-	if len(p.memory.connections) != 1 {
-		t.Errorf("the client needed %d connections", len(p.memory.connections))
+	if connections := p.budget().Stats().Connections; connections != 1 {
+		t.Errorf("the client needed %d connections", connections)
 	}
 }
 
 func TestBurstOfCallsWaitsInItsClient(t *testing.T) {
 	release := make(chan struct{})
-	p := serve(t, &mirror{read: func(context.Context) (*pb.RangeResponse, error) {
+	p := serve(t, &fakeNode{read: func(context.Context) (*pb.RangeResponse, error) {
 		<-release
 		return &pb.RangeResponse{}, nil
 	}}, Options{Limits: smallLimits})
-	kv, done := pb.NewKVClient(p.dial()), make(chan error, 4*smallLimits.RequestBytes/callBytes)
+	kv, done := pb.NewKVClient(p.dial()), make(chan error, 4*smallLimits.RequestBytes/clientmem.CallBytes)
 	for range cap(done) {
 		go func() {
 			_, err := kv.Range(t.Context(), anyKey)
 			done <- err
 		}()
 	}
-	must.Await(t, "the node is busy", func() bool { return p.memory.requests.Used() > smallLimits.RequestBytes/2 })
+	must.Await(t, "the node is busy", func() bool { return p.budget().Requests.Used() > smallLimits.RequestBytes/2 })
 	// Time for calls to be refused, if they are going to be.
 	time.AfterFunc(500*time.Millisecond, func() { close(release) })
 	for range cap(done) {

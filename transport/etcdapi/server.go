@@ -5,6 +5,13 @@
 // about data to the store. Errors that etcd has are returned undecorated,
 // because clients recognise them by their text. A handler's context carries
 // the caller as gRPC metadata and peer, whichever protocol the caller spoke.
+//
+// A call passes through these, in order:
+//
+//	acceptor                 TLS, and whether the connection is gRPC or HTTP
+//	grpcServer or gateway    decoding and encoding, with the memory counted by clientmem
+//	interceptor              the checks that all calls share, and metrics
+//	kvService and the rest   etcd's rules for the request, then the keyspace
 package etcdapi
 
 import (
@@ -22,23 +29,13 @@ import (
 	_ "google.golang.org/grpc/encoding/gzip" // etcd accepts compressed calls
 	"google.golang.org/grpc/health"
 	healthpb "google.golang.org/grpc/health/grpc_health_v1"
-	"google.golang.org/grpc/peer"
 
 	"github.com/flotilla-kv/flotilla/internal/quota"
+	"github.com/flotilla-kv/flotilla/internal/quota/clientmem"
 	"github.com/flotilla-kv/flotilla/keyspace/concurrency"
 	"github.com/flotilla-kv/flotilla/keyspace/watch"
 	"github.com/flotilla-kv/flotilla/wire/electionpb"
 	"github.com/flotilla-kv/flotilla/wire/lockpb"
-)
-
-const (
-	// Workers keep their grown stacks between calls. Calls beyond this many get new goroutines.
-	streamWorkers = 256
-	// Fixed flow-control windows spare each connection gRPC's probing pings.
-	streamWindow     = 1 << 20
-	connectionWindow = 4 << 20
-	// etcd's clients may ping this often, some even with no call open.
-	minPingInterval = 5 * time.Second
 )
 
 // Options are the parts of a node that the client port serves.
@@ -49,7 +46,7 @@ type Options struct {
 	Controller Controller
 	Node       Node
 	Checks     Checks
-	// Waiting has the pages that anyone may see while the node is in that state. See WaitingPages.
+	// Waiting is served without a check of the caller while the JoinState is Waiting. See WaitingPages.
 	Waiting *http.ServeMux
 	// Backup streams a snapshot file.
 	Backup func(ctx context.Context, send func(*pb.SnapshotResponse) error) error
@@ -70,41 +67,31 @@ type Options struct {
 
 // Server is the client port of one node.
 type Server struct {
-	log            *slog.Logger
-	tls            *tls.Config
-	admit          func(remote net.Addr) error
-	grpc           grpcServer
-	memory         *clientMemory
+	acceptor       acceptor
 	maxConnections int
+	grpc           grpcServer
 	http           *http.Server
-	pages          *http.ServeMux
-	probes         *http.ServeMux
-	gate           *joinGate
-	waiting        *http.ServeMux
+	pages, probes  *http.ServeMux
+	gate           joinGate
 	health         *health.Server
 	hub            *watch.Hub
 
 	// stopping ends, with etcd's "server stopped", when Shutdown begins.
 	stopping context.Context
 	stop     context.CancelCauseFunc
-	// front counts the goroutines that must end before connections are drained.
-	front sync.WaitGroup
-	// back counts those that end after that, when drained is called.
-	back    sync.WaitGroup
-	drained context.CancelFunc
-	// starting orders Serve's entry into front before Shutdown's wait for it.
+	// serving counts the calls of Serve. starting orders its Add before Shutdown's Wait.
+	serving  sync.WaitGroup
 	starting sync.Mutex
+	// background counts the goroutines that run until the connections have been drained.
+	background     sync.WaitGroup
+	stopBackground context.CancelFunc
 }
 
 // New returns a server that serves nothing yet. It must be shut down.
 func New(options Options) *Server {
 	s := &Server{
-		log:            quota.Throttle(options.Log),
 		maxConnections: options.Limits.Connections,
-		tls:            options.TLS,
-		admit:          options.Admit,
 		pages:          http.NewServeMux(),
-		gate:           newJoinGate(),
 		health:         health.NewServer(),
 		hub: watch.NewHub(options.Store, watch.Options{
 			ProgressInterval: options.ProgressInterval,
@@ -113,21 +100,24 @@ func New(options Options) *Server {
 		}),
 	}
 	s.stopping, s.stop = context.WithCancelCause(context.Background())
-	leader := newLeaderMonitor(func() bool { return hasLeader(options.Store) })
-	s.front.Go(func() { leader.run(s.stopping) })
-	calls := &interceptor{admit: options.Admit, observe: options.Observe, auth: options.Auth, leader: leader, gate: s.gate, stopping: s.stopping}
-	s.memory = newClientMemory(options.Limits, s.log)
-	var draining context.Context
-	draining, s.drained = context.WithCancel(context.Background())
-	s.back.Go(func() { s.memory.run(draining) })
-	s.grpc, s.http = newGRPCServer(calls, options.Limits), s.newHTTPServer()
+	log := quota.Throttle(options.Log)
+	budget := clientmem.NewBudget(options.Limits.ReplyBytes, options.Limits.RequestBytes, log)
+	leader := &leaderMonitor{store: options.Store}
+	background, stopBackground := context.WithCancel(context.Background())
+	s.stopBackground = stopBackground
+	s.background.Go(func() { budget.Run(background) })
+	s.background.Go(func() { leader.run(s.stopping) })
+
+	calls := &interceptor{admit: options.Admit, observe: options.Observe, auth: options.Auth, leader: leader, gate: &s.gate, stopping: s.stopping}
+	s.acceptor = acceptor{log: log, tls: options.TLS, budget: budget, gate: &s.gate, stopping: s.stopping}
+	s.grpc = newGRPCServer(calls, options.Limits)
+	s.http = newHTTPServer(httpHandler{gate: &s.gate, admit: options.Admit, pages: s.pages, waiting: options.Waiting}, log)
 
 	json := &gateway{calls: calls, routes: map[string]http.HandlerFunc{}}
 	s.registerServices(options, s.grpc, json)
 	healthpb.RegisterHealthServer(s.grpc, s.health)
 	registerReflection(s.grpc)
 	s.probes = probes{options.Store, options.Node, options.Checks, s.gate.get}.routes()
-	s.waiting = options.Waiting
 	s.pages.Handle("/", s.probes)
 	s.pages.Handle("/v3/", json)
 	s.pages.Handle("/v3beta/", json)
@@ -151,53 +141,6 @@ func (s *Server) registerServices(options Options, registrars ...grpc.ServiceReg
 	}
 }
 
-type connKey struct{}
-
-func (s *Server) newHTTPServer() *http.Server {
-	// The port has already undone any TLS.
-	var protocols http.Protocols
-	protocols.SetHTTP1(true)
-	protocols.SetUnencryptedHTTP2(true)
-	return &http.Server{
-		Handler:           http.HandlerFunc(s.serveHTTP),
-		Protocols:         &protocols,
-		ReadHeaderTimeout: greetingTimeout,
-		HTTP2:             &http.HTTP2Config{MaxConcurrentStreams: maxStreamsPerConnection},
-		MaxHeaderBytes:    maxHeaderBytes,
-		ErrorLog:          slog.NewLogLogger(s.log.Handler(), slog.LevelWarn),
-		ConnContext: func(ctx context.Context, conn net.Conn) context.Context {
-			client := conn.(*clientConn)
-			close(client.adopted)
-			return peer.NewContext(context.WithValue(ctx, connKey{}, client), client.peer())
-		},
-	}
-}
-
-func (s *Server) serveHTTP(w http.ResponseWriter, r *http.Request) {
-	client := r.Context().Value(connKey{}).(*clientConn)
-	ctx, err := client.accounts.open(r.Context(), client.lastRequest.Add(1), headerBytes(r.Header))
-	if err != nil {
-		writeError(w, err)
-		return
-	}
-	c := callOf(ctx)
-	defer c.end()
-	_ = c.start(false, nil) // Nothing has been read that could refuse it.
-	if s.gate.get() == Waiting {
-		if page, pattern := s.waiting.Handler(r); pattern != "" {
-			page.ServeHTTP(w, r)
-			return
-		}
-	}
-	if err := s.admit(client.RemoteAddr()); err != nil {
-		http.Error(w, err.Error(), http.StatusForbidden)
-		return
-	}
-	r = r.WithContext(withMetadata(ctx, r.Header))
-	r.TLS, r.Body = client.tls, countedBody{r.Body, c}
-	s.pages.ServeHTTP(w, r)
-}
-
 // RegisterService adds a gRPC service. Call it before Serve.
 func (s *Server) RegisterService(service *grpc.ServiceDesc, impl any) {
 	s.grpc.RegisterService(service, impl)
@@ -214,6 +157,9 @@ func (s *Server) Probes() http.Handler { return s.probes }
 // SetJoinState says which clients to take from now on. A new server takes all.
 func (s *Server) SetJoinState(state JoinState) { s.gate.set(state) }
 
+// JoinState returns what SetJoinState was last given.
+func (s *Server) JoinState() JoinState { return s.gate.get() }
+
 // WatchStats counts the watches being served.
 func (s *Server) WatchStats() watch.Stats { return s.hub.Stats() }
 
@@ -224,15 +170,15 @@ func (s *Server) Serve(listener net.Listener) error {
 		s.starting.Unlock()
 		return listener.Close()
 	}
-	s.front.Add(1)
+	s.serving.Add(1)
 	s.starting.Unlock()
-	defer s.front.Done()
+	defer s.serving.Done()
 
 	servers := map[protocol]*handoff{protocolGRPC: newHandoff(listener.Addr()), protocolHTTP: newHandoff(listener.Addr())}
 	// A handoff fails only by being closed, which is how both of these end.
 	go func() { _ = s.grpc.Serve(servers[protocolGRPC]) }()
 	go func() { _ = s.http.Serve(servers[protocolHTTP]) }()
-	return s.accept(quota.Limit(listener, s.maxConnections, s.log), servers)
+	return s.acceptor.accept(quota.Limit(listener, s.maxConnections, s.acceptor.log), servers)
 }
 
 // Shutdown stops accepting calls, ends streams with an error that makes clients
@@ -243,10 +189,10 @@ func (s *Server) Shutdown(ctx context.Context) error {
 	s.starting.Lock()
 	s.stop(rpctypes.ErrGRPCStopped)
 	s.starting.Unlock()
-	s.front.Wait()
+	s.serving.Wait()
 	defer s.hub.Close()
-	defer s.back.Wait()
-	defer s.drained()
+	defer s.background.Wait()
+	defer s.stopBackground()
 
 	var draining sync.WaitGroup
 	draining.Go(s.grpc.GracefulStop)

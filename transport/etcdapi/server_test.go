@@ -29,8 +29,8 @@ import (
 
 func TestEveryProtocolShowsTheRealCaller(t *testing.T) {
 	for want, p := range map[string]*port{
-		"127.0.0.1 secret":       serve(t, &mirror{}, Options{}),
-		"127.0.0.1 secret alice": serveTLS(t, &mirror{}),
+		"127.0.0.1 secret":       serve(t, &fakeNode{}, Options{}),
+		"127.0.0.1 secret alice": serveTLS(t, &fakeNode{}),
 	} {
 		ctx := metadata.AppendToOutgoingContext(t.Context(), "authorization", "secret")
 		if got := must.Get(pb.NewKVClient(p.dial()).Range(ctx, anyKey)).Kvs[0].Value; string(got) != want {
@@ -49,7 +49,7 @@ func TestEveryProtocolShowsTheRealCaller(t *testing.T) {
 }
 
 func TestAdmitGuardsEveryProtocol(t *testing.T) {
-	p := serve(t, &mirror{}, Options{Admit: func(net.Addr) error { return errors.New("not you") }})
+	p := serve(t, &fakeNode{}, Options{Admit: func(net.Addr) error { return errors.New("not you") }})
 	conn := p.dial()
 	_, unary := pb.NewKVClient(conn).Range(t.Context(), anyKey)
 	_, stream := watchFrom(t.Context(), conn, 0)
@@ -63,7 +63,7 @@ func TestAdmitGuardsEveryProtocol(t *testing.T) {
 }
 
 func TestPingIsAnsweredBeforeTheFirstCall(t *testing.T) {
-	conn := must.Get(net.Dial("tcp", serve(t, &mirror{}, Options{}).address))
+	conn := must.Get(net.Dial("tcp", serve(t, &fakeNode{}, Options{}).address))
 	defer conn.Close()
 	must.Get(io.WriteString(conn, http2.ClientPreface))
 	framer := http2.NewFramer(conn, conn)
@@ -79,7 +79,7 @@ func TestPingIsAnsweredBeforeTheFirstCall(t *testing.T) {
 
 func TestShutdownFinishesCallsAndEndsStreams(t *testing.T) {
 	entered, finish := make(chan struct{}), make(chan struct{})
-	p := serve(t, &mirror{read: func(context.Context) (*pb.RangeResponse, error) {
+	p := serve(t, &fakeNode{read: func(context.Context) (*pb.RangeResponse, error) {
 		entered <- struct{}{}
 		<-finish
 		return &pb.RangeResponse{Count: 7}, nil
@@ -123,7 +123,7 @@ func TestShutdownFinishesCallsAndEndsStreams(t *testing.T) {
 
 func TestRequireLeader(t *testing.T) {
 	t.Parallel()
-	store := &mirror{}
+	store := &fakeNode{}
 	conn := serve(t, store, Options{}).dial()
 	strict := metadata.AppendToOutgoingContext(t.Context(), rpctypes.MetadataRequireLeaderKey, rpctypes.MetadataHasLeader)
 	ending, patient := must.Get(watchFrom(strict, conn, 0)), must.Get(watchFrom(t.Context(), conn, 0))
@@ -149,7 +149,7 @@ func TestRequireLeader(t *testing.T) {
 }
 
 func TestProbes(t *testing.T) {
-	store := &mirror{}
+	store := &fakeNode{}
 	w := serve(t, store, Options{}).web(1)
 	w.want("GET", "/version", "", 200, `{"etcdserver":"3.7.4","etcdcluster":"3.7.0","storage":"3.7.0"}`)
 	w.want("GET", "/health", "", 200, `{"health":"true","reason":""}`)
@@ -163,14 +163,14 @@ func TestProbes(t *testing.T) {
 	w.want("GET", "/readyz?exclude=linearizable_read", "", 200, "ok\n")
 	w.want("GET", "/readyz/serializable_read", "", 200, "ok\n")
 
-	w = serve(t, &mirror{alarms: []pb.AlarmType{pb.AlarmType_CORRUPT}}, Options{}).web(1)
+	w = serve(t, &fakeNode{alarms: []pb.AlarmType{pb.AlarmType_CORRUPT}}, Options{}).web(1)
 	w.want("GET", "/health", "", 503, "ALARM CORRUPT")
 	w.want("GET", "/health?exclude=CORRUPT", "", 200, `"true"`)
 	w.want("GET", "/readyz", "", 503, "[-]data_corruption failed")
 }
 
 func TestHealthAndReflection(t *testing.T) {
-	conn := serve(t, &mirror{}, Options{}).dial()
+	conn := serve(t, &fakeNode{}, Options{}).dial()
 	if got := must.Get(healthpb.NewHealthClient(conn).Check(t.Context(), &healthpb.HealthCheckRequest{})).Status; got != healthpb.HealthCheckResponse_SERVING {
 		t.Errorf("health is %v", got)
 	}

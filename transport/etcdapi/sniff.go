@@ -36,8 +36,8 @@ const (
 // an empty one. A client that pings first, or says nothing until the read
 // deadline, is a gRPC channel waiting for its first call.
 //
-// The SETTINGS are held back until the context hold ends, and that keeps a gRPC
-// client from counting the connection as usable (K5).
+// sniff sends no SETTINGS until hold ends. Until then a gRPC client does not count
+// the connection as usable (K5).
 func sniff(hold context.Context, conn io.ReadWriter) (protocol, []byte, error) {
 	var seen bytes.Buffer
 	in := io.TeeReader(io.LimitReader(conn, maxSniffed), &seen)

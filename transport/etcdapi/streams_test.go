@@ -13,19 +13,13 @@ import (
 	"github.com/flotilla-kv/flotilla/statemachine"
 )
 
-func (p *port) waiters() int {
-	p.memory.mu.Lock()
-	defer p.memory.mu.Unlock()
-	return p.memory.waiting.Len()
-}
-
 // K4
 func TestCrowdOfUnreadWatchesHoldsUpOnlyItself(t *testing.T) {
 	const connections, streams, events, valueBytes = 50, 400, 32, 250 << 10
 	t.Parallel()
 	limits := smallLimits
 	limits.WatchBytes = 32 * mib
-	p := serve(t, &mirror{laterPuts: events - 1, value: make([]byte, valueBytes)}, Options{Limits: limits})
+	p := serve(t, &fakeNode{laterPuts: events - 1, value: make([]byte, valueBytes)}, Options{Limits: limits})
 	ctx, cancel := context.WithTimeout(t.Context(), 30*time.Second)
 	defer cancel()
 	for range connections {
@@ -34,7 +28,7 @@ func TestCrowdOfUnreadWatchesHoldsUpOnlyItself(t *testing.T) {
 			must.Get(watchFrom(ctx, conn, 2))
 		}
 	}
-	must.Await(t, "most of the streams wait", func() bool { return p.waiters() > streams*3/4 })
+	must.Await(t, "most of the streams wait", func() bool { return p.budget().Stats().WaitingCalls > streams*3/4 })
 
 	reader := must.Get(watchFrom(ctx, p.dial(), 2))
 	for revision := int64(2); revision < 2+events; {
@@ -44,30 +38,30 @@ func TestCrowdOfUnreadWatchesHoldsUpOnlyItself(t *testing.T) {
 			}
 			revision++
 		}
-		if held := p.memory.replies.Used(); held > limits.ReplyBytes/3+mib {
+		if held := p.budget().Replies.Used(); held > limits.ReplyBytes/3+mib {
 			t.Fatalf("streams hold %d bytes", held)
 		}
 	}
-	if waiting := p.waiters(); waiting < streams/4 {
+	if waiting := p.budget().Stats().WaitingCalls; waiting < streams/4 {
 		t.Errorf("the reader waited its turn behind the crowd, of which %d are left", waiting)
 	}
 	cancel()
 	p.wantNothingHeld()
-	if left := p.memory.streamed.Load(); left != 0 {
+	if left := p.budget().Stats().StreamBytes; left != 0 {
 		t.Errorf("streams still count for %d bytes", left)
 	}
 }
 
 // clientv3 gives up all its watches when their stream is refused.
 func TestOpenStreamOutlastsAShortageOfRequestMemory(t *testing.T) {
-	p := serve(t, &mirror{}, Options{Limits: smallLimits})
+	p := serve(t, &fakeNode{}, Options{Limits: smallLimits})
 	stream := must.Get(pb.NewLeaseClient(p.dial()).LeaseKeepAlive(t.Context()))
 	for range 2 {
 		must.Succeed(t, stream.Send(&pb.LeaseKeepAliveRequest{ID: 1}))
 		if _, err := stream.Recv(); err != nil {
 			t.Fatal(err)
 		}
-		p.memory.requests.Force(nil, smallLimits.RequestBytes)
+		p.budget().Requests.Force(nil, smallLimits.RequestBytes)
 	}
 }
 
@@ -75,7 +69,7 @@ func TestOpenStreamOutlastsAShortageOfRequestMemory(t *testing.T) {
 func TestSmallReplyPassesALargeOneOfItsConnection(t *testing.T) {
 	first := make(chan int, 1)
 	first <- 16 * mib
-	p := serve(t, &mirror{read: func(ctx context.Context) (*pb.RangeResponse, error) {
+	p := serve(t, &fakeNode{read: func(ctx context.Context) (*pb.RangeResponse, error) {
 		select {
 		case bytes := <-first:
 			err := statemachine.Charge(ctx, bytes)
@@ -87,7 +81,7 @@ func TestSmallReplyPassesALargeOneOfItsConnection(t *testing.T) {
 	}}, Options{Limits: smallLimits})
 	kv := pb.NewKVClient(p.dial())
 	go func() { _, _ = kv.Range(t.Context(), &pb.RangeRequest{Key: []byte("a"), RangeEnd: []byte("z")}) }()
-	must.Await(t, "the list is held", func() bool { return p.memory.replies.Used() >= 16*mib })
+	must.Await(t, "the list is held", func() bool { return p.budget().Replies.Used() >= 16*mib })
 	ctx, cancel := context.WithTimeout(t.Context(), 10*time.Second)
 	defer cancel()
 	_, err := kv.Range(ctx, anyKey)

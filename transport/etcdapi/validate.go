@@ -89,8 +89,8 @@ func checkTxn(r *pb.TxnRequest) error {
 	return checkWriteSize(r)
 }
 
-// checkTxnShape checks each operation alone. A Txn is charged for the longest
-// of its three lists, and those nested in it get the rest of the allowance.
+// checkTxnShape checks each operation alone. As in etcd, the longest of a Txn's three
+// lists counts against the allowance of operations, and nested Txns get what is left.
 func checkTxnShape(r *pb.TxnRequest, allowance, depth int) error {
 	allowance -= max(len(r.GetCompare()), len(r.GetSuccess()), len(r.GetFailure()))
 	if allowance < 0 {
@@ -135,7 +135,7 @@ type writes struct {
 }
 
 // writesOf refuses a branch that puts a key twice, or puts a key that it
-// deletes. It has etcd's blind spots, since clients may rely on them: a delete
+// deletes. It misses the same cases as etcd, since clients may rely on them: a delete
 // is not compared with the puts of nested Txns before it, and one that runs to
 // the end of the key space counts for nothing.
 func writesOf(branch []*pb.RequestOp) (writes, error) {

@@ -81,7 +81,7 @@ func TestCheckTxn(t *testing.T) {
 }
 
 func TestSizeLimits(t *testing.T) {
-	kv := pb.NewKVClient(serve(t, &mirror{}, Options{}).dial())
+	kv := pb.NewKVClient(serve(t, &fakeNode{}, Options{}).dial())
 	for size, want := range map[int]codes.Code{maxWriteBytes - 1: codes.OK, maxWriteBytes: codes.InvalidArgument, maxMessageBytes: codes.ResourceExhausted} {
 		if _, err := kv.Put(t.Context(), &pb.PutRequest{Key: []byte("k"), Value: make([]byte, size)}); status.Code(err) != want {
 			t.Errorf("a value of %d bytes: got %v, want %v", size, err, want)

@@ -12,6 +12,7 @@ import (
 	"google.golang.org/protobuf/encoding/protowire"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/flotilla-kv/flotilla/internal/quota/clientmem"
 	"github.com/flotilla-kv/flotilla/keyspace/watch"
 )
 
@@ -26,20 +27,20 @@ func (s *watchService) Watch(client pb.Watch_WatchServer) error {
 	ctx, fail := context.WithCancelCause(client.Context())
 	defer fail(nil)
 	caller, _ := peer.FromContext(ctx)
-	stream := s.hub.Open(caller.Addr.String(), watch.Client{RequireLeader: requiresLeader(ctx), ClientV3: isGoClient(ctx)})
+	stream := s.hub.Open(caller.Addr.String(), watch.Client{RequireLeader: requiresLeader(ctx), ClientV3: isClientV3(ctx)})
 	go func() {
-		// A client that has nothing more to ask still gets its events.
+		// A client that has closed its sending side still gets its events.
 		if err := s.receive(ctx, client, stream); !errors.Is(err, io.EOF) {
 			fail(err)
 		}
 	}()
-	return stream.Run(ctx, &watchSender{client: client, call: callOf(ctx), store: s.store})
+	return stream.Run(ctx, &watchSender{client: client, call: clientmem.CallOf(ctx), store: s.store})
 }
 
 // watchSender implements watch.Sender on a gRPC or JSON stream.
 type watchSender struct {
 	client pb.Watch_WatchServer
-	call   *call
+	call   *clientmem.Call
 	store  Keyspace
 	reply  watchReply // reused
 }
@@ -50,15 +51,15 @@ func (s *watchSender) Send(r *watch.Reply) error {
 }
 
 func (s *watchSender) Reserve(bytes int) bool {
-	return s.call.reserve(s.call.messageBytes(int64(bytes)))
+	return s.call.ReserveMessage(int64(bytes))
 }
 
 func (s *watchSender) Await(ctx context.Context, bytes int) error {
-	return s.call.await(ctx, s.call.messageBytes(int64(bytes)))
+	return s.call.AwaitMessage(ctx, int64(bytes))
 }
 
-// isGoClient goes by a header that only clientv3 sends.
-func isGoClient(ctx context.Context) bool {
+// isClientV3 looks for a header that only clientv3 sends.
+func isClientV3(ctx context.Context) bool {
 	return len(metadata.ValueFromIncomingContext(ctx, rpctypes.MetadataClientAPIVersionKey)) > 0
 }
 

@@ -17,7 +17,7 @@ import (
 type calls struct {
 	handled   *prometheus.CounterVec
 	durations *prometheus.HistogramVec
-	// methods spares each call the hashing of its labels.
+	// methods caches the series of each method, so that a call need not hash its labels.
 	methods sync.Map // full name to *method
 }
 
