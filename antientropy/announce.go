@@ -23,7 +23,7 @@ type announcer struct {
 	comparer *comparer
 
 	mu    sync.Mutex
-	roots map[wire.RangeID][]*wire.RootClaim
+	roots map[wire.RangeID][]*wire.AnnouncedRoot
 }
 
 // run keeps the roots current. A replica announces its root at its last check
@@ -31,14 +31,14 @@ type announcer struct {
 // would cost much hashing, and no other replica would announce that index (A3).
 func (a *announcer) run(ctx context.Context) {
 	var lastApplied map[wire.RangeID]uint64
-	var cached map[*storage.View]*wire.RootClaim // saves hashing an idle range's state each time
+	var cached map[*storage.View]*wire.AnnouncedRoot // saves hashing an idle range's state each time
 	for wait.Sleep(ctx, announceInterval) {
-		applied, roots := map[wire.RangeID]uint64{}, map[wire.RangeID][]*wire.RootClaim{}
-		used := make(map[*storage.View]*wire.RootClaim, len(cached))
+		applied, roots := map[wire.RangeID]uint64{}, map[wire.RangeID][]*wire.AnnouncedRoot{}
+		used := make(map[*storage.View]*wire.AnnouncedRoot, len(cached))
 		add := func(id wire.RangeID, view *storage.View) {
 			if used[view] = cached[view]; used[view] == nil {
 				root := view.Root()
-				used[view] = &wire.RootClaim{RangeId: uint64(id), Index: view.State().AppliedIndex, Root: root[:]}
+				used[view] = &wire.AnnouncedRoot{RangeId: uint64(id), Index: view.State().AppliedIndex, Root: root[:]}
 			}
 			roots[id] = append(roots[id], used[view])
 		}
@@ -62,13 +62,13 @@ func (a *announcer) run(ctx context.Context) {
 	}
 }
 
-func (a *announcer) Claims() []*wire.RootClaim {
+func (a *announcer) Roots() []*wire.AnnouncedRoot {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	return slices.Concat(slices.Collect(maps.Values(a.roots))...)
 }
 
-func (a *announcer) Heard(_ wire.StoreID, heard []*wire.RootClaim) {
+func (a *announcer) Heard(_ wire.StoreID, heard []*wire.AnnouncedRoot) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	for _, other := range heard {

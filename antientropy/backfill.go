@@ -46,7 +46,7 @@ func (p *Puller) backfill(ctx context.Context, target *storage.Replica) (sealed 
 
 	candidates := map[uint64]candidate{}
 	for _, member := range p.peers.others(view.State().Desc) {
-		source, err := p.peers.open(ctx, member.Store(), &wire.PullOpen{RangeId: uint64(target.RangeID()), Salvage: true}, progress)
+		source, err := p.peers.open(ctx, member.Store(), &wire.PullOpen{RangeId: uint64(target.RangeID()), AnyState: true}, progress)
 		if err != nil {
 			continue // The rest may be enough.
 		}

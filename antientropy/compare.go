@@ -73,7 +73,9 @@ func (c *comparer) compare(ctx context.Context, view *storage.View) error {
 	id, req := state.Desc.ID(), &wire.RootRequest{RangeId: state.Desc.RangeId, Index: state.AppliedIndex}
 	roots := map[wire.StoreID]mst.Hash{self: view.Root()}
 	quarantined := map[wire.StoreID]bool{}
-	for a := range askAll(ctx, c.peers.others(state.Desc), c.peers.client, Peer.Root, req) {
+	for a := range askAll(ctx, c.peers.others(state.Desc), func(ctx context.Context, store wire.StoreID) (*wire.RootResponse, error) {
+		return c.peers.client(store).Root(ctx, req)
+	}) {
 		if a.err == nil && len(a.reply.Root) == len(mst.Hash{}) {
 			roots[a.member.Store()] = mst.Hash(a.reply.Root)
 		} else if a.err == nil {

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"testing"
 
+	"google.golang.org/grpc"
 	"google.golang.org/protobuf/proto"
 
 	"github.com/flotilla-kv/flotilla/storage/mst"
@@ -13,12 +14,12 @@ import (
 
 // fixedSource is a source that gives one answer to every request for versions.
 type fixedSource struct {
-	Peer
+	wire.ReconcileClient
 	reply *wire.PullHistories
 	calls int
 }
 
-func (p *fixedSource) Versions(context.Context, *wire.PullWants) (*wire.PullHistories, error) {
+func (p *fixedSource) Versions(context.Context, *wire.PullWants, ...grpc.CallOption) (*wire.PullHistories, error) {
 	p.calls++
 	return p.reply, nil
 }

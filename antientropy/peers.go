@@ -13,22 +13,10 @@ import (
 // askTimeout bounds a call to a peer that reads little or nothing from disk.
 const askTimeout = 5 * time.Second
 
-// Peer is the calls that one store answers for another: the gRPC service Reconcile.
-type Peer interface {
-	Open(context.Context, *wire.PullOpen) (*wire.PullOffer, error)
-	Nodes(context.Context, *wire.PullNodes) (*wire.PullNodes, error)
-	Versions(context.Context, *wire.PullWants) (*wire.PullHistories, error)
-	Release(context.Context, *wire.PullRelease) (*wire.ReconcileDone, error)
-	Fetch(context.Context, *wire.FetchRequest) (*wire.FetchResponse, error)
-	Root(context.Context, *wire.RootRequest) (*wire.RootResponse, error)
-	Check(context.Context, *wire.CheckRequest) (*wire.CheckResponse, error)
-	Inspect(context.Context, *wire.RootRequest) (*wire.ReplicaVerdict, error)
-}
-
 // peers reaches the other stores.
 type peers struct {
 	self   wire.StoreID
-	client func(wire.StoreID) Peer
+	client func(wire.StoreID) wire.ReconcileClient
 }
 
 // others returns the replicas of a range on other stores.
@@ -44,9 +32,7 @@ type answer[Reply any] struct {
 
 // askAll sends a request to several replicas at once, and yields their answers
 // as they come. Leaving the loop cancels the remaining calls.
-func askAll[Request, Reply any](ctx context.Context, members []*wire.Replica, client func(wire.StoreID) Peer,
-	method func(Peer, context.Context, Request) (Reply, error), req Request,
-) iter.Seq[answer[Reply]] {
+func askAll[Reply any](ctx context.Context, members []*wire.Replica, ask func(context.Context, wire.StoreID) (Reply, error)) iter.Seq[answer[Reply]] {
 	return func(yield func(answer[Reply]) bool) {
 		var askers sync.WaitGroup
 		defer askers.Wait()
@@ -55,7 +41,7 @@ func askAll[Request, Reply any](ctx context.Context, members []*wire.Replica, cl
 		answers := make(chan answer[Reply], len(members))
 		for _, member := range members {
 			askers.Go(func() {
-				reply, err := method(client(member.Store()), ctx, req)
+				reply, err := ask(ctx, member.Store())
 				answers <- answer[Reply]{member, reply, err}
 			})
 		}

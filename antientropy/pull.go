@@ -36,7 +36,7 @@ func (p *Puller) Pull(ctx context.Context, target *storage.Replica, from wire.St
 	req := &wire.PullOpen{RangeId: uint64(target.RangeID())}
 	source, err := p.openFor(ctx, target, from, req, progress)
 	if own := soundView(target); err != nil && own != nil {
-		if from, req.Corroborated = p.breakTie(ctx, own); req.Corroborated {
+		if from, req.AllowDisputed = p.breakTie(ctx, own); req.AllowDisputed {
 			p.repairs.end(progress, false)
 			progress = p.repairs.begin(target, from)
 			source, err = p.openFor(ctx, target, from, req, progress)

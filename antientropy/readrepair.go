@@ -134,7 +134,9 @@ func (rr *ReadRepairer) findCopy(ctx context.Context, view *storage.View, key st
 	desc := local.View().State().Desc
 	req := &wire.FetchRequest{RangeId: desc.RangeId, Key: []byte(key), Version: refOf(v)}
 	var lacking []answer[*wire.FetchResponse]
-	for a := range askAll(ctx, rr.peers.others(desc), rr.peers.client, Peer.Fetch, req) {
+	for a := range askAll(ctx, rr.peers.others(desc), func(ctx context.Context, store wire.StoreID) (*wire.FetchResponse, error) {
+		return rr.peers.client(store).Fetch(ctx, req)
+	}) {
 		if a.err == nil && len(a.reply.Record) > 0 {
 			record := storage.Record(a.reply.Record)
 			if _, got, err := record.Parse(); err == nil && got.Digest == v.Digest {

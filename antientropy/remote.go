@@ -7,6 +7,7 @@ import (
 	"slices"
 	"time"
 
+	"google.golang.org/grpc"
 	"google.golang.org/protobuf/proto"
 
 	"github.com/flotilla-kv/flotilla/storage"
@@ -24,7 +25,7 @@ var errBadReply = errors.New("the source's reply does not fit the request")
 
 // remote is another store's pinned state of a range.
 type remote struct {
-	peer     Peer
+	peer     wire.ReconcileClient
 	offer    *wire.PullOffer
 	treeRoot mst.Hash
 	progress *progress
@@ -59,7 +60,9 @@ func (r *remote) close(ctx context.Context) {
 }
 
 // call makes one call of a pull, and counts what it receives.
-func call[Request, Reply proto.Message](ctx context.Context, method func(context.Context, Request) (Reply, error), req Request, progress *progress) (Reply, error) {
+func call[Request, Reply proto.Message](ctx context.Context, method func(context.Context, Request, ...grpc.CallOption) (Reply, error),
+	req Request, progress *progress,
+) (Reply, error) {
 	ctx, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
 	reply, err := method(ctx, req)

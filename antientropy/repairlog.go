@@ -118,8 +118,8 @@ func (l *repairLog) readRepaired(id wire.RangeID, source wire.StoreID, record st
 	}
 	l.past.Recent[i].Records++
 	l.past.Recent[i].Bytes += uint64(size)
-	l.past.MendedRecords++
-	total := l.past.MendedRecords
+	l.past.RepairedRecords++
+	total := l.past.RepairedRecords
 	l.mu.Unlock()
 	l.readRepairLines.Do(func() {
 		l.log.Warn("repaired a damaged record", "range", id, "record", record, "source", source, "bytes", size, "repaired_so_far", total)

@@ -96,7 +96,7 @@ func (s *scrubber) scrub(ctx context.Context, r *storage.Replica, through int64,
 		for _, at = range batch {
 			repaired, err := s.reads.reread(ctx, view, at.key, at.version)
 			if repaired {
-				tally.Mended++
+				tally.Repaired++
 			}
 			// A lost value does not fail the scrub. It is reported as a lost key while it is the key's current one.
 			tolerated := errors.Is(err, storage.ErrLost) && (isKV(at.key) || statemachine.Dispensable(at.key))

@@ -41,7 +41,7 @@ import (
 type Options struct {
 	Store *raftstore.Store
 	// Peers returns a client for another store. Its calls fail while the store is unreachable.
-	Peers  func(wire.StoreID) Peer
+	Peers  func(wire.StoreID) wire.ReconcileClient
 	Gossip gossip.Network
 	Config config.Repair
 	Log    *slog.Logger
@@ -50,8 +50,7 @@ type Options struct {
 // Service is one store's anti-entropy. Its exported parts work from the start;
 // the background work happens during Run.
 type Service struct {
-	// Peer answers the calls of other stores.
-	Peer
+	Server   wire.ReconcileServer // answers other stores
 	Reads    *ReadRepairer
 	Puller   *Puller
 	Verifier *Verifier
@@ -87,22 +86,24 @@ func New(opts Options) *Service {
 	comparer := &comparer{store: store, peers: peers, repairer: repairer, log: log}
 	checker := &checker{store: store, interval: opts.Config.CheckInterval, log: log}
 	announcer := &announcer{store: store, comparer: comparer}
-	local := server{source, reads, comparer, checker, &inspector{store: store, comparer: comparer, scrubber: scrubber, unreadable: unreadable}}
+	verifier := &Verifier{store: store, peers: peers, checker: checker, comparer: comparer, scrubber: scrubber, unreadable: unreadable}
 	return &Service{
-		Peer: local, Reads: reads, Puller: puller, Verifier: &Verifier{peers: peers, local: local},
+		Reads: reads, Puller: puller, Verifier: verifier,
+		Server:    server{pullSource: source, ReadRepairer: reads, comparer: comparer, checker: checker, Verifier: verifier},
 		gossip:    gossip.New(store.ID(), opts.Gossip, announcer, log),
 		scheduler: &scheduler{store: store, checker: checker, comparer: comparer, repairer: repairer, puller: puller, pins: &source.pins},
 		announcer: announcer, scrubber: scrubber, repairer: repairer, repairs: repairs, unreadable: unreadable, log: log,
 	}
 }
 
-// server implements Peer with the part that answers each call.
+// server gathers the parts that answer other stores.
 type server struct {
+	wire.UnsafeReconcileServer
 	*pullSource   // Open, Nodes, Versions, Release
 	*ReadRepairer // Fetch
 	*comparer     // Root
 	*checker      // Check
-	*inspector    // Inspect
+	*Verifier     // Inspect
 }
 
 // Gossip returns the store's part in the gossip, for the peer network to serve.

@@ -39,9 +39,9 @@ func (s *pullSource) Open(ctx context.Context, req *wire.PullOpen) (*wire.PullOf
 	switch {
 	case req.Index != 0:
 		view, _ = viewAt(ctx, r, req.Index) // Any failure is reported as ErrUnavailable below.
-	case req.Salvage:
+	case req.AnyState:
 		view = r.Storage().View()
-	case disputed && !req.Corroborated:
+	case disputed && !req.AllowDisputed:
 		// The copy would be a second vote for this root, and could outvote the correct one.
 		return nil, errDisputed
 	}

@@ -28,7 +28,7 @@ func (p *Puller) breakTie(ctx context.Context, own *storage.View) (winner wire.S
 	}
 	sides := map[wire.StoreID]*remote{}
 	for _, member := range p.peers.others(own.State().Desc) {
-		if side, err := p.peers.open(ctx, member.Store(), &wire.PullOpen{RangeId: uint64(id), Salvage: true}, &progress{}); err == nil {
+		if side, err := p.peers.open(ctx, member.Store(), &wire.PullOpen{RangeId: uint64(id), AnyState: true}, &progress{}); err == nil {
 			defer side.close(ctx)
 			if side.offer.Disputed {
 				sides[member.Store()] = side

@@ -18,17 +18,14 @@ import (
 // leaderTimeout is how long Verify waits for a range to have a leader.
 const leaderTimeout = 7 * time.Second
 
-// Verifier carries out `flotilla verify` on the node that received the request.
+// Verifier carries out `flotilla verify`: Verify runs on the node that was asked, and calls Inspect on every voter.
 type Verifier struct {
-	peers peers
-	local Peer
-}
-
-func (v *Verifier) client(store wire.StoreID) Peer {
-	if store == v.peers.self {
-		return v.local
-	}
-	return v.peers.client(store)
+	store      *raftstore.Store
+	peers      peers
+	checker    *checker
+	comparer   *comparer
+	scrubber   *scrubber
+	unreadable *unreadableSet
 }
 
 // Verify has every voter of a range, wherever it lives, compare its root with
@@ -43,7 +40,12 @@ func (v *Verifier) Verify(ctx context.Context, desc *wire.Descriptor) *wire.Rang
 	}
 	verdict.Index = check.Index
 	req := &wire.RootRequest{RangeId: desc.RangeId, Index: check.Index}
-	for a := range askAll(ctx, check.Desc.Voters(), v.client, Peer.Inspect, req) {
+	for a := range askAll(ctx, check.Desc.Voters(), func(ctx context.Context, store wire.StoreID) (*wire.ReplicaVerdict, error) {
+		if store == v.peers.self {
+			return v.Inspect(ctx, req)
+		}
+		return v.peers.client(store).Inspect(ctx, req)
+	}) {
 		if a.err != nil {
 			a.reply = &wire.ReplicaVerdict{StoreId: a.member.StoreId, Problem: a.err.Error()}
 		}
@@ -73,7 +75,12 @@ func (v *Verifier) checkAnywhere(ctx context.Context, desc *wire.Descriptor) (*w
 	req := &wire.CheckRequest{RangeId: desc.RangeId}
 	for {
 		err := errors.New("it has no replicas")
-		for a := range askAll(ctx, desc.Replicas, v.client, Peer.Check, req) {
+		for a := range askAll(ctx, desc.Replicas, func(ctx context.Context, store wire.StoreID) (*wire.CheckResponse, error) {
+			if store == v.peers.self {
+				return v.checker.Check(ctx, req)
+			}
+			return v.peers.client(store).Check(ctx, req)
+		}) {
 			if err = a.err; err == nil {
 				return a.reply, nil
 			}
@@ -84,28 +91,20 @@ func (v *Verifier) checkAnywhere(ctx context.Context, desc *wire.Descriptor) (*w
 	}
 }
 
-// inspector does one voter's share of a Verify.
-type inspector struct {
-	store      *raftstore.Store
-	comparer   *comparer
-	scrubber   *scrubber
-	unreadable *unreadableSet
-}
-
 // Inspect has a replica compare itself with the others at a check entry, and reread its records.
-func (in *inspector) Inspect(ctx context.Context, req *wire.RootRequest) (*wire.ReplicaVerdict, error) {
-	r := in.store.Replica(wire.RangeID(req.RangeId))
+func (v *Verifier) Inspect(ctx context.Context, req *wire.RootRequest) (*wire.ReplicaVerdict, error) {
+	r := v.store.Replica(wire.RangeID(req.RangeId))
 	view, err := viewAt(ctx, r, req.Index)
 	if err != nil {
 		return nil, err
 	}
-	if err := in.comparer.compare(ctx, view); err != nil {
+	if err := v.comparer.compare(ctx, view); err != nil {
 		return nil, err
 	}
 	root := view.Root()
-	verdict := &wire.ReplicaVerdict{StoreId: uint64(in.store.ID()), Root: root[:]}
-	err = in.scrubber.scrub(ctx, r.Storage(), math.MaxInt64, in.scrubber.limiter, verdict)
-	_, _, lostKeys := in.unreadable.lostKeys()
+	verdict := &wire.ReplicaVerdict{StoreId: uint64(v.store.ID()), Root: root[:]}
+	err = v.scrubber.scrub(ctx, r.Storage(), math.MaxInt64, v.scrubber.limiter, verdict)
+	_, _, lostKeys := v.unreadable.lostKeys()
 	switch cause, lost := r.Storage().QuarantineCause(), lostKeys[req.RangeId]; {
 	case cause != "":
 		verdict.Problem = "the replica awaits repair: " + cause

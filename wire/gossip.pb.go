@@ -101,29 +101,29 @@ func (*GossipAck) Descriptor() ([]byte, []int) {
 	return file_flotilla_gossip_proto_rawDescGZIP(), []int{1}
 }
 
-// RootClaims is what a store tells each store that it gossips with.
-type RootClaims struct {
+// RootAnnouncement is what a store tells each store that it gossips with.
+type RootAnnouncement struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	StoreId       uint64                 `protobuf:"varint,1,opt,name=store_id,json=storeId,proto3" json:"store_id,omitempty"`
-	Claims        []*RootClaim           `protobuf:"bytes,2,rep,name=claims,proto3" json:"claims,omitempty"`
+	Roots         []*AnnouncedRoot       `protobuf:"bytes,2,rep,name=roots,proto3" json:"roots,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
-func (x *RootClaims) Reset() {
-	*x = RootClaims{}
+func (x *RootAnnouncement) Reset() {
+	*x = RootAnnouncement{}
 	mi := &file_flotilla_gossip_proto_msgTypes[2]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
 
-func (x *RootClaims) String() string {
+func (x *RootAnnouncement) String() string {
 	return protoimpl.X.MessageStringOf(x)
 }
 
-func (*RootClaims) ProtoMessage() {}
+func (*RootAnnouncement) ProtoMessage() {}
 
-func (x *RootClaims) ProtoReflect() protoreflect.Message {
+func (x *RootAnnouncement) ProtoReflect() protoreflect.Message {
 	mi := &file_flotilla_gossip_proto_msgTypes[2]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
@@ -135,27 +135,27 @@ func (x *RootClaims) ProtoReflect() protoreflect.Message {
 	return mi.MessageOf(x)
 }
 
-// Deprecated: Use RootClaims.ProtoReflect.Descriptor instead.
-func (*RootClaims) Descriptor() ([]byte, []int) {
+// Deprecated: Use RootAnnouncement.ProtoReflect.Descriptor instead.
+func (*RootAnnouncement) Descriptor() ([]byte, []int) {
 	return file_flotilla_gossip_proto_rawDescGZIP(), []int{2}
 }
 
-func (x *RootClaims) GetStoreId() uint64 {
+func (x *RootAnnouncement) GetStoreId() uint64 {
 	if x != nil {
 		return x.StoreId
 	}
 	return 0
 }
 
-func (x *RootClaims) GetClaims() []*RootClaim {
+func (x *RootAnnouncement) GetRoots() []*AnnouncedRoot {
 	if x != nil {
-		return x.Claims
+		return x.Roots
 	}
 	return nil
 }
 
-// RootClaim says that a replica had this root when it had applied this index.
-type RootClaim struct {
+// AnnouncedRoot says that a replica had this root when it had applied this index.
+type AnnouncedRoot struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	RangeId       uint64                 `protobuf:"varint,1,opt,name=range_id,json=rangeId,proto3" json:"range_id,omitempty"`
 	Index         uint64                 `protobuf:"varint,2,opt,name=index,proto3" json:"index,omitempty"`
@@ -164,20 +164,20 @@ type RootClaim struct {
 	sizeCache     protoimpl.SizeCache
 }
 
-func (x *RootClaim) Reset() {
-	*x = RootClaim{}
+func (x *AnnouncedRoot) Reset() {
+	*x = AnnouncedRoot{}
 	mi := &file_flotilla_gossip_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
 
-func (x *RootClaim) String() string {
+func (x *AnnouncedRoot) String() string {
 	return protoimpl.X.MessageStringOf(x)
 }
 
-func (*RootClaim) ProtoMessage() {}
+func (*AnnouncedRoot) ProtoMessage() {}
 
-func (x *RootClaim) ProtoReflect() protoreflect.Message {
+func (x *AnnouncedRoot) ProtoReflect() protoreflect.Message {
 	mi := &file_flotilla_gossip_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
@@ -189,26 +189,26 @@ func (x *RootClaim) ProtoReflect() protoreflect.Message {
 	return mi.MessageOf(x)
 }
 
-// Deprecated: Use RootClaim.ProtoReflect.Descriptor instead.
-func (*RootClaim) Descriptor() ([]byte, []int) {
+// Deprecated: Use AnnouncedRoot.ProtoReflect.Descriptor instead.
+func (*AnnouncedRoot) Descriptor() ([]byte, []int) {
 	return file_flotilla_gossip_proto_rawDescGZIP(), []int{3}
 }
 
-func (x *RootClaim) GetRangeId() uint64 {
+func (x *AnnouncedRoot) GetRangeId() uint64 {
 	if x != nil {
 		return x.RangeId
 	}
 	return 0
 }
 
-func (x *RootClaim) GetIndex() uint64 {
+func (x *AnnouncedRoot) GetIndex() uint64 {
 	if x != nil {
 		return x.Index
 	}
 	return 0
 }
 
-func (x *RootClaim) GetRoot() []byte {
+func (x *AnnouncedRoot) GetRoot() []byte {
 	if x != nil {
 		return x.Root
 	}
@@ -222,12 +222,11 @@ const file_flotilla_gossip_proto_rawDesc = "" +
 	"\x15flotilla/gossip.proto\x12\vflotilla.v1\"!\n" +
 	"\vGossipBytes\x12\x12\n" +
 	"\x04data\x18\x01 \x01(\fR\x04data\"\v\n" +
-	"\tGossipAck\"W\n" +
-	"\n" +
-	"RootClaims\x12\x19\n" +
-	"\bstore_id\x18\x01 \x01(\x04R\astoreId\x12.\n" +
-	"\x06claims\x18\x02 \x03(\v2\x16.flotilla.v1.RootClaimR\x06claims\"P\n" +
-	"\tRootClaim\x12\x19\n" +
+	"\tGossipAck\"_\n" +
+	"\x10RootAnnouncement\x12\x19\n" +
+	"\bstore_id\x18\x01 \x01(\x04R\astoreId\x120\n" +
+	"\x05roots\x18\x02 \x03(\v2\x1a.flotilla.v1.AnnouncedRootR\x05roots\"T\n" +
+	"\rAnnouncedRoot\x12\x19\n" +
 	"\brange_id\x18\x01 \x01(\x04R\arangeId\x12\x14\n" +
 	"\x05index\x18\x02 \x01(\x04R\x05index\x12\x12\n" +
 	"\x04root\x18\x03 \x01(\fR\x04root2\x86\x01\n" +
@@ -249,13 +248,13 @@ func file_flotilla_gossip_proto_rawDescGZIP() []byte {
 
 var file_flotilla_gossip_proto_msgTypes = make([]protoimpl.MessageInfo, 4)
 var file_flotilla_gossip_proto_goTypes = []any{
-	(*GossipBytes)(nil), // 0: flotilla.v1.GossipBytes
-	(*GossipAck)(nil),   // 1: flotilla.v1.GossipAck
-	(*RootClaims)(nil),  // 2: flotilla.v1.RootClaims
-	(*RootClaim)(nil),   // 3: flotilla.v1.RootClaim
+	(*GossipBytes)(nil),      // 0: flotilla.v1.GossipBytes
+	(*GossipAck)(nil),        // 1: flotilla.v1.GossipAck
+	(*RootAnnouncement)(nil), // 2: flotilla.v1.RootAnnouncement
+	(*AnnouncedRoot)(nil),    // 3: flotilla.v1.AnnouncedRoot
 }
 var file_flotilla_gossip_proto_depIdxs = []int32{
-	3, // 0: flotilla.v1.RootClaims.claims:type_name -> flotilla.v1.RootClaim
+	3, // 0: flotilla.v1.RootAnnouncement.roots:type_name -> flotilla.v1.AnnouncedRoot
 	0, // 1: flotilla.v1.Gossip.Packet:input_type -> flotilla.v1.GossipBytes
 	0, // 2: flotilla.v1.Gossip.Stream:input_type -> flotilla.v1.GossipBytes
 	1, // 3: flotilla.v1.Gossip.Packet:output_type -> flotilla.v1.GossipAck

@@ -79,7 +79,7 @@ const (
 	Repair_CATCH_UP Repair_Kind = 0
 	// The replica was quarantined.
 	Repair_REPLACE Repair_Kind = 1
-	// Records failed their checksums.
+	// Read repair: records failed their checksums.
 	Repair_MEND Repair_Kind = 2
 )
 
@@ -163,10 +163,10 @@ func (*ReconcileDone) Descriptor() ([]byte, []int) {
 type PullOpen struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	RangeId uint64                 `protobuf:"varint,1,opt,name=range_id,json=rangeId,proto3" json:"range_id,omitempty"`
-	// Accept a quarantined replica as the source, because the caller can verify what it takes.
-	Salvage bool `protobuf:"varint,2,opt,name=salvage,proto3" json:"salvage,omitempty"`
+	// Accept any state, even a quarantined or disputed one, because the caller can verify what it takes.
+	AnyState bool `protobuf:"varint,2,opt,name=any_state,json=anyState,proto3" json:"any_state,omitempty"`
 	// Accept a replica in dispute as the source, because it alone agrees with the caller's own records.
-	Corroborated bool `protobuf:"varint,3,opt,name=corroborated,proto3" json:"corroborated,omitempty"`
+	AllowDisputed bool `protobuf:"varint,3,opt,name=allow_disputed,json=allowDisputed,proto3" json:"allow_disputed,omitempty"`
 	// If set, the state at this index, which must be a recent check entry or the applied index.
 	Index         uint64 `protobuf:"varint,4,opt,name=index,proto3" json:"index,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -210,16 +210,16 @@ func (x *PullOpen) GetRangeId() uint64 {
 	return 0
 }
 
-func (x *PullOpen) GetSalvage() bool {
+func (x *PullOpen) GetAnyState() bool {
 	if x != nil {
-		return x.Salvage
+		return x.AnyState
 	}
 	return false
 }
 
-func (x *PullOpen) GetCorroborated() bool {
+func (x *PullOpen) GetAllowDisputed() bool {
 	if x != nil {
-		return x.Corroborated
+		return x.AllowDisputed
 	}
 	return false
 }
@@ -1129,7 +1129,7 @@ type ReplicaVerdict struct {
 	Records uint64 `protobuf:"varint,3,opt,name=records,proto3" json:"records,omitempty"`
 	Bytes   uint64 `protobuf:"varint,4,opt,name=bytes,proto3" json:"bytes,omitempty"`
 	// How many damaged records were repaired during the check.
-	Mended uint64 `protobuf:"varint,5,opt,name=mended,proto3" json:"mended,omitempty"`
+	Repaired uint64 `protobuf:"varint,5,opt,name=repaired,proto3" json:"repaired,omitempty"`
 	// Empty if the replica is sound.
 	Problem       string `protobuf:"bytes,6,opt,name=problem,proto3" json:"problem,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -1194,9 +1194,9 @@ func (x *ReplicaVerdict) GetBytes() uint64 {
 	return 0
 }
 
-func (x *ReplicaVerdict) GetMended() uint64 {
+func (x *ReplicaVerdict) GetRepaired() uint64 {
 	if x != nil {
-		return x.Mended
+		return x.Repaired
 	}
 	return 0
 }
@@ -1228,7 +1228,7 @@ type RepairReport struct {
 	ScrubbedAt int64 `protobuf:"varint,7,opt,name=scrubbed_at,json=scrubbedAt,proto3" json:"scrubbed_at,omitempty"`
 	// Counts since the start: quarantined replicas replaced, and damaged records repaired.
 	ReplacedReplicas uint64 `protobuf:"varint,8,opt,name=replaced_replicas,json=replacedReplicas,proto3" json:"replaced_replicas,omitempty"`
-	MendedRecords    uint64 `protobuf:"varint,9,opt,name=mended_records,json=mendedRecords,proto3" json:"mended_records,omitempty"`
+	RepairedRecords  uint64 `protobuf:"varint,9,opt,name=repaired_records,json=repairedRecords,proto3" json:"repaired_records,omitempty"`
 	unknownFields    protoimpl.UnknownFields
 	sizeCache        protoimpl.SizeCache
 }
@@ -1326,9 +1326,9 @@ func (x *RepairReport) GetReplacedReplicas() uint64 {
 	return 0
 }
 
-func (x *RepairReport) GetMendedRecords() uint64 {
+func (x *RepairReport) GetRepairedRecords() uint64 {
 	if x != nil {
-		return x.MendedRecords
+		return x.RepairedRecords
 	}
 	return 0
 }
@@ -1512,11 +1512,11 @@ var File_flotilla_reconcile_proto protoreflect.FileDescriptor
 const file_flotilla_reconcile_proto_rawDesc = "" +
 	"\n" +
 	"\x18flotilla/reconcile.proto\x12\vflotilla.v1\x1a\x14flotilla/range.proto\"\x0f\n" +
-	"\rReconcileDone\"y\n" +
+	"\rReconcileDone\"\x7f\n" +
 	"\bPullOpen\x12\x19\n" +
-	"\brange_id\x18\x01 \x01(\x04R\arangeId\x12\x18\n" +
-	"\asalvage\x18\x02 \x01(\bR\asalvage\x12\"\n" +
-	"\fcorroborated\x18\x03 \x01(\bR\fcorroborated\x12\x14\n" +
+	"\brange_id\x18\x01 \x01(\x04R\arangeId\x12\x1b\n" +
+	"\tany_state\x18\x02 \x01(\bR\banyState\x12%\n" +
+	"\x0eallow_disputed\x18\x03 \x01(\bR\rallowDisputed\x12\x14\n" +
 	"\x05index\x18\x04 \x01(\x04R\x05index\"\xbc\x01\n" +
 	"\tPullOffer\x12\x10\n" +
 	"\x03pin\x18\x01 \x01(\x04R\x03pin\x12\x12\n" +
@@ -1576,14 +1576,14 @@ const file_flotilla_reconcile_proto_rawDesc = "" +
 	"\brange_id\x18\x01 \x01(\x04R\arangeId\x12\x14\n" +
 	"\x05index\x18\x02 \x01(\x04R\x05index\x127\n" +
 	"\breplicas\x18\x03 \x03(\v2\x1b.flotilla.v1.ReplicaVerdictR\breplicas\x12\x18\n" +
-	"\aproblem\x18\x04 \x01(\tR\aproblem\"\xa1\x01\n" +
+	"\aproblem\x18\x04 \x01(\tR\aproblem\"\xa5\x01\n" +
 	"\x0eReplicaVerdict\x12\x19\n" +
 	"\bstore_id\x18\x01 \x01(\x04R\astoreId\x12\x12\n" +
 	"\x04root\x18\x02 \x01(\fR\x04root\x12\x18\n" +
 	"\arecords\x18\x03 \x01(\x04R\arecords\x12\x14\n" +
-	"\x05bytes\x18\x04 \x01(\x04R\x05bytes\x12\x16\n" +
-	"\x06mended\x18\x05 \x01(\x04R\x06mended\x12\x18\n" +
-	"\aproblem\x18\x06 \x01(\tR\aproblem\"\x94\x05\n" +
+	"\x05bytes\x18\x04 \x01(\x04R\x05bytes\x12\x1a\n" +
+	"\brepaired\x18\x05 \x01(\x04R\brepaired\x12\x18\n" +
+	"\aproblem\x18\x06 \x01(\tR\aproblem\"\x98\x05\n" +
 	"\fRepairReport\x12-\n" +
 	"\arunning\x18\x01 \x03(\v2\x13.flotilla.v1.RepairR\arunning\x12+\n" +
 	"\x06recent\x18\x02 \x03(\v2\x13.flotilla.v1.RepairR\x06recent\x12\x1b\n" +
@@ -1595,8 +1595,8 @@ const file_flotilla_reconcile_proto_rawDesc = "" +
 	"\falive_stores\x18\x06 \x03(\x04R\valiveStores\x12\x1f\n" +
 	"\vscrubbed_at\x18\a \x01(\x03R\n" +
 	"scrubbedAt\x12+\n" +
-	"\x11replaced_replicas\x18\b \x01(\x04R\x10replacedReplicas\x12%\n" +
-	"\x0emended_records\x18\t \x01(\x04R\rmendedRecords\x1aB\n" +
+	"\x11replaced_replicas\x18\b \x01(\x04R\x10replacedReplicas\x12)\n" +
+	"\x10repaired_records\x18\t \x01(\x04R\x0frepairedRecords\x1aB\n" +
 	"\x14LostKeysByRangeEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\x04R\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\x04R\x05value:\x028\x01\x1aW\n" +

@@ -12,28 +12,28 @@ import (
 // echo announces the roots that it last heard.
 type echo struct {
 	Listener
-	claims []*wire.RootClaim
+	roots []*wire.AnnouncedRoot
 }
 
-func (e *echo) Claims() []*wire.RootClaim                      { return e.claims }
-func (e *echo) Heard(_ wire.StoreID, claims []*wire.RootClaim) { e.claims = claims }
+func (e *echo) Roots() []*wire.AnnouncedRoot                      { return e.roots }
+func (e *echo) Heard(_ wire.StoreID, roots []*wire.AnnouncedRoot) { e.roots = roots }
 
-func FuzzRootClaims(f *testing.F) {
+func FuzzRootAnnouncement(f *testing.F) {
 	gossipOf := func(l Listener) delegate {
 		return delegate{&Gossip{self: 1, listener: l, log: slog.New(slog.DiscardHandler)}}
 	}
-	state := gossipOf(&echo{claims: []*wire.RootClaim{{RangeId: 1, Index: 7, Root: []byte("root")}}}).LocalState(false)
+	state := gossipOf(&echo{roots: []*wire.AnnouncedRoot{{RangeId: 1, Index: 7, Root: []byte("root")}}}).LocalState(false)
 	f.Add(state)
 	f.Add(state[:len(state)-1])
 	f.Fuzz(func(t *testing.T, data []byte) {
-		var sent wire.RootClaims
+		var sent wire.RootAnnouncement
 		if proto.Unmarshal(data, &sent) != nil {
-			sent.Claims = nil // No part of a damaged message counts.
+			sent.Roots = nil // No part of a damaged message counts.
 		}
 		heard := &echo{}
 		gossipOf(heard).MergeRemoteState(data, false)
-		if !proto.Equal(&wire.RootClaims{Claims: heard.claims}, &wire.RootClaims{Claims: sent.Claims}) {
-			t.Fatalf("heard %v, want %v", heard.claims, sent.Claims)
+		if !proto.Equal(&wire.RootAnnouncement{Roots: heard.roots}, &wire.RootAnnouncement{Roots: sent.Roots}) {
+			t.Fatalf("heard %v, want %v", heard.roots, sent.Roots)
 		}
 	})
 }

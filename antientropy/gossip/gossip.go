@@ -23,7 +23,7 @@ import (
 )
 
 const (
-	// exchangeInterval is how often a store swaps claims with a random other.
+	// exchangeInterval is how often a store swaps roots with a random other.
 	exchangeInterval = 2 * time.Second
 	rejoinInterval   = 2 * time.Second
 	streamTimeout    = 5 * time.Second
@@ -47,10 +47,10 @@ type Stream interface {
 
 // Listener is the node that gossips. No method may block.
 type Listener interface {
-	// Claims returns the roots that this store announces.
-	Claims() []*wire.RootClaim
+	// Roots returns the roots that this store announces.
+	Roots() []*wire.AnnouncedRoot
 	// Heard receives the roots that another store announces.
-	Heard(from wire.StoreID, claims []*wire.RootClaim)
+	Heard(from wire.StoreID, roots []*wire.AnnouncedRoot)
 	// Died says that neither this store nor the others that it asked can reach a store.
 	Died(wire.StoreID)
 }
@@ -138,7 +138,7 @@ func (d delegate) NotifyLeave(node *memberlist.Node) {
 }
 
 func (d delegate) LocalState(bool) []byte {
-	state, err := proto.Marshal(&wire.RootClaims{StoreId: uint64(d.self), Claims: d.listener.Claims()})
+	state, err := proto.Marshal(&wire.RootAnnouncement{StoreId: uint64(d.self), Roots: d.listener.Roots()})
 	if err != nil {
 		d.log.Warn("cannot announce roots", "error", err)
 	}
@@ -146,12 +146,12 @@ func (d delegate) LocalState(bool) []byte {
 }
 
 func (d delegate) MergeRemoteState(state []byte, _ bool) {
-	var heard wire.RootClaims
+	var heard wire.RootAnnouncement
 	if err := proto.Unmarshal(state, &heard); err != nil {
 		d.log.Warn("a peer announced roots that cannot be read", "error", err)
 		return
 	}
-	d.listener.Heard(wire.StoreID(heard.StoreId), heard.Claims)
+	d.listener.Heard(wire.StoreID(heard.StoreId), heard.Roots)
 }
 
 func (delegate) NotifyUpdate(*memberlist.Node)   {}

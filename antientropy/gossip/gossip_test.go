@@ -25,17 +25,17 @@ type mesh struct {
 
 type store struct {
 	*Gossip
-	mesh   *mesh
-	claims map[wire.StoreID]int // how many each store announced
-	died   []wire.StoreID
+	mesh  *mesh
+	roots map[wire.StoreID]int // how many each store announced
+	died  []wire.StoreID
 }
 
-const claimsPerStore = 2000 // more than one chunk
+const rootsPerStore = 2000 // more than one chunk
 
 func startMesh(t *testing.T, size int) *mesh {
 	m := &mesh{}
 	for i := range size {
-		s := &store{mesh: m, claims: map[wire.StoreID]int{}}
+		s := &store{mesh: m, roots: map[wire.StoreID]int{}}
 		s.Gossip = New(wire.StoreID(i+1), s, s, slog.New(slog.DiscardHandler))
 		m.stores = append(m.stores, s)
 	}
@@ -115,14 +115,14 @@ func (p pipe) Recv() (*wire.GossipBytes, error) {
 	}
 }
 
-func (s *store) Claims() []*wire.RootClaim {
-	return slices.Repeat([]*wire.RootClaim{{RangeId: 1, Index: 20, Root: make([]byte, 16)}}, claimsPerStore)
+func (s *store) Roots() []*wire.AnnouncedRoot {
+	return slices.Repeat([]*wire.AnnouncedRoot{{RangeId: 1, Index: 20, Root: make([]byte, 16)}}, rootsPerStore)
 }
 
-func (s *store) Heard(from wire.StoreID, claims []*wire.RootClaim) {
+func (s *store) Heard(from wire.StoreID, roots []*wire.AnnouncedRoot) {
 	s.mesh.mu.Lock()
 	defer s.mesh.mu.Unlock()
-	s.claims[from] = len(claims)
+	s.roots[from] = len(roots)
 }
 
 func (s *store) Died(id wire.StoreID) {
@@ -147,8 +147,8 @@ func TestGossipCarriesRoots(t *testing.T) {
 		defer m.mu.Unlock()
 		for _, s := range m.stores {
 			for _, other := range m.stores {
-				if got := s.claims[other.self]; other != s && got != claimsPerStore {
-					t.Errorf("store %v heard %d claims from %v, want %d", s.self, got, other.self, claimsPerStore)
+				if got := s.roots[other.self]; other != s && got != rootsPerStore {
+					t.Errorf("store %v heard %d roots from %v, want %d", s.self, got, other.self, rootsPerStore)
 				}
 			}
 			if len(s.died) > 0 {

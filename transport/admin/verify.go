@@ -118,7 +118,7 @@ func (v *verification) run(ctx context.Context, cluster *health.Cluster, ranges 
 		for _, replica := range o.verdict.Replicas {
 			v.progress.Records += replica.Records
 			v.progress.Bytes += replica.Bytes
-			v.progress.Mended += replica.Mended
+			v.progress.Mended += replica.Repaired
 		}
 	}
 }

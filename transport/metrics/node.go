@@ -126,7 +126,7 @@ func collectVerdict(out scrape, verdict *wire.Verdict) {
 }
 
 func collectRepairs(out scrape, report *wire.RepairReport) {
-	out.counter("flotilla_repair_records_mended_total", "Damaged records fetched again from other replicas.", report.MendedRecords)
+	out.counter("flotilla_repair_records_mended_total", "Damaged records fetched again from other replicas.", report.RepairedRecords)
 	out.counter("flotilla_repair_replicas_replaced_total", "Wrong replicas replaced by a healthy state.", report.ReplacedReplicas)
 	out.gauge("flotilla_repair_scrubbed_timestamp_seconds", "When every record was last reread; 0 if not since the start.", report.ScrubbedAt)
 }

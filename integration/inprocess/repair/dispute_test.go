@@ -19,23 +19,23 @@ func TestVoterBehindTheLogDecidesByItsOwnRecords(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			simulate(t, 100, func(t *testing.T, c *cluster) {
 				c.apply(clientv3.OpPut("deleted", "x"))
-				wrong, right, behind := c.roles()
+				diverged, correct, behind := c.roles()
 				if name == "follower" {
-					wrong, right = right, wrong
+					diverged, correct = correct, diverged
 				}
-				deleted := must.Get(right.view().Record(treeKey("deleted"), right.view().Tree().Get(treeKey("deleted")).Latest()))
+				deleted := must.Get(correct.view().Record(treeKey("deleted"), correct.view().Tree().Get(treeKey("deleted")).Latest()))
 				c.apply(clientv3.OpDelete("deleted"))
 				c.apply(clientv3.OpPut("later", "x"))
 				c.compact()
 				c.leaveBehind(behind)
-				wrong.diverge(wire.FirstRange, func(stage *storage.Stage) { must.Succeed(t, stage.Add(t.Context(), deleted)) })
-				wrong.awaitAlarm(wire.RangeAlarm_DISPUTE)
-				right.awaitAlarm(wire.RangeAlarm_DISPUTE)
+				diverged.diverge(wire.FirstRange, func(stage *storage.Stage) { must.Succeed(t, stage.Add(t.Context(), deleted)) })
+				diverged.awaitAlarm(wire.RangeAlarm_DISPUTE)
+				correct.awaitAlarm(wire.RangeAlarm_DISPUTE)
 				behind.Start()
-				wrong.awaitRepair("majority")
+				diverged.awaitRepair("majority")
 				c.wantHealed(100)
-				if right.view().Tree().Get(treeKey("deleted")) != nil || right.service().Report().ReplacedReplicas > 0 {
-					t.Error("the right side has given way")
+				if correct.view().Tree().Get(treeKey("deleted")) != nil || correct.service().Report().ReplacedReplicas > 0 {
+					t.Error("the correct side has given way")
 				}
 			})
 		})
@@ -69,21 +69,21 @@ func TestDisputeWithoutEvidenceIsLeftToRecover(t *testing.T) {
 // TestDisputeOutlastsRestartsAndAbsence guards A4: either would let the third voter copy a side unasked.
 func TestDisputeOutlastsRestartsAndAbsence(t *testing.T) {
 	simulate(t, 100, func(t *testing.T, c *cluster) {
-		wrong, right, behind := c.roles()
+		diverged, correct, behind := c.roles()
 		last := c.leaveBehind(behind)
-		wrong.diverge(wire.FirstRange, dropping(7))
-		wrong.awaitAlarm(wire.RangeAlarm_DISPUTE)
-		right.awaitAlarm(wire.RangeAlarm_DISPUTE)
-		right.Stop()
+		diverged.diverge(wire.FirstRange, dropping(7))
+		diverged.awaitAlarm(wire.RangeAlarm_DISPUTE)
+		correct.awaitAlarm(wire.RangeAlarm_DISPUTE)
+		correct.Stop()
 		time.Sleep(10 * time.Second)
-		wrong.Stop()
-		wrong.Start()
+		diverged.Stop()
+		diverged.Start()
 		behind.Start()
 		time.Sleep(20 * time.Second)
-		if !wrong.service().Alarmed() || behind.view().State().AppliedIndex > last {
+		if !diverged.service().Alarmed() || behind.view().State().AppliedIndex > last {
 			t.Fatal("the side that is left has been copied")
 		}
-		must.Succeed(t, wrong.recover(func(plan *wire.RecoveryPlan) { plan.KeepNode = wrong.Config.Name }))
+		must.Succeed(t, diverged.recover(func(plan *wire.RecoveryPlan) { plan.KeepNode = diverged.Config.Name }))
 		behind.wantValue(keyName(8), valueOf(8))
 	})
 }

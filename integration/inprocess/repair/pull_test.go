@@ -8,6 +8,8 @@ import (
 	"strings"
 	"testing"
 
+	"google.golang.org/grpc"
+
 	"github.com/flotilla-kv/flotilla/antientropy"
 	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/storage"
@@ -18,9 +20,9 @@ import (
 
 // pullFrom replaces the node's state with that of a source, which it reaches through via.
 func (n *node) pullFrom(source *node, via faultySource) (*wire.Repair, error) {
-	via.Peer = peer.Reconciling(n.Parts().Network)(source.ID())
+	via.ReconcileClient = peer.Reconciling(n.Parts().Network)(source.ID())
 	service := antientropy.New(antientropy.Options{
-		Store: n.Parts().RaftStore, Peers: func(wire.StoreID) antientropy.Peer { return via }, Log: slog.New(slog.DiscardHandler),
+		Store: n.Parts().RaftStore, Peers: func(wire.StoreID) wire.ReconcileClient { return via }, Log: slog.New(slog.DiscardHandler),
 	})
 	r := n.first()
 	err := r.Replace(n.t.Context(), func(ctx context.Context) (*storage.Stage, error) {
@@ -127,21 +129,21 @@ func TestFollowerBehindTheLogPulls(t *testing.T) {
 
 // faultySource spoils a source's replies in the ways that are set.
 type faultySource struct {
-	antientropy.Peer
+	wire.ReconcileClient
 	offer    func(*wire.PullOffer)
 	versions func(*wire.PullHistories) error
 }
 
-func (f faultySource) Open(ctx context.Context, req *wire.PullOpen) (*wire.PullOffer, error) {
-	offer, err := f.Peer.Open(ctx, req)
+func (f faultySource) Open(ctx context.Context, req *wire.PullOpen, _ ...grpc.CallOption) (*wire.PullOffer, error) {
+	offer, err := f.ReconcileClient.Open(ctx, req)
 	if err == nil && f.offer != nil {
 		f.offer(offer)
 	}
 	return offer, err
 }
 
-func (f faultySource) Versions(ctx context.Context, req *wire.PullWants) (*wire.PullHistories, error) {
-	reply, err := f.Peer.Versions(ctx, req)
+func (f faultySource) Versions(ctx context.Context, req *wire.PullWants, _ ...grpc.CallOption) (*wire.PullHistories, error) {
+	reply, err := f.ReconcileClient.Versions(ctx, req)
 	if err == nil && f.versions != nil {
 		err = f.versions(reply)
 	}
@@ -188,20 +190,20 @@ func TestPullOutlastsAnElection(t *testing.T) {
 		_, follower, source := c.roles()
 		follower.diverge(wire.FirstRange, dropping(7))
 		elect := func(*wire.PullHistories) error {
-			leader, heir, other := c.roles()
-			if heir == follower {
-				heir = other
+			leader, target, other := c.roles()
+			if target == follower {
+				target = other
 			}
-			must.Succeed(t, leader.first().TransferLeader(t.Context(), heir.ID()))
+			must.Succeed(t, leader.first().TransferLeader(t.Context(), target.ID()))
 			must.Await(t, "all to be in the new term", func() bool {
-				term := heir.first().Leadership().Term
+				term := target.first().Leadership().Term
 				return follower.first().Storage().HardState().GetTerm() == term && source.first().Storage().HardState().GetTerm() == term
 			})
 			return nil
 		}
 		term := follower.first().Leadership().Term
-		deaf := faultySource{versions: elect, offer: func(o *wire.PullOffer) { o.Term = term }}
-		if _, err := follower.pullFrom(source, deaf); !errors.Is(err, antientropy.ErrStaleTerm) || follower.holds(7) {
+		stale := faultySource{versions: elect, offer: func(o *wire.PullOffer) { o.Term = term }}
+		if _, err := follower.pullFrom(source, stale); !errors.Is(err, antientropy.ErrStaleTerm) || follower.holds(7) {
 			t.Fatalf("error = %v, want a source that missed the election to be refused", err)
 		}
 		must.Get(follower.pullFrom(source, faultySource{versions: elect}))
@@ -216,7 +218,7 @@ func TestPullDoesNotSpreadDamage(t *testing.T) {
 		follower.diverge(wire.FirstRange, dropping(7))
 		must.Get(follower.pullFrom(leader, faultySource{}))
 		if !follower.holds(7) || !leader.holds(7) {
-			t.Error("the record was not mended on its way")
+			t.Error("the record was not repaired on its way")
 		}
 	})
 }

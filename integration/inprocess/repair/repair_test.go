@@ -74,7 +74,7 @@ func TestNothingIsOverwrittenWithoutAMajority(t *testing.T) {
 		if leader.holds(7) || !follower.holds(7) || leader.first().Storage().QuarantineCause()+follower.first().Storage().QuarantineCause() != "" {
 			t.Fatal("one side has given way")
 		}
-		if _, err := leader.service().Open(t.Context(), &wire.PullOpen{RangeId: uint64(wire.FirstRange)}); err == nil {
+		if _, err := leader.service().Server.Open(t.Context(), &wire.PullOpen{RangeId: uint64(wire.FirstRange)}); err == nil {
 			t.Error("a replica in dispute lets itself be copied")
 		}
 		other.Start()

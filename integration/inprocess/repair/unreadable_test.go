@@ -254,8 +254,8 @@ func TestUnreadableValuesTravel(t *testing.T) {
 		}
 		wiped.Stop()
 		wiped.Start()
-		if wrong := wiped.first().Storage().QuarantineCause(); wrong != "" {
-			t.Fatal(wrong)
+		if cause := wiped.first().Storage().QuarantineCause(); cause != "" {
+			t.Fatal(cause)
 		}
 		c.wantServing()
 

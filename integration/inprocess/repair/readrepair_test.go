@@ -22,8 +22,8 @@ func TestReadsMendDamagedRecords(t *testing.T) {
 					t.Fatalf("value of %s = %q, %v", keyName(i), got, err)
 				}
 			}
-			if report := n.service().Report(); report.MendedRecords != 2 || report.ReplacedReplicas != 0 {
-				t.Errorf("report = %v, want two mended records", report)
+			if report := n.service().Report(); report.RepairedRecords != 2 || report.ReplacedReplicas != 0 {
+				t.Errorf("report = %v, want two repaired records", report)
 			}
 		})
 	})
@@ -51,8 +51,8 @@ func TestVerifyMendsAndCounts(t *testing.T) {
 			t.Fatalf("verdict = %v", verdict)
 		}
 		for _, r := range verdict.Replicas {
-			if r.Records < 5000 || (r.Mended == 1) != (r.StoreId == uint64(follower.ID())) {
-				t.Errorf("verdict = %v, want 5000 records, and one mended on store %d", r, follower.ID())
+			if r.Records < 5000 || (r.Repaired == 1) != (r.StoreId == uint64(follower.ID())) {
+				t.Errorf("verdict = %v, want 5000 records, and one repaired on store %d", r, follower.ID())
 			}
 		}
 		missing := other.ID().String()
