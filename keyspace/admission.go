@@ -21,33 +21,29 @@ const (
 	windowPoll = 10 * time.Millisecond
 )
 
-// Room says whether a store is full, and if not, how many bytes of writes that add data to it one node may have in flight.
+// Room says whether a store is full and, if not, its write window: how many bytes of new data one node may have in flight to it.
 type Room func(wire.StoreID) (full bool, window int64)
 
-// admission lets in the writes that add data no faster than their replicas can say that they are full (K2).
+// admission limits the new data in flight, so that a store can report being full before writes overrun its reserve (K2).
 type admission struct {
-	routes *routes
-	// room is nil if no store is ever full.
-	room Room
-	// inFlight is the bytes that have been let in, and waiting those that have not.
+	router *router
+	room   Room
+	// inFlight and waiting count the bytes that have been admitted, and those that have not.
 	inFlight, waiting atomic.Int64
-	// turn is held by the write that has waited longest, which released wakes.
+	// turn is held by the write that has waited longest, and released wakes that write.
 	turn     chan struct{}
 	released wait.Bell
-	// moved is when a write that waited was last let in. It belongs to the holder of turn.
-	moved time.Time
+	// progressed is when a waiting write was last admitted. Only the holder of turn uses it.
+	progressed time.Time
 }
 
-func newAdmission(routes *routes, room Room) *admission {
-	return &admission{routes: routes, room: room, turn: make(chan struct{}, 1), released: wait.NewBell()}
+func newAdmission(router *router, room Room) *admission {
+	return &admission{router: router, room: room, turn: make(chan struct{}, 1), released: wait.NewBell()}
 }
 
 // admit waits until there is room for commands. The caller must release the bytes that it returns.
 func (a *admission) admit(ctx context.Context, commands []*wire.Command) (int64, error) {
-	if a.room == nil {
-		return 0, nil
-	}
-	bytes, window, full := a.weigh(commands)
+	bytes, window, full := a.measure(commands)
 	switch {
 	case full:
 		return 0, rpctypes.ErrGRPCNoSpace
@@ -64,15 +60,15 @@ func (a *admission) admit(ctx context.Context, commands []*wire.Command) (int64,
 		return 0, ctx.Err()
 	}
 	for {
-		if _, window, full = a.weigh(commands); full {
+		if _, window, full = a.measure(commands); full {
 			return 0, rpctypes.ErrGRPCNoSpace
 		}
 		if a.take(bytes, window) {
-			a.moved = time.Now()
+			a.progressed = time.Now()
 			return bytes, nil
 		}
-		// While the queue moves, it ends in room or in NOSPACE, which says more than a timeout.
-		if min(time.Since(arrived), time.Since(a.moved)) > requestTimeout {
+		// Keep waiting while the queue advances: success or NOSPACE tells the client more than a timeout.
+		if min(time.Since(arrived), time.Since(a.progressed)) > requestTimeout {
 			return 0, rpctypes.ErrGRPCRequestTooManyRequests
 		}
 		select {
@@ -84,7 +80,7 @@ func (a *admission) admit(ctx context.Context, commands []*wire.Command) (int64,
 	}
 }
 
-// take lets a write of any size into a window that is not yet filled.
+// take admits a write of any size as long as the window is not yet full.
 func (a *admission) take(bytes, window int64) bool {
 	if a.inFlight.Add(bytes)-bytes < window {
 		return true
@@ -99,31 +95,24 @@ func (a *admission) release(bytes int64) {
 	}
 }
 
-// weigh returns how much data commands add, and the least room among the stores that they add it to.
-func (a *admission) weigh(commands []*wire.Command) (bytes, window int64, full bool) {
+// measure returns how much data commands add, and the smallest window among the stores that receive it.
+func (a *admission) measure(commands []*wire.Command) (bytes, window int64, full bool) {
 	window = math.MaxInt64
 	add := func(key, value []byte) {
 		bytes += int64(recordOverhead + len(key) + len(value))
-		if r := a.routes.find(key); r != nil {
-			for _, on := range r.desc.Replicas {
-				isFull, its := a.room(on.Store())
-				full, window = full || isFull, min(window, its)
+		if r := a.router.find(key); r != nil {
+			for _, replica := range r.desc.Replicas {
+				isFull, itsWindow := a.room(replica.Store())
+				full, window = full || isFull, min(window, itsWindow)
 			}
 		}
 	}
 	for _, c := range commands {
 		if txn := c.GetTxn(); txn != nil {
 			statemachine.AnyPut(txn, func(put *pb.PutRequest) bool { add(put.Key, put.Value); return false })
-		} else if addsData(c) {
+		} else if c.GetPut() != nil || c.GetGrantLease() != nil {
 			add(statemachine.FirstKey(c), c.GetPut().GetValue())
 		}
 	}
 	return bytes, window, full
-}
-
-func (a *admission) full(store wire.StoreID) (full bool) {
-	if a.room != nil {
-		full, _ = a.room(store)
-	}
-	return full
 }

@@ -15,11 +15,19 @@ import (
 // minChangesBytes is the least that one range is asked for when many share a limit.
 const minChangesBytes = 16 << 10
 
+// changeFeed gives watchers the changes of all ranges in revision order.
+type changeFeed struct {
+	node   *node
+	router *router
+	oracle *oracleClient
+	reader *reader
+}
+
 // Changes returns what happened to a span of keys, over all its ranges. The
 // reply may end before r.Through, but covers at least one revision if the
 // store has one after r.After.
-func (k *Keyspace) Changes(ctx context.Context, r *wire.ChangesRequest) (*wire.Changes, error) {
-	v, err := k.reaching(ctx, r.After+1)
+func (f *changeFeed) Changes(ctx context.Context, r *wire.ChangesRequest) (*wire.Changes, error) {
+	v, err := f.viewReaching(ctx, r.After+1)
 	if err != nil {
 		return nil, err
 	}
@@ -27,7 +35,7 @@ func (k *Keyspace) Changes(ctx context.Context, r *wire.ChangesRequest) (*wire.C
 	if through <= r.After || span.Empty() {
 		return &wire.Changes{Through: max(through, r.After)}, nil
 	}
-	routes, _, _ := k.routes.over(span)
+	routes, _, _ := f.router.overlapping(span)
 	whole := changesQuery(r, through, 1)
 	busy := len(slices.DeleteFunc(routes, func(route *route) bool { return v.unchanged(route, whole) }))
 	for {
@@ -44,8 +52,8 @@ func (k *Keyspace) Changes(ctx context.Context, r *wire.ChangesRequest) (*wire.C
 		if dense == 0 || dense > busy/4 || othersThrough == page.Through {
 			return page, nil
 		}
-		// A few ranges have cut the page short. Unless they get all of it, the
-		// others' parts would be read again and again, and thrown away.
+		// A few dense ranges have cut the page short. Give them the whole byte limit, or
+		// the other ranges' changes would be read and thrown away page after page.
 		busy, through = dense, othersThrough
 	}
 }
@@ -72,34 +80,34 @@ func densest(parts []*wire.Changes, pageThrough, through int64) (dense int, othe
 	return dense, othersThrough
 }
 
-// known returns the newest view that needs no call.
-func (k *Keyspace) known() *view {
-	m, _ := k.clock.last()
-	if _, state := k.local(wire.FirstRange); state != nil && !state.Sharded() && state.Revision() >= m.revision {
-		return k.denseView(state)
+// knownView returns the newest view that needs no call.
+func (f *changeFeed) knownView() *view {
+	at, _ := f.oracle.last()
+	if _, state := f.node.local(wire.FirstRange); state != nil && !state.Sharded() && state.Revision() >= at.revision {
+		return f.reader.unsplitView(state)
 	}
-	return k.clockView(m)
+	return f.reader.oracleView(at, requestTimeout)
 }
 
-// reaching returns a view at or above revision, or else a fresh one.
-func (k *Keyspace) reaching(ctx context.Context, revision int64) (*view, error) {
-	if v := k.known(); v.revision >= revision {
+// viewReaching returns a view at or above revision, or else a fresh one.
+func (f *changeFeed) viewReaching(ctx context.Context, revision int64) (*view, error) {
+	if v := f.knownView(); v.revision >= revision {
 		return v, nil
 	}
-	return k.now(ctx)
+	return f.reader.now(ctx)
 }
 
 // WaitRevision returns the store's revision once it is above after.
-func (k *Keyspace) WaitRevision(ctx context.Context, after int64) (int64, error) {
+func (f *changeFeed) WaitRevision(ctx context.Context, after int64) (int64, error) {
 	for ctx.Err() == nil {
-		if v := k.known(); v.revision > after {
+		if v := f.knownView(); v.revision > after {
 			return v.revision, nil
 		}
-		err := k.awaitRevision(ctx, after)
+		err := f.awaitRevision(ctx, after)
 		if err == nil {
-			_, err = k.reaching(ctx, after+1)
+			_, err = f.viewReaching(ctx, after+1)
 		}
-		if err != nil && !gaveUp(err) {
+		if err != nil && !timedOut(err) {
 			return 0, err
 		}
 	}
@@ -107,27 +115,32 @@ func (k *Keyspace) WaitRevision(ctx context.Context, after int64) (int64, error)
 }
 
 // awaitRevision waits for a sign that the revision has passed after. It does not wake range 1.
-func (k *Keyspace) awaitRevision(ctx context.Context, after int64) error {
-	replica, state := k.local(wire.FirstRange)
-	if state != nil && !state.Sharded() && replica.Leadership().Leader != 0 && k.ctx.Err() == nil {
-		if await(ctx, replica, awaitLimit, func(s *statemachine.State) bool { return s.Revision() > after || s.Sharded() }) == nil {
+func (f *changeFeed) awaitRevision(ctx context.Context, after int64) error {
+	replica, state := f.node.local(wire.FirstRange)
+	if state != nil && !state.Sharded() && replica.Leadership().Leader != 0 && f.node.ctx.Err() == nil {
+		if !awaitUnsplitRevision(ctx, replica, after) {
 			return rpctypes.ErrGRPCTimeout
 		}
 		return nil
 	}
 	for {
-		news := k.routes.news.Next()
-		_, err := ask(ctx, k.routes.first.outlet.Load(), Peer.AwaitRevision, &wire.AwaitRequest{After: after})
-		if !errors.Is(err, errAgain) {
+		changed := f.router.changed.Next()
+		_, err := ask(ctx, f.router.firstLeader(), Peer.AwaitRevision, &wire.AwaitRequest{After: after})
+		if !errors.Is(err, errRetry) {
 			return err
 		}
 		select {
-		case <-news:
-		case <-time.After(maxPause):
+		case <-changed:
+		case <-time.After(maxBackoff):
 		case <-ctx.Done():
 			return ctx.Err()
-		case <-k.ctx.Done():
+		case <-f.node.ctx.Done():
 			return rpctypes.ErrGRPCStopped
 		}
 	}
+}
+
+// awaitUnsplitRevision reports whether range 1 passed a revision, or split, within awaitTimeout.
+func awaitUnsplitRevision(ctx context.Context, first Replica, after int64) bool {
+	return awaitState(ctx, first, awaitTimeout, func(s *statemachine.State) bool { return s.Revision() > after || s.Sharded() }) != nil
 }

@@ -12,69 +12,77 @@ import (
 const (
 	// followInterval is the least time between two calls that only keep a node's marks up to date.
 	followInterval = 10 * time.Millisecond
-	// floorInterval is how soon a range that failed to reach a new clock's floor tries again.
+	// floorInterval is how soon a range that failed to reach a new oracle's floor tries again.
 	floorInterval = time.Second
 )
 
-// clockFollower keeps a node able to read all its replicas at the revision of
-// the furthest. An idle range is known to be final at a revision only from the
-// clock's marks, and once the quorum is lost it is too late to ask for them.
-// It calls nobody while nothing is written and the clock stays where it is.
-type clockFollower struct{ k *Keyspace }
+// oracleFollower keeps this node able to read all its replicas at the newest revision
+// that any has applied. Only the oracle's marks show that an idle range is final
+// there, and once the quorum is lost it is too late to ask for them.
+// It makes no calls while nothing is written and range 1 keeps its leader.
+type oracleFollower struct {
+	node    *node
+	router  *router
+	oracle  *oracleClient
+	records *recordCache
+}
 
-// followWrites asks the clock whenever a replica has passed its last answer.
-func (f clockFollower) followWrites() {
-	k, applied := f.k, f.k.store.Watermark()
-	for wait.Sleep(k.ctx, followInterval) {
-		raised, news := applied.Raised(), k.routes.news.Next()
-		if last, _ := k.clock.last(); applied.Revision() <= last.revision || !k.hasLeader() {
+// followWrites asks the oracle whenever a replica has passed its last answer.
+func (f *oracleFollower) followWrites() {
+	ctx, applied := f.node.ctx, f.node.replicas.Watermark()
+	outdated := func() bool {
+		last, _ := f.oracle.last()
+		return applied.Revision() > last.revision && f.router.hasLeader()
+	}
+	for wait.Sleep(ctx, followInterval) {
+		if raised, changed := applied.Raised(), f.router.changed.Next(); !outdated() {
 			select {
 			case <-raised:
-			case <-news:
-			case <-k.ctx.Done():
+			case <-changed:
+			case <-ctx.Done():
 			}
 		}
-		if last, _ := k.clock.last(); applied.Revision() > last.revision && k.hasLeader() {
-			// Permissions must be as new as the writes. After a failure, the next turn tries again.
-			if _, err := k.askClock(k.ctx); err == nil {
-				_, _ = k.Access(k.ctx, false)
+		if outdated() {
+			// Permissions must be as new as the writes. After a failure, the next pass tries again.
+			if _, err := f.oracle.now(ctx); err == nil {
+				_, _ = f.records.Access(ctx, false)
 			}
 		}
 	}
 }
 
-// followElections has each range that this node leads log one empty entry under
-// a new clock, which cannot tell whether its predecessor left the range a block.
-func (f clockFollower) followElections() {
-	k := f.k
-	for asked := uint64(0); wait.Sleep(k.ctx, followInterval); {
-		news := k.routes.news.Next()
-		if leader, term := k.Leader(); leader != 0 && k.store.Watermark().Revision() > 0 {
-			if term != asked {
-				if _, err := k.askClock(k.ctx); err == nil {
-					asked = term
+// followElections has each range that this node leads log one empty entry under a
+// new oracle, which cannot tell whether its predecessor granted the range a block.
+func (f *oracleFollower) followElections() {
+	ctx := f.node.ctx
+	for askedInTerm := uint64(0); wait.Sleep(ctx, followInterval); {
+		changed := f.router.changed.Next()
+		if leader, term := f.router.Leader(); leader != 0 && f.node.replicas.Watermark().Revision() > 0 {
+			if term != askedInTerm {
+				if _, err := f.oracle.now(ctx); err == nil {
+					askedInTerm = term
 				}
 			}
 			f.reachFloor()
 		}
 		select {
-		case <-news:
+		case <-changed:
 		case <-time.After(floorInterval):
-		case <-k.ctx.Done():
+		case <-ctx.Done():
 		}
 	}
 }
 
-// reachFloor leaves a range that fails to the next call.
-func (f clockFollower) reachFloor() {
+// reachFloor logs the empty entries. A range that fails is left to the next call.
+func (f *oracleFollower) reachFloor() {
 	var group errgroup.Group
 	group.SetLimit(maxParallelReads)
-	for o, state := range f.k.routes.led() {
-		if mark, granted := f.k.clock.mark(o.id); !granted && state.Revision() < mark && !state.Locked() {
+	for l, state := range f.router.localLeaders {
+		if mark, granted := f.oracle.mark(l.rangeID); !granted && state.Revision() < mark && !state.Locked() {
 			group.Go(func() error {
-				ctx, cancel := context.WithTimeout(o.ctx, floorInterval)
+				ctx, cancel := context.WithTimeout(l.ctx, floorInterval)
 				defer cancel()
-				_, err := o.submit(ctx, nil, nil)
+				_, err := l.submit(ctx, nil, nil)
 				return err
 			})
 		}

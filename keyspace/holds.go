@@ -13,32 +13,15 @@ import (
 const (
 	// holdLimit is how long watchers can keep compacted history from being removed.
 	holdLimit = 30 * time.Second
-	// holdCallTimeout is how long a node that does not answer delays the next round of holds.
+	// holdCallTimeout is how long a node that does not answer delays HoldHistory.
 	holdCallTimeout = time.Second
 )
 
-// HoldHistory asks every node, since any may come to lead a range, not to remove
-// the changes after a revision yet. It replaces this node's last request, and
-// lapses after holdLimit. A node that misses it hears the next.
-func (k *Keyspace) HoldHistory(ctx context.Context, after int64) {
-	ctx, cancel := context.WithTimeout(ctx, holdCallTimeout)
-	defer cancel()
-	var calls sync.WaitGroup
-	for _, store := range append(k.peers.Stores(), k.self) {
-		if peer, err := k.peer(store); err == nil {
-			calls.Go(func() { _, _ = peer.Hold(ctx, &wire.HoldRequest{StoreId: uint64(k.self), After: after}) })
-		}
-	}
-	calls.Wait()
-}
+// historyHolds records how far each node's watchers have read, so that sweeps leave the rest (R9).
+type historyHolds struct {
+	node *node
+	room Room
 
-func (s *service) Hold(_ context.Context, request *wire.HoldRequest) (*wire.HoldResponse, error) {
-	s.k.holds.set(wire.StoreID(request.StoreId), request.After, time.Now())
-	return &wire.HoldResponse{}, nil
-}
-
-// holds is how far each node's watchers have read.
-type holds struct {
 	mu      sync.Mutex
 	byStore map[wire.StoreID]revisionAt
 }
@@ -49,22 +32,39 @@ type revisionAt struct {
 	at       time.Time
 }
 
-func (h *holds) set(store wire.StoreID, after int64, now time.Time) {
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	if h.byStore == nil {
-		h.byStore = map[wire.StoreID]revisionAt{}
+// HoldHistory asks every node, since any may come to lead a range, not to remove
+// the changes after a revision yet. It replaces this node's last request, and
+// expires after holdLimit. A node that misses one request gets the next.
+func (h *historyHolds) HoldHistory(ctx context.Context, after int64) {
+	ctx, cancel := context.WithTimeout(ctx, holdCallTimeout)
+	defer cancel()
+	var calls sync.WaitGroup
+	for _, store := range h.node.stores() {
+		if peer, err := h.node.peer(store); err == nil {
+			calls.Go(func() { _, _ = peer.Hold(ctx, &wire.HoldRequest{StoreId: uint64(h.node.id), After: after}) })
+		}
 	}
-	h.byStore[store] = revisionAt{after, now}
+	calls.Wait()
 }
 
-// lowest returns the highest compaction point whose history no watcher needs.
-// One that has yet to read the point itself would lose its previous values.
-func (h *holds) lowest(now time.Time) int64 {
+func (h *historyHolds) set(store wire.StoreID, after int64) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	maps.DeleteFunc(h.byStore, func(_ wire.StoreID, hold revisionAt) bool { return now.Sub(hold.at) >= holdLimit })
+	h.byStore[store] = revisionAt{after, time.Now()}
+}
+
+// heldAfter returns the highest compaction point that may be swept. A watcher that has yet to
+// read the point itself would lose its previous values. Nothing is held while any store is full.
+func (h *historyHolds) heldAfter() int64 {
 	lowest := int64(math.MaxInt64)
+	for _, store := range h.node.stores() {
+		if full, _ := h.room(store); full {
+			return lowest
+		}
+	}
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	maps.DeleteFunc(h.byStore, func(_ wire.StoreID, hold revisionAt) bool { return time.Since(hold.at) >= holdLimit })
 	for _, hold := range h.byStore {
 		lowest = min(lowest, hold.revision)
 	}

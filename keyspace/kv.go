@@ -7,6 +7,8 @@ import (
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
 	"github.com/flotilla-kv/flotilla/keyspace/auth"
@@ -14,51 +16,63 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// A stream's chunks start small, since nothing is known of the values, and grow towards chunkBytes.
 const (
+	// A stream's chunks start small, since the size of the values is unknown, and grow towards chunkBytes.
 	firstChunkKeys = 10
 	maxChunkKeys   = 4096
 	chunkBytes     = 1 << 20
 	// MaxChunkBytes bounds each chunk but the first, which is metered like any read.
 	MaxChunkBytes = 4 << 20
+
+	// usualReplyBytes plus the size of the request is what a write first reserves for its reply.
+	usualReplyBytes = 32 << 10
 )
 
-// Put is etcd's call. Like the other KV calls, it takes a request that has
-// been validated, and checks the permissions of the caller in ctx.
-func (k *Keyspace) Put(ctx context.Context, r *pb.PutRequest) (*pb.PutResponse, error) {
-	result, err := k.submitAs(ctx, auth.ToPut(r), &wire.Command{Op: &wire.Command_Put{Put: r}})
+// kvService serves etcd's KV calls. Each takes a request that has been
+// validated, and checks the permissions of the caller in its context.
+type kvService struct {
+	gate      *auth.Gate
+	revisions *revisionTracker
+	records   *recordCache
+	reader    *reader
+	writer    *writer
+}
+
+// Put is etcd's call.
+func (s *kvService) Put(ctx context.Context, r *pb.PutRequest) (*pb.PutResponse, error) {
+	result, err := s.write(ctx, auth.ToPut(r), &wire.Command{Op: &wire.Command_Put{Put: r}})
 	if err != nil {
 		return nil, err
 	}
-	return &pb.PutResponse{Header: k.Header(result.Revision), PrevKv: result.PrevKv}, nil
+	return &pb.PutResponse{Header: s.revisions.Header(result.Revision), PrevKv: result.PrevKv}, nil
 }
 
 // DeleteRange is etcd's call.
-func (k *Keyspace) DeleteRange(ctx context.Context, r *pb.DeleteRangeRequest) (*pb.DeleteRangeResponse, error) {
-	result, err := k.submitAs(ctx, auth.ToDelete(r), &wire.Command{Op: &wire.Command_DeleteRange{DeleteRange: r}})
+func (s *kvService) DeleteRange(ctx context.Context, r *pb.DeleteRangeRequest) (*pb.DeleteRangeResponse, error) {
+	result, err := s.write(ctx, auth.ToDelete(r), &wire.Command{Op: &wire.Command_DeleteRange{DeleteRange: r}})
 	if err != nil {
 		return nil, err
 	}
-	k.fill(result.DeleteRange.Header)
+	s.revisions.fillHeader(result.DeleteRange.Header)
 	return result.DeleteRange, nil
 }
 
 // Txn is etcd's call.
-func (k *Keyspace) Txn(ctx context.Context, r *pb.TxnRequest) (resp *pb.TxnResponse, err error) {
+func (s *kvService) Txn(ctx context.Context, r *pb.TxnRequest) (resp *pb.TxnResponse, err error) {
 	if readOnly, serializable := classify(r); readOnly {
-		err = k.readAs(ctx, auth.ToTxn(r), serializable, statemachine.TxnSpans(r), func(v *view) (err error) {
+		err = s.read(ctx, auth.ToTxn(r), serializable, statemachine.TxnSpans(r), func(v *view) (err error) {
 			resp, err = statemachine.ReadTxn(ctx, v, r)
 			return err
 		})
 	} else {
 		var result *wire.Result
-		result, err = k.submitAs(ctx, auth.ToTxn(r), &wire.Command{Op: &wire.Command_Txn{Txn: r}})
+		result, err = s.write(ctx, auth.ToTxn(r), &wire.Command{Op: &wire.Command_Txn{Txn: r}})
 		resp = result.GetTxn()
 	}
 	if err != nil {
 		return nil, err
 	}
-	k.fill(resp.Header)
+	s.revisions.fillHeader(resp.Header)
 	return resp, nil
 }
 
@@ -68,6 +82,7 @@ func ReadOnly(txn *pb.TxnRequest) bool {
 	return readOnly
 }
 
+// classify reports whether txn holds only Range operations, and if so whether all are serializable.
 func classify(txn *pb.TxnRequest) (readOnly, serializable bool) {
 	serializable = true
 	for _, branch := range [][]*pb.RequestOp{txn.Success, txn.Failure} {
@@ -83,32 +98,32 @@ func classify(txn *pb.TxnRequest) (readOnly, serializable bool) {
 }
 
 // Range is etcd's call.
-func (k *Keyspace) Range(ctx context.Context, r *pb.RangeRequest) (resp *pb.RangeResponse, err error) {
-	err = k.readAs(ctx, auth.ToRange(r), r.Serializable, keysOf(r), func(v *view) (err error) {
+func (s *kvService) Range(ctx context.Context, r *pb.RangeRequest) (resp *pb.RangeResponse, err error) {
+	err = s.read(ctx, auth.ToRange(r), r.Serializable, keysOf(r), func(v *view) (err error) {
 		resp, err = statemachine.Range(ctx, v, r)
 		return err
 	})
 	if err != nil {
 		return nil, err
 	}
-	k.fill(resp.Header)
+	s.revisions.fillHeader(resp.Header)
 	return resp, nil
 }
 
-func keysOf(r *pb.RangeRequest) keys {
+func keysOf(r *pb.RangeRequest) keySpans {
 	return func(yield func(key, rangeEnd []byte) bool) { yield(r.Key, r.RangeEnd) }
 }
 
 // RangeStream is etcd's call, for a request with no sort and no filter. All
 // chunks are of one revision, and only the last has the header and the count.
-func (k *Keyspace) RangeStream(ctx context.Context, r *pb.RangeRequest, send func(*pb.RangeStreamResponse) error) error {
+func (s *kvService) RangeStream(ctx context.Context, r *pb.RangeRequest, send func(*pb.RangeStreamResponse) error) error {
 	page := &pb.RangeRequest{Key: r.Key, RangeEnd: r.RangeEnd, Revision: r.Revision, KeysOnly: r.KeysOnly, CountOnly: r.CountOnly}
 	if page.Limit = firstChunkKeys; r.Limit > 0 {
 		page.Limit = min(page.Limit, r.Limit)
 	}
 	var from *view
 	var chunk *pb.RangeResponse
-	err := k.readAs(ctx, auth.ToRange(r), r.Serializable, keysOf(r), func(v *view) (err error) {
+	err := s.read(ctx, auth.ToRange(r), r.Serializable, keysOf(r), func(v *view) (err error) {
 		from = v
 		chunk, err = statemachine.Range(ctx, v, page)
 		return err
@@ -116,14 +131,14 @@ func (k *Keyspace) RangeStream(ctx context.Context, r *pb.RangeRequest, send fun
 	if err != nil {
 		return err
 	}
-	header, count, left := k.fill(chunk.Header), chunk.Count, chunk.Count
+	header, count, left := s.revisions.fillHeader(chunk.Header), chunk.Count, chunk.Count
 	if r.Limit > 0 {
 		left = min(left, r.Limit)
 	}
 	more := left < count && !r.CountOnly
-	if from.one[0] != nil {
-		// A slow client must not keep one state alive.
-		from = &view{k: k, moment: from.moment, patience: requestTimeout}
+	if from.mode == unsplit {
+		// A slow client must not keep an old state in memory.
+		from = &view{mode: atRevision, readRevision: from.readRevision, router: from.router, timeout: requestTimeout}
 	}
 	for left -= int64(len(chunk.Kvs)); left > 0 && chunk.More; left -= int64(len(chunk.Kvs)) {
 		sent := int64(len(chunk.Kvs))
@@ -132,7 +147,7 @@ func (k *Keyspace) RangeStream(ctx context.Context, r *pb.RangeRequest, send fun
 		if err := send(&pb.RangeStreamResponse{RangeResponse: &pb.RangeResponse{Kvs: chunk.Kvs}}); err != nil {
 			return err
 		}
-		if chunk, err = readChunk(ctx, from, page); errors.Is(err, errOvertaken) {
+		if chunk, err = readChunk(ctx, from, page); errors.Is(err, errViewCompacted) {
 			return rpctypes.ErrGRPCCompacted
 		} else if err != nil {
 			return err
@@ -159,25 +174,65 @@ func readChunk(ctx context.Context, from *view, page *pb.RangeRequest) (*pb.Rang
 	}
 }
 
-// submitAs submits c for the caller in ctx.
-func (k *Keyspace) submitAs(ctx context.Context, need auth.Need, c *wire.Command) (*wire.Result, error) {
-	if err := k.WaitOpen(ctx); err != nil {
-		return nil, err
-	}
-	if statemachine.ReadsForReply(c) {
-		return k.submitMetered(ctx, need, c)
-	}
-	return k.gate.Submit(ctx, need, c)
-}
-
-// readAs reads for the caller in ctx.
-func (k *Keyspace) readAs(ctx context.Context, need auth.Need, serializable bool, touched keys, do func(*view) error) error {
-	if err := k.WaitOpen(ctx); err != nil {
+// read authorizes the caller and runs a read, again if the permissions have changed meanwhile.
+func (s *kvService) read(ctx context.Context, need auth.Need, serializable bool, spans keySpans, run func(*view) error) error {
+	if err := s.records.WaitOpen(ctx); err != nil {
 		return err
 	}
-	return k.gate.Do(ctx, need, func(epoch uint64) error { return k.read(ctx, epoch, serializable, touched, do) })
+	for fresh := false; ; fresh = true {
+		epoch, err := s.gate.Authorize(ctx, need, fresh)
+		if err != nil {
+			return err
+		}
+		if serializable {
+			err = s.reader.readSerializable(ctx, epoch, spans, run)
+		} else {
+			err = s.reader.readLinearizable(ctx, epoch, run)
+		}
+		if !errors.Is(err, statemachine.ErrStaleAccess) {
+			return err
+		}
+	}
 }
 
-func addsData(c *wire.Command) bool {
-	return c.GetPut() != nil || c.GetGrantLease() != nil || statemachine.AnyPut(c.GetTxn(), func(*pb.PutRequest) bool { return true })
+// write runs a client's write. If the reply will hold keys, the caller's meter
+// pays for it first. A write that needs more changes nothing and says how much,
+// so an error from the meter always means that nothing was written (K4).
+func (s *kvService) write(ctx context.Context, need auth.Need, c *wire.Command) (*wire.Result, error) {
+	if err := s.records.WaitOpen(ctx); err != nil {
+		return nil, err
+	}
+	if !statemachine.ReadsForReply(c) {
+		return s.submit(ctx, need, c, 0)
+	}
+	// Measuring c itself would move every put's command to the heap.
+	for paid, limit := int64(0), int64(usualReplyBytes+proto.Size(&wire.Command{Op: c.Op})); ; {
+		if err := statemachine.Charge(ctx, int(limit-paid)); err != nil {
+			return nil, err
+		}
+		result, err := s.submit(ctx, need, c, limit)
+		if result.GetFailure() != wire.Failure_LARGE_REPLY {
+			return result, err
+		}
+		if result.ReplyBytes > statemachine.MaxWriteReply {
+			return nil, status.Errorf(codes.ResourceExhausted, "flotilla: nothing was written, because the reply would take %d MiB and a write's may take %d MiB; "+
+				"leave out prev_kv, read the keys in a call of their own, or write fewer keys at a time", (result.ReplyBytes-1)>>20+1, statemachine.MaxWriteReply>>20)
+		}
+		// Reserve an eighth extra, since the keys may grow before the next attempt.
+		paid, limit = limit, min(result.ReplyBytes+result.ReplyBytes/8, statemachine.MaxWriteReply)
+	}
+}
+
+// submit authorizes the caller and submits c, again if the permissions have changed meanwhile.
+func (s *kvService) submit(ctx context.Context, need auth.Need, c *wire.Command, maxReplyBytes int64) (*wire.Result, error) {
+	for fresh := false; ; fresh = true {
+		epoch, err := s.gate.Authorize(ctx, need, fresh)
+		if err != nil {
+			return nil, err
+		}
+		result, err := s.writer.Submit(ctx, &wire.Command{AccessEpoch: epoch, MaxReplyBytes: maxReplyBytes, Op: c.Op})
+		if !errors.Is(err, statemachine.ErrStaleAccess) {
+			return result, err
+		}
+	}
 }

@@ -9,6 +9,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/statemachine"
 	"github.com/flotilla-kv/flotilla/wire"
 )
@@ -16,63 +17,66 @@ import (
 const (
 	// requestTimeout is etcd's, at its default election timeout.
 	requestTimeout = 7 * time.Second
-	// News of a leader ends a pause early. The pauses matter only where no news comes.
-	firstPause = 2 * time.Millisecond
-	maxPause   = 50 * time.Millisecond
+	// A retry backs off between these limits, but starts at once if a route or a leader changes.
+	firstBackoff = 2 * time.Millisecond
+	maxBackoff   = 50 * time.Millisecond
+	// deposedGrace is how long a write waits for a former leader's answer. That
+	// comes at once after a leadership transfer, and never from a node that hangs.
+	deposedGrace = time.Second
 )
 
-// errAgain ends an attempt that did nothing, and may go better later or elsewhere.
-var errAgain = errors.New("try again")
+// errRetry ends an attempt that did nothing, and may succeed later or elsewhere.
+var errRetry = errors.New("try again")
 
-// persist calls try until it returns anything but errAgain, for at most limit.
-// In between it looks for the range that owns key, and for that range's leader.
-func (k *Keyspace) persist(ctx context.Context, key []byte, limit time.Duration, try func(context.Context) error) error {
-	began, news := time.Now(), k.routes.news.Next()
-	err := try(ctx)
-	if !errors.Is(err, errAgain) {
+// retry calls attempt until it returns anything but errRetry, for at most limit.
+// In between it looks up the range that owns key, and that range's leader.
+func (rt *router) retry(ctx context.Context, key []byte, limit time.Duration, attempt func(context.Context) error) error {
+	began, changed := time.Now(), rt.changed.Next()
+	err := attempt(ctx)
+	if !errors.Is(err, errRetry) {
 		return err
 	}
 	limited, cancel := context.WithDeadline(ctx, began.Add(limit))
 	defer cancel()
-	for pause := firstPause; errors.Is(err, errAgain); pause = min(2*pause, maxPause) {
-		k.routes.discover(key)
+	for backoff := firstBackoff; errors.Is(err, errRetry); backoff = min(2*backoff, maxBackoff) {
+		rt.discover(key)
 		select {
-		case <-news:
-		case <-time.After(pause):
-		case <-k.ctx.Done():
+		case <-changed:
+		case <-time.After(backoff):
+		case <-rt.node.ctx.Done():
 			return rpctypes.ErrGRPCStopped
 		}
 		if limited.Err() != nil {
 			break
 		}
-		news = k.routes.news.Next()
-		err = try(limited)
+		changed = rt.changed.Next()
+		err = attempt(limited)
 	}
-	refused := errors.Is(err, errAgain)
+	refused := errors.Is(err, errRetry)
 	switch {
 	case !refused && !errors.Is(err, context.DeadlineExceeded):
 		return err
 	case ctx.Err() != nil:
 		return ctx.Err()
-	case refused && k.routes.find(key).leader() == nil:
+	case refused && rt.find(key).leader() == nil:
 		return rpctypes.ErrGRPCNoLeader
 	}
 	return rpctypes.ErrGRPCTimeout
 }
 
-// gaveUp reports whether err only says that a range did not answer in time.
-func gaveUp(err error) bool {
+// timedOut reports whether err only says that a range did not answer in time.
+func timedOut(err error) bool {
 	return errors.Is(err, rpctypes.ErrGRPCNoLeader) || errors.Is(err, rpctypes.ErrGRPCTimeout) || errors.Is(err, context.DeadlineExceeded)
 }
 
-// refusalError turns a refusal into errAgain, or into the error to give up with.
+// refusalError turns a refusal into errRetry, or into the error to give up with.
 func refusalError(refusal wire.Failure) error {
 	switch refusal {
 	case wire.Failure_NO_FAILURE:
 		return nil
 	case wire.Failure_WRONG_RANGE, wire.Failure_STALE_BLOCK, wire.Failure_LOCKED,
 		wire.Failure_NOT_LEADER, wire.Failure_BEHIND, wire.Failure_ABORTED:
-		return errAgain
+		return errRetry
 	case wire.Failure_OVERLOADED:
 		return rpctypes.ErrGRPCRequestTooManyRequests
 	case wire.Failure_LARGE_REPLY:
@@ -81,56 +85,71 @@ func refusalError(refusal wire.Failure) error {
 	return statemachine.Err(&wire.Result{Failure: refusal})
 }
 
-// ask makes one call, which must be safe to repeat, to the leader behind o.
-func ask[Request any, Reply interface{ GetRefusal() wire.Failure }](
-	ctx context.Context, o *outlet, method func(Peer, context.Context, Request) (Reply, error), request Request,
-) (reply Reply, _ error) {
-	if o == nil {
-		return reply, errAgain
+// unknownOutcome is etcd's error for a write that may or may not be applied (R6).
+func unknownOutcome(timeout bool) error {
+	if timeout {
+		return rpctypes.ErrGRPCTimeout
 	}
-	peer, err := o.k.peer(o.leader)
-	if err != nil {
-		return reply, errAgain
+	return rpctypes.ErrGRPCLeaderChanged
+}
+
+// ask makes one call to a leader. It returns errRetry if no answer comes, so the call must be safe to repeat.
+func ask[Request any, Reply interface{ GetRefusal() wire.Failure }](
+	ctx context.Context, l *leaderClient, method func(Peer, context.Context, Request) (Reply, error), request Request,
+) (reply Reply, _ error) {
+	peer := l.peer()
+	if peer == nil {
+		return reply, errRetry
 	}
 	limited, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()
-	defer context.AfterFunc(o.ctx, cancel)()
-	reply, err = method(peer, limited, request)
-	switch {
+	defer context.AfterFunc(l.ctx, cancel)()
+	reply, err := method(peer, limited, request)
+	switch code := status.Code(err); {
 	case err == nil:
 		return reply, refusalError(reply.GetRefusal())
 	case ctx.Err() != nil:
 		return reply, ctx.Err()
-	case limited.Err() != nil || unanswered(err):
-		return reply, errAgain
+	case limited.Err() != nil || code == codes.Unavailable || code == codes.Canceled || code == codes.DeadlineExceeded:
+		return reply, errRetry
 	}
 	return reply, err
 }
 
-func unanswered(err error) bool {
-	code := status.Code(err)
-	return code == codes.Unavailable || code == codes.Canceled || code == codes.DeadlineExceeded
+// commit calls the coordinator on range 1's leader. Unlike ask, it returns errRetry only after a definite refusal.
+func (l *leaderClient) commit(ctx context.Context, request *wire.CommitRequest) (*wire.Results, error) {
+	peer := l.peer()
+	if peer == nil {
+		return nil, errRetry
+	}
+	limited, cancel := context.WithTimeout(ctx, requestTimeout)
+	defer cancel()
+	defer l.whenDeposed(limited, cancel)()
+	reply, err := peer.Commit(limited, request)
+	switch {
+	case err == nil:
+		return reply, refusalError(reply.Refusal)
+	case ctx.Err() != nil:
+		return nil, ctx.Err()
+	}
+	return nil, unknownOutcome(errors.Is(limited.Err(), context.DeadlineExceeded))
 }
 
-// await waits for the replica to have a state that is ready, and returns nil if none comes in time.
-func await(ctx context.Context, replica Replica, limit time.Duration, ready func(*statemachine.State) bool) *statemachine.State {
-	timeout := time.NewTimer(limit)
-	defer timeout.Stop()
-	for {
-		changed := replica.Changed()
-		state, err := replica.State()
-		if err != nil {
-			return nil
-		}
-		if ready(state) {
-			return state
-		}
-		select {
-		case <-changed:
-		case <-timeout.C:
-			return nil
-		case <-ctx.Done():
-			return nil
+// peer returns nil if the leader is unknown or cannot be reached.
+func (l *leaderClient) peer() Peer {
+	if l != nil {
+		if peer, err := l.node.peer(l.store); err == nil {
+			return peer
 		}
 	}
+	return nil
+}
+
+// whenDeposed calls giveUp once the leader has been gone for deposedGrace, unless ctx ends first.
+func (l *leaderClient) whenDeposed(ctx context.Context, giveUp func()) (stop func() bool) {
+	return context.AfterFunc(l.ctx, func() {
+		if wait.Sleep(ctx, deposedGrace) || l.node.ctx.Err() != nil {
+			giveUp()
+		}
+	})
 }

@@ -5,94 +5,107 @@ import (
 	"errors"
 	"time"
 
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/flotilla-kv/flotilla/keyspace/oracle"
 	"github.com/flotilla-kv/flotilla/statemachine"
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
 const (
-	// promotionPatience is how long a node that has won an election holds a
-	// request until it serves. That is sooner than the sender could ask again.
-	promotionPatience = time.Second
-	// nudgeDelay is how long a leader waits for a mark before it logs an empty entry.
-	nudgeDelay = 5 * time.Millisecond
-	// awaitLimit ends a wait for the next revision well inside a call's timeout.
-	awaitLimit    = 3 * time.Second
-	flushPatience = time.Second
+	// emptyEntryDelay is how long a leader waits to reach a read's mark before it logs an empty entry.
+	emptyEntryDelay = 5 * time.Millisecond
+	// awaitTimeout ends a wait for the next revision well inside a call's timeout.
+	awaitTimeout  = 3 * time.Second
+	flushTimeout  = time.Second
 	maxLargeReads = 2
 )
 
-// service answers other nodes, and this one when it asks itself.
-type service struct {
-	k *Keyspace
-	// largeReads has a place for each large reply that is being built.
+// peerService implements Peer. It answers other nodes, and this one when it calls itself.
+type peerService struct {
+	node   *node
+	router *router
+	roles  *roleManager
+	holds  *historyHolds
+	// largeReads is a semaphore for the large replies that are being built.
 	largeReads chan struct{}
 }
 
-// leading returns the outlet of a range that this node leads, or nil.
-func (k *Keyspace) leading(ctx context.Context, id wire.RangeID) *outlet {
-	var timeout <-chan time.Time
-	for {
-		news := k.routes.news.Next()
-		if o := k.routes.outletOf(id); o != nil && o.replica != nil {
-			return o
+// Propose answers in one message, unless a range takes longer than slowCallLimit.
+func (s *peerService) Propose(ctx context.Context, request *wire.ProposeRequest, send func(*wire.ProposeResponse) error) error {
+	propose := func(i int) *wire.ProposeResponse_Answer {
+		p := request.Proposals[i]
+		results, err := s.router.localLeader(ctx, wire.RangeID(p.RangeId)).submit(ctx, p.Entry.GetCommands(), p.Entry.GetControl())
+		if err != nil {
+			return &wire.ProposeResponse_Answer{Index: uint32(i), TimedOut: errors.Is(err, rpctypes.ErrGRPCTimeout)}
 		}
-		changed := k.store.LeaderChanges()
-		if replica := k.store.Replica(id); replica == nil || replica.Leadership().Leader != k.self {
-			return nil
-		}
-		if timeout == nil {
-			timeout = time.After(promotionPatience)
-		}
+		return &wire.ProposeResponse_Answer{Index: uint32(i), Results: results}
+	}
+	if len(request.Proposals) == 1 {
+		return send(&wire.ProposeResponse{Answers: []*wire.ProposeResponse_Answer{propose(0)}})
+	}
+	answers := make(chan *wire.ProposeResponse_Answer, len(request.Proposals))
+	for i := range request.Proposals {
+		go func() { answers <- propose(i) }()
+	}
+	reply, slow := &wire.ProposeResponse{}, time.After(slowCallLimit)
+	for left := len(request.Proposals); left > 0; {
 		select {
-		case <-news:
-		case <-changed:
-		case <-timeout:
-			return nil
-		case <-ctx.Done():
-			return nil
+		case answer := <-answers:
+			reply.Answers, left = append(reply.Answers, answer), left-1
+		case <-slow:
+			slow = nil
+		}
+		if len(reply.Answers) > 0 && (left == 0 || slow == nil && len(answers) == 0) {
+			if err := send(reply); err != nil {
+				return err
+			}
+			reply = &wire.ProposeResponse{}
 		}
 	}
+	return nil
 }
 
-func (s *service) Locate(_ context.Context, span *wire.KeySpan) (*wire.Locations, error) {
+func (s *peerService) Locate(_ context.Context, span *wire.KeySpan) (*wire.Locations, error) {
 	asked := &wire.Descriptor{Start: span.Start, End: span.End}
 	answer := &wire.Locations{}
 	var replicas []Replica
-	for _, replica := range s.k.store.Replicas() {
+	for _, replica := range s.node.replicas.Replicas() {
 		if state, err := replica.State(); err == nil && state.Desc().Overlaps(asked) {
 			leadership := replica.Leadership()
 			answer.Locations = append(answer.Locations, &wire.Location{Desc: state.Desc(), Term: leadership.Term, Serving: leadership.Serving})
 			replicas = append(replicas, replica)
 		}
 	}
-	// Somebody misses this very range's leader, which a sleeping replica would not notice.
+	// The caller is looking for this one range's leader. A sleeping replica would not notice that it is gone.
 	if len(replicas) == 1 && !answer.Locations[0].Serving {
 		replicas[0].Wake()
 	}
 	return answer, nil
 }
 
-func (s *service) Read(ctx context.Context, request *wire.ReadRequest) (*wire.ReadResponse, error) {
+func (s *peerService) Read(ctx context.Context, request *wire.ReadRequest) (*wire.ReadResponse, error) {
 	id := wire.RangeID(request.RangeId)
-	replica, state := s.k.local(id)
+	replica, state := s.node.local(id)
 	if state == nil {
 		return &wire.ReadResponse{Refusal: wire.Failure_WRONG_RANGE}, nil
 	}
-	settled := func(s *statemachine.State) bool {
+	answerable := func(s *statemachine.State) bool {
 		return s.Final(request) || !s.Desc().Contains(request.Span.GetStart())
 	}
-	if !settled(state) && await(ctx, replica, nudgeDelay, settled) == nil && state.Sharded() && request.Round == nil {
-		// The mark's block was lost, or an earlier clock's may have been. If
-		// this entry fails too, the answer says that the replica is behind.
-		_, _ = s.k.leading(ctx, id).submit(ctx, nil, nil)
+	if !answerable(state) && awaitState(ctx, replica, emptyEntryDelay, answerable) == nil && state.Sharded() && request.Round == nil {
+		// The entry with the mark's block was lost, or the mark is a new oracle's floor.
+		// If this empty entry fails too, the answer says that the replica is behind.
+		_, _ = s.router.localLeader(ctx, id).submit(ctx, nil, nil)
 	}
-	if _, state = s.k.local(id); state == nil {
+	if _, state = s.node.local(id); state == nil {
 		return &wire.ReadResponse{Refusal: wire.Failure_WRONG_RANGE}, nil
 	}
 
-	holdsPlace := false
+	acquired := false
 	defer func() {
-		if holdsPlace {
+		if acquired {
 			<-s.largeReads
 		}
 	}()
@@ -100,10 +113,10 @@ func (s *service) Read(ctx context.Context, request *wire.ReadRequest) (*wire.Re
 		if !request.Large {
 			return errLargeReply
 		}
-		if !holdsPlace {
+		if !acquired {
 			select {
 			case s.largeReads <- struct{}{}:
-				holdsPlace = true
+				acquired = true
 			case <-ctx.Done():
 				return ctx.Err()
 			}
@@ -116,8 +129,8 @@ func (s *service) Read(ctx context.Context, request *wire.ReadRequest) (*wire.Re
 	return answer, err
 }
 
-func (s *service) Records(ctx context.Context, request *wire.RecordsRequest) (_ *wire.RecordsResponse, err error) {
-	replica, state := s.k.local(wire.FirstRange)
+func (s *peerService) Records(ctx context.Context, request *wire.RecordsRequest) (_ *wire.RecordsResponse, err error) {
+	replica, state := s.node.local(wire.FirstRange)
 	if state != nil && request.Linearizable {
 		state, err = replica.ReadIndex(ctx)
 	}
@@ -131,74 +144,71 @@ func (s *service) Records(ctx context.Context, request *wire.RecordsRequest) (_ 
 	return answer, err
 }
 
-// Clock answers only once a quorum has shown that no later clock existed when
-// the call was closed. Among three, the caller and this node are that quorum.
-func (s *service) Clock(ctx context.Context, request *wire.ClockRequest) (*wire.ClockResponse, error) {
+// Clock is the call to the revision oracle. It answers only once a quorum has shown that no later
+// oracle existed when the call was sent. Among three replicas, the caller and this node are that quorum.
+func (s *peerService) Clock(ctx context.Context, request *wire.ClockRequest) (*wire.ClockResponse, error) {
 	refused := &wire.ClockResponse{Refusal: wire.Failure_NOT_LEADER}
-	o := s.k.leading(ctx, wire.FirstRange)
-	if o == nil || o.replica.ConfirmLeadership(ctx, o.term, request.CallerTerm) != nil {
+	l := s.router.localLeader(ctx, wire.FirstRange)
+	if l == nil || l.replica.ConfirmLeadership(ctx, l.term, request.CallerTerm) != nil {
 		return refused, nil
 	}
-	state, err := o.replica.State()
+	state, err := l.replica.State()
 	if err != nil {
 		return refused, nil
 	}
-	// Until the first split, range 1 is its own clock.
+	// Until the first split, range 1 hands out its own revisions.
 	answer := &wire.ClockResponse{Revision: state.Revision(), Floor: state.Revision()}
 	if state.Sharded() || len(request.Asks) > 0 {
-		if answer = s.k.officeOf(o).answer(ctx, request); answer == nil {
+		o, _ := s.roles.forLeader(l)
+		if o == nil || !o.allocate(ctx, oracle.Asked(request), func(a *oracle.Allocator) { answer = a.Answer(request) }) {
 			return refused, nil
 		}
 	}
 	// The compaction point must be no newer than the revision, and the permissions no older.
 	answer.Compaction = state.Compacted()
-	if state, err = o.replica.State(); err != nil {
+	if state, err = l.replica.State(); err != nil {
 		return refused, nil
 	}
 	answer.AccessEpoch = state.Access().Epoch
 	return answer, nil
 }
 
-func (s *service) AwaitRevision(ctx context.Context, request *wire.AwaitRequest) (*wire.AwaitResponse, error) {
-	o := s.k.leading(ctx, wire.FirstRange)
-	if o == nil {
+func (s *peerService) AwaitRevision(ctx context.Context, request *wire.AwaitRequest) (*wire.AwaitResponse, error) {
+	l := s.router.localLeader(ctx, wire.FirstRange)
+	if l == nil {
 		return &wire.AwaitResponse{Refusal: wire.Failure_NOT_LEADER}, nil
 	}
-	if f := s.k.officeOf(o); f != nil {
-		return f.awaitRevision(ctx, request.After), nil
+	if o, _ := s.roles.forLeader(l); o != nil && o.awaitRevision(ctx, request.After) || o == nil && awaitUnsplitRevision(ctx, l.replica, request.After) {
+		return &wire.AwaitResponse{}, nil
 	}
-	state := await(ctx, o.replica, awaitLimit, func(s *statemachine.State) bool { return s.Revision() > request.After || s.Sharded() })
-	if state == nil {
-		return &wire.AwaitResponse{Refusal: wire.Failure_BEHIND}, nil
-	}
-	return &wire.AwaitResponse{}, nil
+	return &wire.AwaitResponse{Refusal: wire.Failure_BEHIND}, nil
 }
 
-func (s *service) Commit(ctx context.Context, request *wire.CommitRequest) (*wire.Results, error) {
-	f := s.k.officeOf(s.k.leading(ctx, wire.FirstRange))
+func (s *peerService) Commit(ctx context.Context, request *wire.CommitRequest) (*wire.Results, error) {
+	_, c := s.roles.forLeader(s.router.localLeader(ctx, wire.FirstRange))
 	switch {
-	case f == nil:
+	case c == nil:
 		return &wire.Results{Refusal: wire.Failure_NOT_LEADER}, nil
 	case len(request.Merge) == 2:
-		return f.requestMerge(ctx, request.Merge)
+		return c.merge(ctx, request.Merge)
 	}
-	return f.requestCommands(ctx, request.Commands)
+	return c.commit(ctx, request.Commands)
 }
 
-func (s *service) Resolve(ctx context.Context, request *wire.ResolveRequest) (*wire.ResolveResponse, error) {
-	f := s.k.officeOf(s.k.leading(ctx, wire.FirstRange))
-	if f == nil {
+func (s *peerService) Resolve(ctx context.Context, request *wire.ResolveRequest) (*wire.ResolveResponse, error) {
+	_, c := s.roles.forLeader(s.router.localLeader(ctx, wire.FirstRange))
+	if c == nil {
 		return &wire.ResolveResponse{Refusal: wire.Failure_NOT_LEADER}, nil
 	}
-	outcome, err := f.outcome(ctx, request.Round, request.Desc.ID())
+	outcome, err := c.outcome(ctx, request.Round, request.Desc.ID())
 	return &wire.ResolveResponse{Outcome: outcome}, err
 }
 
-// Flush vouches for this store's part in a merge (L8).
-func (s *service) Flush(ctx context.Context, request *wire.FlushRequest) (*wire.FlushResponse, error) {
+// Flush confirms that this store has the ranges of a merge or a split, and the right one on disk (L8).
+func (s *peerService) Flush(ctx context.Context, request *wire.FlushRequest) (*wire.FlushResponse, error) {
 	reaches := func(desc *wire.Descriptor, round *wire.Round) Replica {
-		replica, _ := s.k.local(desc.ID())
-		if replica == nil || await(ctx, replica, flushPatience, func(s *statemachine.State) bool {
+		replica, _ := s.node.local(desc.ID())
+		if replica == nil || awaitState(ctx, replica, flushTimeout, func(s *statemachine.State) bool {
 			return s.Desc().Generation == desc.GetGeneration() && (round == nil || s.LockedBy(round))
 		}) == nil {
 			return nil
@@ -210,4 +220,22 @@ func (s *service) Flush(ctx context.Context, request *wire.FlushRequest) (*wire.
 		return &wire.FlushResponse{Refusal: wire.Failure_BEHIND}, nil
 	}
 	return &wire.FlushResponse{}, nil
+}
+
+func (s *peerService) Hold(_ context.Context, request *wire.HoldRequest) (*wire.HoldResponse, error) {
+	s.holds.set(wire.StoreID(request.StoreId), request.After)
+	return &wire.HoldResponse{}, nil
+}
+
+// refuseLarge tells another node how much memory to reserve before it asks again.
+func refuseLarge(ctx context.Context, state *statemachine.State, request *wire.ReadRequest) (*wire.ReadResponse, error) {
+	refusal := &wire.ReadResponse{Refusal: wire.Failure_LARGE_REPLY}
+	if request.GetPart() == nil {
+		return refusal, nil
+	}
+	query := proto.CloneOf(request)
+	query.Query = &wire.ReadRequest_Size{Size: request.GetPart()}
+	size, err := state.Answer(ctx, query)
+	refusal.PartBytes = size.GetPartBytes()
+	return refusal, err
 }

@@ -19,7 +19,7 @@ import (
 
 	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/keyspace"
-	"github.com/flotilla-kv/flotilla/keyspace/clock"
+	"github.com/flotilla-kv/flotilla/keyspace/oracle"
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
@@ -103,33 +103,33 @@ func (w *workload) call(k *keyspace.Keyspace) error {
 	return w.txn(k, read.Revision, read.Serializable, &pb.TxnRequest{Success: []*pb.RequestOp{rangeOp(read)}})
 }
 
-// straggle is a leader's batch that is long on its way from the clock to the log.
+// straggle is a leader's batch that is long on its way from the oracle to the log.
 func (w *workload) straggle(key int, dawdle func()) {
 	op := w.putOp(key, 0)
 	var leader simHandle
 	var term uint64
-	var clockNode *keyspace.Keyspace
+	var oracleNode *keyspace.Keyspace
 	w.locked(func() {
-		clockNode = w.groups[wire.FirstRange].leader.keyspace
+		oracleNode = w.groups[wire.FirstRange].leader.keyspace
 		for _, g := range w.groups {
 			if r := g.leader.replicas[g.id]; r != nil && !g.absorbed && g.tip().Sharded() && g.tip().Desc().Contains(op.GetRequestPut().Key) {
 				leader, term = simHandle{r, g.leader.run}, g.term
 			}
 		}
 	})
-	if term == 0 || clockNode == nil {
+	if term == 0 || oracleNode == nil {
 		return
 	}
 	request := &pb.TxnRequest{Success: []*pb.RequestOp{op}}
 	_ = w.history.record(request, 0, false, func() (*pb.TxnResponse, error) {
 		ask := &wire.ClockRequest{Asks: []*wire.ClockRequest_Ask{{RangeId: uint64(leader.RangeID()), Count: 1}}}
-		answer, err := clockNode.Service().Clock(w.ctx, ask)
+		answer, err := oracleNode.Service().Clock(w.ctx, ask)
 		if err != nil || answer.Refusal != wire.Failure_NO_FAILURE {
 			return nil, errNoAnswer
 		}
 		dawdle()
 		done := make(chan *wire.Results, 1)
-		entry := &wire.Entry{Stamp: clock.Stamps(ask, answer)[0], Commands: []*wire.Command{{Op: &wire.Command_Txn{Txn: request}}}}
+		entry := &wire.Entry{Stamp: oracle.Stamps(ask, answer)[0], Commands: []*wire.Command{{Op: &wire.Command_Txn{Txn: request}}}}
 		leader.Propose(term, entry, func(results *wire.Results, _ error) { done <- results })
 		if results := (<-done).GetResults(); len(results) > 0 && results[0].Txn != nil {
 			return results[0].Txn, nil
@@ -229,7 +229,7 @@ func (s *sim) disturb() {
 			case choice < 6:
 				s.elect(r.group)
 			case choice < 7 && r.group.leader != n:
-				r.wrongUntil = time.Now().Add(duration)
+				r.quarantinedUntil = time.Now().Add(duration)
 			default:
 				r.lagUntil = time.Now().Add(duration)
 			}
@@ -263,7 +263,7 @@ func (w *workload) settle() {
 }
 
 // R1 to R4, under lost and reordered proposals, lagging replicas, stale routes,
-// deposed clocks and crashes. A seed fixes the choices, not the order of goroutines.
+// deposed oracles and crashes. A seed fixes the choices, not the order of goroutines.
 func TestRandomFaults(t *testing.T) {
 	for seed := *firstSeed; seed < *firstSeed+*seeds; seed++ {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
@@ -384,7 +384,7 @@ func (w *workload) crashDuring(step int, key []byte, do func() error) (crashed b
 }
 
 // R4: reads take no revision, even those that must bring a range up to a new
-// clock, and an idle store makes no proposals.
+// oracle, and an idle store makes no proposals.
 func TestReadsAndIdlenessCostNothing(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		w := &workload{sim: newSim(t, 1)}

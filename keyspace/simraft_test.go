@@ -89,8 +89,8 @@ type simReplica struct {
 	group      *simGroup
 	applied    int
 	leadership raftstore.Leadership
-	// The replica applies nothing until lagUntil, and serves nothing until wrongUntil.
-	lagUntil, wrongUntil time.Time
+	// The replica applies nothing until lagUntil, and serves nothing until quarantinedUntil.
+	lagUntil, quarantinedUntil time.Time
 }
 
 func newSim(t *testing.T, seed uint64) *sim {
@@ -213,7 +213,7 @@ func (n *simNode) deaf() bool { return time.Now().Before(n.deafUntil) }
 // elect gives a range a new term, under a voter that is up if there is one.
 func (s *sim) elect(g *simGroup) {
 	for _, i := range s.random.Perm(simVoters) {
-		if n := s.nodes[i]; n.keyspace != nil && !n.deaf() && n.replicas[g.id] != nil && !n.replicas[g.id].wrong() {
+		if n := s.nodes[i]; n.keyspace != nil && !n.deaf() && n.replicas[g.id] != nil && !n.replicas[g.id].quarantined() {
 			g.term, g.leader = g.term+1, n
 			s.spread()
 			return
@@ -259,6 +259,7 @@ func (n *simNode) start() {
 	})
 	k := keyspace.New(keyspace.Options{
 		Cluster: func() wire.ClusterID { return 1 }, Store: simStore{n, run}, Peers: simPeers{n, run}, Log: slog.New(slog.DiscardHandler),
+		Room: func(wire.StoreID) (bool, int64) { return false, math.MaxInt64 },
 	})
 	s.locked(func() { n.keyspace = k })
 }
@@ -401,7 +402,7 @@ func (st simStore) TakeChanged() (ids []wire.RangeID) {
 	return ids
 }
 
-func (r *simReplica) wrong() bool { return time.Now().Before(r.wrongUntil) }
+func (r *simReplica) quarantined() bool { return time.Now().Before(r.quarantinedUntil) }
 
 func (r simHandle) gone() bool {
 	return r.node.run != r.startedIn || r.node.replicas[r.group.id] != r.simReplica
@@ -414,7 +415,7 @@ func (r simHandle) Changed() <-chan struct{}    { return simStore{simNode: r.nod
 
 func (r simHandle) State() (state *statemachine.State, err error) {
 	r.node.sim.locked(func() {
-		if state = r.group.log[r.applied].state; r.gone() || r.wrong() {
+		if state = r.group.log[r.applied].state; r.gone() || r.quarantined() {
 			state, err = nil, raftstore.ErrUnavailable
 		}
 	})

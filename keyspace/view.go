@@ -1,13 +1,12 @@
 package keyspace
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"slices"
-	"sync"
 	"time"
 
-	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"golang.org/x/sync/errgroup"
 	"google.golang.org/protobuf/proto"
@@ -17,125 +16,149 @@ import (
 )
 
 const (
-	// markPatience is how long a read waits for a local replica before it goes to the leader.
-	markPatience     = 20 * time.Millisecond
+	// catchUpTimeout is how long a read waits for a local replica before it goes to the leader.
+	catchUpTimeout   = 20 * time.Millisecond
 	maxParallelReads = 32
-	// largeReplyCharge is the least that a reader pays ahead for a large reply from another node.
+	// largeReplyCharge is the least that a reader pays in advance for a large reply from another node.
 	largeReplyCharge = 1 << 20
 )
 
-var errLargeReply = errors.New("the reply is large")
+var (
+	errLargeReply = errors.New("the reply is large")
+	// errViewCompacted means that a range was compacted past a view after the view was taken.
+	errViewCompacted = errors.New("the view has been compacted")
+)
 
-// view is all the ranges at one moment, as a statemachine.Source.
+// viewMode says which replicas a view may read, and how it knows that one is final.
+type viewMode int
+
+const (
+	// unsplit reads view.state, which is the whole store before its first split.
+	unsplit viewMode = iota
+	// localOnly reads view.states and calls nobody. It serves a node with no leader.
+	localOnly
+	// atMarks reads any replica that has applied through its range's mark, as view.oracle knows it.
+	atMarks
+	// atRevision reads any replica that has applied through the revision itself.
+	atRevision
+	// lockedByRound reads any replica that view.round has locked.
+	lockedByRound
+)
+
+// view is all the ranges at one revision, as a statemachine.Source.
 type view struct {
-	k *Keyspace
-	moment
-	// pinned, if set, is the only states to read. Each is final at the revision.
-	pinned []*statemachine.State
-	// marked says that the revision came from the clock, so that its marks apply.
-	marked bool
-	// round, if set, holds the ranges locked, and so final.
-	round *wire.Round
-	// patience is how long a read looks for one range.
-	patience time.Duration
+	mode viewMode
+	readRevision
+	router *router
+	// timeout is how long a read looks for one range, in the modes that call other nodes.
+	timeout time.Duration
 
-	one [1]*statemachine.State
+	// Each of these is set in one mode only.
+	state  *statemachine.State
+	states []*statemachine.State
+	oracle *oracleClient
+	round  *wire.Round
 }
 
-func (k *Keyspace) denseView(state *statemachine.State) *view {
-	v := &view{k: k, moment: moment{state.Revision(), state.Compacted(), state.Access().Epoch}, patience: requestTimeout}
-	v.one[0] = state
-	v.pinned = v.one[:]
-	return v
+// runAs calls run with v, unless permissions have changed since accessEpoch. Even a
+// serializable read must not see what was written after its caller lost a permission.
+func (v *view) runAs(accessEpoch uint64, run func(*view) error) error {
+	if accessEpoch != 0 && accessEpoch < v.accessEpoch {
+		return statemachine.ErrStaleAccess
+	}
+	return run(v)
 }
 
-// clockView counts m's revision as shown, so that this node's later reads do not go back before it.
-func (k *Keyspace) clockView(m moment) *view {
-	k.show(m.revision)
-	return &view{k: k, moment: m, marked: true, patience: requestTimeout}
-}
-
-// Revision implements statemachine.Source.
-func (v *view) Revision() int64 { return v.revision }
-
-// Compacted implements statemachine.Source.
-func (v *view) Compacted() int64 { return v.compacted }
-
-// Part implements statemachine.Source.
-func (v *view) Part(ctx context.Context, r *pb.RangeRequest) (*pb.RangeResponse, error) {
-	resp, err := v.part(ctx, r)
-	if errors.Is(err, rpctypes.ErrGRPCCompacted) {
-		// The moment's own compaction point allowed this read.
-		return nil, errOvertaken
-	}
-	return resp, err
-}
-
-func (v *view) part(ctx context.Context, r *pb.RangeRequest) (*pb.RangeResponse, error) {
-	if state := v.one[0]; state != nil {
-		return state.At(v.revision).Part(ctx, r)
-	}
-	span := statemachine.SpanOf(r.Key, r.RangeEnd)
-	if span.Empty() {
-		return &pb.RangeResponse{}, nil
-	}
-	revision := v.revision
-	if r.Revision > 0 {
-		revision = r.Revision
-	}
-	query := func(r *pb.RangeRequest) *wire.ReadRequest {
-		return &wire.ReadRequest{Revision: revision, Query: &wire.ReadRequest_Part{Part: r}}
-	}
-	var parts []*pb.RangeResponse
-	rest, more := r, true
-	if len(r.RangeEnd) == 0 || r.Limit > 0 && r.SortTarget == pb.RangeRequest_KEY && r.SortOrder != pb.RangeRequest_DESCEND {
-		// Range by range until the limit is passed. The others need only be counted.
-		for found, full := int64(0), r.CountOnly && len(r.RangeEnd) > 0; more && !full; {
-			answer, err := v.readRange(ctx, span, query(r))
-			if err != nil {
-				return nil, err
+// readRange sends a query to the range that owns the start of span.
+func (v *view) readRange(ctx context.Context, span statemachine.Span, query *wire.ReadRequest) (answer *wire.ReadResponse, err error) {
+	keys := &wire.KeySpan{Start: span.Start, End: span.End}
+	switch v.mode {
+	case unsplit:
+		return v.state.Answer(ctx, &wire.ReadRequest{Span: keys, Revision: query.Revision, Query: query.Query})
+	case localOnly:
+		for _, state := range v.states {
+			if state.Desc().Contains(span.Start) && (state.Revision() >= query.Revision || !state.Locked()) {
+				return state.Answer(ctx, &wire.ReadRequest{Span: keys, Revision: query.Revision, Query: query.Query})
 			}
-			parts, found = append(parts, answer.Part), found+int64(len(answer.Part.Kvs))
-			span, more = beyond(span, answer.Desc)
-			full = found > r.Limit || answer.Part.More
 		}
-		if more {
-			rest = proto.CloneOf(r)
-			rest.CountOnly = true
-		}
+		return nil, rpctypes.ErrGRPCNoLeader
 	}
-	if more {
-		answers, err := v.gather(ctx, span, query(rest))
+	err = v.router.retry(ctx, span.Start, v.timeout, func(attempt context.Context) (err error) {
+		r := v.router.find(span.Start)
+		if r == nil {
+			return errRetry
+		}
+		request, expected := v.requestFor(r.id, query)
+		request.Span = keys
+		if state := v.finalState(attempt, request, expected); state != nil {
+			answer, err = state.Answer(ctx, request)
+		} else {
+			answer, err = readAtLeader(ctx, r.leader(), request)
+		}
+		if answer.GetDesc() != nil {
+			if r := v.router.learn(answer.Desc); r != nil && r.applied.Load() < answer.Applied {
+				r.applied.Store(answer.Applied)
+			}
+		}
 		if err != nil {
-			return nil, err
+			return err
 		}
-		for _, answer := range answers {
-			parts = append(parts, answer.Part)
-		}
+		return refusalError(answer.Refusal)
+	})
+	return answer, err
+}
+
+// requestFor addresses query to one range. expected is false if no entry is on
+// its way that would make a replica final, so that waiting for one is useless.
+func (v *view) requestFor(id wire.RangeID, query *wire.ReadRequest) (_ *wire.ReadRequest, expected bool) {
+	request := &wire.ReadRequest{RangeId: uint64(id), Revision: query.Revision, Mark: query.Revision, Round: v.round, Query: query.Query}
+	if v.mode == atMarks {
+		request.Mark, expected = v.oracle.mark(id)
+		return request, expected
 	}
-	return statemachine.MergeParts(r, parts), nil
+	return request, true
 }
 
-// beyond returns what a range leaves of a span that starts in it.
-func beyond(span statemachine.Span, desc *wire.Descriptor) (_ statemachine.Span, more bool) {
-	return statemachine.Span{Start: desc.End, End: span.End}, len(desc.End) > 0 && span.Contains(desc.End)
+// finalState returns the local replica's state if it is final for request, or is expected to be and soon is.
+func (v *view) finalState(ctx context.Context, request *wire.ReadRequest, expected bool) *statemachine.State {
+	replica, state := v.router.node.local(wire.RangeID(request.RangeId))
+	switch {
+	case state == nil || state.Final(request):
+		return state
+	case expected:
+		return awaitState(ctx, replica, catchUpTimeout, func(s *statemachine.State) bool { return s.Final(request) })
+	}
+	return nil
 }
 
-// gather puts a query to every range in a span, and returns their answers in key order.
+// readAtLeader asks the range's leader, which can also bring the range up to its mark.
+// If the reply is large, the leader first says how large, and the caller's meter pays for it.
+func readAtLeader(ctx context.Context, l *leaderClient, request *wire.ReadRequest) (*wire.ReadResponse, error) {
+	answer, err := ask(ctx, l, Peer.Read, request)
+	if !errors.Is(err, errLargeReply) {
+		return answer, err
+	}
+	paid := max(int(answer.GetPartBytes()), largeReplyCharge)
+	if err := statemachine.Charge(ctx, paid); err != nil {
+		return nil, err
+	}
+	request.Large = true
+	if answer, err = ask(ctx, l, Peer.Read, request); err != nil {
+		return answer, err
+	}
+	return answer, statemachine.Charge(ctx, max(proto.Size(answer)-paid, 0))
+}
+
+// gather sends a query to every range in a span, and returns their answers in key
+// order. Ranges that this node cannot answer for at once are read in parallel.
 func (v *view) gather(ctx context.Context, span statemachine.Span, query *wire.ReadRequest) ([]*wire.ReadResponse, error) {
-	routes, gap, covered := v.k.routes.over(span)
-	var (
-		answers = make([][]*wire.ReadResponse, len(routes)+1)
-		slow    = sync.OnceValues(func() (*errgroup.Group, context.Context) {
-			group, ctx := errgroup.WithContext(ctx)
-			group.SetLimit(maxParallelReads)
-			return group, ctx
-		})
-	)
+	routes, gap, covered := v.router.overlapping(span)
+	answers := make([][]*wire.ReadResponse, len(routes)+1)
+	group, groupCtx := errgroup.WithContext(ctx)
+	group.SetLimit(maxParallelReads)
 	start := func(i int, piece statemachine.Span) {
-		group, ctx := slow()
 		group.Go(func() (err error) {
-			answers[i], err = v.walk(ctx, piece, query)
+			answers[i], err = v.walk(groupCtx, piece, query)
 			return err
 		})
 	}
@@ -144,7 +167,7 @@ func (v *view) gather(ctx context.Context, span statemachine.Span, query *wire.R
 		piece := span.Within(r.desc)
 		switch {
 		case err != nil || v.unchanged(r, query):
-		case len(routes) == 1 || v.atHand(r, query):
+		case len(routes) == 1 || v.finalHere(r, query):
 			answers[i], err = v.walk(ctx, piece, query)
 		default:
 			start(i, piece)
@@ -153,30 +176,11 @@ func (v *view) gather(ctx context.Context, span statemachine.Span, query *wire.R
 	if !covered && err == nil {
 		start(len(routes), statemachine.Span{Start: gap, End: span.End})
 	}
-	group, _ := slow()
-	if slowErr := group.Wait(); err == nil {
-		err = slowErr
-	}
+	err = cmp.Or(err, group.Wait())
 	return slices.Concat(answers...), err
 }
 
-// unchanged reports whether query asks for changes that the range is known not to have.
-func (v *view) unchanged(r *route, query *wire.ReadRequest) bool {
-	if query.GetChanges() == nil || !v.marked {
-		return false
-	}
-	mark, _ := v.k.clock.mark(r.id)
-	applied := r.applied.Load()
-	return applied > 0 && mark <= applied && applied <= query.GetChanges().After
-}
-
-// atHand reports whether this node can answer for a range without waiting.
-func (v *view) atHand(r *route, query *wire.ReadRequest) bool {
-	request, _ := v.address(r.id, query)
-	_, state := v.k.local(r.id)
-	return state != nil && state.Final(request)
-}
-
+// walk sends a query to the ranges in a span, one after another.
 func (v *view) walk(ctx context.Context, span statemachine.Span, query *wire.ReadRequest) (answers []*wire.ReadResponse, _ error) {
 	for more := true; more; {
 		answer, err := v.readRange(ctx, span, query)
@@ -189,79 +193,24 @@ func (v *view) walk(ctx context.Context, span statemachine.Span, query *wire.Rea
 	return answers, nil
 }
 
-// address returns query for one range. coming is false if nothing is on its way to make a replica final.
-func (v *view) address(id wire.RangeID, query *wire.ReadRequest) (_ *wire.ReadRequest, coming bool) {
-	request := &wire.ReadRequest{RangeId: uint64(id), Revision: query.Revision, Mark: query.Revision, Round: v.round, Query: query.Query}
-	if v.marked {
-		request.Mark, coming = v.k.clock.mark(id)
-		return request, coming
-	}
-	return request, true
+// beyond returns the part of span after the range in which it starts.
+func beyond(span statemachine.Span, desc *wire.Descriptor) (_ statemachine.Span, more bool) {
+	return statemachine.Span{Start: desc.End, End: span.End}, len(desc.End) > 0 && span.Contains(desc.End)
 }
 
-// readRange puts a query to the range that owns the start of span.
-func (v *view) readRange(ctx context.Context, span statemachine.Span, query *wire.ReadRequest) (answer *wire.ReadResponse, err error) {
-	keys := &wire.KeySpan{Start: span.Start, End: span.End}
-	if v.pinned != nil {
-		i := slices.IndexFunc(v.pinned, func(s *statemachine.State) bool { return s.Desc().Contains(span.Start) })
-		if i < 0 {
-			return nil, rpctypes.ErrGRPCNoLeader
-		}
-		if state := v.pinned[i]; state.Revision() >= query.Revision || !state.Locked() {
-			return state.Answer(ctx, &wire.ReadRequest{Span: keys, Revision: query.Revision, Query: query.Query})
-		}
-		return nil, rpctypes.ErrGRPCNoLeader
+// unchanged reports whether query asks for changes that the range is known not to have.
+func (v *view) unchanged(r *route, query *wire.ReadRequest) bool {
+	if query.GetChanges() == nil || v.mode != atMarks {
+		return false
 	}
-	err = v.k.persist(ctx, span.Start, v.patience, func(attempt context.Context) (err error) {
-		r := v.k.routes.find(span.Start)
-		if r == nil {
-			return errAgain
-		}
-		request, coming := v.address(r.id, query)
-		request.Span = keys
-		if state := v.k.final(attempt, request, coming); state != nil {
-			answer, err = state.Answer(ctx, request)
-		} else {
-			answer, err = v.askLeader(ctx, r.leader(), request)
-		}
-		if answer.GetDesc() != nil {
-			if r := v.k.routes.learn(answer.Desc); r != nil && r.applied.Load() < answer.Applied {
-				r.applied.Store(answer.Applied)
-			}
-		}
-		if err != nil {
-			return err
-		}
-		return refusalError(answer.Refusal)
-	})
-	return answer, err
+	mark, _ := v.oracle.mark(r.id)
+	applied := r.applied.Load()
+	return applied > 0 && mark <= applied && applied <= query.GetChanges().After
 }
 
-// final returns the local replica's state if it is final for request, or soon becomes so.
-func (k *Keyspace) final(ctx context.Context, request *wire.ReadRequest, coming bool) *statemachine.State {
-	replica, state := k.local(wire.RangeID(request.RangeId))
-	switch {
-	case state == nil || state.Final(request):
-		return state
-	case coming:
-		return await(ctx, replica, markPatience, func(s *statemachine.State) bool { return s.Final(request) })
-	}
-	return nil
-}
-
-// askLeader reads at the range's leader, which can also bring the range up to its mark.
-func (v *view) askLeader(ctx context.Context, o *outlet, request *wire.ReadRequest) (*wire.ReadResponse, error) {
-	answer, err := ask(ctx, o, Peer.Read, request)
-	if !errors.Is(err, errLargeReply) {
-		return answer, err
-	}
-	paid := max(int(answer.GetPartBytes()), largeReplyCharge)
-	if err := statemachine.Charge(ctx, paid); err != nil {
-		return nil, err
-	}
-	request.Large = true
-	if answer, err = ask(ctx, o, Peer.Read, request); err != nil {
-		return answer, err
-	}
-	return answer, statemachine.Charge(ctx, max(proto.Size(answer)-paid, 0))
+// finalHere reports whether this node can answer for a range without waiting.
+func (v *view) finalHere(r *route, query *wire.ReadRequest) bool {
+	request, _ := v.requestFor(r.id, query)
+	_, state := v.router.node.local(r.id)
+	return state != nil && state.Final(request)
 }

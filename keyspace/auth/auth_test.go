@@ -71,7 +71,7 @@ func TestNeeds(t *testing.T) {
 		"compare":        {ToTxn(&pb.TxnRequest{Compare: []*pb.Compare{{Key: a}}}), ToTxn(&pb.TxnRequest{Compare: []*pb.Compare{{Key: w}}})},
 		"nested put":     {nested(&pb.PutRequest{Key: w}), nested(&pb.PutRequest{Key: a})},
 		"nested lease":   {nested(&pb.PutRequest{Key: w, Lease: 1}), nested(&pb.PutRequest{Key: w, Lease: 2})},
-		"revoke":         {toRevokeLease(1), toRevokeLease(2)},
+		"revoke":         {toRevokeLease(&wire.RevokeLease{Id: 1}), toRevokeLease(&wire.RevokeLease{Id: 2})},
 		"renew":          {ToRenewLeases([]int64{1, 9}), ToRenewLeases([]int64{1, 2})},
 		"list leases":    {ToListLeases([]int64{2}), ToListLeases([]int64{2, 1})},
 		"lease keys":     {ToReadKeys([][]byte{a}), ToReadKeys([][]byte{a, w})},

@@ -16,18 +16,15 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// etcd has these words for it, but no error in its API.
+// This text is etcd's, whose API module does not export the error.
 var errNoPasswordUser = status.Error(codes.Unknown, "auth: authentication failed, password was given for no password user")
 
 // change makes a change that only root may make.
 func (g *Gate) change(ctx context.Context, change *wire.AuthChange) (*pb.ResponseHeader, error) {
-	res, err := g.Submit(ctx, rootRole, &wire.Command{Op: &wire.Command_Auth{Auth: change}})
-	if err != nil {
+	if _, err := g.Submit(ctx, rootRole, &wire.Command{Op: &wire.Command_Auth{Auth: change}}); err != nil {
 		return nil, err
 	}
-	header := g.store.Header(0)
-	header.Revision = max(header.Revision, res.Revision)
-	return header, nil
+	return g.backend.Header(0), nil
 }
 
 // inspect returns the newest policy, if it gives the caller what is needed.
@@ -70,12 +67,12 @@ func (g *Gate) Authenticate(ctx context.Context, r *pb.AuthenticateRequest) (*pb
 	if err := g.passwords.verify(ctx, user, r.Password); err != nil {
 		return nil, err
 	}
-	// The check takes long enough for a change to overtake it, and a watch
-	// that is opened with a stale token is not tried again.
+	// The password or the signing key may have changed during the slow check. The token
+	// would be invalid then, and clients do not retry a watch that fails for that reason.
 	if now, err := g.policy(ctx, false); err == nil && !now.sameLogin(p, r.Name) {
 		return g.Authenticate(ctx, r)
 	}
-	return &pb.AuthenticateResponse{Header: g.store.Header(0), Token: issueToken(p.TokenKey, user, time.Now().Add(tokenTTL))}, nil
+	return &pb.AuthenticateResponse{Header: g.backend.Header(0), Token: issueToken(p.TokenKey, user, time.Now().Add(tokenTTL))}, nil
 }
 
 // AuthEnable turns auth on, with a new key, so that no earlier token works.
@@ -90,7 +87,7 @@ func (g *Gate) AuthStatus(ctx context.Context, _ *pb.AuthStatusRequest) (*pb.Aut
 	if err != nil {
 		return nil, err
 	}
-	return &pb.AuthStatusResponse{Header: g.store.Header(0), Enabled: p.AuthEnabled, AuthRevision: p.AuthRevision}, nil
+	return &pb.AuthStatusResponse{Header: g.backend.Header(0), Enabled: p.AuthEnabled, AuthRevision: p.AuthRevision}, nil
 }
 
 // UserAdd adds a user.
@@ -134,7 +131,7 @@ func (g *Gate) UserGet(ctx context.Context, r *pb.AuthUserGetRequest) (*pb.AuthU
 	if user == nil {
 		return nil, rpctypes.ErrGRPCUserNotFound
 	}
-	return &pb.AuthUserGetResponse{Header: g.store.Header(0), Roles: user.Roles}, nil
+	return &pb.AuthUserGetResponse{Header: g.backend.Header(0), Roles: user.Roles}, nil
 }
 
 // UserList returns the users' names in order.
@@ -143,7 +140,7 @@ func (g *Gate) UserList(ctx context.Context, _ *pb.AuthUserListRequest) (*pb.Aut
 	if err != nil {
 		return nil, err
 	}
-	resp := &pb.AuthUserListResponse{Header: g.store.Header(0)}
+	resp := &pb.AuthUserListResponse{Header: g.backend.Header(0)}
 	for _, user := range p.Users {
 		resp.Users = append(resp.Users, user.Name)
 	}
@@ -165,7 +162,7 @@ func (g *Gate) RoleGet(ctx context.Context, r *pb.AuthRoleGetRequest) (*pb.AuthR
 	if role == nil {
 		return nil, rpctypes.ErrGRPCRoleNotFound
 	}
-	resp := &pb.AuthRoleGetResponse{Header: g.store.Header(0), Perm: role.KeyPermission}
+	resp := &pb.AuthRoleGetResponse{Header: g.backend.Header(0), Perm: role.KeyPermission}
 	if r.Role == statemachine.Root {
 		resp.Perm = []*authpb.Permission{{PermType: authpb.Permission_READWRITE, RangeEnd: []byte{0}}}
 	}
@@ -178,7 +175,7 @@ func (g *Gate) RoleList(ctx context.Context, _ *pb.AuthRoleListRequest) (*pb.Aut
 	if err != nil {
 		return nil, err
 	}
-	resp := &pb.AuthRoleListResponse{Header: g.store.Header(0)}
+	resp := &pb.AuthRoleListResponse{Header: g.backend.Header(0)}
 	for _, role := range p.Roles {
 		resp.Roles = append(resp.Roles, string(role.Name))
 	}

@@ -5,9 +5,9 @@
 // of range 1's Access record, and then carries the record's epoch.
 //
 // Invariants:
-//   - A request let in under an old epoch is refused by the store, and checked
+//   - A request let in under an old epoch is refused by the state machine, and checked
 //     again here. So a change holds on every node once acknowledged (R1).
-//   - While there is a leader, only the newest record refuses a request.
+//   - While there is a leader, a request is refused only after a check against the newest record.
 //   - Passwords are hashed here and never enter the log.
 package auth
 
@@ -26,15 +26,15 @@ import (
 // freshWait is how long a call that this node can answer alone waits for the newest record.
 const freshWait = time.Second
 
-// Store is the cluster, with no checks.
-type Store interface {
+// Backend is the store behind the gate. It checks no permissions.
+type Backend interface {
 	// Access returns the newest record that the node knows. If fresh, it is linearizable.
 	Access(ctx context.Context, fresh bool) (*wire.Access, error)
 	LeaseKeys(ctx context.Context, id int64) ([][]byte, error)
 	Submit(context.Context, *wire.Command) (*wire.Result, error)
-	// Header is for the newest revision known, if given zero.
+	// Header uses the newest revision known if revision is zero.
 	Header(revision int64) *pb.ResponseHeader
-	// Leader is that of range 1, or zero.
+	// Leader returns range 1's leader, or zero.
 	Leader() (_ wire.StoreID, term uint64)
 }
 
@@ -42,36 +42,32 @@ type Store interface {
 // certificate from gRPC's values in the context.
 type Gate struct {
 	pb.UnsafeAuthServer
-	store     Store
+	backend   Backend
 	newest    atomic.Pointer[policy]
 	sessions  *sessions
 	passwords *hasher
 }
 
-// NewGate returns a gate in front of store.
-func NewGate(store Store) *Gate {
-	return &Gate{store: store, sessions: newSessions(), passwords: newHasher()}
+// NewGate returns a gate in front of backend.
+func NewGate(backend Backend) *Gate {
+	return &Gate{backend: backend, sessions: newSessions(), passwords: newHasher()}
 }
 
-// Do calls run if the caller has what is needed. run must refuse to act under
-// an epoch that is not the newest, with statemachine.ErrStaleAccess; Do then
-// checks again, and calls it again.
-func (g *Gate) Do(ctx context.Context, need Need, run func(epoch uint64) error) error {
-	for fresh := false; ; fresh = true {
-		p, err := g.policy(ctx, fresh)
-		if err != nil {
-			return err
-		}
-		if err := g.check(ctx, p, need); err != nil && !g.exempt(ctx, p, need) {
-			if fresh || !g.hasLeader() {
-				return err
-			}
-			continue
-		}
-		if err := run(p.Epoch); !errors.Is(err, statemachine.ErrStaleAccess) {
-			return err
-		}
+// Authorize checks that the caller has what is needed, and returns the epoch that its
+// request must carry. If the request then fails with statemachine.ErrStaleAccess, call
+// Authorize again with fresh set, which makes it read the newest record.
+func (g *Gate) Authorize(ctx context.Context, need Need, fresh bool) (epoch uint64, _ error) {
+	p, err := g.policy(ctx, fresh)
+	if err != nil {
+		return 0, err
 	}
+	switch err := g.check(ctx, p, need); {
+	case err == nil || g.exempt(ctx, p, need):
+		return p.Epoch, nil
+	case fresh || !g.hasLeader():
+		return 0, err
+	}
+	return g.Authorize(ctx, need, true)
 }
 
 type asNodeKey struct{}
@@ -84,35 +80,39 @@ func (g *Gate) exempt(ctx context.Context, p *policy, need Need) bool {
 	return ctx.Value(asNodeKey{}) != nil && g.check(ctx, &policy{Access: &wire.Access{Alarms: p.Alarms}}, need) == nil
 }
 
-// Submit runs c, tagged with the epoch under which the caller had what is needed.
-func (g *Gate) Submit(ctx context.Context, need Need, c *wire.Command) (res *wire.Result, err error) {
-	err = g.Do(ctx, need, func(epoch uint64) (err error) {
-		res, err = g.store.Submit(ctx, &wire.Command{AccessEpoch: epoch, Op: c.Op})
-		return err
-	})
-	return res, err
+// Submit authorizes the caller and submits c, again if the permissions have changed meanwhile.
+func (g *Gate) Submit(ctx context.Context, need Need, c *wire.Command) (*wire.Result, error) {
+	for fresh := false; ; fresh = true {
+		epoch, err := g.Authorize(ctx, need, fresh)
+		if err != nil {
+			return nil, err
+		}
+		if res, err := g.backend.Submit(ctx, &wire.Command{AccessEpoch: epoch, Op: c.Op}); !errors.Is(err, statemachine.ErrStaleAccess) {
+			return res, err
+		}
+	}
 }
 
 // RevokeLease submits a revocation that can delete only keys which the caller may write.
-func (g *Gate) RevokeLease(ctx context.Context, id int64) (res *wire.Result, err error) {
-	var writable *wire.Writable
-	need := func(ctx context.Context, c caller) error {
-		writable = c.writable()
-		return toRevokeLease(id)(ctx, c)
+func (g *Gate) RevokeLease(ctx context.Context, id int64) (*wire.Result, error) {
+	for fresh := false; ; fresh = true {
+		revoke := &wire.RevokeLease{Id: id}
+		epoch, err := g.Authorize(ctx, toRevokeLease(revoke), fresh)
+		if err != nil {
+			return nil, err
+		}
+		res, err := g.backend.Submit(ctx, &wire.Command{AccessEpoch: epoch, Op: &wire.Command_RevokeLease{RevokeLease: revoke}})
+		if !errors.Is(err, statemachine.ErrStaleAccess) {
+			return res, err
+		}
 	}
-	err = g.Do(ctx, need, func(epoch uint64) (err error) {
-		revoke := &wire.RevokeLease{Id: id, Writable: writable}
-		writable = nil // a check with auth off does not call need
-		res, err = g.store.Submit(ctx, &wire.Command{AccessEpoch: epoch, Op: &wire.Command_RevokeLease{RevokeLease: revoke}})
-		return err
-	})
-	return res, err
 }
 
-// Check is for a caller that has just made a linearizable read, after which
+// Check authorizes a call that has just made a linearizable read, after which
 // the node's record is as new as that read.
 func (g *Gate) Check(ctx context.Context, need Need) error {
-	return g.Do(ctx, need, func(uint64) error { return nil })
+	_, err := g.Authorize(ctx, need, false)
+	return err
 }
 
 // RequireUser returns an error if auth is on and the caller is unknown.
@@ -121,20 +121,18 @@ func (g *Gate) RequireUser(ctx context.Context) error { return g.require(ctx, An
 // RequireRoot returns an error if auth is on and the caller lacks the root role.
 func (g *Gate) RequireRoot(ctx context.Context) error { return g.require(ctx, rootRole) }
 
-// ConfirmRoot is RequireRoot for a call that needs a quorum anyway, and so goes
-// only by the newest record: the quorum may be back by the time that it acts.
+// ConfirmRoot is RequireRoot for a call that needs a quorum anyway. It never falls back
+// on this node's own record, since the quorum may be back by the time that the call acts.
 func (g *Gate) ConfirmRoot(ctx context.Context) error {
 	_, err := g.inspect(ctx, rootRole)
 	return err
 }
 
-// require goes by the node's own record when there is no quorum, which is just
-// when operators need Status and its like.
+// require falls back on this node's own record if there is no quorum, since that
+// is when operators most need calls such as Status.
 func (g *Gate) require(ctx context.Context, need Need) error {
 	if g.hasLeader() {
-		soon, cancel := context.WithTimeout(ctx, freshWait)
-		defer cancel()
-		if p, err := g.policy(soon, true); err == nil {
+		if p := g.confirmedPolicy(ctx, freshWait); p != nil {
 			return g.check(ctx, p, need)
 		}
 	}
@@ -149,10 +147,12 @@ func (g *Gate) require(ctx context.Context, need Need) error {
 // the watch may go on, and costs next to nothing until auth changes.
 func (g *Gate) PermitWatch(ctx context.Context, key, rangeEnd []byte) (func(context.Context) error, error) {
 	need := ToRange(&pb.RangeRequest{Key: key, RangeEnd: rangeEnd})
-	var permitted atomic.Uint64
-	if err := g.Do(ctx, need, func(epoch uint64) error { permitted.Store(epoch); return nil }); err != nil {
+	epoch, err := g.Authorize(ctx, need, false)
+	if err != nil {
 		return nil, err
 	}
+	var permitted atomic.Uint64
+	permitted.Store(epoch)
 	shown := credentialsOf(ctx)
 	return func(ctx context.Context) error {
 		p, err := g.policy(ctx, false)
@@ -172,15 +172,15 @@ func (g *Gate) PermitWatch(ctx context.Context, key, rangeEnd []byte) (func(cont
 }
 
 func (g *Gate) hasLeader() bool {
-	leader, _ := g.store.Leader()
+	leader, _ := g.backend.Leader()
 	return leader != 0
 }
 
-// policy goes back to an older record than it has returned only on the word of a
-// linearizable read, which means that `flotilla recover` has lost the newer one.
+// policy returns the newest policy known. It goes back to an older record only if a
+// linearizable read returns that, which means that `flotilla recover` has lost the newer one.
 func (g *Gate) policy(ctx context.Context, fresh bool) (*policy, error) {
 	known := g.newest.Load()
-	access, err := g.store.Access(ctx, fresh)
+	access, err := g.backend.Access(ctx, fresh)
 	if err != nil {
 		return nil, err
 	}
@@ -198,6 +198,14 @@ func (g *Gate) policy(ctx context.Context, fresh bool) (*policy, error) {
 		}
 		g.newest.CompareAndSwap(p, &policy{Access: access})
 	}
+}
+
+// confirmedPolicy returns nil unless a quorum confirms the record within limit.
+func (g *Gate) confirmedPolicy(ctx context.Context, limit time.Duration) *policy {
+	ctx, cancel := context.WithTimeout(ctx, limit)
+	defer cancel()
+	p, _ := g.policy(ctx, true)
+	return p
 }
 
 func (g *Gate) check(ctx context.Context, p *policy, need Need) error {
@@ -219,5 +227,5 @@ func (g *Gate) check(ctx context.Context, p *policy, need Need) error {
 }
 
 func (g *Gate) caller(p *policy, name string) caller {
-	return caller{policy: p, store: g.store, name: name, user: statemachine.FindUser(p.Access, name)}
+	return caller{policy: p, backend: g.backend, name: name, user: statemachine.FindUser(p.Access, name)}
 }

@@ -17,13 +17,13 @@ import (
 // run together share a round of consensus.
 const leaseLookups = 64
 
-// Need is what a request asks of its caller. It returns etcd's error for one who falls short.
+// Need is what a request asks of its caller. It returns etcd's error if the caller lacks it.
 type Need func(context.Context, caller) error
 
 // caller is who sent a request, under one policy.
 type caller struct {
 	*policy
-	store Store
+	backend Backend
 	// name is empty for a caller without credentials.
 	name string
 	// user is nil unless name is a user's.
@@ -96,13 +96,15 @@ func ToGrantLease(ctx context.Context, c caller) error {
 	return cmp.Or(AnyUser(ctx, c), c.alarmed(true))
 }
 
-// toRevokeLease needs write permission for the lease's keys.
-func toRevokeLease(id int64) Need {
+// toRevokeLease needs write permission for the lease's keys. It also records in r what
+// the caller may write, since keys may join the lease before r is applied.
+func toRevokeLease(r *wire.RevokeLease) Need {
 	return func(ctx context.Context, c caller) error {
+		r.Writable = c.writable()
 		if err := cmp.Or(AnyUser(ctx, c), c.alarmed(false)); err != nil {
 			return err
 		}
-		return c.useLeases(ctx, []int64{id}, c.write)
+		return c.useLeases(ctx, []int64{r.Id}, c.write)
 	}
 }
 
@@ -201,7 +203,7 @@ type txnUses struct {
 	leases       []int64
 }
 
-// txn visits the whole request even after a denial, because an alarm comes first.
+// txn visits the whole request even after a denial, because an alarm's error takes precedence.
 func (c caller) txn(r *pb.TxnRequest, uses *txnUses) (denial error) {
 	for _, compare := range r.Compare {
 		denial = cmp.Or(denial, c.read(compare.Key, compare.RangeEnd))
@@ -247,7 +249,7 @@ func (c caller) useLeases(ctx context.Context, ids []int64, may func(key, rangeE
 			break
 		}
 		group.Go(func() error {
-			keys, err := c.store.LeaseKeys(ctx, id)
+			keys, err := c.backend.LeaseKeys(ctx, id)
 			return cmp.Or(err, eachKey(keys, may))
 		})
 	}

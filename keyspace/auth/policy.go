@@ -12,7 +12,7 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// policy is one Access record, with what has been worked out from it.
+// policy is one Access record, with a cache of each user's merged permissions.
 type policy struct {
 	*wire.Access
 	merged sync.Map // *wire.User to *grants

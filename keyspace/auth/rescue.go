@@ -10,14 +10,13 @@ import (
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
-
 	"google.golang.org/protobuf/proto"
 
 	"github.com/flotilla-kv/flotilla/statemachine"
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// electionWait is how long a login waits for a quorum before it goes without. It outlasts
+// electionWait is how long a login waits for a quorum before it issues a rescue token. It outlasts
 // an election, since some clients log in only once and could not use a rescue token.
 const electionWait = 3 * time.Second
 
@@ -27,7 +26,7 @@ var errNoPermissions = status.Error(codes.FailedPrecondition,
 		"if they run but are damaged, stop one and run `flotilla recover --config FILE` on its host")
 
 // Rescue is the Gate for the calls that an operator needs when there is no
-// quorum (K3). It then goes by the newest record among the nodes that answer.
+// quorum (K3). It then uses the newest record among the nodes that answer.
 type Rescue struct {
 	*Gate
 	leaderless func() time.Duration
@@ -85,15 +84,7 @@ func (r *Rescue) Authenticate(ctx context.Context, login *pb.AuthenticateRequest
 		// The copy may be too old to know this user. After this error, clients try another node.
 		return nil, rpctypes.ErrGRPCNoLeader
 	}
-	return &pb.AuthenticateResponse{Header: r.store.Header(0), Token: issueToken(rescueKey(p), user, time.Now().Add(tokenTTL))}, nil
-}
-
-// confirmedPolicy returns nil unless a quorum confirms the record within limit.
-func (r *Rescue) confirmedPolicy(ctx context.Context, limit time.Duration) *policy {
-	ctx, cancel := context.WithTimeout(ctx, limit)
-	defer cancel()
-	p, _ := r.policy(ctx, true)
-	return p
+	return &pb.AuthenticateResponse{Header: r.backend.Header(0), Token: issueToken(rescueKey(p), user, time.Now().Add(tokenTTL))}, nil
 }
 
 func (r *Rescue) unconfirmedPolicy(ctx context.Context) *policy {
@@ -103,5 +94,5 @@ func (r *Rescue) unconfirmedPolicy(ctx context.Context) *policy {
 	return nil
 }
 
-// rescueKey signs rescue tokens. What it signs here is too short to be a token's claims.
+// rescueKey signs rescue tokens. The text signed here is too short to be a token's claims, so no token reveals the key.
 func rescueKey(p *policy) []byte { return sign(p.TokenKey, []byte("rescue")) }

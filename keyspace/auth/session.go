@@ -13,7 +13,7 @@ import (
 const maxSessions = 1 << 16
 
 // KeepToken counts the caller's token as in use until release is called, so that
-// it cannot expire under a long call or an open stream. It revives none.
+// it cannot expire under a long call or an open stream. It does not revive an expired token.
 func (g *Gate) KeepToken(ctx context.Context) (release func()) {
 	token := credentialsOf(ctx).token
 	if _, expires := decodeToken(token); expires.IsZero() || !g.sessions.open(token, expires, time.Now()) {
@@ -37,12 +37,12 @@ func newSessions() *sessions {
 	return &sessions{until: map[string]time.Time{}, calls: map[string]int{}}
 }
 
-// alive needs the mutex.
+// alive reports whether a token has not expired. The caller holds s.mu.
 func (s *sessions) alive(token string, expires, now time.Time) bool {
 	return !now.After(expires) || !now.After(s.until[token]) || s.calls[token] > 0
 }
 
-// use takes a token whose signature has been checked.
+// use extends a token whose signature has been checked.
 func (s *sessions) use(token string, expires, now time.Time) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()

@@ -13,8 +13,8 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// heads is a source that already knows all about some keys but their values.
-// That is what puts, deletions and most compares read.
+// heads is a source that has cached some keys' metadata, without their values.
+// Puts, deletions and most compares need no more.
 type heads struct {
 	statemachine.Source
 	// known holds nil for a key that does not exist.
@@ -23,8 +23,8 @@ type heads struct {
 
 // readAhead reads the single keys that commands name, with one call to each
 // range. Key by key, a range on another node would cost a round trip for each.
-func (r *Round) readAhead(ctx context.Context, store Store, commands []*wire.Command) (heads, error) {
-	h, byRange := heads{store, map[string]*mvccpb.KeyValue{}}, map[int][][]byte{}
+func (r *Round) readAhead(ctx context.Context, locked LockedRanges, commands []*wire.Command) (heads, error) {
+	h, byRange := heads{locked, map[string]*mvccpb.KeyValue{}}, map[int][][]byte{}
 	for _, c := range commands {
 		for key, rangeEnd := range keysOf(c) {
 			if _, seen := h.known[string(key)]; !seen && len(rangeEnd) == 0 {
@@ -33,7 +33,7 @@ func (r *Round) readAhead(ctx context.Context, store Store, commands []*wire.Com
 			}
 		}
 	}
-	found, err := store.Heads(ctx, slices.Collect(maps.Values(byRange)))
+	found, err := locked.Heads(ctx, slices.Collect(maps.Values(byRange)))
 	for _, kv := range found {
 		h.known[string(kv.Key)] = kv
 	}

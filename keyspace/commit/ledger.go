@@ -1,5 +1,5 @@
 // Package commit decides the rounds of the cross-range commit. It only reads, through
-// a Store: the caller locks ranges, takes revisions from the clock, logs the
+// LockedRanges: the caller locks ranges, takes revisions from the oracle, logs the
 // decision in range 1 and delivers the outcomes.
 //
 // One coordinator runs one round at a time, so rounds cannot deadlock.
@@ -14,13 +14,15 @@ package commit
 
 import (
 	"slices"
+	"sync/atomic"
 
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// Ledger numbers the rounds of one term. It is not safe for concurrent use.
+// Ledger numbers the rounds of one term. Only Ended may be called concurrently.
 type Ledger struct {
-	term, begun, ended uint64
+	term, begun uint64
+	ended       atomic.Uint64
 }
 
 // NewLedger returns the ledger of the coordinator that serves in term.
@@ -33,11 +35,11 @@ func (l *Ledger) Begin() *Round {
 }
 
 // End notes that the round's decision has been applied in range 1, or never will be.
-func (l *Ledger) End(r *Round) { l.ended = r.ID.Number }
+func (l *Ledger) End(r *Round) { l.ended.Store(r.ID.Number) }
 
-// Ended reports whether range 1's state, read from now on, tells the round's fate.
+// Ended reports whether range 1's state, read from now on, shows whether the round committed.
 func (l *Ledger) Ended(id *wire.Round) bool {
-	return id.GetTerm() < l.term || id.GetTerm() == l.term && id.GetNumber() <= l.ended
+	return id.GetTerm() < l.term || id.GetTerm() == l.term && id.GetNumber() <= l.ended.Load()
 }
 
 // Outcome returns what releases a range from a round that has ended, given the
@@ -46,7 +48,7 @@ func Outcome(id *wire.Round, d *wire.Decision, locked wire.RangeID) *wire.Outcom
 	i := slices.IndexFunc(d.GetParticipants(), func(desc *wire.Descriptor) bool { return desc.ID() == locked })
 	switch {
 	case i < 0:
-		// Also for a range whose lock came too late for the round.
+		// The round was aborted, or this range's lock came too late for it.
 		return &wire.Outcome{Round: id}
 	case d.Merge && i == 0:
 		return &wire.Outcome{Round: id, Commit: d}

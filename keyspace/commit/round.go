@@ -34,7 +34,7 @@ func Needs(c *wire.Command, first *statemachine.State) (spans []statemachine.Spa
 		leased = true
 	}
 	if leased {
-		// Unlocked, range 1 could revoke the lease before the decision registers it.
+		// If range 1 were not locked, it could revoke the lease before the decision registers it.
 		spans = append(spans, firstRange)
 	}
 	return slices.DeleteFunc(spans, statemachine.Span.Empty)
@@ -93,24 +93,24 @@ func (r *Round) Covers(spans []statemachine.Span) bool {
 	return true
 }
 
-// Store is the held ranges, at the revision before the round's first.
-type Store interface {
+// LockedRanges reads the ranges that a round holds, at the revision before the round's first.
+type LockedRanges interface {
 	statemachine.Source
 	LeaseKeys(context.Context, *wire.Lease) ([][]byte, error)
 	// Heads returns those of the keys that exist, without their values. Each list lies in one range.
 	Heads(ctx context.Context, keysByRange [][][]byte) ([]*mvccpb.KeyValue, error)
 }
 
-// Evaluate works out commands that the round covers, each at a revision of its
-// own. After an error, which is trouble in reading, the round must be aborted.
-func (r *Round) Evaluate(ctx context.Context, store Store, first *statemachine.State, commands []*wire.Command) (*wire.Decision, []*wire.Result, error) {
-	source, err := r.readAhead(ctx, store, commands)
+// Evaluate computes the results of commands that the round covers, each at a revision of its
+// own. An error means that a read failed, and the round must be aborted.
+func (r *Round) Evaluate(ctx context.Context, locked LockedRanges, first *statemachine.State, commands []*wire.Command) (*wire.Decision, []*wire.Result, error) {
+	source, err := r.readAhead(ctx, locked, commands)
 	if err != nil {
 		return nil, nil, err
 	}
-	e := evaluation{store: store, first: first, series: statemachine.NewSeries(source)}
+	e := evaluation{locked: locked, first: first, series: statemachine.NewSeries(source)}
 	results := make([]*wire.Result, len(commands))
-	// Revocations go first, since the store knows nothing of the keys that this round attaches.
+	// Revocations go first, since LeaseKeys does not see the keys that this round attaches.
 	for _, revocations := range []bool{true, false} {
 		for i, c := range commands {
 			if (c.GetRevokeLease() != nil) != revocations {
@@ -126,8 +126,8 @@ func (r *Round) Evaluate(ctx context.Context, store Store, first *statemachine.S
 	}, results, nil
 }
 
-// fold makes one change of each range's part in a DeleteRange or a revocation, so that a
-// decision is as small as its requests. A locked range holds just the keys that the round saw.
+// fold replaces the deletions of one DeleteRange or revocation in one range with the first key and a count,
+// which keeps the decision small. The range is locked, so it will find the same keys that the round saw.
 func (r *Round) fold(changes []*wire.Change) (folded []*wire.Change) {
 	for _, c := range changes {
 		if last := len(folded) - 1; c.Adjacent && r.after(c.Kv.Key) == r.after(folded[last].Kv.Key) {
@@ -150,7 +150,7 @@ func (r *Round) Merge(revision int64) *wire.Decision {
 }
 
 type evaluation struct {
-	store   Store
+	locked  LockedRanges
 	first   *statemachine.State
 	series  *statemachine.Series
 	revoked []int64
@@ -159,7 +159,7 @@ type evaluation struct {
 }
 
 // add gives c the next revision. Small commands can copy large values, into a
-// reply or by ignore_value, so those that come after too much wait for another round.
+// reply or by ignore_value, so once the round is too large the rest wait for the next.
 func (e *evaluation) add(ctx context.Context, c *wire.Command) (res *wire.Result, err error) {
 	var changes []*wire.Change
 	res = &wire.Result{Revision: e.series.Revision()}
@@ -186,8 +186,8 @@ func (e *evaluation) run(ctx context.Context, c *wire.Command, res *wire.Result)
 	revoke := c.GetRevokeLease()
 	switch {
 	case revoke != nil && revoke.Writable == nil:
-		// Range 1 has begun it by stopping the lease's renewals. If the lease is
-		// not in that state, somebody else has finished it.
+		// Range 1 began this revocation by stopping the lease's renewals. If the
+		// lease is no longer in that state, another request has finished it.
 		if !e.lease(revoke.Id).GetRevoking() {
 			return nil, nil
 		}
@@ -196,7 +196,7 @@ func (e *evaluation) run(ctx context.Context, c *wire.Command, res *wire.Result)
 		res.Failure = wire.Failure_STALE_ACCESS
 		return nil, nil
 	case revoke != nil && e.lease(revoke.Id).GetRevoking():
-		res.Failure = wire.Failure_ABORTED // Another has begun it, and that one succeeds.
+		res.Failure = wire.Failure_ABORTED // Another request began the revocation, and only that one may succeed.
 		return nil, nil
 	case revoke != nil:
 		return e.revoke(ctx, revoke, res)
@@ -225,7 +225,7 @@ func (e *evaluation) revoke(ctx context.Context, r *wire.RevokeLease, res *wire.
 		res.Failure = wire.Failure_LEASE_NOT_FOUND
 		return nil, nil
 	}
-	keys, err := e.store.LeaseKeys(ctx, lease)
+	keys, err := e.locked.LeaseKeys(ctx, lease)
 	if err != nil {
 		return nil, err
 	}

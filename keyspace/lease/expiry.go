@@ -25,8 +25,8 @@ const (
 func (s *Service) Run(ctx context.Context) {
 	var loops sync.WaitGroup
 	loops.Go(func() { s.everyTick(ctx, s.logTime) })
-	loops.Go(func() { s.everyTick(ctx, (&expirer{store: s.store}).step) })
-	loops.Go(func() { s.everyTick(ctx, (&expirer{store: s.store, spanning: true}).step) })
+	loops.Go(func() { s.everyTick(ctx, (&expirer{keyspace: s.keyspace}).step) })
+	loops.Go(func() { s.everyTick(ctx, (&expirer{keyspace: s.keyspace, spanning: true}).step) })
 	loops.Wait()
 }
 
@@ -35,7 +35,7 @@ func (s *Service) everyTick(ctx context.Context, step func(context.Context, *sta
 	ticker := time.NewTicker(tick)
 	defer ticker.Stop()
 	for ctx.Err() == nil {
-		if state, term, ok := s.store.Leading(); ok && state.LeaseCount() > 0 && step(ctx, state, term) {
+		if state, term, ok := s.keyspace.Leading(); ok && state.LeaseCount() > 0 && step(ctx, state, term) {
 			continue
 		}
 		select {
@@ -45,25 +45,25 @@ func (s *Service) everyTick(ctx context.Context, step func(context.Context, *sta
 	}
 }
 
-// logTime needs no answer: the next tick makes up for one that fails.
+// logTime advances the lease clock with an empty renewal. The next tick makes up for one that fails.
 func (s *Service) logTime(ctx context.Context, _ *statemachine.State, _ uint64) bool {
-	_, _ = s.store.SubmitAll(ctx, []*wire.Command{renew(nil)})
+	_, _ = s.keyspace.SubmitAll(ctx, []*wire.Command{renew(nil)})
 	return false
 }
 
 // expirer ends either the leases that span ranges, or the others.
 type expirer struct {
-	store    Store
+	keyspace Keyspace
 	spanning bool
-	// stuck is how many due leases this pass has failed to end. They stay first
-	// in line, and must not keep the rest waiting.
+	// stuck is how many due leases this pass has failed to end. They stay first in
+	// deadline order, so the pass skips that many to reach the rest.
 	stuck int
 }
 
 func (e *expirer) step(ctx context.Context, state *statemachine.State, term uint64) (more bool) {
 	commands := due(state, term, e.spanning, e.stuck)
 	if len(commands) > 0 {
-		results, _ := e.store.SubmitAll(ctx, commands)
+		results, _ := e.keyspace.SubmitAll(ctx, commands)
 		e.stuck += len(commands)
 		for _, res := range results {
 			if res != nil && res.Failure == wire.Failure_NO_FAILURE {

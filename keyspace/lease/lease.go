@@ -24,14 +24,14 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// Store is the cluster. Its reads are linearizable, and check no permissions.
-type Store interface {
+// Keyspace is what the service needs of the store. Its reads are linearizable, and check no permissions.
+type Keyspace interface {
 	Gate() *auth.Gate
 	// Lease returns a lease, or nil, and the lease clock.
 	Lease(ctx context.Context, id int64) (_ *wire.Lease, now int64, _ error)
 	Leases(context.Context) ([]int64, error)
 	LeaseKeys(ctx context.Context, id int64) ([][]byte, error)
-	// Header is for the newest revision known, if given zero.
+	// Header uses the newest revision known if revision is zero.
 	Header(revision int64) *pb.ResponseHeader
 	// Leading returns range 1's state and term, if this node serves as its leader.
 	Leading() (_ *statemachine.State, term uint64, ok bool)
@@ -41,12 +41,12 @@ type Store interface {
 
 // Service is one node's part in leases.
 type Service struct {
-	store Store
-	gate  *auth.Gate
+	keyspace Keyspace
+	gate     *auth.Gate
 }
 
 // New returns the service. Leases expire only while Run runs on range 1's leader.
-func New(store Store) *Service { return &Service{store: store, gate: store.Gate()} }
+func New(keyspace Keyspace) *Service { return &Service{keyspace: keyspace, gate: keyspace.Gate()} }
 
 // LeaseGrant makes a lease, with a random ID unless r names one.
 func (s *Service) LeaseGrant(ctx context.Context, r *pb.LeaseGrantRequest) (*pb.LeaseGrantResponse, error) {
@@ -57,9 +57,7 @@ func (s *Service) LeaseGrant(ctx context.Context, r *pb.LeaseGrantRequest) (*pb.
 	if err != nil {
 		return nil, err
 	}
-	header := s.store.Header(0)
-	header.Revision = max(header.Revision, res.Revision)
-	return &pb.LeaseGrantResponse{Header: header, ID: r.ID, TTL: res.Ttls[0]}, nil
+	return &pb.LeaseGrantResponse{Header: s.keyspace.Header(0), ID: r.ID, TTL: res.Ttls[0]}, nil
 }
 
 // LeaseRevoke ends a lease, and deletes its keys at one revision.
@@ -68,7 +66,7 @@ func (s *Service) LeaseRevoke(ctx context.Context, r *pb.LeaseRevokeRequest) (*p
 	if err != nil {
 		return nil, err
 	}
-	return &pb.LeaseRevokeResponse{Header: s.store.Header(res.Revision)}, nil
+	return &pb.LeaseRevokeResponse{Header: s.keyspace.Header(res.Revision)}, nil
 }
 
 // Renew restarts the leases' TTLs in one command, and answers for each in
@@ -79,8 +77,8 @@ func (s *Service) Renew(ctx context.Context, ids []int64) ([]*pb.LeaseKeepAliveR
 	if err != nil {
 		return nil, err
 	}
-	// Not the newest revision known: at that one the lease may already be revoked.
-	header := s.store.Header(res.Revision)
+	// Use the renewal's revision: at the newest one known, the lease may already be revoked.
+	header := s.keyspace.Header(res.Revision)
 	replies := make([]*pb.LeaseKeepAliveResponse, len(ids))
 	for i, id := range ids {
 		if ttl := res.Ttls[i]; ttl != statemachine.RevokingTTL {
@@ -92,14 +90,14 @@ func (s *Service) Renew(ctx context.Context, ids []int64) ([]*pb.LeaseKeepAliveR
 
 // LeaseTimeToLive says how long a lease has left, or -1 if it is gone. It writes nothing to the log.
 func (s *Service) LeaseTimeToLive(ctx context.Context, r *pb.LeaseTimeToLiveRequest) (_ *pb.LeaseTimeToLiveResponse, err error) {
-	// Keys first: a revocation between the reads must not show a live lease without them.
+	// Read the keys first: a revocation between the reads must not show a live lease without them.
 	var keys [][]byte
 	if r.Keys {
-		if keys, err = s.store.LeaseKeys(ctx, r.ID); err != nil {
+		if keys, err = s.keyspace.LeaseKeys(ctx, r.ID); err != nil {
 			return nil, err
 		}
 	}
-	lease, now, err := s.store.Lease(ctx, r.ID)
+	lease, now, err := s.keyspace.Lease(ctx, r.ID)
 	if err != nil {
 		return nil, err
 	}
@@ -112,7 +110,7 @@ func (s *Service) LeaseTimeToLive(ctx context.Context, r *pb.LeaseTimeToLiveRequ
 	if err := s.gate.Check(ctx, auth.ToReadKeys(resp.Keys)); err != nil {
 		return nil, err
 	}
-	resp.Header = s.store.Header(0)
+	resp.Header = s.keyspace.Header(0)
 	return resp, nil
 }
 
@@ -121,14 +119,14 @@ func (s *Service) LeaseLeases(ctx context.Context, _ *pb.LeaseLeasesRequest) (*p
 	if err := s.gate.Check(ctx, auth.AnyUser); err != nil {
 		return nil, err
 	}
-	ids, err := s.store.Leases(ctx)
+	ids, err := s.keyspace.Leases(ctx)
 	if err != nil {
 		return nil, err
 	}
 	if err := s.gate.Check(ctx, auth.ToListLeases(ids)); err != nil {
 		return nil, err
 	}
-	resp := &pb.LeaseLeasesResponse{Header: s.store.Header(0), Leases: make([]*pb.LeaseStatus, len(ids))}
+	resp := &pb.LeaseLeasesResponse{Header: s.keyspace.Header(0), Leases: make([]*pb.LeaseStatus, len(ids))}
 	for i, id := range ids {
 		resp.Leases[i] = &pb.LeaseStatus{ID: id}
 	}

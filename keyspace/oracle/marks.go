@@ -1,33 +1,33 @@
-package clock
+package oracle
 
 import "github.com/flotilla-kv/flotilla/wire"
 
-// keptClocks is for how many earlier clocks Marks keeps the last answer: leadership
+// keptOracles is for how many earlier oracles Marks keeps the last answer: leadership
 // can pass through several nodes as they are stopped one after another.
-const keptClocks = 4
+const keptOracles = 4
 
 // Marks is every range's mark as of the newest answer that a node has had.
 // Marks only rise, so they also serve a read at an earlier answer's revision.
 // It is not safe for concurrent use.
 type Marks struct {
-	knowledge
-	// earlier is what former clocks said last, the oldest first.
-	earlier []knowledge
+	termMarks
+	// earlier holds the last marks of former oracles, the oldest first.
+	earlier []termMarks
 }
 
-// knowledge is what one clock has said, up to its answer at revision.
-type knowledge struct {
+// termMarks is one oracle's marks as of its answer at revision. A range that is not in above has the floor.
+type termMarks struct {
 	revision, floor int64
 	above           map[wire.RangeID]int64
 }
 
-// Since returns the value for the next request's field of that name.
+// Since returns the revision of the newest answer. The next request asks only for marks above it.
 func (m *Marks) Since() int64 { return m.revision }
 
-// Update takes in the answer to a request that was built from Since.
+// Update applies the answer to a request that was built from Since.
 func (m *Marks) Update(answer *wire.ClockResponse) {
 	if m.above == nil || answer.Floor != m.floor {
-		m.earlier = append(m.earlier[max(len(m.earlier)+1-keptClocks, 0):], m.knowledge)
+		m.earlier = append(m.earlier[max(len(m.earlier)+1-keptOracles, 0):], m.termMarks)
 		m.above = map[wire.RangeID]int64{}
 	}
 	m.revision, m.floor = answer.Revision, answer.Floor
@@ -36,9 +36,9 @@ func (m *Marks) Update(answer *wire.ClockResponse) {
 	}
 }
 
-// Of returns a range's mark. If granted is false the mark is only inherited,
+// Of returns a range's mark. If granted is false the mark is the floor,
 // and no entry that reaches it is on its way.
-func (m *knowledge) Of(id wire.RangeID) (mark int64, granted bool) {
+func (m *termMarks) Of(id wire.RangeID) (mark int64, granted bool) {
 	if mark, granted = m.above[id]; granted {
 		return mark, true
 	}
@@ -49,12 +49,12 @@ func (m *knowledge) Of(id wire.RangeID) (mark int64, granted bool) {
 // to be final, given that it has applied so far and is not locked.
 func (m *Marks) FinalThrough(id wire.RangeID, applied int64) int64 {
 	final := applied
-	consult := func(k *knowledge) {
+	consult := func(k *termMarks) {
 		if mark, _ := k.Of(id); applied >= mark {
 			final = max(final, k.revision)
 		}
 	}
-	consult(&m.knowledge)
+	consult(&m.termMarks)
 	for i := range m.earlier {
 		consult(&m.earlier[i])
 	}

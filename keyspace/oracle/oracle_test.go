@@ -1,4 +1,4 @@
-package clock
+package oracle
 
 import (
 	"math/rand/v2"
@@ -13,12 +13,12 @@ func TestGrantsAndMarks(t *testing.T) {
 	const ranges = 5
 	random := rand.New(rand.NewPCG(1, 0))
 	logged := int64(7)
-	c, highest := New(logged), logged
+	c, highest := NewAllocator(logged), logged
 	var granted [ranges]int64
 	var nodes [3]Marks
 	for range 20_000 {
 		if random.IntN(50) == 0 {
-			c = New(logged)
+			c = NewAllocator(logged)
 		}
 		node := &nodes[random.IntN(len(nodes))]
 		request := &wire.ClockRequest{Since: node.Since()}
@@ -32,7 +32,7 @@ func TestGrantsAndMarks(t *testing.T) {
 		before := c.Revision()
 		answer := c.Answer(request)
 		if answer.Revision != before+Asked(request) || answer.Revision > logged {
-			t.Fatalf("%v took the clock from %d to %d, under a ceiling of %d", request, before, answer.Revision, logged)
+			t.Fatalf("%v took the oracle from %d to %d, under a ceiling of %d", request, before, answer.Revision, logged)
 		}
 		for i, stamp := range Stamps(request, answer) {
 			ask := request.Asks[i]
@@ -55,8 +55,8 @@ func TestGrantsAndMarks(t *testing.T) {
 	}
 }
 
-// R2: a replica is final only up to an answer whose mark it has reached, and a new clock takes none of that back.
-func TestFinalThroughOutlastsAClock(t *testing.T) {
+// R2: a replica is final only up to an answer whose mark it has reached, and a new oracle takes none of that back.
+func TestFinalThroughOutlastsAnOracle(t *testing.T) {
 	const idle, busy = wire.RangeID(1), wire.RangeID(2)
 	var marks Marks
 	marks.Update(&wire.ClockResponse{Floor: 5, Revision: 20, Marks: []*wire.ClockResponse_Mark{{RangeId: uint64(busy), Revision: 20}}})

@@ -2,14 +2,19 @@ package keyspace
 
 import (
 	"context"
+	"log/slog"
+	"sync"
+	"time"
+
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 
 	"github.com/flotilla-kv/flotilla/raftstore"
 	"github.com/flotilla-kv/flotilla/statemachine"
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// Store is this node's replicas, as in raftstore.
-type Store interface {
+// LocalReplicas is this node's replicas. See raftstore.Store for the methods.
+type LocalReplicas interface {
 	ID() wire.StoreID
 	// Replica returns nil if the node has none of the range.
 	Replica(wire.RangeID) Replica
@@ -19,7 +24,7 @@ type Store interface {
 	Watermark() *raftstore.Watermark
 }
 
-// Replica is this node's member of one range, as in raftstore.
+// Replica is this node's member of one range. See raftstore.Replica for the methods.
 type Replica interface {
 	RangeID() wire.RangeID
 	State() (*statemachine.State, error)
@@ -57,8 +62,8 @@ type Peer interface {
 	Resolve(context.Context, *wire.ResolveRequest) (*wire.ResolveResponse, error)
 }
 
-// Local returns s as a Store.
-func Local(s *raftstore.Store) Store { return localStore{s} }
+// Local adapts s to LocalReplicas.
+func Local(s *raftstore.Store) LocalReplicas { return localStore{s} }
 
 type (
 	localStore   struct{ *raftstore.Store }
@@ -81,9 +86,28 @@ func (s localStore) Replicas() (replicas []Replica) {
 
 func (r localReplica) Flush(ctx context.Context) error { return r.Storage().Flush(ctx) }
 
+// node is the environment that all parts of a Keyspace run in: the local
+// replicas, the peers, and the lifetime of background work.
+type node struct {
+	id       wire.StoreID
+	replicas LocalReplicas
+	peers    Peers
+	// self answers the calls that this node addresses to itself.
+	self    Peer
+	log     *slog.Logger
+	started time.Time
+
+	// ctx ends when the Keyspace closes.
+	ctx    context.Context
+	cancel context.CancelFunc
+	tasks  sync.WaitGroup
+	// stopping keeps a task from starting once Close waits for the tasks.
+	stopping sync.RWMutex
+}
+
 // local returns this node's replica of a range and its state, or nils if it has none that serves.
-func (k *Keyspace) local(id wire.RangeID) (Replica, *statemachine.State) {
-	if replica := k.store.Replica(id); replica != nil {
+func (n *node) local(id wire.RangeID) (Replica, *statemachine.State) {
+	if replica := n.replicas.Replica(id); replica != nil {
 		if state, err := replica.State(); err == nil {
 			return replica, state
 		}
@@ -91,9 +115,71 @@ func (k *Keyspace) local(id wire.RangeID) (Replica, *statemachine.State) {
 	return nil, nil
 }
 
-func (k *Keyspace) peer(store wire.StoreID) (Peer, error) {
-	if store == k.self {
-		return k.service, nil
+func (n *node) peer(store wire.StoreID) (Peer, error) {
+	if store == n.id {
+		return n.self, nil
 	}
-	return k.peers.Peer(store)
+	return n.peers.Peer(store)
+}
+
+// stores lists all nodes, including this one.
+func (n *node) stores() []wire.StoreID { return append(n.peers.Stores(), n.id) }
+
+// spawn runs task in a goroutine that Close waits for, and reports whether it did.
+func (n *node) spawn(task func()) bool {
+	n.stopping.RLock()
+	defer n.stopping.RUnlock()
+	if n.ctx.Err() != nil {
+		return false
+	}
+	n.tasks.Go(task)
+	return true
+}
+
+func (n *node) stop() {
+	n.stopping.Lock()
+	defer n.stopping.Unlock()
+	n.cancel()
+}
+
+// waitFor returns nil once ready is closed, or an error after requestTimeout.
+func (n *node) waitFor(ctx context.Context, ready <-chan struct{}) error {
+	select {
+	case <-ready:
+		return nil
+	default:
+	}
+	select {
+	case <-ready:
+		return nil
+	case <-ctx.Done():
+		return ctx.Err()
+	case <-n.ctx.Done():
+		return rpctypes.ErrGRPCStopped
+	case <-time.After(requestTimeout):
+		return rpctypes.ErrGRPCNoLeader
+	}
+}
+
+// awaitState waits until the replica's state is ready. It returns nil if that takes longer than limit.
+func awaitState(ctx context.Context, replica Replica, limit time.Duration, ready func(*statemachine.State) bool) *statemachine.State {
+	timeout := time.NewTimer(limit)
+	defer timeout.Stop()
+	for {
+		changed := replica.Changed()
+		state, err := replica.State()
+		if err != nil {
+			return nil
+		}
+		if ready(state) {
+			return state
+		}
+		select {
+		case <-changed:
+		case <-timeout.C:
+			return nil
+		case <-ctx.Done():
+			return nil
+		}
+	}
 }

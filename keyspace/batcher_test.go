@@ -15,14 +15,42 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
+// testBatcher takes each batch as soon as it is due, unless sent is nil.
+type testBatcher struct {
+	*batcher
+	sent chan<- *batch
+}
+
+func newTestBatcher(sent chan<- *batch) testBatcher {
+	return testBatcher{&batcher{budget: &quota.Pool{Size: budgetBytes}}, sent}
+}
+
+func (q testBatcher) dispatch(ready readiness) {
+	for q.sent != nil && ready != notReady {
+		var b *batch
+		b, ready = q.take()
+		q.sent <- b
+	}
+}
+
+func (q testBatcher) submit(ctx context.Context, commands []*wire.Command, control *wire.Control) (*wire.Results, error) {
+	p := newProposal(ctx, commands, control)
+	q.dispatch(q.add(p))
+	return p.wait()
+}
+
+func (q testBatcher) complete(b *batch, reply *wire.Results, err error) {
+	q.dispatch(q.finish(b, reply, err))
+}
+
 func putOf(value []byte) []*wire.Command {
 	return []*wire.Command{{Op: &wire.Command_Put{Put: &pb.PutRequest{Key: []byte("key"), Value: value}}}}
 }
 
-func TestLaneBatchesWhatArrivesMeanwhile(t *testing.T) {
+func TestBatcherBatchesWhatArrivesMeanwhile(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		sent := make(chan *batch, 10)
-		l := &lane{budget: &quota.Pool{Size: budgetBytes}, ready: func(l *lane, _ bool) { sent <- l.take() }}
+		q := newTestBatcher(sent)
 		abandoned, abandon := context.WithCancel(t.Context())
 		var clients sync.WaitGroup
 		for i := range 6 {
@@ -31,7 +59,7 @@ func TestLaneBatchesWhatArrivesMeanwhile(t *testing.T) {
 				ctx = abandoned
 			}
 			clients.Go(func() {
-				reply, err := l.submit(ctx, putOf([]byte{byte(i)}), nil)
+				reply, err := q.submit(ctx, putOf([]byte{byte(i)}), nil)
 				if i != 3 && (err != nil || reply.Results[0].Revision != int64(i)) {
 					t.Errorf("client %d got %v, %v", i, reply, err)
 				}
@@ -47,7 +75,7 @@ func TestLaneBatchesWhatArrivesMeanwhile(t *testing.T) {
 			if len(reply.Results) != want || len(sent) > 0 {
 				t.Errorf("a batch of %d with %d behind it, want one of %d alone", len(reply.Results), len(sent), want)
 			}
-			b.finish(reply, nil)
+			q.complete(b, reply, nil)
 		}
 		clients.Wait()
 	})
@@ -55,32 +83,32 @@ func TestLaneBatchesWhatArrivesMeanwhile(t *testing.T) {
 
 func TestOnlyALockJoinsTheCommandsBeforeIt(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		l := &lane{budget: &quota.Pool{Size: budgetBytes}, ready: func(*lane, bool) {}}
+		q := newTestBatcher(nil)
 		lock, split := &wire.Control{Kind: &wire.Control_Lock{Lock: &wire.Round{}}}, &wire.Control{Kind: &wire.Control_Split{Split: &wire.Split{}}}
 		for _, e := range []*wire.Entry{{Commands: putOf(nil)}, {Control: lock}, {Commands: putOf(nil)}, {Control: split}} {
-			go func() { _, _ = l.submit(t.Context(), e.Commands, e.Control) }()
+			go func() { _, _ = q.submit(t.Context(), e.Commands, e.Control) }()
 			synctest.Wait()
 		}
 		for _, want := range []*wire.Entry{{Commands: putOf(nil), Control: lock}, {Commands: putOf(nil)}, {Control: split}} {
-			b := l.take()
+			b, _ := q.take()
 			if !proto.Equal(b.entry, want) {
 				t.Errorf("the batch is %v, want %v", b.entry, want)
 			}
-			b.finish(&wire.Results{}, nil)
+			q.complete(b, &wire.Results{}, nil)
 		}
 	})
 }
 
 // R6: past the budget a write gets "too many requests", and only what was never sent is refused.
-func TestLaneIsBounded(t *testing.T) {
+func TestBatcherIsBounded(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		sent := make(chan *batch, 2*maxInFlight)
-		l := &lane{budget: &quota.Pool{Size: budgetBytes}, ready: func(l *lane, _ bool) { sent <- l.take() }}
+		q := newTestBatcher(sent)
 		const fit, extra = 127, 5
 		value, outcomes := make([]byte, budgetBytes/(fit+1)), make(chan error, fit+extra)
 		for range fit + extra {
 			go func() {
-				reply, err := l.submit(t.Context(), putOf(value), nil)
+				reply, err := q.submit(t.Context(), putOf(value), nil)
 				outcomes <- errors.Join(err, refusalError(reply.Refusal))
 			}()
 			synctest.Wait()
@@ -97,29 +125,29 @@ func TestLaneIsBounded(t *testing.T) {
 			}
 		}
 		expect(extra, rpctypes.ErrGRPCRequestTooManyRequests)
-		l.close()
-		expect(fit-maxInFlight, errAgain)
+		q.close()
+		expect(fit-maxInFlight, errRetry)
 		for range maxInFlight {
-			(<-sent).finish(nil, rpctypes.ErrGRPCLeaderChanged)
+			q.complete(<-sent, nil, rpctypes.ErrGRPCLeaderChanged)
 		}
 		expect(maxInFlight, rpctypes.ErrGRPCLeaderChanged)
-		if used := l.budget.Used(); used != 0 {
+		if used := q.budget.Used(); used != 0 {
 			t.Errorf("%d bytes are still counted", used)
 		}
 	})
 }
 
 // K4: one connection cannot fill the budget.
-func TestLaneKeepsRoomForOtherConnections(t *testing.T) {
+func TestBatcherKeepsRoomForOtherConnections(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		l := &lane{budget: &quota.Pool{Size: budgetBytes}, ready: func(*lane, bool) {}}
-		defer l.close()
+		q := newTestBatcher(nil)
+		defer q.close()
 		value := make([]byte, 1<<20)
 		flood := func(count int) (accepted int) {
 			ctx, refused := context.WithValue(t.Context(), quota.ClientKey{}, quota.NewClient()), make(chan *wire.Results, count)
 			for range count {
 				go func() {
-					reply, _ := l.submit(ctx, putOf(value), nil)
+					reply, _ := q.submit(ctx, putOf(value), nil)
 					refused <- reply
 				}()
 				synctest.Wait()
@@ -135,14 +163,14 @@ func TestLaneKeepsRoomForOtherConnections(t *testing.T) {
 // K4: an entry's replies are all in memory at once.
 func TestLargeRepliesDoNotShareAnEntry(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		l := &lane{budget: &quota.Pool{Size: budgetBytes}, ready: func(*lane, bool) {}}
-		defer l.close()
+		q := newTestBatcher(nil)
+		defer q.close()
 		for range 5 {
-			go func() { _, _ = l.submit(t.Context(), []*wire.Command{{MaxReplyBytes: maxBatchReplyBytes / 2}}, nil) }()
+			go func() { _, _ = q.submit(t.Context(), []*wire.Command{{MaxReplyBytes: maxBatchReplyBytes / 2}}, nil) }()
 		}
 		synctest.Wait()
-		b := l.take()
-		defer b.refuse(wire.Failure_NOT_LEADER)
+		b, _ := q.take()
+		defer q.complete(b, &wire.Results{}, nil)
 		if len(b.entry.Commands) != 2 {
 			t.Errorf("the entry has %d commands, want 2", len(b.entry.Commands))
 		}

@@ -1,0 +1,137 @@
+package keyspace
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+
+	"github.com/flotilla-kv/flotilla/internal/wait"
+	"github.com/flotilla-kv/flotilla/statemachine"
+	"github.com/flotilla-kv/flotilla/wire"
+)
+
+const (
+	// sweepDelay lets reads that have begun finish before their history goes.
+	sweepDelay = 500 * time.Millisecond
+	// physicalHoldWait is how long a physical compaction waits for watchers that hold its history.
+	physicalHoldWait = 1500 * time.Millisecond
+	// sweepRecheck is how soon a finished sweep is repeated, for a range that this node has come to lead or a late write.
+	sweepRecheck = 3 * time.Second
+	// History is compacted by age retentionSteps times in a retention period, within these limits on a step.
+	retentionSteps   = 10
+	minRetentionStep = 250 * time.Millisecond
+	maxRetentionStep = time.Hour
+)
+
+// compactor moves the compaction point, and sweeps away the history below it.
+type compactor struct {
+	node      *node
+	router    *router
+	revisions *revisionTracker
+	records   *recordCache
+	reader    *reader
+	writer    *writer
+	holds     *historyHolds
+}
+
+// Compact moves the compaction point of the whole store at once. Each range's
+// leader then removes the history in steps; Physical waits for that, but not
+// for the watchers of an absent node that still hold the history.
+func (c *compactor) Compact(ctx context.Context, r *pb.CompactionRequest) (*pb.CompactionResponse, error) {
+	if err := c.records.WaitOpen(ctx); err != nil {
+		return nil, err
+	}
+	v, err := c.reader.now(ctx)
+	if err != nil {
+		return nil, err
+	}
+	if r.Revision > v.revision {
+		return nil, rpctypes.ErrGRPCFutureRev
+	}
+	result, err := c.writer.Submit(ctx, &wire.Command{Op: &wire.Command_Compact{Compact: r}})
+	if err == nil && r.Physical {
+		err = c.waitSwept(ctx, r.Revision)
+	}
+	if err != nil {
+		return nil, err
+	}
+	return &pb.CompactionResponse{Header: c.revisions.Header(result.Revision)}, nil
+}
+
+func (c *compactor) waitSwept(ctx context.Context, point int64) error {
+	for began := time.Now(); time.Since(began) < physicalHoldWait || c.holds.heldAfter() >= point; {
+		v, err := c.reader.now(ctx)
+		if err != nil {
+			return err
+		}
+		answers, err := v.gather(ctx, statemachine.Span{}, &wire.ReadRequest{Revision: v.revision, Query: &wire.ReadRequest_Swept{Swept: point}})
+		if err != nil || !slices.ContainsFunc(answers, func(a *wire.ReadResponse) bool { return !a.Swept }) {
+			return err
+		}
+		if !wait.Sleep(ctx, maxBackoff) {
+			return ctx.Err()
+		}
+	}
+	return nil
+}
+
+// sweep has the ranges that this node leads remove their compacted history once
+// watchers have passed it, one step at a time, so that clients' writes go in between (A1).
+func (c *compactor) sweep() {
+	swept, checked := int64(-1), time.Now()
+	queue := sweepQueue{newest: -1, due: -1}
+	for {
+		queue.add(c.revisions.knownCompaction(), time.Now())
+		if !wait.Sleep(c.node.ctx, sweepDelay) {
+			return
+		}
+		point := queue.next(c.holds.heldAfter(), time.Now())
+		if (point > swept || time.Since(checked) > sweepRecheck) && c.sweepTo(point) {
+			swept, checked = point, time.Now()
+		}
+	}
+}
+
+// sweepTo proposes sweep steps as long as any succeeds, and reports whether all ranges are done.
+func (c *compactor) sweepTo(point int64) (done bool) {
+	step := []*wire.Command{{Op: &wire.Command_Sweep{Sweep: &wire.Sweep{Target: point}}}}
+	for stepped := true; stepped; {
+		stepped, done = false, true
+		for l, state := range c.router.localLeaders {
+			if state.NeedsSweep(point) {
+				_, err := l.apply(l.ctx, step, nil)
+				stepped, done = stepped || err == nil, false
+			}
+		}
+	}
+	return done
+}
+
+// compactByAge compacts what is older than retention, while this node leads range 1
+// (J3). Every node takes samples, so a new leader need not start from nothing.
+func (c *compactor) compactByAge(retention time.Duration) {
+	var samples []revisionAt
+	for wait.Sleep(c.node.ctx, min(max(retention/retentionSteps, minRetentionStep), maxRetentionStep)) {
+		_, _, leading := c.router.Leading()
+		// Any revision known by now is old enough once retention has passed.
+		if revision, _, err := c.reader.Revision(c.node.ctx, leading); err == nil {
+			samples = append(samples, revisionAt{revision, time.Now()})
+		}
+		var due int64
+		for len(samples) > 0 && time.Since(samples[0].at) >= retention {
+			due, samples = max(due, samples[0].revision), samples[1:]
+		}
+		if !leading || due <= max(c.revisions.knownCompaction(), 1) {
+			continue
+		}
+		if _, err := c.Compact(c.node.ctx, &pb.CompactionRequest{Revision: due}); err == nil {
+			c.node.log.Info("compacted history by age", "revision", due)
+		} else if c.node.ctx.Err() == nil && !errors.Is(err, rpctypes.ErrGRPCCompacted) {
+			c.node.log.Warn("cannot compact history by age", "revision", due, "error", err)
+		}
+	}
+}

@@ -1,0 +1,102 @@
+package keyspace
+
+import (
+	"context"
+	"errors"
+	"sync"
+	"time"
+
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+
+	"github.com/flotilla-kv/flotilla/wire"
+)
+
+// slowCallLimit is how long one range may delay the others in its call, and one call the next.
+const slowCallLimit = 20 * time.Millisecond
+
+// sender sends the small batches of all the ranges that one node leads together,
+// one call at a time. They then share a call to the oracle, Raft's messages and
+// a sync of the journal, so that many ranges cost little more than one.
+type sender struct {
+	// store is the node that leads the ranges, and may be this one.
+	store  wire.StoreID
+	node   *node
+	oracle *oracleClient
+
+	mu sync.Mutex
+	// waiting holds the clients that have an ordered batch due.
+	waiting []*leaderClient
+	running bool
+}
+
+func (s *sender) add(l *leaderClient) {
+	s.mu.Lock()
+	s.waiting = append(s.waiting, l)
+	idle := !s.running
+	s.running = true
+	s.mu.Unlock()
+	if idle {
+		s.start()
+	}
+}
+
+// start does nothing after Close, when the batchers refuse their proposals themselves.
+func (s *sender) start() { s.node.spawn(s.run) }
+
+// run sends until nothing waits, or until a call is so slow that a new goroutine takes over.
+func (s *sender) run() {
+	for {
+		s.mu.Lock()
+		clients := s.waiting
+		s.waiting, s.running = nil, len(clients) > 0
+		s.mu.Unlock()
+		if len(clients) == 0 {
+			return
+		}
+		takeover := time.AfterFunc(slowCallLimit, s.start)
+		if s.store == s.node.id {
+			s.oracle.stampAndWait(clients)
+		} else {
+			s.forward(takeOrdered(clients))
+		}
+		if !takeover.Stop() {
+			return
+		}
+	}
+}
+
+// forward sends batches to the other node's peerService.Propose, and finishes them all.
+func (s *sender) forward(batches []*batch) {
+	if len(batches) == 0 {
+		return
+	}
+	peer, err := s.node.peer(s.store)
+	if err != nil {
+		refuseAll(batches, wire.Failure_NOT_LEADER)
+		return
+	}
+	ctx, cancel := context.WithTimeout(s.node.ctx, requestTimeout)
+	defer cancel()
+	request := &wire.ProposeRequest{}
+	for _, b := range batches {
+		request.Proposals = append(request.Proposals, &wire.ProposeRequest_Proposal{RangeId: uint64(b.to.rangeID), Entry: b.entry})
+		defer b.to.whenDeposed(ctx, func() { b.finish(nil, rpctypes.ErrGRPCLeaderChanged) })()
+	}
+	// However the call ends, the batches that it has not answered have an unknown outcome.
+	_ = peer.Propose(ctx, request, func(reply *wire.ProposeResponse) error {
+		for _, answer := range reply.Answers {
+			if int(answer.Index) >= len(batches) {
+				continue
+			}
+			var err error
+			if answer.Results == nil {
+				err = unknownOutcome(answer.TimedOut)
+			}
+			batches[answer.Index].finish(answer.Results, err)
+		}
+		return nil
+	})
+	for _, b := range batches {
+		b.finish(nil, unknownOutcome(errors.Is(ctx.Err(), context.DeadlineExceeded)))
+	}
+}
