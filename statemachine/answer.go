@@ -8,8 +8,7 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// Final reports whether the state holds all that r may see: nothing at or
-// below r's revision is still to come to this range.
+// Final reports whether the state can answer r: no more changes at or below r's revision can reach this range.
 func (s *State) Final(r *wire.ReadRequest) bool {
 	if r.Round != nil {
 		return s.LockedBy(r.Round)
@@ -17,9 +16,8 @@ func (s *State) Final(r *wire.ReadRequest) bool {
 	return s.Revision() >= r.Revision || s.Revision() >= r.Mark && !s.Locked()
 }
 
-// Answer reads as much of r's span, from its start, as the range owns. It
-// checks the span in the very state that has reached the mark: in any other,
-// the keys may since have gone to a range with a mark of its own.
+// Answer reads as much of r's span, from its start, as the range owns. Ownership and finality are checked in the
+// same state, since after a split the keys may belong to a range with a different mark.
 func (s *State) Answer(ctx context.Context, r *wire.ReadRequest) (_ *wire.ReadResponse, err error) {
 	answer := &wire.ReadResponse{Desc: s.Desc(), Applied: s.Revision()}
 	span := Span{r.Span.GetStart(), r.Span.GetEnd()}
@@ -62,6 +60,7 @@ func (s *State) Answer(ctx context.Context, r *wire.ReadRequest) (_ *wire.ReadRe
 	return answer, err
 }
 
+// heads returns those of the keys that exist, without their values.
 func (rd *Reader) heads(ctx context.Context, keys [][]byte) (*pb.RangeResponse, error) {
 	all := &pb.RangeResponse{}
 	for _, key := range keys {
@@ -87,8 +86,8 @@ func narrow(r *pb.RangeRequest, span Span) *pb.RangeRequest {
 	return r
 }
 
-// Records answers a read of the cluster's own records, in range 1. Every answer
-// has the settings, so that the reader's permissions are as new as what it read (R1).
+// Records answers a read of the cluster's own records, in range 1. Every answer brings the reader's Access record
+// up to date, so that it never checks what it read against older permissions (R1).
 func (s *State) Records(ctx context.Context, r *wire.RecordsRequest) (_ *wire.RecordsResponse, err error) {
 	answer := &wire.RecordsResponse{AppliedIndex: s.view.State().AppliedIndex, Cluster: s.cluster, Compaction: s.Compacted()}
 	if s.access.Epoch != r.KnownAccessEpoch {

@@ -13,7 +13,7 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// ErrRevisionTooLarge means that one revision's changes are past the reader's limit.
+// ErrRevisionTooLarge means that one revision's changes exceed the request's MaxRevisionBytes.
 var ErrRevisionTooLarge = status.Error(codes.ResourceExhausted,
 	"flotilla: the events of one revision are too large for this node's memory; list the keys again, and watch from there")
 
@@ -70,7 +70,7 @@ func (s *State) readChange(ctx context.Context, c mst.Change, withPrev bool) (*w
 	})
 	change := &both.change
 	change.Op, change.Kv = v.Op, &both.kv
-	if err := (pick{key, v}).read(ctx, s.view, []byte(clientKey(key)), v.Kind != mst.Tombstone, change.Kv); err != nil {
+	if err := (keyVersion{key, v}).read(ctx, s.view, []byte(clientKey(key)), v.Kind != mst.Tombstone, change.Kv); err != nil {
 		return nil, err
 	}
 	// A sweep removes the previous values of the changes at its target.
@@ -82,7 +82,7 @@ func (s *State) readChange(ctx context.Context, c mst.Change, withPrev bool) (*w
 		return change, nil
 	}
 	prev := &mvccpb.KeyValue{}
-	switch err := (pick{key, before}).read(ctx, s.view, change.Kv.Key, true, prev); {
+	switch err := (keyVersion{key, before}).read(ctx, s.view, change.Kv.Key, true, prev); {
 	case err == nil:
 		change.PrevKv = prev
 	case asLost(err) == nil:

@@ -9,25 +9,70 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// FirstKey returns a key of the range that c must go to. It is empty for range 1's own commands.
-func FirstKey(c *wire.Command) []byte {
+// Spans yields the key and range_end of everything that c reads or writes by name.
+func Spans(c *wire.Command) iter.Seq2[[]byte, []byte] {
+	return func(yield func(key, rangeEnd []byte) bool) { yieldSpans(c, yield) }
+}
+
+func yieldSpans(c *wire.Command, yield func(key, rangeEnd []byte) bool) bool {
 	switch op := c.Op.(type) {
 	case *wire.Command_Put:
-		return op.Put.Key
+		return yield(op.Put.Key, nil)
 	case *wire.Command_DeleteRange:
-		return op.DeleteRange.Key
+		return yield(op.DeleteRange.Key, op.DeleteRange.RangeEnd)
 	case *wire.Command_MarkLost:
-		return op.MarkLost.Key
-	case *wire.Command_Txn:
-		for key := range TxnSpans(op.Txn) {
-			return key
+		return yield(op.MarkLost.Key, nil)
+	}
+	return yieldTxnSpans(c.GetTxn(), yield)
+}
+
+// TxnSpans yields the key and range_end of every compare and operation in both branches of txn, at any depth.
+func TxnSpans(txn *pb.TxnRequest) iter.Seq2[[]byte, []byte] {
+	return func(yield func(key, rangeEnd []byte) bool) { yieldTxnSpans(txn, yield) }
+}
+
+func yieldTxnSpans(txn *pb.TxnRequest, yield func(key, rangeEnd []byte) bool) bool {
+	yieldCompares := func(txn *pb.TxnRequest) bool {
+		return !slices.ContainsFunc(txn.GetCompare(), func(c *pb.Compare) bool { return !yield(c.Key, c.RangeEnd) })
+	}
+	return yieldCompares(txn) && yieldOps(txn, func(op *pb.RequestOp) bool {
+		switch op := op.Request.(type) {
+		case *pb.RequestOp_RequestRange:
+			return yield(op.RequestRange.Key, op.RequestRange.RangeEnd)
+		case *pb.RequestOp_RequestPut:
+			return yield(op.RequestPut.Key, nil)
+		case *pb.RequestOp_RequestDeleteRange:
+			return yield(op.RequestDeleteRange.Key, op.RequestDeleteRange.RangeEnd)
 		}
+		return yieldCompares(op.GetRequestTxn())
+	})
+}
+
+// FirstKey returns a key by which to route c. It is empty for range 1's own commands.
+func FirstKey(c *wire.Command) []byte {
+	for key := range Spans(c) {
+		return key
 	}
 	return nil
 }
 
-// TouchesKeys reports whether c is about clients' keys. In a clocked store
-// such a command needs a stamp, and waits for a lock to be released.
+// Owns reports whether the range may apply c. Commands that are not about keys belong in range 1.
+func Owns(desc *wire.Descriptor, c *wire.Command) bool {
+	switch c.Op.(type) {
+	case *wire.Command_Put, *wire.Command_DeleteRange, *wire.Command_Txn, *wire.Command_MarkLost, *wire.Command_Sweep:
+		return yieldSpans(c, func(key, rangeEnd []byte) bool {
+			if len(rangeEnd) == 0 {
+				return desc.Contains(key)
+			}
+			span := SpanOf(key, rangeEnd)
+			return desc.Covers(span.Start, span.End)
+		})
+	}
+	return desc.ID() == wire.FirstRange
+}
+
+// TouchesKeys reports whether c is about clients' keys. In a sharded store such a command needs a stamp, and is
+// refused while the range is locked.
 func TouchesKeys(c *wire.Command) bool {
 	return takesRevision(c) || c.GetSweep() != nil || c.GetMarkLost() != nil
 }
@@ -40,8 +85,8 @@ func takesRevision(c *wire.Command) bool {
 	return false
 }
 
-// Ordered reports whether e must go through its leader's one stamping queue.
-// An empty entry does: it is sent to bring its range up to the clock.
+// Ordered reports whether e needs a stamp in a sharded store, and so must be proposed in the order of stamps. That
+// includes an empty entry, which is sent to advance its range to the oracle's revision.
 func Ordered(e *wire.Entry) bool {
 	if c := e.Control; c != nil {
 		return c.GetSplit() != nil || c.GetLock() != nil
@@ -49,8 +94,8 @@ func Ordered(e *wire.Entry) bool {
 	return len(e.Commands) == 0 || slices.ContainsFunc(e.Commands, TouchesKeys)
 }
 
-// BlockSize returns how many revisions the stamp of an Ordered entry holds.
-// Housekeeping takes none, so that it does not raise an idle store's revision.
+// BlockSize returns how many revisions the stamp of an Ordered entry holds. Sweeps and empty entries take none, so
+// that they do not raise an idle store's revision.
 func BlockSize(e *wire.Entry) int {
 	switch {
 	case e.Control != nil:
@@ -64,36 +109,6 @@ func BlockSize(e *wire.Entry) int {
 // Reshapes reports whether e may split or merge its range, and so needs a batch of its own.
 func Reshapes(e *wire.Entry) bool {
 	return e.Control.GetSplit() != nil || e.Control.GetOutcome().GetCommit().GetMerge()
-}
-
-// Owns reports whether c belongs in the range.
-func Owns(desc *wire.Descriptor, c *wire.Command) bool {
-	switch op := c.Op.(type) {
-	case *wire.Command_Put:
-		return desc.Contains(op.Put.Key)
-	case *wire.Command_DeleteRange:
-		return covers(desc, op.DeleteRange.Key, op.DeleteRange.RangeEnd)
-	case *wire.Command_Txn:
-		for key, rangeEnd := range TxnSpans(op.Txn) {
-			if !covers(desc, key, rangeEnd) {
-				return false
-			}
-		}
-		return true
-	case *wire.Command_MarkLost:
-		return desc.Contains(op.MarkLost.Key)
-	case *wire.Command_Sweep:
-		return true
-	}
-	return desc.ID() == wire.FirstRange
-}
-
-func covers(desc *wire.Descriptor, key, rangeEnd []byte) bool {
-	if len(rangeEnd) == 0 {
-		return desc.Contains(key)
-	}
-	span := SpanOf(key, rangeEnd)
-	return desc.Covers(span.Start, span.End)
 }
 
 // ReadsForReply reports whether the reply to c can hold keys or values.
@@ -126,39 +141,6 @@ func yieldOps(txn *pb.TxnRequest, yield func(*pb.RequestOp) bool) bool {
 	for _, branch := range [][]*pb.RequestOp{txn.GetSuccess(), txn.GetFailure()} {
 		for _, op := range branch {
 			if !yield(op) || !yieldOps(op.GetRequestTxn(), yield) {
-				return false
-			}
-		}
-	}
-	return true
-}
-
-// TxnSpans yields the key and range_end of every compare and operation in
-// both branches of txn, nested ones too.
-func TxnSpans(txn *pb.TxnRequest) iter.Seq2[[]byte, []byte] {
-	return func(yield func(key, rangeEnd []byte) bool) { yieldSpans(txn, yield) }
-}
-
-func yieldSpans(txn *pb.TxnRequest, yield func(key, rangeEnd []byte) bool) bool {
-	for _, c := range txn.GetCompare() {
-		if !yield(c.Key, c.RangeEnd) {
-			return false
-		}
-	}
-	for _, branch := range [][]*pb.RequestOp{txn.GetSuccess(), txn.GetFailure()} {
-		for _, op := range branch {
-			more := true
-			switch op := op.Request.(type) {
-			case *pb.RequestOp_RequestRange:
-				more = yield(op.RequestRange.Key, op.RequestRange.RangeEnd)
-			case *pb.RequestOp_RequestPut:
-				more = yield(op.RequestPut.Key, nil)
-			case *pb.RequestOp_RequestDeleteRange:
-				more = yield(op.RequestDeleteRange.Key, op.RequestDeleteRange.RangeEnd)
-			case *pb.RequestOp_RequestTxn:
-				more = yieldSpans(op.RequestTxn, yield)
-			}
-			if !more {
 				return false
 			}
 		}

@@ -11,8 +11,8 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// Range 1 keeps a decision until every participant has applied it, and a merge
-// for good: told nothing, a replica of the absorbed range would unlock.
+// Range 1 keeps a decision until every participant has applied it. It keeps a merge's decision forever, or a late
+// replica of the absorbed range would take the round as aborted and unlock.
 const (
 	decisionBucket = "decision"
 	mergeBucket    = "merge"
@@ -40,23 +40,24 @@ func lockedBy(h *wire.Header, round *wire.Round) bool {
 // Decision returns range 1's record that a round has committed, or nil.
 func (s *State) Decision(ctx context.Context, round *wire.Round) (*wire.Decision, error) {
 	d := &wire.Decision{}
-	if err := s.readRecord(ctx, roundRecord(decisionBucket, round), d); err != nil || d.Round != nil {
+	if err := readRecord(ctx, s.view, storage.ForRead, roundRecord(decisionBucket, round), d); err != nil || d.Round != nil {
 		return d, suspendFor(err, storage.ToServe)
 	}
-	// Only the absorbed range can still ask about a merge. It must stay locked, and an error leaves it so.
-	if err := s.readRecord(ctx, roundRecord(mergeBucket, round), d); err != nil || d.Round != nil {
+	// Only the absorbed range can still ask about a merge. An unreadable record need not suspend range 1: the
+	// error leaves the asker locked, as it must be.
+	if err := readRecord(ctx, s.view, storage.ForRead, roundRecord(mergeBucket, round), d); err != nil || d.Round != nil {
 		return d, err
 	}
 	return nil, nil
 }
 
-// Decisions returns those that some participant may not have applied.
+// Decisions returns the decisions that some participant may not have applied yet.
 func (s *State) Decisions(ctx context.Context) ([]*wire.Decision, error) {
 	decisions, err := s.decisionsIn(ctx, decisionBucket)
 	return decisions, suspendFor(err, storage.ToServe)
 }
 
-// Merges returns the decision of every merge there has been, less those that cannot be read.
+// Merges returns the decisions of all past merges, except those that cannot be read.
 func (s *State) Merges(ctx context.Context) ([]*wire.Decision, error) {
 	return s.decisionsIn(ctx, mergeBucket)
 }
@@ -64,7 +65,7 @@ func (s *State) Merges(ctx context.Context) ([]*wire.Decision, error) {
 func (s *State) decisionsIn(ctx context.Context, bucket string) (decisions []*wire.Decision, _ error) {
 	for item := range s.view.Tree().Ascend(bucketSpan(bucket)) {
 		d := &wire.Decision{}
-		if err := s.readRecord(ctx, item.Key(), d); err == nil {
+		if err := readRecord(ctx, s.view, storage.ForRead, item.Key(), d); err == nil {
 			decisions = append(decisions, d)
 		} else if asUnreadable(err) == nil || !Dispensable(item.Key()) {
 			return nil, err

@@ -6,7 +6,7 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// One sweep step takes a few milliseconds. Replicas must agree on these.
+// These bound one sweep step to a few milliseconds. All replicas must use the same values.
 const (
 	sweepKeys     = 32768
 	sweepVersions = 4096
@@ -18,8 +18,8 @@ func (s *State) Compacted() int64 { return s.header.Compaction.GetPoint() }
 // Swept returns the compaction point up to which history has been removed.
 func (s *State) Swept() int64 { return s.header.Compaction.GetSwept() }
 
-// NeedsSweep reports whether a compaction at point may leave the range history
-// to remove. One that has had no write since its last sweep can go on sleeping.
+// NeedsSweep reports whether the range may have history to remove after a compaction at point. A range with no
+// write since its last sweep has none, and need not be woken.
 func (s *State) NeedsSweep(point int64) bool {
 	c := s.header.Compaction
 	return c.GetSwept() < point && (c.GetSwept() < c.GetTarget() || s.view.Tree().SpanTotals(Span{}.inTree()).MaxRev >= max(c.GetSwept(), 1))

@@ -11,7 +11,7 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// Lists at several revisions and to several ends take turns, while keys come and go.
+// The count cache must stay right when lists at different revisions and with different ends alternate with writes.
 func TestPagesCountWhatTheyWouldList(t *testing.T) {
 	d, r := dice{Rand: rand.New(rand.NewPCG(1, 0))}, machinetest.New(t)
 	for range 400 {

@@ -11,8 +11,8 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// directoryBucket holds range 1's list of all ranges, by start key. It is a
-// hint: it learns of a change after the fact, and may have gaps meanwhile.
+// directoryBucket holds range 1's list of all ranges, by start key. It is only a hint: it is updated after a range
+// has changed, and may have gaps meanwhile.
 const directoryBucket = "directory"
 
 func directoryRecord(start []byte) string { return directoryBucket + "\x00" + string(start) }
@@ -23,7 +23,8 @@ func (s *State) Directory(ctx context.Context) ([]*wire.Descriptor, error) {
 	return ranges, err
 }
 
-// CheckDirectory lists in a publication the records that cannot be read, so that no replica needs them to apply it (K1).
+// CheckDirectory lists the unreadable directory records in publication. Applying it removes them first, so that no
+// replica has to read them (K1).
 func (s *State) CheckDirectory(ctx context.Context, publication *wire.Directory) (err error) {
 	_, publication.Unreadable, err = s.readDirectory(ctx)
 	return err
@@ -33,7 +34,7 @@ func (s *State) readDirectory(ctx context.Context) (ranges []*wire.Descriptor, u
 	ranges = []*wire.Descriptor{s.Desc()}
 	for item := range s.view.Tree().Ascend(bucketSpan(directoryBucket)) {
 		desc := &wire.Descriptor{}
-		switch err := s.readRecord(ctx, item.Key(), desc); {
+		switch err := readRecord(ctx, s.view, storage.ForRead, item.Key(), desc); {
 		case asUnreadable(err) != nil:
 			unreadable = append(unreadable, []byte(strings.TrimPrefix(item.Key(), directoryRecord(nil))))
 		case err != nil:
@@ -45,7 +46,7 @@ func (s *State) readDirectory(ctx context.Context) (ranges []*wire.Descriptor, u
 	return ranges, unreadable, nil
 }
 
-// publish enters each descriptor that is newer than all that it overlaps.
+// publishRanges stores each descriptor that is newer than all those it overlaps, and removes those.
 func publishRanges(ctx context.Context, batch *storage.Batch, publication *wire.Directory) error {
 	for _, start := range publication.Unreadable {
 		batch.DeleteRecord(directoryRecord(start))

@@ -13,11 +13,11 @@ import (
 // MaxWriteReply is the largest reply that a write may have, as Source.Size counts it (K4).
 const MaxWriteReply = 128 << 20
 
-// maxUnsizedReply is where a command with no MaxReplyBytes gives up its reply, but not its writes.
+// maxUnsizedReply limits the reply to a command with no MaxReplyBytes. Above it the reply is dropped, but the writes apply.
 const maxUnsizedReply = 256 << 20
 
-// Evaluation works out what a Put, DeleteRange or Txn changes and answers,
-// and writes nothing. A range and the cross-range coordinator both use it.
+// Evaluation computes the changes and the reply of a Put, DeleteRange or Txn, and writes nothing. The Applier and
+// the commit coordinator both use it.
 type Evaluation struct {
 	Source Source
 	// Next is the revision that the changes take.
@@ -31,10 +31,10 @@ type Evaluation struct {
 	readOnly bool
 }
 
-// Run evaluates c into res, and returns its changes in order. A failure of the
-// command is in res; an error is trouble in reading the source.
+// Run evaluates c into res, and returns its changes in order. If the command fails, res says so. An error means
+// that the source could not be read.
 func (e Evaluation) Run(ctx context.Context, c *wire.Command, res *wire.Result) ([]*wire.Change, error) {
-	v := evaluator{Evaluation: e, draft: draft{Source: e.Source, next: e.Next}, maxReplyBytes: c.MaxReplyBytes}
+	v := evaluator{Evaluation: e, overlay: overlay{Source: e.Source, next: e.Next}, maxReplyBytes: c.MaxReplyBytes}
 	var err error
 	switch op := c.Op.(type) {
 	case *wire.Command_Put:
@@ -48,7 +48,7 @@ func (e Evaluation) Run(ctx context.Context, c *wire.Command, res *wire.Result) 
 	default:
 		err = &commandError{failure: wire.Failure_UNKNOWN_COMMAND}
 	}
-	changes := v.draft.changes
+	changes := v.overlay.changes
 	failed, isOutcome := errors.AsType[*commandError](err)
 	switch {
 	case isOutcome:
@@ -68,7 +68,7 @@ func (e Evaluation) Run(ctx context.Context, c *wire.Command, res *wire.Result) 
 			res.Failure = wire.Failure_REPLY_LOST
 		}
 	}
-	res.Revision = v.draft.Revision()
+	res.Revision = v.overlay.Revision()
 	return changes, nil
 }
 
@@ -83,7 +83,7 @@ func ReadTxn(ctx context.Context, src Source, txn *pb.TxnRequest) (*pb.TxnRespon
 
 type evaluator struct {
 	Evaluation
-	draft draft
+	overlay overlay
 	// replyErr is the error of a read that only the reply needed.
 	replyErr                  *commandError
 	replyBytes, maxReplyBytes int64
@@ -92,11 +92,11 @@ type evaluator struct {
 func (v *evaluator) oversized() bool { return v.maxReplyBytes > 0 && v.replyBytes > v.maxReplyBytes }
 
 func (v *evaluator) header() *pb.ResponseHeader {
-	return &pb.ResponseHeader{Revision: v.draft.Revision()}
+	return &pb.ResponseHeader{Revision: v.overlay.Revision()}
 }
 
 // txn runs compares against the source, since even nested ones see the state
-// before the request, and operations against the draft.
+// before the request, and operations against the overlay.
 func (v *evaluator) txn(ctx context.Context, txn *pb.TxnRequest) (*pb.TxnResponse, error) {
 	resp := &pb.TxnResponse{Header: &pb.ResponseHeader{}, Succeeded: true}
 	branch := txn.Success
@@ -148,16 +148,16 @@ func (v *evaluator) rangeKeys(ctx context.Context, r *pb.RangeRequest) (*pb.Rang
 	}
 	src := v.Source
 	if r.Revision <= 0 {
-		src = &v.draft
+		src = &v.overlay
 	}
 	resp, err := v.readForReply(ctx, src, r)
 	if resp != nil {
-		resp.Header.Revision = v.draft.Revision()
+		resp.Header.Revision = v.overlay.Revision()
 	}
 	return resp, err
 }
 
-// readForReply returns nil if no reply is wanted, or none can be given.
+// readForReply makes a read that only the reply needs. It returns nil if the reply is skipped, lost or too large.
 func (v *evaluator) readForReply(ctx context.Context, src Source, r *pb.RangeRequest) (*pb.RangeResponse, error) {
 	if v.maxReplyBytes > 0 {
 		// Replicas that skip the reply measure it too, or they would apply what the others refuse.
@@ -188,17 +188,17 @@ func (v *evaluator) readForReply(ctx context.Context, src Source, r *pb.RangeReq
 	return resp, err
 }
 
-// previous returns the keys that a write is about to replace. They have their
-// values if the reply wants them and they can be had.
+// previous returns the keys that a write is about to replace. They have values only if forReply is set and the
+// reply is still being built.
 func (v *evaluator) previous(ctx context.Context, key, rangeEnd []byte, forReply bool) ([]*mvccpb.KeyValue, error) {
 	if forReply {
-		resp, err := v.readForReply(ctx, &v.draft, &pb.RangeRequest{Key: key, RangeEnd: rangeEnd})
-		// A refused command needs no list of keys, however long.
+		resp, err := v.readForReply(ctx, &v.overlay, &pb.RangeRequest{Key: key, RangeEnd: rangeEnd})
+		// A command that will be refused for its reply's size need not list the keys of a span.
 		if resp != nil || err != nil || v.oversized() && len(rangeEnd) > 0 {
 			return resp.GetKvs(), err
 		}
 	}
-	part, err := v.draft.Part(ctx, &pb.RangeRequest{Key: key, RangeEnd: rangeEnd, KeysOnly: true})
+	part, err := v.overlay.Part(ctx, &pb.RangeRequest{Key: key, RangeEnd: rangeEnd, KeysOnly: true})
 	return part.GetKvs(), err
 }
 
@@ -211,7 +211,7 @@ func (v *evaluator) put(ctx context.Context, p *pb.PutRequest) (prevKV *mvccpb.K
 	var found []*mvccpb.KeyValue
 	if p.IgnoreValue {
 		var part *pb.RangeResponse
-		part, err = v.draft.Part(ctx, &pb.RangeRequest{Key: p.Key})
+		part, err = v.overlay.Part(ctx, &pb.RangeRequest{Key: p.Key})
 		found = part.GetKvs()
 	} else {
 		found, err = v.previous(ctx, p.Key, nil, p.PrevKv)
@@ -225,7 +225,7 @@ func (v *evaluator) put(ctx context.Context, p *pb.PutRequest) (prevKV *mvccpb.K
 		if p.IgnoreValue || p.IgnoreLease {
 			return nil, errKeyNotFound
 		}
-		v.draft.add(kv)
+		v.overlay.add(kv)
 		return nil, nil
 	}
 	prev := found[0]
@@ -236,7 +236,7 @@ func (v *evaluator) put(ctx context.Context, p *pb.PutRequest) (prevKV *mvccpb.K
 	if p.IgnoreLease {
 		kv.Lease = prev.Lease
 	}
-	v.draft.add(kv)
+	v.overlay.add(kv)
 	if !p.PrevKv {
 		return nil, nil
 	}
@@ -249,7 +249,7 @@ func (v *evaluator) deleteRange(ctx context.Context, d *pb.DeleteRangeRequest) (
 		return nil, err
 	}
 	for i, prev := range found {
-		v.draft.add(&mvccpb.KeyValue{Key: prev.Key}).Adjacent = i > 0
+		v.overlay.add(&mvccpb.KeyValue{Key: prev.Key}).Adjacent = i > 0
 	}
 	resp := &pb.DeleteRangeResponse{Header: v.header(), Deleted: int64(len(found))}
 	if d.PrevKv {

@@ -8,7 +8,7 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// prefetchKeys is about how many keys' paths stay in the processor's cache until they are written.
+// prefetchKeys is about how many paths through the index fit in the CPU cache.
 const prefetchKeys = 128
 
 // kvWriter writes versions of clients' keys, and keeps the range's revision and
@@ -19,7 +19,8 @@ type kvWriter struct {
 	attached attachments
 }
 
-// prefetch warms the index for the puts of the first commands, and returns for how many commands.
+// prefetch loads into the CPU cache the index nodes that the leading commands' puts need. It returns how many
+// commands it covered.
 func (w *kvWriter) prefetch(commands []*wire.Command) (count int) {
 	keys := make([]string, 0, min(len(commands), prefetchKeys))
 	for ; count < len(commands) && len(keys) < prefetchKeys; count++ {
@@ -64,7 +65,7 @@ func (w *kvWriter) write(changes []*wire.Change) {
 	}
 }
 
-// following returns the tree keys that c deletes besides its own, which is already gone.
+// following expands Change.Following: it returns the keys that c deletes after its own, which must be deleted already.
 func (w *kvWriter) following(deleted string, c *wire.Change) (keys []string) {
 	n := int(c.Following)
 	if n == 0 {
@@ -120,7 +121,7 @@ func (w *kvWriter) wrote(treeKey string, revision, oldLease, newLease int64) {
 	}
 }
 
-// markLost keeps all that the index knows of a version, and gives up its value. Only logs of format 1 ask for it.
+// markLost discards a version's value, and keeps its entry in the index. Only logs of data format 1 contain this command.
 func (w *kvWriter) markLost(m *wire.MarkLost) {
 	key := treeKey(m.Key)
 	item := w.batch.Index().Get(key)

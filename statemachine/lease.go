@@ -6,7 +6,9 @@ import (
 	"iter"
 	"math"
 	"slices"
+	"strings"
 
+	"github.com/flotilla-kv/flotilla/storage/mst"
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
@@ -18,7 +20,7 @@ type leaseSlot struct {
 
 var firstSlot = leaseSlot{rank: math.MinInt64, id: math.MinInt64}
 
-func (a leaseSlot) Less(b leaseSlot) bool { return a.rank < b.rank || a.rank == b.rank && a.id < b.id }
+func (a leaseSlot) less(b leaseSlot) bool { return a.rank < b.rank || a.rank == b.rank && a.id < b.id }
 
 // leaseTable indexes the range's lease records.
 type leaseTable struct{ byID, byDeadline sharedSet[leaseSlot] }
@@ -47,7 +49,16 @@ func leaseRecord(id int64) string {
 	return string(binary.BigEndian.AppendUint64([]byte(leaseBucket+"\x00"), uint64(id)))
 }
 
-// Lease returns the range's record of a lease, or nil. Outside range 1 it has only spans.
+// leaseOf is the inverse of leaseRecord.
+func leaseOf(treeKey string) (id int64, ok bool) {
+	name, isLease := strings.CutPrefix(treeKey, leaseBucket+"\x00")
+	if !isLease || len(name) != 8 {
+		return 0, false
+	}
+	return int64(binary.BigEndian.Uint64([]byte(name))), true
+}
+
+// Lease returns the range's record of a lease, or nil. Outside range 1, a record has only an ID and spans.
 func (s *State) Lease(id int64) *wire.Lease { return s.leases.get(id) }
 
 // LeaseCount returns how many leases range 1 holds.
@@ -75,6 +86,7 @@ func (s *State) Expired(l *wire.Lease) bool { return expired(l, s.LeaseTime()) }
 func expired(l *wire.Lease, now int64) bool { return l.Revoking || l.Deadline < now }
 
 func (s *State) loadLeases(ctx context.Context) error {
+	s.leases = leaseTable{newSharedSet(leaseSlot.less), newSharedSet(leaseSlot.less)}
 	for item := range s.view.Tree().Ascend(bucketSpan(leaseBucket)) {
 		l := &wire.Lease{}
 		if err := s.loadRecord(ctx, item.Key(), l); err != nil {
@@ -90,4 +102,63 @@ func (s *State) Registered(id int64, key []byte) bool { return registered(s.Leas
 
 func registered(l *wire.Lease, key []byte) bool {
 	return slices.ContainsFunc(l.GetSpans(), func(span *wire.KeySpan) bool { return Span{span.Start, span.End}.Contains(key) })
+}
+
+// attachment says that a live key has a lease.
+type attachment struct {
+	lease   int64
+	treeKey string
+}
+
+var firstAttachment = attachment{lease: math.MinInt64}
+
+func (a attachment) less(b attachment) bool {
+	return a.lease < b.lease || a.lease == b.lease && a.treeKey < b.treeKey
+}
+
+// attachments indexes a range's live keys by their lease.
+type attachments struct{ sharedSet[attachment] }
+
+func indexAttachments(tree mst.View) attachments {
+	s := attachments{newSharedSet(attachment.less)}
+	for item := range tree.Ascend(Span{}.inTree()) {
+		if lease := item.Latest().Lease; lease != 0 {
+			s.put(attachment{lease, item.Key()})
+		}
+	}
+	return s
+}
+
+// LeaseKeys returns the range's keys that are attached to a lease, in order.
+func (s *State) LeaseKeys(id int64) [][]byte { return s.attached.clientKeys(id) }
+
+func (s attachments) clientKeys(id int64) (keys [][]byte) {
+	for _, key := range s.treeKeys(id) {
+		keys = append(keys, []byte(clientKey(key)))
+	}
+	return keys
+}
+
+func (s attachments) treeKeys(id int64) (treeKeys []string) {
+	for at := range s.from(attachment{lease: id}) {
+		if at.lease != id {
+			break
+		}
+		treeKeys = append(treeKeys, at.treeKey)
+	}
+	return treeKeys
+}
+
+// removeFrom removes and returns the attachments of the keys at or above start, ordered by lease.
+func (s *attachments) removeFrom(start []byte) (removed []attachment) {
+	boundary := treeKey(start)
+	for at := range s.from(firstAttachment) {
+		if at.treeKey >= boundary {
+			removed = append(removed, at)
+		}
+	}
+	for _, at := range removed {
+		s.remove(at)
+	}
+	return removed
 }

@@ -42,14 +42,14 @@ func (w *leaseWriter) checkAttach(id int64, key []byte) wire.Failure {
 	return wire.Failure_NO_FAILURE
 }
 
-// applyDecision drops the leases that a round revoked, and registers those that
-// it attached keys to in the given ranges.
+// applyDecision drops the leases that a cross-range commit revoked. It registers each lease that the commit
+// attached a key to for the span of that key's range, if that is one of ranges.
 func (w *leaseWriter) applyDecision(d *wire.Decision, ranges []*wire.Descriptor) {
 	for _, id := range d.RevokedLeases {
 		w.drop(id)
 	}
 	for _, c := range d.Changes {
-		// A put that keeps its key's lease may outlive that lease's record in range 1.
+		// A put with ignore_lease may name a lease that range 1 has already dropped.
 		if c.Kv.Lease == 0 || isFirstRange(w.batch) && w.table.get(c.Kv.Lease) == nil {
 			continue
 		}

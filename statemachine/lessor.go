@@ -16,12 +16,11 @@ const (
 	maxTTL = 9_000_000_000
 )
 
-// RevokingTTL is what a renewal gets for a lease that can no longer be renewed, but whose keys are still there.
+// RevokingTTL is the result of renewing a lease whose revocation has begun, but whose keys still exist.
 const RevokingTTL = -1
 
-// maxClockStep is the most milliseconds that one entry adds to the lease clock.
-// The leader logs its time more often than this, so a longer gap means that it
-// could not serve.
+// maxClockStep is the most milliseconds that one entry adds to the lease clock. A working leader logs its time
+// more often, so a longer gap is an outage, which must not expire leases.
 const maxClockStep = 1000
 
 // lessor applies range 1's lease commands, and runs the lease clock.
@@ -31,9 +30,8 @@ type lessor struct {
 	kv     *kvWriter
 }
 
-// advanceClock adds the time between two entries of one leader. Nothing
-// is added between leaders, so the clock never runs ahead of real time, and a
-// new leader goes on where the last one stopped.
+// advanceClock adds the time between two entries of one leader. Nothing is added between leaders, so the lease
+// clock never runs ahead of real time.
 func (le *lessor) advanceClock(term uint64, leaderTime int64) {
 	if le.header.LeaseClock == nil {
 		le.header.LeaseClock = &wire.LeaseClock{}
@@ -67,12 +65,12 @@ func (le *lessor) grant(r *pb.LeaseGrantRequest, res *wire.Result) {
 	}
 }
 
-// renewalGrace is the extra milliseconds given to a lease that is renewed more
-// often than this, so that its next renewals need not rewrite its record.
+// renewalGrace is the extra milliseconds given to a lease that is renewed at shorter intervals than this, so that
+// its next renewals need not rewrite its record.
 func renewalGrace(ttl int64) int64 { return min(ttl*1000/16, 1000) }
 
-// renew also saves a lease that is past its deadline, if its expiry has
-// not been logged: the log alone decides which came first.
+// renew restarts the leases' TTLs and returns them. It also renews a lease that is past its deadline, if the
+// expiry has not been logged: the order of the log decides.
 func (le *lessor) renew(ids []int64) []int64 {
 	ttls := make([]int64, len(ids))
 	for i, id := range ids {
@@ -114,15 +112,15 @@ func (le *lessor) revoke(term uint64, r *wire.RevokeLease, res *wire.Result) {
 	case r.ExpiredInTerm != 0 && (r.ExpiredInTerm != term || !expired(l, le.now())):
 		res.Failure = wire.Failure_NOT_EXPIRED
 	case l.Revoking && r.ExpiredInTerm == 0:
-		// Only the revocation that began it may succeed. This one asks again, until the lease is gone.
+		// Another revocation is in progress, and only that one may succeed. This caller retries until the lease is gone.
 		res.Failure = wire.Failure_LOCKED
 	case r.Writable != nil && !MayDelete(r, le.kv.attached.clientKeys(l.Id)):
 		res.Failure = wire.Failure_STALE_ACCESS
 	case len(l.Spans) > 0 && r.Writable != nil:
-		// Only the round sees all the keys. If it refuses, the lease must live on.
+		// Only the cross-range commit can check the caller against all the keys. It may refuse, so the lease stays as it is.
 		res.Failure = wire.Failure_LEASE_SPANS_RANGES
 	case len(l.Spans) > 0:
-		// A deadline in the past has expiry finish the job if this caller does not.
+		// The deadline is moved up, so that expiry finishes the revocation if this caller does not.
 		le.leases.save(&wire.Lease{Id: l.Id, Ttl: l.Ttl, Deadline: min(l.Deadline, le.now()), Spans: l.Spans, Revoking: true})
 		res.Failure = wire.Failure_LEASE_SPANS_RANGES
 	default:

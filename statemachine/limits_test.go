@@ -11,7 +11,8 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// A1: an entry of data format 1 keeps its outcome. The replica that gives up on its reply holds the same as one that built none.
+// A1: an entry of data format 1 has no MaxReplyBytes. A replica that drops its huge reply must end with the same
+// state as one that built no reply.
 func TestWriteGivesUpAHugeReply(t *testing.T) {
 	read := rangeOp(&pb.RangeRequest{Key: []byte("large")})
 	ops := append(slices.Repeat([]*pb.RequestOp{read}, 300), putOp(&pb.PutRequest{Key: []byte("small"), PrevKv: true}))

@@ -10,10 +10,10 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// Lineage says what a later state of a range must share with an earlier one,
-// whatever the entries between them did: history is only added to at its end, and swept at its start.
+// Lineage checks that a later state of a range can descend from an earlier one. Whatever the entries between them
+// did, a key's history only grows at its end, and is only swept at its start.
 type Lineage struct {
-	// Revision is the earlier state's. Versions above it prove nothing.
+	// Revision is the earlier state's revision. Versions above it are not checked.
 	Revision int64
 	// sweptTo is the furthest that a sweep may have gone in the later state.
 	sweptTo int64
@@ -32,8 +32,8 @@ func NewLineage(earlier, later *wire.RangeState) (Lineage, error) {
 	return Lineage{Revision: before.Revision, sweptTo: after.Compaction.GetTarget()}, err
 }
 
-// Allows reports whether a key that had the earlier versions may later have
-// these, which are in order and at most Revision.
+// Allows reports whether a key with the earlier versions can later have exactly the given ones. Those must be in
+// order, and at or below Revision.
 func (l Lineage) Allows(earlier *mst.Item, later []mst.Version) bool {
 	for _, v := range later {
 		if i, found := earlier.Search(v.Rev, v.Op); !found || earlier.Index(i).Digest != v.Digest {

@@ -15,8 +15,8 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// TestLineage guards A4: no state that a log leads to contradicts an earlier one,
-// and one that lacks a version which no sweep can have taken does.
+// TestLineage guards A4: every state that the log produces passes the check against an earlier one, and a state
+// fails it if it lacks a version that no sweep can have removed.
 func TestLineage(t *testing.T) {
 	const keys = 5
 	r, random := machinetest.New(t), rand.New(rand.NewPCG(1, 1))

@@ -2,7 +2,7 @@ package statemachine
 
 import "context"
 
-// meterStep is how much a read may hold before it asks.
+// meterStep is how much memory a read may take before it charges the meter.
 const meterStep = 256 << 10
 
 // keyOverhead is roughly what a key costs in a reply besides its own bytes.
@@ -25,7 +25,7 @@ func Charge(ctx context.Context, bytes int) error {
 	return nil
 }
 
-// meter gathers small amounts into steps.
+// meter adds up small amounts, and charges them in steps.
 type meter struct{ unpaid int }
 
 func (m *meter) add(ctx context.Context, bytes int) error {

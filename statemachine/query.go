@@ -11,7 +11,7 @@ import (
 	"go.etcd.io/etcd/api/v3/mvccpb"
 )
 
-// Source is the keys of one range or of many, at one moment.
+// Source is the keys of one range or of many, at one revision.
 type Source interface {
 	// Revision returns the revision that a read of the latest state sees.
 	Revision() int64
@@ -43,7 +43,7 @@ func Range(ctx context.Context, src Source, r *pb.RangeRequest) (*pb.RangeRespon
 	if r.KeysOnly {
 		for _, kv := range resp.Kvs {
 			kv.Value = nil
-			// etcd keeps the lease in a keys-only reply just when it sorts by value.
+			// etcd keeps the lease in a keys-only reply only if it sorts by value.
 			if r.SortTarget != pb.RangeRequest_VALUE {
 				kv.Lease = 0
 			}
@@ -67,8 +67,8 @@ func partFor(r *pb.RangeRequest) *pb.RangeRequest {
 	return part
 }
 
-// sortsFirstKeys reports whether r has a target but no order and no filter,
-// for which etcd sorts only the first limit+1 keys.
+// sortsFirstKeys reports whether r has a sort target and a limit, but no sort order and no filter. etcd then sorts
+// only the first limit+1 keys.
 func sortsFirstKeys(r *pb.RangeRequest) bool {
 	return r.SortTarget != pb.RangeRequest_KEY && r.SortOrder == pb.RangeRequest_NONE && r.Limit > 0 && !Filtered(r)
 }
@@ -140,7 +140,7 @@ func passesFilters(r *pb.RangeRequest, created, modified int64) bool {
 		created >= r.MinCreateRevision && (r.MaxCreateRevision == 0 || created <= r.MaxCreateRevision)
 }
 
-// widen raises a limit by n. No limit stays no limit.
+// widen raises a limit by n. Zero means no limit, in both the argument and the result.
 func widen(limit, n int64) int64 {
 	if limit <= 0 || limit > math.MaxInt64-n {
 		return 0

@@ -28,12 +28,12 @@ type Reader struct {
 	values    values
 	revision  int64
 	compacted int64
-	// state is nil while applying.
+	// state supplies the count cache. It is nil while applying.
 	state *State
 }
 
-// At returns a reader that takes revision as the latest. With many ranges
-// that is the clock's, which may lie above or below the range's own.
+// At returns a reader that takes revision as the latest. In a sharded store that is the oracle's revision, which
+// may lie above or below the range's own.
 func (s *State) At(revision int64) *Reader {
 	return &Reader{index: s.view.Tree().View, values: s.view, revision: revision, compacted: s.Compacted(), state: s}
 }
@@ -44,8 +44,8 @@ func (rd *Reader) Revision() int64 { return rd.revision }
 // Compacted implements Source.
 func (rd *Reader) Compacted() int64 { return rd.compacted }
 
-// pick is a live key at the revision being read.
-type pick struct {
+// keyVersion is a live key at the revision being read.
+type keyVersion struct {
 	key     string
 	version mst.Version
 }
@@ -141,7 +141,7 @@ func (rd *Reader) oneKey(ctx context.Context, r *pb.RangeRequest, revision int64
 	if r.CountOnly || !passesFilters(r, v.Create, v.Rev) {
 		return &pb.RangeResponse{Count: 1}, nil
 	}
-	p := pick{item.Key(), v}
+	p := keyVersion{item.Key(), v}
 	if err := new(meter).add(ctx, p.cost(!r.KeysOnly)); err != nil {
 		return nil, err
 	}
@@ -155,11 +155,12 @@ func (rd *Reader) oneKey(ctx context.Context, r *pb.RangeRequest, revision int64
 	return &reply.resp, p.read(ctx, rd.values, r.Key, !r.KeysOnly, &reply.kv)
 }
 
-func matching(items iter.Seq[*mst.Item], r *pb.RangeRequest, revision int64) iter.Seq[pick] {
-	return func(yield func(pick) bool) {
+// matching yields the items that are live at revision and pass r's filters.
+func matching(items iter.Seq[*mst.Item], r *pb.RangeRequest, revision int64) iter.Seq[keyVersion] {
+	return func(yield func(keyVersion) bool) {
 		for item := range items {
 			v, ok := item.At(revision)
-			if ok && v.Kind != mst.Tombstone && passesFilters(r, v.Create, v.Rev) && !yield(pick{item.Key(), v}) {
+			if ok && v.Kind != mst.Tombstone && passesFilters(r, v.Create, v.Rev) && !yield(keyVersion{item.Key(), v}) {
 				return
 			}
 		}
@@ -168,8 +169,8 @@ func matching(items iter.Seq[*mst.Item], r *pb.RangeRequest, revision int64) ite
 
 // lowest returns the first n candidates in r's order by version or revision,
 // holding at most 2n at a time. Candidates come in key order.
-func lowest(r *pb.RangeRequest, candidates iter.Seq[pick], n int) []pick {
-	rank := func(p pick) int64 {
+func lowest(r *pb.RangeRequest, candidates iter.Seq[keyVersion], n int) []keyVersion {
+	rank := func(p keyVersion) int64 {
 		value := p.version.Count
 		switch r.SortTarget {
 		case pb.RangeRequest_CREATE:
@@ -182,9 +183,9 @@ func lowest(r *pb.RangeRequest, candidates iter.Seq[pick], n int) []pick {
 		}
 		return value
 	}
-	var kept []pick
+	var kept []keyVersion
 	cut := func() {
-		slices.SortFunc(kept, func(a, b pick) int { return cmp.Or(cmp.Compare(rank(a), rank(b)), cmp.Compare(a.key, b.key)) })
+		slices.SortFunc(kept, func(a, b keyVersion) int { return cmp.Or(cmp.Compare(rank(a), rank(b)), cmp.Compare(a.key, b.key)) })
 		kept = kept[:min(n, len(kept))]
 	}
 	sorted := false
@@ -201,34 +202,33 @@ func lowest(r *pb.RangeRequest, candidates iter.Seq[pick], n int) []pick {
 	return kept
 }
 
-// fill puts the first limit candidates in resp. It pays for all of them before
-// it reads any.
-func (rd *Reader) fill(ctx context.Context, r *pb.RangeRequest, candidates iter.Seq[pick], limit int, resp *pb.RangeResponse) error {
+// fill puts the first limit candidates in resp. It charges the meter for all of them before it reads any value.
+func (rd *Reader) fill(ctx context.Context, r *pb.RangeRequest, candidates iter.Seq[keyVersion], limit int, resp *pb.RangeResponse) error {
 	var (
-		picks    = make([]pick, 0, min(limit, 1024))
+		selected = make([]keyVersion, 0, min(limit, 1024))
 		keyBytes int
 		m        meter
 	)
 	for p := range candidates {
-		if len(picks) == limit {
+		if len(selected) == limit {
 			resp.More = true
 			break
 		}
 		if err := m.add(ctx, p.cost(!r.KeysOnly)); err != nil {
 			return err
 		}
-		if len(picks) == cap(picks) {
-			picks = slices.Grow(picks, min(7*len(picks), limit-len(picks))) // append would copy them five times over
+		if len(selected) == cap(selected) {
+			selected = slices.Grow(selected, min(7*len(selected), limit-len(selected))) // append would copy them five times over
 		}
-		picks = append(picks, p)
+		selected = append(selected, p)
 		keyBytes += len(clientKey(p.key))
 	}
 	keys := make([]byte, keyBytes)
-	kvs := make([]mvccpb.KeyValue, len(picks))
-	resp.Kvs = make([]*mvccpb.KeyValue, len(picks))
+	kvs := make([]mvccpb.KeyValue, len(selected))
+	resp.Kvs = make([]*mvccpb.KeyValue, len(selected))
 	var stored [storage.GroupSize][]byte
-	for i, p := range picks {
-		if rest := picks[i:]; i%len(stored) == 0 && !r.KeysOnly {
+	for i, p := range selected {
+		if rest := selected[i:]; i%len(stored) == 0 && !r.KeysOnly {
 			stored = rd.values.StoredValues(min(len(rest), len(stored)), func(j int) (string, mst.Version) { return rest[j].key, rest[j].version })
 		}
 		kvs[i].Value = stored[i%len(stored)]
@@ -241,8 +241,8 @@ func (rd *Reader) fill(ctx context.Context, r *pb.RangeRequest, candidates iter.
 	return nil
 }
 
-// fillByValue must read every candidate, and holds at most twice the limit.
-func (rd *Reader) fillByValue(ctx context.Context, r *pb.RangeRequest, candidates iter.Seq[pick], limit int, resp *pb.RangeResponse) error {
+// fillByValue is fill for a sort by value. It must read every candidate, but holds at most twice the limit.
+func (rd *Reader) fillByValue(ctx context.Context, r *pb.RangeRequest, candidates iter.Seq[keyVersion], limit int, resp *pb.RangeResponse) error {
 	var m meter
 	for p := range candidates {
 		if !resp.More {
@@ -250,8 +250,8 @@ func (rd *Reader) fillByValue(ctx context.Context, r *pb.RangeRequest, candidate
 				return err
 			}
 		}
-		kv, err := p.keyValue(ctx, rd.values)
-		if err != nil {
+		kv := &mvccpb.KeyValue{}
+		if err := p.read(ctx, rd.values, []byte(clientKey(p.key)), true, kv); err != nil {
 			return err
 		}
 		if resp.Kvs = append(resp.Kvs, kv); len(resp.Kvs) == 2*limit {
@@ -263,19 +263,14 @@ func (rd *Reader) fillByValue(ctx context.Context, r *pb.RangeRequest, candidate
 }
 
 // cost estimates the memory that p takes in a reply.
-func (p pick) cost(withValue bool) int {
+func (p keyVersion) cost(withValue bool) int {
 	if withValue {
 		return keyOverhead + int(p.version.Size)
 	}
 	return keyOverhead + len(p.key)
 }
 
-func (p pick) keyValue(ctx context.Context, from values) (*mvccpb.KeyValue, error) {
-	kv := &mvccpb.KeyValue{}
-	return kv, p.read(ctx, from, []byte(clientKey(p.key)), true, kv)
-}
-
-func (p pick) read(ctx context.Context, from values, key []byte, withValue bool, kv *mvccpb.KeyValue) (err error) {
+func (p keyVersion) read(ctx context.Context, from values, key []byte, withValue bool, kv *mvccpb.KeyValue) (err error) {
 	v := p.version
 	kv.Key, kv.CreateRevision, kv.ModRevision, kv.Version, kv.Lease = key, v.Create, v.Rev, v.Count, v.Lease
 	if !withValue {
@@ -293,17 +288,15 @@ func (p pick) read(ctx context.Context, from values, key []byte, withValue bool,
 	return err
 }
 
-// pastCount is how many keys of a span were live at a revision that the range
-// has passed. That holds for as long as the range keeps its descriptor.
+// pastCount is how many keys of a span were live at a past revision. It is valid until the range's descriptor changes.
 type pastCount struct {
 	desc            *wire.Descriptor
 	start, end      string
 	revision, count int64
 }
 
-// count returns how many keys of a span of the tree were live at revision.
-// Counting in the past visits all that has changed since, so each page of a
-// list starts from the count of the one before.
+// count returns how many keys in [start, end) were live at revision. A count at a past revision visits every key
+// that has changed since, so each page of a list starts from the previous page's count.
 func (rd *Reader) count(start, end string, revision int64) (count int64) {
 	s := rd.state
 	if s == nil || revision >= rd.index.Totals().MaxRev {

@@ -9,7 +9,7 @@ import (
 	"github.com/flotilla-kv/flotilla/storage"
 )
 
-// These records stay in range 1 through splits and merges.
+// Tree keys of the records outside KV. Splits and merges do not move them.
 const (
 	clusterRecord = "cluster\x00"
 	accessBucket  = "auth"
@@ -17,22 +17,18 @@ const (
 	leaseBucket   = "lease"
 )
 
-// loadRecord is readRecord for a record without which the state cannot be opened.
+// loadRecord reads a record without which the state cannot be opened. If it is unreadable, the replica is suspended.
 func (s *State) loadRecord(ctx context.Context, treeKey string, m proto.Message) error {
-	return suspendFor(s.readRecordFor(ctx, storage.ForApply, treeKey, m), storage.ToApply)
+	return suspendFor(readRecord(ctx, s.view, storage.ForApply, treeKey, m), storage.ToApply)
 }
 
 // readRecord decodes the record under treeKey into m, and leaves m alone if there is none.
-func (s *State) readRecord(ctx context.Context, treeKey string, m proto.Message) error {
-	return s.readRecordFor(ctx, storage.ForRead, treeKey, m)
-}
-
-func (s *State) readRecordFor(ctx context.Context, purpose storage.Purpose, treeKey string, m proto.Message) error {
-	item := s.view.Tree().Get(treeKey)
+func readRecord(ctx context.Context, view *storage.View, purpose storage.Purpose, treeKey string, m proto.Message) error {
+	item := view.Tree().Get(treeKey)
 	if item == nil {
 		return nil
 	}
-	data, err := s.view.ValueFor(ctx, purpose, treeKey, item.Latest())
+	data, err := view.ValueFor(ctx, purpose, treeKey, item.Latest())
 	if err == nil {
 		err = proto.Unmarshal(data, m)
 	}
@@ -47,7 +43,7 @@ func bucketSpan(bucket string) (start, end string) {
 	return bucket + "\x00", bucket + "\x01"
 }
 
-// treeKey returns the index's name for a client's key.
+// treeKey returns the key under which the index holds a client's key.
 func treeKey(key []byte) string { return storage.KVPrefix + string(key) }
 
 func clientKey(treeKey string) string { return treeKey[len(storage.KVPrefix):] }
@@ -61,7 +57,7 @@ func (s Span) inTree() (start, end string) {
 	return treeKey(s.Start), treeKey(s.End)
 }
 
-// encode cannot fail: every string in m came out of a message that was decoded.
+// encode marshals m deterministically. It cannot fail: every string in m came from a decoded message, and so is valid UTF-8.
 func encode(m proto.Message) []byte {
 	data, err := proto.MarshalOptions{Deterministic: true}.Marshal(m)
 	if err != nil {

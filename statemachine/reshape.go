@@ -41,7 +41,7 @@ func (w *reshaper) split(s *wire.Split) wire.Failure {
 	case !desc.Contains(s.Key) || len(s.Key) == 0:
 		return wire.Failure_WRONG_RANGE
 	case desc.Joint():
-		// The new range's log would hold nothing that ends the joint change.
+		// The new range would stay in the joint configuration, since its log has no entry that leaves it.
 		return wire.Failure_ABORTED
 	}
 	left := proto.CloneOf(desc)
@@ -72,7 +72,7 @@ func (w *reshaper) split(s *wire.Split) wire.Failure {
 	return wire.Failure_NO_FAILURE
 }
 
-// merge absorbs the frozen range to the right.
+// merge absorbs the range to the right, which the merge's round keeps locked.
 func (w *reshaper) merge(ctx context.Context, id wire.RangeID) error {
 	right, err := w.neighbour(ctx, id)
 	if err != nil {

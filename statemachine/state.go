@@ -12,15 +12,15 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// State is one moment of a range. It is immutable and safe for concurrent use.
+// State is a snapshot of a range. It is immutable and safe for concurrent use.
 type State struct {
 	view     *storage.View
 	header   *wire.Header
 	attached attachments
 	leases   leaseTable
-	// lastCount is a cache, shared with the state's successors.
+	// lastCount caches the last count at a past revision. Later states of the range share it.
 	lastCount *atomic.Pointer[pastCount]
-	// backlog is shared too, until a split, a merge or a sweep changes what history the range has.
+	// backlog speeds up watchers that are far behind. Later states share it, until a split, merge or sweep.
 	backlog *mst.Backlog
 
 	// Only range 1 has these.

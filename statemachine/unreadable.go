@@ -12,9 +12,8 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// Whether a damaged value can be read differs between replicas and over time,
-// so it must not decide what an entry does (K1). The leader therefore reads the
-// values before it logs a command, and lists the unreadable ones in the command.
+// Whether a damaged value can be read differs between replicas and over time, so it must not decide what an entry
+// does (K1). The leader therefore reads the values before it logs a command, and lists the unreadable ones in the command.
 
 // neededSpans returns the keys whose values may decide what c changes.
 func neededSpans(c *wire.Command) (spans []Span) {
@@ -35,7 +34,7 @@ func neededSpans(c *wire.Command) (spans []Span) {
 	return spans
 }
 
-// NeedsValues reports whether what c changes may depend on stored values. If so it must pass CheckValues.
+// NeedsValues reports whether c's changes may depend on stored values. If so, the leader must call CheckValues on it.
 func NeedsValues(c *wire.Command) bool { return len(neededSpans(c)) > 0 }
 
 // CheckValues reads the values that c needs, and sets its ValueCheck.
@@ -61,22 +60,17 @@ func (s *State) CheckValues(ctx context.Context, c *wire.Command) error {
 	return nil
 }
 
-// commandValues is the values as one command in the log sees them, alike on every replica and in every replay.
+// commandValues reads values for one logged command, with the same result on every replica and in every replay.
 type commandValues struct {
 	batch   *storage.Batch
 	command *wire.Command
-	// lossAccepted is true once a value has counted as lost only because an operator said so.
+	// lossAccepted is set when a value was treated as lost only because an operator accepted its loss.
 	lossAccepted bool
 }
 
-func (v *commandValues) listed(version mst.Version) bool {
-	_, found := slices.BinarySearch(v.command.ValueCheck.GetUnreadable(), version.Digest)
-	return found
-}
-
-// Value returns storage.ErrLost only where every replica does. Otherwise an unreadable value is an *unlistedError.
+// Value returns storage.ErrLost only if every replica would. Any other unreadable value is an *unlistedError.
 func (v *commandValues) Value(ctx context.Context, treeKey string, version mst.Version) ([]byte, error) {
-	if v.listed(version) {
+	if _, listed := slices.BinarySearch(v.command.ValueCheck.GetUnreadable(), version.Digest); listed {
 		return nil, storage.ErrLost
 	}
 	value, err := v.batch.Value(ctx, treeKey, version)
@@ -90,14 +84,14 @@ func (v *commandValues) Value(ctx context.Context, treeKey string, version mst.V
 		// The command may have been applied and acknowledged before the damage, so it must not fail now.
 		return nil, &unlistedError{unreadable, storage.ToApply}
 	case !errors.Is(err, storage.ErrLost):
-		// Format 1 checked nothing, and failed such a command once every voter lacked the value.
+		// Entries of data format 1 have no ValueCheck. Their command failed only once every voter lacked the value.
 		return nil, &unlistedError{unreadable, storage.ToApplyUnlessLost}
 	}
 	return nil, storage.ErrLost
 }
 
-// unlistedError is a value that this replica cannot read, and that the command does not list as lost.
-// A reply can be given up for it. If the command's outcome depends on it, the replica is suspended.
+// unlistedError reports a value that this replica cannot read, and that the command does not list as lost. If only
+// the reply needs the value, the reply is dropped. If the outcome depends on it, the replica is suspended.
 type unlistedError struct {
 	record *storage.UnreadableError
 	need   storage.Need
@@ -117,7 +111,7 @@ func asUnreadable(err error) *storage.UnreadableError {
 	return unreadable
 }
 
-// suspendFor stops the replica if err is an unreadable record, rather than let it guess.
+// suspendFor suspends the replica if err reports an unreadable record, so that it does not go on without it.
 func suspendFor(err error, need storage.Need) error {
 	if unreadable := asUnreadable(err); unreadable != nil {
 		return unreadable.Suspend(need)

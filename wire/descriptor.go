@@ -1,8 +1,11 @@
 package wire
 
-import "bytes"
+import (
+	"bytes"
+	"slices"
+)
 
-// FirstDescriptor describes range 1 of a cluster that store founds.
+// FirstDescriptor describes range 1 of a new cluster, with its only replica on store.
 func FirstDescriptor(store StoreID) *Descriptor {
 	return &Descriptor{
 		RangeId: uint64(FirstRange), Generation: 1, NextReplicaId: 2,
@@ -61,40 +64,29 @@ func (d *Descriptor) Removed(id ReplicaID) bool {
 
 // Voters returns the replicas that vote, in either half of a joint change.
 func (d *Descriptor) Voters() []*Replica {
-	var voters []*Replica
-	for _, r := range d.GetReplicas() {
-		if r.Role != Replica_LEARNER {
-			voters = append(voters, r)
-		}
-	}
-	return voters
+	return slices.DeleteFunc(slices.Clone(d.GetReplicas()), func(r *Replica) bool { return r.Role == Replica_LEARNER })
 }
 
 // Joint reports whether the range is in the middle of a joint change.
 func (d *Descriptor) Joint() bool {
-	for _, r := range d.GetReplicas() {
-		if r.Role == Replica_INCOMING || r.Role == Replica_OUTGOING {
-			return true
-		}
-	}
-	return false
+	return slices.ContainsFunc(d.GetReplicas(), func(r *Replica) bool { return r.Role == Replica_INCOMING || r.Role == Replica_OUTGOING })
 }
 
 // Quorum reports whether the replicas for which has is true make a majority,
 // of both configurations during a joint change.
 func (d *Descriptor) Quorum(has func(*Replica) bool) bool {
 	majorityWithout := func(absent Replica_Role) bool {
-		lead := 0
+		margin := 0
 		for _, r := range d.GetReplicas() {
 			switch {
 			case r.Role == Replica_LEARNER || r.Role == absent:
 			case has(r):
-				lead++
+				margin++
 			default:
-				lead--
+				margin--
 			}
 		}
-		return lead > 0
+		return margin > 0
 	}
 	return majorityWithout(Replica_INCOMING) && majorityWithout(Replica_OUTGOING)
 }

@@ -23,8 +23,8 @@ type (
 // FirstRange starts at the empty key and holds the cluster's own records.
 const FirstRange RangeID = 1
 
-// A new range starts as if it had applied this much, so that a replica with
-// an empty log can only be started by a snapshot.
+// A new range starts as if it had applied this index and term, so that a replica with an empty log must be
+// initialized by a snapshot.
 const (
 	InitialIndex uint64 = 10
 	InitialTerm  uint64 = 1
@@ -36,5 +36,5 @@ func (id StoreID) String() string   { return fmt.Sprintf("%x", uint64(id)) }
 // LogValue keeps the ID hexadecimal in JSON logs, where many readers would round a number.
 func (id ClusterID) LogValue() slog.Value { return slog.StringValue(id.String()) }
 
-// LogValue is as for a ClusterID.
+// LogValue keeps the ID hexadecimal in JSON logs.
 func (id StoreID) LogValue() slog.Value { return slog.StringValue(id.String()) }

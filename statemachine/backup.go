@@ -1,0 +1,152 @@
+package statemachine
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"iter"
+	"slices"
+
+	"go.etcd.io/etcd/api/v3/authpb"
+	"go.etcd.io/etcd/api/v3/mvccpb"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/flotilla-kv/flotilla/storage"
+	"github.com/flotilla-kv/flotilla/storage/mst"
+	"github.com/flotilla-kv/flotilla/wire"
+)
+
+// Image is what a backup holds besides keys, in etcd's terms.
+type Image struct {
+	Revision int64
+	// Compacted is -1 if the store was never compacted.
+	Compacted int64
+	Leases    []LeaseImage
+
+	AuthEnabled  bool
+	AuthRevision uint64
+	Users        []*authpb.User
+	Roles        []*authpb.Role
+}
+
+// LeaseImage is a lease in a backup. Its times are in seconds.
+type LeaseImage struct {
+	ID, TTL int64
+	// Remaining is the time left. Zero means the whole TTL.
+	Remaining int64
+}
+
+// Image returns range 1's part of a backup. It includes a lease whose revocation has begun, since the backup may
+// hold some of its keys. That lease expires soon after a restore.
+func (s *State) Image() Image {
+	image := Image{
+		Revision: s.Revision(), Compacted: s.Compacted(),
+		AuthEnabled: s.access.AuthEnabled, AuthRevision: s.access.AuthRevision, Roles: s.access.Roles,
+	}
+	for l := range s.Leases() {
+		image.Leases = append(image.Leases, LeaseImage{l.Id, l.Ttl, max(1, (l.Deadline-s.LeaseTime()+999)/1000)})
+	}
+	for _, u := range s.access.Users {
+		image.Users = append(image.Users, &authpb.User{
+			Name: []byte(u.Name), Password: u.Password, Roles: u.Roles, Options: &authpb.UserAddOptions{NoPassword: u.NoPassword},
+		})
+	}
+	return image
+}
+
+// Restore calls set for each record of a new cluster's range 1, and returns that range's header. History below the
+// compaction point is left for a sweep. tokenKey must be new and secret.
+func (image Image) Restore(tokenKey []byte, set func(treeKey string, value []byte)) (header []byte, _ error) {
+	access, err := image.access(tokenKey)
+	if err != nil {
+		return nil, err
+	}
+	set(accessRecord, encode(access))
+	for _, l := range image.Leases {
+		ttl := min(max(l.TTL, minTTL), maxTTL)
+		remaining := min(cmp.Or(max(l.Remaining, 0), ttl), ttl)
+		set(leaseRecord(l.ID), encode(&wire.Lease{Id: l.ID, Ttl: ttl, Deadline: remaining * 1000}))
+	}
+	return encode(&wire.Header{
+		Revision:   max(image.Revision, image.Compacted, 1),
+		Compaction: &wire.Compaction{Point: image.Compacted, Target: image.Compacted, Swept: -1},
+	}), nil
+}
+
+func (image Image) access(tokenKey []byte) (*wire.Access, error) {
+	access := &wire.Access{Epoch: 1, AuthEnabled: image.AuthEnabled, AuthRevision: max(image.AuthRevision, 1), TokenKey: tokenKey}
+	for _, u := range image.Users {
+		access.Users = append(access.Users, &wire.User{
+			Name: string(u.Name), Password: u.Password, NoPassword: u.Options.GetNoPassword(),
+			Roles: slices.Sorted(slices.Values(u.Roles)), PasswordEpoch: access.Epoch,
+		})
+	}
+	slices.SortFunc(access.Users, func(a, b *wire.User) int { return cmp.Compare(a.Name, b.Name) })
+	access.Roles = slices.SortedFunc(slices.Values(image.Roles), func(a, b *authpb.Role) int { return slices.Compare(a.Name, b.Name) })
+	// A name from a file may not be valid UTF-8, and encode would panic on it.
+	if _, err := proto.Marshal(access); err != nil {
+		return nil, fmt.Errorf("users and roles: %w", err)
+	}
+	return access, nil
+}
+
+// History is the versions of a range, up to a revision, that a compaction keeps.
+type History struct {
+	view                *storage.View
+	compacted, revision int64
+}
+
+// History returns the range's history. It reports false if a sweep has begun to remove part of it.
+func (s *State) History(compacted, revision int64) (History, bool) {
+	return History{s.view, compacted, revision}, s.header.Compaction.GetTarget() <= compacted
+}
+
+// Outline describes a version as the index knows it, without its key and value.
+type Outline struct {
+	mst.Version
+	KeySize, ValueSize int
+	// Newest says that no later version of the key is in the history.
+	Newest bool
+}
+
+// Outlines yields every version in key order, and reads nothing from disk.
+func (h History) Outlines() iter.Seq[Outline] {
+	return func(yield func(Outline) bool) {
+		for item := range h.view.Tree().Ascend(Span{}.inTree()) {
+			for i, n := obsolete(item, h.compacted), item.Through(h.revision); i < n; i++ {
+				v, key := item.Index(i), item.Key()
+				if !yield(Outline{v, len(clientKey(key)), storage.ValueSize(key, v), i == n-1}) {
+					return
+				}
+			}
+		}
+	}
+}
+
+// Replay passes every version to visit, in the order in which they were written.
+// The change and its bytes are overwritten for the next one.
+func (h History) Replay(ctx context.Context, visit func(*wire.Change) error) error {
+	var scratch storage.Record
+	kv := &mvccpb.KeyValue{}
+	change := &wire.Change{Kv: kv}
+	start, end := Span{}.inTree()
+	for c := range h.view.Tree().Replay(start, end, 0, h.revision) {
+		if int(c.Index) < obsolete(c.Item, h.compacted) {
+			continue
+		}
+		v, key := c.Version(), c.Item.Key()
+		change.Op, kv.Key, kv.Value = v.Op, append(kv.Key[:0], clientKey(key)...), nil
+		kv.CreateRevision, kv.ModRevision, kv.Version, kv.Lease = v.Create, v.Rev, v.Count, v.Lease
+		var err error
+		if v.Kind != mst.Tombstone {
+			kv.Value, err = h.view.ValueIn(ctx, &scratch, key, v)
+		}
+		if err == nil {
+			err = visit(change)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
