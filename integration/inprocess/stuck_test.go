@@ -21,12 +21,13 @@ func TestMergedRangeIsCollectedWhenItsBoundaryReturns(t *testing.T) {
 		leader := c.Leader(wire.FirstRange)
 		keys, late := leader.Parts().Keyspace, c.Running(leader)[0]
 		must.Succeed(t, keys.Split(ctx, []byte("m"), true))
-		for _, n := range c.Nodes {
-			waitStarts(t, n, "", "m")
-		}
+		c.WaitSettled()
 		left, right := late.Replica(wire.FirstRange), late.Parts().RaftStore.Replicas()[1]
+		// The merge comes before the pull, since it is refused while a replica is pulling.
+		resume := late.DropRaftMessages(wire.FirstRange)
+		must.Succeed(t, keys.Merge(ctx, []byte("m")))
 		must.Succeed(t, left.Replace(ctx, func(ctx context.Context) (*storage.Stage, error) {
-			must.Succeed(t, keys.Merge(ctx, []byte("m")))
+			resume()
 			must.Succeed(t, keys.Split(ctx, []byte("m"), true))
 			must.Succeed(t, keys.Split(ctx, []byte("t"), true))
 			time.Sleep(10 * time.Second)

@@ -32,6 +32,8 @@ type Node struct {
 
 	cluster *Cluster
 	node    atomic.Pointer[flotilla.Node] // nil while stopped
+	// droppedRange is the range whose Raft messages the node does not get, or zero.
+	droppedRange atomic.Uint64
 }
 
 // Start starts the node on whatever its directory holds, and does not wait for it to serve.
@@ -68,7 +70,7 @@ func (n *Node) boot(disk *storagetest.Disk) (flotilla.Environment, *slog.Logger)
 		Disk:          disk,
 		JournalBytes:  c.opts.JournalBytes,
 		Memory:        n.Memory,
-		InterceptRaft: func(replicas peer.Raft) peer.Raft { return inbox{replicas, c.Network} },
+		InterceptRaft: func(replicas peer.Raft) peer.Raft { return inbox{replicas, c.Network, n} },
 	}, slog.New(slog.NewTextHandler(log, &slog.HandlerOptions{Level: n.Config.Log.Level})).With("node", n.Config.Name)
 }
 
@@ -111,6 +113,12 @@ func (n *Node) Move() {
 
 // Isolate silently cuts the node off from all others. Clients still reach it.
 func (n *Node) Isolate() { n.block(true) }
+
+// DropRaftMessages drops one range's Raft messages to the node until resume is called.
+func (n *Node) DropRaftMessages(id wire.RangeID) (resume func()) {
+	n.droppedRange.Store(uint64(id))
+	return func() { n.droppedRange.Store(0) }
+}
 
 // Reconnect undoes Isolate.
 func (n *Node) Reconnect() { n.block(false) }

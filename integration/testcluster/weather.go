@@ -43,10 +43,11 @@ func (n *Network) latency() time.Duration {
 	return n.weather.about(n.weather.Latency)
 }
 
-// inbox is where a node's Raft messages meet the weather.
+// inbox drops and delays a node's Raft messages.
 type inbox struct {
 	peer.Raft
 	network *Network
+	node    *Node
 }
 
 func (in inbox) Receive(from wire.StoreID, messages []*wire.RaftMessage) {
@@ -54,7 +55,7 @@ func (in inbox) Receive(from wire.StoreID, messages []*wire.RaftMessage) {
 	in.network.mu.Lock()
 	for _, m := range messages {
 		switch w := in.network.weather; {
-		case w.happens(w.Loss):
+		case m.RangeId == in.node.droppedRange.Load() || w.happens(w.Loss):
 		case w.happens(w.Late):
 			time.AfterFunc(w.about(w.Lateness), func() { in.Raft.Receive(from, []*wire.RaftMessage{m}) })
 		default:
