@@ -1,14 +1,14 @@
 // Package placement decides which range lives where. It does no I/O and has no
-// clock: Plan maps a picture of the cluster to actions, and Move.Next maps the
-// state of one range to the next step of a move. Package controller takes the
-// pictures and carries out the actions.
+// clock: Plan maps a description of the cluster to actions, and Move.Next maps the
+// state of one range to the next step of a move. Package controller collects the
+// descriptions and carries out the actions.
 //
 // Invariants:
-//   - Planning settles. While sizes and nodes stay as they are, acting on Plan
+//   - Planning converges. While sizes and nodes stay as they are, acting on Plan
 //     again and again ends with an empty plan.
-//   - A range loses a voter only if a majority of those that remain are ready,
-//     and loses a live one without a replacement only if it has too many or
-//     the voter's node is leaving.
+//   - A voter is removed only if a majority of the remaining ones are ready.
+//   - A live voter is removed without a replacement only if the range has too
+//     many, or its node is leaving.
 //   - An absent voter stays while it may hold the only sound copy of a value (K1).
 package placement
 
@@ -24,7 +24,7 @@ type Health int
 const (
 	// Live nodes answer.
 	Live Health = iota
-	// Silent nodes do not, but are expected back: their replicas stay.
+	// Silent nodes do not answer. They are expected back, so their replicas stay.
 	Silent
 	// Dead nodes have been silent for so long that their replicas are replaced.
 	Dead
@@ -33,29 +33,30 @@ const (
 // Node is one member of the cluster.
 type Node struct {
 	Store wire.StoreID
-	// Zone is empty for a node that shares its fate with no other.
+	// Zone is empty for a node that is a failure domain of its own.
 	Zone   string
 	Health Health
 	// Leaving nodes give up their replicas, even if no other node can take them.
 	Leaving bool
 	// Full nodes take no more replicas.
 	Full bool
-	// Fresh nodes have only just begun to answer, and are not made leaders yet.
-	Fresh bool
+	// RecentlyUp nodes have only just begun to answer, and are not made leaders yet.
+	RecentlyUp bool
 	// Unreachable are the stores to which the node has no link.
 	Unreachable []uint64
 	// Capacity is nil for a node that does not answer.
 	Capacity *wire.Capacity
 }
 
-func (n Node) sound() bool { return n.Health == Live && !n.Leaving }
+// eligible reports whether the node may be given replicas and leaders.
+func (n Node) eligible() bool { return n.Health == Live && !n.Leaving }
 
 // Range is what is known of one range.
 type Range struct {
 	Desc *wire.Descriptor
-	// Leader is zero unless a leader serves under Desc.
+	// Leader is zero unless a serving leader reports this generation of Desc.
 	Leader wire.StoreID
-	// Ready lists the stores whose replicas are sound and near the end of the log.
+	// Ready lists the stores whose replicas are caught up and not quarantined.
 	Ready []wire.StoreID
 	// Bytes counts history too; Keys counts live keys only.
 	Bytes, Keys uint64
@@ -66,13 +67,13 @@ type Range struct {
 	// UnreadableKeys says that some key's value is damaged on the replicas that answer.
 	UnreadableKeys bool
 
-	// Doing is the action under way, if any.
-	Doing Action
-	// Resting ranges are left alone for now, because an action failed.
-	Resting bool
-	// Shunned is the store that the last failed move could not fill.
-	Shunned wire.StoreID
-	// Pinned ranges were moved by hand, and are not moved to even out bytes.
+	// Running is the action under way, if any.
+	Running Action
+	// BackingOff ranges are left alone for now, because an action failed.
+	BackingOff bool
+	// FailedTarget is the store on which the last move got stuck.
+	FailedTarget wire.StoreID
+	// Pinned ranges were moved by an operator, and rebalancing leaves them alone.
 	Pinned bool
 }
 
@@ -80,7 +81,7 @@ func (r *Range) ready(store wire.StoreID) bool { return slices.Contains(r.Ready,
 
 // idle reports whether the range can start an action.
 func (r *Range) idle() bool {
-	return r.Leader != 0 && r.Doing == nil && !r.Resting && !r.Desc.Joint()
+	return r.Leader != 0 && r.Running == nil && !r.BackingOff && !r.Desc.Joint()
 }
 
 func (r *Range) voters() []wire.StoreID {
@@ -114,7 +115,7 @@ type Cluster struct {
 	SplitSize uint64
 }
 
-// An Action is a Move, Lead, Split or Merge.
+// An Action is a Move, TransferLeader, Split or Merge.
 type Action interface {
 	// Ranges lists the ranges that the action occupies.
 	Ranges() []wire.RangeID
@@ -139,13 +140,13 @@ const (
 	NodeDead     Reason = "node is dead"
 	StrayLearner Reason = "learner is not needed"
 	SpreadZones  Reason = "spread over zones"
-	JoinNeighbor Reason = "prepare a merge"
-	EvenBytes    Reason = "even out bytes"
-	ByHand       Reason = "asked by an operator"
+	PrepareMerge Reason = "prepare a merge"
+	BalanceBytes Reason = "even out bytes"
+	Manual       Reason = "asked by an operator"
 )
 
-// Lead hands a range's leadership to the voter on To.
-type Lead struct {
+// TransferLeader transfers a range's leadership to the voter on To.
+type TransferLeader struct {
 	Range wire.RangeID
 	To    wire.StoreID
 }
@@ -166,7 +167,7 @@ type Merge struct {
 func (m Move) Ranges() []wire.RangeID { return []wire.RangeID{m.Range} }
 
 // Ranges implements Action.
-func (l Lead) Ranges() []wire.RangeID { return []wire.RangeID{l.Range} }
+func (l TransferLeader) Ranges() []wire.RangeID { return []wire.RangeID{l.Range} }
 
 // Ranges implements Action.
 func (s Split) Ranges() []wire.RangeID { return []wire.RangeID{s.Range} }
@@ -174,14 +175,9 @@ func (s Split) Ranges() []wire.RangeID { return []wire.RangeID{s.Range} }
 // Ranges implements Action.
 func (m Merge) Ranges() []wire.RangeID { return []wire.RangeID{m.Left, m.Right} }
 
-// after returns the voters that the move leaves.
+// after returns the voters as they will be once the move is done.
 func (m Move) after(voters []wire.StoreID) []wire.StoreID {
-	result := make([]wire.StoreID, 0, len(voters)+1)
-	for _, store := range voters {
-		if store != m.From && store != m.To {
-			result = append(result, store)
-		}
-	}
+	result := slices.DeleteFunc(slices.Clone(voters), func(store wire.StoreID) bool { return store == m.From || store == m.To })
 	if m.To != 0 {
 		result = append(result, m.To)
 	}

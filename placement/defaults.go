@@ -1,6 +1,10 @@
 package placement
 
-import "github.com/flotilla-kv/flotilla/wire"
+import (
+	"slices"
+
+	"github.com/flotilla-kv/flotilla/wire"
+)
 
 // The values of ranges.replicas and ranges.split_size while they are unset.
 const (
@@ -11,23 +15,11 @@ const (
 	firstSplitSize = 8 << 30
 )
 
-// DefaultReplicas returns the replica count that should hold from now on, given the one that does (K7).
+// DefaultReplicas returns the next default replica count, given the current one (K7).
 func DefaultReplicas(current int, c Cluster) int {
-	var staying, live []Node
-	for _, n := range c.Nodes {
-		if !n.Leaving {
-			staying = append(staying, n)
-		}
-		if n.sound() {
-			live = append(live, n)
-		}
-	}
-	switch {
-	case len(staying) < ManyReplicas:
-		return FewReplicas
-	case current == ManyReplicas:
-		return ManyReplicas
-	case len(live) >= ManyReplicas && withRoomForShare(live, c.Ranges) >= ManyReplicas:
+	staying := slices.DeleteFunc(slices.Clone(c.Nodes), func(n Node) bool { return n.Leaving })
+	live := slices.DeleteFunc(slices.Clone(staying), func(n Node) bool { return n.Health != Live })
+	if len(staying) >= ManyReplicas && (current == ManyReplicas || withRoomForShare(live, c.Ranges) >= ManyReplicas) {
 		return ManyReplicas
 	}
 	return FewReplicas
@@ -47,7 +39,7 @@ func withRoomForShare(nodes []Node, ranges []*Range) (count int) {
 			}
 		}
 	}
-	// What the nodes use now, for the copies that they hold, gives the cost of more.
+	// The cost of more copies is extrapolated from what the present ones use.
 	scale := ManyReplicas * total / held / float64(len(nodes))
 	for _, n := range nodes {
 		if !n.Full && fits(n.Capacity, scale*disk, scale*index) {
@@ -68,4 +60,14 @@ func DefaultSplitSize(everSplit bool, storeBytes uint64, members, replicas int) 
 		return defaultSplitSize
 	}
 	return 0
+}
+
+// VotersToOpen returns how many voters range 1 needs before a new cluster serves clients (J2). The
+// cluster waits for all its seeds. After a restore it waits only for those that are up, but for a majority at least (K6).
+func VotersToOpen(c Cluster, seeds int, restored bool) int {
+	if !restored {
+		return min(c.Replicas, seeds)
+	}
+	up := slices.DeleteFunc(slices.Clone(c.Nodes), func(n Node) bool { return !n.eligible() || n.Full })
+	return min(c.Replicas, seeds, max(len(up), seeds/2+1))
 }

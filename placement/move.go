@@ -10,12 +10,12 @@ import (
 // Step is one request to a range's leader. The zero Step means: wait.
 type Step struct {
 	Change *wire.ReplicaChange
-	// Heir is the store to hand leadership to.
-	Heir wire.StoreID
+	// TransferTarget is the store to transfer leadership to.
+	TransferTarget wire.StoreID
 }
 
 // Next returns what the move needs next from the range, or that it is done. It
-// depends on nothing but r, so a move can be taken up again at any point.
+// depends on nothing but r, so a move can be resumed at any point.
 func (m Move) Next(r *Range) (step Step, done bool) {
 	from, to := r.Desc.On(m.From), r.Desc.On(m.To)
 	arrived := m.To == 0 || to != nil && to.Role != wire.Replica_LEARNER
@@ -24,13 +24,13 @@ func (m Move) Next(r *Range) (step Step, done bool) {
 		return Step{}, false
 	case from == nil && arrived:
 		return Step{}, true
-	case r.Leader == 0 || m.risksOnlyCopy(r): // The move's own pull may be what finds the damage.
+	case r.Leader == 0 || m.risksOnlyCopy(r): // Checked at each step: copying to the learner may reveal damage.
 		return Step{}, false
 	}
 	voters := r.voters()
 	if m.From == r.Leader {
 		if i := slices.IndexFunc(voters, func(s wire.StoreID) bool { return s != m.From && r.ready(s) }); i >= 0 {
-			return Step{Heir: voters[i]}, false
+			return Step{TransferTarget: voters[i]}, false
 		}
 	}
 
@@ -45,7 +45,7 @@ func (m Move) Next(r *Range) (step Step, done bool) {
 		}
 		change.PromoteStore = uint64(m.To)
 	}
-	// A leader with no heir stays until the newcomer is one.
+	// A leader with no transfer target stays until the new replica is a voter and can take over.
 	if from != nil && m.From != r.Leader {
 		change.RemoveStore = uint64(m.From)
 	}
@@ -59,22 +59,22 @@ func (m Move) Next(r *Range) (step Step, done bool) {
 // risksOnlyCopy reports whether the move gives up an absent voter that may hold
 // the only sound copy of a value. Only an operator may do that (K1).
 func (m Move) risksOnlyCopy(r *Range) bool {
-	return r.UnreadableKeys && m.Reason != NodeLeaving && m.Reason != ByHand && slices.Contains(r.voters(), m.From) && !r.ready(m.From)
+	return r.UnreadableKeys && m.Reason != NodeLeaving && m.Reason != Manual && slices.Contains(r.voters(), m.From) && !r.ready(m.From)
 }
 
-// CheckMove says why an operator's move of one of r's voters cannot be made, if it cannot.
+// CheckMove returns an error if an operator's move cannot be made.
 func CheckMove(c Cluster, r *Range, m Move) error {
 	p, voters := newPlanner(c), r.voters()
-	switch to := p.sites[m.To]; {
+	switch to := p.loads[m.To]; {
 	case !slices.Contains(voters, m.From):
 		return errors.New("the node to move from has no voter")
 	case slices.Contains(voters, m.To):
 		return errors.New("the node to move to has a voter already")
-	case to == nil || !to.sound():
+	case to == nil || !to.eligible():
 		return errors.New("the node to move to is down or leaving")
 	case to.Full:
 		return errors.New("the node to move to is full")
-	case p.crowding(m.after(voters)) > p.crowding(voters):
+	case p.zoneConflicts(m.after(voters)) > p.zoneConflicts(voters):
 		return errors.New("the move would crowd a zone, and be undone")
 	}
 	return nil

@@ -9,16 +9,15 @@ import (
 )
 
 const (
-	// maxActions bounds the ranges that are being changed at once. In a large
-	// cluster one range in rangesPerAction may be: a plan takes time for each
-	// range, so the number of plans that replace a node must not grow as well.
+	// maxActions ranges may change at once, or one in rangesPerAction if that is more.
+	// Each plan takes longer in a large cluster, so replacing a node must not also take more plans.
 	maxActions      = 32
 	rangesPerAction = 16
-	// maxArrivals bounds the replicas that one node is receiving at once, not
+	// maxIncoming bounds the replicas that one node is receiving at once, not
 	// counting those under smallRange bytes, which cost round trips and little else.
-	maxArrivals = 4
+	maxIncoming = 4
 	smallRange  = 1 << 20
-	// emptyWeight is what a range weighs besides its bytes, so that empty ones spread too.
+	// emptyWeight is added to every range's bytes, so that empty ranges are balanced too.
 	emptyWeight = 512
 )
 
@@ -27,34 +26,33 @@ const (
 func Plan(c Cluster) []Action {
 	p := newPlanner(c)
 	for _, r := range c.Ranges {
-		p.repair(r)
+		p.fixReplicas(r)
 	}
 	for _, r := range c.Ranges {
 		p.split(r)
 	}
-	// A silent node may be back in a moment, and whatever had been rearranged
-	// around its absence would then be rearranged again.
+	// A silent node may be back in a moment, and rebalancing without it would then have to be undone.
 	if !slices.ContainsFunc(c.Nodes, func(n Node) bool { return n.Health == Silent }) {
 		p.mergeNeighbors()
-		p.evenBytes()
+		p.balanceBytes()
 	}
-	p.evenLeaders()
+	p.balanceLeaders()
 	return p.actions
 }
 
-// site is a node with the load it will have once all actions are done.
-type site struct {
+// nodeLoad is a node with the load it will have once all actions are done.
+type nodeLoad struct {
 	Node
 	weight   int64
 	leaders  int
-	arrivals int
+	incoming int
 }
 
 type planner struct {
 	Cluster
-	sites map[wire.StoreID]*site
-	// sound lists the live nodes that stay, in the order of Cluster.Nodes.
-	sound []*site
+	loads map[wire.StoreID]*nodeLoad
+	// eligible lists the live nodes that stay, in the order of Cluster.Nodes.
+	eligible []*nodeLoad
 	// claimed ranges get no further action from this plan.
 	claimed map[*Range]bool
 	running int
@@ -62,23 +60,23 @@ type planner struct {
 }
 
 func newPlanner(c Cluster) *planner {
-	p := &planner{Cluster: c, sites: map[wire.StoreID]*site{}, claimed: map[*Range]bool{}}
+	p := &planner{Cluster: c, loads: map[wire.StoreID]*nodeLoad{}, claimed: map[*Range]bool{}}
 	for _, n := range c.Nodes {
-		s := &site{Node: n}
-		p.sites[n.Store] = s
-		if n.sound() {
-			p.sound = append(p.sound, s)
+		s := &nodeLoad{Node: n}
+		p.loads[n.Store] = s
+		if n.eligible() {
+			p.eligible = append(p.eligible, s)
 		}
 	}
 	for _, r := range c.Ranges {
 		for _, store := range r.voters() {
-			p.sites[store].weight += r.weight()
+			p.loads[store].weight += r.weight()
 		}
 		if r.Leader != 0 {
-			p.sites[r.Leader].leaders++
+			p.loads[r.Leader].leaders++
 		}
-		if r.Doing != nil {
-			p.account(r, r.Doing)
+		if r.Running != nil {
+			p.account(r, r.Running)
 		}
 	}
 	return p
@@ -86,24 +84,24 @@ func newPlanner(c Cluster) *planner {
 
 func (r *Range) weight() int64 { return int64(r.Bytes) + emptyWeight }
 
-// account adds what is left of an action to the loads.
+// account updates the loads as if the action were done.
 func (p *planner) account(r *Range, action Action) {
 	p.running++
 	switch a := action.(type) {
 	case Move:
 		voters := r.voters()
 		if slices.Contains(voters, a.From) {
-			p.sites[a.From].weight -= r.weight()
+			p.loads[a.From].weight -= r.weight()
 		}
-		if to := p.sites[a.To]; to != nil && !slices.Contains(voters, a.To) {
+		if to := p.loads[a.To]; to != nil && !slices.Contains(voters, a.To) {
 			to.weight += r.weight()
 			if r.Bytes >= smallRange {
-				to.arrivals++
+				to.incoming++
 			}
 		}
-	case Lead:
-		if to := p.sites[a.To]; to != nil && r.Leader != 0 {
-			p.sites[r.Leader].leaders--
+	case TransferLeader:
+		if to := p.loads[a.To]; to != nil && r.Leader != 0 {
+			p.loads[r.Leader].leaders--
 			to.leaders++
 		}
 	}
@@ -115,7 +113,7 @@ func (p *planner) start(r *Range, action Action) {
 	if p.running >= max(maxActions, len(p.Ranges)/rangesPerAction) {
 		return
 	}
-	if m, ok := action.(Move); ok && m.To != 0 && p.sites[m.To].arrivals >= maxArrivals {
+	if m, ok := action.(Move); ok && m.To != 0 && p.loads[m.To].incoming >= maxIncoming {
 		return
 	}
 	p.account(r, action)
@@ -124,15 +122,15 @@ func (p *planner) start(r *Range, action Action) {
 
 func (p *planner) free(r *Range) bool { return r.idle() && !p.claimed[r] }
 
-// healthy reports whether r is free for an action that it could do without.
+// healthy reports whether r is free and all its replicas are well, which optional actions require.
 func (p *planner) healthy(r *Range) bool {
 	return p.free(r) && !slices.ContainsFunc(r.Desc.Replicas, func(replica *wire.Replica) bool {
-		return !p.sites[replica.Store()].sound() || !r.ready(replica.Store())
+		return !p.loads[replica.Store()].eligible() || !r.ready(replica.Store())
 	})
 }
 
-// split divides an oversized range, unless one part would be so small that it
-// could be merged again: a key with a huge history would be split off forever.
+// split divides an oversized range, unless one part would be small enough to be
+// merged again. Otherwise a key with a huge history would cause endless splits and merges.
 func (p *planner) split(r *Range) {
 	if !p.free(r) || p.SplitSize == 0 || r.Bytes <= p.SplitSize || len(r.SplitKey) == 0 || r.BytesBelow > r.Bytes {
 		return
@@ -155,27 +153,27 @@ func (p *planner) mergeNeighbors() {
 				p.start(right, action)
 			}
 		}
-		// Evening out bytes would pull the pair apart again.
+		// Rebalancing would separate the pair again.
 		p.claimed[left], p.claimed[right] = true, true
 		i++
 	}
 }
 
-// towardsMerge returns the merge, or a move that brings it closer and crowds no
-// zone: that would be undone.
+// towardsMerge returns the merge, or a move that prepares it. It avoids moves
+// that add a zone conflict, since fixReplicas would undo them.
 func (p *planner) towardsMerge(left, right *Range) (Action, bool) {
-	moves, voters := Alignments(left, right), right.voters()
+	moves, voters := ColocationMoves(left, right), right.voters()
 	for _, move := range moves {
-		if move.From != 0 && move.To != 0 && !p.sites[move.To].Full && p.crowding(move.after(voters)) <= p.crowding(voters) {
+		if move.From != 0 && move.To != 0 && !p.loads[move.To].Full && p.zoneConflicts(move.after(voters)) <= p.zoneConflicts(voters) {
 			return move, true
 		}
 	}
 	return Merge{Left: left.Desc.ID(), Right: right.Desc.ID(), Key: right.Desc.Start}, len(moves) == 0
 }
 
-// Alignments returns the moves of which any one brings right closer to having
-// its voters on left's nodes. There are none if it has.
-func Alignments(left, right *Range) []Move {
+// ColocationMoves returns alternative moves, each of which puts one more of right's voters
+// on left's nodes. It returns none if the two are on the same nodes already.
+func ColocationMoves(left, right *Range) []Move {
 	only := func(a, b *Range) []wire.StoreID {
 		others := b.voters()
 		return slices.DeleteFunc(a.voters(), func(s wire.StoreID) bool { return slices.Contains(others, s) })
@@ -192,23 +190,23 @@ func Alignments(left, right *Range) []Move {
 	var moves []Move
 	for _, from := range surplus {
 		for _, to := range lacking {
-			moves = append(moves, Move{Range: right.Desc.ID(), From: from, To: to, Reason: JoinNeighbor})
+			moves = append(moves, Move{Range: right.Desc.ID(), From: from, To: to, Reason: PrepareMerge})
 		}
 	}
 	return moves
 }
 
-// evenBytes moves replicas from heavy nodes to light ones while any is more
+// balanceBytes moves replicas from heavy nodes to light ones while any is more
 // than a twentieth off the mean. Each move narrows the gap between its two
 // nodes by a margin, so that a little growth does not reverse it.
-func (p *planner) evenBytes() {
+func (p *planner) balanceBytes() {
 	var total int64
-	for _, s := range p.sound {
+	for _, s := range p.eligible {
 		total += s.weight
 	}
-	mean := total / int64(max(len(p.sound), 1))
-	for p.running < maxActions { // Never more: each move takes a search of all ranges.
-		r, move := p.bestShift(mean-mean/20, mean+mean/20)
+	mean := total / int64(max(len(p.eligible), 1))
+	for p.running < maxActions { // The limit does not grow with the cluster, since each move searches all ranges.
+		r, move := p.bestRebalance(mean-mean/20, mean+mean/20)
 		if r == nil {
 			return
 		}
@@ -216,34 +214,34 @@ func (p *planner) evenBytes() {
 	}
 }
 
-// bestShift returns the move that does most for the spread of bytes, among those
+// bestRebalance returns the move that improves the balance most, among those
 // that relieve a node above high or fill one below low.
-func (p *planner) bestShift(low, high int64) (best *Range, move Move) {
-	if !slices.ContainsFunc(p.sound, func(s *site) bool { return s.weight < low || s.weight > high }) {
+func (p *planner) bestRebalance(low, high int64) (best *Range, move Move) {
+	if !slices.ContainsFunc(p.eligible, func(s *nodeLoad) bool { return s.weight < low || s.weight > high }) {
 		return nil, Move{}
 	}
 	var bestGain float64
 	for _, r := range p.Ranges {
-		// The first range stays: moving it can interrupt every request.
+		// Range 1 stays, because moving it can interrupt every request.
 		if r.Desc.ID() == wire.FirstRange || r.Pinned || !p.healthy(r) {
 			continue
 		}
 		voters := r.voters()
-		for _, to := range p.sound {
-			if to.Full || to.arrivals >= maxArrivals || to.Store == r.Shunned || slices.Contains(voters, to.Store) {
+		for _, to := range p.eligible {
+			if to.Full || to.incoming >= maxIncoming || to.Store == r.FailedTarget || slices.Contains(voters, to.Store) {
 				continue
 			}
 			for _, store := range voters {
-				from := p.sites[store]
+				from := p.loads[store]
 				gap := from.weight - to.weight
 				if gap < r.weight()+r.weight()/4 || from.weight <= high && to.weight >= low {
 					continue
 				}
 				// The fall in the sum of squared weights, halved.
 				gain := float64(r.weight()) * float64(gap-r.weight())
-				shift := Move{Range: r.Desc.ID(), From: store, To: to.Store, Reason: EvenBytes}
-				if gain > bestGain && p.crowding(shift.after(voters)) <= p.crowding(voters) {
-					best, move, bestGain = r, shift, gain
+				candidate := Move{Range: r.Desc.ID(), From: store, To: to.Store, Reason: BalanceBytes}
+				if gain > bestGain && p.zoneConflicts(candidate.after(voters)) <= p.zoneConflicts(voters) {
+					best, move, bestGain = r, candidate, gain
 				}
 			}
 		}
@@ -251,23 +249,23 @@ func (p *planner) bestShift(low, high int64) (best *Range, move Move) {
 	return best, move
 }
 
-// evenLeaders hands leadership to nodes that lead clearly fewer ranges. The
-// first range's leader is the one that clients see and choose, and stays.
-func (p *planner) evenLeaders() {
-	slack := max(1, len(p.Ranges)/max(len(p.sound), 1)/10)
+// balanceLeaders transfers leadership to nodes that lead clearly fewer ranges. It leaves
+// range 1 alone, because clients see that leader and can choose it with MoveLeader.
+func (p *planner) balanceLeaders() {
+	slack := max(1, len(p.Ranges)/max(len(p.eligible), 1)/10)
 	for _, r := range p.Ranges {
 		if r.Desc.ID() == wire.FirstRange || !p.free(r) {
 			continue
 		}
-		heirs := slices.DeleteFunc(r.voters(), func(store wire.StoreID) bool {
-			s := p.sites[store]
-			// A node that cannot win the election would leave the range without a leader, in every round.
+		targets := slices.DeleteFunc(r.voters(), func(store wire.StoreID) bool {
+			s := p.loads[store]
+			// A transfer to a node that cannot reach a quorum would leave the range leaderless, again in every round.
 			reaches := func(voter *wire.Replica) bool { return !slices.Contains(s.Unreachable, voter.StoreId) }
-			return !s.sound() || s.Fresh || !r.ready(store) || !r.Desc.Quorum(reaches) || s.leaders+slack >= p.sites[r.Leader].leaders
+			return !s.eligible() || s.RecentlyUp || !r.ready(store) || !r.Desc.Quorum(reaches) || s.leaders+slack >= p.loads[r.Leader].leaders
 		})
-		if len(heirs) > 0 {
-			to := slices.MinFunc(heirs, func(a, b wire.StoreID) int { return cmp.Compare(p.sites[a].leaders, p.sites[b].leaders) })
-			p.start(r, Lead{Range: r.Desc.ID(), To: to})
+		if len(targets) > 0 {
+			to := slices.MinFunc(targets, func(a, b wire.StoreID) int { return cmp.Compare(p.loads[a].leaders, p.loads[b].leaders) })
+			p.start(r, TransferLeader{Range: r.Desc.ID(), To: to})
 		}
 	}
 }

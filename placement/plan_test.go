@@ -63,7 +63,7 @@ func TestGrowingAndShrinkingEvensOut(t *testing.T) {
 
 		w.join(zones...)
 		if moves, half := count[Move](w.settle()), 3*len(w.Ranges)/2; moves > half*13/10 {
-			t.Errorf("%d moves to shift %d replicas", moves, half)
+			t.Errorf("%d moves to candidate %d replicas", moves, half)
 		}
 		w.wantSettled()
 		w.wantEven()
@@ -162,7 +162,7 @@ func TestOnlyDeadNodesAreReplaced(t *testing.T) {
 
 func TestFullAndShunnedNodesArePassedOver(t *testing.T) {
 	w := newWorld(t, 1, "", "", "", "", "")
-	w.node(2).Full, w.Ranges[0].Shunned = true, 3
+	w.node(2).Full, w.Ranges[0].FailedTarget = true, 3
 	w.settle()
 	if got := w.Ranges[0].voters(); !slices.Equal(got, []wire.StoreID{1, 4, 5}) {
 		t.Errorf("voters are %v", got)
@@ -242,11 +242,11 @@ func TestPlansToReplaceANodeDoNotGrowWithTheRanges(t *testing.T) {
 
 func TestLeadershipGoesOnlyWhereAnElectionCanBeWon(t *testing.T) {
 	for want, unreachable := range map[bool][]uint64{true: {3}, false: {3, 4}} {
-		c := Cluster{Nodes: []Node{{Store: 1}, {Store: 2, Unreachable: unreachable}, {Store: 3, Fresh: true}, {Store: 4, Fresh: true}}, Replicas: 4}
+		c := Cluster{Nodes: []Node{{Store: 1}, {Store: 2, Unreachable: unreachable}, {Store: 3, RecentlyUp: true}, {Store: 4, RecentlyUp: true}}, Replicas: 4}
 		for id := range uint64(8) {
 			c.Ranges = append(c.Ranges, &Range{Desc: desc(1+id, 1, "", "", 1, 2, 3, 4), Leader: 1, Ready: []wire.StoreID{1, 2, 3, 4}})
 		}
-		if transfers := count[Lead](Plan(c)); transfers > 0 != want {
+		if transfers := count[TransferLeader](Plan(c)); transfers > 0 != want {
 			t.Errorf("%d transfers to a node that cannot reach %v", transfers, unreachable)
 		}
 	}

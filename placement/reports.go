@@ -9,8 +9,8 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// Ranges pieces the ranges together from what nodes report, in key order. Hints
-// are further descriptors, which stand in for ranges that no node reports.
+// Ranges builds the list of ranges, in key order, from the nodes' reports. hints
+// are more descriptors, for the ranges that no node reports.
 func Ranges(reports []*wire.NodeReport, hints []*wire.Descriptor) []*Range {
 	byID := map[wire.RangeID]*Range{}
 	note := func(desc *wire.Descriptor) {
@@ -45,8 +45,8 @@ func supersedes(newer, old *wire.Descriptor) bool {
 	return newer.RangeId != old.RangeId && newer.Generation > old.Generation && newer.Contains(old.Start)
 }
 
-// addReports takes each range's size, leader and ready replicas from its most
-// advanced replica, keeping only those that call themselves sound.
+// addReports takes each range's size and leader from its most advanced replica. A replica
+// is ready if it is neither quarantined nor pulling, and the leader, if any, finds it caught up.
 func addReports(byID map[wire.RangeID]*Range, reports []*wire.NodeReport) {
 	best := map[*Range]*wire.ReplicaReport{}
 	for _, report := range reports {
@@ -61,7 +61,7 @@ func addReports(byID map[wire.RangeID]*Range, reports []*wire.NodeReport) {
 				r.Ready = append(r.Ready, wire.StoreID(report.StoreId))
 			}
 			if other := best[r].GetStatus(); other == nil || cmp.Or(
-				cmp.Compare(ledTerm(status), ledTerm(other)),
+				cmp.Compare(leaderTerm(status), leaderTerm(other)),
 				compareBools(status.Serving, other.Serving),
 				cmp.Compare(status.AppliedIndex, other.AppliedIndex),
 			) > 0 {
@@ -79,9 +79,9 @@ func addReports(byID map[wire.RangeID]*Range, reports []*wire.NodeReport) {
 	}
 }
 
-// ledTerm is zero for a replica that knows no leader. Its term says nothing of the
-// range: a candidate whose disk hangs has a higher one, which nobody hears of.
-func ledTerm(status *wire.ReplicaStatus) uint64 {
+// leaderTerm returns the replica's term, or zero if it knows no leader. A candidate whose
+// disk hangs has a higher term than the real leader, but cannot tell anyone.
+func leaderTerm(status *wire.ReplicaStatus) uint64 {
 	if status.LeaderStore == 0 && !status.Serving {
 		return 0
 	}
@@ -101,6 +101,15 @@ func Whole(ranges []*Range) bool {
 	return len(ranges) > 0 && len(end) == 0
 }
 
+// ByID indexes the ranges.
+func ByID(ranges []*Range) map[wire.RangeID]*Range {
+	byID := make(map[wire.RangeID]*Range, len(ranges))
+	for _, r := range ranges {
+		byID[r.Desc.ID()] = r
+	}
+	return byID
+}
+
 // Owner returns the range that owns key, or nil.
 func Owner(ranges []*Range, key []byte) *Range {
 	i, found := slices.BinarySearchFunc(ranges, key, func(r *Range, key []byte) int { return bytes.Compare(r.Desc.Start, key) })
@@ -113,7 +122,7 @@ func Owner(ranges []*Range, key []byte) *Range {
 	return ranges[i]
 }
 
-// Unpublished returns the descriptors that are newer than all that the directory has for their keys. Both lists are in key order.
+// Unpublished returns the descriptors that are newer than the directory's for the same keys. Both lists are in key order.
 func Unpublished(ranges []*Range, directory []*wire.Descriptor) (newer []*wire.Descriptor) {
 	for _, r := range ranges {
 		for len(directory) > 0 && len(directory[0].End) > 0 && bytes.Compare(directory[0].End, r.Desc.Start) <= 0 {
@@ -132,12 +141,9 @@ func Unpublished(ranges []*Range, directory []*wire.Descriptor) (newer []*wire.D
 
 // Garbage lists, by store, the reported replicas that were removed from their
 // range or merged away, each with the descriptor that proves it. An uninitialized
-// replica has no keys to go by, so for it absorbed gives the last descriptors of merged ranges.
-func Garbage(reports []*wire.NodeReport, ranges []*Range, absorbed func() map[wire.RangeID]*wire.Descriptor) map[wire.StoreID][]*wire.Garbage {
-	byID := make(map[wire.RangeID]*Range, len(ranges))
-	for _, r := range ranges {
-		byID[r.Desc.ID()] = r
-	}
+// replica has no descriptor, so it is looked up in merged, the last descriptors of merged ranges.
+func Garbage(reports []*wire.NodeReport, ranges []*Range, merged func() map[wire.RangeID]*wire.Descriptor) map[wire.StoreID][]*wire.Garbage {
+	byID := ByID(ranges)
 	garbage := map[wire.StoreID][]*wire.Garbage{}
 	for _, report := range reports {
 		store := wire.StoreID(report.StoreId)
@@ -152,7 +158,7 @@ func Garbage(reports []*wire.NodeReport, ranges []*Range, absorbed func() map[wi
 				if r := Owner(ranges, desc.Start); r != nil && supersedes(r.Desc, desc) {
 					evidence = r.Desc
 				}
-			} else if last := absorbed()[wire.RangeID(status.GetRangeId())]; last.Removed(wire.ReplicaID(status.GetReplicaId())) {
+			} else if last := merged()[wire.RangeID(status.GetRangeId())]; last.Removed(wire.ReplicaID(status.GetReplicaId())) {
 				evidence = last
 			}
 			if evidence != nil {
@@ -163,7 +169,7 @@ func Garbage(reports []*wire.NodeReport, ranges []*Range, absorbed func() map[wi
 	return garbage
 }
 
-// Refusals returns, by store, why members that run have no link to the nodes that gave detailed reports.
+// Refusals returns, by store, why a member that is running has no connection to the reporting nodes.
 func Refusals(reports []*wire.NodeReport) map[wire.StoreID]*wire.Refusal {
 	refusals := map[wire.StoreID]*wire.Refusal{}
 	for _, report := range reports {
@@ -172,4 +178,27 @@ func Refusals(reports []*wire.NodeReport) map[wire.StoreID]*wire.Refusal {
 		}
 	}
 	return refusals
+}
+
+// Ahead returns the report of a node that has a newer copy of the whole store than self, or nil. None of
+// its replicas is quarantined or behind self's, and at least one is ahead.
+func Ahead(reports []*wire.NodeReport, self wire.StoreID) *wire.NodeReport {
+	own := map[uint64]uint64{}
+	for _, report := range reports {
+		for _, replica := range report.Replicas {
+			if wire.StoreID(report.StoreId) == self {
+				own[replica.Status.RangeId] = replica.Status.AppliedIndex
+			}
+		}
+	}
+	for _, report := range reports {
+		worse := func(r *wire.ReplicaReport) bool {
+			return r.Status.QuarantineCause != "" || r.Status.AppliedIndex < own[r.Status.RangeId]
+		}
+		better := func(r *wire.ReplicaReport) bool { return r.Status.AppliedIndex > own[r.Status.RangeId] }
+		if Whole(Ranges([]*wire.NodeReport{report}, nil)) && !slices.ContainsFunc(report.Replicas, worse) && slices.ContainsFunc(report.Replicas, better) {
+			return report
+		}
+	}
+	return nil
 }

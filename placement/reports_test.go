@@ -72,10 +72,10 @@ func TestGapsAndOverlapsAreNotWhole(t *testing.T) {
 func TestLeaderAndReadinessComeFromTheNewestTerm(t *testing.T) {
 	d := desc(1, 1, "", "", 1, 2, 3, 4)
 	reports := []*wire.NodeReport{report(1, d), report(2, d), report(3, d), report(4, d)}
-	deposed, leader, wrong := reports[0].Replicas[0].Status, reports[1].Replicas[0].Status, reports[2].Replicas[0].Status
+	deposed, leader, quarantined := reports[0].Replicas[0].Status, reports[1].Replicas[0].Status, reports[2].Replicas[0].Status
 	deposed.Term, deposed.Serving, deposed.CaughtUpStores = 1, true, []uint64{1, 2, 3, 4}
 	leader.Term, leader.Serving, leader.CaughtUpStores = 2, true, []uint64{2, 3, 4}
-	wrong.QuarantineCause = "outvoted"
+	quarantined.QuarantineCause = "outvoted"
 	reports[3].Replicas[0].Status.Term = 3 // A candidate that nobody hears.
 	if r := Ranges(reports, nil)[0]; r.Leader != 2 || !slices.Equal(r.Ready, []wire.StoreID{2, 4}) {
 		t.Errorf("leader %v, ready %v", r.Leader, r.Ready)

@@ -111,43 +111,43 @@ func (w *world) round() (busy bool) {
 		w.started = append(w.started, action)
 		for _, id := range action.Ranges() {
 			r := w.Ranges[w.find(id)]
-			if r.Doing != nil {
-				w.t.Fatalf("%+v starts during %+v", action, r.Doing)
+			if r.Running != nil {
+				w.t.Fatalf("%+v starts during %+v", action, r.Running)
 			}
 			if move, ok := action.(Move); ok {
 				w.wantNeeded(r, move)
 			}
-			r.Doing = action
+			r.Running = action
 		}
 	}
 	forget := w.forgetful && w.rand.IntN(10) == 0
 	for _, r := range slices.Clone(w.Ranges) {
-		if r.Doing == nil {
+		if r.Running == nil {
 			continue
 		}
 		busy = true
 		if forget || w.rand.IntN(3) > 0 && w.advance(r) {
-			r.Doing = nil
+			r.Running = nil
 		}
 	}
 	return busy
 }
 
 func (w *world) advance(r *Range) (done bool) {
-	switch a := r.Doing.(type) {
+	switch a := r.Running.(type) {
 	case Move:
 		step, done := a.Next(r)
 		if step.Change != nil {
 			w.change(r, step.Change)
-		} else if step.Heir != 0 {
-			r.Leader = step.Heir
+		} else if step.TransferTarget != 0 {
+			r.Leader = step.TransferTarget
 			// The controller loses its place with the first range's leader.
 			done = a.Range == wire.FirstRange
 		} else {
 			done = true // a step that stays blocked times out
 		}
 		return done
-	case Lead:
+	case TransferLeader:
 		r.Leader = a.To
 	case Split:
 		w.split(a.Key, false)
@@ -157,7 +157,7 @@ func (w *world) advance(r *Range) (done bool) {
 		if right.Desc.ID() != a.Right || right.Desc.ManualStart || !slices.Equal(slices.Sorted(slices.Values(left.voters())), slices.Sorted(slices.Values(right.voters()))) {
 			w.t.Fatalf("cannot merge %v and %v", left.Desc, right.Desc)
 		}
-		left.Desc.End, left.Doing, right.Doing = right.Desc.End, nil, nil
+		left.Desc.End, left.Running, right.Running = right.Desc.End, nil, nil
 		w.Ranges = slices.Delete(w.Ranges, i+1, i+2)
 		w.measure()
 	}
@@ -195,7 +195,7 @@ func (w *world) change(r *Range, c *wire.ReplicaChange) {
 	if removed == r.Leader || !majority(r.voters(), w.live) {
 		w.t.Fatalf("%v leaves %v without its leader or its quorum", c, d)
 	}
-	if move, _ := r.Doing.(Move); removed != 0 && move.To != 0 && !slices.Contains(r.voters(), move.To) {
+	if move, _ := r.Running.(Move); removed != 0 && move.To != 0 && !slices.Contains(r.voters(), move.To) {
 		w.t.Fatalf("%v removes a voter of %v before its replacement is one", c, d)
 	}
 }
@@ -206,7 +206,7 @@ func (w *world) wantNeeded(r *Range, move Move) {
 	if move.To != 0 || !slices.Contains(live, move.From) || len(live) > w.Replicas {
 		return
 	}
-	spare := slices.ContainsFunc(w.Nodes, func(n Node) bool { return n.sound() && r.Desc.On(n.Store) == nil })
+	spare := slices.ContainsFunc(w.Nodes, func(n Node) bool { return n.eligible() && r.Desc.On(n.Store) == nil })
 	if !w.node(move.From).Leaving || spare && len(r.voters()) <= w.Replicas {
 		w.t.Fatalf("%+v needlessly takes a live voter from %v on %+v", move, r.Desc, w.Nodes)
 	}
@@ -217,18 +217,18 @@ func (w *world) wantSettled() {
 	w.t.Helper()
 	p := newPlanner(w.Cluster)
 	zones := map[string]bool{}
-	for _, s := range p.sound {
+	for _, s := range p.eligible {
 		zones[s.Zone] = true
 	}
 	for _, r := range w.Ranges {
-		sound := slices.DeleteFunc(r.voters(), func(s wire.StoreID) bool { return !w.node(s).sound() })
-		if want := min(w.Replicas, len(p.sound)); len(sound) != want || r.learner() != 0 || len(r.voters()) > w.Replicas {
+		sound := slices.DeleteFunc(r.voters(), func(s wire.StoreID) bool { return !w.node(s).eligible() })
+		if want := min(w.Replicas, len(p.eligible)); len(sound) != want || r.learner() != 0 || len(r.voters()) > w.Replicas {
 			w.t.Fatalf("%v: want %d sound voters and no learner on %+v", r.Desc, want, w.Nodes)
 		}
 		if slices.ContainsFunc(r.voters(), func(s wire.StoreID) bool { return w.node(s).Leaving }) {
 			w.t.Fatalf("%v stays on a leaving node of %+v", r.Desc, w.Nodes)
 		}
-		if len(zones) >= w.Replicas && p.crowding(sound) > 0 {
+		if len(zones) >= w.Replicas && p.zoneConflicts(sound) > 0 {
 			w.t.Fatalf("%v crowds a zone of %+v", r.Desc, w.Nodes)
 		}
 	}
@@ -238,11 +238,11 @@ func (w *world) wantEven() {
 	w.t.Helper()
 	p := newPlanner(w.Cluster)
 	var total int64
-	for _, s := range p.sound {
+	for _, s := range p.eligible {
 		total += s.weight
 	}
-	weight, leaders := total/int64(len(p.sound)), len(w.Ranges)/len(p.sound)
-	for _, s := range p.sound {
+	weight, leaders := total/int64(len(p.eligible)), len(w.Ranges)/len(p.eligible)
+	for _, s := range p.eligible {
 		if s.weight < weight*8/10 || s.weight > weight*12/10 {
 			w.t.Errorf("store %v holds %d bytes, and the mean is %d", s.Store, s.weight, weight)
 		}

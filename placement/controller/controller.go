@@ -1,16 +1,19 @@
-// Package controller keeps the cluster's membership and carries out placement.
+// Package controller keeps the member list and carries out placement.
 //
-// Every node runs a Controller, which registers the node, reports on its replicas
-// and obeys orders. The one on range 1's leader also reigns: it gathers reports,
-// asks package placement what to do, and sends the orders, under its own
-// settings (J3).
+// On every node, an Agent reports on the local replicas and executes orders, a
+// Surveyor collects the agents' reports, an AdminClient forwards admin requests
+// to range 1's leader, and a Recovery revives ranges that have lost their quorum.
+//
+// Range 1's leader also runs the control loop, with its own settings (J3). In
+// each round the observer describes the cluster, placement.Plan chooses actions,
+// the executor runs them, and the cleaner removes what is no longer needed.
 //
 // Invariants:
-//   - A reign remembers nothing that the next one needs. All progress is in the
-//     descriptors and the member list.
-//   - Every replica change names the generation it was decided on, so the late
-//     order of an earlier reign is refused.
-//   - A member is marked as removed only when no range names its store.
+//   - A leader keeps nothing in memory that the next one needs. All progress is
+//     in the descriptors and the member list.
+//   - Every replica change names the descriptor generation that it was planned
+//     for, so a late order from a former leader is refused.
+//   - A member is marked as removed only when no range has a replica on it.
 //   - Reports wake no range.
 package controller
 
@@ -22,29 +25,16 @@ import (
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"golang.org/x/sync/semaphore"
 
 	"github.com/flotilla-kv/flotilla/config"
 	"github.com/flotilla-kv/flotilla/internal/wait"
+	"github.com/flotilla-kv/flotilla/keyspace"
 	"github.com/flotilla-kv/flotilla/raftstore"
-	"github.com/flotilla-kv/flotilla/statemachine"
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// Keyspace is the store as a whole.
-type Keyspace interface {
-	// Leading returns range 1's state and term if this node serves as its leader.
-	Leading() (state *statemachine.State, term uint64, ok bool)
-	// KnownAccess returns this node's copy of the users and roles, or nil.
-	KnownAccess() *wire.Access
-	Submit(context.Context, *wire.Command) (*wire.Result, error)
-	Split(ctx context.Context, key []byte, manual bool) error
-	Merge(ctx context.Context, key []byte) error
-	NewRangeID(context.Context) (wire.RangeID, error)
-	Directory(context.Context) ([]*wire.Descriptor, error)
-	Publish(context.Context, []*wire.Descriptor) error
-}
-
-// Peers is how a controller reaches the others.
+// Peers is the network between the nodes.
 type Peers interface {
 	// Stores lists the other stores that are known, reachable or not.
 	Stores() []wire.StoreID
@@ -62,85 +52,101 @@ type Options struct {
 	Config   config.Config
 	Version  string
 	Store    *raftstore.Store
-	Keyspace Keyspace
+	Keyspace *keyspace.Keyspace
 	Peers    Peers
-	// Restored, if set, reports that the cluster was founded from a snapshot.
+	// Restored reports whether the cluster was founded from a snapshot.
 	Restored func() bool
-	// Alarms returns the alarms that this node raises by itself. It must not block.
+	// Alarms returns the alarms that this node has raised. It must not block.
 	Alarms  func() []pb.AlarmType
 	Repairs func() *wire.RepairReport
-	// Unreadable returns the ranges in which this node has a key whose value no other node has supplied.
+	// Unreadable returns the ranges in which this node cannot read a value that no other node has supplied either.
 	Unreadable func() map[wire.RangeID]bool
 	Condition  func() *wire.NodeCondition
 	Capacity   func() *wire.Capacity
 	Log        *slog.Logger
 }
 
-// Controller is one node's part in placement. Its methods work on any node, and
-// their errors are gRPC statuses.
+// Controller puts one node's parts together. Its methods work on any node, and their errors are gRPC statuses.
 type Controller struct {
-	opts     Options
-	id       wire.StoreID
-	stopping atomic.Bool
-	// reign is nil unless this node leads range 1.
-	reign atomic.Pointer[reign]
+	*Agent
+	*Surveyor
+	*AdminClient
+	*Recovery
+	opts Options
+	// handler is nil unless this node leads range 1.
+	handler atomic.Pointer[adminHandler]
 }
 
-// New returns a controller that answers others, but does nothing by itself until Run.
+// New returns a controller that answers calls, but starts nothing until Run.
 func New(opts Options) *Controller {
-	return &Controller{opts: opts, id: opts.Store.ID()}
+	c, self := &Controller{opts: opts}, opts.Store.ID()
+	c.Agent = &Agent{opts: opts, activity: c.activity}
+	c.Surveyor = &Surveyor{self: self, agent: c.Agent, peers: opts.Peers, keyspace: opts.Keyspace}
+	c.AdminClient = &AdminClient{self: self, local: c.HandleAdminRequest, peers: opts.Peers, keyspace: opts.Keyspace}
+	c.Recovery = &Recovery{store: opts.Store, nodes: c.Surveyor, peers: opts.Peers, keyspace: opts.Keyspace}
+	return c
 }
 
-// Run registers this node, and reigns whenever it leads range 1, until ctx ends.
-// From then on the node reports that it is stopping, and is given no more work.
-func (s *Controller) Run(ctx context.Context) {
+// Run registers this node as a member, and runs the control loop whenever it leads range 1, until ctx ends.
+// After that the node reports that it is stopping, so that it is given no more work.
+func (c *Controller) Run(ctx context.Context) {
 	var tasks sync.WaitGroup
 	defer tasks.Wait()
-	defer s.stopping.Store(true)
-	tasks.Go(func() { s.register(ctx) })
+	defer c.stopping.Store(true)
+	tasks.Go(func() { c.register(ctx, memberOf(c.opts), c.opts.Log) })
 	for ctx.Err() == nil {
-		changes := s.opts.Store.LeaderChanges()
-		if _, term, ok := s.opts.Keyspace.Leading(); ok {
-			s.reignFor(ctx, term)
+		changes := c.opts.Store.LeaderChanges()
+		if _, term, ok := c.opts.Keyspace.Leading(); ok {
+			c.lead(ctx, term)
 			continue
 		}
 		select {
 		case <-changes:
-		case <-time.After(idlePause): // a leader may have been repaired
+		case <-time.After(idlePause): // The end of a leader's repair is not a change of leader.
 		case <-ctx.Done():
 		}
 	}
 }
 
-func (s *Controller) reignFor(ctx context.Context, term uint64) {
-	r := newReign(ctx, s, term)
-	s.reign.Store(r)
-	defer s.reign.Store(nil)
-	defer r.end()
-	r.spawn(r.run)
-	for {
-		changes := s.opts.Store.LeaderChanges()
-		if r.state() == nil {
-			return
-		}
+// lead runs the control loop and handles admin requests for one term of range 1.
+func (c *Controller) lead(ctx context.Context, term uint64) {
+	leader := newLeaderState(ctx, term, c.opts.Keyspace, c.opts.Log)
+	executor := newExecutor(leader, c.Surveyor)
+	observer := &observer{leader: leader, nodes: c.Surveyor, executor: executor, config: c.opts.Config.Ranges, liveness: map[wire.StoreID]liveness{}}
+	cleaner := &cleaner{leader: leader, nodes: c.Surveyor, removedAt: map[wire.StoreID]time.Time{}, progress: map[wire.StoreID]cleanupProgress{}}
+	loop := &controlLoop{leader: leader, observer: observer, executor: executor, cleaner: cleaner, opts: c.opts, began: time.Now()}
+	c.handler.Store(&adminHandler{leader: leader, nodes: c.Surveyor, observer: observer, executor: executor, membership: semaphore.NewWeighted(1)})
+	defer c.handler.Store(nil)
+	defer leader.stop()
+	leader.spawn(loop.run)
+	for changes := c.opts.Store.LeaderChanges(); leader.state() != nil; changes = c.opts.Store.LeaderChanges() {
 		select {
 		case <-changes:
-		case <-r.ctx.Done():
+		case <-leader.ctx.Done():
 			return
 		}
 	}
 }
 
-// self is this node's entry in the member list.
-func (s *Controller) self() *wire.Member {
-	c := s.opts.Config
-	return &wire.Member{StoreId: uint64(s.id), Name: c.Name, PeerAddress: c.Peer.Advertise, ClientUrls: []string{c.Client.URL()}, Zone: c.Zone}
+// HandleAdminRequest carries out an admin request. The code Unavailable tells the caller to ask the next leader.
+func (c *Controller) HandleAdminRequest(ctx context.Context, req *wire.AdminRequest) error {
+	if handler := c.handler.Load(); handler != nil {
+		return handler.handle(ctx, req)
+	}
+	return errNotLeader
+}
+
+func (c *Controller) activity() map[uint64]string {
+	if handler := c.handler.Load(); handler != nil {
+		return handler.executor.activity()
+	}
+	return nil
 }
 
 // backoff is a pause that doubles up to a limit.
 type backoff struct{ next, limit time.Duration }
 
-// wait reports false if ctx ended first.
+// wait sleeps, and reports false if ctx ended first.
 func (b *backoff) wait(ctx context.Context) bool {
 	defer func() { b.next = min(2*b.next, b.limit) }()
 	return wait.Sleep(ctx, b.next)

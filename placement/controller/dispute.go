@@ -11,7 +11,7 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// dispute is a range whose replicas disagree with no majority, and the stores that say so.
+// dispute is a range whose replicas disagree with no majority, and the stores that report it.
 type dispute struct {
 	*wire.Dispute
 	// stores is in the order of Nodes.
@@ -36,18 +36,19 @@ func disputesIn(reports []*wire.NodeReport) (disputes []*dispute) {
 	return disputes
 }
 
-// settleDisputes has the other sides give way to the approved node, in the approved disputes that are still open.
-func (s *Controller) settleDisputes(ctx context.Context, open []*dispute, approved *wire.RecoveryPlan) error {
+// resolveDisputes makes the other replicas adopt the data of the node that the operator chose.
+// It skips the disputes that the approved plan does not list.
+func (r *Recovery) resolveDisputes(ctx context.Context, open []*dispute, approved *wire.RecoveryPlan) error {
 	for _, d := range open {
 		kept := slices.Index(d.Nodes, approved.KeepNode)
 		if kept < 0 || !slices.ContainsFunc(approved.Disputes, func(a *wire.Dispute) bool { return a.RangeId == d.RangeId }) {
 			continue
 		}
-		// The kept side is told last, or it would find the dispute anew.
+		// The chosen node is told last. Otherwise it would detect the same dispute again.
 		winner := d.stores[kept]
 		for _, store := range append(slices.Delete(d.stores, kept, kept+1), winner) {
 			settlement := &wire.Settlement{Concede: store != winner, Prevail: store == winner}
-			if err := s.order(ctx, store, &wire.PlacementOrder{RangeId: d.RangeId, Settle: settlement}); err != nil {
+			if err := r.nodes.sendOrder(ctx, store, &wire.PlacementOrder{RangeId: d.RangeId, Settle: settlement}); err != nil {
 				return status.Errorf(codes.Aborted, "range %d: %s", d.RangeId, status.Convert(err).Message())
 			}
 		}

@@ -17,40 +17,41 @@ import (
 )
 
 const (
-	// namesakeWait is how long a member must stay silent before a new store with
-	// its name, but another address, is taken for its successor.
-	namesakeWait = 2 * time.Second
-	// answerMargin is the time left for an answer to reach a caller before its deadline.
-	answerMargin = 250 * time.Millisecond
+	// sameNameTimeout is how long a member must stay silent before a new store with
+	// the same name, but another address, replaces it.
+	sameNameTimeout = 2 * time.Second
+	// replyMargin is the time left for a reply to reach a caller before its deadline.
+	replyMargin = 250 * time.Millisecond
 )
 
-// roster is the member list, removed members included.
-type roster []*wire.Member
+// memberList is the member list, removed members included.
+type memberList []*wire.Member
 
-func (ms roster) find(store wire.StoreID) *wire.Member {
+func (ms memberList) find(store wire.StoreID) *wire.Member {
 	if i := slices.IndexFunc(ms, func(m *wire.Member) bool { return m.StoreId == uint64(store) }); i >= 0 {
 		return ms[i]
 	}
 	return nil
 }
 
-func (ms roster) name(store wire.StoreID) string {
+func (ms memberList) name(store wire.StoreID) string {
 	if m := ms.find(store); m != nil {
 		return fmt.Sprintf("%s/%v", m.Name, store)
 	}
 	return store.String()
 }
 
-func (ms roster) replaced(store wire.StoreID) bool {
+func (ms memberList) replaced(store wire.StoreID) bool {
 	return slices.ContainsFunc(ms, func(m *wire.Member) bool { return slices.Contains(m.Replaces, uint64(store)) })
 }
 
-func (ms roster) leaving(store wire.StoreID) bool {
+// leaving reports whether a store is draining, removed or replaced.
+func (ms memberList) leaving(store wire.StoreID) bool {
 	return ms.find(store).GetState() != wire.Member_ACTIVE || ms.replaced(store)
 }
 
 // staying counts the members that are not leaving.
-func (ms roster) staying() (count int) {
+func (ms memberList) staying() (count int) {
 	for _, m := range ms {
 		if !ms.leaving(wire.StoreID(m.StoreId)) {
 			count++
@@ -59,17 +60,17 @@ func (ms roster) staying() (count int) {
 	return count
 }
 
-// enrol adds a member, or updates its name and addresses. Whether a new store
-// replaces a namesake is decided here, once: a namesake that is alive now must
-// not be thrown out when it next restarts.
-func (r *reign) enrol(ctx context.Context, member *wire.Member) error {
-	if err := r.membership.Acquire(ctx, 1); err != nil {
+// register adds a member, or updates its name and addresses. Whether a new store
+// replaces a member of the same name is decided only here. If that member is alive
+// now, it must not be replaced later just because it restarts.
+func (h *adminHandler) register(ctx context.Context, member *wire.Member) error {
+	if err := h.membership.Acquire(ctx, 1); err != nil {
 		return status.FromContextError(err).Err()
 	}
-	defer r.membership.Release(1)
-	members, ok := r.members()
+	defer h.membership.Release(1)
+	members, ok := h.leader.members()
 	if !ok {
-		return errNotController
+		return errDeposed
 	}
 	member = proto.CloneOf(member)
 	known := members.find(wire.StoreID(member.StoreId))
@@ -82,8 +83,8 @@ func (r *reign) enrol(ctx context.Context, member *wire.Member) error {
 		if known != nil || old.Name != member.Name || members.leaving(store) {
 			continue
 		}
-		if r.answers(ctx, store, old.PeerAddress != member.PeerAddress) {
-			r.opts.Log.Warn("two live nodes have the same name", "name", old.Name, "address", old.PeerAddress, "other_address", member.PeerAddress)
+		if h.isAlive(ctx, store, old.PeerAddress != member.PeerAddress) {
+			h.leader.log.Warn("two live nodes have the same name", "name", old.Name, "address", old.PeerAddress, "other_address", member.PeerAddress)
 		} else {
 			member.Replaces = append(member.Replaces, old.StoreId)
 		}
@@ -91,58 +92,59 @@ func (r *reign) enrol(ctx context.Context, member *wire.Member) error {
 	if err := ctx.Err(); err != nil {
 		return status.FromContextError(err).Err()
 	}
-	if err := r.submit(ctx, &wire.Command{Op: &wire.Command_RegisterMember{RegisterMember: member}}); err != nil {
+	if err := h.leader.submit(ctx, &wire.Command{Op: &wire.Command_RegisterMember{RegisterMember: member}}); err != nil {
 		return err
 	}
-	r.opts.Log.Info("member registered", "name", member.Name, "store", wire.StoreID(member.StoreId), "address", member.PeerAddress, "stores_replaced", len(member.Replaces))
-	r.roundSoon.Ring()
+	h.leader.log.Info("member registered", "name", member.Name, "store", wire.StoreID(member.StoreId), "address", member.PeerAddress, "stores_replaced", len(member.Replaces))
+	h.leader.wake.Ring()
 	return nil
 }
 
-// answers reports whether a store is alive, giving it namesakeWait to say so if patient.
-func (r *reign) answers(ctx context.Context, store wire.StoreID, patient bool) bool {
-	for start := time.Now(); len(r.survey(ctx, []wire.StoreID{store}, &wire.ReportRequest{})) == 0; {
-		if !patient || time.Since(start) > namesakeWait || !wait.Sleep(ctx, namesakeWait/20) {
+// isAlive reports whether a store answers. With retry set, it keeps asking for sameNameTimeout.
+func (h *adminHandler) isAlive(ctx context.Context, store wire.StoreID, retry bool) bool {
+	for start := time.Now(); len(h.nodes.reports(ctx, []wire.StoreID{store}, &wire.ReportRequest{})) == 0; {
+		if !retry || time.Since(start) > sameNameTimeout || !wait.Sleep(ctx, sameNameTimeout/20) {
 			return false
 		}
 	}
 	return true
 }
 
-// remove starts to drain a member, and waits until it is removed.
-func (r *reign) remove(ctx context.Context, store wire.StoreID, retry bool) error {
-	if err := r.drain(ctx, store, retry); err != nil {
+// removeMember starts to drain a member, and waits until it is removed.
+func (h *adminHandler) removeMember(ctx context.Context, store wire.StoreID, retry bool) error {
+	if err := h.drain(ctx, store, retry); err != nil {
 		return err
 	}
 	if deadline, ok := ctx.Deadline(); ok {
 		var cancel context.CancelFunc
-		ctx, cancel = context.WithDeadline(ctx, deadline.Add(-answerMargin))
+		ctx, cancel = context.WithDeadline(ctx, deadline.Add(-replyMargin))
 		defer cancel()
 	}
 	for pause := (backoff{next: 5 * time.Millisecond, limit: 50 * time.Millisecond}); ; {
-		members, ok := r.members()
+		members, ok := h.leader.members()
 		switch {
 		case !ok:
-			return errNotController
+			return errDeposed
 		case members.find(store).GetState() == wire.Member_REMOVED:
 			return nil
 		case !pause.wait(ctx):
-			// etcd's client would retry DeadlineExceeded, and never show these words.
+			// etcd's client would retry DeadlineExceeded, and never show this message.
 			return status.Errorf(codes.Aborted,
 				"member %v is still handing its replicas over, and will be removed when that is done; `flotilla status` shows the progress", store)
 		}
 	}
 }
 
-func (r *reign) drain(ctx context.Context, store wire.StoreID, retry bool) error {
-	if err := r.membership.Acquire(ctx, 1); err != nil {
+// drain marks a member as draining, unless a range would lose its quorum.
+func (h *adminHandler) drain(ctx context.Context, store wire.StoreID, retry bool) error {
+	if err := h.membership.Acquire(ctx, 1); err != nil {
 		return status.FromContextError(err).Err()
 	}
-	defer r.membership.Release(1)
-	members, ok := r.members()
+	defer h.membership.Release(1)
+	members, ok := h.leader.members()
 	switch member := members.find(store); {
 	case !ok:
-		return errNotController
+		return errDeposed
 	case member == nil || member.State == wire.Member_REMOVED && !retry:
 		return rpctypes.ErrGRPCMemberNotFound
 	case member.State != wire.Member_ACTIVE:
@@ -150,7 +152,7 @@ func (r *reign) drain(ctx context.Context, store wire.StoreID, retry bool) error
 	}
 	// A split or merge in progress can make one survey incomplete.
 	for tries := 1; ; tries++ {
-		cluster, _ := r.look(ctx, members)
+		cluster, _ := h.observer.observe(ctx, members)
 		if placement.Whole(cluster.Ranges) && placement.CanLose(cluster, store) {
 			break
 		}
@@ -158,32 +160,5 @@ func (r *reign) drain(ctx context.Context, store wire.StoreID, retry bool) error
 			return rpctypes.ErrGRPCMemberNotEnoughStarted
 		}
 	}
-	return r.setState(ctx, members, store, wire.Member_DRAINING)
-}
-
-func (r *reign) setState(ctx context.Context, members roster, store wire.StoreID, state wire.Member_State) error {
-	change := &wire.SetMemberState{StoreId: uint64(store), State: state}
-	if err := r.submit(ctx, &wire.Command{Op: &wire.Command_SetMemberState{SetMemberState: change}}); err != nil {
-		return err
-	}
-	r.opts.Log.Info("member changed state", "member", members.name(store), "state", state)
-	r.roundSoon.Ring()
-	return nil
-}
-
-// finishRemovals marks the leaving members that hold nothing as removed. Only a
-// range's leader is sure to know its descriptor, so every range must have one.
-func (r *reign) finishRemovals(members roster, cluster placement.Cluster) {
-	for _, node := range cluster.Nodes {
-		if !node.Leaving || members.find(node.Store).GetState() == wire.Member_REMOVED || !placement.Whole(cluster.Ranges) {
-			continue
-		}
-		needed := slices.ContainsFunc(cluster.Ranges, func(rng *placement.Range) bool {
-			move, _ := rng.Doing.(placement.Move)
-			return rng.Leader == 0 || rng.Desc.On(node.Store) != nil || move.To == node.Store
-		})
-		if !needed && r.setState(r.ctx, members, node.Store, wire.Member_REMOVED) == nil {
-			r.removedAt[node.Store] = time.Now()
-		}
-	}
+	return h.leader.setMemberState(ctx, members, store, wire.Member_DRAINING)
 }

@@ -8,12 +8,13 @@ import (
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 
+	"github.com/flotilla-kv/flotilla/keyspace"
 	"github.com/flotilla-kv/flotilla/placement"
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
 const (
-	// reportTimeout is for a node whose link is up but whose replicas are stuck.
+	// reportTimeout bounds the wait for a node that is connected but stuck.
 	reportTimeout = 2 * time.Second
 	// alarmTimeout is shorter, because health checks ask for alarms.
 	alarmTimeout = 300 * time.Millisecond
@@ -21,8 +22,16 @@ const (
 	accessTimeout = 600 * time.Millisecond
 )
 
-// survey returns the reports of those stores that answer, in the order given.
-func (s *Controller) survey(ctx context.Context, stores []wire.StoreID, req *wire.ReportRequest) []*wire.NodeReport {
+// Surveyor calls the agents of all nodes, this one included. None of its methods needs a quorum.
+type Surveyor struct {
+	self     wire.StoreID
+	agent    *Agent
+	peers    Peers
+	keyspace *keyspace.Keyspace
+}
+
+// reports returns the reports of those stores that answer, in the order given.
+func (s *Surveyor) reports(ctx context.Context, stores []wire.StoreID, req *wire.ReportRequest) []*wire.NodeReport {
 	ctx, cancel := context.WithTimeout(ctx, reportTimeout)
 	defer cancel()
 	reports := make([]*wire.NodeReport, len(stores))
@@ -38,44 +47,43 @@ func (s *Controller) survey(ctx context.Context, stores []wire.StoreID, req *wir
 	return slices.DeleteFunc(reports, func(r *wire.NodeReport) bool { return r == nil })
 }
 
-// surveyInDetail asks every node for all that it can report.
-func (s *Controller) surveyInDetail(ctx context.Context) []*wire.NodeReport {
-	return s.survey(ctx, s.everyone(), &wire.ReportRequest{AllRanges: true, Detail: true})
+func (s *Surveyor) detailedReports(ctx context.Context) []*wire.NodeReport {
+	return s.reports(ctx, s.allStores(), &wire.ReportRequest{AllRanges: true, Detail: true})
 }
 
-// everyone lists this store and all that it knows.
-func (s *Controller) everyone() []wire.StoreID { return append(s.opts.Peers.Stores(), s.id) }
+// allStores lists this store and all that it knows.
+func (s *Surveyor) allStores() []wire.StoreID { return append(s.peers.Stores(), s.self) }
 
-// inspect returns one range as these stores see it, or nil, with their reports.
-func (s *Controller) inspect(ctx context.Context, id wire.RangeID, stores []wire.StoreID) (*placement.Range, []*wire.NodeReport) {
-	reports := s.survey(ctx, stores, &wire.ReportRequest{RangeId: uint64(id)})
+// inspectRange returns one range as these stores see it, or nil, with their reports.
+func (s *Surveyor) inspectRange(ctx context.Context, id wire.RangeID, stores []wire.StoreID) (*placement.Range, []*wire.NodeReport) {
+	reports := s.reports(ctx, stores, &wire.ReportRequest{RangeId: uint64(id)})
 	if ranges := placement.Ranges(reports, nil); len(ranges) > 0 {
 		return ranges[0], reports
 	}
 	return nil, reports
 }
 
-func (s *Controller) reportOf(ctx context.Context, store wire.StoreID, req *wire.ReportRequest) (*wire.NodeReport, error) {
-	if store == s.id {
-		return s.Report(ctx, req)
+func (s *Surveyor) reportOf(ctx context.Context, store wire.StoreID, req *wire.ReportRequest) (*wire.NodeReport, error) {
+	if store == s.self {
+		return s.agent.Report(ctx, req)
 	}
-	client, err := s.opts.Peers.Placement(store)
+	client, err := s.peers.Placement(store)
 	if err != nil {
 		return nil, err
 	}
 	report, err := client.Report(ctx, req)
-	// This node refuses writes until its link too has told it that the store has room (H1).
-	if full, _ := s.opts.Peers.Room(store); full && err == nil && req.Detail && !slices.Contains(report.Alarms, pb.AlarmType_NOSPACE) {
+	// This node refuses writes until its connection also says that the store has room, and the verdict must agree (H1).
+	if full, _ := s.peers.Room(store); full && err == nil && req.Detail && !slices.Contains(report.Alarms, pb.AlarmType_NOSPACE) {
 		report.Alarms = append(report.Alarms, pb.AlarmType_NOSPACE)
 	}
 	return report, err
 }
 
-func (s *Controller) order(ctx context.Context, store wire.StoreID, order *wire.PlacementOrder) error {
-	if store == s.id {
-		return s.HandleOrder(ctx, order)
+func (s *Surveyor) sendOrder(ctx context.Context, store wire.StoreID, order *wire.PlacementOrder) error {
+	if store == s.self {
+		return s.agent.HandleOrder(ctx, order)
 	}
-	client, err := s.opts.Peers.Placement(store)
+	client, err := s.peers.Placement(store)
 	if err != nil {
 		return err
 	}
@@ -83,12 +91,12 @@ func (s *Controller) order(ctx context.Context, store wire.StoreID, order *wire.
 	return err
 }
 
-// Alarms returns the alarms that nodes have raised by themselves, from those that answer promptly.
-func (s *Controller) Alarms(ctx context.Context) []*pb.AlarmMember {
+// Alarms returns the alarms raised by the nodes that answer promptly.
+func (s *Surveyor) Alarms(ctx context.Context) []*pb.AlarmMember {
 	ctx, cancel := context.WithTimeout(ctx, alarmTimeout)
 	defer cancel()
 	var alarms []*pb.AlarmMember
-	for _, report := range s.survey(ctx, s.everyone(), &wire.ReportRequest{}) {
+	for _, report := range s.reports(ctx, s.allStores(), &wire.ReportRequest{}) {
 		for _, alarm := range report.Alarms {
 			alarms = append(alarms, &pb.AlarmMember{MemberID: report.StoreId, Alarm: alarm})
 		}
@@ -97,22 +105,21 @@ func (s *Controller) Alarms(ctx context.Context) []*pb.AlarmMember {
 }
 
 // NewestAccess returns the newest copy of the users and roles among the nodes that answer promptly, or nil (K3).
-func (s *Controller) NewestAccess(ctx context.Context) (newest *wire.Access) {
+func (s *Surveyor) NewestAccess(ctx context.Context) (newest *wire.Access) {
 	ctx, cancel := context.WithTimeout(ctx, accessTimeout)
 	defer cancel()
-	for _, report := range s.survey(ctx, s.everyone(), &wire.ReportRequest{Access: true}) {
+	for _, report := range s.reports(ctx, s.allStores(), &wire.ReportRequest{Access: true}) {
 		newest = newerAccess(newest, report.Access)
 	}
 	return newest
 }
 
 // NodeAhead names a node that answers and has a newer copy of the whole store than this one, or returns "".
-func (s *Controller) NodeAhead(ctx context.Context) string {
-	reports := s.surveyInDetail(ctx)
-	return placement.Ahead(reports, s.id).GetDetail().GetMember().GetName()
+func (s *Surveyor) NodeAhead(ctx context.Context) string {
+	return placement.Ahead(s.detailedReports(ctx), s.self).GetDetail().GetMember().GetName()
 }
 
-// newerAccess takes records that may be nil.
+// newerAccess returns the newer of two records. Either may be nil.
 func newerAccess(a, b *wire.Access) *wire.Access {
 	if b.GetEpoch() > a.GetEpoch() {
 		return b
@@ -120,17 +127,23 @@ func newerAccess(a, b *wire.Access) *wire.Access {
 	return a
 }
 
-// Survey returns the full report of every node that answers, and the ranges that
-// they add up to. It needs no quorum.
-func (s *Controller) Survey(ctx context.Context) ([]*wire.NodeReport, []*placement.Range) {
-	reports := s.surveyInDetail(ctx)
+// Survey returns the full report of every node that answers, and the ranges that they describe.
+func (s *Surveyor) Survey(ctx context.Context) ([]*wire.NodeReport, []*placement.Range) {
+	reports := s.detailedReports(ctx)
 	ranges := placement.Ranges(reports, nil)
 	if !placement.Whole(ranges) {
 		ctx, cancel := context.WithTimeout(ctx, reportTimeout)
 		defer cancel()
-		if directory, err := s.opts.Keyspace.Directory(ctx); err == nil {
+		if directory, err := s.keyspace.Directory(ctx); err == nil {
 			ranges = placement.Ranges(reports, directory)
 		}
 	}
 	return reports, ranges
+}
+
+func reportFrom(reports []*wire.NodeReport, store wire.StoreID) *wire.NodeReport {
+	if i := slices.IndexFunc(reports, func(r *wire.NodeReport) bool { return r.StoreId == uint64(store) }); i >= 0 {
+		return reports[i]
+	}
+	return nil
 }

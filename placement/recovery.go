@@ -9,8 +9,8 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// unseen is a generous bound on the terms, generations and IDs that lost replicas may have used.
-const unseen = 1000
+// lostMargin is added to terms, generations and IDs, to pass any that only lost replicas have used.
+const lostMargin = 1000
 
 // errFirstRangeLost means that recovery has nothing to start from.
 var errFirstRangeLost = errors.New("no node that answers holds range 1, which has the members, leases and users; use `flotilla restore`")
@@ -23,14 +23,14 @@ type Survivor struct {
 	LastIndex, LastTerm uint64
 }
 
-// Rescues says what each range needs that cannot serve again by itself, in key order.
+// Rescues returns, in key order, what to do for each range that cannot serve again by itself.
 func Rescues(ranges []*Range, survivors map[wire.RangeID][]Survivor) ([]*wire.RangeRescue, error) {
 	if len(ranges) == 0 || ranges[0].Desc.ID() != wire.FirstRange {
 		return nil, errFirstRangeLost
 	}
 	var rescues []*wire.RangeRescue
 	for i, r := range ranges {
-		// A survivor may have missed a split, of which the next range is the proof.
+		// If the next range starts inside this one, the survivors have missed a split.
 		var next []byte
 		if i+1 < len(ranges) {
 			next = ranges[i+1].Desc.Start
@@ -60,7 +60,7 @@ func rescueOf(desc *wire.Descriptor, survivors []Survivor) *wire.RangeRescue {
 	if len(survivors) == 0 || quorum && slices.ContainsFunc(survivors, sound) {
 		return nil
 	}
-	// Raft's own order: the winner's log holds all that any survivor knows to be committed.
+	// As in a Raft election, the newest log wins. It holds all that any survivor knows to be committed.
 	best := slices.MaxFunc(survivors, func(a, b Survivor) int {
 		return cmp.Or(cmp.Compare(a.LastTerm, b.LastTerm), cmp.Compare(a.LastIndex, b.LastIndex),
 			compareBools(sound(a), sound(b)), cmp.Compare(a.Store, b.Store))
@@ -81,20 +81,20 @@ func Revival(rescue *wire.RangeRescue, survivors map[wire.RangeID][]Survivor) *w
 	desc := &wire.Descriptor{RangeId: rescue.RangeId, Start: rescue.Start, End: rescue.End}
 	revival := &wire.Revival{Desc: desc}
 	for id, replicas := range survivors {
-		revival.LastRangeId = max(revival.LastRangeId, uint64(id)+unseen)
+		revival.LastRangeId = max(revival.LastRangeId, uint64(id)+lostMargin)
 		for _, s := range replicas {
-			desc.Generation = max(desc.Generation, s.Status.Desc.GetGeneration()+unseen)
+			desc.Generation = max(desc.Generation, s.Status.Desc.GetGeneration()+lostMargin)
 		}
 	}
-	revival.Term, desc.NextReplicaId = unseen, unseen
+	revival.Term, desc.NextReplicaId = lostMargin, lostMargin
 	for _, s := range survivors[desc.ID()] {
 		replica := &wire.Replica{ReplicaId: s.Status.ReplicaId, StoreId: uint64(s.Store), Role: wire.Replica_LEARNER}
 		if replica.StoreId == rescue.StoreId {
 			replica.Role, desc.ManualStart = wire.Replica_VOTER, s.Status.Desc.GetManualStart()
 		}
 		desc.Replicas = append(desc.Replicas, replica)
-		desc.NextReplicaId = max(desc.NextReplicaId, replica.ReplicaId+unseen)
-		revival.Term = max(revival.Term, s.Status.Term+unseen)
+		desc.NextReplicaId = max(desc.NextReplicaId, replica.ReplicaId+lostMargin)
+		revival.Term = max(revival.Term, s.Status.Term+lostMargin)
 	}
 	if rescue.Kind == wire.RangeRescue_RECREATE {
 		desc.Replicas = []*wire.Replica{{ReplicaId: 1, StoreId: rescue.StoreId}}

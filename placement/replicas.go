@@ -7,8 +7,8 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// repair gives r the right number of voters, on nodes that stay, in distinct zones.
-func (p *planner) repair(r *Range) {
+// fixReplicas gives r the right number of voters, on nodes that stay, in distinct zones.
+func (p *planner) fixReplicas(r *Range) {
 	if !p.free(r) {
 		return
 	}
@@ -16,8 +16,8 @@ func (p *planner) repair(r *Range) {
 	if move.risksOnlyCopy(r) || !majority(move.after(r.voters()), func(store wire.StoreID) bool { return store == move.To || r.ready(store) }) {
 		move = Move{}
 	}
-	// A learner that got stuck starts afresh, even if its node is the only choice.
-	if learner := r.learner(); learner != 0 && (learner != move.To || learner == r.Shunned) {
+	// A learner that got stuck is removed first, even if the next plan can only choose its node again.
+	if learner := r.learner(); learner != 0 && (learner != move.To || learner == r.FailedTarget) {
 		move = Move{From: learner, Reason: StrayLearner}
 	}
 	if move != (Move{}) {
@@ -30,13 +30,12 @@ func (p *planner) repair(r *Range) {
 func (p *planner) neededMove(r *Range) Move {
 	voters := r.voters()
 	worst := p.worstVoter(r, voters)
-	if len(voters) > p.Replicas && worst.Leaving {
-		return Move{From: worst.Store, Reason: NodeLeaving}
-	} else if len(voters) > p.Replicas {
-		return Move{From: worst.Store, Reason: TooMany}
-	}
 	swap := Move{From: worst.Store, To: p.target(r, Move{From: worst.Store}.after(voters))}
 	switch {
+	case len(voters) > p.Replicas && worst.Leaving:
+		return Move{From: worst.Store, Reason: NodeLeaving}
+	case len(voters) > p.Replicas:
+		return Move{From: worst.Store, Reason: TooMany}
 	case swap.To == 0:
 		return p.shrink(r, voters)
 	case worst.Leaving:
@@ -45,7 +44,7 @@ func (p *planner) neededMove(r *Range) Move {
 		swap.Reason = NodeDead
 	case len(voters) < p.Replicas:
 		return Move{To: p.target(r, voters), Reason: TooFew}
-	case p.crowding(swap.after(voters)) < p.crowding(voters):
+	case p.zoneConflicts(swap.after(voters)) < p.zoneConflicts(voters):
 		swap.Reason = SpreadZones
 	default:
 		return Move{}
@@ -53,33 +52,33 @@ func (p *planner) neededMove(r *Range) Move {
 	return swap
 }
 
-// shrink drops a voter on a leaving node, which no node can replace now. A live
-// one stays while a node that is only silent or full could yet replace it.
+// shrink removes a voter on a leaving node when no node can replace it now. A live
+// voter stays while some node that is silent or full could replace it later.
 func (p *planner) shrink(r *Range, voters []wire.StoreID) Move {
-	leavers := slices.DeleteFunc(slices.Clone(voters), func(store wire.StoreID) bool { return !p.sites[store].Leaving })
-	if len(leavers) == 0 {
+	leaving := slices.DeleteFunc(slices.Clone(voters), func(store wire.StoreID) bool { return !p.loads[store].Leaving })
+	if len(leaving) == 0 {
 		return Move{}
 	}
-	leaver := p.worstVoter(r, leavers)
-	if leaver.Health == Live && slices.ContainsFunc(p.Nodes, func(n Node) bool {
+	worst := p.worstVoter(r, leaving)
+	if worst.Health == Live && slices.ContainsFunc(p.Nodes, func(n Node) bool {
 		return !n.Leaving && n.Health != Dead && !slices.Contains(voters, n.Store)
 	}) {
 		return Move{}
 	}
-	return Move{From: leaver.Store, Reason: NodeLeaving}
+	return Move{From: worst.Store, Reason: NodeLeaving}
 }
 
-// worstVoter returns the voter that r would miss least.
-func (p *planner) worstVoter(r *Range, voters []wire.StoreID) *site {
-	return p.sites[slices.MaxFunc(voters, func(x, y wire.StoreID) int {
-		a, b := p.sites[x], p.sites[y]
+// worstVoter returns the best voter to remove from r.
+func (p *planner) worstVoter(r *Range, voters []wire.StoreID) *nodeLoad {
+	return p.loads[slices.MaxFunc(voters, func(x, y wire.StoreID) int {
+		a, b := p.loads[x], p.loads[y]
 		return cmp.Or(
 			compareBools(a.Leaving && a.Health != Live, b.Leaving && b.Health != Live),
 			compareBools(a.Health == Dead, b.Health == Dead),
 			compareBools(a.Leaving, b.Leaving),
 			compareBools(!r.ready(x), !r.ready(y)),
 			cmp.Compare(p.inZone(a.Zone, voters), p.inZone(b.Zone, voters)),
-			// Two leaving nodes would otherwise hand the lead to each other for ever.
+			// Two leaving nodes would otherwise transfer leadership to each other forever.
 			compareBools(x != r.Leader, y != r.Leader),
 			cmp.Compare(a.weight, b.weight),
 		)
@@ -89,15 +88,15 @@ func (p *planner) worstVoter(r *Range, voters []wire.StoreID) *site {
 // target returns the best node to join the voters that stay, or zero.
 func (p *planner) target(r *Range, staying []wire.StoreID) wire.StoreID {
 	voters, learner := r.voters(), r.learner()
-	candidates := slices.DeleteFunc(slices.Clone(p.sound), func(s *site) bool {
+	candidates := slices.DeleteFunc(slices.Clone(p.eligible), func(s *nodeLoad) bool {
 		return s.Full || slices.Contains(voters, s.Store)
 	})
 	if len(candidates) == 0 {
 		return 0
 	}
-	return slices.MinFunc(candidates, func(a, b *site) int {
+	return slices.MinFunc(candidates, func(a, b *nodeLoad) int {
 		return cmp.Or(
-			compareBools(a.Store == r.Shunned, b.Store == r.Shunned),
+			compareBools(a.Store == r.FailedTarget, b.Store == r.FailedTarget),
 			cmp.Compare(p.inZone(a.Zone, staying), p.inZone(b.Zone, staying)),
 			compareBools(a.Store != learner, b.Store != learner),
 			cmp.Compare(a.weight, b.weight),
@@ -109,18 +108,18 @@ func (p *planner) target(r *Range, staying []wire.StoreID) wire.StoreID {
 func (p *planner) inZone(zone string, stores []wire.StoreID) int {
 	n := 0
 	for _, store := range stores {
-		if zone != "" && p.sites[store].Zone == zone {
+		if zone != "" && p.loads[store].Zone == zone {
 			n++
 		}
 	}
 	return n
 }
 
-// crowding counts the pairs of stores that share a zone.
-func (p *planner) crowding(stores []wire.StoreID) int {
+// zoneConflicts counts the pairs of stores that share a zone.
+func (p *planner) zoneConflicts(stores []wire.StoreID) int {
 	pairs := 0
 	for i, store := range stores {
-		pairs += p.inZone(p.sites[store].Zone, stores[:i])
+		pairs += p.inZone(p.loads[store].Zone, stores[:i])
 	}
 	return pairs
 }

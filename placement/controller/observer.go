@@ -1,0 +1,95 @@
+package controller
+
+import (
+	"context"
+	"maps"
+	"slices"
+	"sync"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+
+	"github.com/flotilla-kv/flotilla/config"
+	"github.com/flotilla-kv/flotilla/placement"
+	"github.com/flotilla-kv/flotilla/wire"
+)
+
+// recentlyUpFor is how long a node that has come back is given no leaders, since it may fail again.
+const recentlyUpFor = 3 * time.Second
+
+// observer turns the nodes' reports into the input of a plan.
+type observer struct {
+	leader   *leaderState
+	nodes    *Surveyor
+	executor *executor
+	config   config.Ranges
+
+	mu       sync.Mutex
+	liveness map[wire.StoreID]liveness
+}
+
+// liveness is whether a store answers, and when that last changed.
+type liveness struct {
+	up    bool
+	since time.Time
+}
+
+// observe surveys all nodes. It returns an empty cluster if the term is over.
+func (o *observer) observe(ctx context.Context, members memberList) (placement.Cluster, []*wire.NodeReport) {
+	first := o.leader.state()
+	if first == nil {
+		return placement.Cluster{}, nil
+	}
+	var cluster placement.Cluster
+	cluster.Replicas, cluster.SplitSize = rangeSettings(o.config, first)
+	// Read first: an action that ends during the survey may not show in it, and must not be planned again.
+	running := o.executor.runningActions()
+	reports := o.nodes.reports(ctx, o.nodes.allStores(), &wire.ReportRequest{AllRanges: true, SplitSize: cluster.SplitSize})
+	cluster.Ranges = placement.Ranges(reports, nil)
+	o.executor.annotate(cluster.Ranges, running)
+
+	stores := map[wire.StoreID]bool{}
+	for _, m := range members {
+		if m.State != wire.Member_REMOVED {
+			stores[wire.StoreID(m.StoreId)] = true
+		}
+	}
+	for _, rng := range cluster.Ranges {
+		for _, replica := range rng.Desc.Replicas {
+			stores[replica.Store()] = true
+		}
+	}
+	for _, store := range slices.Sorted(maps.Keys(stores)) {
+		cluster.Nodes = append(cluster.Nodes, o.describeNode(store, members, reportFrom(reports, store)))
+	}
+	return cluster, reports
+}
+
+// describeNode takes a nil report for a node that did not answer.
+func (o *observer) describeNode(store wire.StoreID, members memberList, report *wire.NodeReport) placement.Node {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	up := report != nil && !report.Stopping
+	if last, known := o.liveness[store]; !known && up {
+		o.liveness[store] = liveness{up: true}
+	} else if !known || last.up != up {
+		o.liveness[store] = liveness{up: up, since: time.Now()}
+	}
+	node := placement.Node{
+		Store:       store,
+		Zone:        members.find(store).GetZone(),
+		Leaving:     members.leaving(store),
+		Full:        slices.Contains(report.GetAlarms(), pb.AlarmType_NOSPACE),
+		Capacity:    report.GetCapacity(),
+		Unreachable: report.GetUnreachableStores(),
+	}
+	switch lasted := time.Since(o.liveness[store].since); {
+	case up:
+		node.RecentlyUp = lasted < recentlyUpFor
+	case lasted < o.config.DeadAfter:
+		node.Health = placement.Silent
+	default:
+		node.Health = placement.Dead
+	}
+	return node
+}

@@ -1,0 +1,262 @@
+package controller
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+	"time"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/flotilla-kv/flotilla/keyspace"
+	"github.com/flotilla-kv/flotilla/placement"
+	"github.com/flotilla-kv/flotilla/raftstore"
+	"github.com/flotilla-kv/flotilla/statemachine"
+	"github.com/flotilla-kv/flotilla/wire"
+)
+
+// recoveryStepTimeout bounds one step on one replica, which may have a long log to apply.
+const recoveryStepTimeout = time.Minute
+
+// Recovery revives the ranges that cannot serve again by themselves. It runs on any node, and needs no quorum.
+type Recovery struct {
+	store    *raftstore.Store
+	nodes    *Surveyor
+	peers    Peers
+	keyspace *keyspace.Keyspace
+}
+
+// assessment is a recovery plan, with the facts that it was made from.
+type assessment struct {
+	plan      *wire.RecoveryPlan
+	alive     []wire.StoreID
+	lost      []uint64
+	disputes  []*dispute
+	survivors map[wire.RangeID][]placement.Survivor
+}
+
+// PlanRecovery says what Recover would do now. It changes nothing.
+func (r *Recovery) PlanRecovery(ctx context.Context) (*wire.RecoveryPlan, error) {
+	found, err := r.assess(ctx)
+	if err != nil {
+		return nil, err
+	}
+	return found.plan, nil
+}
+
+func (r *Recovery) assess(ctx context.Context) (*assessment, error) {
+	reports := r.nodes.detailedReports(ctx)
+	found := &assessment{plan: &wire.RecoveryPlan{}, survivors: map[wire.RangeID][]placement.Survivor{}}
+	names := map[wire.StoreID]string{}
+	ranges := placement.Ranges(reports, nil)
+	// A damaged range 1 lists no members, so peers and descriptors count too.
+	for _, store := range r.peers.Stores() {
+		names[store] = ""
+	}
+	for _, rng := range ranges {
+		for _, replica := range rng.Desc.Replicas {
+			names[replica.Store()] = ""
+		}
+	}
+	for _, report := range reports {
+		store := wire.StoreID(report.StoreId)
+		found.alive = append(found.alive, store)
+		for _, m := range append(report.Detail.GetMembers(), report.Detail.GetMember()) {
+			if m.GetState() != wire.Member_REMOVED {
+				names[wire.StoreID(m.GetStoreId())] = m.GetName()
+			}
+		}
+		for _, replica := range report.Replicas {
+			id := wire.RangeID(replica.Status.GetRangeId())
+			found.survivors[id] = append(found.survivors[id], placement.Survivor{Store: store, Status: replica.Status})
+		}
+	}
+
+	found.disputes = disputesIn(reports)
+	for _, d := range found.disputes {
+		found.plan.Disputes = append(found.plan.Disputes, d.Dispute)
+	}
+
+	// The first pass finds the ranges to recover. The second picks their survivors, by the lengths of their logs.
+	rescues, err := placement.Rescues(ranges, found.survivors)
+	if err != nil {
+		return nil, status.Error(codes.FailedPrecondition, err.Error())
+	}
+	for _, rescue := range rescues {
+		survivors := found.survivors[wire.RangeID(rescue.RangeId)]
+		for i := range survivors {
+			if err := r.measureLog(ctx, &survivors[i]); err != nil {
+				return nil, status.Errorf(codes.Aborted, "cannot measure range %d on %s: %v", rescue.RangeId, names[survivors[i].Store], err)
+			}
+		}
+	}
+	found.plan.Ranges, _ = placement.Rescues(ranges, found.survivors) // Measurements cannot make it fail.
+	for _, rescue := range found.plan.Ranges {
+		rescue.Node = names[wire.StoreID(rescue.StoreId)]
+	}
+	if slices.ContainsFunc(found.plan.Ranges, func(r *wire.RangeRescue) bool { return r.Kind != wire.RangeRescue_ACCEPT }) {
+		return found, found.addLostNodes(names, placement.Refusals(reports))
+	}
+	return found, nil
+}
+
+// addLostNodes adds the nodes that did not answer to the plan. It fails if one of them may be serving clients.
+func (a *assessment) addLostNodes(names map[wire.StoreID]string, refusals map[wire.StoreID]*wire.Refusal) error {
+	for _, store := range slices.Sorted(maps.Keys(names)) {
+		if slices.Contains(a.alive, store) {
+			continue
+		}
+		if refusals[store].GetMayServe() {
+			return status.Errorf(codes.FailedPrecondition,
+				"node %s runs and may be serving, so a recovery could make two clusters: %s; correct that, or stop it first",
+				cmp.Or(names[store], store.String()), refusals[store].Reason)
+		}
+		a.lost = append(a.lost, uint64(store))
+		a.plan.LostNodes = append(a.plan.LostNodes, &wire.LostNode{Id: store.String(), Name: names[store], Refusal: refusals[store].GetReason()})
+	}
+	return nil
+}
+
+// measureLog fences a survivor, to learn where its log ends.
+func (r *Recovery) measureLog(ctx context.Context, survivor *placement.Survivor) (err error) {
+	ctx, cancel := context.WithTimeout(ctx, reportTimeout)
+	defer cancel()
+	req := &wire.FenceRequest{RangeId: survivor.Status.RangeId, ReplicaId: survivor.Status.ReplicaId, Term: survivor.Status.Term}
+	var resp *wire.FenceResponse
+	if survivor.Store == r.store.ID() {
+		resp, err = r.store.Fence(ctx, req)
+	} else {
+		resp, err = r.peers.Fence(ctx, survivor.Store, req)
+	}
+	if err != nil {
+		return err
+	}
+	if resp.Term != req.Term {
+		return fmt.Errorf("it has just moved to term %d", resp.Term)
+	}
+	history, err := wire.DecodeHistory(resp.History)
+	survivor.LastIndex, survivor.LastTerm = resp.LastIndex, history.TermAt(resp.LastIndex)
+	return err
+}
+
+// within reports whether the approved plan covers every node and key span that this one gives up.
+func (a *assessment) within(approved *wire.RecoveryPlan) bool {
+	for _, node := range a.plan.LostNodes {
+		if !slices.ContainsFunc(approved.LostNodes, func(given *wire.LostNode) bool { return given.Id == node.Id }) {
+			return false
+		}
+	}
+	return !slices.ContainsFunc(a.plan.Ranges, func(r *wire.RangeRescue) bool {
+		return !slices.ContainsFunc(approved.Ranges, func(given *wire.RangeRescue) bool {
+			return given.Kind == r.Kind && bytes.Compare(given.Start, r.Start) <= 0 && (len(given.End) == 0 || bytes.Compare(r.Start, given.End) < 0)
+		})
+	})
+}
+
+var errPlanChanged = status.Error(codes.Aborted, "the cluster has changed since the plan was made; run `flotilla recover` again")
+
+// Recover carries out a plan that an operator has approved. If it is
+// interrupted, a new plan covers what is left.
+func (r *Recovery) Recover(ctx context.Context, approved *wire.RecoveryPlan) error {
+	found, err := r.assess(ctx)
+	if err != nil {
+		return err
+	}
+	if !found.within(approved) || len(found.plan.LostNodes) != len(approved.LostNodes) {
+		return errPlanChanged
+	}
+	// The lost nodes are retired first, so that they can never again form a quorum with a survivor.
+	lost := found.lost
+	for _, store := range found.alive {
+		if err := r.nodes.sendOrder(ctx, store, &wire.PlacementOrder{RemovedStores: lost}); err != nil {
+			return err
+		}
+	}
+	if err := r.resolveDisputes(ctx, found.disputes, approved); err != nil {
+		return err
+	}
+	if found, err = r.applyLogs(ctx, found, approved); err != nil {
+		return err
+	}
+	for _, rescue := range found.plan.Ranges {
+		if err := r.revive(ctx, rescue, found); err != nil {
+			return err
+		}
+	}
+	for _, store := range lost {
+		// The control loop finishes the removal. A refusal is no error: the store may never have become a member.
+		change := &wire.SetMemberState{StoreId: store, State: wire.Member_DRAINING}
+		if result, err := r.keyspace.Submit(ctx, &wire.Command{Op: &wire.Command_SetMemberState{SetMemberState: change}}); result == nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// applyLogs has each chosen survivor apply its whole log. That may split off more
+// ranges with no quorum, so it goes on until no new one appears.
+func (r *Recovery) applyLogs(ctx context.Context, found *assessment, approved *wire.RecoveryPlan) (*assessment, error) {
+	applied := map[uint64]bool{0: true}
+	for {
+		before := len(applied)
+		for _, rescue := range found.plan.Ranges {
+			if applied[rescue.RangeId] {
+				continue
+			}
+			applied[rescue.RangeId] = true
+			settlement := &wire.Settlement{CommitLog: rescue.Kind == wire.RangeRescue_REVIVE, RootPassword: approved.RootPassword}
+			if err := r.orderSurvivor(ctx, rescue, &wire.PlacementOrder{Settle: settlement}); err != nil {
+				return nil, err
+			}
+		}
+		if len(applied) == before {
+			return found, nil
+		}
+		var err error
+		if found, err = r.assess(ctx); err != nil {
+			return nil, err
+		}
+		if !found.within(approved) {
+			return nil, errPlanChanged
+		}
+	}
+}
+
+func (r *Recovery) revive(ctx context.Context, rescue *wire.RangeRescue, found *assessment) error {
+	switch rescue.Kind {
+	case wire.RangeRescue_RECREATE:
+		id, err := r.keyspace.NewRangeID(ctx)
+		if err != nil {
+			return err
+		}
+		rescue.RangeId, rescue.StoreId = uint64(id), uint64(r.store.ID())
+	case wire.RangeRescue_REVIVE:
+	default:
+		return nil
+	}
+	return r.orderSurvivor(ctx, rescue, &wire.PlacementOrder{Revive: placement.Revival(rescue, found.survivors)})
+}
+
+func (r *Recovery) orderSurvivor(ctx context.Context, rescue *wire.RangeRescue, order *wire.PlacementOrder) error {
+	ctx, cancel := context.WithTimeout(ctx, recoveryStepTimeout)
+	defer cancel()
+	order.RangeId = rescue.RangeId
+	if err := r.nodes.sendOrder(ctx, wire.StoreID(rescue.StoreId), order); err != nil {
+		return status.Errorf(codes.Aborted, "range %d: %s", rescue.RangeId, status.Convert(err).Message())
+	}
+	return nil
+}
+
+// SetRootPassword replaces root's password by a bcrypt hash, without checking who asks.
+func (r *Recovery) SetRootPassword(ctx context.Context, hash []byte) error {
+	if statemachine.FindUser(r.nodes.NewestAccess(ctx), statemachine.Root).GetNoPassword() {
+		return status.Error(codes.FailedPrecondition, "root has no password, and logs in with a certificate; `flotilla init --user root` issues one")
+	}
+	change := &wire.AuthChange{Change: &wire.AuthChange_ChangePassword{ChangePassword: &wire.User{Name: statemachine.Root, Password: hash}}}
+	_, err := r.keyspace.Submit(ctx, &wire.Command{Op: &wire.Command_Auth{Auth: change}})
+	return err
+}
