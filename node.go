@@ -1,5 +1,6 @@
-// Package flotilla builds one node from a config, and stops it. It holds wiring
-// only: each package below declares what it needs, and gets it here.
+// Package flotilla builds one node from a config, and stops it. It wires the packages
+// below together (parts.go), runs them (run.go), and decides what becomes of a store
+// that must not vote (lifecycle.go, datadir.go, recover.go).
 //
 // Invariants:
 //   - A store that must not vote again is marked so on disk, and is never served from (A8).
@@ -8,6 +9,7 @@
 package flotilla
 
 import (
+	"cmp"
 	"context"
 	"log/slog"
 	"net"
@@ -29,7 +31,7 @@ type Node struct {
 	ports *security.Ports
 
 	parts atomic.Pointer[Parts]
-	// waiting is why the node last took no clients.
+	// waiting says why the node takes no clients. It is stale while the node takes them.
 	waiting atomic.Pointer[peer.Wait]
 
 	stop   context.CancelFunc
@@ -40,7 +42,7 @@ type Node struct {
 }
 
 // Environment stands in for the machine, so that a whole cluster can run in one
-// test process. Whatever is left out is the real thing.
+// test process. A field that is left out uses the real machine.
 type Environment struct {
 	Listen func(address string) (net.Listener, error)
 	Dial   func(ctx context.Context, address string) (net.Conn, error)
@@ -87,9 +89,7 @@ func (env Environment) newNode(cfg config.Config, log *slog.Logger) (*Node, erro
 	if env.InterceptRaft == nil {
 		env.InterceptRaft = func(replicas peer.Raft) peer.Raft { return replicas }
 	}
-	if env.Disk == nil {
-		env.Disk = storage.RealDisk{}
-	}
+	env.Disk = cmp.Or[storage.Disk](env.Disk, storage.RealDisk{})
 	return &Node{cfg: cfg, env: env, log: log, ports: ports, ended: make(chan struct{}), failed: make(chan error, 1)}, nil
 }
 
@@ -102,7 +102,7 @@ func (n *Node) start() error {
 	n.stop = stop
 	go func() {
 		defer close(n.ended)
-		if err := n.live(ctx, first); ctx.Err() == nil {
+		if err := n.runPhases(ctx, first); ctx.Err() == nil {
 			n.failed <- err
 		} else {
 			n.err = err
@@ -118,7 +118,7 @@ func (n *Node) Parts() *Parts { return n.parts.Load() }
 // Failed delivers the error that has stopped the node by itself.
 func (n *Node) Failed() <-chan error { return n.failed }
 
-// Stop hands leadership over, lets accepted requests finish, and closes the data directory.
+// Stop transfers leadership, lets accepted requests finish, and closes the data directory.
 func (n *Node) Stop() error {
 	n.stop()
 	<-n.ended

@@ -27,7 +27,7 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// Parts is everything that a node builds on one opening of its store.
+// Parts is everything that a node builds on one opening of its store. Each part is built after those that it uses.
 type Parts struct {
 	Engine     *storage.Engine
 	Network    *peer.Network
@@ -38,7 +38,7 @@ type Parts struct {
 	Health     *health.Monitor
 
 	node      *Node
-	room      *headroom.Guard
+	headroom  *headroom.Guard
 	leases    *lease.Service
 	metrics   *metrics.Metrics
 	clients   *etcdapi.Server
@@ -66,15 +66,15 @@ func (n *Node) open() (_ *Parts, err error) {
 			err = errors.Join(err, p.Engine.Close())
 		}
 	}()
-	if err := n.checkStanding(p.Engine.Identity()); err != nil {
+	if err := n.checkMayVote(p.Engine.Identity()); err != nil {
 		return nil, err
 	}
 	if err := p.listeners.open(n); err != nil {
 		return nil, err
 	}
-	p.room = headroom.New(p.Engine, n.env.Memory, n.log)
+	p.headroom = headroom.New(p.Engine, n.env.Memory, n.log)
 	options := n.peerOptions()
-	options.Room = p.room.Admits
+	options.Room = p.headroom.Admits
 	if p.Network, err = peer.New(p.Engine, options); err != nil {
 		return nil, err
 	}
@@ -131,6 +131,7 @@ func (p *Parts) buildCore() {
 		Config: cfg.Repair,
 		Log:    log,
 	})
+	// The engine calls upwards here, so this cannot be one of its options. No value has been read yet.
 	p.Engine.SetReadRepair(p.Repair.Reads.Repair)
 	p.Controller = controller.New(controller.Options{
 		Config:     cfg,
@@ -143,7 +144,7 @@ func (p *Parts) buildCore() {
 		Unreadable: p.Repair.RangesWithUnreadableKeys,
 		Restored:   func() bool { return p.Engine.Identity().Restore != nil },
 		Condition:  p.condition,
-		Capacity:   p.room.Capacity,
+		Capacity:   p.headroom.Capacity,
 		Log:        log,
 	})
 	p.Health = health.NewMonitor(p.Controller.Survey, log)
@@ -159,7 +160,7 @@ func (p *Parts) buildPorts() {
 	})
 	peer.ServeBackup(p.Network, snapshots)
 
-	checks := p.checks()
+	checks := p.probeChecks()
 	gate := auth.NewRescue(p.Keyspace.Gate(), p.Keyspace.Leaderless, p.Controller.NewestAccess)
 	p.clients = etcdapi.New(etcdapi.Options{
 		Store:            p.Keyspace,
@@ -203,9 +204,16 @@ func (p *Parts) authEnabled() bool {
 	return err == nil && access.GetAuthEnabled()
 }
 
-// alarms returns those that the node raises by itself. Each ends with its cause.
+// canSpareAbsent answers a node that waits to rejoin. That node is absent from the
+// survey, so an empty recovery plan means that no range needs its old store.
+func (p *Parts) canSpareAbsent(ctx context.Context) bool {
+	plan, err := p.Controller.PlanRecovery(ctx)
+	return err == nil && len(plan.Ranges) == 0
+}
+
+// alarms returns the alarms that the node raises by itself. Each clears when its cause is gone.
 func (p *Parts) alarms() (alarms []pb.AlarmType) {
-	if p.room.Full() {
+	if p.headroom.Full() {
 		alarms = append(alarms, pb.AlarmType_NOSPACE)
 	}
 	if p.Repair.Alarmed() {

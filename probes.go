@@ -4,64 +4,117 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/http"
+	"sync"
 	"sync/atomic"
 	"time"
 
+	"github.com/prometheus/client_golang/prometheus/promhttp"
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
-	"golang.org/x/sync/singleflight"
 
 	"github.com/flotilla-kv/flotilla/health"
 	"github.com/flotilla-kv/flotilla/storage"
+	"github.com/flotilla-kv/flotilla/transport/admin"
 	"github.com/flotilla-kv/flotilla/transport/etcdapi"
+	"github.com/flotilla-kv/flotilla/transport/metrics"
+	"github.com/flotilla-kv/flotilla/wire"
 )
 
 // schedulerTimeout is below the timeout of the liveness probe in deploy/kubernetes.yaml.
 const schedulerTimeout = 3 * time.Second
 
-// probeChecks answers the probes' questions from a node's parts (K5).
-type probeChecks struct {
-	parts *Parts
-	// voted keeps a node ready once it has been. Otherwise a raised replica
+// probeChecks returns what /livez, /readyz and /health check besides a read (K5).
+func (p *Parts) probeChecks() etcdapi.Checks {
+	// A node that has been ready stays so. Otherwise a raised replica
 	// count would make every node of a split store unready at once.
-	voted atomic.Bool
-	// surveys keeps callers without credentials to one survey at a time.
-	surveys singleflight.Group
+	var wasVoting atomic.Bool
+	voting := func(context.Context) error {
+		if wasVoting.Load() {
+			return nil
+		}
+		cluster, _ := p.Health.Shared()
+		err := cluster.CheckVoting(p.RaftStore.ID())
+		if err == nil {
+			wasVoting.Store(true)
+		}
+		return err
+	}
+	return etcdapi.Checks{Live: p.checkLive, Voting: voting, Cluster: p.checkCluster, WaitingFor: p.node.waitingFor}
 }
 
-func (p *Parts) checks() etcdapi.Checks {
-	c := &probeChecks{parts: p}
-	return etcdapi.Checks{Live: c.live, Voting: c.voting, Cluster: c.cluster, WaitingFor: p.node.waitingFor}
-}
-
-// live passes on a full disk and during a repair: a restart would only start those over.
-func (c *probeChecks) live(ctx context.Context) error {
-	if trouble := c.parts.Engine.Trouble(); trouble.Kind == storage.DiskHung {
+// checkLive passes on a full disk and during a repair: a restart would help with neither.
+func (p *Parts) checkLive(ctx context.Context) error {
+	if trouble := p.Engine.Trouble(); trouble.Kind == storage.DiskHung {
 		return errors.New(trouble.Reason)
 	}
 	ctx, cancel := context.WithTimeout(ctx, schedulerTimeout)
 	defer cancel()
-	if _, err := c.parts.RaftStore.Statuses(ctx); err != nil {
+	if _, err := p.RaftStore.Statuses(ctx); err != nil {
 		return fmt.Errorf("the replicas do not answer: %w", err)
 	}
 	return nil
 }
 
-func (c *probeChecks) voting(context.Context) error {
-	if c.voted.Load() {
-		return nil
+func (p *Parts) checkCluster(context.Context) (alarms []pb.AlarmType, _ error) {
+	cluster, verdict := p.Health.Shared()
+	for _, n := range cluster.Nodes {
+		alarms = append(alarms, n.Report.GetAlarms()...)
 	}
-	_, err, _ := c.surveys.Do("", func() (any, error) {
-		return nil, health.NewCluster(c.parts.Controller.Survey(context.Background())).CheckVoting(c.parts.RaftStore.ID())
-	})
-	if err == nil {
-		c.voted.Store(true)
-	}
-	return err
+	return alarms, health.CheckReads(verdict)
 }
 
-func (c *probeChecks) cluster(ctx context.Context) (alarms []pb.AlarmType, _ error) {
-	for _, a := range c.parts.Controller.Alarms(ctx) {
-		alarms = append(alarms, a.Alarm)
+// condition is this node's part of the facts behind the health verdict (H1).
+func (p *Parts) condition() *wire.NodeCondition {
+	foreign, _ := p.Network.ForeignSeeds()
+	return &wire.NodeCondition{
+		DiskStalledMs:   p.Engine.Stalled().Milliseconds(),
+		Shortage:        p.headroom.Shortage().Reason,
+		RepairNeeds:     p.Engine.RepairNeeds(),
+		MissingFile:     p.Engine.MissingFile(),
+		ForeignSeeds:    describeSeeds(foreign),
+		Refusals:        p.Network.Refusals(),
+		BadCertificates: p.node.ports.Unusable(),
 	}
-	return alarms, health.CheckReads(c.parts.Health.Verdict())
+}
+
+func (n *Node) waitingFor() string { return n.waiting.Load().String() }
+
+func (n *Node) notJoined() *wire.Verdict {
+	why := n.waiting.Load()
+	return health.NotJoined(why.Cause, why.Remedy)
+}
+
+// verdict is what `flotilla status` would say here.
+func (p *Parts) verdict() *wire.Verdict {
+	if p.clients.JoinState() == etcdapi.Waiting {
+		return p.node.notJoined()
+	}
+	return p.Health.Verdict()
+}
+
+// waitingPages returns what the node answers over HTTP while it takes no clients. live may be nil.
+func (n *Node) waitingPages(live func(context.Context) error) *http.ServeMux {
+	pages := etcdapi.WaitingPages(etcdapi.Checks{Live: live, WaitingFor: n.waitingFor})
+	admin.RegisterWaiting(pages, n.notJoined)
+	return pages
+}
+
+// serveWithoutStore answers probes and `flotilla status` until stop is called, which closes the ports.
+func (n *Node) serveWithoutStore(ports listeners) (stop func()) {
+	scrape := promhttp.Handler()
+	pages := n.waitingPages(nil)
+	pages.Handle("GET /metrics", scrape)
+	clients, listener := etcdapi.NewStorelessPort(ports.client, n.ports.Client, pages, n.log)
+	probes := metrics.NewProbeServer(etcdapi.WaitingPages(etcdapi.Checks{WaitingFor: n.waitingFor}), scrape, n.cfg.Metrics.Pprof, n.log)
+	// Errors are ignored: the node must keep waiting even if one of these ports fails.
+	var serving sync.WaitGroup
+	serving.Go(func() { _ = clients.Serve(listener) })
+	if ports.probes != nil {
+		serving.Go(func() { _ = probes.Serve(ports.probes) })
+	}
+	return func() {
+		_, _ = clients.Close(), probes.Close()
+		serving.Wait()
+		ports.close()
+	}
 }

@@ -11,17 +11,15 @@ import (
 	"github.com/flotilla-kv/flotilla/config"
 	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/placement/controller"
-	"github.com/flotilla-kv/flotilla/raftstore"
-	"github.com/flotilla-kv/flotilla/statemachine"
 	"github.com/flotilla-kv/flotilla/storage"
 	"github.com/flotilla-kv/flotilla/transport/peer"
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// linkWait is how long a node that is run for a recovery waits for its peers. Those that have not answered by then count as lost.
-const linkWait = 3 * time.Second
+// peerWait is how long a recovery waits for connections to peers. The others count as lost.
+const peerWait = 3 * time.Second
 
-// Recovery is what an operator who can open a node's directory decides and does. It takes no login (K3).
+// Recovery holds the operator's decisions for Recover. Access to the data directory is enough: there is no login (K3).
 type Recovery struct {
 	// UseDamaged is asked whether a store that must not vote again is to go on alone.
 	UseDamaged func(damage error) bool
@@ -54,11 +52,11 @@ func (env Environment) Recover(ctx context.Context, cfg config.Config, log *slog
 
 func (p *Parts) awaitPeers(ctx context.Context) error {
 	down := func(store wire.StoreID) bool { return !p.Network.Up(store) }
-	for began := time.Now(); time.Since(began) < linkWait; {
+	for began := time.Now(); time.Since(began) < peerWait; {
 		if p.Network.SeedsAsked() && !slices.ContainsFunc(p.Network.Stores(), down) {
 			break
 		}
-		if !wait.Sleep(ctx, linkWait/100) {
+		if !wait.Sleep(ctx, peerWait/100) {
 			return ctx.Err()
 		}
 	}
@@ -69,9 +67,9 @@ func (p *Parts) awaitPeers(ctx context.Context) error {
 // votes and writes, it refuses all its former peers from then on, and so never makes a quorum with one (A8).
 func (n *Node) makeUsable(ctx context.Context, approve func(damage error) bool) error {
 	options := storage.Options{Log: n.log, Disk: n.env.Disk}
-	disk, damage := n.openStore(options)
+	engine, damage := n.openStore(options)
 	if damage == nil {
-		damage = errors.Join(n.checkStanding(disk.Identity()), disk.Close())
+		damage = errors.Join(n.checkMayVote(engine.Identity()), engine.Close())
 	}
 	switch {
 	case errors.Is(damage, storage.ErrLocked):
@@ -79,7 +77,7 @@ func (n *Node) makeUsable(ctx context.Context, approve func(damage error) bool) 
 	case !errors.Is(damage, storage.ErrUnreadable) && !errors.Is(damage, errDisqualified) && !errors.Is(damage, peer.ErrRemoved):
 		return damage
 	}
-	// A running node that is refused takes itself for removed, and stops for good.
+	// No former peer may be running: once refused, it would conclude that it was removed, and stop for good.
 	checkNoneRuns := func(addresses []string) error {
 		if member := peer.RunningMember(ctx, n.peerOptions(), addresses); member != "" {
 			return fmt.Errorf("this node cannot use its data (%w), and %s is running: recover through that node, or stop it first if it lacks the data", damage, member)
@@ -93,27 +91,28 @@ func (n *Node) makeUsable(ctx context.Context, approve func(damage error) bool) 
 		return errors.New("nothing was changed")
 	}
 	if errors.Is(damage, storage.ErrUnreadable) {
-		folder, err := storage.Rescue(n.cfg.DataDir, storage.RescueOptions{Header: statemachine.RebuildHeader, SkipEntry: raftstore.SkipEntry(), Disk: n.env.Disk})
+		folder, err := storage.Rescue(n.cfg.DataDir, rescueOptions(n.env.Disk))
 		if err != nil {
 			return err
 		}
 		n.log.Warn("the store was rebuilt from what is left of it", "originals", folder)
 	}
-	disk, err := storage.Open(n.cfg.DataDir, options)
+	engine, err := storage.Open(n.cfg.DataDir, options)
 	if err != nil {
 		return err
 	}
-	// Members that are not seeds are known only now that the store opens. None of them would listen to a removed store.
+	// Members that are not seeds are known only now that the store opens. A removed store
+	// need not check them, since they ignore it.
 	var addresses []string
-	if id := disk.Identity(); !id.Removed {
+	if id := engine.Identity(); !id.Removed {
 		for _, other := range id.Peers {
 			addresses = append(addresses, other.Address)
 		}
 	}
 	if err = checkNoneRuns(addresses); err == nil {
-		err = disk.UpdateIdentity(func(id *wire.Identity) { refuseFormerPeers(id, disk.Replicas()) })
+		err = engine.UpdateIdentity(func(id *wire.Identity) { refuseFormerPeers(id, engine.Replicas()) })
 	}
-	return errors.Join(err, disk.Close())
+	return errors.Join(err, engine.Close())
 }
 
 func refuseFormerPeers(id *wire.Identity, replicas []*storage.Replica) {

@@ -12,16 +12,16 @@ import (
 )
 
 const (
-	handOverTimeout = 3 * time.Second
+	transferTimeout = 3 * time.Second
 	drainTimeout    = 5 * time.Second
-	stopTimeout     = handOverTimeout + drainTimeout + 5*time.Second
+	stopTimeout     = transferTimeout + drainTimeout + 5*time.Second
 )
 
-// run serves until ctx ends or a part fails, and stops every part but the disk.
+// run serves until ctx ends or a part fails, and stops every part but the engine.
 // It returns the failure, if there was one.
 func (p *Parts) run(ctx context.Context) (fault error) {
 	failed := make(chan error, 3)
-	var servers, chores sync.WaitGroup
+	var servers, tasks sync.WaitGroup
 	serve := func(name string, serve func() error) {
 		servers.Go(func() {
 			if err := serve(); err != nil {
@@ -36,8 +36,8 @@ func (p *Parts) run(ctx context.Context) (fault error) {
 		serve("metrics.listen", func() error { return p.probes.Serve(p.listeners.probes) })
 	}
 
-	ctx, stopChores := context.WithCancel(ctx)
-	chores.Go(func() {
+	ctx, stopTasks := context.WithCancel(ctx)
+	tasks.Go(func() {
 		if err := p.Network.Join(ctx, p.RaftStore.Found); err != nil {
 			failed <- err
 			return
@@ -45,13 +45,13 @@ func (p *Parts) run(ctx context.Context) (fault error) {
 		p.Network.Connect()
 		p.node.log.Info("serving", "client", p.node.cfg.Client.URL(), "peer", p.node.cfg.Peer.Advertise,
 			"store", p.RaftStore.ID(), "cluster", wire.ClusterID(p.Engine.Identity().ClusterId))
-		chores.Go(func() { p.followJoinState(ctx) })
-		chores.Go(func() { p.Controller.Run(ctx) })
-		chores.Go(func() { p.Repair.Run(ctx) })
-		chores.Go(func() { p.Health.Run(ctx) })
-		chores.Go(func() { p.room.Run(ctx) })
-		chores.Go(func() { p.leases.Run(ctx) })
-		chores.Go(func() { p.metrics.CountLeaderChanges(ctx, p.RaftStore) })
+		tasks.Go(func() { p.followJoinState(ctx) })
+		tasks.Go(func() { p.Controller.Run(ctx) })
+		tasks.Go(func() { p.Repair.Run(ctx) })
+		tasks.Go(func() { p.Health.Run(ctx) })
+		tasks.Go(func() { p.headroom.Run(ctx) })
+		tasks.Go(func() { p.leases.Run(ctx) })
+		tasks.Go(func() { p.metrics.CountLeaderChanges(ctx, p.RaftStore) })
 	})
 
 	select {
@@ -64,39 +64,39 @@ func (p *Parts) run(ctx context.Context) (fault error) {
 	if ctx.Err() != nil {
 		fault = nil
 	}
-	// On a full disk a part may wait for a write for ever. Closing the store fails that write.
+	// On a full disk a part may wait for a write for ever. Closing the engine fails that write.
 	giveUp := time.AfterFunc(stopTimeout, func() {
 		p.node.log.Warn("closing the store before every part has stopped", "error", p.Engine.Close())
 	})
 	defer giveUp.Stop()
-	// The controller goes first, or it would send leadership back here.
-	stopChores()
+	// The placement controller stops first, or it would transfer leadership back to this node.
+	stopTasks()
 	p.stop(fault == nil || errors.Is(fault, peer.ErrRemoved))
-	chores.Wait()
+	tasks.Wait()
 	servers.Wait()
 	return fault
 }
 
 // stop ends the parts from the outside in. After a fault it waits for nothing:
 // the store must not answer anyone again.
-func (p *Parts) stop(gently bool) {
+func (p *Parts) stop(graceful bool) {
 	within := func(limit time.Duration, step func(context.Context)) {
-		if !gently {
+		if !graceful {
 			limit = 0
 		}
 		ctx, cancel := context.WithTimeout(context.Background(), limit)
 		defer cancel()
 		step(ctx)
 	}
-	within(handOverTimeout, p.RaftStore.DrainLeaders)
+	within(transferTimeout, p.RaftStore.DrainLeaders)
 	within(drainTimeout, func(ctx context.Context) {
-		if err := p.clients.Shutdown(ctx); err != nil && gently {
+		if err := p.clients.Shutdown(ctx); err != nil && graceful {
 			p.node.log.Warn("some clients were cut off", "error", err)
 		}
 	})
-	_ = p.probes.Close() // It only reports its listener's closing.
+	_ = p.probes.Close() // Its error is only that of closing the listener.
 	p.Keyspace.Close()
-	// The store goes first: the network waits for its peers' calls, which may wait for a disk that has failed.
+	// The replicas close before the network, which waits for peers' calls that may be blocked on a failed disk.
 	p.RaftStore.Close()
 	p.Network.Close()
 	p.listeners.close()

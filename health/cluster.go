@@ -9,13 +9,13 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// Cluster is the facts that a verdict rests on: the reports of the nodes that answer, indexed.
+// Cluster is the input to a verdict: an index of the reports of the nodes that answer.
 type Cluster struct {
 	// Ranges are in key order, and Nodes by name.
 	Ranges []*placement.Range
 	Nodes  []*Node
-	// Authority is range 1's leader, or else the node that has applied most of
-	// that range, or else any that answers. Its member list and settings count.
+	// Authority is the report from which the member list and settings are taken: that of range 1's
+	// leader, or else of the node that has applied most of that range, or else of any node.
 	Authority *wire.NodeDetail
 
 	byStore  map[wire.StoreID]*Node
@@ -25,14 +25,14 @@ type Cluster struct {
 // Node is a store that is a member, answers, or holds a replica.
 type Node struct {
 	Store wire.StoreID
-	// Member is nil for a store that is known by its replicas alone.
+	// Member is nil for a store that appears only in range descriptors.
 	Member     *wire.Member
 	Membership Membership
 	// Report is nil if the node does not answer.
 	Report   *wire.NodeReport
 	Replicas map[wire.RangeID]*wire.ReplicaStatus
-	// hidden is set if the node does not answer for want of a link, while a leader that does answer hears from it.
-	hidden bool
+	// partitioned is true if the surveying node cannot reach this one, but some range's leader can.
+	partitioned bool
 }
 
 // Membership is a store's place in the member list.
@@ -55,7 +55,7 @@ func (n *Node) condition() *wire.NodeCondition { return n.Report.GetDetail().Get
 // NewCluster takes detailed reports, and the ranges that they add up to.
 func NewCluster(reports []*wire.NodeReport, ranges []*placement.Range) *Cluster {
 	c := &Cluster{Ranges: ranges, byStore: map[wire.StoreID]*Node{}, refusals: placement.Refusals(reports)}
-	var furthest *wire.ReplicaStatus
+	var newest *wire.ReplicaStatus
 	for _, report := range reports {
 		n := c.add(wire.StoreID(report.StoreId))
 		n.Report, n.Member, n.Replicas = report, report.Detail.GetMember(), map[wire.RangeID]*wire.ReplicaStatus{}
@@ -66,8 +66,8 @@ func NewCluster(reports []*wire.NodeReport, ranges []*placement.Range) *Cluster 
 		if len(report.Detail.GetMembers()) == 0 {
 			first = nil
 		}
-		if c.Authority == nil || further(first, furthest) {
-			c.Authority, furthest = report.Detail, first
+		if c.Authority == nil || newer(first, newest) {
+			c.Authority, newest = report.Detail, first
 		}
 	}
 	c.addMembers(c.Authority.GetMembers())
@@ -76,15 +76,15 @@ func NewCluster(reports []*wire.NodeReport, ranges []*placement.Range) *Cluster 
 			c.add(replica.Store())
 		}
 	}
-	c.findHidden()
+	c.findPartitioned()
 	c.Nodes = slices.SortedFunc(maps.Values(c.byStore), func(a, b *Node) int {
 		return cmp.Or(cmp.Compare(a.Name(), b.Name()), cmp.Compare(a.Store, b.Store))
 	})
 	return c
 }
 
-// further reports whether a knows more of range 1 than b. Either may be nil.
-func further(a, b *wire.ReplicaStatus) bool {
+// newer reports whether a is a more up-to-date replica than b. Either may be nil.
+func newer(a, b *wire.ReplicaStatus) bool {
 	if a.GetTerm() != b.GetTerm() {
 		return a.GetTerm() > b.GetTerm()
 	}
@@ -124,7 +124,7 @@ func (c *Cluster) addMembers(members []*wire.Member) {
 	}
 }
 
-func (c *Cluster) findHidden() {
+func (c *Cluster) findPartitioned() {
 	unreachable := map[uint64]bool{}
 	for _, n := range c.byStore {
 		for _, store := range n.Report.GetUnreachableStores() {
@@ -134,13 +134,13 @@ func (c *Cluster) findHidden() {
 	for _, r := range c.Ranges {
 		for _, store := range c.caughtUp(r) {
 			if n := c.byStore[wire.StoreID(store)]; n != nil && n.Report == nil && unreachable[store] {
-				n.hidden = true
+				n.partitioned = true
 			}
 		}
 	}
 }
 
-// caughtUp returns the stores that a range's leader counts on.
+// caughtUp returns the stores whose replicas the range's leader considers caught up.
 func (c *Cluster) caughtUp(r *placement.Range) []uint64 {
 	if leader := c.byStore[r.Leader]; leader != nil {
 		return leader.Replicas[r.Desc.ID()].GetCaughtUpStores()
@@ -148,7 +148,7 @@ func (c *Cluster) caughtUp(r *placement.Range) []uint64 {
 	return nil
 }
 
-// Node returns the node of a store, which is never nil for one that a range names.
+// Node returns the node of a store, which is never nil for a store in a range descriptor.
 func (c *Cluster) Node(store wire.StoreID) *Node { return c.byStore[store] }
 
 // Name returns a store's name, or its ID if it has left.
@@ -159,15 +159,15 @@ func (c *Cluster) Name(store wire.StoreID) string {
 	return store.String()
 }
 
-// linked reports whether both nodes answer, and neither misses the other.
+// linked reports whether both nodes answer, and each can reach the other.
 func linked(a, b *Node) bool {
 	return a.Report != nil && b.Report != nil &&
 		!slices.Contains(a.Report.GetUnreachableStores(), uint64(b.Store)) &&
 		!slices.Contains(b.Report.GetUnreachableStores(), uint64(a.Store))
 }
 
-// staying counts the members that are not on their way out.
-func (c *Cluster) staying() (count int) {
+// activeMembers counts the members that are not draining or replaced.
+func (c *Cluster) activeMembers() (count int) {
 	for _, n := range c.Nodes {
 		if n.Membership == Active || n.Membership == Joining {
 			count++
@@ -176,9 +176,14 @@ func (c *Cluster) staying() (count int) {
 	return count
 }
 
+// wantedVoters is how many voters a range should have with the present members.
+func (c *Cluster) wantedVoters() int {
+	return min(c.activeMembers(), int(c.Authority.GetWantedReplicas()))
+}
+
 // possibleVoters is how many voters a range should have, if every seed and member ran.
 func (c *Cluster) possibleVoters() int {
-	nodes := c.staying()
+	nodes := c.activeMembers()
 	for _, n := range c.Nodes {
 		nodes = max(nodes, int(n.Report.GetDetail().GetSeeds()))
 	}

@@ -5,12 +5,12 @@ import "github.com/flotilla-kv/flotilla/wire"
 // Kind is one sort of problem. docs/troubleshooting.md has a row for each.
 type Kind struct {
 	Name string
-	// state is the best that a cluster with the problem can be in.
+	// state is the state of a cluster that has no worse problem.
 	state          State
 	effect, remedy string
 }
 
-func (k *Kind) because(cause string) *wire.Problem {
+func (k *Kind) problem(cause string) *wire.Problem {
 	return &wire.Problem{Kind: k.Name, Cause: cause, Effect: k.effect, Remedy: k.remedy}
 }
 
@@ -133,7 +133,7 @@ var (
 	}
 )
 
-// Kinds lists every kind of problem, the gravest first.
+// Kinds lists every kind of problem, the most severe first.
 var Kinds = []*Kind{
 	notJoined, noQuorum, rangeMissing, noSoundReplica, lostCommit, noLeader, forming,
 	alarmCorrupt, alarmNoSpace, noSpace,

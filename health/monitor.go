@@ -14,15 +14,15 @@ import (
 )
 
 const (
-	// A survey costs time for each range, so the log's surveys are spaced by the number of ranges.
+	// A survey costs time for each range, so Run pauses longer when there are more ranges.
 	logPause         = 3 * time.Second
 	logPausePerRange = 30 * time.Millisecond
-	// A problem is logged again after this long: soon if requests fail, and otherwise seldom.
+	// A problem is logged again after this long: the first while writes fail, and otherwise the second.
 	remindOutage   = time.Minute
 	remindDegraded = 15 * time.Minute
 
 	// Nodes do not report at one instant, so an election or a split can look like an outage.
-	// Look surveys again, for up to settleLimit, before it calls one that.
+	// Look surveys again, for up to settleLimit, before it reports one.
 	settleLimit = 500 * time.Millisecond
 	settlePause = 50 * time.Millisecond
 )
@@ -44,26 +44,36 @@ func (m *Monitor) Look(ctx context.Context) (*Cluster, *wire.Verdict) {
 	for began := time.Now(); ; {
 		cluster := NewCluster(m.survey(ctx))
 		verdict := Judge(cluster)
-		if !mayPass(verdict) || time.Since(began) > settleLimit || !wait.Sleep(ctx, settlePause) {
+		if !mayBeTransient(verdict) || time.Since(began) > settleLimit || !wait.Sleep(ctx, settlePause) {
 			return cluster, verdict
 		}
 	}
 }
 
-func mayPass(v *wire.Verdict) bool {
+func mayBeTransient(v *wire.Verdict) bool {
 	return len(v.Problems) > 0 && (v.Problems[0].Kind == noLeader.Name || v.Problems[0].Kind == rangeMissing.Name)
 }
 
-// Verdict is Look for callers that need no credentials. However many they are, one survey at a time serves them.
-func (m *Monitor) Verdict() *wire.Verdict {
-	verdict, _, _ := m.shared.Do("", func() (any, error) {
-		_, verdict := m.Look(context.Background())
-		return verdict, nil
+// Shared is Look for callers without credentials. Concurrent callers share one survey, which bounds their cost.
+func (m *Monitor) Shared() (*Cluster, *wire.Verdict) {
+	type result struct {
+		cluster *Cluster
+		verdict *wire.Verdict
+	}
+	r, _, _ := m.shared.Do("", func() (any, error) {
+		cluster, verdict := m.Look(context.Background())
+		return result{cluster, verdict}, nil
 	})
-	return verdict.(*wire.Verdict)
+	return r.(result).cluster, r.(result).verdict
 }
 
-// Run logs each problem when it has lasted for two surveys, again while it lasts, and the end of the last one.
+// Verdict returns the verdict of Shared.
+func (m *Monitor) Verdict() *wire.Verdict {
+	_, verdict := m.Shared()
+	return verdict
+}
+
+// Run logs each problem when it has lasted for two surveys, repeats it while it lasts, and logs when no problem is left.
 func (m *Monitor) Run(ctx context.Context) {
 	var history problemLog
 	for pause := logPause; wait.Sleep(ctx, pause); {
@@ -88,10 +98,10 @@ func (m *Monitor) Run(ctx context.Context) {
 
 // problemLog decides when problems are logged.
 type problemLog struct {
-	// loggedAt has the kinds in the last verdict, with a zero time for those not logged yet.
+	// loggedAt says when each kind of problem in the last verdict was logged, and is zero if it has not been yet.
 	loggedAt map[string]time.Time
-	// troubled is true from when a problem is logged until there is none.
-	troubled bool
+	// unresolved is true from when a problem is logged until there is none.
+	unresolved bool
 }
 
 func (l *problemLog) update(v *wire.Verdict, now time.Time) (due []*wire.Problem, recovered bool) {
@@ -110,7 +120,7 @@ func (l *problemLog) update(v *wire.Verdict, now time.Time) (due []*wire.Problem
 	for _, p := range due {
 		next[p.Kind] = now
 	}
-	recovered = l.troubled && len(v.Problems) == 0
-	l.loggedAt, l.troubled = next, len(due) > 0 || l.troubled && !recovered
+	recovered = l.unresolved && len(v.Problems) == 0
+	l.loggedAt, l.unresolved = next, len(due) > 0 || l.unresolved && !recovered
 	return due, recovered
 }

@@ -12,7 +12,7 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 )
 
-// stalledDisk is how long a journal write may take before its node counts as stuck. A leader hands over then too.
+// stalledDisk is how long a journal write may take before its node counts as stuck. A leader transfers leadership after the same time.
 const stalledDisk = 2 * time.Second
 
 func (n *Node) diskStalled() bool {
@@ -33,7 +33,7 @@ func (c *Cluster) nodeFindings() (found []finding) {
 		}) {
 			note(duplicateName, "shares its name with another node")
 		}
-		if n.hidden {
+		if n.partitioned {
 			note(nodeCutOff, "runs, but has no link to the node that was asked")
 			continue
 		} else if n.Report == nil {
@@ -71,7 +71,7 @@ func (c *Cluster) cutOffFrom(n *Node) (names []string) {
 	return names
 }
 
-// noteCondition notes what the node says of itself.
+// noteCondition adds the problems that the node reports about itself.
 func (n *Node) noteCondition(note func(kind *Kind, format string, args ...any)) {
 	condition := n.condition()
 	if slices.Contains(n.Report.Alarms, pb.AlarmType_NOSPACE) {

@@ -38,12 +38,12 @@ func (c *Cluster) rangeFindings() (found []finding) {
 	return found
 }
 
-// RangeProblem returns the gravest thing that is amiss with a range, or "".
+// RangeProblem returns the most severe problem of a range, or "".
 func (c *Cluster) RangeProblem(r *placement.Range) string { return c.rangeFinding(r).cause }
 
-// Shortfall says if a range has fewer voters than the members could hold, or is "".
+// Shortfall describes how a range has fewer voters than the members could hold, or returns "".
 func (c *Cluster) Shortfall(r *placement.Range) string {
-	return shortfall(r, min(c.staying(), int(c.Authority.GetWantedReplicas())))
+	return shortfall(r, c.wantedVoters())
 }
 
 func shortfall(r *placement.Range, want int) string {
@@ -97,16 +97,16 @@ func (c *Cluster) leaderCommits(r *placement.Range, voters voters) bool {
 	}
 	own := voter{node: leader, status: leader.Replicas[r.Desc.ID()]}
 	return own.applies() && voters.spare(func(v voter) bool {
-		return v.appends() && linked(v.node, leader) || v.node.hidden && slices.Contains(c.caughtUp(r), uint64(v.node.Store))
+		return v.appends() && linked(v.node, leader) || v.node.partitioned && slices.Contains(c.caughtUp(r), uint64(v.node.Store))
 	}) >= 0
 }
 
-// mayFail returns how many more nodes, whichever they are, every range can do without.
+// mayFail returns the largest n such that every range survives the failure of any n more nodes.
 func (c *Cluster) mayFail() int {
 	least := math.MaxInt
 	for _, r := range c.Ranges {
 		voters := c.votersOf(r)
-		// A voter that some other cannot reach may be of no use once the leader has gone.
+		// A voter counts only if all the others can reach it, since any of them may become the leader.
 		counts := func(v voter) bool {
 			return v.appends() && !slices.ContainsFunc(voters.all, func(other voter) bool { return other.answers() && !linked(v.node, other.node) })
 		}

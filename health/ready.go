@@ -19,7 +19,7 @@ func (c *Cluster) CheckVoting(store wire.StoreID) error {
 	if !placement.Whole(c.Ranges) {
 		return errors.New(MissingRanges)
 	}
-	wanted := min(c.staying(), int(c.Authority.GetWantedReplicas()))
+	wanted := c.wantedVoters()
 	for _, r := range c.Ranges {
 		voters := r.Desc.Voters()
 		votes := slices.ContainsFunc(voters, func(v *wire.Replica) bool { return v.Store() == store })
@@ -35,13 +35,14 @@ func (c *Cluster) CheckVoting(store wire.StoreID) error {
 	return nil
 }
 
-// replacedBy goes by name, since a node may have been emptied more than once.
+// replacedBy reports whether store is a former store of self. It compares names,
+// since a node may have been emptied more than once.
 func (c *Cluster) replacedBy(self *Node, store wire.StoreID) bool {
 	old := c.Node(store)
 	return old.Membership == Replaced && old.Name() == self.Name()
 }
 
-// CheckReads fails if some read would. Probes show its error to anyone, so it leaves out the cause, which may name a key.
+// CheckReads fails if some read would fail. Probes show its error to anyone, so it leaves out the cause, which may name a key.
 func CheckReads(v *wire.Verdict) error {
 	for _, p := range v.Problems {
 		if !v.GetReads() || p.Kind == lostKeys.Name {

@@ -3,8 +3,8 @@
 //
 // Invariants:
 //   - Judge does no I/O and has no clock.
-//   - A verdict is Serving only if it has no problem, and whatever makes a
-//     request fail, or leaves a range fewer copies than it could have, is one.
+//   - A verdict is Serving only if it lists no problem. Anything that makes a
+//     request fail, or leaves a range fewer copies than it could have, is a problem.
 package health
 
 import (
@@ -12,9 +12,8 @@ import (
 	"fmt"
 	"slices"
 
-	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
-
 	"github.com/dustin/go-humanize/english"
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 
 	"github.com/flotilla-kv/flotilla/placement"
 	"github.com/flotilla-kv/flotilla/wire"
@@ -45,7 +44,7 @@ type finding struct {
 
 // Judge returns the verdict on a cluster.
 func Judge(c *Cluster) *wire.Verdict {
-	found := slices.Concat(c.storeFindings(), c.rangeFindings(), c.nodeFindings())
+	found := slices.Concat(c.clusterFindings(), c.rangeFindings(), c.nodeFindings())
 	slices.SortStableFunc(found, func(a, b finding) int { return cmp.Compare(slices.Index(Kinds, a.kind), slices.Index(Kinds, b.kind)) })
 	state, mayFail := Serving, 0
 	if len(found) > 0 {
@@ -56,14 +55,14 @@ func Judge(c *Cluster) *wire.Verdict {
 	}
 	verdict := newVerdict(state, mayFail)
 	for _, f := range found {
-		verdict.Problems = append(verdict.Problems, f.kind.because(f.cause))
+		verdict.Problems = append(verdict.Problems, f.kind.problem(f.cause))
 	}
 	return verdict
 }
 
 // NotJoined returns the verdict of a node that waits to become a member, and so has no cluster to judge.
 func NotJoined(cause, remedy string) *wire.Verdict {
-	verdict, problem := newVerdict(Down, 0), notJoined.because(cause)
+	verdict, problem := newVerdict(Down, 0), notJoined.problem(cause)
 	problem.Remedy, verdict.Problems = remedy, []*wire.Problem{problem}
 	return verdict
 }
@@ -96,8 +95,8 @@ func Summary(v *wire.Verdict) string {
 	}
 }
 
-// storeFindings returns what concerns no one node or range.
-func (c *Cluster) storeFindings() (found []finding) {
+// clusterFindings returns the problems that belong to no single node or range.
+func (c *Cluster) clusterFindings() (found []finding) {
 	if !placement.Whole(c.Ranges) {
 		found = append(found, finding{rangeMissing, MissingRanges})
 	}
@@ -117,7 +116,7 @@ func (c *Cluster) storeFindings() (found []finding) {
 	return found
 }
 
-// lostKeys counts each range's once, though all its replicas report them.
+// lostKeys counts the lost keys. Every replica of a range reports them, so it takes the highest count for each range.
 func (c *Cluster) lostKeys() (total int) {
 	byRange := map[uint64]uint64{}
 	for _, n := range c.Nodes {

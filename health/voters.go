@@ -16,18 +16,18 @@ type voter struct {
 
 func (v voter) answers() bool { return v.node.Report != nil }
 
-func (v voter) runs() bool { return v.answers() || v.node.hidden }
+func (v voter) runs() bool { return v.answers() || v.node.partitioned }
 
 // sound reports whether the replica has a state that may be served.
 func (v voter) sound() bool { return v.status.GetDesc() != nil && v.status.QuarantineCause == "" }
 
-// appends reports whether the replica helps to commit. A damaged one does, but not one that is behind the log.
+// appends reports whether the replica helps to commit. A quarantined one does, but not one that is behind the log.
 func (v voter) appends() bool { return v.answers() && !v.node.diskStalled() && v.copying() == "" }
 
 // applies reports whether the replica could serve as leader.
 func (v voter) applies() bool { return v.sound() && v.appends() && v.stuck() == "" }
 
-// These say what is amiss with the replica, or return "".
+// Each of these describes one problem of the replica, or returns "".
 
 func (v voter) damage() string { return v.explain("is damaged", v.status.GetQuarantineCause()) }
 func (v voter) stuck() string  { return v.explain("cannot apply", v.status.GetStuck()) }
@@ -80,7 +80,7 @@ func (vs voters) count(is func(voter) bool) (n int) {
 	return n
 }
 
-// spare returns how many more voters count than a quorum needs, which is negative if there is none.
+// spare returns by how many the voters that satisfy counts exceed a quorum. It is negative if they are no quorum.
 // During a joint change both the old voters and the new need a majority.
 func (vs voters) spare(counts func(voter) bool) int {
 	without := func(absent wire.Replica_Role) int {

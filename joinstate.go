@@ -2,37 +2,31 @@ package flotilla
 
 import (
 	"context"
-	"net/http"
 	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
 
-	"github.com/prometheus/client_golang/prometheus/promhttp"
-
-	"github.com/flotilla-kv/flotilla/health"
 	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/raftstore"
-	"github.com/flotilla-kv/flotilla/transport/admin"
 	"github.com/flotilla-kv/flotilla/transport/etcdapi"
-	"github.com/flotilla-kv/flotilla/transport/metrics"
 	"github.com/flotilla-kv/flotilla/transport/peer"
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
 const (
-	// cutOffAfter is how long a restarted member looks for its cluster before it lets
-	// rescue calls in. It is below etcdctl's dial timeout.
+	// cutOffAfter is how long a restarted member looks for its cluster before it accepts
+	// the calls that need no quorum. It is below etcdctl's dial timeout.
 	cutOffAfter = 1500 * time.Millisecond
-	// The join state is reviewed eagerly at first, and then once every maxReviewPause.
-	minReviewPause = time.Millisecond
-	maxReviewPause = 250 * time.Millisecond
+	// The join state is polled with a pause that grows from minPollPause to maxPollPause.
+	minPollPause = time.Millisecond
+	maxPollPause = 250 * time.Millisecond
 )
 
 var starting = peer.Wait{Cause: "this node is starting, and looks for its cluster", Remedy: "wait a few seconds"}
 
-// joinFacts are what a member's join state follows from.
+// joinFacts are the inputs that decide a member's join state.
 type joinFacts struct {
 	running                 time.Duration
 	seedsAsked, outnumbered bool
@@ -86,13 +80,13 @@ func (p *Parts) followJoinState(ctx context.Context) {
 	var confirmed atomic.Bool
 	var confirming sync.WaitGroup
 	defer confirming.Wait()
-	news := wait.NewBell()
+	confirmedNow := wait.NewBell()
 	confirming.Go(func() {
 		confirmed.Store(p.confirmOpen(ctx))
-		news.Ring()
+		confirmedNow.Ring()
 	})
 	began, outnumbered := time.Now(), false
-	for pause := minReviewPause; ; pause = min(pause*5/4, maxReviewPause) {
+	for pause := minPollPause; ; pause = min(pause*5/4, maxPollPause) {
 		facts := joinFacts{running: time.Since(began), confirmed: confirmed.Load(), seedsAsked: p.Network.SeedsAsked()}
 		facts.foreign, facts.outnumbered = p.Network.ForeignSeeds()
 		if !facts.confirmed {
@@ -108,7 +102,7 @@ func (p *Parts) followJoinState(ctx context.Context) {
 		outnumbered = facts.outnumbered
 		p.clients.SetJoinState(state)
 		select {
-		case <-news:
+		case <-confirmedNow:
 		case <-time.After(pause):
 		case <-ctx.Done():
 			return
@@ -124,7 +118,7 @@ func (p *Parts) confirmOpen(ctx context.Context) bool {
 				return true
 			}
 		}
-		if !wait.Sleep(ctx, maxReviewPause) {
+		if !wait.Sleep(ctx, maxPollPause) {
 			return false
 		}
 	}
@@ -150,46 +144,4 @@ func (p *Parts) forming() bool {
 func (p *Parts) rescuable() bool {
 	return slices.ContainsFunc(p.Network.Stores(), p.Network.Up) ||
 		slices.ContainsFunc(p.RaftStore.Replicas(), func(r *raftstore.Replica) bool { return r.Storage().View() != nil })
-}
-
-func (n *Node) waitingFor() string { return n.waiting.Load().String() }
-
-func (n *Node) notJoined() *wire.Verdict {
-	why := n.waiting.Load()
-	return health.NotJoined(why.Cause, why.Remedy)
-}
-
-// verdict is what `flotilla status` would say here.
-func (p *Parts) verdict() *wire.Verdict {
-	if p.clients.JoinState() == etcdapi.Waiting {
-		return p.node.notJoined()
-	}
-	return p.Health.Verdict()
-}
-
-// waitingPages returns what the node answers over HTTP while it takes no clients. live may be nil.
-func (n *Node) waitingPages(live func(context.Context) error) *http.ServeMux {
-	pages := etcdapi.WaitingPages(etcdapi.Checks{Live: live, WaitingFor: n.waitingFor})
-	admin.RegisterWaiting(pages, n.notJoined)
-	return pages
-}
-
-// serveWithoutStore answers probes and `flotilla status` until stop is called, which closes the ports.
-func (n *Node) serveWithoutStore(ports listeners) (stop func()) {
-	scrape := promhttp.Handler()
-	pages := n.waitingPages(nil)
-	pages.Handle("GET /metrics", scrape)
-	clients, listener := etcdapi.NewStorelessPort(ports.client, n.ports.Client, pages, n.log)
-	probes := metrics.NewProbeServer(etcdapi.WaitingPages(etcdapi.Checks{WaitingFor: n.waitingFor}), scrape, n.cfg.Metrics.Pprof, n.log)
-	// A port that fails is no reason to stop waiting, and closing reports only that.
-	var serving sync.WaitGroup
-	serving.Go(func() { _ = clients.Serve(listener) })
-	if ports.probes != nil {
-		serving.Go(func() { _ = probes.Serve(ports.probes) })
-	}
-	return func() {
-		_, _ = clients.Close(), probes.Close()
-		serving.Wait()
-		ports.close()
-	}
 }
