@@ -180,7 +180,7 @@ func (p *Parts) buildPorts() {
 		Log:              log,
 	})
 	p.clients.SetJoinState(etcdapi.Waiting)
-	admin.Register(p.clients, admin.Options{Health: p.Health, Controller: p.Controller, Splitter: p.Keyspace, Verifier: p.Repair.Verifier, Auth: gate})
+	admin.Register(p.clients, admin.Options{Health: p.Health, Controller: p.Controller, Keyspace: p.Keyspace, Verifier: p.Repair.Verifier, Auth: gate})
 	scrape := p.metrics.Handler(metrics.Node{
 		Disk:         p.Engine,
 		Replicas:     p.RaftStore,

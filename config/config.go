@@ -54,13 +54,13 @@ func (t TLS) Enabled() bool { return t.Cert != "" }
 
 // Cluster says how a node with an empty directory finds the others.
 type Cluster struct {
-	Seeds []string // peer addresses; none founds a cluster of one
+	Seeds []string // peer addresses; without any, the node runs alone
 }
 
 // Ranges steers placement. Range 1's leader's values hold for the cluster (J3).
 type Ranges struct {
-	Replicas  int           // zero follows the number of members (K7)
-	SplitSize int64         // bytes; zero follows the store's size and the number of members (K8)
+	Replicas  int           // zero adapts to the number of members (K7)
+	SplitSize int64         // bytes; zero adapts to the store's size and the number of members (K8)
 	DeadAfter time.Duration // replace the replicas of a node dead this long
 }
 
@@ -102,7 +102,7 @@ const (
 	LogJSON LogFormat = "json"
 )
 
-// Default returns the settings of a lone node on loopback. Those that follow
+// Default returns the settings of a lone node on loopback. Those that are derived
 // from others are left empty; call Resolve once the rest are final.
 func Default() Config {
 	return Config{

@@ -31,8 +31,8 @@ var etcdCounterparts = map[string]string{
 var etcdSetting = regexp.MustCompile(`^ETCD_(CONFIG_FILE|WAL_DIR|ROOT_PASSWORD|FORCE_NEW_CLUSTER|HEARTBEAT_INTERVAL|ELECTION_TIMEOUT|` +
 	`(INITIAL|DISCOVERY|LISTEN|PEER|AUTO|AUTH|QUOTA|SNAPSHOT|MAX|LOG|ENABLE|EXPERIMENTAL)(_\w+)?)$`)
 
-// checkEtcdVariables is for a node with no config file. It refuses to start
-// on the defaults in place of the etcd that the environment describes (K6).
+// checkEtcdVariables is for a node with no config file. If the environment configures
+// etcd, starting with the defaults would silently serve an empty store, so it fails (K6).
 func checkEtcdVariables(environment []string) error {
 	var set, ignored []string
 	for _, assignment := range environment {

@@ -47,7 +47,7 @@ func Load(path string) (Config, error) {
 		if !k.set(text) {
 			problems = append(problems, fmt.Errorf("%s: %s: expected %s, got %.200q", source, k.name, k.expected, text))
 		} else if inFile && k.isPath && text != "" && !filepath.IsAbs(text) {
-			// Starting from another folder must not mean another data directory.
+			// Relative to the file, so that the working directory cannot change which data is used.
 			k.set(filepath.Join(filepath.Dir(path), text))
 		}
 	}
@@ -82,16 +82,13 @@ func readFile(settings *viper.Viper, path string) error {
 var serviceLink = regexp.MustCompile(`^\w+_(SERVICE_(HOST|PORT\w*)=|PORT_\d+_(TCP|UDP|SCTP)\w*=|PORT=(tcp|udp|sctp)://)`)
 
 func checkVariables(keys []key, environment []string) error {
+	var known []string
+	for _, k := range keys {
+		known = append(known, k.variable())
+	}
 	for _, assignment := range environment {
 		name, _, _ := strings.Cut(assignment, "=")
-		if !strings.HasPrefix(name, envPrefix) || serviceLink.MatchString(assignment) {
-			continue
-		}
-		if !slices.ContainsFunc(keys, func(k key) bool { return k.variable() == name }) {
-			known := make([]string, len(keys))
-			for i, k := range keys {
-				known[i] = k.variable()
-			}
+		if strings.HasPrefix(name, envPrefix) && !serviceLink.MatchString(assignment) && !slices.Contains(known, name) {
 			return fmt.Errorf("%s: unknown environment variable; expected one of %s", name, strings.Join(known, ", "))
 		}
 	}

@@ -9,7 +9,7 @@ import (
 	"strings"
 )
 
-// Resolve fills in the settings that follow from others, and checks those that
+// Resolve fills in the settings that are derived from others, and checks those that
 // depend on each other. Load has already called it; a second call is harmless.
 func (c *Config) Resolve() error {
 	if c.Peer.Advertise == "" && isWildcard(c.Peer.Listen) {

@@ -45,13 +45,8 @@ func label(field *string) value {
 func filePath(field *string) value {
 	return value{expected: "a path (~ and $VARIABLES are not expanded)", isPath: true, set: func(text string) bool {
 		*field = text
-		return isPrintable(text) && !startsWithShellSyntax(text)
+		return isPrintable(text) && !strings.ContainsAny(text[:1], "~$") // or data would go to a folder named "~"
 	}}
-}
-
-// startsWithShellSyntax catches paths that would put data in a folder named "~".
-func startsWithShellSyntax(path string) bool {
-	return strings.HasPrefix(path, "~") || strings.HasPrefix(path, "$")
 }
 
 func choice[T any](field *T, expected string, choices map[string]T) value {

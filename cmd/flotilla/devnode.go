@@ -85,11 +85,11 @@ func (n *devNode) start(ctx context.Context, exits chan<- *devNode) error {
 
 	n.process = exec.CommandContext(ctx, self, "serve", "--config", n.configPath(), "--"+stopOnEOFFlag)
 	n.process.Stdout, n.process.Stderr = log, log
-	lifeline, err := n.process.StdinPipe()
+	stdin, err := n.process.StdinPipe()
 	if err != nil {
 		return err
 	}
-	n.process.Cancel = lifeline.Close
+	n.process.Cancel = stdin.Close
 	n.process.WaitDelay = 15 * time.Second // then it is killed
 	if err := n.process.Start(); err != nil {
 		return err

@@ -58,7 +58,7 @@ func addClusterFlags(cmd *cobra.Command) *clusterFlags {
 	return f
 }
 
-// callAdmin runs call against the cluster, and words its error for a terminal.
+// callAdmin runs call against the cluster, and rewords its error for a terminal.
 func (f *clusterFlags) callAdmin(cmd *cobra.Command, call func(context.Context, wire.AdminClient) error) error {
 	conn, err := f.dial(cmd.Context())
 	if err != nil {
@@ -68,7 +68,7 @@ func (f *clusterFlags) callAdmin(cmd *cobra.Command, call func(context.Context, 
 	return plainError(call(cmd.Context(), wire.NewAdminClient(conn)))
 }
 
-// plainError words a server's error for a terminal.
+// plainError rewords a server's error for a terminal.
 func plainError(err error) error {
 	reply, fromServer := status.FromError(err)
 	switch message := printable(reply.Message()); {
@@ -117,7 +117,7 @@ func (f *clusterFlags) dial(ctx context.Context) (*grpc.ClientConn, error) {
 	if err != nil {
 		return nil, err
 	}
-	if err = f.reach(ctx, conn, func(ctx context.Context) error { return findWaiting(ctx, addresses, settings) }); err == nil {
+	if err = f.reach(ctx, conn, addresses, settings); err == nil {
 		err = logIn(ctx, conn, login, token)
 	}
 	if err != nil {
@@ -127,8 +127,8 @@ func (f *clusterFlags) dial(ctx context.Context) (*grpc.ClientConn, error) {
 	return conn, nil
 }
 
-// reach waits for an endpoint to answer. When none does promptly, it returns the error of findWaiting, if there is one.
-func (f *clusterFlags) reach(ctx context.Context, conn *grpc.ClientConn, findWaiting func(context.Context) error) error {
+// reach waits for an endpoint to answer. If none does soon, it asks over HTTP whether they are waiting to join.
+func (f *clusterFlags) reach(ctx context.Context, conn *grpc.ClientConn, addresses []resolver.Address, settings *tls.Config) error {
 	deadline := time.Now().Add(f.dialTimeout)
 	check := func(timeout time.Duration) error {
 		ctx, cancel := context.WithTimeout(ctx, timeout)
@@ -141,10 +141,10 @@ func (f *clusterFlags) reach(ctx context.Context, conn *grpc.ClientConn, findWai
 		}
 		return nil
 	}
-	if check(min(f.dialTimeout, promptAnswer)) == nil {
+	if check(min(f.dialTimeout, firstDialTimeout)) == nil {
 		return nil
 	}
-	if err := findWaiting(ctx); err != nil {
+	if err := findWaiting(ctx, addresses, settings); err != nil {
 		return err
 	}
 	return check(time.Until(deadline))

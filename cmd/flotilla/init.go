@@ -26,7 +26,7 @@ to have it renewed.`
 
 func initCommand() *cobra.Command {
 	var (
-		kit                  setupKit
+		setup                setupDir
 		users                []string
 		clientPort, peerPort uint16
 		lifetime             time.Duration
@@ -52,19 +52,19 @@ func initCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			for _, name := range slices.Concat(users, kit.aliases) {
+			for _, name := range slices.Concat(users, setup.aliases) {
 				if !plainName.MatchString(name) && net.ParseIP(name) == nil {
 					return fmt.Errorf("--user and --san: expected %s, got %q", plainNameRule, name)
 				}
 			}
-			kit.out, kit.expires = cmd.OutOrStdout(), time.Now().Add(lifetime)
-			return kit.write(hosts, users)
+			setup.out, setup.expires = cmd.OutOrStdout(), time.Now().Add(lifetime)
+			return setup.write(hosts, users)
 		},
 	}
 	flags := cmd.Flags()
-	flags.StringVar(&kit.dir, "dir", "flotilla-cluster", "`folder` to write to")
+	flags.StringVar(&setup.dir, "dir", "flotilla-cluster", "`folder` to write to")
 	flags.StringSliceVar(&users, "user", []string{"root"}, "`names` to issue client certificates to")
-	flags.StringSliceVar(&kit.aliases, "san", nil, "more `hosts` that clients dial the nodes by, such as a load balancer")
+	flags.StringSliceVar(&setup.aliases, "san", nil, "more `hosts` that clients dial the nodes by, such as a load balancer")
 	flags.Uint16Var(&clientPort, "client-port", 2379, "the hosts' client `port`")
 	flags.Uint16Var(&peerPort, "peer-port", 2380, "the hosts' peer `port`")
 	flags.DurationVar(&lifetime, "valid-for", 2*365*24*time.Hour, "lifetime of node and user certificates")
@@ -108,21 +108,21 @@ func parseHosts(args []string, clientPort, peerPort uint16) ([]host, error) {
 	return hosts, nil
 }
 
-// isTrial reports whether the node is one of several on this machine.
-func (h host) isTrial() bool { return h.Host == "localhost" || net.ParseIP(h.Host).IsLoopback() }
+// isLocal reports whether the node is one of several on this machine.
+func (h host) isLocal() bool { return h.Host == "localhost" || net.ParseIP(h.Host).IsLoopback() }
 
 func (h host) Address(port uint16) string { return net.JoinHostPort(h.Host, strconv.Itoa(int(port))) }
 
-// Listen takes every interface: a host's public address is often on none.
+// Listen uses every interface, since behind NAT a host's public address is on none of them.
 func (h host) Listen(port uint16) string {
-	if h.isTrial() {
+	if h.isLocal() {
 		return h.Address(port)
 	}
 	return fmt.Sprintf("0.0.0.0:%d", port)
 }
 
 func (h host) DataDir() string {
-	if h.isTrial() {
+	if h.isLocal() {
 		return "data"
 	}
 	return "/var/lib/flotilla"

@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"os"
 	"os/signal"
+	"runtime"
 	"syscall"
 
 	"github.com/spf13/cobra"
@@ -62,10 +63,21 @@ func rootCommand() *cobra.Command {
 	return root
 }
 
-// loadConfig refuses an empty --config, as from an unset shell variable, which would mean another data directory.
+// loadConfig refuses an empty --config, as from an unset shell variable, since the defaults name another data directory.
 func loadConfig(cmd *cobra.Command, path string) (config.Config, error) {
 	if path == "" && cmd.Flags().Changed("config") {
 		return config.Config{}, errors.New("--config: expected a file, got an empty name")
 	}
 	return config.Load(path)
+}
+
+func versionCommand() *cobra.Command {
+	return &cobra.Command{
+		Use:   "version",
+		Short: "Print the version",
+		Args:  cobra.NoArgs,
+		Run: func(cmd *cobra.Command, _ []string) {
+			fmt.Fprintf(cmd.OutOrStdout(), "flotilla %s %s %s/%s\n", flotilla.Version(), runtime.Version(), runtime.GOOS, runtime.GOARCH)
+		},
+	}
 }

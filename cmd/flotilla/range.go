@@ -141,7 +141,7 @@ func describeReplicas(replicas []*wire.ReplicaSummary) string {
 	var names []string
 	for _, r := range replicas {
 		name := r.Node
-		unusual := slices.DeleteFunc([]string{r.Role, r.State}, func(word string) bool { return word == "leader" || word == "voter" || word == "ok" })
+		unusual := slices.DeleteFunc([]string{r.Role, admin.StateText(r.State)}, func(word string) bool { return word == "leader" || word == "voter" || word == "ok" })
 		if len(unusual) > 0 {
 			name += "(" + strings.Join(unusual, ",") + ")"
 		}

@@ -27,7 +27,7 @@ type recovery struct {
 	keep string
 	// rootPassword is a bcrypt hash, or nil.
 	rootPassword []byte
-	// answers is kept, since it may have read ahead of the first one.
+	// answers reads standard input. It is shared by all prompts, since it buffers.
 	answers *bufio.Reader
 }
 

@@ -20,7 +20,7 @@ type verifyResult struct {
 	Ranges   uint32   `json:"ranges"`
 	Records  uint64   `json:"records"`
 	Bytes    uint64   `json:"bytes"`
-	Mended   uint64   `json:"mended"`
+	Repaired uint64   `json:"mended"`
 	Problems []string `json:"problems"`
 }
 
@@ -28,7 +28,7 @@ func verifyCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "verify",
 		Short: "Scrub and compare every replica now",
-		Long: "Reread every record of every replica, mend what is damaged, and compare the replicas.\n" +
+		Long: "Reread every record of every replica, repair what is damaged, and compare the replicas.\n" +
 			"Exits 0 only if every range has all its voters and they agree.",
 		Args: cobra.NoArgs,
 	}
@@ -79,8 +79,8 @@ func followVerification(ctx context.Context, stream grpc.ServerStreamingClient[w
 }
 
 func printVerification(w io.Writer, result verifyResult) {
-	fmt.Fprintf(w, "Ranges: %d. Records reread: %s (%s). Mended: %d.\n",
-		result.Ranges, humanize.Comma(int64(result.Records)), humanize.IBytes(result.Bytes), result.Mended)
+	fmt.Fprintf(w, "Ranges: %d. Records reread: %s (%s). Repaired: %d.\n",
+		result.Ranges, humanize.Comma(int64(result.Records)), humanize.IBytes(result.Bytes), result.Repaired)
 	for _, problem := range result.Problems {
 		fmt.Fprintln(w, printable(problem))
 	}

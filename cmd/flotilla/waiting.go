@@ -17,13 +17,13 @@ import (
 )
 
 const (
-	// promptAnswer is longer than a restarted member keeps clients waiting while it looks for its cluster.
-	promptAnswer    = 2 * time.Second
-	waitingTimeout  = time.Second
-	maxWaitingBytes = 1 << 20
+	// firstDialTimeout is longer than a restarted member keeps clients waiting while it looks for its cluster.
+	firstDialTimeout = 2 * time.Second
+	waitingTimeout   = time.Second
+	maxWaitingBytes  = 1 << 20
 )
 
-// waitingError means that a node runs, but takes no clients (K5). Its verdict has a problem.
+// waitingError means that a node runs, but takes no clients (K5). Its verdict always has at least one problem.
 type waitingError struct {
 	address string
 	status  *wire.ClusterStatus

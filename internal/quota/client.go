@@ -7,23 +7,23 @@ import (
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 )
 
-// Of a connection's maxLogins, only loginsInLine are in line for a worker.
-const maxLogins, loginsInLine = 512, 4
+// A connection may have maxLogins open. Only maxQueuedLogins of them are in the node's shared queue.
+const maxLogins, maxQueuedLogins = 512, 4
 
-// Client is one connection's part in what the layers below the client port share out.
+// Client is one connection's share of the write queues and of the password checks.
 type Client struct {
 	writes Account
 	logins atomic.Int64
-	line   chan struct{}
+	queued chan struct{}
 }
 
 // NewClient returns a client that holds nothing.
-func NewClient() *Client { return &Client{line: make(chan struct{}, loginsInLine)} }
+func NewClient() *Client { return &Client{queued: make(chan struct{}, maxQueuedLogins)} }
 
-// ClientKey is the context key of the *Client that pays for the work.
+// ClientKey is the context key of the caller's *Client.
 type ClientKey struct{}
 
-// Writes returns the caller's account with the write queues, or nil if it is no client.
+// Writes returns the caller's account with the write queues, or nil for the node's own work.
 func Writes(ctx context.Context) *Account {
 	if c, ok := ctx.Value(ClientKey{}).(*Client); ok {
 		return &c.writes
@@ -31,20 +31,20 @@ func Writes(ctx context.Context) *Account {
 	return nil
 }
 
-// AwaitLogin waits until the caller has few logins in line, so that a flood of
-// them waits behind itself and not in front of other connections.
+// AwaitLogin waits until the caller may add a login to the shared queue, so that
+// one connection's flood of logins does not delay other connections.
 func AwaitLogin(ctx context.Context) (done func(), _ error) {
 	c, ok := ctx.Value(ClientKey{}).(*Client)
 	if !ok {
 		return func() {}, nil
 	}
 	defer c.logins.Add(-1)
-	if c.logins.Add(1) > maxLogins-loginsInLine {
+	if c.logins.Add(1) > maxLogins-maxQueuedLogins {
 		return nil, rpctypes.ErrGRPCRequestTooManyRequests
 	}
 	select {
-	case c.line <- struct{}{}:
-		return func() { <-c.line }, nil
+	case c.queued <- struct{}{}:
+		return func() { <-c.queued }, nil
 	case <-ctx.Done():
 		return nil, ctx.Err()
 	}

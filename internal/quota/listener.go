@@ -13,8 +13,8 @@ import (
 const firstCallGrace = time.Second
 
 // Listener keeps a limited number of connections open. When it is full, a new
-// one takes the place of an idle one, or of one from a host that has far more
-// than its own. Failing that, it is closed at once.
+// one evicts an idle one, or one from a host with over twice as many connections
+// as its own host. If there is none, the new one is closed at once.
 type Listener struct {
 	net.Listener
 	limit int
@@ -30,14 +30,14 @@ func Limit(inner net.Listener, limit int, log *slog.Logger) *Listener {
 	return &Listener{Listener: inner, limit: limit, log: log, open: map[*Conn]struct{}{}, perHost: map[string]int{}}
 }
 
-// Conn is a connection with a place in a Listener.
+// Conn is a connection that counts against a Listener's limit.
 type Conn struct {
 	net.Conn
 	listener *Listener
 	host     string
 	opened   time.Time
 	busy     atomic.Bool
-	// used is how long after its opening it was last busy, or zero.
+	// used is the time from opened until it was last busy, or zero if it never was.
 	used atomic.Int64
 }
 
@@ -49,7 +49,7 @@ func (c *Conn) SetBusy(busy bool) {
 	}
 }
 
-// Close also gives up the connection's place.
+// Close also frees the connection's slot.
 func (c *Conn) Close() error {
 	l := c.listener
 	l.mu.Lock()
@@ -63,7 +63,7 @@ func (c *Conn) Close() error {
 	return c.Conn.Close()
 }
 
-// Accept implements net.Listener. It is for one goroutine.
+// Accept implements net.Listener. It is not safe for concurrent use.
 func (l *Listener) Accept() (net.Conn, error) {
 	for {
 		raw, err := l.Listener.Accept()
@@ -73,46 +73,46 @@ func (l *Listener) Accept() (net.Conn, error) {
 		limitUnsent(raw)
 		c := &Conn{Conn: raw, listener: l, opened: time.Now()}
 		c.host, _, _ = net.SplitHostPort(raw.RemoteAddr().String())
-		loser := l.add(c)
-		if loser != nil {
+		victim := l.add(c)
+		if victim != nil {
 			l.log.Warn("closed a connection because too many are open; if they are all needed, give the node more memory or a higher ulimit -n",
-				"port", l.Addr().String(), "limit", l.limit, "remote", loser.RemoteAddr().String())
-			_ = loser.Close() // It may have been closed meanwhile.
+				"port", l.Addr().String(), "limit", l.limit, "remote", victim.RemoteAddr().String())
+			_ = victim.Close() // It may have been closed meanwhile.
 		}
-		if loser != c {
+		if victim != c {
 			return c, nil
 		}
 	}
 }
 
-// add returns the connection that must go, if any. That may be the new one.
-func (l *Listener) add(newcomer *Conn) (loser *Conn) {
+// add returns the connection to close, if any. That may be the new one.
+func (l *Listener) add(added *Conn) (victim *Conn) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if len(l.open) >= l.limit {
-		loser = newcomer
+		victim = added
 		for c := range l.open {
-			mayGo := !c.busy.Load() || l.perHost[c.host] > 2*(l.perHost[newcomer.host]+1)
-			if mayGo && (loser == newcomer || l.compare(c, loser, newcomer.opened) < 0) {
-				loser = c
+			evictable := !c.busy.Load() || l.perHost[c.host] > 2*(l.perHost[added.host]+1)
+			if evictable && (victim == added || l.compare(c, victim, added.opened) < 0) {
+				victim = c
 			}
 		}
 	}
-	l.open[newcomer] = struct{}{}
-	l.perHost[newcomer.host]++
-	return loser
+	l.open[added] = struct{}{}
+	l.perHost[added.host]++
+	return victim
 }
 
-// compare puts first the connection that will be missed least.
+// compare orders connections for eviction, the best victim first.
 func (l *Listener) compare(a, b *Conn, now time.Time) int {
 	return cmp.Or(
 		cmp.Compare(l.perHost[b.host], l.perHost[a.host]),
-		cmp.Compare(a.worth(now), b.worth(now)),
+		cmp.Compare(a.priority(now), b.priority(now)),
 		a.lastUse().Compare(b.lastUse()),
 	)
 }
 
-func (c *Conn) worth(now time.Time) int {
+func (c *Conn) priority(now time.Time) int {
 	switch {
 	case c.busy.Load():
 		return 2

@@ -15,7 +15,7 @@ const (
 )
 
 // Throttle returns a log for lines that clients can cause at will. After a
-// burst it lets one through now and then, which says how many were left out.
+// burst it passes one every logInterval, with a count of those left out.
 func Throttle(log *slog.Logger) *slog.Logger {
 	return slog.New(throttled{log.Handler(), rate.NewLimiter(rate.Every(logInterval), logBurst), new(atomic.Int64)})
 }

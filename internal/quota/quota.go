@@ -1,4 +1,4 @@
-// Package quota shares something finite among client connections, so that no few of them can take it all (K4).
+// Package quota shares limited resources among client connections, so that a few of them cannot take everything (K4).
 package quota
 
 import "sync/atomic"
@@ -11,8 +11,8 @@ type Pool struct {
 	used atomic.Int64
 }
 
-// Account is what one connection holds of one pool. A nil one is the cluster's
-// own work, which may use the whole pool, and is always let into an empty one.
+// Account is what one connection holds of one pool. A nil Account stands for the
+// node's own work, which may use the whole pool, and may take any amount from an empty one.
 type Account struct{ held atomic.Int64 }
 
 // Held returns the account's amount.
@@ -24,7 +24,7 @@ func (p *Pool) Used() int64 { return p.used.Load() }
 // Most returns the most that one account can hold.
 func (p *Pool) Most() int64 { return p.Size - p.Size/4 }
 
-// Excess returns what others must give back before a can take n. It can now, unless that is positive.
+// Excess returns what others must give back before a can take n. Zero or less means that it can now.
 func (p *Pool) Excess(a *Account, n int64) int64 { return p.excess(a.Held()+n, p.Used()+n) }
 
 func (p *Pool) excess(held, used int64) int64 { return used + min(8*held, p.Size/4) - p.Size }
@@ -43,7 +43,7 @@ func (p *Pool) Take(a *Account, n int64) bool {
 	return fits
 }
 
-// Force counts n that is in use already, room or no room.
+// Force counts n that is in use already, even past the limit.
 func (p *Pool) Force(a *Account, n int64) {
 	p.used.Add(n)
 	if a != nil {

@@ -1,5 +1,5 @@
-// Package wait has the three ways in which the product's goroutines wait: for
-// time to pass, for work, and for news.
+// Package wait has the three ways in which the product's goroutines wait: for time
+// to pass (Sleep), for work (Bell), and for a change of shared state (Signal).
 //
 // Whoever wakes a waiter never blocks. A wake-up carries no value, so the waiter
 // looks again at the state that it cares about.
@@ -27,7 +27,7 @@ type Bell chan struct{}
 // NewBell returns a bell that has not rung.
 func NewBell() Bell { return make(Bell, 1) }
 
-// Ring wakes the receiver. Rings that it has not heard yet count as one.
+// Ring wakes the receiver. Several rings before it receives count as one.
 func (b Bell) Ring() {
 	select {
 	case b <- struct{}{}:

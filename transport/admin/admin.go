@@ -10,63 +10,32 @@ import (
 	"context"
 	"net/http"
 
-	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
-	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/flotilla-kv/flotilla/antientropy"
 	"github.com/flotilla-kv/flotilla/health"
+	"github.com/flotilla-kv/flotilla/keyspace"
+	"github.com/flotilla-kv/flotilla/keyspace/auth"
+	"github.com/flotilla-kv/flotilla/placement/controller"
+	"github.com/flotilla-kv/flotilla/transport/etcdapi"
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// maxBoundary bounds a boundary made by hand, which every report and route carries.
+// maxBoundary limits the length of a split key, which is copied into every report and routing table.
 const maxBoundary = 4096
-
-// Controller knows and changes where ranges live.
-type Controller interface {
-	Merge(ctx context.Context, key []byte) error
-	Move(context.Context, *wire.ReplicaMove) error
-	PlanRecovery(context.Context) (*wire.RecoveryPlan, error)
-	Recover(ctx context.Context, approved *wire.RecoveryPlan) error
-}
-
-// Splitter starts a new range at a key.
-type Splitter interface {
-	Split(ctx context.Context, key []byte, manual bool) error
-}
-
-// Verifier scrubs and compares the replicas of one range.
-type Verifier interface {
-	Verify(context.Context, *wire.Descriptor) *wire.RangeVerdict
-}
-
-// Auth judges the caller that a context names.
-type Auth interface {
-	// RequireRoot works without a quorum, and ConfirmRoot is for calls that need one.
-	RequireRoot(context.Context) error
-	ConfirmRoot(context.Context) error
-	// RequireRescuer is RequireRoot that also takes a login made without a quorum (K3).
-	RequireRescuer(context.Context) error
-	Authenticate(context.Context, *pb.AuthenticateRequest) (*pb.AuthenticateResponse, error)
-}
 
 // Options are the parts of a node that operators reach.
 type Options struct {
 	Health     *health.Monitor
-	Controller Controller
-	Splitter   Splitter
-	Verifier   Verifier
-	Auth       Auth
-}
-
-// Port is the client port.
-type Port interface {
-	grpc.ServiceRegistrar
-	Handle(pattern string, handler http.Handler)
+	Controller *controller.Controller
+	Keyspace   *keyspace.Keyspace
+	Verifier   *antientropy.Verifier
+	Auth       *auth.Rescue
 }
 
 // Register adds the service and the status page to a port that is not serving yet.
-func Register(port Port, opts Options) {
+func Register(port *etcdapi.Server, opts Options) {
 	s := &service{opts: opts}
 	wire.RegisterAdminServer(port, s)
 	port.Handle("GET /status", http.HandlerFunc(s.servePage))
@@ -77,7 +46,7 @@ type service struct {
 	opts Options
 }
 
-func (s *service) survey(ctx context.Context) *health.Cluster {
+func (s *service) cluster(ctx context.Context) *health.Cluster {
 	cluster, _ := s.opts.Health.Look(ctx)
 	return cluster
 }
@@ -96,7 +65,7 @@ func (s *service) Split(ctx context.Context, req *wire.BoundaryRequest) (*wire.A
 	if len(req.Key) == 0 || len(req.Key) > maxBoundary {
 		return nil, status.Errorf(codes.InvalidArgument, "expected a key of 1 to %d bytes, got %d", maxBoundary, len(req.Key))
 	}
-	return &wire.AdminDone{}, s.opts.Splitter.Split(ctx, req.Key, true)
+	return &wire.AdminDone{}, s.opts.Keyspace.Split(ctx, req.Key, true)
 }
 
 func (s *service) Merge(ctx context.Context, req *wire.BoundaryRequest) (*wire.AdminDone, error) {
@@ -110,20 +79,20 @@ func (s *service) Move(ctx context.Context, req *wire.MoveRequest) (*wire.AdminD
 	if err := s.opts.Auth.ConfirmRoot(ctx); err != nil {
 		return nil, err
 	}
-	cluster := s.survey(ctx)
-	from, err := storeCalled(cluster, req.From)
+	cluster := s.cluster(ctx)
+	from, err := findStore(cluster, req.From)
 	if err != nil {
 		return nil, err
 	}
-	to, err := storeCalled(cluster, req.To)
+	to, err := findStore(cluster, req.To)
 	if err != nil {
 		return nil, err
 	}
 	return &wire.AdminDone{}, s.opts.Controller.Move(ctx, &wire.ReplicaMove{RangeId: req.RangeId, FromStore: uint64(from), ToStore: uint64(to)})
 }
 
-// storeCalled finds a node by its name or its store ID.
-func storeCalled(cluster *health.Cluster, text string) (wire.StoreID, error) {
+// findStore finds a node by its name or its store ID.
+func findStore(cluster *health.Cluster, text string) (wire.StoreID, error) {
 	var found []wire.StoreID
 	for _, n := range cluster.Nodes {
 		if n.Store.String() == text || n.Name() == text && n.Membership != health.Replaced {

@@ -23,6 +23,7 @@ var pageSource string
 
 var pageTemplate = template.Must(template.New("page").Funcs(template.FuncMap{
 	"key":     QuoteKey,
+	"state":   StateText,
 	"summary": health.Summary,
 	"size":    humanize.IBytes,
 	"count":   func(n uint64) string { return humanize.Comma(int64(n)) },
@@ -43,11 +44,11 @@ type page struct {
 	Taken time.Time
 	// Bytes and Keys are totals, counting each range once.
 	Bytes, Keys uint64
-	// These scale the bars.
+	// These set the scale of the size bars.
 	LargestRange, LargestNode uint64
 }
 
-func protect(header http.Header) {
+func setSecurityHeaders(header http.Header) {
 	header.Set("Cache-Control", "no-store")
 	header.Set("X-Content-Type-Options", "nosniff")
 	header.Set("Content-Security-Policy", "default-src 'none'; style-src 'unsafe-inline'; img-src data:; frame-ancestors 'none'")
@@ -55,8 +56,8 @@ func protect(header http.Header) {
 
 func (s *service) servePage(w http.ResponseWriter, r *http.Request) {
 	header := w.Header()
-	protect(header)
-	if err := s.admit(r); err != nil {
+	setSecurityHeaders(header)
+	if err := s.authorize(r); err != nil {
 		code := http.StatusUnauthorized
 		if c := status.Code(err); c == codes.Unavailable || c == codes.DeadlineExceeded || c == codes.ResourceExhausted || c == codes.FailedPrecondition {
 			code = http.StatusServiceUnavailable
@@ -81,8 +82,8 @@ func writePage(w http.ResponseWriter, cluster *wire.ClusterStatus) {
 	_ = pageTemplate.Execute(w, p) // it fails only if the browser has gone
 }
 
-// admit lets in what the service would, and also a browser's user name and password.
-func (s *service) admit(r *http.Request) error {
+// authorize accepts the same credentials as the gRPC service, and also HTTP basic authentication.
+func (s *service) authorize(r *http.Request) error {
 	ctx := r.Context()
 	name, password, basic := r.BasicAuth()
 	if !basic {
@@ -94,7 +95,7 @@ func (s *service) admit(r *http.Request) error {
 	}
 	login, err := s.opts.Auth.Authenticate(ctx, &pb.AuthenticateRequest{Name: name, Password: password})
 	if errors.Is(err, rpctypes.ErrGRPCNoLeader) {
-		return rpctypes.ErrGRPCPermissionDenied // Without a quorum, that is the answer to all but the root role.
+		return rpctypes.ErrGRPCPermissionDenied // Without a quorum, only users with the root role can log in.
 	} else if err != nil {
 		return err
 	}

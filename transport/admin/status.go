@@ -30,6 +30,17 @@ func QuoteKey(key []byte) string {
 	return fmt.Sprintf("%q", key)
 }
 
+// quarantinedState is what the JSON and gRPC status call a quarantined replica.
+const quarantinedState = "wrong"
+
+// StateText returns a ReplicaSummary's State as it is shown to people.
+func StateText(state string) string {
+	if state == quarantinedState {
+		return "quarantined"
+	}
+	return state
+}
+
 // statusOf describes the cluster to an operator.
 func statusOf(c *health.Cluster, verdict *wire.Verdict) *wire.ClusterStatus {
 	out := &wire.ClusterStatus{Verdict: verdict, Settings: settingsInForce(c.Authority), Repairs: repairsOf(c)}
@@ -63,7 +74,7 @@ func statusOf(c *health.Cluster, verdict *wire.Verdict) *wire.ClusterStatus {
 	return out
 }
 
-// settingsInForce puts the values that apply in place of those that are unset.
+// settingsInForce returns the cluster-wide settings, with the current value of those that adapt when unset.
 func settingsInForce(authority *wire.NodeDetail) map[string]string {
 	settings := map[string]string{}
 	maps.Copy(settings, authority.GetSettings())
@@ -100,7 +111,7 @@ func replicaState(n *health.Node, r *placement.Range) string {
 	case n.Report == nil:
 		return "down"
 	case replica.GetQuarantineCause() != "":
-		return "wrong"
+		return quarantinedState
 	case replica.GetPulling():
 		return "copying"
 	case replica.GetDesc() == nil:
@@ -113,7 +124,7 @@ func replicaState(n *health.Node, r *placement.Range) string {
 }
 
 func repairsOf(c *health.Cluster) []*wire.RepairSummary {
-	var running, mended, copied []*wire.RepairSummary
+	var running, repaired, copied []*wire.RepairSummary
 	for _, n := range c.Nodes {
 		summarize := func(repair *wire.Repair, running bool) *wire.RepairSummary {
 			kind := strings.ReplaceAll(strings.ToLower(repair.Kind.String()), "_", "-")
@@ -131,14 +142,14 @@ func repairsOf(c *health.Cluster) []*wire.RepairSummary {
 			if repair.Kind == wire.Repair_CATCH_UP {
 				copied = append(copied, summarize(repair, false))
 			} else {
-				mended = append(mended, summarize(repair, false))
+				repaired = append(repaired, summarize(repair, false))
 			}
 		}
 	}
 	newestFirst := func(a, b *wire.RepairSummary) int { return cmp.Compare(b.Repair.StartedAt, a.Repair.StartedAt) }
-	slices.SortStableFunc(mended, newestFirst)
+	slices.SortStableFunc(repaired, newestFirst)
 	slices.SortStableFunc(copied, newestFirst)
-	// Routine copies must not push news of damage off the list.
-	done := append(mended, copied...)
+	// Routine copies must not push repairs of damage off the list.
+	done := append(repaired, copied...)
 	return append(running, done[:min(len(done), maxRepairsShown)]...)
 }

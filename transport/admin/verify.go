@@ -10,6 +10,7 @@ import (
 
 	"google.golang.org/grpc"
 
+	"github.com/flotilla-kv/flotilla/antientropy"
 	"github.com/flotilla-kv/flotilla/health"
 	"github.com/flotilla-kv/flotilla/placement"
 	"github.com/flotilla-kv/flotilla/wire"
@@ -29,7 +30,7 @@ type fault struct {
 
 // verification is one run of Verify.
 type verification struct {
-	verifier Verifier
+	verifier *antientropy.Verifier
 	stream   grpc.ServerStreamingServer[wire.Verification]
 	seen     map[wire.RangeID]bool
 	progress *wire.Verification
@@ -41,10 +42,10 @@ func (s *service) Verify(_ *wire.VerifyRequest, stream grpc.ServerStreamingServe
 		return err
 	}
 	v := &verification{verifier: s.opts.Verifier, stream: stream, seen: map[wire.RangeID]bool{}, progress: &wire.Verification{}}
-	cluster := s.survey(ctx)
-	// A split or merge in progress can make one survey incomplete.
+	cluster := s.cluster(ctx)
+	// A split or merge in progress can make the list of ranges incomplete.
 	for tries := 1; tries < verifyPasses && !placement.Whole(cluster.Ranges); tries++ {
-		cluster = s.survey(ctx)
+		cluster = s.cluster(ctx)
 	}
 	var problems []string
 	if !placement.Whole(cluster.Ranges) {
@@ -57,8 +58,8 @@ func (s *service) Verify(_ *wire.VerifyRequest, stream grpc.ServerStreamingServe
 			return err
 		}
 		if faults, todo = append(faults, found...), nil; pass < verifyPasses {
-			cluster = s.survey(ctx)
-			faults, todo = v.outdate(faults, cluster.Ranges)
+			cluster = s.cluster(ctx)
+			faults, todo = v.dropStale(faults, cluster.Ranges)
 		}
 	}
 	slices.SortFunc(faults, func(a, b fault) int { return cmp.Compare(a.desc.RangeId, b.desc.RangeId) })
@@ -69,26 +70,26 @@ func (s *service) Verify(_ *wire.VerifyRequest, stream grpc.ServerStreamingServe
 	return stream.Send(v.progress)
 }
 
-// outdate drops the faults of ranges that have since split, merged or moved,
+// dropStale drops the faults of ranges that have since split, merged or moved,
 // and returns the ranges that now hold their keys, and any that are new.
-func (v *verification) outdate(faults []fault, ranges []*placement.Range) (standing []fault, again []*placement.Range) {
+func (v *verification) dropStale(faults []fault, ranges []*placement.Range) (current []fault, again []*placement.Range) {
 	if !placement.Whole(ranges) {
 		return faults, nil
 	}
-	var outdated []fault
+	var stale []fault
 	for _, f := range faults {
 		if placement.Owner(ranges, f.desc.Start).Desc.Generation > f.desc.Generation {
-			outdated = append(outdated, f)
+			stale = append(stale, f)
 		} else {
-			standing = append(standing, f)
+			current = append(current, f)
 		}
 	}
 	for _, r := range ranges {
-		if !v.seen[r.Desc.ID()] || slices.ContainsFunc(outdated, func(f fault) bool { return f.desc.Overlaps(r.Desc) }) {
+		if !v.seen[r.Desc.ID()] || slices.ContainsFunc(stale, func(f fault) bool { return f.desc.Overlaps(r.Desc) }) {
 			again = append(again, r)
 		}
 	}
-	return standing, again
+	return current, again
 }
 
 // run verifies ranges, and sends its progress at the start and after each.
@@ -123,13 +124,13 @@ func (v *verification) run(ctx context.Context, cluster *health.Cluster, ranges 
 	}
 }
 
-// explain returns a verdict's problem, in terms of nodes where it can.
+// explain returns the problems of a verdict's replicas by node name, or else the verdict's own.
 func explain(cluster *health.Cluster, verdict *wire.RangeVerdict) string {
-	var whys []string
+	var problems []string
 	for _, replica := range verdict.Replicas {
 		if replica.Problem != "" {
-			whys = append(whys, fmt.Sprintf("on %s: %s", cluster.Name(wire.StoreID(replica.StoreId)), replica.Problem))
+			problems = append(problems, fmt.Sprintf("on %s: %s", cluster.Name(wire.StoreID(replica.StoreId)), replica.Problem))
 		}
 	}
-	return cmp.Or(strings.Join(whys, "; "), verdict.Problem)
+	return cmp.Or(strings.Join(problems, "; "), verdict.Problem)
 }

@@ -8,7 +8,7 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// WaitingPath is where a node that takes no gRPC connections has its ClusterStatus, as JSON. Other nodes have nothing there.
+// WaitingPath serves the ClusterStatus, as JSON, of a node that takes no gRPC connections. On other nodes it is not found.
 const WaitingPath = "/status/waiting"
 
 // RegisterWaiting adds the status of a node that has not joined (K5). Such a node has no
@@ -19,7 +19,7 @@ func RegisterWaiting(pages *http.ServeMux, verdict func() *wire.Verdict) {
 		return &wire.ClusterStatus{Verdict: v, Problems: []string{v.Problems[0].Cause}}
 	}
 	pages.HandleFunc("GET /status", func(w http.ResponseWriter, _ *http.Request) {
-		protect(w.Header())
+		setSecurityHeaders(w.Header())
 		writePage(w, status())
 	})
 	pages.HandleFunc("GET "+WaitingPath, func(w http.ResponseWriter, _ *http.Request) {
@@ -28,7 +28,7 @@ func RegisterWaiting(pages *http.ServeMux, verdict func() *wire.Verdict) {
 			http.Error(w, err.Error(), http.StatusInternalServerError)
 			return
 		}
-		protect(w.Header())
+		setSecurityHeaders(w.Header())
 		w.Header().Set("Content-Type", "application/json")
 		_, _ = w.Write(text) // It fails only if the caller has gone.
 	})

@@ -44,14 +44,6 @@ type Auth interface {
 	KeepToken(context.Context) (release func())
 }
 
-// Controller is the placement controller, for the calls that involve other nodes.
-type Controller interface {
-	RemoveMember(context.Context, wire.StoreID) error
-	MoveLeader(context.Context, wire.StoreID) error
-	// Alarms returns those that the nodes have raised by themselves.
-	Alarms(context.Context) []*pb.AlarmMember
-}
-
 // Node is this node's own storage and alarms.
 type Node interface {
 	// FirstRange describes the node's replica of range 1, and is nil if it has none.

@@ -8,6 +8,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/flotilla-kv/flotilla/placement/controller"
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
@@ -24,7 +25,7 @@ type clusterService struct {
 	pb.UnsafeClusterServer
 	store      Keyspace
 	auth       Auth
-	controller Controller
+	controller *controller.Controller
 	peerTLS    bool
 }
 

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"io"
 	"net/http"
+	"slices"
 	"strings"
 
 	"github.com/grpc-ecosystem/grpc-gateway/v2/runtime"
@@ -170,4 +171,44 @@ func writeError(w http.ResponseWriter, err error) {
 	w.Header().Set("Content-Type", "application/json")
 	w.WriteHeader(runtime.HTTPStatusFromCode(failure.Code()))
 	_, _ = w.Write(text) // a client that has left cannot be told
+}
+
+const (
+	// jsonFactor is how many copies of a JSON request are in memory while it is read.
+	jsonFactor = 2
+	// writeBytes is how much is written between two calls of Touch.
+	writeBytes = 32 << 10
+)
+
+// countedBody is a request's body, which is charged to its call as it arrives.
+type countedBody struct {
+	io.ReadCloser
+	call *clientmem.Call
+}
+
+func (b countedBody) Read(p []byte) (int, error) {
+	n, err := b.ReadCloser.Read(p)
+	if n > 0 {
+		if err := b.call.Receive(jsonFactor * n); err != nil {
+			return 0, err
+		}
+	}
+	return n, err
+}
+
+// progressWriter records that a call's client is still reading.
+type progressWriter struct {
+	out  io.Writer
+	call *clientmem.Call
+}
+
+func (w progressWriter) Write(text []byte) (written int, _ error) {
+	for part := range slices.Chunk(text, writeBytes) {
+		n, err := w.out.Write(part)
+		if written += n; err != nil {
+			return written, err
+		}
+		w.call.Touch()
+	}
+	return written, nil
 }

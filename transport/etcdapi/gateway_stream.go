@@ -36,7 +36,7 @@ type jsonStream struct {
 	body      io.LimitedReader
 	requests  *json.Decoder
 	bodyEnded bool
-	// onlyRequest is set for a method that takes one request, which an empty body stands for.
+	// onlyRequest is set for a method that takes one request. An empty body is then an empty request.
 	onlyRequest bool
 }
 
@@ -154,7 +154,7 @@ func (s *jsonStream) writeLine(opening string, message proto.Message) error {
 	return s.control.Flush()
 }
 
-// finish reports the handler's error, and takes the body back from its reader.
+// finish reports the handler's error, and waits for any RecvMsg that is still reading the body.
 func (s *jsonStream) finish(err error) {
 	if err != nil {
 		failure := statusOf(err)

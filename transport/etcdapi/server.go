@@ -34,6 +34,7 @@ import (
 	"github.com/flotilla-kv/flotilla/internal/quota/clientmem"
 	"github.com/flotilla-kv/flotilla/keyspace/concurrency"
 	"github.com/flotilla-kv/flotilla/keyspace/watch"
+	"github.com/flotilla-kv/flotilla/placement/controller"
 	"github.com/flotilla-kv/flotilla/wire/electionpb"
 	"github.com/flotilla-kv/flotilla/wire/lockpb"
 )
@@ -43,7 +44,7 @@ type Options struct {
 	Store      Keyspace
 	Auth       Auth
 	Leases     Leases
-	Controller Controller
+	Controller *controller.Controller
 	Node       Node
 	Checks     Checks
 	// Waiting is served without a check of the caller while the JoinState is Waiting. See WaitingPages.

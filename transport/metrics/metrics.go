@@ -1,9 +1,9 @@
 // Package metrics shows a node to Prometheus, and serves the optional port for
 // probes.
 //
-// A metric has etcd's name only where it means the same, so etcd's dashboards
-// show the truth or nothing. No label holds a key, a user or a range, so the
-// number of series does not grow with the data and a scrape reveals none of it.
+// A metric has etcd's name only where it means the same, so a panel of an
+// etcd dashboard is either correct or empty. No label holds a key, a user or a range,
+// so the number of series does not grow with the data, and a scrape reveals none of it.
 package metrics
 
 import (
@@ -67,12 +67,12 @@ func (m *Metrics) Handler(node Node) http.Handler {
 
 // CountLeaderChanges runs until ctx ends.
 func (m *Metrics) CountLeaderChanges(ctx context.Context, replicas *raftstore.Store) {
-	var counted uint64 // the term
+	var countedTerm uint64
 	for {
 		changed := replicas.LeaderChanges()
 		if first := replicas.Replica(wire.FirstRange); first != nil {
-			if now := first.Leadership(); now.Leader != 0 && now.Term > counted {
-				counted = now.Term
+			if now := first.Leadership(); now.Leader != 0 && now.Term > countedTerm {
+				countedTerm = now.Term
 				m.leaderChanges.Inc()
 			}
 		}

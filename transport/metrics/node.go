@@ -127,7 +127,7 @@ func collectVerdict(out scrape, verdict *wire.Verdict) {
 
 func collectRepairs(out scrape, report *wire.RepairReport) {
 	out.counter("flotilla_repair_records_mended_total", "Damaged records fetched again from other replicas.", report.RepairedRecords)
-	out.counter("flotilla_repair_replicas_replaced_total", "Wrong replicas replaced by a healthy state.", report.ReplacedReplicas)
+	out.counter("flotilla_repair_replicas_replaced_total", "Quarantined replicas replaced by a healthy state.", report.ReplacedReplicas)
 	out.gauge("flotilla_repair_scrubbed_timestamp_seconds", "When every record was last reread; 0 if not since the start.", report.ScrubbedAt)
 }
 
@@ -144,7 +144,7 @@ func collectReplicas(out scrape, statuses []*wire.ReplicaStatus) {
 	count("flotilla_replicas_leading", "Replicas that lead their range.", func(s status) bool { return s.Serving })
 	count("flotilla_replicas_asleep", "Idle replicas that do not tick.", func(s status) bool { return s.Quiescent })
 	count("flotilla_replicas_pulling", "Replicas that are pulling another's state.", func(s status) bool { return s.Pulling })
-	count("flotilla_replicas_wrong", "Replicas that serve nothing until repaired.", func(s status) bool { return s.QuarantineCause != "" })
+	count("flotilla_replicas_wrong", "Quarantined replicas, which serve nothing until repaired.", func(s status) bool { return s.QuarantineCause != "" })
 	count("flotilla_replicas_leaderless", "Replicas that know no leader of their range.", func(s status) bool {
 		return s.Desc != nil && s.LeaderStore == 0 && !s.Quiescent
 	})
@@ -161,7 +161,7 @@ func collectReplicas(out scrape, statuses []*wire.ReplicaStatus) {
 	out.gauge("flotilla_entries_unapplied", "Committed log entries that this node has yet to apply.", int64(unapplied))
 }
 
-// scrape takes the values of one scrape.
+// scrape receives the values of one scrape.
 type scrape chan<- prometheus.Metric
 
 func (s scrape) send(name, help string, kind prometheus.ValueType, value float64, labels prometheus.Labels) {

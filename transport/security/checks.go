@@ -54,9 +54,9 @@ func checkNotExpired(id *identity) error {
 	return nil
 }
 
-// keepsClients refuses new files that would shut out the clients which the old ones let in.
-// A start cannot tell: clients may dial another name, and trust another CA.
-func keepsClients(address string) func(old, next *identity) error {
+// checkReplacement refuses new files that would lock out the clients of the old ones. It does
+// not apply at start-up, where the clients may well dial another name or trust another CA.
+func checkReplacement(address string) func(old, next *identity) error {
 	host, _, _ := net.SplitHostPort(address) // The config reader has checked it.
 	return func(old, next *identity) error {
 		if err := next.chain[0].VerifyHostname(host); err != nil && old.chain[0].VerifyHostname(host) == nil {

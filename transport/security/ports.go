@@ -1,3 +1,12 @@
+// Package security decides who may connect to a node's two ports, and issues
+// the certificates for them.
+//
+// A peer is whoever holds a certificate from the peer CA that carries peerUnit.
+// A client's certificate lacks it, so one CA can safely serve both ports.
+//
+// Certificate files are reread at each handshake. Files that do not make a
+// usable set, as halfway through a renewal, leave the last good set in use.
+// Connections that are already open are not checked again.
 package security
 
 import (
@@ -17,7 +26,7 @@ type Ports struct {
 	Peer   *tls.Config // for the peer listener and for dialing peers
 
 	reloaders map[string]*reloader // by port name
-	needsAuth bool                 // nothing but a password keeps strangers off the client port
+	needsAuth bool                 // no client certificate is required, so remote clients need auth enabled
 }
 
 // Load reads the certificates that cfg names.
@@ -28,7 +37,7 @@ func Load(cfg config.Config, log *slog.Logger) (*Ports, error) {
 		if err != nil {
 			return nil, fmt.Errorf("client.tls: %w", err)
 		}
-		r.mayReplace = keepsClients(cfg.Client.Advertise)
+		r.mayReplace = checkReplacement(cfg.Client.Advertise)
 		p.Client, p.reloaders["client"] = clientPortConfig(r), r
 	}
 	if cfg.Peer.TLS.Enabled() {
@@ -67,7 +76,7 @@ var errLoopbackOnly = errors.New("this node serves only loopback callers until c
 	"run `etcdctl auth enable` on its host, or set client.tls.ca, or set `insecure: true` on a network you trust")
 
 // Admit returns the check for each client request; auth can be turned off while
-// a connection is open. authEnabled must say false when it does not know.
+// a connection is open. authEnabled must return false when it does not know.
 func (p *Ports) Admit(authEnabled func() bool) func(remote net.Addr) error {
 	return func(remote net.Addr) error {
 		if p.needsAuth && !isLoopback(remote) && !authEnabled() {

@@ -22,11 +22,11 @@ type identity struct {
 	authorities *x509.CertPool // nil without a CA file
 }
 
-// reloader follows a port's files.
+// reloader rereads a port's files, and keeps the last usable set.
 type reloader struct {
 	files config.TLS
-	check func(*identity) error // what the port asks of its own certificate
-	// mayReplace is what it also asks of new files while it runs, or nil.
+	check func(*identity) error // validates the port's own certificate
+	// mayReplace, if set, also validates files that change while the node runs.
 	mayReplace func(old, next *identity) error
 	log        *slog.Logger
 
@@ -60,7 +60,7 @@ func (r *reloader) current() *identity {
 	return loaded
 }
 
-// usable says why the files cannot be used. Files that have not changed may have expired.
+// usable returns why the files cannot be used. It checks unchanged files too, since they may have expired.
 func (r *reloader) usable() error {
 	r.mu.Lock()
 	defer r.mu.Unlock()

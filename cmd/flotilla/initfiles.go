@@ -32,8 +32,8 @@ const (
 	usersDir   = "users"
 )
 
-// setupKit is the folder that `flotilla init` fills.
-type setupKit struct {
+// setupDir is the folder that `flotilla init` fills.
+type setupDir struct {
 	dir     string
 	aliases []string
 	expires time.Time
@@ -42,59 +42,59 @@ type setupKit struct {
 	written int
 }
 
-func (k *setupKit) write(hosts []host, users []string) error {
-	ca, err := k.ensurePair("ca", security.NewAuthorityCertificate)
+func (s *setupDir) write(hosts []host, users []string) error {
+	ca, err := s.ensurePair("ca", security.NewAuthorityCertificate)
 	if err != nil {
 		return err
 	}
 	authority, err := security.LoadAuthority(ca.cert, ca.key)
 	if err != nil {
-		return fmt.Errorf("%s: %w", filepath.Join(k.dir, caCertFile), err)
+		return fmt.Errorf("%s: %w", filepath.Join(s.dir, caCertFile), err)
 	}
 	for _, user := range users {
-		issue := func(key []byte) ([]byte, error) { return authority.IssueUser(key, user, k.expires) }
-		if _, err := k.ensurePair(filepath.Join(usersDir, user), issue); err != nil {
+		issue := func(key []byte) ([]byte, error) { return authority.IssueUser(key, user, s.expires) }
+		if _, err := s.ensurePair(filepath.Join(usersDir, user), issue); err != nil {
 			return err
 		}
 	}
 	if len(hosts) > 0 {
-		if err := k.writeHosts(hosts, authority, ca.cert); err != nil {
+		if err := s.writeHosts(hosts, authority, ca.cert); err != nil {
 			return err
 		}
 	}
-	if k.written == 0 {
-		fmt.Fprintf(k.out, "Nothing was written: %s has every file already, and init overwrites none.\n", k.dir)
+	if s.written == 0 {
+		fmt.Fprintf(s.out, "Nothing was written: %s has every file already, and init overwrites none.\n", s.dir)
 	}
 	return nil
 }
 
-func (k *setupKit) writeHosts(hosts []host, authority *security.Authority, caCert []byte) error {
+func (s *setupDir) writeHosts(hosts []host, authority *security.Authority, caCert []byte) error {
 	var founders bytes.Buffer
 	for _, h := range hosts {
 		fmt.Fprintln(&founders, h.Address(h.PeerPort))
 	}
-	seeds, err := k.ensure(seedsFile, fixed(founders.Bytes()))
+	seeds, err := s.ensure(seedsFile, fixed(founders.Bytes()))
 	if err != nil {
 		return err
 	}
 	for _, h := range hosts {
 		h.Seeds = strings.Fields(string(seeds))
-		if err := k.writeHost(h, authority, caCert); err != nil {
+		if err := s.writeHost(h, authority, caCert); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-func (k *setupKit) writeHost(h host, authority *security.Authority, caCert []byte) error {
-	node, err := k.ensurePair(filepath.Join(h.Name, "node"), func(key []byte) ([]byte, error) {
-		return authority.IssueNode(key, h.Name, slices.Concat([]string{h.Host, "localhost", "127.0.0.1"}, k.aliases), k.expires)
+func (s *setupDir) writeHost(h host, authority *security.Authority, caCert []byte) error {
+	node, err := s.ensurePair(filepath.Join(h.Name, "node"), func(key []byte) ([]byte, error) {
+		return authority.IssueNode(key, h.Name, slices.Concat([]string{h.Host, "localhost", "127.0.0.1"}, s.aliases), s.expires)
 	})
 	if err != nil {
 		return err
 	}
 	if err := node.parsed.Leaf.VerifyHostname(h.Host); err != nil {
-		return fmt.Errorf("%s is set up for another host than %s: move it away, or pick another name", filepath.Join(k.dir, h.Name), h.Host)
+		return fmt.Errorf("%s is set up for another host than %s: move it away, or pick another name", filepath.Join(s.dir, h.Name), h.Host)
 	}
 	var settings bytes.Buffer
 	if err := template.Must(template.New("config").Parse(configTemplate)).Execute(&settings, h); err != nil {
@@ -104,7 +104,7 @@ func (k *setupKit) writeHost(h host, authority *security.Authority, caCert []byt
 		name    string
 		content []byte
 	}{{caCertFile, caCert}, {"flotilla.yaml", settings.Bytes()}, {"flotilla.service", systemdUnit}} {
-		if _, err := k.ensure(filepath.Join(h.Name, file.name), fixed(file.content)); err != nil {
+		if _, err := s.ensure(filepath.Join(h.Name, file.name), fixed(file.content)); err != nil {
 			return err
 		}
 	}
@@ -118,9 +118,9 @@ type keyPair struct {
 
 // ensurePair provides base.key and base.crt. A certificate is renewed for the
 // key that is there, so a running node needs only one file replaced.
-func (k *setupKit) ensurePair(base string, issue func(key []byte) ([]byte, error)) (pair keyPair, err error) {
-	certPath := filepath.Join(k.dir, base+".crt")
-	pair.key, err = k.ensure(base+".key", func() ([]byte, error) {
+func (s *setupDir) ensurePair(base string, issue func(key []byte) ([]byte, error)) (pair keyPair, err error) {
+	certPath := filepath.Join(s.dir, base+".crt")
+	pair.key, err = s.ensure(base+".key", func() ([]byte, error) {
 		if _, err := os.Lstat(certPath); err == nil {
 			return nil, fmt.Errorf("missing, though %s is there: put the key back", certPath)
 		}
@@ -129,7 +129,7 @@ func (k *setupKit) ensurePair(base string, issue func(key []byte) ([]byte, error
 	if err != nil {
 		return pair, err
 	}
-	if pair.cert, err = k.ensure(base+".crt", func() ([]byte, error) { return issue(pair.key) }); err != nil {
+	if pair.cert, err = s.ensure(base+".crt", func() ([]byte, error) { return issue(pair.key) }); err != nil {
 		return pair, err
 	}
 	if pair.parsed, err = tls.X509KeyPair(pair.cert, pair.key); err != nil {
@@ -143,8 +143,8 @@ func fixed(content []byte) func() ([]byte, error) {
 }
 
 // ensure returns a file's content, first creating it if it is missing.
-func (k *setupKit) ensure(name string, produce func() ([]byte, error)) ([]byte, error) {
-	path := filepath.Join(k.dir, name)
+func (s *setupDir) ensure(name string, produce func() ([]byte, error)) ([]byte, error) {
+	path := filepath.Join(s.dir, name)
 	content, err := os.ReadFile(path)
 	if !errors.Is(err, fs.ErrNotExist) {
 		return content, err
@@ -155,8 +155,8 @@ func (k *setupKit) ensure(name string, produce func() ([]byte, error)) ([]byte, 
 	if err := createFile(path, content); err != nil {
 		return nil, err
 	}
-	k.written++
-	fmt.Fprintln(k.out, "wrote", path)
+	s.written++
+	fmt.Fprintln(s.out, "wrote", path)
 	return content, nil
 }
 
