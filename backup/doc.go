@@ -1,12 +1,12 @@
 // Package backup moves a whole store in and out: it saves and restores etcd's
 // snapshot files, and imports etcdctl's listings.
 //
-// Saving holds one immutable state of each range, on this node or another, and
+// Saving pins one immutable state of each range, on this node or another, and
 // merges their histories by revision straight into the client's stream.
 //
 // Invariants:
 //   - A snapshot holds exactly the keys and history of one revision. Its leases
-//     and users are those of the same moment, or of one just after. Without a
+//     and users are as of that revision, or slightly later. Without a
 //     quorum it holds what one node has applied (K3).
 //   - Saving writes nothing to disk, and takes no lock that a request needs.
 //   - A snapshot gets its digest only if every record in it passed its checksum.

@@ -19,29 +19,29 @@ import (
 )
 
 const (
-	// catchUpPatience is how long a replica may take to apply what a backup needs.
-	catchUpPatience = time.Second
-	// longestHold is when a hold expires whatever its reader does (A1).
-	longestHold = 24 * time.Hour
+	// catchUpTimeout is how long a replica may take to apply what a backup needs.
+	catchUpTimeout = time.Second
+	// maxPinTime is when a pinned state is released, even if it is still being read (A1).
+	maxPinTime = 24 * time.Hour
 )
 
 var (
-	errNoReplica = errors.New("the node has no replica of the range")
-	errBehind    = errors.New("the replica is behind")
-	errMovedOn   = errors.New("the range has been split, merged or compacted meanwhile")
-	errUnwanted  = errors.New("the reader has stopped")
+	errNoReplica     = errors.New("the node has no replica of the range")
+	errBehind        = errors.New("the replica is behind")
+	errRangeChanged  = errors.New("the range has been split, merged or compacted meanwhile")
+	errReaderStopped = errors.New("the reader has stopped")
 )
 
-// Pages is one range's part of a backup: an empty page once a state of it is
-// held, then the summary, then the rows. A page is valid until the next is
+// Pages is one range's part of a backup: an empty page once its state is
+// pinned, then the summary, then the rows. A page is valid until the next is
 // asked for. An error is the last thing yielded.
 type Pages = iter.Seq2[*wire.ExportPage, error]
 
 // Export reads the local replica. Whatever happens to the range later, the
-// state that it holds stays readable until the iteration ends.
+// state that it pins stays readable until the iteration ends.
 func (s *Service) Export(ctx context.Context, r *wire.ExportRequest) Pages {
 	return func(yield func(*wire.ExportPage, error) bool) {
-		if state, err := caughtUp(ctx, s.Store.Replica(r.Desc.ID()), r); err != nil {
+		if state, err := awaitState(ctx, s.Store.Replica(r.Desc.ID()), r); err != nil {
 			yield(nil, err)
 		} else {
 			exportState(ctx, state, r)(yield)
@@ -53,24 +53,24 @@ func exportState(ctx context.Context, state *statemachine.State, r *wire.ExportR
 	return func(yield func(*wire.ExportPage, error) bool) {
 		err := sendPages(ctx, state, r, func(page *wire.ExportPage) error {
 			if !yield(page, nil) {
-				return errUnwanted
+				return errReaderStopped
 			}
 			return ctx.Err()
 		})
 		if errors.Is(err, storage.ErrLost) {
 			err = status.Errorf(codes.DataLoss, "flotilla: no snapshot: %v; put or delete the key, and then compact", err)
 		}
-		if err != nil && !errors.Is(err, errUnwanted) {
+		if err != nil && !errors.Is(err, errReaderStopped) {
 			yield(nil, err)
 		}
 	}
 }
 
 func sendPages(ctx context.Context, state *statemachine.State, r *wire.ExportRequest, send func(*wire.ExportPage) error) error {
-	defer state.View().Pin(longestHold)()
+	defer state.View().Pin(maxPinTime)()
 	history, whole := state.History(r.Compacted, r.Revision)
 	if desc := state.Desc(); !whole || !bytes.Equal(desc.Start, r.Desc.Start) || !bytes.Equal(desc.End, r.Desc.End) {
-		return errMovedOn
+		return errRangeChanged
 	}
 	if err := send(&wire.ExportPage{}); err != nil {
 		return err
@@ -93,11 +93,11 @@ func sendPages(ctx context.Context, state *statemachine.State, r *wire.ExportReq
 	return send(&wire.ExportPage{Rows: rows})
 }
 
-func caughtUp(ctx context.Context, replica *raftstore.Replica, r *wire.ExportRequest) (*statemachine.State, error) {
+func awaitState(ctx context.Context, replica *raftstore.Replica, r *wire.ExportRequest) (*statemachine.State, error) {
 	if replica == nil {
 		return nil, errNoReplica
 	}
-	for timeout := time.After(catchUpPatience); ; {
+	for timeout := time.After(catchUpTimeout); ; {
 		changed := replica.Changed()
 		state, err := replica.State()
 		if err != nil {

@@ -23,9 +23,9 @@ const (
 	// A batch is one Txn. Nodes join those that arrive together into one log entry.
 	batchKeys, batchBytes = 128, 512 << 10
 	batchesInFlight       = 24
-	// A batch is sent again for importPatience while the cluster is unavailable or overloaded.
-	importPatience = time.Minute
-	importPause    = 200 * time.Millisecond
+	// A batch is sent again for importTimeout while the cluster is unavailable or overloaded.
+	importTimeout = time.Minute
+	importPause   = 200 * time.Millisecond
 )
 
 // ErrUnknownLease refuses a key whose lease the cluster does not have.
@@ -75,7 +75,7 @@ func (im *Importer) Import(ctx context.Context, in io.Reader) (partial bool, _ e
 		}
 		batch, size = nil, 0
 	}
-	partial, unread := readListing(in, func(put *pb.PutRequest) error {
+	partial, readErr := readListing(in, func(put *pb.PutRequest) error {
 		if im.DropLeases {
 			put.Lease = 0
 		}
@@ -91,16 +91,16 @@ func (im *Importer) Import(ctx context.Context, in io.Reader) (partial bool, _ e
 		mayEmpty = mayEmpty || len(put.Value) > 0
 		return ctx.Err()
 	})
-	if unread == nil {
+	if readErr == nil {
 		flush()
 	}
 	if err := group.Wait(); err != nil {
 		return partial, err
 	}
-	return partial, unread
+	return partial, readErr
 }
 
-// claim reports false if an earlier put of the key is still on its way.
+// claim marks a key as pending. It reports false if an earlier put of the key still is.
 func (im *Importer) claim(key []byte) bool {
 	im.mu.Lock()
 	defer im.mu.Unlock()
@@ -129,13 +129,13 @@ func (im *Importer) checkEmpty(ctx context.Context, puts []*pb.PutRequest) error
 
 func (im *Importer) put(ctx context.Context, puts []*pb.PutRequest) error {
 	err := im.send(ctx, puts)
-	for began := time.Now(); transient(err) && time.Since(began) < importPatience; err = im.send(ctx, puts) {
+	for began := time.Now(); transient(err) && time.Since(began) < importTimeout; err = im.send(ctx, puts) {
 		if !wait.Sleep(ctx, importPause) {
 			return ctx.Err()
 		}
 	}
 	if err != nil {
-		return im.blame(ctx, puts, err)
+		return im.explain(ctx, puts, err)
 	}
 	im.mu.Lock()
 	defer im.mu.Unlock()
@@ -166,8 +166,8 @@ func transient(err error) bool {
 	return status.Code(err) == codes.Unavailable || errors.Is(err, rpctypes.ErrGRPCRequestTooManyRequests)
 }
 
-// blame names the key behind a batch's failure, as far as it can be told.
-func (im *Importer) blame(ctx context.Context, puts []*pb.PutRequest, err error) error {
+// explain adds to a batch's error the key that caused it, if that can be found.
+func (im *Importer) explain(ctx context.Context, puts []*pb.PutRequest, err error) error {
 	for _, put := range puts {
 		if put.Lease == 0 || !errors.Is(err, rpctypes.ErrGRPCLeaseNotFound) {
 			continue

@@ -22,9 +22,9 @@ var errNotListing = errors.New("expected the output of `etcdctl get --write-out 
 // listing reads one or more outputs of `etcdctl get --write-out json`.
 type listing struct {
 	*jsontext.Decoder
-	// allowance is how much more may be read for the current entry.
-	allowance io.LimitedReader
-	visit     func(*pb.PutRequest) error
+	// budget is how much more may be read for the current entry.
+	budget io.LimitedReader
+	visit  func(*pb.PutRequest) error
 	// partial says that some output was cut off by --limit.
 	partial bool
 }
@@ -33,16 +33,16 @@ type listing struct {
 func readListing(in io.Reader, visit func(*pb.PutRequest) error) (partial bool, err error) {
 	l := &listing{visit: visit}
 	text := transform.NewReader(bufio.NewReaderSize(in, 1<<20), unicode.BOMOverride(transform.Nop))
-	l.allowance = io.LimitedReader{R: text, N: maxEntryBytes}
-	l.Decoder = jsontext.NewDecoder(&l.allowance)
+	l.budget = io.LimitedReader{R: text, N: maxEntryBytes}
+	l.Decoder = jsontext.NewDecoder(&l.budget)
 	for first := true; err == nil; first = false {
 		if err = l.expect('{'); err == nil {
 			err = l.document()
-		} else if errors.Is(err, io.EOF) && l.allowance.N > 0 && !first {
+		} else if errors.Is(err, io.EOF) && l.budget.N > 0 && !first {
 			return l.partial, nil
 		}
 	}
-	if l.allowance.N == 0 {
+	if l.budget.N == 0 {
 		err = fmt.Errorf("an entry is longer than %d bytes", maxEntryBytes)
 	} else if errors.Is(err, io.EOF) {
 		err = errNotListing
@@ -83,7 +83,7 @@ func (l *listing) document() error {
 			return err
 		}
 	}
-	l.allowance.N = maxEntryBytes
+	l.budget.N = maxEntryBytes
 	return l.expect('}')
 }
 
@@ -98,7 +98,7 @@ func (l *listing) entries() error {
 		if err = json.UnmarshalDecode(l.Decoder, &entry); err != nil || len(entry.Key) == 0 {
 			return cmp.Or(err, errors.New("an entry has no key"))
 		}
-		l.allowance.N = maxEntryBytes
+		l.budget.N = maxEntryBytes
 		err = l.visit(&pb.PutRequest{Key: entry.Key, Value: entry.Value, Lease: entry.Lease})
 	}
 	if err != nil {

@@ -10,8 +10,8 @@ import (
 	"github.com/flotilla-kv/flotilla/storage"
 )
 
-// inheritOwner gives what root has restored to the owner of the directory that was
-// there before, who is most likely the node's user. It returns the files' owner.
+// inheritOwner gives the files that root has restored to the owner of the nearest directory
+// that existed before, who is most likely the node's user. It returns the files' owner.
 func inheritOwner(dir string, made []string) (uid int, _ error) {
 	if uid = os.Geteuid(); uid != 0 {
 		return uid, nil

@@ -20,7 +20,7 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// sector divides the size of every bbolt file, which tells whether a digest follows.
+// The size of a bbolt file is a multiple of sector, so the remainder shows whether a digest follows.
 const sector = 512
 
 // ErrNoDigest refuses a file that is cut short, or was copied from etcd's data directory.
@@ -30,7 +30,7 @@ var ErrNoDigest = errors.New("it does not end in a digest")
 type RestoreOptions struct {
 	// Bump is added to the revision, and history is compacted to the result.
 	Bump int64
-	// SkipDigest takes the file's bytes on trust. Its structure is still checked.
+	// SkipDigest skips the check of the file's digest. Its structure is still checked.
 	SkipDigest bool
 }
 
@@ -48,7 +48,7 @@ func Restore(ctx context.Context, file *io.SectionReader, dir string, options Re
 	if options.Bump < 0 || options.Bump > maxRevision {
 		return Restored{}, fmt.Errorf("expected a bump of 0 to %d, got %d", int64(maxRevision), options.Bump)
 	}
-	made := missingFolders(dir)
+	made := missingDirs(dir)
 	defer func() {
 		for i := 0; err != nil && i < len(made); i++ {
 			_ = os.Remove(made[i]) // It stays if it is not empty.
@@ -93,8 +93,8 @@ func Restore(ctx context.Context, file *io.SectionReader, dir string, options Re
 	return restored, err
 }
 
-// missingFolders returns dir and its parents, as far as they do not exist.
-func missingFolders(dir string) (missing []string) {
+// missingDirs returns those of dir and its parents that do not exist, innermost first.
+func missingDirs(dir string) (missing []string) {
 	for dir = filepath.Clean(dir); dir != filepath.Dir(dir); dir = filepath.Dir(dir) {
 		if _, err := os.Lstat(dir); !errors.Is(err, fs.ErrNotExist) {
 			break
@@ -136,9 +136,9 @@ func digestOf(ctx context.Context, file *io.SectionReader, verify bool) ([]byte,
 func ReadSnapshot(file *io.SectionReader, visit func(*wire.Change) error) (Restored, error) {
 	r := Restored{Image: statemachine.Image{Revision: 1, Compacted: -1}}
 	var previous []byte
-	recognised := false
+	recognized := false
 	err := boltfile.Read(file, file.Size(), func(bucket string, key, value []byte) (err error) {
-		recognised = recognised || bucket == keyBucket || bucket == metaBucket || bucket == authBucket
+		recognized = recognized || bucket == keyBucket || bucket == metaBucket || bucket == authBucket
 		var c *wire.Change
 		if bucket != keyBucket {
 			err = parseRecord(&r.Image, bucket, key, value)
@@ -157,7 +157,7 @@ func ReadSnapshot(file *io.SectionReader, visit func(*wire.Change) error) (Resto
 		r.Versions++
 		return visit(c)
 	})
-	if err == nil && !recognised {
+	if err == nil && !recognized {
 		err = fmt.Errorf("%w: it has none of etcd's buckets", boltfile.ErrDamaged)
 	}
 	r.Revision = max(r.Revision, r.Compacted)

@@ -21,7 +21,7 @@ const (
 	MaxSaves = 4
 	// The file is made up to blobsAhead pieces ahead of the one being sent.
 	blobBytes, blobsAhead = 256 << 10, 8
-	// StallLimit drops a reader that takes nothing, since its holds keep compacted records on disk.
+	// StallLimit drops a reader that takes nothing, since its pinned states keep compacted records on disk.
 	StallLimit = 5 * time.Minute
 )
 
@@ -33,7 +33,7 @@ var (
 // Options are what a Service works with.
 type Options struct {
 	Store *raftstore.Store
-	// Cut divides the current revision into ranges, range 1 first.
+	// Cut returns an export request for every range at the current revision, range 1 first.
 	Cut func(context.Context) ([]*wire.ExportRequest, error)
 	// NodeAhead names a node with a newer copy of everything, or returns "". It is asked when Cut fails.
 	NodeAhead func(context.Context) string
@@ -45,7 +45,7 @@ type Options struct {
 // Service makes snapshots, and helps other nodes make theirs.
 type Service struct {
 	Options
-	// saves has a place for each snapshot that is being made.
+	// saves is a semaphore that limits the snapshots in progress.
 	saves chan struct{}
 }
 
@@ -60,9 +60,9 @@ func (s *Service) Save(ctx context.Context, send func(*pb.SnapshotResponse) erro
 	default:
 		return errBusy
 	}
-	ctx, cancel := context.WithTimeout(ctx, longestHold)
+	ctx, cancel := context.WithTimeout(ctx, maxPinTime)
 	defer cancel()
-	// send can block for ever, so another goroutine holds the ranges.
+	// send can block forever, so another goroutine pins the ranges, and can release them if it does.
 	out := &blobWriter{ctx: ctx, blobs: make(chan *pb.SnapshotResponse, blobsAhead), buffers: make([][]byte, blobsAhead+2)}
 	var failure error
 	go func() {
@@ -73,19 +73,19 @@ func (s *Service) Save(ctx context.Context, send func(*pb.SnapshotResponse) erro
 		}
 	}()
 	digest := sha256.New()
-	var unsent error
+	var sendErr error
 	for blob := range out.blobs {
-		if unsent != nil {
+		if sendErr != nil {
 			continue
 		}
 		digest.Write(blob.Blob)
-		if unsent = send(blob); unsent != nil {
+		if sendErr = send(blob); sendErr != nil {
 			cancel()
 		}
 	}
 	switch {
-	case unsent != nil:
-		return unsent
+	case sendErr != nil:
+		return sendErr
 	case failure != nil:
 		return failure
 	}
@@ -94,16 +94,16 @@ func (s *Service) Save(ctx context.Context, send func(*pb.SnapshotResponse) erro
 
 func (s *Service) write(ctx context.Context, out *blobWriter) error {
 	began := time.Now()
-	held, err := s.hold(ctx)
+	streams, err := s.open(ctx)
 	if err != nil {
 		return err
 	}
-	defer held.release()
-	total, err := held.summarize()
+	defer streams.release()
+	total, err := streams.summarize()
 	if err != nil {
 		return err
 	}
-	revision, compacted := held[0].request.Revision, held[0].request.Compacted
+	revision, compacted := streams[0].request.Revision, streams[0].request.Compacted
 	buckets, err := recordBuckets(total, compacted)
 	if err != nil {
 		return fmt.Errorf("encode leases and users: %w", err)
@@ -111,7 +111,7 @@ func (s *Service) write(ctx context.Context, out *blobWriter) error {
 	buckets = append(buckets, boltfile.Bucket{
 		// putRows may add a row with no value.
 		Name: keyBucket, Rows: total.Rows + 1, Bytes: total.Bytes + positionSize, KeySize: maxRowKeySize,
-		Fill: func(put func(key, value []byte) error) error { return held.putRows(revision, put) },
+		Fill: func(put func(key, value []byte) error) error { return streams.putRows(revision, put) },
 	})
 	size := boltfile.Size(buckets)
 	out.header, out.remaining = &pb.ResponseHeader{Revision: revision}, size
@@ -122,10 +122,11 @@ func (s *Service) write(ctx context.Context, out *blobWriter) error {
 	return nil
 }
 
-func (ps parts) putRows(revision int64, put func(key, value []byte) error) error {
-	// etcd takes its revision from the last row, or 1 if there is none, and clients have seen this one.
+func (streams rangeStreams) putRows(revision int64, put func(key, value []byte) error) error {
+	// etcd takes its revision from the last row, or 1 if there is none. If no
+	// row has the snapshot's revision, an empty one is added, so that the revision does not go back.
 	position, reached := appendPosition(nil, revision, 0), revision <= 1
-	err := ps.merge(func(key, value []byte) error {
+	err := streams.merge(func(key, value []byte) error {
 		reached = reached || bytes.Compare(key, position) >= 0
 		return put(key, value)
 	})

@@ -32,12 +32,12 @@ const (
 	authEnabled     = "authEnabled"
 	authRevision    = "authRevision"
 
-	// A position is a revision, an underscore and an op. A deletion's has a further byte.
+	// A row's key is its position: a revision, an underscore and a sub-revision. A deletion adds deletionMark.
 	positionSize  = 17
 	maxRowKeySize = positionSize + 1
 	deletionMark  = 't'
 
-	// maxRevision leaves room for 2^52 more below the 2^53 that R4 promises.
+	// maxRevision leaves room for 2^52 more revisions below the limit of 2^53 (R4).
 	maxRevision = 1 << 52
 )
 
@@ -134,8 +134,8 @@ func recordBuckets(s *wire.ExportSummary, compacted int64) (buckets []boltfile.B
 		rows[authBucket][authEnabled] = []byte{1}
 	}
 	setLease := func(l *wire.SnapshotLease) { rows[leaseBucket][string(be.AppendUint64(nil, uint64(l.Id)))] = encode(l) }
-	// A lease may have ended between the revision and the moment of the list.
-	// Left out, it would leave its keys to live for ever.
+	// A lease may have ended after the snapshot's revision, and so be missing from
+	// s.Leases. It gets a short TTL, or its keys would never expire.
 	for _, id := range s.Attached {
 		setLease(&wire.SnapshotLease{Id: id, Ttl: 1})
 	}
@@ -156,7 +156,7 @@ func recordBuckets(s *wire.ExportSummary, compacted int64) (buckets []boltfile.B
 
 // parseRecord adds a row of any bucket but that of keys to image.
 func parseRecord(image *statemachine.Image, bucket string, key, value []byte) error {
-	misfiled := errors.New("stored under another's name")
+	errKeyMismatch := errors.New("its key does not match its contents")
 	switch name := string(key); {
 	case bucket == metaBucket && (name == compactionBegun || name == compactionEnded):
 		point, _, err := parsePosition(value)
@@ -175,19 +175,19 @@ func parseRecord(image *statemachine.Image, bucket string, key, value []byte) er
 	case bucket == leaseBucket:
 		l := &wire.SnapshotLease{}
 		if err := proto.Unmarshal(value, l); err != nil || l.Id == 0 || name != string(be.AppendUint64(nil, uint64(l.Id))) {
-			return cmp.Or(err, misfiled)
+			return cmp.Or(err, errKeyMismatch)
 		}
 		image.Leases = append(image.Leases, statemachine.LeaseImage{ID: l.Id, TTL: l.Ttl, Remaining: l.Remaining})
 	case bucket == userBucket:
 		u := &authpb.User{}
 		if err := proto.Unmarshal(value, u); err != nil || name != string(u.Name) {
-			return cmp.Or(err, misfiled)
+			return cmp.Or(err, errKeyMismatch)
 		}
 		image.Users = append(image.Users, u)
 	case bucket == roleBucket:
 		r := &authpb.Role{}
 		if err := proto.Unmarshal(value, r); err != nil || name != string(r.Name) {
-			return cmp.Or(err, misfiled)
+			return cmp.Or(err, errKeyMismatch)
 		}
 		image.Roles = append(image.Roles, r)
 	}

@@ -10,22 +10,23 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/flotilla-kv/flotilla/placement"
 	"github.com/flotilla-kv/flotilla/raftstore"
 	"github.com/flotilla-kv/flotilla/statemachine"
 	"github.com/flotilla-kv/flotilla/storage"
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-var errNotWhole = errors.New("it has no replica of some ranges")
+var errMissingRanges = errors.New("it has no replica of some ranges")
 
-// holdOwn returns all that this node's replicas have applied, for when no quorum can name a revision (K3).
-func (s *Service) holdOwn(ctx context.Context) (held parts, _ error) {
+// openLocal opens all that this node's replicas have applied. It is for when there is no quorum to give a revision (K3).
+func (s *Service) openLocal(ctx context.Context) (streams rangeStreams, _ error) {
 	if other := s.NodeAhead(ctx); other != "" {
 		return nil, status.Errorf(codes.FailedPrecondition, "flotilla: no snapshot: the cluster has no quorum, and node %s has writes that this one lacks; save there", other)
 	}
-	states, err := s.ownStates(ctx)
+	states, err := s.localStates(ctx)
 	if err == nil {
-		err = checkWhole(ctx, states)
+		err = checkComplete(ctx, states)
 	}
 	if err != nil {
 		// Not Unavailable, which etcd's client would try again for minutes.
@@ -38,24 +39,24 @@ func (s *Service) holdOwn(ctx context.Context) (held parts, _ error) {
 	}
 	for _, state := range states {
 		r := &wire.ExportRequest{Desc: state.Desc(), Revision: revision, Compacted: compacted, PageBytes: pageBytes(len(states))}
-		p, err := holdPart(ctx, s.Store.ID(), r, func(ctx context.Context) Pages { return exportState(ctx, state, r) })
+		rs, err := openStream(ctx, s.Store.ID(), r, func(ctx context.Context) Pages { return exportState(ctx, state, r) })
 		if err != nil {
-			held.release()
+			streams.release()
 			return nil, err
 		}
-		held = append(held, p)
+		streams = append(streams, rs)
 	}
 	s.Log.Warn("the snapshot is of this node's own replicas, and may lack the last writes", "revision", revision)
-	return held, nil
+	return streams, nil
 }
 
-// ownStates returns the states of this node's replicas in key order, those of damaged ones included.
-func (s *Service) ownStates(ctx context.Context) (states []*statemachine.State, _ error) {
+// localStates returns the states of this node's replicas in key order, those of quarantined ones included.
+func (s *Service) localStates(ctx context.Context) (states []*statemachine.State, _ error) {
 	for _, replica := range s.Store.Replicas() {
 		state, err := replica.State()
 		if view, damage := replica.Storage().View(), replica.Storage().QuarantineCause(); view != nil && damage != "" {
 			s.Log.Warn("the snapshot takes a damaged replica as it is", "range", replica.RangeID(), "damage", damage)
-			state, err = openDamaged(ctx, view)
+			state, err = openQuarantined(ctx, view)
 		}
 		if err == nil {
 			states = append(states, state)
@@ -67,25 +68,23 @@ func (s *Service) ownStates(ctx context.Context) (states []*statemachine.State, 
 	return states, nil
 }
 
-func openDamaged(ctx context.Context, view *storage.View) (*statemachine.State, error) {
-	// Open would take a missing record of users for auth being off.
+func openQuarantined(ctx context.Context, view *storage.View) (*statemachine.State, error) {
+	// Open would mistake a missing access record for auth being off.
 	if _, err := statemachine.StoredAccess(ctx, view); err != nil {
 		return nil, err
 	}
 	return statemachine.Open(ctx, view)
 }
 
-// checkWhole takes states in key order. They must own every key, and hold no known cross-range write by half.
-func checkWhole(ctx context.Context, states []*statemachine.State) error {
-	var end []byte
+// checkComplete returns an error unless the states, which are in key order, cover every key.
+// It also fails if they have applied only part of a known cross-range write.
+func checkComplete(ctx context.Context, states []*statemachine.State) error {
+	var ranges []*placement.Range
 	for _, state := range states {
-		if !bytes.Equal(state.Desc().Start, end) {
-			return errNotWhole
-		}
-		end = state.Desc().End
+		ranges = append(ranges, &placement.Range{Desc: state.Desc()})
 	}
-	if len(states) == 0 || len(end) > 0 {
-		return errNotWhole
+	if !placement.Whole(ranges) {
+		return errMissingRanges
 	}
 	decisions, err := states[0].Decisions(ctx)
 	if err != nil {
