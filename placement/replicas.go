@@ -138,24 +138,20 @@ func compareBools(a, b bool) int {
 // CanLose reports whether every range has a live majority now, and would have
 // one after the node on store has left.
 func CanLose(c Cluster, store wire.StoreID) bool {
-	live, staying := map[wire.StoreID]bool{}, map[wire.StoreID]bool{}
-	for _, n := range c.Nodes {
-		live[n.Store] = n.Health == Live
-		staying[n.Store] = !n.Leaving && n.Store != store
-	}
-	isLive := func(s wire.StoreID) bool { return live[s] }
+	loads := newPlanner(c).loads
+	live := func(s wire.StoreID) bool { return loads[s].Health == Live }
 	for _, r := range c.Ranges {
 		voters := r.voters()
 		if !slices.Contains(voters, store) {
 			continue
 		}
-		after := slices.DeleteFunc(slices.Clone(voters), func(s wire.StoreID) bool { return !staying[s] })
+		after := slices.DeleteFunc(slices.Clone(voters), func(s wire.StoreID) bool { return s == store || loads[s].Leaving })
 		for _, n := range c.Nodes {
-			if len(after) < c.Replicas && staying[n.Store] && live[n.Store] && !n.Full && !slices.Contains(voters, n.Store) {
+			if len(after) < c.Replicas && n.eligible() && !n.Full && !slices.Contains(voters, n.Store) {
 				after = append(after, n.Store)
 			}
 		}
-		if !majority(voters, isLive) || !majority(after, isLive) {
+		if !majority(voters, live) || !majority(after, live) {
 			return false
 		}
 	}

@@ -184,12 +184,8 @@ func Refusals(reports []*wire.NodeReport) map[wire.StoreID]*wire.Refusal {
 // its replicas is quarantined or behind self's, and at least one is ahead.
 func Ahead(reports []*wire.NodeReport, self wire.StoreID) *wire.NodeReport {
 	own := map[uint64]uint64{}
-	for _, report := range reports {
-		for _, replica := range report.Replicas {
-			if wire.StoreID(report.StoreId) == self {
-				own[replica.Status.RangeId] = replica.Status.AppliedIndex
-			}
-		}
+	for _, replica := range ReportFrom(reports, self).GetReplicas() {
+		own[replica.Status.RangeId] = replica.Status.AppliedIndex
 	}
 	for _, report := range reports {
 		worse := func(r *wire.ReplicaReport) bool {
@@ -199,6 +195,14 @@ func Ahead(reports []*wire.NodeReport, self wire.StoreID) *wire.NodeReport {
 		if Whole(Ranges([]*wire.NodeReport{report}, nil)) && !slices.ContainsFunc(report.Replicas, worse) && slices.ContainsFunc(report.Replicas, better) {
 			return report
 		}
+	}
+	return nil
+}
+
+// ReportFrom returns a store's report, or nil.
+func ReportFrom(reports []*wire.NodeReport, store wire.StoreID) *wire.NodeReport {
+	if i := slices.IndexFunc(reports, func(r *wire.NodeReport) bool { return r.StoreId == uint64(store) }); i >= 0 {
+		return reports[i]
 	}
 	return nil
 }

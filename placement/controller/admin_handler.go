@@ -12,6 +12,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/flotilla-kv/flotilla/placement"
+	"github.com/flotilla-kv/flotilla/statemachine"
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
@@ -31,7 +32,7 @@ func (h *adminHandler) handle(ctx context.Context, req *wire.AdminRequest) (err 
 	defer context.AfterFunc(h.leader.ctx, cancel)()
 	switch kind := req.Kind.(type) {
 	case *wire.AdminRequest_Register:
-		err = h.register(ctx, kind.Register)
+		err = h.changeMembers(ctx, func(first *statemachine.State) error { return h.register(ctx, first, kind.Register) })
 	case *wire.AdminRequest_RemoveStore:
 		err = h.removeMember(ctx, wire.StoreID(kind.RemoveStore), req.Retry)
 	case *wire.AdminRequest_LeadStore:
@@ -104,11 +105,11 @@ func (h *adminHandler) merge(ctx context.Context, key []byte, retry bool) error 
 func (h *adminHandler) runWhenIdle(ctx context.Context, prepare func(placement.Cluster) (placement.Action, func() error, error)) error {
 	pause := backoff{next: 10 * time.Millisecond, limit: 500 * time.Millisecond}
 	for waitingSince := time.Now(); ; {
-		members, ok := h.leader.members()
-		if !ok {
+		first := h.leader.state()
+		if first == nil {
 			return errDeposed
 		}
-		cluster, _ := h.observer.observe(ctx, members)
+		cluster, _ := h.observer.observe(ctx, first)
 		if ctx.Err() == nil && placement.Whole(cluster.Ranges) {
 			action, work, err := prepare(cluster)
 			if action == nil {

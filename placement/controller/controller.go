@@ -112,7 +112,7 @@ func (c *Controller) Run(ctx context.Context) {
 func (c *Controller) lead(ctx context.Context, term uint64) {
 	leader := newLeaderState(ctx, term, c.opts.Keyspace, c.opts.Log)
 	executor := newExecutor(leader, c.Surveyor)
-	observer := &observer{leader: leader, nodes: c.Surveyor, executor: executor, config: c.opts.Config.Ranges, liveness: map[wire.StoreID]liveness{}}
+	observer := &observer{nodes: c.Surveyor, executor: executor, config: c.opts.Config.Ranges, liveness: map[wire.StoreID]liveness{}}
 	cleaner := &cleaner{leader: leader, nodes: c.Surveyor, removedAt: map[wire.StoreID]time.Time{}, progress: map[wire.StoreID]cleanupProgress{}}
 	loop := &controlLoop{leader: leader, observer: observer, executor: executor, cleaner: cleaner, opts: c.opts, began: time.Now()}
 	c.handler.Store(&adminHandler{leader: leader, nodes: c.Surveyor, observer: observer, executor: executor, membership: semaphore.NewWeighted(1)})

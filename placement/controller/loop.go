@@ -6,6 +6,7 @@ import (
 
 	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/placement"
+	"github.com/flotilla-kv/flotilla/statemachine"
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
@@ -40,7 +41,7 @@ func (l *controlLoop) run() {
 		if state == nil {
 			return
 		}
-		longest := idlePause + time.Duration(l.round(l.leader.ctx, state.Members(), state.IsOpen()))*idlePausePerRange
+		longest := idlePause + time.Duration(l.round(l.leader.ctx, state))*idlePausePerRange
 		shortest := longest / busySpeedup
 		if !wait.Sleep(l.leader.ctx, shortest) {
 			return
@@ -58,13 +59,14 @@ func (l *controlLoop) run() {
 	}
 }
 
-func (l *controlLoop) round(ctx context.Context, members memberList, open bool) (ranges int) {
+func (l *controlLoop) round(ctx context.Context, first *statemachine.State) (ranges int) {
+	members := memberList(first.Members())
 	if members.find(l.opts.Store.ID()) == nil {
 		return 0
 	}
-	cluster, reports := l.observer.observe(ctx, members)
+	cluster, reports := l.observer.observe(ctx, first)
 	cluster.Replicas = l.updateReplicaCount(ctx, cluster)
-	if !open && !l.awaitsSeeds(members) {
+	if !first.IsOpen() && !l.awaitsSeeds(members) {
 		l.openToClients(ctx, cluster)
 	}
 	l.executor.start(placement.Plan(cluster), cluster.Ranges)

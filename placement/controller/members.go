@@ -13,6 +13,7 @@ import (
 
 	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/placement"
+	"github.com/flotilla-kv/flotilla/statemachine"
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
@@ -60,18 +61,23 @@ func (ms memberList) staying() (count int) {
 	return count
 }
 
-// register adds a member, or updates its name and addresses. Whether a new store
-// replaces a member of the same name is decided only here. If that member is alive
-// now, it must not be replaced later just because it restarts.
-func (h *adminHandler) register(ctx context.Context, member *wire.Member) error {
+// changeMembers runs one change of the member list at a time, and gives it range 1's state.
+func (h *adminHandler) changeMembers(ctx context.Context, change func(*statemachine.State) error) error {
 	if err := h.membership.Acquire(ctx, 1); err != nil {
 		return status.FromContextError(err).Err()
 	}
 	defer h.membership.Release(1)
-	members, ok := h.leader.members()
-	if !ok {
-		return errDeposed
+	if first := h.leader.state(); first != nil {
+		return change(first)
 	}
+	return errDeposed
+}
+
+// register adds a member, or updates its name and addresses. Whether a new store
+// replaces a member of the same name is decided only here. If that member is alive
+// now, it must not be replaced later just because it restarts.
+func (h *adminHandler) register(ctx context.Context, first *statemachine.State, member *wire.Member) error {
+	members := memberList(first.Members())
 	member = proto.CloneOf(member)
 	known := members.find(wire.StoreID(member.StoreId))
 	member.State, member.Replaces = known.GetState(), known.GetReplaces()
@@ -102,7 +108,7 @@ func (h *adminHandler) register(ctx context.Context, member *wire.Member) error 
 
 // isAlive reports whether a store answers. With retry set, it keeps asking for sameNameTimeout.
 func (h *adminHandler) isAlive(ctx context.Context, store wire.StoreID, retry bool) bool {
-	for start := time.Now(); len(h.nodes.reports(ctx, []wire.StoreID{store}, &wire.ReportRequest{})) == 0; {
+	for start := time.Now(); len(h.nodes.reports(ctx, reportTimeout, []wire.StoreID{store}, &wire.ReportRequest{})) == 0; {
 		if !retry || time.Since(start) > sameNameTimeout || !wait.Sleep(ctx, sameNameTimeout/20) {
 			return false
 		}
@@ -112,7 +118,7 @@ func (h *adminHandler) isAlive(ctx context.Context, store wire.StoreID, retry bo
 
 // removeMember starts to drain a member, and waits until it is removed.
 func (h *adminHandler) removeMember(ctx context.Context, store wire.StoreID, retry bool) error {
-	if err := h.drain(ctx, store, retry); err != nil {
+	if err := h.changeMembers(ctx, func(first *statemachine.State) error { return h.drain(ctx, first, store, retry) }); err != nil {
 		return err
 	}
 	if deadline, ok := ctx.Deadline(); ok {
@@ -136,15 +142,9 @@ func (h *adminHandler) removeMember(ctx context.Context, store wire.StoreID, ret
 }
 
 // drain marks a member as draining, unless a range would lose its quorum.
-func (h *adminHandler) drain(ctx context.Context, store wire.StoreID, retry bool) error {
-	if err := h.membership.Acquire(ctx, 1); err != nil {
-		return status.FromContextError(err).Err()
-	}
-	defer h.membership.Release(1)
-	members, ok := h.leader.members()
+func (h *adminHandler) drain(ctx context.Context, first *statemachine.State, store wire.StoreID, retry bool) error {
+	members := memberList(first.Members())
 	switch member := members.find(store); {
-	case !ok:
-		return errDeposed
 	case member == nil || member.State == wire.Member_REMOVED && !retry:
 		return rpctypes.ErrGRPCMemberNotFound
 	case member.State != wire.Member_ACTIVE:
@@ -152,7 +152,7 @@ func (h *adminHandler) drain(ctx context.Context, store wire.StoreID, retry bool
 	}
 	// A split or merge in progress can make one survey incomplete.
 	for tries := 1; ; tries++ {
-		cluster, _ := h.observer.observe(ctx, members)
+		cluster, _ := h.observer.observe(ctx, first)
 		if placement.Whole(cluster.Ranges) && placement.CanLose(cluster, store) {
 			break
 		}

@@ -62,7 +62,7 @@ func (e *executor) move(move placement.Move, rng *placement.Range) error {
 
 		now, reports := e.nodes.inspectRange(ctx, move.Range, stores)
 		if now != nil && now.Desc.Generation >= rng.Desc.Generation {
-			if now.Desc.Generation > rng.Desc.Generation || pulling(reportFrom(reports, move.To)) {
+			if now.Desc.Generation > rng.Desc.Generation || pulling(placement.ReportFrom(reports, move.To)) {
 				progressedAt = time.Now()
 			}
 			rng = now

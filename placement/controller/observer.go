@@ -11,6 +11,7 @@ import (
 
 	"github.com/flotilla-kv/flotilla/config"
 	"github.com/flotilla-kv/flotilla/placement"
+	"github.com/flotilla-kv/flotilla/statemachine"
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
@@ -19,7 +20,6 @@ const recentlyUpFor = 3 * time.Second
 
 // observer turns the nodes' reports into the input of a plan.
 type observer struct {
-	leader   *leaderState
 	nodes    *Surveyor
 	executor *executor
 	config   config.Ranges
@@ -34,17 +34,14 @@ type liveness struct {
 	since time.Time
 }
 
-// observe surveys all nodes. It returns an empty cluster if the term is over.
-func (o *observer) observe(ctx context.Context, members memberList) (placement.Cluster, []*wire.NodeReport) {
-	first := o.leader.state()
-	if first == nil {
-		return placement.Cluster{}, nil
-	}
+// observe surveys all nodes. first is range 1's state.
+func (o *observer) observe(ctx context.Context, first *statemachine.State) (placement.Cluster, []*wire.NodeReport) {
+	members := memberList(first.Members())
 	var cluster placement.Cluster
 	cluster.Replicas, cluster.SplitSize = rangeSettings(o.config, first)
 	// Read first: an action that ends during the survey may not show in it, and must not be planned again.
 	running := o.executor.runningActions()
-	reports := o.nodes.reports(ctx, o.nodes.allStores(), &wire.ReportRequest{AllRanges: true, SplitSize: cluster.SplitSize})
+	reports := o.nodes.reports(ctx, reportTimeout, o.nodes.allStores(), &wire.ReportRequest{AllRanges: true, SplitSize: cluster.SplitSize})
 	cluster.Ranges = placement.Ranges(reports, nil)
 	o.executor.annotate(cluster.Ranges, running)
 
@@ -60,7 +57,7 @@ func (o *observer) observe(ctx context.Context, members memberList) (placement.C
 		}
 	}
 	for _, store := range slices.Sorted(maps.Keys(stores)) {
-		cluster.Nodes = append(cluster.Nodes, o.describeNode(store, members, reportFrom(reports, store)))
+		cluster.Nodes = append(cluster.Nodes, o.describeNode(store, members, placement.ReportFrom(reports, store)))
 	}
 	return cluster, reports
 }

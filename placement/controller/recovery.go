@@ -209,7 +209,7 @@ func (r *Recovery) applyLogs(ctx context.Context, found *assessment, approved *w
 			}
 			applied[rescue.RangeId] = true
 			settlement := &wire.Settlement{CommitLog: rescue.Kind == wire.RangeRescue_REVIVE, RootPassword: approved.RootPassword}
-			if err := r.orderSurvivor(ctx, rescue, &wire.PlacementOrder{Settle: settlement}); err != nil {
+			if err := r.orderReplica(ctx, wire.StoreID(rescue.StoreId), &wire.PlacementOrder{RangeId: rescue.RangeId, Settle: settlement}); err != nil {
 				return nil, err
 			}
 		}
@@ -238,15 +238,14 @@ func (r *Recovery) revive(ctx context.Context, rescue *wire.RangeRescue, found *
 	default:
 		return nil
 	}
-	return r.orderSurvivor(ctx, rescue, &wire.PlacementOrder{Revive: placement.Revival(rescue, found.survivors)})
+	return r.orderReplica(ctx, wire.StoreID(rescue.StoreId), &wire.PlacementOrder{RangeId: rescue.RangeId, Revive: placement.Revival(rescue, found.survivors)})
 }
 
-func (r *Recovery) orderSurvivor(ctx context.Context, rescue *wire.RangeRescue, order *wire.PlacementOrder) error {
+func (r *Recovery) orderReplica(ctx context.Context, store wire.StoreID, order *wire.PlacementOrder) error {
 	ctx, cancel := context.WithTimeout(ctx, recoveryStepTimeout)
 	defer cancel()
-	order.RangeId = rescue.RangeId
-	if err := r.nodes.sendOrder(ctx, wire.StoreID(rescue.StoreId), order); err != nil {
-		return status.Errorf(codes.Aborted, "range %d: %s", rescue.RangeId, status.Convert(err).Message())
+	if err := r.nodes.sendOrder(ctx, store, order); err != nil {
+		return status.Errorf(codes.Aborted, "range %d: %s", order.RangeId, status.Convert(err).Message())
 	}
 	return nil
 }
@@ -259,4 +258,49 @@ func (r *Recovery) SetRootPassword(ctx context.Context, hash []byte) error {
 	change := &wire.AuthChange{Change: &wire.AuthChange_ChangePassword{ChangePassword: &wire.User{Name: statemachine.Root, Password: hash}}}
 	_, err := r.keyspace.Submit(ctx, &wire.Command{Op: &wire.Command_Auth{Auth: change}})
 	return err
+}
+
+// dispute is a range whose replicas disagree with no majority, and the stores that report it.
+type dispute struct {
+	*wire.Dispute
+	// stores is in the order of Nodes.
+	stores []wire.StoreID
+}
+
+// disputesIn collects the disputes that the reports name, by range ID.
+func disputesIn(reports []*wire.NodeReport) (disputes []*dispute) {
+	for _, report := range reports {
+		for id, alarm := range report.Detail.GetRepairs().GetRangeAlarms() {
+			if alarm.Kind != wire.RangeAlarm_DISPUTE {
+				continue
+			}
+			i, found := slices.BinarySearchFunc(disputes, id, func(d *dispute, id uint64) int { return cmp.Compare(d.RangeId, id) })
+			if !found {
+				disputes = slices.Insert(disputes, i, &dispute{Dispute: &wire.Dispute{RangeId: id, Cause: alarm.Cause}})
+			}
+			d := disputes[i]
+			d.Nodes, d.stores = append(d.Nodes, report.Detail.GetMember().GetName()), append(d.stores, wire.StoreID(report.StoreId))
+		}
+	}
+	return disputes
+}
+
+// resolveDisputes makes the other replicas adopt the data of the node that the operator chose.
+// It skips the disputes that the approved plan does not list.
+func (r *Recovery) resolveDisputes(ctx context.Context, open []*dispute, approved *wire.RecoveryPlan) error {
+	for _, d := range open {
+		kept := slices.Index(d.Nodes, approved.KeepNode)
+		if kept < 0 || !slices.ContainsFunc(approved.Disputes, func(a *wire.Dispute) bool { return a.RangeId == d.RangeId }) {
+			continue
+		}
+		// The chosen node is told last. Otherwise it would detect the same dispute again.
+		winner := d.stores[kept]
+		for _, store := range append(slices.Delete(d.stores, kept, kept+1), winner) {
+			settlement := &wire.Settlement{Concede: store != winner, Prevail: store == winner}
+			if err := r.orderReplica(ctx, store, &wire.PlacementOrder{RangeId: d.RangeId, Settle: settlement}); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
 }

@@ -30,9 +30,9 @@ type Surveyor struct {
 	keyspace *keyspace.Keyspace
 }
 
-// reports returns the reports of those stores that answer, in the order given.
-func (s *Surveyor) reports(ctx context.Context, stores []wire.StoreID, req *wire.ReportRequest) []*wire.NodeReport {
-	ctx, cancel := context.WithTimeout(ctx, reportTimeout)
+// reports returns the reports of those stores that answer in time, in the order given.
+func (s *Surveyor) reports(ctx context.Context, timeout time.Duration, stores []wire.StoreID, req *wire.ReportRequest) []*wire.NodeReport {
+	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	reports := make([]*wire.NodeReport, len(stores))
 	var calls sync.WaitGroup
@@ -48,7 +48,7 @@ func (s *Surveyor) reports(ctx context.Context, stores []wire.StoreID, req *wire
 }
 
 func (s *Surveyor) detailedReports(ctx context.Context) []*wire.NodeReport {
-	return s.reports(ctx, s.allStores(), &wire.ReportRequest{AllRanges: true, Detail: true})
+	return s.reports(ctx, reportTimeout, s.allStores(), &wire.ReportRequest{AllRanges: true, Detail: true})
 }
 
 // allStores lists this store and all that it knows.
@@ -56,7 +56,7 @@ func (s *Surveyor) allStores() []wire.StoreID { return append(s.peers.Stores(), 
 
 // inspectRange returns one range as these stores see it, or nil, with their reports.
 func (s *Surveyor) inspectRange(ctx context.Context, id wire.RangeID, stores []wire.StoreID) (*placement.Range, []*wire.NodeReport) {
-	reports := s.reports(ctx, stores, &wire.ReportRequest{RangeId: uint64(id)})
+	reports := s.reports(ctx, reportTimeout, stores, &wire.ReportRequest{RangeId: uint64(id)})
 	if ranges := placement.Ranges(reports, nil); len(ranges) > 0 {
 		return ranges[0], reports
 	}
@@ -92,11 +92,8 @@ func (s *Surveyor) sendOrder(ctx context.Context, store wire.StoreID, order *wir
 }
 
 // Alarms returns the alarms raised by the nodes that answer promptly.
-func (s *Surveyor) Alarms(ctx context.Context) []*pb.AlarmMember {
-	ctx, cancel := context.WithTimeout(ctx, alarmTimeout)
-	defer cancel()
-	var alarms []*pb.AlarmMember
-	for _, report := range s.reports(ctx, s.allStores(), &wire.ReportRequest{}) {
+func (s *Surveyor) Alarms(ctx context.Context) (alarms []*pb.AlarmMember) {
+	for _, report := range s.reports(ctx, alarmTimeout, s.allStores(), &wire.ReportRequest{}) {
 		for _, alarm := range report.Alarms {
 			alarms = append(alarms, &pb.AlarmMember{MemberID: report.StoreId, Alarm: alarm})
 		}
@@ -106,9 +103,7 @@ func (s *Surveyor) Alarms(ctx context.Context) []*pb.AlarmMember {
 
 // NewestAccess returns the newest copy of the users and roles among the nodes that answer promptly, or nil (K3).
 func (s *Surveyor) NewestAccess(ctx context.Context) (newest *wire.Access) {
-	ctx, cancel := context.WithTimeout(ctx, accessTimeout)
-	defer cancel()
-	for _, report := range s.reports(ctx, s.allStores(), &wire.ReportRequest{Access: true}) {
+	for _, report := range s.reports(ctx, accessTimeout, s.allStores(), &wire.ReportRequest{Access: true}) {
 		newest = newerAccess(newest, report.Access)
 	}
 	return newest
@@ -139,11 +134,4 @@ func (s *Surveyor) Survey(ctx context.Context) ([]*wire.NodeReport, []*placement
 		}
 	}
 	return reports, ranges
-}
-
-func reportFrom(reports []*wire.NodeReport, store wire.StoreID) *wire.NodeReport {
-	if i := slices.IndexFunc(reports, func(r *wire.NodeReport) bool { return r.StoreId == uint64(store) }); i >= 0 {
-		return reports[i]
-	}
-	return nil
 }
