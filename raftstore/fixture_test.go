@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"log/slog"
+	"math"
 	"net"
 	"sync"
 	"testing"
@@ -76,7 +77,7 @@ func newGroup(t *testing.T, size int, prepare ...func(*group)) *group {
 			Desc: desc, AppliedIndex: wire.InitialIndex, AppliedTerm: wire.InitialTerm, Machine: statemachine.Genesis(),
 		}))
 		must.Succeed(t, n.disk.UpdateIdentity(func(id *wire.Identity) { id.Peers = peers }))
-		n.network = must.Get(peer.New(n.disk, peer.Options{Address: peers[i].Address, Log: log}))
+		n.network = must.Get(peer.New(n.disk, peer.Options{Address: peers[i].Address, Room: ampleRoom, Log: log}))
 		n.Store = raftstore.New(n.disk, n, log.With("replica", n.replica))
 	}
 	for i, n := range g.nodes {
@@ -93,6 +94,8 @@ func newGroup(t *testing.T, size int, prepare ...func(*group)) *group {
 	}
 	return g
 }
+
+func ampleRoom() (full bool, window int64) { return false, math.MaxInt64 }
 
 type noPuller struct{}
 

@@ -81,9 +81,8 @@ func TestNodeOfAnotherVersionIsNotRecoveredFrom(t *testing.T) {
 	waitStatus("healthy")
 	must.Succeed(t, replaced.Stop())
 
-	older := grpc.NewServer(grpc.UnknownServiceHandler(func(any, grpc.ServerStream) error {
-		return status.Error(codes.FailedPrecondition, `node "n2" speaks protocol 1, not 2`)
-	}))
+	older := grpc.NewServer()
+	wire.RegisterMeetingServer(older, protocolOne{})
 	listener := must.Get(net.Listen("tcp", configs[1].Peer.Listen))
 	go func() { _ = older.Serve(listener) }()
 	defer older.Stop()
@@ -92,6 +91,17 @@ func TestNodeOfAnotherVersionIsNotRecoveredFrom(t *testing.T) {
 	if _, err := execute(t, "recover", "--yes", "--endpoints", configs[0].Client.Listen); err == nil || !strings.Contains(err.Error(), "two clusters") {
 		t.Fatalf("recover: %v", err)
 	}
+}
+
+// protocolOne answers as a node of peer protocol 1 does.
+type protocolOne struct{ wire.UnsafeMeetingServer }
+
+func (protocolOne) Hello(context.Context, *wire.HelloRequest) (*wire.HelloResponse, error) {
+	return &wire.HelloResponse{Protocol: 1, Self: &wire.Peer{Name: "n2"}}, nil
+}
+
+func (protocolOne) Link(wire.Meeting_LinkServer) error {
+	return status.Error(codes.FailedPrecondition, `node "n2" speaks protocol 1, not 2`)
 }
 
 // disputed is a node whose only trouble is a dispute between n1 and n2.

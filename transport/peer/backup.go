@@ -19,7 +19,7 @@ type backupServer struct {
 	service *backup.Service
 }
 
-// Export sends a page only when asked. Flow control alone would let each of many ranges fill a window.
+// Export sends a page only when asked. With gRPC's flow control alone, each of many ranges could buffer a whole window.
 func (s backupServer) Export(stream wire.Backup_ExportServer) error {
 	request, err := stream.Recv()
 	if err != nil {
@@ -39,7 +39,7 @@ func (s backupServer) Export(stream wire.Backup_ExportServer) error {
 	return nil
 }
 
-// Exporting returns the way to other members' replicas.
+// Exporting returns a function that reads a range's snapshot pages from another member.
 func Exporting(n *Network) func(context.Context, wire.StoreID, *wire.ExportRequest) backup.Pages {
 	return func(ctx context.Context, store wire.StoreID, request *wire.ExportRequest) backup.Pages {
 		return func(yield func(*wire.ExportPage, error) bool) {

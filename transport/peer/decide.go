@@ -17,7 +17,7 @@ func (w Wait) String() string { return w.Cause + "; " + w.Remedy }
 
 // decision is what a store with no cluster does next: one of its fields is set.
 type decision struct {
-	// found makes an empty cluster.
+	// found means to found an empty cluster.
 	found bool
 	// founders, if not zero, is how many seeds have pledged to the cluster that the restored store now founds.
 	founders int

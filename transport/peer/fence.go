@@ -9,7 +9,7 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// Fence asks a store to fence one replica. Any error leaves that replica absent (F2).
+// Fence asks a store to fence one replica. Any error means that it is not fenced (F2).
 func (n *Network) Fence(ctx context.Context, to wire.StoreID, req *wire.FenceRequest) (*wire.FenceResponse, error) {
 	conn, err := n.Conn(to)
 	if err != nil {

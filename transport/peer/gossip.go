@@ -14,7 +14,8 @@ type gossipServer struct {
 }
 
 func (s gossipServer) Packet(ctx context.Context, packet *wire.GossipBytes) (*wire.GossipAck, error) {
-	s.gossip.ReceivePacket(From(ctx), packet.Data)
+	_, from, _ := callerOf(ctx)
+	s.gossip.ReceivePacket(from, packet.Data)
 	return &wire.GossipAck{}, nil
 }
 
@@ -22,7 +23,7 @@ func (s gossipServer) Stream(stream wire.Gossip_StreamServer) error {
 	return s.gossip.ServeStream(stream.Context(), stream)
 }
 
-// Gossiping returns the way to other members' gossip.
+// Gossiping returns the network through which gossip reaches other members.
 func Gossiping(n *Network) gossip.Network { return gossipClient{n} }
 
 type gossipClient struct{ network *Network }

@@ -2,10 +2,14 @@ package peer
 
 import (
 	"context"
-	"fmt"
 	"math/rand/v2"
+	"net"
+	"slices"
 	"sync"
 	"time"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 
 	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/wire"
@@ -13,12 +17,12 @@ import (
 
 const (
 	helloTimeout = time.Second
-	// standByTimeout lets a seed survey the other nodes first, and give up on one that is stuck.
-	standByTimeout = 5 * time.Second
+	// rejoinTimeout lets a seed survey the other nodes first, and give up on one that is stuck.
+	rejoinTimeout = 5 * time.Second
 	// Seeds are asked eagerly at first, and then once every maxSeedPause.
 	minSeedPause = 20 * time.Millisecond
 	maxSeedPause = time.Second
-	// quietWait is how long a node waits for its seeds before it says so, and again every remindWait.
+	// A node logs that it waits for its seeds after quietWait, and again every remindWait.
 	quietWait  = 2 * time.Second
 	remindWait = time.Minute
 )
@@ -35,7 +39,7 @@ func (a answer) store() wire.StoreID { return wire.StoreID(a.GetSelf().GetStoreI
 func askSeeds(ctx context.Context, opts Options, seeds []string, req *wire.HelloRequest) []answer {
 	timeout := helloTimeout
 	if req.WantsRejoin {
-		timeout = standByTimeout
+		timeout = rejoinTimeout
 	}
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
@@ -52,19 +56,15 @@ func askSeeds(ctx context.Context, opts Options, seeds []string, req *wire.Hello
 }
 
 func askSeed(ctx context.Context, opts Options, seed string, req *wire.HelloRequest) (*wire.HelloResponse, error) {
-	conn, err := dial(opts, seed)
+	c, err := dial(opts, seed)
 	if err != nil {
 		return nil, err
 	}
-	defer conn.Close()
-	hello, err := wire.NewMeetingClient(conn).Hello(ctx, req)
-	if err == nil && hello.Protocol != Protocol {
-		return nil, fmt.Errorf("it speaks protocol %d, and this node speaks %d", hello.Protocol, Protocol)
-	}
-	return hello, err
+	defer c.Close()
+	return c.hello(ctx, req)
 }
 
-// pollSeeds asks the seeds until step is done or fails. Otherwise step says what it waits for, if anything.
+// pollSeeds asks the seeds until step is done or fails. If step names nothing to wait for, it asks again at once.
 func pollSeeds(ctx context.Context, opts Options, req *wire.HelloRequest, step func([]answer) (done bool, _ Wait, _ error)) error {
 	var reported Wait
 	remindAt := time.Now().Add(quietWait)
@@ -81,9 +81,7 @@ func pollSeeds(ctx context.Context, opts Options, req *wire.HelloRequest, step f
 			pause = minSeedPause
 			continue
 		}
-		if opts.Waiting != nil {
-			opts.Waiting(waiting)
-		}
+		opts.Waiting(waiting)
 		if time.Now().After(remindAt) || reported != (Wait{}) && reported != waiting {
 			opts.Log.Warn("waiting to join a cluster", "because", waiting.Cause, "remedy", waiting.Remedy)
 			reported, remindAt = waiting, time.Now().Add(remindWait)
@@ -126,4 +124,77 @@ func (n *Network) Join(ctx context.Context, found func() error) error {
 			return false, d.wait, nil
 		}
 	})
+}
+
+type meetingServer struct {
+	wire.UnsafeMeetingServer
+	*transport
+	network *Network
+}
+
+func (s meetingServer) Hello(ctx context.Context, req *wire.HelloRequest) (*wire.HelloResponse, error) {
+	hello := s.network.hello()
+	hello.MayRejoin = req.WantsRejoin && hello.Joinable && s.network.cluster.CanSpareAbsent(ctx)
+	return hello, nil
+}
+
+func (n *Network) hello() *wire.HelloResponse {
+	id, seeds := n.disk.Identity(), n.seeds.report.Load()
+	return &wire.HelloResponse{
+		Protocol: Protocol,
+		// Self has no position: peers may record one only after a handshake has checked it for a rollback.
+		Self:       &wire.Peer{StoreId: id.StoreId, Name: n.opts.Name, Address: n.opts.Address},
+		ClusterId:  id.ClusterId,
+		TreeSeed:   id.TreeSeed,
+		Seeds:      n.opts.Seeds,
+		HadData:    n.opts.HadData,
+		Standalone: seeds != nil && seeds.standalone,
+		Joinable:   seeds != nil && !seeds.outnumbered && n.cluster.HasLeader(),
+		Restore:    id.Restore,
+		Pledge:     id.Pledge,
+	}
+}
+
+// rejoinServer answers for a node in AwaitRejoin.
+type rejoinServer struct {
+	wire.UnimplementedMeetingServer
+	opts Options
+}
+
+func (s rejoinServer) Hello(context.Context, *wire.HelloRequest) (*wire.HelloResponse, error) {
+	self := &wire.Peer{Name: s.opts.Name, Address: s.opts.Address}
+	return &wire.HelloResponse{Protocol: Protocol, Self: self, Seeds: s.opts.Seeds, HadData: true}, nil
+}
+
+func (s rejoinServer) Link(wire.Meeting_LinkServer) error {
+	return status.Errorf(codes.FailedPrecondition, "node %q cannot use its data, and waits to join again", s.opts.Name)
+}
+
+// AwaitRejoin is for a node whose store must not vote (A8). It returns nil once a seed finds
+// that no range needs this node, so that its files can be set aside. Until then it logs why it
+// waits, and answers on listener that it had data, so that the seeds found no new cluster.
+func AwaitRejoin(ctx context.Context, listener net.Listener, opts Options) error {
+	server := newServer(opts)
+	wire.RegisterMeetingServer(server, rejoinServer{opts: opts})
+	var serving sync.WaitGroup
+	defer serving.Wait()
+	defer server.Stop()
+	serving.Go(func() { _ = server.Serve(listener) }) // If it fails, the seeds get no answer, and wait as well.
+	return pollSeeds(ctx, opts, &wire.HelloRequest{WantsRejoin: true}, func(answers []answer) (bool, Wait, error) {
+		return slices.ContainsFunc(answers, answer.GetMayRejoin), Wait{
+			Cause: "a range has no quorum without this node, or this node holds the only copy",
+			Remedy: "start the other nodes, or else use `flotilla recover` on a survivor; if none has the newest writes, stop all nodes and run `flotilla recover --config FILE` on this host; " +
+				"to restore a backup instead, first move this node's directory away",
+		}, nil
+	})
+}
+
+// RunningMember returns one of the addresses at which a member of some cluster answers, or "".
+func RunningMember(ctx context.Context, opts Options, addresses []string) string {
+	for _, a := range askSeeds(ctx, opts, addresses, &wire.HelloRequest{}) {
+		if a.GetClusterId() != 0 || isIncompatible(a.err) {
+			return a.seed
+		}
+	}
+	return ""
 }

@@ -33,8 +33,8 @@ func TestDecideJoin(t *testing.T) {
 	}
 	seeds := func(list ...string) edit { return func(h *wire.HelloResponse) { h.Seeds = list } }
 	leaderless := func(h *wire.HelloResponse) { h.Joinable = false }
-	veteran := func(h *wire.HelloResponse) { h.HadData = true }
-	solitary := func(h *wire.HelloResponse) { h.Standalone = true }
+	hadData := func(h *wire.HelloResponse) { h.HadData = true }
+	standalone := func(h *wire.HelloResponse) { h.Standalone = true }
 	restored, down := from("x", 0), answer{seed: "s7", err: errors.New("refused")}
 	emptied := answer{HelloResponse: seed(9).HelloResponse, seed: "s7"}
 
@@ -44,43 +44,43 @@ func TestDecideJoin(t *testing.T) {
 		// want is part of the decision.
 		want string
 	}{
-		"lowest seed founds":         {seed(5), []answer{seed(6), seed(7, seeds("s7", "s5", "s6"))}, "found empty"},
-		"other seeds wait":           {seed(6), []answer{seed(5), seed(7)}, "lowest store ID"},
-		"a non-seed never founds":    {seed(1), []answer{seed(5), seed(6), seed(7)}, "lowest store ID"},
-		"a seed is down":             {seed(5), []answer{seed(6), down}, "s7 does not answer"},
-		"one member is enough":       {seed(5), []answer{seed(6, in(9)), down}, "join 9"},
-		"but not without a leader":   {seed(5), []answer{seed(6, in(9), leaderless), seed(7)}, "has no leader"},
-		"a veteran joins":            {seed(5, veteran), []answer{seed(6, in(9)), down}, "join 9"},
-		"a veteran never founds":     {seed(5, veteran), []answer{seed(6), seed(7)}, "had data before"},
-		"nor a veteran on its own":   {seed(5, veteran, seeds()), nil, "had data before"},
-		"two clusters":               {seed(5), []answer{seed(6, in(9)), seed(7, in(8))}, "different clusters"},
-		"two clusters, one of most":  {seed(1), []answer{seed(5, in(8)), seed(6, in(9)), seed(7, in(9))}, "join 9"},
-		"no seeds":                   {seed(5, seeds()), nil, "found empty"},
-		"its only seed is itself":    {seed(5, seeds("s5")), nil, "found empty"},
-		"lists differ":               {seed(5), []answer{seed(6), seed(7, seeds("s6", "s7"))}, "one list of seeds"},
-		"a seed is a veteran":        {seed(5), []answer{seed(6), seed(7, veteran)}, "s7 had data"},
-		"a solitary node takes none": {seed(5, seeds("s6")), []answer{seed(6, in(9), solitary)}, "add this node's peer address"},
+		"lowest seed founds":                  {seed(5), []answer{seed(6), seed(7, seeds("s7", "s5", "s6"))}, "found empty"},
+		"other seeds wait":                    {seed(6), []answer{seed(5), seed(7)}, "lowest store ID"},
+		"a non-seed never founds":             {seed(1), []answer{seed(5), seed(6), seed(7)}, "lowest store ID"},
+		"a seed is down":                      {seed(5), []answer{seed(6), down}, "s7 does not answer"},
+		"one member is enough":                {seed(5), []answer{seed(6, in(9)), down}, "join 9"},
+		"but not without a leader":            {seed(5), []answer{seed(6, in(9), leaderless), seed(7)}, "has no leader"},
+		"a node that had data joins":          {seed(5, hadData), []answer{seed(6, in(9)), down}, "join 9"},
+		"a node that had data never founds":   {seed(5, hadData), []answer{seed(6), seed(7)}, "had data before"},
+		"nor a node that had data on its own": {seed(5, hadData, seeds()), nil, "had data before"},
+		"two clusters":                        {seed(5), []answer{seed(6, in(9)), seed(7, in(8))}, "different clusters"},
+		"two clusters, one of most":           {seed(1), []answer{seed(5, in(8)), seed(6, in(9)), seed(7, in(9))}, "join 9"},
+		"no seeds":                            {seed(5, seeds()), nil, "found empty"},
+		"its only seed is itself":             {seed(5, seeds("s5")), nil, "found empty"},
+		"lists differ":                        {seed(5), []answer{seed(6), seed(7, seeds("s6", "s7"))}, "one list of seeds"},
+		"a seed had data":                     {seed(5), []answer{seed(6), seed(7, hadData)}, "s7 had data"},
+		"a standalone node takes none":        {seed(5, seeds("s6")), []answer{seed(6, in(9), standalone)}, "add this node's peer address"},
 
-		"a restore alone":              {seed(5, restored), []answer{down, down}, "needs 2 of its 3 seeds, and has 1"},
-		"a restore with no seeds":      {seed(5, restored, seeds(), pledged(5)), nil, "found with 1"},
-		"a restored seed proposes":     {seed(5, restored), []answer{seed(6), down}, "pledge to 5"},
-		"an empty seed pledges":        {seed(5), []answer{seed(6, restored, pledged(6)), seed(7)}, "pledge to 6"},
-		"most have pledged":            {seed(5, restored, pledged(5)), []answer{seed(6, pledged(5)), down}, "found with 2"},
-		"the higher founder gives way": {seed(6, restored, pledged(6)), []answer{seed(5, restored, pledged(5)), down}, "pledge to 5"},
-		"a silent founder is awaited":  {seed(5, restored, pledged(7)), []answer{seed(6, restored, pledged(6)), down}, "has pledged"},
-		"an emptied founder is not":    {seed(5, restored, pledged(7)), []answer{seed(6, pledged(7)), emptied}, "pledge to 5"},
-		"snapshots differ":             {seed(5, restored, pledged(5)), []answer{seed(6, pledged(5)), seed(7, from("y", 0))}, "different snapshots"},
-		"bumps differ":                 {seed(5), []answer{seed(6, restored), seed(7, from("x", 1))}, "different bumps"},
-		"another cluster's seed":       {seed(5, restored), []answer{seed(6, in(9)), down}, "s6 belongs to cluster 9"},
-		"another cluster has most":     {seed(5, restored), []answer{seed(6, in(9)), seed(7, in(9))}, "most seeds belong to another"},
-		"an empty seed shuns the old":  {seed(5), []answer{seed(6, restored, pledged(6)), seed(7, in(9))}, "pledge to 6"},
-		"an old cluster, same file":    {seed(5, restored), []answer{seed(6), seed(7, in(9), restored, leaderless)}, "pledge to 5"},
-		"a latecomer":                  {seed(5, restored), []answer{seed(6, in(9), restored), down}, "join 9"},
-		"a latecomer, another file":    {seed(5, from("y", 0)), []answer{seed(6, in(9), restored), down}, "belongs to cluster 9"},
-		"other seeds do not count":     {seed(5, restored), []answer{seed(6, seeds("s5", "s6")), down}, "has other seeds"},
-		"a veteran may have pledged":   {seed(5, restored), []answer{seed(6, veteran), down}, "an earlier store"},
-		"a copied directory":           {seed(5, restored), []answer{seed(5, restored), down}, "a copy of its directory"},
-		"a restored non-seed":          {seed(1, restored), []answer{seed(5), seed(6), seed(7)}, "not among the seeds"},
+		"a restore alone":                       {seed(5, restored), []answer{down, down}, "needs 2 of its 3 seeds, and has 1"},
+		"a restore with no seeds":               {seed(5, restored, seeds(), pledged(5)), nil, "found with 1"},
+		"a restored seed proposes":              {seed(5, restored), []answer{seed(6), down}, "pledge to 5"},
+		"an empty seed pledges":                 {seed(5), []answer{seed(6, restored, pledged(6)), seed(7)}, "pledge to 6"},
+		"most have pledged":                     {seed(5, restored, pledged(5)), []answer{seed(6, pledged(5)), down}, "found with 2"},
+		"the higher founder gives way":          {seed(6, restored, pledged(6)), []answer{seed(5, restored, pledged(5)), down}, "pledge to 5"},
+		"a silent founder is awaited":           {seed(5, restored, pledged(7)), []answer{seed(6, restored, pledged(6)), down}, "has pledged"},
+		"an emptied founder is not":             {seed(5, restored, pledged(7)), []answer{seed(6, pledged(7)), emptied}, "pledge to 5"},
+		"snapshots differ":                      {seed(5, restored, pledged(5)), []answer{seed(6, pledged(5)), seed(7, from("y", 0))}, "different snapshots"},
+		"bumps differ":                          {seed(5), []answer{seed(6, restored), seed(7, from("x", 1))}, "different bumps"},
+		"another cluster's seed":                {seed(5, restored), []answer{seed(6, in(9)), down}, "s6 belongs to cluster 9"},
+		"another cluster has most":              {seed(5, restored), []answer{seed(6, in(9)), seed(7, in(9))}, "most seeds belong to another"},
+		"an empty seed shuns the old":           {seed(5), []answer{seed(6, restored, pledged(6)), seed(7, in(9))}, "pledge to 6"},
+		"an old cluster, same file":             {seed(5, restored), []answer{seed(6), seed(7, in(9), restored, leaderless)}, "pledge to 5"},
+		"a latecomer":                           {seed(5, restored), []answer{seed(6, in(9), restored), down}, "join 9"},
+		"a latecomer, another file":             {seed(5, from("y", 0)), []answer{seed(6, in(9), restored), down}, "belongs to cluster 9"},
+		"other seeds do not count":              {seed(5, restored), []answer{seed(6, seeds("s5", "s6")), down}, "has other seeds"},
+		"a node that had data may have pledged": {seed(5, restored), []answer{seed(6, hadData), down}, "an earlier store"},
+		"a copied directory":                    {seed(5, restored), []answer{seed(5, restored), down}, "a copy of its directory"},
+		"a restored non-seed":                   {seed(1, restored), []answer{seed(5), seed(6), seed(7)}, "not among the seeds"},
 	} {
 		answers := tc.others
 		if slices.Contains(tc.self.Seeds, tc.self.seed) {

@@ -2,11 +2,8 @@ package peer
 
 import (
 	"context"
-	"errors"
-	"fmt"
 	"sync"
 	"sync/atomic"
-	"time"
 
 	"google.golang.org/grpc"
 	"google.golang.org/protobuf/proto"
@@ -16,52 +13,103 @@ import (
 )
 
 const (
-	pingInterval = 200 * time.Millisecond
-	// A store is down after silentPings intervals without a word from it, and its
-	// connection is dialled anew after deadPings.
-	silentPings = 8
-	deadPings   = 20
-
-	greetingTimeout = 3 * time.Second
-	minRedial       = 20 * time.Millisecond
-
 	maxQueuedMessages = 16384
 	maxQueuedBytes    = 128 << 20
 	maxEnvelopeBytes  = 4 << 20
 )
 
-// link is this store's relation to one other: an outgoing stream that it keeps
-// open, and what it has heard on the incoming one.
+// link is what this store knows about one other member, and the state of the two streams between them.
 type link struct {
-	network *Network
-	store   wire.StoreID
-	ctx     context.Context
-	cancel  context.CancelFunc
+	store wire.StoreID
+	// ctx ends when the member is retired or the network closes.
+	ctx    context.Context
+	cancel context.CancelFunc
+
+	queue sendQueue
+	// session is nil unless the outgoing stream is open.
+	session atomic.Pointer[session]
 	// redial cuts short the pause between attempts to connect.
 	redial wait.Bell
-	// wakeUp makes the sender send, if only a ping.
-	wakeUp wait.Bell
-
-	session atomic.Pointer[session]
-	// refusal is from the last attempt to connect, and nil if that succeeded or got no answer.
+	// refusal is from the last attempt to connect. It is nil if that succeeded or got no answer.
 	refusal atomic.Pointer[wire.Refusal]
-	up      atomic.Bool
+
+	// up is true while the outgoing stream is open and the incoming one is not silent.
+	up atomic.Bool
+	// silence counts the ping intervals since the last envelope, which set full and window.
+	silence atomic.Int32
 	full    atomic.Bool
 	window  atomic.Int64
-	// silence counts the ping intervals since the store was last heard.
-	silence atomic.Int32
 
 	mu sync.Mutex
-	// known is replaced, never changed. Its Seen is the witness, but for sequence.
-	known    *wire.Peer
+	// known has the member's name, address and latest start. It is replaced, never modified.
+	known *wire.Peer
+	// sequence is the furthest journal position seen in that start. It overrides known.Seen.Sequence.
 	sequence uint64
-	// incoming numbers the incoming streams, of which only the newest counts.
-	incoming    uint64
-	queue       []*wire.RaftMessage
-	queuedBytes int
+	// incoming numbers the incoming streams. Only the newest is used.
+	incoming uint64
 }
 
-// session is one greeted connection.
+func newLink(ctx context.Context, p *wire.Peer) *link {
+	l := &link{
+		store: wire.StoreID(p.StoreId), known: p, sequence: p.GetSeen().GetSequence(),
+		redial: wait.NewBell(), queue: sendQueue{ready: wait.NewBell()},
+	}
+	l.ctx, l.cancel = context.WithCancel(ctx)
+	l.silence.Store(silentPings)
+	return l
+}
+
+// peer returns the link's entry in the registry.
+func (l *link) peer() *wire.Peer {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	p := proto.CloneOf(l.known)
+	if p.Seen != nil {
+		p.Seen.Sequence = l.sequence
+	}
+	return p
+}
+
+// updateFromOthers takes a third party's entry, but only for a later start, and only while the member is down.
+func (l *link) updateFromOthers(p *wire.Peer) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if !l.up.Load() && p.GetSeen().GetStartCount() > l.known.GetSeen().GetStartCount() {
+		l.known, l.sequence = p, p.Seen.Sequence
+	}
+}
+
+func (l *link) setAddress(address string) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.known = proto.CloneOf(l.known)
+	l.known.Address = address
+}
+
+// beginIncoming takes what the member says of itself, and returns the number of its new stream.
+func (l *link) beginIncoming(self *wire.Peer) uint64 {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if self.GetSeen().GetStartId() != l.known.GetSeen().GetStartId() {
+		l.sequence = self.GetSeen().GetSequence()
+	}
+	l.known = self
+	l.incoming++
+	l.redial.Ring()
+	return l.incoming
+}
+
+// noteSequence records a position from an incoming stream. It returns false if a newer stream has replaced that one.
+func (l *link) noteSequence(stream, sequence uint64) bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.incoming == stream {
+		l.sequence = max(l.sequence, sequence)
+	}
+	return l.incoming == stream
+}
+
+// session is a connection whose handshake has succeeded. It adds the caller header to each call.
 type session struct {
 	*grpc.ClientConn
 	caller string
@@ -76,48 +124,44 @@ func (s *session) NewStream(ctx context.Context, desc *grpc.StreamDesc, method s
 	return s.ClientConn.NewStream(withCaller(ctx, s.caller), desc, method, opts...)
 }
 
-// entry returns the link's line in the address book.
-func (l *link) entry() *wire.Peer {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	p := proto.CloneOf(l.known)
-	if p.Seen != nil {
-		p.Seen.Sequence = l.sequence
-	}
-	return p
+// sendQueue holds the Raft messages for one member. When it is full it drops them, and Raft resends.
+type sendQueue struct {
+	// ready makes the sender send an envelope. An empty one is a ping.
+	ready wait.Bell
+
+	mu       sync.Mutex
+	messages []*wire.RaftMessage
+	bytes    int
 }
 
-func (l *link) enqueue(messages []*wire.RaftMessage) {
-	if l.session.Load() == nil {
-		return
-	}
+func (q *sendQueue) push(messages []*wire.RaftMessage) {
 	size := 0
 	for _, m := range messages {
 		size += payloadBytes(m)
 	}
-	l.mu.Lock()
-	if len(l.queue) < maxQueuedMessages && l.queuedBytes < maxQueuedBytes {
-		l.queue = append(l.queue, messages...)
-		l.queuedBytes += size
+	q.mu.Lock()
+	if len(q.messages) < maxQueuedMessages && q.bytes < maxQueuedBytes {
+		q.messages = append(q.messages, messages...)
+		q.bytes += size
 	}
-	l.mu.Unlock()
-	l.wakeUp.Ring()
+	q.mu.Unlock()
+	q.ready.Ring()
 }
 
-// dequeue takes one envelope's worth of messages.
-func (l *link) dequeue() []*wire.RaftMessage {
-	l.mu.Lock()
-	defer l.mu.Unlock()
+// pop takes the messages for one envelope.
+func (q *sendQueue) pop() []*wire.RaftMessage {
+	q.mu.Lock()
+	defer q.mu.Unlock()
 	count, size := 0, 0
-	for ; count < len(l.queue) && size < maxEnvelopeBytes; count++ {
-		size += payloadBytes(l.queue[count])
+	for ; count < len(q.messages) && size < maxEnvelopeBytes; count++ {
+		size += payloadBytes(q.messages[count])
 	}
-	taken := l.queue[:count:count]
-	l.queuedBytes -= size
-	if l.queue = l.queue[count:]; len(l.queue) == 0 {
-		l.queue = nil
+	taken := q.messages[:count:count]
+	q.bytes -= size
+	if q.messages = q.messages[count:]; len(q.messages) == 0 {
+		q.messages = nil
 	} else {
-		l.wakeUp.Ring()
+		q.ready.Ring()
 	}
 	return taken
 }
@@ -127,203 +171,4 @@ func payloadBytes(m *wire.RaftMessage) (size int) {
 		size += len(e.Data)
 	}
 	return size
-}
-
-// keep reconnects until the link is cancelled.
-func (l *link) keep() {
-	pause, reported := minRedial, ""
-	for l.ctx.Err() == nil {
-		address := l.entry().Address
-		greeted, err := l.connect(address)
-		if greeted {
-			pause, reported = minRedial, ""
-			l.refusal.Store(nil)
-		} else if l.refusal.Store(refusalOf(l.store, err)); l.ctx.Err() == nil && err.Error() != reported {
-			reported = err.Error()
-			l.network.opts.Log.Warn("cannot reach peer", "name", l.entry().Name, "address", address, "error", err)
-		}
-		select {
-		case <-time.After(pause):
-		case <-l.redial:
-		case <-l.ctx.Done():
-		}
-		pause = min(2*pause, maxRedial)
-	}
-}
-
-// connect runs one session to its end.
-func (l *link) connect(address string) (greeted bool, err error) {
-	n := l.network
-	conn, err := dial(n.opts, address)
-	if err != nil {
-		return false, err
-	}
-	ctx, cancel := context.WithCancel(l.ctx)
-	var reader sync.WaitGroup
-	defer func() {
-		cancel()
-		l.session.Store(nil)
-		l.review()
-		_ = conn.Close() // It fails only if closed twice.
-		reader.Wait()
-	}()
-
-	timeout := time.AfterFunc(greetingTimeout, cancel)
-	stream, err := l.greet(ctx, conn)
-	if timeout.Stop(); err != nil {
-		return false, err
-	}
-	reader.Go(func() {
-		_, _ = stream.Recv() // The callee says nothing more, so this returns when the stream ends.
-		cancel()
-	})
-	l.silence.Store(min(l.silence.Load(), silentPings))
-	l.session.Store(&session{ClientConn: conn, caller: n.caller(l.store), end: cancel})
-	l.review()
-	for {
-		messages := l.dequeue()
-		// Read after the messages, the sequence covers every write that they acknowledge.
-		envelope := &wire.Envelope{Sequence: n.disk.Sequence(), Messages: messages}
-		envelope.Full, envelope.WriteWindow = n.opts.Room()
-		n.spreadWindow(envelope.WriteWindow)
-		if err := stream.Send(envelope); err != nil {
-			return true, err
-		}
-		select {
-		case <-l.wakeUp:
-		case <-ctx.Done():
-			return true, ctx.Err()
-		}
-	}
-}
-
-// spreadWindow has every link send at once when the write window has shrunk by a quarter. A
-// follower's messages go only to its leader, and other nodes could fill it before the next ping (K2).
-func (n *Network) spreadWindow(window int64) {
-	if told := n.toldWindow.Load(); window > told {
-		n.toldWindow.Store(window)
-	} else if window < told-told/4 && n.toldWindow.CompareAndSwap(told, window) {
-		for _, l := range n.allLinks() {
-			l.wakeUp.Ring()
-		}
-	}
-}
-
-func (l *link) greet(ctx context.Context, conn *grpc.ClientConn) (wire.Meeting_LinkClient, error) {
-	stream, err := wire.NewMeetingClient(conn).Link(ctx)
-	if err != nil {
-		return nil, err
-	}
-	// A refusal shows in the reply, whether or not the greeting could be sent.
-	_ = stream.Send(&wire.Envelope{Handshake: l.network.greeting(l.store)})
-	reply, err := stream.Recv()
-	if err != nil {
-		return nil, err
-	}
-	if from := wire.StoreID(reply.GetHandshake().GetSelf().GetStoreId()); from != l.store {
-		return nil, fmt.Errorf("store %v answered in place of %v", from, l.store)
-	}
-	return stream, l.network.heedHandshake(reply.Handshake)
-}
-
-// listen takes the envelopes of an incoming stream that began with greeting.
-func (l *link) listen(stream wire.Meeting_LinkServer, greeting *wire.Handshake) error {
-	envelope, err := stream.Recv()
-	if err != nil {
-		return err
-	}
-	// Only now is it known that the peer has passed its own check, so its position may be believed.
-	number := l.introduce(greeting.Self)
-	for {
-		l.mu.Lock()
-		newest := l.incoming == number
-		if newest && err == nil {
-			l.sequence = max(l.sequence, envelope.Sequence)
-		}
-		l.mu.Unlock()
-		switch {
-		case !newest || l.ctx.Err() != nil:
-			return errors.New("link is no longer in use")
-		case err != nil:
-			l.silence.Store(silentPings)
-			l.review()
-			l.network.raft.PeerClosed(l.store)
-			return err
-		}
-		l.full.Store(envelope.Full)
-		l.window.Store(envelope.WriteWindow)
-		if l.silence.Swap(0) >= silentPings {
-			l.review()
-		}
-		if len(envelope.Messages) > 0 {
-			l.network.raft.Receive(l.store, envelope.Messages)
-		}
-		envelope, err = stream.Recv()
-	}
-}
-
-// introduce takes what a store says of itself, and numbers its new stream.
-func (l *link) introduce(self *wire.Peer) uint64 {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if self.GetSeen().GetStartId() != l.known.GetSeen().GetStartId() {
-		l.sequence = self.GetSeen().GetSequence()
-	}
-	l.known = self
-	l.incoming++
-	l.redial.Ring()
-	l.network.unsaved.Ring()
-	return l.incoming
-}
-
-// review brings Up in line with the link's two directions, and announces a change.
-func (l *link) review() {
-	l.mu.Lock()
-	up := l.session.Load() != nil && l.silence.Load() < silentPings
-	changed, name := l.up.Swap(up) != up, l.known.Name
-	l.mu.Unlock()
-	if !changed {
-		return
-	}
-	n := l.network
-	n.changed.Raise()
-	n.raft.PeerChanged(l.store)
-	n.unsaved.Ring()
-	if up {
-		n.opts.Log.Info("peer is up", "name", name, "store", l.store)
-	} else if n.ctx.Err() == nil {
-		n.opts.Log.Warn("peer is down", "name", name, "store", l.store)
-	}
-}
-
-// watchLinks pings every peer and counts its silence. Counting ticks, not time,
-// keeps a pause of this process from being blamed on the others.
-func (n *Network) watchLinks() {
-	ticker := time.NewTicker(pingInterval)
-	defer ticker.Stop()
-	for {
-		select {
-		case <-ticker.C:
-		case <-n.ctx.Done():
-			return
-		}
-		for _, l := range n.allLinks() {
-			l.wakeUp.Ring()
-			silence := l.silence.Add(1)
-			if silence == silentPings {
-				l.review()
-			}
-			if s := l.session.Load(); s != nil && silence >= deadPings {
-				s.end()
-			}
-		}
-	}
-}
-
-// relocate notes the address that a store has just given for itself.
-func (l *link) relocate(address string) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	l.known = proto.CloneOf(l.known)
-	l.known.Address = address
 }

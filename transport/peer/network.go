@@ -1,11 +1,11 @@
-// Package peer is what nodes call: one gRPC server and one connection to each
+// Package peer connects the nodes. Each has one gRPC server and one connection to each
 // other member, which carry Raft, fencing, repair, forwarding and gossip.
 //
 // Invariants:
 //   - Only Hello is open to a node outside the cluster. Everything else names
 //     the cluster, the caller and the callee, and all three are checked (J2).
-//   - A link carries nothing until both ends have compared the other's memory
-//     of them with their own history (A8).
+//   - A link carries nothing until each end has checked, in the handshake, that
+//     it is not behind the position where the other last saw it (A8).
 //   - Sending never blocks, and every link's queue is bounded.
 package peer
 
@@ -14,25 +14,17 @@ import (
 	"crypto/tls"
 	"errors"
 	"log/slog"
-	"maps"
 	"math"
 	"net"
-	"slices"
 	"sync"
-	"sync/atomic"
-	"time"
 
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/backoff"
-	"google.golang.org/grpc/credentials"
-	"google.golang.org/grpc/credentials/insecure"
-	"google.golang.org/grpc/keepalive"
 
 	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// Protocol is the version of what nodes say to each other.
+// Protocol is the version of the peer protocol.
 const Protocol = 2
 
 var (
@@ -56,22 +48,22 @@ type Options struct {
 	Seeds   []string
 	// HadData is true if the node once had data, so that it founds no cluster.
 	HadData bool
-	// Room, if set, says whether this node is full, and how many bytes of writes a node may have in flight to it.
+	// Room returns whether this node is full, and its write window: the bytes that a node may have in flight to it.
 	Room func() (full bool, window int64)
-	// Waiting, if set, is told why the node has not joined, each time that it has asked its seeds.
+	// Waiting is told why the node has not joined, each time that it has asked its seeds.
 	Waiting func(Wait)
 	// TLS serves both for listening and for dialling. It is nil on a plain network.
 	TLS *tls.Config
-	// Dial, if set, stands in for TCP.
+	// Dial, if set, replaces TCP.
 	Dial func(ctx context.Context, address string) (net.Conn, error)
 	Log  *slog.Logger
 }
 
-// Disk is where a network keeps what it must remember.
+// Disk is the part of the storage engine that the network uses.
 type Disk interface {
 	Identity() *wire.Identity
 	UpdateIdentity(func(*wire.Identity)) error
-	// Sequence is the journal's durable sequence number; RecoveredSequence is what it was found at.
+	// Sequence is the journal's durable sequence number; RecoveredSequence is its value at start-up.
 	Sequence() uint64
 	RecoveredSequence() uint64
 }
@@ -79,16 +71,16 @@ type Disk interface {
 // Raft is this node's replicas. No method but Fence may block.
 type Raft interface {
 	Receive(from wire.StoreID, messages []*wire.RaftMessage)
-	// PeerChanged follows every change of Up.
+	// PeerChanged is called after every change of Up.
 	PeerChanged(wire.StoreID)
 	// PeerClosed says that the connection from a store has ended.
 	PeerClosed(wire.StoreID)
 	Fence(context.Context, *wire.FenceRequest) (*wire.FenceResponse, error)
 }
 
-// Cluster is what a node that wants to join asks about.
+// Cluster answers the questions of nodes that want to join.
 type Cluster struct {
-	// HasLeader reports whether range 1 has one.
+	// HasLeader reports whether range 1 has a leader.
 	HasLeader func() bool
 	// CanSpareAbsent reports whether every range can go on with the nodes that answer now.
 	CanSpareAbsent func(context.Context) bool
@@ -98,102 +90,36 @@ type Cluster struct {
 type Network struct {
 	opts    Options
 	disk    Disk
-	raft    Raft
-	cluster Cluster
 	id      wire.StoreID
+	cluster Cluster
 	server  *grpc.Server
-	failed  chan error
+
+	registry  *registry
+	transport *transport
+	seeds     *seedMonitor
 
 	ctx    context.Context
 	cancel context.CancelFunc
 	tasks  sync.WaitGroup
-	// seeds is nil until the store, as a member, has asked them once.
-	seeds atomic.Pointer[seedReport]
-	// connected is true once the stored address book, with its witnesses, has been loaded.
-	connected atomic.Bool
-	// unsaved asks for the address book to be stored soon.
-	unsaved wait.Bell
-	// changed is raised when a link comes up or goes down.
-	changed wait.Signal
-	// toldWindow is the largest write window that any peer may still go by.
-	toldWindow atomic.Int64
-
-	mu    sync.RWMutex
-	links map[wire.StoreID]*link
+	failed chan error
 }
-
-const (
-	windowBytes = 8 << 20
-	bufferBytes = 256 << 10
-	// keepaliveTime is the least that gRPC allows. Links notice silence much sooner.
-	keepaliveTime = 10 * time.Second
-	maxRedial     = 500 * time.Millisecond
-)
 
 // New records this start in the store's identity, and returns a network that is not serving yet.
 func New(disk Disk, opts Options) (*Network, error) {
 	if err := disk.UpdateIdentity(func(id *wire.Identity) { recordStart(id, disk.RecoveredSequence()) }); err != nil {
 		return nil, err
 	}
-	if opts.Room == nil {
-		opts.Room = func() (bool, int64) { return false, math.MaxInt64 }
-	}
-	n := &Network{
-		opts:    opts,
-		disk:    disk,
-		id:      wire.StoreID(disk.Identity().StoreId),
-		failed:  make(chan error, 1),
-		unsaved: wait.NewBell(),
-		links:   map[wire.StoreID]*link{},
-	}
+	n := &Network{opts: opts, disk: disk, id: wire.StoreID(disk.Identity().StoreId), failed: make(chan error, 1)}
 	n.ctx, n.cancel = context.WithCancel(context.Background())
-	n.server = newServer(opts, grpc.UnaryInterceptor(n.admitUnary), grpc.StreamInterceptor(n.admitStream))
+	n.registry = &registry{
+		self: n.id, disk: disk, ctx: n.ctx, unsaved: wait.NewBell(), links: map[wire.StoreID]*link{},
+		start: func(l *link) { n.tasks.Go(func() { n.transport.keepConnected(l) }) },
+	}
+	admission := admission{name: opts.Name, registry: n.registry}
+	n.transport = &transport{opts: opts, disk: disk, registry: n.registry, handshaker: &handshaker{admission, opts.Address, n.fail}}
+	n.seeds = &seedMonitor{opts: opts, registry: n.registry, members: map[string]wire.StoreID{}, foreign: map[string]answer{}}
+	n.server = newServer(opts, grpc.UnaryInterceptor(admission.admitUnary), grpc.StreamInterceptor(admission.admitStream))
 	return n, nil
-}
-
-func newServer(opts Options, extra ...grpc.ServerOption) *grpc.Server {
-	return grpc.NewServer(append(extra,
-		grpc.Creds(transportCredentials(opts.TLS)),
-		grpc.MaxRecvMsgSize(math.MaxInt32),
-		grpc.StaticStreamWindowSize(windowBytes),
-		grpc.StaticConnWindowSize(4*windowBytes),
-		grpc.ReadBufferSize(bufferBytes),
-		grpc.WriteBufferSize(bufferBytes),
-		grpc.NumStreamWorkers(32),
-		grpc.WaitForHandlers(true),
-		grpc.KeepaliveParams(keepalive.ServerParameters{Time: keepaliveTime, Timeout: keepaliveTime}),
-		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: keepaliveTime / 2, PermitWithoutStream: true}),
-	)...)
-}
-
-func dial(opts Options, address string) (*grpc.ClientConn, error) {
-	options := []grpc.DialOption{
-		grpc.WithTransportCredentials(transportCredentials(opts.TLS)),
-		grpc.WithNoProxy(),
-		grpc.WithDisableRetry(),
-		grpc.WithIdleTimeout(0),
-		grpc.WithStaticStreamWindowSize(windowBytes),
-		grpc.WithStaticConnWindowSize(4 * windowBytes),
-		grpc.WithReadBufferSize(bufferBytes),
-		grpc.WithWriteBufferSize(bufferBytes),
-		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(math.MaxInt32)),
-		grpc.WithKeepaliveParams(keepalive.ClientParameters{Time: keepaliveTime, Timeout: keepaliveTime}),
-		grpc.WithConnectParams(grpc.ConnectParams{
-			Backoff:           backoff.Config{BaseDelay: 50 * time.Millisecond, Multiplier: 1.6, Jitter: 0.2, MaxDelay: maxRedial},
-			MinConnectTimeout: greetingTimeout,
-		}),
-	}
-	if opts.Dial != nil {
-		options = append(options, grpc.WithContextDialer(opts.Dial))
-	}
-	return grpc.NewClient("passthrough:///"+address, options...)
-}
-
-func transportCredentials(config *tls.Config) credentials.TransportCredentials {
-	if config == nil {
-		return insecure.NewCredentials()
-	}
-	return credentials.NewTLS(config)
 }
 
 // RegisterService adds a service that only members may call. It must come before Serve.
@@ -203,8 +129,8 @@ func (n *Network) RegisterService(desc *grpc.ServiceDesc, impl any) {
 
 // Serve answers peers on listener until Close.
 func (n *Network) Serve(listener net.Listener, raft Raft, cluster Cluster) {
-	n.raft, n.cluster = raft, cluster
-	wire.RegisterMeetingServer(n.server, meetingServer{network: n})
+	n.transport.raft, n.cluster = raft, cluster
+	wire.RegisterMeetingServer(n.server, meetingServer{transport: n.transport, network: n})
 	wire.RegisterFencingServer(n.server, fencingServer{raft: raft})
 	n.tasks.Go(func() {
 		if err := n.server.Serve(listener); err != nil {
@@ -216,19 +142,19 @@ func (n *Network) Serve(listener net.Listener, raft Raft, cluster Cluster) {
 // Connect starts to keep a link to every member. The store must belong to a cluster.
 func (n *Network) Connect() {
 	for _, p := range n.disk.Identity().Peers {
-		n.learn(p)
+		n.registry.learn(p)
 	}
-	n.connected.Store(true)
-	n.tasks.Go(n.watchLinks)
-	n.tasks.Go(n.keepBook)
-	n.tasks.Go(n.courtSeeds)
+	n.registry.loaded.Store(true)
+	n.tasks.Go(func() { n.transport.ping(n.ctx) })
+	n.tasks.Go(func() { n.registry.run(n.opts.Log) })
+	n.tasks.Go(func() { n.seeds.run(n.ctx) })
 }
 
-// Close ends all calls and links, and stores what it has witnessed.
+// Close ends all calls and links, and stores the peer registry.
 func (n *Network) Close() {
-	n.mu.Lock()
+	n.registry.mu.Lock()
 	n.cancel()
-	n.mu.Unlock()
+	n.registry.mu.Unlock()
 	n.server.Stop()
 	n.tasks.Wait()
 }
@@ -244,39 +170,37 @@ func (n *Network) fail(err error) {
 }
 
 // Stores returns every other member that this store knows, reachable or not.
-func (n *Network) Stores() []wire.StoreID {
-	n.mu.RLock()
-	defer n.mu.RUnlock()
-	return slices.Sorted(maps.Keys(n.links))
+func (n *Network) Stores() (stores []wire.StoreID) {
+	for _, l := range n.registry.all() {
+		stores = append(stores, l.store)
+	}
+	return stores
 }
 
 // Up reports whether a store is linked and has been heard from lately. This store is always up.
-func (n *Network) Up(store wire.StoreID) bool {
-	l := n.link(store)
-	return store == n.id || l != nil && l.up.Load()
-}
+func (n *Network) Up(store wire.StoreID) bool { return n.registry.up(store) }
 
-// Room returns what a store last said of its room for more data. One that is down limits nothing.
+// Room returns a store's last Options.Room. A store that is down sets no limit.
 func (n *Network) Room(store wire.StoreID) (full bool, window int64) {
 	if store == n.id {
 		return n.opts.Room()
 	}
-	if l := n.link(store); l != nil && l.up.Load() {
+	if l := n.registry.link(store); l != nil && l.up.Load() {
 		return l.full.Load(), l.window.Load()
 	}
 	return false, math.MaxInt64
 }
 
 // Changed returns a channel that is closed when Up next changes for any store.
-func (n *Network) Changed() <-chan struct{} { return n.changed.Next() }
+func (n *Network) Changed() <-chan struct{} { return n.transport.changed.Next() }
 
 // Address returns a store's peer address, or "" if the store is unknown.
 func (n *Network) Address(store wire.StoreID) string {
 	if store == n.id {
 		return n.opts.Address
 	}
-	if l := n.link(store); l != nil {
-		return l.entry().Address
+	if l := n.registry.link(store); l != nil {
+		return l.peer().Address
 	}
 	return ""
 }
@@ -284,7 +208,7 @@ func (n *Network) Address(store wire.StoreID) string {
 // Conn returns the connection to a store, or errUnreachable. Calls on it end
 // when the store falls silent, so they need no deadline for that.
 func (n *Network) Conn(store wire.StoreID) (grpc.ClientConnInterface, error) {
-	if l := n.link(store); l != nil && l.up.Load() {
+	if l := n.registry.link(store); l != nil && l.up.Load() {
 		if s := l.session.Load(); s != nil {
 			return s, nil
 		}
@@ -294,13 +218,31 @@ func (n *Network) Conn(store wire.StoreID) (grpc.ClientConnInterface, error) {
 
 // Send queues Raft messages for a store, or drops them: Raft resends.
 func (n *Network) Send(to wire.StoreID, messages []*wire.RaftMessage) {
-	if l := n.link(to); l != nil {
-		l.enqueue(messages)
+	if l := n.registry.link(to); l != nil && l.session.Load() != nil {
+		l.queue.push(messages)
 	}
 }
 
-func (n *Network) link(store wire.StoreID) *link {
-	n.mu.RLock()
-	defer n.mu.RUnlock()
-	return n.links[store]
+// Retire refuses a store from now on. A removed one then stays out; a replaced
+// one sets its files aside and joins again.
+func (n *Network) Retire(store wire.StoreID, replaced bool) error {
+	switch {
+	case store != n.id:
+		return n.registry.retire(store, replaced)
+	case replaced:
+		n.fail(ErrReplaced)
+	default:
+		n.fail(ErrRemoved)
+	}
+	return nil
+}
+
+// Refusals returns the reason for each member that cannot be linked, though a node answers at its address.
+func (n *Network) Refusals() (refusals []*wire.Refusal) {
+	for _, l := range n.registry.all() {
+		if refusal := l.refusal.Load(); refusal != nil && !l.up.Load() {
+			refusals = append(refusals, refusal)
+		}
+	}
+	return refusals
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"log/slog"
+	"math"
 	"net"
 	"strings"
 	"sync"
@@ -73,7 +74,7 @@ func startNode(t *testing.T, disk *memoryDisk, seeds ...*testNode) *testNode {
 	t.Helper()
 	listener := must.Get(net.Listen("tcp", "127.0.0.1:0"))
 	id := wire.StoreID(disk.Identity().StoreId)
-	// A seed that never answers keeps the node from being solitary.
+	// A seed that never answers keeps the node from being standalone.
 	opts := Options{Name: "n" + id.String(), Address: listener.Addr().String(), Seeds: []string{"nobody"}, Log: slog.New(slog.DiscardHandler)}
 	opts.Dial = func(ctx context.Context, address string) (net.Conn, error) {
 		if address == "nobody" {
@@ -81,6 +82,7 @@ func startNode(t *testing.T, disk *memoryDisk, seeds ...*testNode) *testNode {
 		}
 		return new(net.Dialer).DialContext(ctx, "tcp", address)
 	}
+	opts.Room, opts.Waiting = func() (bool, int64) { return false, math.MaxInt64 }, func(Wait) {}
 	for _, seed := range seeds {
 		opts.Seeds = append(opts.Seeds, seed.opts.Address)
 	}
@@ -138,14 +140,14 @@ func TestJoinersFindEveryMemberAlsoAtANewAddress(t *testing.T) {
 	}
 }
 
-// TestRolledBackStoreIsTold guards A8, also when the witness has restarted meanwhile.
+// TestRolledBackStoreIsTold guards A8, also when the peer that saw it has restarted meanwhile.
 func TestRolledBackStoreIsTold(t *testing.T) {
 	a := startNode(t, member(1, 9))
 	b := startNode(t, member(2, 0), a)
 	linked(t, a, b)
 	old := b.disk.reopened()
 	b.disk.sequence.Store(50)
-	must.Await(t, "the witness", func() bool { return a.link(b.id).entry().GetSeen().GetSequence() == 50 })
+	must.Await(t, "the position to be seen", func() bool { return a.registry.link(b.id).peer().GetSeen().GetSequence() == 50 })
 	b.stop()
 	a.stop()
 
@@ -154,8 +156,8 @@ func TestRolledBackStoreIsTold(t *testing.T) {
 	if err := next(t, b.Failed()); !errors.Is(err, ErrRolledBack) {
 		t.Fatalf("got %v, want %v", err, ErrRolledBack)
 	}
-	if a.Up(b.id) || a.link(b.id).entry().Seen.Sequence != 50 {
-		t.Fatal("the witness believed a rolled-back store")
+	if a.Up(b.id) || a.registry.link(b.id).peer().Seen.Sequence != 50 {
+		t.Fatal("a peer believed a rolled-back store")
 	}
 }
 
@@ -180,15 +182,15 @@ func TestStrangersAreRefused(t *testing.T) {
 	defer conn.Close()
 
 	const byName = `node "n1" belongs to cluster a, not to cluster b`
-	_, err := wire.NewFencingClient(&session{ClientConn: conn, caller: stranger.caller(a.id)}).Fence(t.Context(), &wire.FenceRequest{})
+	_, err := wire.NewFencingClient(&session{ClientConn: conn.ClientConn, caller: encodeCaller(0xb, stranger.id, a.id)}).Fence(t.Context(), &wire.FenceRequest{})
 	if status.Code(err) != codes.Unavailable || !strings.Contains(err.Error(), byName) {
 		t.Errorf("call from another cluster: %v", err)
 	}
-	newer := a.greeting(a.id)
+	newer := a.transport.handshaker.message(a.id)
 	newer.Protocol++
-	for want, greeting := range map[string]*wire.Handshake{byName: stranger.greeting(a.id), "speaks protocol 2, not 3": newer} {
+	for want, handshake := range map[string]*wire.Handshake{byName: stranger.transport.handshaker.message(a.id), "speaks protocol 2, not 3": newer} {
 		stream := must.Get(wire.NewMeetingClient(conn).Link(t.Context()))
-		must.Succeed(t, stream.Send(&wire.Envelope{Handshake: greeting}))
+		must.Succeed(t, stream.Send(&wire.Envelope{Handshake: handshake}))
 		if _, err := stream.Recv(); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want %q", err, want)
 		}

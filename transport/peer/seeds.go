@@ -1,10 +1,11 @@
 package peer
 
 import (
+	"context"
 	"fmt"
 	"maps"
 	"slices"
-	"strings"
+	"sync/atomic"
 
 	"google.golang.org/protobuf/proto"
 
@@ -30,24 +31,24 @@ func (s ForeignSeed) String() string {
 type seedReport struct {
 	foreign     []ForeignSeed
 	outnumbered bool
-	// solitary is true if the seeds name no other node.
-	solitary bool
+	// standalone is true if the seeds name no other node.
+	standalone bool
 }
 
 // ForeignSeeds returns the seeds of other clusters, by address, and whether they
 // outnumber this node's own cluster, so that it must take no clients (K6).
 func (n *Network) ForeignSeeds() (seeds []ForeignSeed, outnumbered bool) {
-	if r := n.seeds.Load(); r != nil {
+	if r := n.seeds.report.Load(); r != nil {
 		return r.foreign, r.outnumbered
 	}
 	return nil, false
 }
 
 // SeedsAsked reports whether ForeignSeeds knows anything yet.
-func (n *Network) SeedsAsked() bool { return n.seeds.Load() != nil }
+func (n *Network) SeedsAsked() bool { return n.seeds.report.Load() != nil }
 
-// isOutnumbered weighs the foreign seeds against the stores that id knows of its own
-// cluster, up or not, so that no failure lets one stray seed stop a cluster.
+// isOutnumbered compares the foreign seeds with all known stores of this cluster. It
+// counts those that are down too, so that one stray seed cannot stop a cluster after a failure.
 func isOutnumbered(id *wire.Identity, peers []*wire.Peer, foreign map[string]answer) bool {
 	known := max(1+len(peers), int(id.Founders))
 	// Two seeds may be names of one node.
@@ -68,47 +69,60 @@ func isOutnumbered(id *wire.Identity, peers []*wire.Peer, foreign map[string]ans
 	return theirs > ours || theirs > 0 && alwaysAlone
 }
 
-// courtSeeds keeps asking the seeds that no link reaches. That finds members
-// which have moved, and the seeds that belong to another cluster.
-func (n *Network) courtSeeds() {
-	known, foreign := map[string]wire.StoreID{}, map[string]answer{}
-	solitary := false
-	for first := true; ; first = false {
-		missing := slices.DeleteFunc(slices.Clone(n.opts.Seeds), func(seed string) bool { return n.Up(known[seed]) })
-		answers := askSeeds(n.ctx, n.opts, missing, &wire.HelloRequest{})
+// seedMonitor keeps asking the seeds that no link reaches. That finds members
+// which have moved, and seeds that belong to another cluster.
+type seedMonitor struct {
+	opts     Options
+	registry *registry
+	// report is nil until the seeds have been asked once.
+	report atomic.Pointer[seedReport]
+
+	// members and foreign are by seed address. Only run uses them.
+	members map[string]wire.StoreID
+	foreign map[string]answer
+}
+
+func (m *seedMonitor) run(ctx context.Context) {
+	var last seedReport
+	for first := true; first || wait.Sleep(ctx, maxSeedPause); first = false {
+		unlinked := slices.DeleteFunc(slices.Clone(m.opts.Seeds), func(seed string) bool { return m.registry.up(m.members[seed]) })
+		answers := askSeeds(ctx, m.opts, unlinked, &wire.HelloRequest{})
 		if first {
-			solitary = !slices.ContainsFunc(answers, func(a answer) bool { return a.store() != n.id })
+			last.standalone = !slices.ContainsFunc(answers, func(a answer) bool { return a.store() != m.registry.self })
 		}
-		id := n.disk.Identity()
-		_, outnumbered := n.ForeignSeeds()
+		id := m.registry.disk.Identity()
 		for _, a := range answers {
-			switch theirs := a.GetClusterId(); {
-			case a.err != nil && outnumbered:
-				// The other cluster is still the right one while it restarts.
-			case theirs == id.ClusterId:
-				delete(foreign, a.seed)
-				known[a.seed] = a.store()
-				if l := n.learn(a.Self); l != nil {
-					l.relocate(a.Self.Address)
-				}
-			case theirs != 0 || a.GetRestore() != nil && !proto.Equal(a.Restore, id.Restore):
-				if foreign[a.seed].store() != a.store() {
-					n.opts.Log.Error("refusing a seed of another cluster", "seed", a.seed, "name", a.Self.GetName(),
-						"its_cluster", wire.ClusterID(theirs), "this_cluster", wire.ClusterID(id.ClusterId), "restored", a.Restore != nil)
-				}
-				foreign[a.seed] = a
-				delete(known, a.seed) // Or it would never be asked again once the member that had this address is back.
-			default:
-				delete(foreign, a.seed)
+			// An outnumbered node stays so while the other cluster's seeds restart.
+			if a.err == nil || !last.outnumbered {
+				m.record(id, a)
 			}
 		}
-		report := &seedReport{outnumbered: isOutnumbered(id, n.book(), foreign), solitary: solitary}
-		for _, a := range slices.SortedFunc(maps.Values(foreign), func(a, b answer) int { return strings.Compare(a.seed, b.seed) }) {
-			report.foreign = append(report.foreign, ForeignSeed{Address: a.seed, Name: a.Self.GetName(), Cluster: wire.ClusterID(a.ClusterId)})
+		last.outnumbered, last.foreign = isOutnumbered(id, m.registry.peers(), m.foreign), nil
+		for _, seed := range slices.Sorted(maps.Keys(m.foreign)) {
+			a := m.foreign[seed]
+			last.foreign = append(last.foreign, ForeignSeed{Address: seed, Name: a.Self.GetName(), Cluster: wire.ClusterID(a.ClusterId)})
 		}
-		n.seeds.Store(report)
-		if !wait.Sleep(n.ctx, maxSeedPause) {
-			return
+		m.report.Store(new(last))
+	}
+}
+
+func (m *seedMonitor) record(id *wire.Identity, a answer) {
+	switch theirs := a.GetClusterId(); {
+	case theirs == id.ClusterId:
+		delete(m.foreign, a.seed)
+		m.members[a.seed] = a.store()
+		if l := m.registry.learn(a.Self); l != nil {
+			l.setAddress(a.Self.Address)
 		}
+	case theirs != 0 || a.GetRestore() != nil && !proto.Equal(a.Restore, id.Restore):
+		if m.foreign[a.seed].store() != a.store() {
+			m.opts.Log.Error("refusing a seed of another cluster", "seed", a.seed, "name", a.Self.GetName(),
+				"its_cluster", wire.ClusterID(theirs), "this_cluster", wire.ClusterID(id.ClusterId), "restored", a.Restore != nil)
+		}
+		m.foreign[a.seed] = a
+		// Otherwise the seed would not be asked again once the member that had its address is up elsewhere.
+		delete(m.members, a.seed)
+	default:
+		delete(m.foreign, a.seed)
 	}
 }
