@@ -8,6 +8,7 @@ import (
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"golang.org/x/sync/semaphore"
 
 	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/statemachine"
@@ -31,14 +32,14 @@ type admission struct {
 	// inFlight and waiting count the bytes that have been admitted, and those that have not.
 	inFlight, waiting atomic.Int64
 	// turn is held by the write that has waited longest, and released wakes that write.
-	turn     chan struct{}
+	turn     *semaphore.Weighted
 	released wait.Bell
 	// progressed is when a waiting write was last admitted. Only the holder of turn uses it.
 	progressed time.Time
 }
 
 func newAdmission(router *router, room Room) *admission {
-	return &admission{router: router, room: room, turn: make(chan struct{}, 1), released: wait.NewBell()}
+	return &admission{router: router, room: room, turn: semaphore.NewWeighted(1), released: wait.NewBell()}
 }
 
 // admit waits until there is room for commands. The caller must release the bytes that it returns.
@@ -53,12 +54,10 @@ func (a *admission) admit(ctx context.Context, commands []*wire.Command) (int64,
 	a.waiting.Add(bytes)
 	defer a.waiting.Add(-bytes)
 	arrived := time.Now()
-	select {
-	case a.turn <- struct{}{}:
-		defer func() { <-a.turn }()
-	case <-ctx.Done():
-		return 0, ctx.Err()
+	if err := a.turn.Acquire(ctx, 1); err != nil {
+		return 0, err
 	}
+	defer a.turn.Release(1)
 	for {
 		if _, window, full = a.measure(commands); full {
 			return 0, rpctypes.ErrGRPCNoSpace

@@ -58,7 +58,7 @@ func (f *changeFeed) Changes(ctx context.Context, r *wire.ChangesRequest) (*wire
 	}
 }
 
-// changesQuery asks each of some ranges for its share of r.
+// changesQuery returns the query for one range, with r's byte limit divided among the given number of ranges.
 func changesQuery(r *wire.ChangesRequest, through int64, ranges int) *wire.ReadRequest {
 	share := max(r.MaxBytes/int64(max(ranges, 1)), min(r.MaxBytes, minChangesBytes))
 	return &wire.ReadRequest{Revision: through, Query: &wire.ReadRequest_Changes{Changes: &wire.ChangesRequest{

@@ -70,24 +70,3 @@ func (h *historyHolds) heldAfter() int64 {
 	}
 	return lowest
 }
-
-// sweepQueue is the compaction points that wait for watchers to pass them.
-type sweepQueue struct {
-	waiting []revisionAt
-	// newest is the last point added, and due the last that has left the queue.
-	newest, due int64
-}
-
-func (q *sweepQueue) add(point int64, now time.Time) {
-	if point > q.newest {
-		q.waiting, q.newest = append(q.waiting, revisionAt{point, now}), point
-	}
-}
-
-// next returns the newest point that is no longer held, or has been for too long.
-func (q *sweepQueue) next(held int64, now time.Time) int64 {
-	for len(q.waiting) > 0 && (q.waiting[0].revision <= held || now.Sub(q.waiting[0].at) >= holdLimit) {
-		q.due, q.waiting = q.waiting[0].revision, q.waiting[1:]
-	}
-	return q.due
-}

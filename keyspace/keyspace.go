@@ -5,7 +5,10 @@ import (
 	"log/slog"
 	"time"
 
+	"golang.org/x/sync/semaphore"
+
 	"github.com/flotilla-kv/flotilla/internal/quota"
+	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/keyspace/auth"
 	"github.com/flotilla-kv/flotilla/wire"
 )
@@ -44,11 +47,12 @@ func New(options Options) *Keyspace {
 	n.ctx, n.cancel = context.WithCancel(context.Background())
 	clients := &leaderClientFactory{node: n, keyBudget: quota.Pool{Size: budgetBytes}, recordBudget: quota.Pool{Size: budgetBytes}}
 	router := newRouter(n, clients)
-	oracle := newOracleClient(n, router)
+	oracle := &oracleClient{node: n, router: router, work: wait.NewBell(), latest: readRevision{compacted: -1}}
 	// A range's leader needs range 1's, which the router finds like any other.
 	clients.oracle, clients.first = oracle, router.first
 
-	revisions := newRevisionTracker(n, router, oracle, options.Cluster)
+	revisions := &revisionTracker{node: n, router: router, oracle: oracle, cluster: options.Cluster}
+	revisions.fetchedCompaction.Store(-1)
 	records := &recordCache{node: n, router: router, oracle: oracle, revisions: revisions, opened: make(chan struct{})}
 	reader := &reader{node: n, router: router, oracle: oracle, revisions: revisions, records: records, verified: make(chan struct{})}
 	writer := &writer{node: n, router: router, revisions: revisions, records: records, admission: newAdmission(router, options.Room)}
@@ -61,7 +65,7 @@ func New(options Options) *Keyspace {
 	}
 	k.kvService = &kvService{gate: auth.NewGate(k), revisions: revisions, records: records, reader: reader, writer: writer}
 	roles := &roleManager{node: n, router: router, clients: clients}
-	n.self = &peerService{node: n, router: router, roles: roles, holds: holds, largeReads: make(chan struct{}, maxLargeReads)}
+	n.self = &peerService{node: n, router: router, roles: roles, holds: holds, largeReads: semaphore.NewWeighted(maxLargeReads)}
 	follower := &oracleFollower{node: n, router: router, oracle: oracle, records: records}
 
 	n.spawn(router.followReplicas)
@@ -71,9 +75,9 @@ func New(options Options) *Keyspace {
 	n.spawn(reader.verifyState)
 	n.spawn(records.follow)
 	n.spawn(func() { resolveLocks(n.ctx, router, roles) })
-	n.spawn(k.compactor.sweep)
+	n.spawn(k.sweep)
 	if options.Retention > 0 {
-		n.spawn(func() { k.compactor.compactByAge(options.Retention) })
+		n.spawn(func() { k.compactByAge(options.Retention) })
 	}
 	return k
 }
@@ -81,7 +85,7 @@ func New(options Options) *Keyspace {
 // Close fails the requests in progress, and waits for all background work to end.
 func (k *Keyspace) Close() {
 	k.node.stop()
-	k.router.close()
+	k.closeLeaderClients()
 	k.node.tasks.Wait()
 }
 
@@ -89,4 +93,4 @@ func (k *Keyspace) Close() {
 func (k *Keyspace) Service() Peer { return k.node.self }
 
 // Gate returns the permission check that clients' requests pass.
-func (k *Keyspace) Gate() *auth.Gate { return k.kvService.gate }
+func (k *Keyspace) Gate() *auth.Gate { return k.gate }

@@ -7,15 +7,24 @@ import (
 	"sync/atomic"
 	"time"
 
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
 	"github.com/flotilla-kv/flotilla/internal/quota"
+	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/raftstore"
 	"github.com/flotilla-kv/flotilla/statemachine"
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// unlockTimeout is how long a batch waits for its range to be unlocked. After
-// that the range asks the coordinator, and the writers check that it still exists.
-const unlockTimeout = 100 * time.Millisecond
+const (
+	// unlockTimeout is how long a batch waits for its range to be unlocked. After
+	// that the range asks the coordinator, and the writers check that it still exists.
+	unlockTimeout = 100 * time.Millisecond
+	// deposedGrace is how long a write waits for a former leader's answer. That
+	// comes at once after a leadership transfer, and never from a node that hangs.
+	deposedGrace = time.Second
+)
 
 // leaderClient takes proposals to one range's leader of one term. It proposes them
 // if this node is that leader, and forwards them if not. A nil leaderClient stands
@@ -240,4 +249,81 @@ func refuseAll(batches []*batch, why wire.Failure) {
 	for _, b := range batches {
 		b.refuse(why)
 	}
+}
+
+// ask makes one call to a leader. It returns errRetry if no answer comes, so the call must be safe to repeat.
+func ask[Request any, Reply interface{ GetRefusal() wire.Failure }](
+	ctx context.Context, l *leaderClient, method func(Peer, context.Context, Request) (Reply, error), request Request,
+) (reply Reply, _ error) {
+	peer := l.peer()
+	if peer == nil {
+		return reply, errRetry
+	}
+	limited, cancel := context.WithTimeout(ctx, requestTimeout)
+	defer cancel()
+	defer context.AfterFunc(l.ctx, cancel)()
+	reply, err := method(peer, limited, request)
+	switch code := status.Code(err); {
+	case err == nil:
+		return reply, refusalError(reply.GetRefusal())
+	case ctx.Err() != nil:
+		return reply, ctx.Err()
+	case limited.Err() != nil || code == codes.Unavailable || code == codes.Canceled || code == codes.DeadlineExceeded:
+		return reply, errRetry
+	}
+	return reply, err
+}
+
+// commit calls the coordinator on range 1's leader. Unlike ask, it returns errRetry only after a definite refusal.
+func (l *leaderClient) commit(ctx context.Context, request *wire.CommitRequest) (*wire.Results, error) {
+	peer := l.peer()
+	if peer == nil {
+		return nil, errRetry
+	}
+	limited, cancel := context.WithTimeout(ctx, requestTimeout)
+	defer cancel()
+	defer l.whenDeposed(limited, cancel)()
+	reply, err := peer.Commit(limited, request)
+	switch {
+	case err == nil:
+		return reply, refusalError(reply.Refusal)
+	case ctx.Err() != nil:
+		return nil, ctx.Err()
+	}
+	return nil, unknownOutcome(errors.Is(limited.Err(), context.DeadlineExceeded))
+}
+
+// peer returns nil if the leader is unknown or cannot be reached.
+func (l *leaderClient) peer() Peer {
+	if l != nil {
+		if peer, err := l.node.peer(l.store); err == nil {
+			return peer
+		}
+	}
+	return nil
+}
+
+// whenDeposed calls giveUp once the leader has been gone for deposedGrace, unless ctx ends first.
+func (l *leaderClient) whenDeposed(ctx context.Context, giveUp func()) (stop func() bool) {
+	return context.AfterFunc(l.ctx, func() {
+		if wait.Sleep(ctx, deposedGrace) || l.node.ctx.Err() != nil {
+			giveUp()
+		}
+	})
+}
+
+// resolveLock asks the coordinator, in the background, for the outcome of the round that
+// has locked the range. If that fails the range stays locked, and so asks again.
+func (l *leaderClient) resolveLock() {
+	state, err := l.replica.State()
+	if err != nil || !state.Locked() || l.resolving.Swap(true) {
+		return
+	}
+	l.node.spawn(func() {
+		defer l.resolving.Store(false)
+		answer, err := ask(l.ctx, l.first.client.Load(), Peer.Resolve, &wire.ResolveRequest{Round: state.Lock(), Desc: state.Desc()})
+		if err == nil && answer.Outcome != nil {
+			_, _ = l.submit(l.ctx, nil, &wire.Control{Kind: &wire.Control_Outcome{Outcome: answer.Outcome}})
+		}
+	})
 }

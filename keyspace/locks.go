@@ -90,7 +90,6 @@ func (lk *locker) applyInEach(ctx context.Context, ranges []*route, control *wir
 
 // deliverer takes the outcomes of the coordinator's rounds to the locked ranges, until the term ends.
 type deliverer struct {
-	node   *node
 	router *router
 	first  *leaderClient
 
@@ -101,7 +100,7 @@ type deliverer struct {
 
 // start takes over the decisions of earlier terms, and starts the clean-up of delivered ones.
 func (dl *deliverer) start() {
-	dl.node.spawn(dl.forgetDelivered)
+	dl.router.node.spawn(dl.forgetDelivered)
 	for ctx := dl.first.ctx; ctx.Err() == nil; wait.Sleep(ctx, upkeepInterval) {
 		state, err := dl.first.replica.State()
 		if err != nil {
@@ -109,7 +108,7 @@ func (dl *deliverer) start() {
 		}
 		decisions, err := state.Decisions(ctx)
 		if err != nil {
-			dl.node.log.Warn("cannot read the decisions of cross-range commits", "error", err)
+			dl.router.node.log.Warn("cannot read the decisions of cross-range commits", "error", err)
 			continue
 		}
 		for _, d := range decisions {
@@ -121,7 +120,7 @@ func (dl *deliverer) start() {
 
 // deliver has every participant apply a decision, in the background, however long that takes.
 func (dl *deliverer) deliver(d *wire.Decision) {
-	dl.node.spawn(func() {
+	dl.router.node.spawn(func() {
 		ctx := dl.first.ctx
 		var all sync.WaitGroup
 		for _, desc := range d.Participants {
@@ -195,20 +194,4 @@ func resolveLocks(ctx context.Context, router *router, roles *roleManager) {
 		}
 		before = locks
 	}
-}
-
-// resolveLock asks the coordinator, in the background, for the outcome of the round that
-// has locked the range. If that fails the range stays locked, and so asks again.
-func (l *leaderClient) resolveLock() {
-	state, err := l.replica.State()
-	if err != nil || !state.Locked() || l.resolving.Swap(true) {
-		return
-	}
-	l.node.spawn(func() {
-		defer l.resolving.Store(false)
-		answer, err := ask(l.ctx, l.first.client.Load(), Peer.Resolve, &wire.ResolveRequest{Round: state.Lock(), Desc: state.Desc()})
-		if err == nil && answer.Outcome != nil {
-			_, _ = l.submit(l.ctx, nil, &wire.Control{Kind: &wire.Control_Outcome{Outcome: answer.Outcome}})
-		}
-	})
 }

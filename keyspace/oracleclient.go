@@ -48,10 +48,6 @@ type oracleCall struct {
 	answered bool
 }
 
-func newOracleClient(n *node, router *router) *oracleClient {
-	return &oracleClient{node: n, router: router, work: wait.NewBell(), latest: readRevision{compacted: -1}}
-}
-
 // join returns the next call, which will stamp toStamp's batches. It returns nil after Close.
 func (c *oracleClient) join(toStamp ...*leaderClient) *oracleCall {
 	c.mu.Lock()

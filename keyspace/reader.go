@@ -261,9 +261,8 @@ func (r *reader) HashKV(ctx context.Context, request *pb.HashKVRequest) (*pb.Has
 	}
 }
 
-// Cut says, for every range in key order, what a replica must have applied to
-// hold its part of one revision. That revision, which is in each request,
-// follows every write acknowledged before the call.
+// Cut picks the revision of a consistent snapshot, which covers every write acknowledged before
+// the call. For each range, in key order, it returns what a replica must have applied to export it.
 func (r *reader) Cut(ctx context.Context) ([]*wire.ExportRequest, error) {
 	if err := r.records.WaitOpen(ctx); err != nil {
 		return nil, err

@@ -6,10 +6,7 @@ import (
 	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
-	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/status"
 
-	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/statemachine"
 	"github.com/flotilla-kv/flotilla/wire"
 )
@@ -20,9 +17,6 @@ const (
 	// A retry backs off between these limits, but starts at once if a route or a leader changes.
 	firstBackoff = 2 * time.Millisecond
 	maxBackoff   = 50 * time.Millisecond
-	// deposedGrace is how long a write waits for a former leader's answer. That
-	// comes at once after a leadership transfer, and never from a node that hangs.
-	deposedGrace = time.Second
 )
 
 // errRetry ends an attempt that did nothing, and may succeed later or elsewhere.
@@ -91,65 +85,4 @@ func unknownOutcome(timeout bool) error {
 		return rpctypes.ErrGRPCTimeout
 	}
 	return rpctypes.ErrGRPCLeaderChanged
-}
-
-// ask makes one call to a leader. It returns errRetry if no answer comes, so the call must be safe to repeat.
-func ask[Request any, Reply interface{ GetRefusal() wire.Failure }](
-	ctx context.Context, l *leaderClient, method func(Peer, context.Context, Request) (Reply, error), request Request,
-) (reply Reply, _ error) {
-	peer := l.peer()
-	if peer == nil {
-		return reply, errRetry
-	}
-	limited, cancel := context.WithTimeout(ctx, requestTimeout)
-	defer cancel()
-	defer context.AfterFunc(l.ctx, cancel)()
-	reply, err := method(peer, limited, request)
-	switch code := status.Code(err); {
-	case err == nil:
-		return reply, refusalError(reply.GetRefusal())
-	case ctx.Err() != nil:
-		return reply, ctx.Err()
-	case limited.Err() != nil || code == codes.Unavailable || code == codes.Canceled || code == codes.DeadlineExceeded:
-		return reply, errRetry
-	}
-	return reply, err
-}
-
-// commit calls the coordinator on range 1's leader. Unlike ask, it returns errRetry only after a definite refusal.
-func (l *leaderClient) commit(ctx context.Context, request *wire.CommitRequest) (*wire.Results, error) {
-	peer := l.peer()
-	if peer == nil {
-		return nil, errRetry
-	}
-	limited, cancel := context.WithTimeout(ctx, requestTimeout)
-	defer cancel()
-	defer l.whenDeposed(limited, cancel)()
-	reply, err := peer.Commit(limited, request)
-	switch {
-	case err == nil:
-		return reply, refusalError(reply.Refusal)
-	case ctx.Err() != nil:
-		return nil, ctx.Err()
-	}
-	return nil, unknownOutcome(errors.Is(limited.Err(), context.DeadlineExceeded))
-}
-
-// peer returns nil if the leader is unknown or cannot be reached.
-func (l *leaderClient) peer() Peer {
-	if l != nil {
-		if peer, err := l.node.peer(l.store); err == nil {
-			return peer
-		}
-	}
-	return nil
-}
-
-// whenDeposed calls giveUp once the leader has been gone for deposedGrace, unless ctx ends first.
-func (l *leaderClient) whenDeposed(ctx context.Context, giveUp func()) (stop func() bool) {
-	return context.AfterFunc(l.ctx, func() {
-		if wait.Sleep(ctx, deposedGrace) || l.node.ctx.Err() != nil {
-			giveUp()
-		}
-	})
 }

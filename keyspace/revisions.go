@@ -18,14 +18,8 @@ type revisionTracker struct {
 	cluster func() wire.ClusterID
 	// shown is the highest revision that this node has shown in a reply, or read at.
 	shown atomic.Int64
-	// fetchedCompaction is the compaction point that recordCache last fetched.
+	// fetchedCompaction is the compaction point that recordCache last fetched, or -1.
 	fetchedCompaction atomic.Int64
-}
-
-func newRevisionTracker(n *node, router *router, oracle *oracleClient, cluster func() wire.ClusterID) *revisionTracker {
-	t := &revisionTracker{node: n, router: router, oracle: oracle, cluster: cluster}
-	t.fetchedCompaction.Store(-1)
-	return t
 }
 
 // Header returns a new reply header for a revision, or for the newest one known if that is zero.

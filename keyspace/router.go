@@ -76,7 +76,7 @@ func newRouter(n *node, clients *leaderClientFactory) *router {
 	return rt
 }
 
-func (rt *router) close() {
+func (rt *router) closeLeaderClients() {
 	rt.mu.Lock()
 	defer rt.mu.Unlock()
 	rt.closed = true
@@ -336,7 +336,7 @@ func (rt *router) discover(key []byte) {
 	case i == 0:
 	case table[i-1].desc.Contains(key):
 		span.Start = table[i-1].desc.Start
-		// A sleeping replica would not notice that its leader is gone.
+		// A quiescent replica would not notice that its leader is gone.
 		if replica := rt.node.replicas.Replica(table[i-1].id); replica != nil {
 			replica.Wake()
 		}

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"golang.org/x/sync/semaphore"
 	"google.golang.org/protobuf/proto"
 
 	"github.com/flotilla-kv/flotilla/keyspace/oracle"
@@ -28,8 +29,8 @@ type peerService struct {
 	router *router
 	roles  *roleManager
 	holds  *historyHolds
-	// largeReads is a semaphore for the large replies that are being built.
-	largeReads chan struct{}
+	// largeReads limits how many large replies are built at a time.
+	largeReads *semaphore.Weighted
 }
 
 // Propose answers in one message, unless a range takes longer than slowCallLimit.
@@ -78,7 +79,7 @@ func (s *peerService) Locate(_ context.Context, span *wire.KeySpan) (*wire.Locat
 			replicas = append(replicas, replica)
 		}
 	}
-	// The caller is looking for this one range's leader. A sleeping replica would not notice that it is gone.
+	// The caller is looking for this one range's leader. A quiescent replica would not notice that it is gone.
 	if len(replicas) == 1 && !answer.Locations[0].Serving {
 		replicas[0].Wake()
 	}
@@ -103,26 +104,16 @@ func (s *peerService) Read(ctx context.Context, request *wire.ReadRequest) (*wir
 		return &wire.ReadResponse{Refusal: wire.Failure_WRONG_RANGE}, nil
 	}
 
-	acquired := false
-	defer func() {
-		if acquired {
-			<-s.largeReads
+	// A meter is called only for a large reply.
+	meter := func(int) error { return errLargeReply }
+	if request.Large {
+		if err := s.largeReads.Acquire(ctx, 1); err != nil {
+			return nil, err
 		}
-	}()
-	answer, err := state.Answer(statemachine.WithMeter(ctx, func(int) error {
-		if !request.Large {
-			return errLargeReply
-		}
-		if !acquired {
-			select {
-			case s.largeReads <- struct{}{}:
-				acquired = true
-			case <-ctx.Done():
-				return ctx.Err()
-			}
-		}
-		return nil
-	}), request)
+		defer s.largeReads.Release(1)
+		meter = func(int) error { return nil }
+	}
+	answer, err := state.Answer(statemachine.WithMeter(ctx, meter), request)
 	if errors.Is(err, errLargeReply) {
 		return refuseLarge(ctx, state, request)
 	}

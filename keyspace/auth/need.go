@@ -109,22 +109,17 @@ func toRevokeLease(r *wire.RevokeLease) Need {
 }
 
 // ToRenewLeases needs write permission for the leases' keys.
-func ToRenewLeases(ids []int64) Need {
-	return func(ctx context.Context, c caller) error {
-		if err := AnyUser(ctx, c); err != nil {
-			return err
-		}
-		return c.useLeases(ctx, ids, c.write)
-	}
-}
+func ToRenewLeases(ids []int64) Need { return toUseLeases(ids, caller.write) }
 
 // ToListLeases needs read permission for the leases' keys.
-func ToListLeases(ids []int64) Need {
+func ToListLeases(ids []int64) Need { return toUseLeases(ids, caller.read) }
+
+func toUseLeases(ids []int64, may func(c caller, key, rangeEnd []byte) error) Need {
 	return func(ctx context.Context, c caller) error {
 		if err := AnyUser(ctx, c); err != nil {
 			return err
 		}
-		return c.useLeases(ctx, ids, c.read)
+		return c.useLeases(ctx, ids, func(key, rangeEnd []byte) error { return may(c, key, rangeEnd) })
 	}
 }
 
@@ -184,17 +179,18 @@ func (c caller) granted(suffice func(*grants) bool) error {
 	return nil
 }
 
-func (c caller) replace(key, rangeEnd []byte, prevKV bool) error {
+// change needs write permission, and read permission too if the reply holds the previous values.
+func (c caller) change(key, rangeEnd []byte, prevKV bool) error {
 	if err := c.write(key, rangeEnd); err != nil || !prevKV {
 		return err
 	}
 	return c.read(key, rangeEnd)
 }
 
-func (c caller) put(r *pb.PutRequest) error { return c.replace(r.Key, nil, r.PrevKv) }
+func (c caller) put(r *pb.PutRequest) error { return c.change(r.Key, nil, r.PrevKv) }
 
 func (c caller) deleteRange(r *pb.DeleteRangeRequest) error {
-	return c.replace(r.Key, r.RangeEnd, r.PrevKv)
+	return c.change(r.Key, r.RangeEnd, r.PrevKv)
 }
 
 // txnUses is what either branch of a Txn may do.

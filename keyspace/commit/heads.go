@@ -26,7 +26,7 @@ type heads struct {
 func (r *Round) readAhead(ctx context.Context, locked LockedRanges, commands []*wire.Command) (heads, error) {
 	h, byRange := heads{locked, map[string]*mvccpb.KeyValue{}}, map[int][][]byte{}
 	for _, c := range commands {
-		for key, rangeEnd := range keysOf(c) {
+		for key, rangeEnd := range statemachine.Spans(c) {
 			if _, seen := h.known[string(key)]; !seen && len(rangeEnd) == 0 {
 				i := r.after(key)
 				h.known[string(key)], byRange[i] = nil, append(byRange[i], key)

@@ -3,7 +3,6 @@ package commit
 import (
 	"bytes"
 	"context"
-	"iter"
 	"slices"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -23,7 +22,7 @@ var firstRange = statemachine.Span{End: []byte{0}}
 // Needs returns the spans that a round must hold to evaluate c. first is range
 // 1's state; the answer is only sure once the round holds that range.
 func Needs(c *wire.Command, first *statemachine.State) (spans []statemachine.Span) {
-	for key, rangeEnd := range keysOf(c) {
+	for key, rangeEnd := range statemachine.Spans(c) {
 		spans = append(spans, statemachine.SpanOf(key, rangeEnd))
 	}
 	leased := c.GetPut().GetLease() != 0 || statemachine.AnyPut(c.GetTxn(), func(p *pb.PutRequest) bool { return p.Lease != 0 })
@@ -38,20 +37,6 @@ func Needs(c *wire.Command, first *statemachine.State) (spans []statemachine.Spa
 		spans = append(spans, firstRange)
 	}
 	return slices.DeleteFunc(spans, statemachine.Span.Empty)
-}
-
-// keysOf yields the key and range_end of everything that c names.
-func keysOf(c *wire.Command) iter.Seq2[[]byte, []byte] {
-	return func(yield func(key, rangeEnd []byte) bool) {
-		switch op := c.Op.(type) {
-		case *wire.Command_Put:
-			yield(op.Put.Key, nil)
-		case *wire.Command_DeleteRange:
-			yield(op.DeleteRange.Key, op.DeleteRange.RangeEnd)
-		case *wire.Command_Txn:
-			statemachine.TxnSpans(op.Txn)(yield)
-		}
-	}
 }
 
 // Round is one cross-range commit, up to its decision.
