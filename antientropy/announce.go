@@ -81,7 +81,7 @@ func (a *announcer) Heard(_ wire.StoreID, heard []*wire.AnnouncedRoot) {
 	}
 }
 
-// Died wakes the sleeping followers of the dead store, so that they elect a new leader.
+// Died wakes the quiescent followers of the dead store, so that they elect a new leader.
 func (a *announcer) Died(store wire.StoreID) {
 	for _, r := range a.store.Replicas() {
 		if r.Leadership().Leader == store {

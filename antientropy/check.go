@@ -42,7 +42,7 @@ func (c *checker) Check(ctx context.Context, req *wire.CheckRequest) (*wire.Chec
 	}
 	ctx, cancel := context.WithTimeout(ctx, askTimeout)
 	defer cancel()
-	r.Wake() // A sleeping follower may not know that its leader has gone.
+	r.Wake() // A quiescent follower may not know that its leader has gone.
 	index, err := r.Check(ctx)
 	if err != nil {
 		return nil, err

@@ -43,7 +43,7 @@ func (rr *replicaRepairer) quarantine(stored *storage.Replica, reason string, ma
 	rr.ranges.update(stored.RangeID(), func(state *repairState) { state.majority = majority })
 	err := stored.Quarantine(reason)
 	if r := rr.store.Replica(stored.RangeID()); r != nil {
-		r.Wake() // If it leads, it must hand over.
+		r.Wake() // If it leads, it must transfer leadership.
 	}
 	return err
 }
@@ -90,7 +90,7 @@ func (rr *replicaRepairer) alarms() map[uint64]*wire.RangeAlarm {
 
 // resume ends a suspension if the record can be read again, here or on another replica (K1).
 func (rr *replicaRepairer) resume(ctx context.Context, r *raftstore.Replica, wanted *storage.Suspension) error {
-	r.Wake() // If it leads, it must hand over.
+	r.Wake() // If it leads, it must transfer leadership.
 	stored, view := r.Storage(), r.Storage().View()
 	if _, err := view.Record(wanted.Key, wanted.Version); errors.Is(err, storage.ErrDamaged) {
 		purpose := storage.ForApply

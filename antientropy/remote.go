@@ -81,7 +81,7 @@ func (r *remote) Nodes(ctx context.Context, refs []mst.Ref) ([]mst.Node, error) 
 	return mst.DecodeNodes(reply.Data)
 }
 
-// diff hands over, in batches of bounded size, the keys on which local differs.
+// diff passes to handle, in batches of bounded size, the keys on which local differs.
 func (r *remote) diff(ctx context.Context, local mst.Tree, handle func([]mst.Difference) error) error {
 	const maxKeys = 4096
 	var batch []mst.Difference

@@ -1,7 +1,7 @@
 // Package antientropy finds damaged, diverged and lagging replicas, and repairs
 // them by copying only what differs.
 //
-// Each job has its own type, and calls only the types after it in these lists:
+// Each job has its own type, and a repair passes through them in one direction:
 //
 //   - A damaged record is found by any read or by the scrubber. The ReadRepairer
 //     fetches it from another replica.
