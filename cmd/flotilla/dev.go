@@ -62,13 +62,17 @@ func runDev(ctx context.Context, out io.Writer, nodes []*devNode) error {
 			<-exits
 		}
 	}()
+	var rows [][]string
+	var endpoints []string
 	for _, n := range nodes {
 		if err := n.start(ctx, exits); err != nil {
 			return fmt.Errorf("start %s: %w", n.name, err)
 		}
 		running++
+		rows = append(rows, []string{n.name, fmt.Sprint(n.process.Process.Pid), n.client, n.peer, n.logPath()})
+		endpoints = append(endpoints, n.client)
 	}
-	if err := printDevNodes(out, nodes); err != nil {
+	if err := printTable(out, []string{"NODE", "PID", "CLIENT", "PEER", "LOG"}, rows); err != nil {
 		return err
 	}
 
@@ -84,7 +88,7 @@ func runDev(ctx context.Context, out io.Writer, nodes []*devNode) error {
 			return nil
 		case <-ready:
 			ready = nil
-			fmt.Fprintf(out, "\nThe cluster is ready. Ctrl-C stops it. Try:\n  etcdctl --endpoints %s put greeting hello\n", devEndpoints(nodes))
+			fmt.Fprintf(out, "\nThe cluster is ready. Ctrl-C stops it. Try:\n  etcdctl --endpoints %s put greeting hello\n", strings.Join(endpoints, ","))
 		case n := <-exits:
 			running--
 			if ctx.Err() != nil {
@@ -98,22 +102,6 @@ func runDev(ctx context.Context, out io.Writer, nodes []*devNode) error {
 		}
 	}
 	return errors.New("every node has ended")
-}
-
-func printDevNodes(out io.Writer, nodes []*devNode) error {
-	var rows [][]string
-	for _, n := range nodes {
-		rows = append(rows, []string{n.name, fmt.Sprint(n.process.Process.Pid), n.client, n.peer, n.logPath()})
-	}
-	return printTable(out, []string{"NODE", "PID", "CLIENT", "PEER", "LOG"}, rows)
-}
-
-func devEndpoints(nodes []*devNode) string {
-	endpoints := make([]string, len(nodes))
-	for i, n := range nodes {
-		endpoints[i] = n.client
-	}
-	return strings.Join(endpoints, ",")
 }
 
 // awaitHealthy reports whether every node became healthy before ctx ended.

@@ -6,8 +6,6 @@ import (
 	"fmt"
 	"log/slog"
 	"os"
-	"os/user"
-	"strconv"
 	"syscall"
 
 	"github.com/spf13/cobra"
@@ -64,23 +62,8 @@ func becomeOwner(dir string) error {
 		return nil
 	}
 	// The user changes last, because only root may change groups.
-	if err := errors.Join(syscall.Setgroups(groupsOf(owner.Uid)), syscall.Setgid(int(owner.Gid))); err != nil {
-		return fmt.Errorf("take the groups of the owner of %s: %w", dir, err)
+	if err := errors.Join(syscall.Setgroups(nil), syscall.Setgid(int(owner.Gid))); err != nil {
+		return fmt.Errorf("take the group of %s: %w", dir, err)
 	}
 	return syscall.Setuid(int(owner.Uid))
-}
-
-// groupsOf returns a user's groups, which may be what lets the node read its TLS key. An unknown user has none.
-func groupsOf(uid uint32) (groups []int) {
-	account, err := user.LookupId(fmt.Sprint(uid))
-	if err != nil {
-		return nil
-	}
-	ids, _ := account.GroupIds() // Fewer groups can only deny access.
-	for _, id := range ids {
-		if gid, err := strconv.Atoi(id); err == nil {
-			groups = append(groups, gid)
-		}
-	}
-	return groups
 }

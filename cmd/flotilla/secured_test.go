@@ -94,3 +94,11 @@ func TestClusterFromInitAdmitsOnlyItsOwn(t *testing.T) {
 		}
 	}
 }
+
+func devEndpoints(nodes []*devNode) string {
+	var endpoints []string
+	for _, n := range nodes {
+		endpoints = append(endpoints, n.client)
+	}
+	return strings.Join(endpoints, ",")
+}

@@ -13,34 +13,27 @@ import (
 	"github.com/flotilla-kv/flotilla/keyspace/watch"
 )
 
-// Leader returns the first key of a queue.
+// Leader returns the first key of a queue. If there is none, it returns the header with the error.
 func (q *Queues) Leader(ctx context.Context, name []byte) (*mvccpb.KeyValue, *pb.ResponseHeader, error) {
 	first, err := q.KV.Range(ctx, firstOf(name, pb.RangeRequest_ASCEND))
-	if err != nil {
-		return nil, nil, err
+	if len(first.GetKvs()) == 0 {
+		return nil, first.GetHeader(), cmp.Or(err, errNoLeader)
 	}
-	if len(first.Kvs) == 0 {
-		return nil, nil, errNoLeader
-	}
-	return first.Kvs[0], first.Header, nil
+	return first.Kvs[0], first.Header, err
 }
 
 // ObserveLeader sends each value of the current or next leader, and returns nil when
 // the caller should look for a new one. The header is nil for a value from a watch event.
 func (q *Queues) ObserveLeader(ctx context.Context, name []byte, send func(*mvccpb.KeyValue, *pb.ResponseHeader) error) error {
-	query := firstOf(name, pb.RangeRequest_ASCEND)
-	first, err := q.KV.Range(ctx, query)
-	if err != nil {
+	first, header, err := q.Leader(ctx, name)
+	if err == nil {
+		err = send(first, header)
+	}
+	if err != nil && !errors.Is(err, errNoLeader) {
 		return err
 	}
-	var leader []byte
-	if len(first.Kvs) > 0 {
-		leader = first.Kvs[0].Key
-		if err := send(first.Kvs[0], first.Header); err != nil {
-			return err
-		}
-	}
-	request := &pb.WatchCreateRequest{Key: query.Key, RangeEnd: query.RangeEnd, StartRevision: first.Header.Revision + 1}
+	leader, queue := first.GetKey(), firstOf(name, pb.RangeRequest_ASCEND)
+	request := &pb.WatchCreateRequest{Key: queue.Key, RangeEnd: queue.RangeEnd, StartRevision: header.Revision + 1}
 	return q.follow(ctx, request, func(event *mvccpb.Event) error {
 		if leader == nil {
 			leader = event.Kv.Key

@@ -25,12 +25,9 @@ const requireLeaderTimeout = 5 * time.Second
 // bySpan groups the watchers that have not reached a revision, so that those of
 // one span share their reads. Hub.mu is held.
 func bySpan(watchers []*watcher, revision int64) map[span][]*watcher {
-	var groups map[span][]*watcher
+	groups := map[span][]*watcher{}
 	for _, w := range watchers {
 		if w.through < revision {
-			if groups == nil {
-				groups = map[span][]*watcher{}
-			}
 			groups[w.span] = append(groups[w.span], w)
 		}
 	}
@@ -140,7 +137,7 @@ func (s *Stream) step(ctx context.Context, watchers []*watcher) error {
 	}
 	tooLarge := errors.Is(err, statemachine.ErrRevisionTooLarge)
 	if tooLarge && slices.ContainsFunc(watchers, wantsPrevKV) {
-		// Without previous values it may fit.
+		// Cancel only the watchers that want previous values. Without those the revision may fit.
 		watchers = slices.DeleteFunc(slices.Clone(watchers), func(w *watcher) bool { return !w.prevKV })
 	}
 	if tooLarge || status.Code(err) == codes.DataLoss {

@@ -216,16 +216,17 @@ func (h *Hub) awaitWork(ctx context.Context) {
 func (h *Hub) admit(ctx context.Context) {
 	h.mu.Lock()
 	joiners := h.joining
+	if len(joiners) == 0 {
+		h.mu.Unlock()
+		return
+	}
 	h.joining = nil
-	if h.synced.count == 0 && len(joiners) > 0 {
+	if h.synced.count == 0 {
 		h.revision = h.newest
 	}
 	revision := h.revision
 	lagging := bySpan(joiners, revision)
 	h.mu.Unlock()
-	if len(joiners) == 0 {
-		return
-	}
 
 	ctx, cancel := context.WithTimeout(ctx, readTimeout)
 	defer cancel()

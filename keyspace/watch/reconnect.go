@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"maps"
+	"slices"
 	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
@@ -66,18 +67,13 @@ func (r refusals) add(key resumption, reason string) {
 
 // take returns the reason to refuse a watcher, or "".
 func (r refusals) take(key resumption) string {
-	entry, found := r[key]
-	if !found {
+	entry := r[key]
+	delete(r, key)
+	if time.Now().After(entry.expires) {
 		return ""
 	}
-	expired := time.Now().After(entry.expires)
-	if entry.watchers--; entry.watchers == 0 || expired {
-		delete(r, key)
-	} else {
+	if entry.watchers--; entry.watchers > 0 {
 		r[key] = entry
-	}
-	if expired {
-		return ""
 	}
 	return entry.reason
 }
@@ -129,12 +125,7 @@ func (l *sendLoop) endFor(ctx context.Context, cancellation *Reply, unsent []Rep
 }
 
 func hasEvents(replies []Reply, w *watcher) bool {
-	for i := range replies {
-		if replies[i].watcher == w && len(replies[i].Events) > 0 {
-			return true
-		}
-	}
-	return false
+	return slices.ContainsFunc(replies, func(r Reply) bool { return r.watcher == w && len(r.Events) > 0 })
 }
 
 // end returns why. If the client is to reconnect, it first sends progress to the watchers

@@ -1,6 +1,7 @@
 package watch
 
 import (
+	"cmp"
 	"strings"
 )
 
@@ -43,8 +44,5 @@ func (s span) overlaps(other span) bool {
 }
 
 func (s span) compare(other span) int {
-	if order := strings.Compare(s.start, other.start); order != 0 {
-		return order
-	}
-	return strings.Compare(s.end, other.end)
+	return cmp.Or(strings.Compare(s.start, other.start), strings.Compare(s.end, other.end))
 }

@@ -13,7 +13,7 @@ import (
 	"github.com/flotilla-kv/flotilla/internal/wait"
 )
 
-// noID stands for no watcher in a refusal, and for all of them in a progress reply.
+// noID is the watch ID of a refusal, and of a progress reply to all watchers.
 const noID = -1
 
 // maxAcks is how many requests may wait for their reply to be sent.

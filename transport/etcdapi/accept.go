@@ -105,14 +105,14 @@ func (c *clientConn) handshake(hold context.Context, config *tls.Config) (found 
 
 // handoff is the listener through which the acceptor passes connections to one server.
 type handoff struct {
-	addr      net.Addr
-	conns     chan *clientConn
-	closed    chan struct{}
-	closeOnce sync.Once
+	net.Listener // for Addr only
+	conns        chan *clientConn
+	closed       chan struct{}
+	once         sync.Once
 }
 
-func newHandoff(addr net.Addr) *handoff {
-	return &handoff{addr: addr, conns: make(chan *clientConn), closed: make(chan struct{})}
+func newHandoff(port net.Listener) *handoff {
+	return &handoff{Listener: port, conns: make(chan *clientConn), closed: make(chan struct{})}
 }
 
 func (h *handoff) Accept() (net.Conn, error) {
@@ -125,11 +125,9 @@ func (h *handoff) Accept() (net.Conn, error) {
 }
 
 func (h *handoff) Close() error {
-	h.closeOnce.Do(func() { close(h.closed) })
+	h.once.Do(func() { close(h.closed) })
 	return nil
 }
-
-func (h *handoff) Addr() net.Addr { return h.addr }
 
 // pass returns once the server has adopted conn, so that a later shutdown
 // drains the connection and does not drop it.

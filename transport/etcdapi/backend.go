@@ -35,7 +35,7 @@ type Auth interface {
 	pb.AuthServer
 	watch.Authorizer
 	RequireUser(context.Context) error
-	// RequireRoot uses this node's copy of the permissions. ConfirmRoot needs a quorum, and is never stale.
+	// Without a quorum, RequireRoot uses this node's copy of the permissions, and ConfirmRoot fails.
 	RequireRoot(context.Context) error
 	ConfirmRoot(context.Context) error
 	// RequireRescuer is RequireRoot that also takes a login made without a quorum (K3).

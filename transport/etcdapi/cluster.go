@@ -8,7 +8,6 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
-	"github.com/flotilla-kv/flotilla/placement/controller"
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
@@ -23,44 +22,41 @@ var (
 
 type clusterService struct {
 	pb.UnsafeClusterServer
-	store      Keyspace
-	auth       Auth
-	controller *controller.Controller
-	peerTLS    bool
+	Options
 }
 
 func (s clusterService) MemberList(ctx context.Context, r *pb.MemberListRequest) (*pb.MemberListResponse, error) {
-	if err := s.auth.RequireUser(ctx); err != nil {
+	if err := s.Auth.RequireUser(ctx); err != nil {
 		return nil, err
 	}
 	members, err := s.members(ctx, r.Linearizable)
 	if err != nil {
 		return nil, err
 	}
-	return &pb.MemberListResponse{Header: headerAt(s.store, 0), Members: members}, nil
+	return &pb.MemberListResponse{Header: headerAt(s.Store, 0), Members: members}, nil
 }
 
 func (s clusterService) MemberRemove(ctx context.Context, r *pb.MemberRemoveRequest) (*pb.MemberRemoveResponse, error) {
-	if err := s.auth.ConfirmRoot(ctx); err != nil {
+	if err := s.Auth.ConfirmRoot(ctx); err != nil {
 		return nil, err
 	}
-	if err := s.controller.RemoveMember(ctx, wire.StoreID(r.ID)); err != nil {
+	if err := s.Controller.RemoveMember(ctx, wire.StoreID(r.ID)); err != nil {
 		return nil, err
 	}
 	members, err := s.members(ctx, true)
 	if err != nil {
 		return nil, err
 	}
-	return &pb.MemberRemoveResponse{Header: headerAt(s.store, 0), Members: members}, nil
+	return &pb.MemberRemoveResponse{Header: headerAt(s.Store, 0), Members: members}, nil
 }
 
 func (s clusterService) members(ctx context.Context, fresh bool) ([]*pb.Member, error) {
-	cluster, err := s.store.Cluster(ctx, fresh)
+	cluster, err := s.Store.Cluster(ctx, fresh)
 	if err != nil {
 		return nil, err
 	}
 	scheme := "http://"
-	if s.peerTLS {
+	if s.PeerTLS {
 		scheme = "https://"
 	}
 	var members []*pb.Member
@@ -73,13 +69,13 @@ func (s clusterService) members(ctx context.Context, fresh bool) ([]*pb.Member, 
 }
 
 func (s clusterService) MemberAdd(ctx context.Context, _ *pb.MemberAddRequest) (*pb.MemberAddResponse, error) {
-	return nil, cmp.Or(s.auth.RequireRoot(ctx), errNodesAddThemselves)
+	return nil, cmp.Or(s.Auth.RequireRoot(ctx), errNodesAddThemselves)
 }
 
 func (s clusterService) MemberPromote(ctx context.Context, _ *pb.MemberPromoteRequest) (*pb.MemberPromoteResponse, error) {
-	return nil, cmp.Or(s.auth.RequireRoot(ctx), errNodesPromoteThemselves)
+	return nil, cmp.Or(s.Auth.RequireRoot(ctx), errNodesPromoteThemselves)
 }
 
 func (s clusterService) MemberUpdate(ctx context.Context, _ *pb.MemberUpdateRequest) (*pb.MemberUpdateResponse, error) {
-	return nil, cmp.Or(s.auth.RequireRoot(ctx), errNodesUpdateThemselves)
+	return nil, cmp.Or(s.Auth.RequireRoot(ctx), errNodesUpdateThemselves)
 }

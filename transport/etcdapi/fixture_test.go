@@ -17,6 +17,7 @@ import (
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/credentials"
 	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/metadata"
@@ -119,7 +120,7 @@ func serve(t testing.TB, store *fakeNode, options Options) *port {
 	options.Store, options.Auth, options.Leases, options.Node = store, store, store, store
 	options.ProgressInterval, options.Log = time.Hour, slog.New(slog.DiscardHandler)
 	observed := &atomic.Int64{}
-	options.Observe = func(string, time.Duration, error) { observed.Add(1) }
+	options.Observe = func(string, time.Duration, codes.Code) { observed.Add(1) }
 	options.Limits = cmp.Or(options.Limits, LimitsFor(1<<30, 1024))
 	if options.Admit == nil {
 		options.Admit = func(net.Addr) error { return nil }

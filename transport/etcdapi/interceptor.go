@@ -16,12 +16,15 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/flotilla-kv/flotilla/internal/quota/clientmem"
+	"github.com/flotilla-kv/flotilla/keyspace"
+	"github.com/flotilla-kv/flotilla/statemachine"
+	"github.com/flotilla-kv/flotilla/wire/electionpb"
 )
 
 // interceptor does what every call has in common, over gRPC and JSON alike.
 type interceptor struct {
 	admit    func(remote net.Addr) error
-	observe  func(method string, took time.Duration, err error)
+	observe  func(method string, took time.Duration, code codes.Code)
 	auth     Auth
 	leader   *leaderMonitor
 	gate     *joinGate
@@ -38,7 +41,7 @@ func (i *interceptor) unary(cost func(proto.Message) int64) grpc.UnaryServerInte
 		if err = cmp.Or(c.Received(), i.check(ctx, info.FullMethod, request)); err == nil {
 			reply, err = runHandler(ctx, c, request, handler, cost)
 		}
-		i.observe(info.FullMethod, time.Since(began), err)
+		i.observe(info.FullMethod, time.Since(began), statusOf(err).Code())
 		return reply, err
 	}
 }
@@ -56,7 +59,7 @@ func mayTakeLong(method string) bool {
 // or when the caller requires a leader and there has been none for a while.
 func (i *interceptor) stream(impl any, stream serverStream, info *grpc.StreamServerInfo, handler grpc.StreamHandler) (err error) {
 	began := time.Now()
-	defer func() { i.observe(info.FullMethod, time.Since(began), err) }()
+	defer func() { i.observe(info.FullMethod, time.Since(began), statusOf(err).Code()) }()
 	gateClosed := i.gate.closed.next()
 	if err := i.check(stream.Context(), info.FullMethod, nil); err != nil {
 		if errors.Is(err, errNotJoined) && info.IsClientStream {
@@ -108,3 +111,51 @@ type streamWithContext struct {
 
 func (s streamWithContext) Context() context.Context { return s.ctx }
 func (s streamWithContext) SendMsg(reply any) error  { return s.send(s.ctx, reply) }
+
+// runHandler runs a unary handler, and returns with room reserved for the reply.
+// cost says what a reply takes until it has been sent.
+func runHandler(ctx context.Context, c *clientmem.Call, request any, handler grpc.UnaryHandler, cost func(proto.Message) int64) (reply any, _ error) {
+	if metered(request) {
+		ctx = statemachine.WithMeter(ctx, c.Charge)
+	}
+	err := c.Retry(ctx, func() error {
+		built, err := handler(ctx, request)
+		if err != nil {
+			return err
+		}
+		// A write cannot be repeated, so its reply is kept even without room. If it can be large, it was metered.
+		if bytes := cost(built.(proto.Message)); bytes > clientmem.SmallBytes && repeatable(request) {
+			if err := c.Need(bytes); err != nil {
+				return err
+			}
+		}
+		reply = built
+		return nil
+	})
+	return reply, err
+}
+
+// metered reports whether the store may charge for the request's reply. A plain Put or single-key Range needs no meter.
+func metered(request any) bool {
+	switch r := request.(type) {
+	case *pb.RangeRequest:
+		return len(r.RangeEnd) > 0
+	case *pb.PutRequest:
+		return r.PrevKv
+	case *pb.DeleteRangeRequest, *pb.TxnRequest:
+		return true
+	}
+	return false
+}
+
+// repeatable reports whether the request is a read whose reply may be large.
+func repeatable(request any) bool {
+	switch r := request.(type) {
+	case *pb.TxnRequest:
+		return keyspace.ReadOnly(r)
+	case *pb.RangeRequest, *pb.LeaseTimeToLiveRequest, *pb.LeaseLeasesRequest, *electionpb.LeaderRequest,
+		*pb.AuthUserGetRequest, *pb.AuthUserListRequest, *pb.AuthRoleGetRequest, *pb.AuthRoleListRequest:
+		return true
+	}
+	return false
+}

@@ -26,6 +26,7 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
 	_ "google.golang.org/grpc/encoding/gzip" // etcd accepts compressed calls
 	"google.golang.org/grpc/health"
 	healthpb "google.golang.org/grpc/health/grpc_health_v1"
@@ -62,7 +63,7 @@ type Options struct {
 	// Admit is asked about every call and HTTP request.
 	Admit func(remote net.Addr) error
 	// Observe is told of every call when it ends.
-	Observe func(method string, took time.Duration, err error)
+	Observe func(method string, took time.Duration, code codes.Code)
 	Log     *slog.Logger
 }
 
@@ -135,7 +136,7 @@ func (s *Server) registerServices(options Options, registrars ...grpc.ServiceReg
 		pb.RegisterWatchServer(r, watches)
 		pb.RegisterLeaseServer(r, leaseService{Leases: options.Leases})
 		pb.RegisterAuthServer(r, options.Auth)
-		pb.RegisterClusterServer(r, clusterService{store: options.Store, auth: options.Auth, controller: options.Controller, peerTLS: options.PeerTLS})
+		pb.RegisterClusterServer(r, clusterService{Options: options})
 		pb.RegisterMaintenanceServer(r, maintenanceService{Options: options})
 		lockpb.RegisterLockServer(r, locks)
 		electionpb.RegisterElectionServer(r, locks)
@@ -175,7 +176,7 @@ func (s *Server) Serve(listener net.Listener) error {
 	s.starting.Unlock()
 	defer s.serving.Done()
 
-	servers := map[protocol]*handoff{protocolGRPC: newHandoff(listener.Addr()), protocolHTTP: newHandoff(listener.Addr())}
+	servers := map[protocol]*handoff{protocolGRPC: newHandoff(listener), protocolHTTP: newHandoff(listener)}
 	// A handoff fails only by being closed, which is how both of these end.
 	go func() { _ = s.grpc.Serve(servers[protocolGRPC]) }()
 	go func() { _ = s.http.Serve(servers[protocolHTTP]) }()

@@ -5,6 +5,7 @@ import (
 	"context"
 	"encoding/base64"
 	"errors"
+	"fmt"
 	"io"
 	"net"
 	"net/http"
@@ -205,4 +206,20 @@ func FuzzSniff(f *testing.F) {
 			t.Errorf("sniffing %q left %q", input, replay)
 		}
 	})
+}
+
+// Metrics and JSON errors show these codes.
+func TestStatusOfAHandlersError(t *testing.T) {
+	for err, want := range map[error]codes.Code{
+		nil:                       codes.OK,
+		rpctypes.ErrGRPCCompacted: codes.OutOfRange,
+		fmt.Errorf("wrapped: %w", context.Canceled): codes.Canceled,
+	} {
+		if got := statusOf(err).Code(); got != want {
+			t.Errorf("%v: got %v, want %v", err, got, want)
+		}
+	}
+	if n := testing.AllocsPerRun(100, func() { statusOf(nil).Code() }); n != 0 {
+		t.Errorf("a call that succeeds allocates %v times", n)
+	}
 }

@@ -8,7 +8,6 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promauto"
 	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/reflect/protoreflect"
 	"google.golang.org/protobuf/reflect/protoregistry"
 )
@@ -42,22 +41,14 @@ func newCalls(with promauto.Factory) *calls {
 }
 
 // ObserveCall counts a client's call, named "/package.Service/Method".
-func (m *Metrics) ObserveCall(fullName string, took time.Duration, err error) {
+func (m *Metrics) ObserveCall(fullName string, took time.Duration, code codes.Code) {
 	method := m.calls.method(fullName)
 	method.duration.Observe(took.Seconds())
-	if err == nil {
+	if code == codes.OK {
 		method.succeeded.Inc()
 	} else {
-		method.handled.WithLabelValues(codeOf(err).String()).Inc()
+		method.handled.WithLabelValues(code.String()).Inc()
 	}
-}
-
-// codeOf gives the code that gRPC sends for a handler's error.
-func codeOf(err error) codes.Code {
-	if s, ok := status.FromError(err); ok {
-		return s.Code()
-	}
-	return status.FromContextError(err).Code()
 }
 
 func (c *calls) method(fullName string) *method {

@@ -1,8 +1,6 @@
 package metrics
 
 import (
-	"context"
-	"fmt"
 	"log/slog"
 	"net/http"
 	"net/http/httptest"
@@ -11,7 +9,7 @@ import (
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus/promhttp"
-	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"google.golang.org/grpc/codes"
 )
 
 func get(handler http.Handler, path, caller string) *httptest.ResponseRecorder {
@@ -23,10 +21,10 @@ func get(handler http.Handler, path, caller string) *httptest.ResponseRecorder {
 
 func TestCallsHaveEtcdsLabels(t *testing.T) {
 	m := New()
-	m.ObserveCall("/etcdserverpb.KV/Range", time.Second, nil)
-	m.ObserveCall("/etcdserverpb.KV/Range", time.Second, nil)
-	m.ObserveCall("/etcdserverpb.KV/Range", time.Second, rpctypes.ErrGRPCCompacted)
-	m.ObserveCall("/etcdserverpb.Watch/Watch", time.Second, fmt.Errorf("wrapped: %w", context.Canceled))
+	m.ObserveCall("/etcdserverpb.KV/Range", time.Second, codes.OK)
+	m.ObserveCall("/etcdserverpb.KV/Range", time.Second, codes.OK)
+	m.ObserveCall("/etcdserverpb.KV/Range", time.Second, codes.OutOfRange)
+	m.ObserveCall("/etcdserverpb.Watch/Watch", time.Second, codes.Canceled)
 	page := get(promhttp.HandlerFor(m.registry, promhttp.HandlerOpts{}), "/", "127.0.0.1:1").Body.String()
 	for _, want := range []string{
 		`grpc_server_handled_total{grpc_code="OK",grpc_method="Range",grpc_service="etcdserverpb.KV",grpc_type="unary"} 2`,
@@ -42,7 +40,7 @@ func TestCallsHaveEtcdsLabels(t *testing.T) {
 
 func TestCountingASuccessfulCallAllocatesNothing(t *testing.T) {
 	m := New()
-	if n := testing.AllocsPerRun(100, func() { m.ObserveCall("/etcdserverpb.KV/Put", time.Millisecond, nil) }); n != 0 {
+	if n := testing.AllocsPerRun(100, func() { m.ObserveCall("/etcdserverpb.KV/Put", time.Millisecond, codes.OK) }); n != 0 {
 		t.Errorf("%v allocations a call", n)
 	}
 }

@@ -12,6 +12,7 @@ import (
 	"github.com/flotilla-kv/flotilla/keyspace/watch"
 	"github.com/flotilla-kv/flotilla/raftstore"
 	"github.com/flotilla-kv/flotilla/storage"
+	"github.com/flotilla-kv/flotilla/transport/peer"
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
@@ -20,12 +21,9 @@ const statusTimeout = 2 * time.Second
 
 // Node is what a scrape reads. Reading wakes no range, and only Verdict calls other nodes.
 type Node struct {
-	Disk     *storage.Engine
-	Replicas *raftstore.Store
-	Peers    interface {
-		Stores() []wire.StoreID
-		Up(wire.StoreID) bool
-	}
+	Disk         *storage.Engine
+	Replicas     *raftstore.Store
+	Peers        *peer.Network
 	HasLeader    func() bool
 	Watches      func() watch.Stats
 	Alarms       func() []pb.AlarmType

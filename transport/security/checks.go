@@ -41,12 +41,6 @@ func verifyChain(chain []*x509.Certificate, authorities *x509.CertPool) error {
 	return err
 }
 
-// checkOwnPeerCertificate turns a node that every peer would refuse into one
-// clear error.
-func checkOwnPeerCertificate(id *identity) error {
-	return verifyPeer(id.chain, id.authorities)
-}
-
 func checkNotExpired(id *identity) error {
 	if expiry := id.certificate.Leaf.NotAfter; time.Now().After(expiry) {
 		return fmt.Errorf("the certificate expired at %s: renew it", expiry.Format(time.RFC3339))

@@ -41,7 +41,8 @@ func Load(cfg config.Config, log *slog.Logger) (*Ports, error) {
 		p.Client, p.reloaders["client"] = clientPortConfig(r), r
 	}
 	if cfg.Peer.TLS.Enabled() {
-		r, err := newReloader(cfg.Peer.TLS, checkOwnPeerCertificate, log)
+		// Checking its own certificate gives one clear error, in place of a refusal from every peer.
+		r, err := newReloader(cfg.Peer.TLS, func(id *identity) error { return verifyPeer(id.chain, id.authorities) }, log)
 		if err != nil {
 			return nil, fmt.Errorf("peer.tls: %w", err)
 		}

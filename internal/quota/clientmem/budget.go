@@ -74,7 +74,7 @@ func NewBudget(replyBytes, requestBytes int64, log *slog.Logger) *Budget {
 	return b
 }
 
-// Stats is a budget's use, apart from its pools.
+// Stats is what a Budget counts besides its pools.
 type Stats struct {
 	Connections, WaitingCalls int
 	StreamBytes               int64
@@ -90,7 +90,7 @@ func (b *Budget) Stats() Stats {
 // now is a monotonic time that fits in an atomic.
 func (b *Budget) now() int64 { return int64(time.Since(b.started)) }
 
-// await returns once c has reserved so many bytes for its reply.
+// await returns once c has reserved that many bytes for its reply.
 func (b *Budget) await(ctx context.Context, c *Call, bytes int64) error {
 	w := &waiter{demand{c, bytes}, make(chan struct{})}
 	b.mu.Lock()
@@ -148,22 +148,18 @@ func (b *Budget) grant() bool {
 // closeStalled closes stalled connections to make room for every waiting stream,
 // for the oldest other waiting call that this helps, and for the last refused request.
 func (b *Budget) closeStalled() {
-	var replies, streams, requests stalls
+	replies, streams, requests := newStalls(), newStalls(), newStalls()
 	b.mu.Lock()
 	for c := range b.connections {
-		reply, stream, request := c.stalled()
-		replies.add(c, reply)
-		streams.add(c, stream)
-		requests.add(c, request)
+		if reply, stream, request := c.stalled(); reply > 0 || request > 0 {
+			replies.bytes[c], streams.bytes[c], requests.bytes[c] = reply, stream, request
+		}
 	}
 	for place := b.waiting.Front(); place != nil; place = place.Next() {
 		w := place.Value.(*waiter)
-		if !w.call.withinShare(w.bytes) {
-			continue
-		}
-		if excess := w.call.streamExcess(w.bytes); excess > 0 {
+		if overShare, excess := w.call.shortage(w.bytes); excess > 0 {
 			streams.makeRoom(w.demand, excess)
-		} else if excess := b.Replies.Excess(&w.call.conn.replies, w.bytes); excess > 0 && replies.chosen == 0 {
+		} else if excess := b.Replies.Excess(&w.call.conn.replies, w.bytes); excess > 0 && !overShare && replies.chosen == 0 {
 			// One waiter a round: its reply may be huge and soon sent, which leaves room for the next.
 			replies.makeRoom(w.demand, excess)
 		}
@@ -189,15 +185,7 @@ type stalls struct {
 	spare int64
 }
 
-func (s *stalls) add(c *Connection, bytes int64) {
-	if bytes == 0 {
-		return
-	}
-	if s.bytes == nil {
-		s.bytes = map[*Connection]int64{}
-	}
-	s.bytes[c] = bytes
-}
+func newStalls() *stalls { return &stalls{bytes: map[*Connection]int64{}} }
 
 func (s *stalls) victims() []*Connection { return s.worst[:s.chosen] }
 

@@ -102,7 +102,7 @@ func (c *Call) reserveLocked(bytes int64) bool {
 		return true
 	}
 	b, more := c.conn.budget, bytes-c.reserved
-	if !c.withinShareLocked(bytes) || b.streamed.Load()-c.reserved >= c.streamLimit(bytes) || !b.Replies.Take(&c.conn.replies, more) {
+	if !c.withinShare(bytes) || b.streamed.Load()-c.reserved >= c.streamLimit(bytes) || !b.Replies.Take(&c.conn.replies, more) {
 		return false
 	}
 	if c.streaming {
@@ -112,16 +112,11 @@ func (c *Call) reserveLocked(bytes int64) bool {
 	return true
 }
 
-func (c *Call) withinShare(bytes int64) bool {
-	c.conn.mu.Lock()
-	defer c.conn.mu.Unlock()
-	return c.withinShareLocked(bytes)
-}
-
-// withinShareLocked limits a connection's concurrent replies to a quarter of the pool,
+// withinShare limits a connection's concurrent replies to a quarter of the pool,
 // though a single reply may be larger. Its streams stop at an eighth, to leave room for reads.
 // Small replies are exempt, or a large list would hold up its connection's writes.
-func (c *Call) withinShareLocked(bytes int64) bool {
+// It needs Connection.mu.
+func (c *Call) withinShare(bytes int64) bool {
 	if c.streaming && c.unsent == 0 && bytes <= exemptBytes || !c.streaming && bytes <= smallReplyBytes {
 		return true
 	}

@@ -5,6 +5,12 @@ import (
 	"context"
 	"math"
 	"slices"
+	"time"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/flotilla-kv/flotilla/internal/wait"
 )
 
 // All streams together may hold a third of the memory for replies (K4). The node
@@ -17,7 +23,7 @@ import (
 const exemptBytes = 32 << 10
 
 // streamLimit returns what all streams may hold before c must wait to reserve
-// so many bytes. It needs Connection.mu.
+// that many bytes. It needs Connection.mu.
 func (c *Call) streamLimit(bytes int64) int64 {
 	b := c.conn.budget
 	switch {
@@ -32,15 +38,15 @@ func (c *Call) streamLimit(bytes int64) int64 {
 // trust lets c use the second half for a while. It needs Connection.mu.
 func (c *Call) trust() { c.trustedUntil = c.conn.budget.now() + int64(StallTime) }
 
-// streamExcess returns what other streams must give back before c can reserve so
-// many bytes. It is zero if c has first to wait for its own client.
-func (c *Call) streamExcess(bytes int64) int64 {
+// shortage says why c cannot reserve bytes. overShare means that it must wait for its
+// own connection. Otherwise, if streamExcess is positive, other streams must free that much.
+func (c *Call) shortage(bytes int64) (overShare bool, streamExcess int64) {
 	c.conn.mu.Lock()
 	defer c.conn.mu.Unlock()
-	if c.unsent > 0 {
-		return 0
+	if overShare = !c.withinShare(bytes); overShare || c.unsent > 0 {
+		return overShare, 0
 	}
-	return c.conn.budget.streamed.Load() + 1 - c.streamLimit(bytes)
+	return false, c.conn.budget.streamed.Load() + 1 - c.streamLimit(bytes)
 }
 
 // trustSomeStreams lets three waiting streams prove that their client reads: the
@@ -51,7 +57,8 @@ func (b *Budget) trustSomeStreams() {
 	defer b.mu.Unlock()
 	var held []*Call
 	for place := b.waiting.Front(); place != nil; place = place.Next() {
-		if w := place.Value.(*waiter); w.call.streamExcess(w.bytes) > 0 && w.call.withinShare(w.bytes) {
+		w := place.Value.(*waiter)
+		if _, excess := w.call.shortage(w.bytes); excess > 0 {
 			held = append(held, w.call)
 		}
 	}
@@ -88,4 +95,48 @@ func (c *Call) EnsureMessage(ctx context.Context, bytes int64) error {
 		return nil
 	}
 	return c.AwaitMessage(ctx, bytes)
+}
+
+// These bound the wait for the snapshot of a closed connection to end.
+const snapshotRetries, snapshotRetryDelay = 100, 20 * time.Millisecond
+
+// MarkSnapshot records that the call has begun to send a snapshot file.
+func (c *Call) MarkSnapshot() { c.snapshot.Store(true) }
+
+// RetrySnapshot calls save. If that fails with ResourceExhausted before it sends anything,
+// the node is at its limit of snapshots, so it closes a stalled one's connection and tries again.
+func (c *Call) RetrySnapshot(ctx context.Context, save func() error) error {
+	busy := func(err error) bool { return status.Code(err) == codes.ResourceExhausted && !c.snapshot.Load() }
+	err := save()
+	if !busy(err) {
+		return err
+	}
+	stalled := c.conn.budget.stalledSnapshot(c.conn)
+	if stalled == nil {
+		return err
+	}
+	c.conn.budget.log.Warn("closed a client connection that had stopped reading a snapshot, to make another", "remote", stalled.socket.RemoteAddr().String())
+	stalled.Close()
+	for try := 0; try < snapshotRetries && busy(err) && wait.Sleep(ctx, snapshotRetryDelay); try++ {
+		err = save()
+	}
+	return err
+}
+
+// stalledSnapshot returns the connection, other than own, whose snapshot stalled
+// last. An older one may have been aborted already.
+func (b *Budget) stalledSnapshot(own *Connection) (found *Connection) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	since, latest := b.now()-int64(StallTime), int64(-1)
+	for conn := range b.connections {
+		conn.mu.Lock()
+		for _, c := range conn.calls {
+			if moved := c.moved.Load(); c.snapshot.Load() && c.unsent > 0 && latest < moved && moved <= since && conn != own {
+				found, latest = conn, moved
+			}
+		}
+		conn.mu.Unlock()
+	}
+	return found
 }
