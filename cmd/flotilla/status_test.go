@@ -85,3 +85,9 @@ func TestStatusPrintsNoControlCharacters(t *testing.T) {
 		t.Errorf("printed %q, %v", out.String(), err)
 	}
 }
+
+func TestQuarantinedReplicaIsNamedSoForPeople(t *testing.T) {
+	if got := describeReplicas([]*wire.ReplicaSummary{{Node: "n1", Role: "voter", State: "wrong"}}); got != "n1(quarantined)" {
+		t.Errorf("got %q", got)
+	}
+}
