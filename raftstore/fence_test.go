@@ -62,7 +62,7 @@ func TestFencedReplicaRefusesTheOldLeader(t *testing.T) {
 	}
 }
 
-// TestFenceNeverMovesATerm guards F1 and F3: a claim above the replica's term is refused, and one below is superseded.
+// TestFenceNeverMovesATerm guards F1 and F3: a request above the replica's term is refused, and one below is superseded.
 func TestFenceNeverMovesATerm(t *testing.T) {
 	g := newGroup(t, 3)
 	leader := g.leader()
@@ -70,10 +70,10 @@ func TestFenceNeverMovesATerm(t *testing.T) {
 	g.settle(leader, follower)
 
 	if resp, err := leader.fenceOf(follower, term+1); err == nil || !strings.Contains(err.Error(), raftstore.ErrTermAhead.Error()) {
-		t.Fatalf("a claim above the term got %v, %v", resp, err)
+		t.Fatalf("a request above the term got %v, %v", resp, err)
 	}
 	if resp := must.Get(leader.fenceOf(follower, term-1)); !proto.Equal(resp, &wire.FenceResponse{Term: term}) {
-		t.Fatalf("a claim below the term got %v", resp)
+		t.Fatalf("a request below the term got %v", resp)
 	}
 	if now := follower.first().Storage().HardState().GetTerm(); now != term {
 		t.Fatalf("the term moved from %d to %d", term, now)

@@ -6,24 +6,18 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/flotilla-kv/flotilla/placement/controller"
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// Controller is this node's end of placement. Its errors are gRPC statuses.
-type Controller interface {
-	Report(context.Context, *wire.ReportRequest) (*wire.NodeReport, error)
-	HandleOrder(context.Context, *wire.PlacementOrder) error
-	HandleAdminRequest(context.Context, *wire.AdminRequest) error
-}
-
 // ServePlacement lets members call controller. It must come before Serve.
-func ServePlacement(n *Network, controller Controller) {
+func ServePlacement(n *Network, controller *controller.Controller) {
 	wire.RegisterPlacementServer(n, placementServer{controller: controller})
 }
 
 type placementServer struct {
 	wire.UnimplementedPlacementServer
-	controller Controller
+	controller *controller.Controller
 }
 
 func (s placementServer) Report(ctx context.Context, req *wire.ReportRequest) (*wire.NodeReport, error) {
