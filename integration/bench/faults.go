@@ -14,6 +14,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/flotilla-kv/flotilla/integration/cluster"
+	"github.com/flotilla-kv/flotilla/internal/must"
 )
 
 const mebibyte = 1 << 20
@@ -51,7 +52,7 @@ func failover(t *trial) {
 	defer again.Stop()
 	killed := time.Now()
 	leader.Kill()
-	for time.Since(killed) < cluster.Patience {
+	for time.Since(killed) < must.Timeout {
 		go func() {
 			if t.putAmong(keyCount)(client, 0) == nil {
 				select {
@@ -67,7 +68,7 @@ func failover(t *trial) {
 		case <-again.C:
 		}
 	}
-	t.Fatalf("no write succeeded within %v", cluster.Patience)
+	t.Fatalf("no write succeeded within %v", must.Timeout)
 }
 
 func (t *trial) putAmong(keys int) func(*clientv3.Client, int) error {

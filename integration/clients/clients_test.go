@@ -74,7 +74,7 @@ func wantText(source, text, want string) error {
 
 func (p program) feed(input, want string, args ...string) {
 	p.t.Helper()
-	ctx, cancel := context.WithTimeout(p.t.Context(), cluster.Patience)
+	ctx, cancel := context.WithTimeout(p.t.Context(), must.Timeout)
 	defer cancel()
 	must.Succeed(p.t, p.try(ctx, input, want, args...))
 }

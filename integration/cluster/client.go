@@ -18,7 +18,7 @@ import (
 // quickReconnect replaces gRPC's pause of a second or more after a refused connection.
 var quickReconnect = grpc.WithConnectParams(grpc.ConnectParams{
 	Backoff:           backoff.Config{BaseDelay: 10 * time.Millisecond, Multiplier: 1.1, MaxDelay: 50 * time.Millisecond},
-	MinConnectTimeout: Patience,
+	MinConnectTimeout: must.Timeout,
 })
 
 // NewClient returns a silent client that reconnects quickly and is closed when the test ends.

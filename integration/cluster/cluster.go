@@ -234,7 +234,7 @@ func (c *Cluster) Split(keys ...string) {
 // Run runs a program to its end and returns its standard output, also after a failure.
 // The error includes its standard error.
 func Run(program string, args ...string) (string, error) {
-	ctx, cancel := context.WithTimeout(context.Background(), 2*Patience)
+	ctx, cancel := context.WithTimeout(context.Background(), 2*must.Timeout)
 	defer cancel()
 	return Output(exec.CommandContext(ctx, program, args...))
 }

@@ -95,11 +95,11 @@ func (p *Process) Wait() error {
 	p.expected = true
 	select {
 	case <-p.exited:
-	case <-time.After(Patience):
+	case <-time.After(must.Timeout):
 		p.Signal(syscall.SIGQUIT) // a Go program logs its goroutines
 		time.AfterFunc(5*time.Second, func() { p.Signal(syscall.SIGKILL) })
 		<-p.exited
-		p.t.Fatalf("%s did not exit within %v", p.cmd, Patience)
+		p.t.Fatalf("%s did not exit within %v", p.cmd, must.Timeout)
 	}
 	return p.err
 }

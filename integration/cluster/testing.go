@@ -18,10 +18,8 @@ type T interface {
 	Cleanup(func())
 }
 
-// Patience bounds every wait. It is generous because tests share a small machine.
-const Patience = time.Minute
-
-// Eventually calls try until it returns nil, and fails the test if Patience runs out first.
+// Eventually calls try until it returns nil, and fails the test if must.Timeout runs out first.
+// Unlike must.Eventually it bounds each try, since a real process may hang, and it is precise enough for benchmarks.
 func Eventually(t T, what string, try func(context.Context) error) {
 	t.Helper()
 	start := time.Now()
@@ -33,8 +31,8 @@ func Eventually(t T, what string, try func(context.Context) error) {
 			return
 		}
 		waited := time.Since(start)
-		if waited > Patience {
-			t.Fatalf("waited %v for %s: %v", Patience, what, err)
+		if waited > must.Timeout {
+			t.Fatalf("waited %v for %s: %v", must.Timeout, what, err)
 		}
 		// A pause in proportion to the wait keeps timings accurate and long waits cheap.
 		time.Sleep(min(2*time.Millisecond+waited/50, 200*time.Millisecond))

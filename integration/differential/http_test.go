@@ -12,7 +12,7 @@ import (
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 
-	"github.com/flotilla-kv/flotilla/integration/cluster"
+	"github.com/flotilla-kv/flotilla/internal/must"
 )
 
 func TestGateway(t *testing.T) {
@@ -99,7 +99,7 @@ var (
 // fetch sends "VERB PATH BODY" and returns the status, the content type and the sorted lines of the reply.
 func (p *pair) fetch(r route, line string) string {
 	p.Helper()
-	ctx, cancel := context.WithTimeout(p.Context(), cluster.Patience)
+	ctx, cancel := context.WithTimeout(p.Context(), must.Timeout)
 	defer cancel()
 	verb, rest, _ := strings.Cut(line, " ")
 	path, body, _ := strings.Cut(rest, " ")

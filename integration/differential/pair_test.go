@@ -14,6 +14,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/flotilla-kv/flotilla/integration/cluster"
+	"github.com/flotilla-kv/flotilla/internal/must"
 )
 
 var (
@@ -125,7 +126,7 @@ type answer struct {
 
 // call returns a method's first reply, or RangeStream's merged ones.
 func (p *pair) call(r route, m method, request proto.Message) answer {
-	ctx, cancel := context.WithTimeout(p.Context(), cluster.Patience)
+	ctx, cancel := context.WithTimeout(p.Context(), must.Timeout)
 	defer cancel()
 	receive, err := r.start(ctx, m, request)
 	if err != nil {

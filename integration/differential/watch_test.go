@@ -16,7 +16,7 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/protobuf/proto"
 
-	"github.com/flotilla-kv/flotilla/integration/cluster"
+	"github.com/flotilla-kv/flotilla/internal/must"
 )
 
 // transcript is what a watch stream delivered, without what depends on timing: how events were batched,
@@ -109,7 +109,7 @@ func (p *pair) replay(watch *pb.WatchCreateRequest, events int) both[*transcript
 	request, routes := create(watch), p.routes()
 	p.catchUp(routes.got.node)
 	read := func(r route, request proto.Message) (*transcript, string) {
-		ctx, cancel := context.WithTimeout(p.Context(), cluster.Patience)
+		ctx, cancel := context.WithTimeout(p.Context(), must.Timeout)
 		defer cancel()
 		s := newTranscript()
 		receive, err := r.start(ctx, methodFor(request), request)
@@ -194,7 +194,7 @@ func (p *pair) watchRequest(compacted int64) *pb.WatchCreateRequest {
 
 // watchRound creates and cancels watchers on one stream, among writes.
 func watchRound(p *pair, compacted int64) {
-	ctx, cancel := context.WithTimeout(p.Context(), cluster.Patience)
+	ctx, cancel := context.WithTimeout(p.Context(), must.Timeout)
 	defer cancel()
 	var requests []string
 	check := func(wantErr, gotErr error) {

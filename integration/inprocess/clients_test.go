@@ -26,7 +26,7 @@ func putLargeValues(t *testing.T, c *testcluster.Cluster, count int) (value []by
 	return value
 }
 
-// K4
+// TestStalledSnapshotGivesWayToAnother guards K4.
 func TestStalledSnapshotGivesWayToAnother(t *testing.T) {
 	testcluster.Simulate(t, func(t *testing.T) {
 		c := testcluster.Start(t, testcluster.Options{Nodes: 1})
@@ -47,7 +47,7 @@ func TestStalledSnapshotGivesWayToAnother(t *testing.T) {
 	})
 }
 
-// K4
+// TestStalledRangeStreamsHoldUpNobody guards K4.
 func TestStalledRangeStreamsHoldUpNobody(t *testing.T) {
 	testcluster.Simulate(t, func(t *testing.T) {
 		c := testcluster.New(t, testcluster.Options{Nodes: 1})

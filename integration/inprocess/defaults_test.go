@@ -65,7 +65,7 @@ func TestSplitSizeAppliesOnlyAfterASplit(t *testing.T) {
 			if got := statusOf(t, c.Client()).Settings["ranges.split_size"]; got != want {
 				t.Errorf("got %q, want %q", got, want)
 			}
-			must.Succeed(t, c.Nodes[0].Parts().Keyspace.Split(t.Context(), []byte("m"), true))
+			c.Split("m")
 			c.WaitReplicated()
 		}
 	})

@@ -77,13 +77,7 @@ func replicaFor(n *testcluster.Node, key string) *raftstore.Replica {
 func leadRange(t *testing.T, c *testcluster.Cluster, key string, n *testcluster.Node) {
 	t.Helper()
 	must.Await(t, "a replica", func() bool { return replicaFor(n, key) != nil })
-	id := replicaFor(n, key).RangeID()
-	must.Eventually(t, func() error {
-		if leader := c.Leader(id); leader != n {
-			return errors.Join(errors.New("another node leads"), leader.Replica(id).TransferLeader(t.Context(), n.ID()))
-		}
-		return nil
-	})
+	c.TransferLeader(replicaFor(n, key).RangeID(), n)
 }
 
 func awaitNoLeader(t *testing.T, n *testcluster.Node) {
@@ -238,7 +232,7 @@ func TestCutOffNodeListsWhatItApplied(t *testing.T) {
 func withPartialPartition(t *testing.T, test func(t *testing.T, c *testcluster.Cluster, deafen func())) {
 	testcluster.Simulate(t, func(t *testing.T) {
 		c := testcluster.Start(t, testcluster.Options{})
-		must.Succeed(t, c.Nodes[0].Parts().Keyspace.Split(t.Context(), []byte(lastKey), true))
+		c.Split(lastKey)
 		c.WaitSettled()
 		test(t, c, func() {
 			leadRange(t, c, firstKey, c.Nodes[0])
@@ -298,7 +292,7 @@ func TestMissedRevocationHidesLaterWrites(t *testing.T) {
 func TestFreshReadsLeaveIdleRangesAsleep(t *testing.T) {
 	testcluster.Simulate(t, func(t *testing.T) {
 		c := testcluster.Start(t, testcluster.Options{})
-		must.Succeed(t, c.Nodes[0].Parts().Keyspace.Split(t.Context(), []byte(lastKey), true))
+		c.Split(lastKey)
 		c.WaitSettled()
 		// With one leader on each of two nodes, the placement controller moves neither.
 		leadRange(t, c, firstKey, c.Nodes[0])

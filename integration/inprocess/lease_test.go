@@ -24,18 +24,7 @@ const leasedPrefix = "leased/"
 
 // wholeAndSplit runs test on one range, and on three that divide the leased keys.
 func wholeAndSplit(t *testing.T, test func(*testing.T, *testcluster.Cluster)) {
-	for name, boundaries := range map[string][]string{"whole": nil, "split": {leasedPrefix + "3", leasedPrefix + "6"}} {
-		t.Run(name, func(t *testing.T) {
-			testcluster.Simulate(t, func(t *testing.T) {
-				c := testcluster.Start(t, testcluster.Options{})
-				for _, key := range boundaries {
-					must.Succeed(t, c.Nodes[0].Parts().Keyspace.Split(t.Context(), []byte(key), true))
-				}
-				c.WaitReplicated()
-				test(t, c)
-			})
-		})
-	}
+	testcluster.WholeAndSplit(t, []string{leasedPrefix + "3", leasedPrefix + "6"}, test)
 }
 
 func countLeased(t *testing.T, client *clientv3.Client) int64 {
@@ -254,7 +243,7 @@ func TestOneOfManyRevocationsSucceeds(t *testing.T) {
 	testcluster.Simulate(t, func(t *testing.T) {
 		ctx, c := t.Context(), testcluster.Start(t, testcluster.Options{Nodes: 1})
 		client := c.Client()
-		must.Succeed(t, c.Nodes[0].Parts().Keyspace.Split(ctx, []byte("m"), true))
+		c.Split("m")
 		for range 20 {
 			lease := must.Get(client.Grant(ctx, 600)).ID
 			must.Get(client.Put(ctx, "z", "", clientv3.WithLease(lease)))

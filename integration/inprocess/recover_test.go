@@ -145,8 +145,8 @@ func TestRecoverRecreatesARangeWithNoSurvivor(t *testing.T) {
 	})
 }
 
-// TestRecoverAcceptsOneOfOnlyWrongReplicas covers A4's case of no majority, which only an operator can end.
-func TestRecoverAcceptsOneOfOnlyWrongReplicas(t *testing.T) {
+// TestRecoverAcceptsOneOfOnlyQuarantinedReplicas covers A4's case of no majority, which only an operator can end.
+func TestRecoverAcceptsOneOfOnlyQuarantinedReplicas(t *testing.T) {
 	for _, nodes := range []int{1, 3} {
 		testcluster.Simulate(t, func(t *testing.T) {
 			c := testcluster.Start(t, testcluster.Options{Nodes: nodes})

@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"io"
-	"net"
 	"net/http"
 	"os"
 	"path/filepath"
@@ -49,10 +48,7 @@ func logInBriefly(t *testing.T, c *testcluster.Cluster, n *testcluster.Node, use
 func statusPageCode(t *testing.T, c *testcluster.Cluster, n *testcluster.Node, password string) int {
 	request := must.Get(http.NewRequestWithContext(t.Context(), http.MethodGet, "http://"+n.Config.Client.Listen+"/status", nil))
 	request.SetBasicAuth("root", password)
-	response, err := (&http.Transport{
-		DisableKeepAlives: true,
-		DialContext:       func(ctx context.Context, _, address string) (net.Conn, error) { return c.Dial(ctx, address) },
-	}).RoundTrip(request)
+	response, err := c.HTTPClient().Do(request)
 	must.Succeed(t, err)
 	defer response.Body.Close()
 	return response.StatusCode

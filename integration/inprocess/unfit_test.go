@@ -90,19 +90,19 @@ func TestSickNodeGetsOutOfTheWay(t *testing.T) {
 					l.advance(30)
 					cure, began := tc.sicken(t, sick), time.Now()
 					defer cure()
-					heir := c.Leader(wire.FirstRange, sick)
+					successor := c.Leader(wire.FirstRange, sick)
 					if took := time.Since(began); took > tc.within {
 						t.Fatalf("another node led after %v", took)
 					}
 					// Ranges that slept hand over once they are used.
-					must.Eventually(t, func() error { _, err := c.Client(heir).Put(t.Context(), "y", "v"); return err })
+					must.Eventually(t, func() error { _, err := c.Client(successor).Put(t.Context(), "y", "v"); return err })
 					time.Sleep(500 * time.Millisecond)
 					wantServed(t, client, "a")
 					wantServed(t, client, "z")
 					if got := sick.Replica(wire.FirstRange).Status().Stuck; !strings.Contains(got, tc.stuck) {
 						t.Errorf("it is stuck because %q, want %q", got, tc.stuck)
 					}
-					if err := heir.Replica(wire.FirstRange).TransferLeader(t.Context(), sick.ID()); err == nil {
+					if err := successor.Replica(wire.FirstRange).TransferLeader(t.Context(), sick.ID()); err == nil {
 						t.Error("the sick node was handed leadership")
 					}
 					cure()

@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"io"
-	"net"
 	"net/http"
 	"net/netip"
 	"os"
@@ -29,11 +28,7 @@ import (
 
 // probe returns an error unless an HTTP port answers with a code, and a body that holds text.
 func probe(c *testcluster.Cluster, address, path string, code int, text string) error {
-	client := http.Client{Timeout: 10 * time.Second, Transport: &http.Transport{
-		DisableKeepAlives: true,
-		DialContext:       func(ctx context.Context, _, address string) (net.Conn, error) { return c.Dial(ctx, address) },
-	}}
-	response, err := client.Get("http://" + address + path)
+	response, err := c.HTTPClient().Get("http://" + address + path)
 	if err != nil {
 		return err
 	}
@@ -157,7 +152,7 @@ func TestReadyMeansTheNextNodeMayStop(t *testing.T) {
 				must.Get(c.Client().Put(t.Context(), fmt.Sprint("z", i), strings.Repeat("v", 256<<10)))
 			}
 			if split {
-				must.Succeed(t, c.Nodes[0].Parts().Keyspace.Split(t.Context(), []byte("m"), true))
+				c.Split("m")
 			}
 			c.WaitReplicated()
 			wiped := c.Nodes[0]

@@ -184,7 +184,7 @@ func rollBack(t *testing.T, c *cluster.Cluster, n *cluster.Node, role string, st
 	must.Succeed(t, errors.Join(os.RemoveAll(n.DataDir), os.Rename(older, n.DataDir)))
 }
 
-// TestDamageOnEveryReplica guards A4: a record is mended from any replica that has it, and one that none has
+// TestDamageOnEveryReplica guards A4: a record is repaired from any replica that has it, and one that none has
 // fails only the requests that need it.
 func TestDamageOnEveryReplica(t *testing.T) {
 	needFlotilla(t)

@@ -7,6 +7,6 @@
 //	go test ./simulation -run 'TestSeed$' -seed 7 -count 20
 //
 // The faults stay within what the store promises to survive: at most one node
-// at a time has lost or damaged data, and a rollback has witnesses. A
+// at a time has lost or damaged data, and the peers can detect a rollback. A
 // disaster beyond that follows between two rounds, with an operator's remedy.
 package simulation

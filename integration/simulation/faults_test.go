@@ -187,12 +187,12 @@ func (w *world) resetConnections(h *host) {
 	}
 }
 
-func (w *world) fairWeather() {
-	w.cluster.Network.SetWeather(testcluster.Weather{Random: w.fork(), Latency: time.Millisecond})
+func (w *world) clearNetworkFaults() {
+	w.cluster.Network.SetFaults(testcluster.NetworkFaults{Random: w.fork(), Latency: time.Millisecond})
 }
 
 func (w *world) storm(*host) {
-	w.cluster.Network.SetWeather(testcluster.Weather{
+	w.cluster.Network.SetFaults(testcluster.NetworkFaults{
 		Random:   w.fork(),
 		Latency:  faults.Pick(w.random, []time.Duration{time.Millisecond, 10 * time.Millisecond, 50 * time.Millisecond}),
 		Loss:     faults.Pick(w.random, []float64{0, 0.02, 0.2}),
@@ -253,10 +253,10 @@ func (w *world) misread(h *host) {
 
 // condemn does what finding a lost record does. Rot alone seldom gets that far.
 func (w *world) condemn(h *host) {
-	if h != w.condemned && !w.mayDamage(h) {
+	if h != w.quarantined && !w.mayDamage(h) {
 		return
 	}
-	w.condemned = h
+	w.quarantined = h
 	for _, r := range h.replicas() {
 		if !w.oneIn(3) {
 			go func() {
@@ -276,7 +276,7 @@ func (w *world) wipe(h *host) {
 	must.Succeed(w.t, os.RemoveAll(h.Config.DataDir))
 }
 
-// rollBack happens on a whole cluster, where every peer is a witness.
+// rollBack happens on a whole cluster, so that every peer can detect it.
 func (w *world) rollBack(h *host) {
 	if h.backup == "" {
 		w.stop(h)

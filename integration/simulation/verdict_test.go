@@ -25,7 +25,7 @@ const (
 func (w *world) checkWhileFaulty() {
 	defer w.load.Ease()()
 	w.stopOperator()
-	w.fairWeather()
+	w.clearNetworkFaults()
 	for _, h := range w.hosts {
 		h.Disk.KeepPower()
 	}

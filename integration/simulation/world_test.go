@@ -49,8 +49,8 @@ type world struct {
 	members atomic.Pointer[[]workload.Node]
 	// damaged is true from when a node loses data until the cluster is next whole.
 	damaged bool
-	// condemned is the host, if any, with replicas that were called wrong in that time.
-	condemned *host
+	// quarantined is the host, if any, with replicas that were quarantined in that time.
+	quarantined *host
 	// tampered names the nodes whose files have ever rotted or been rolled back.
 	tampered []string
 	login    login
@@ -85,8 +85,8 @@ func simulate(t *testing.T, seed uint64, dir string, log *os.File) {
 		}
 	}})
 	w.logf("%d nodes, %d replicas, one range %v, calm %v, auth %v, split size %d, dead after %v", nodes, replicas, oneRange, calm, secured, splitSize, deadAfter)
-	t.Cleanup(w.mendDisks)
-	w.fairWeather()
+	t.Cleanup(w.clearDiskFaults)
+	w.clearNetworkFaults()
 	for _, n := range w.cluster.Nodes {
 		w.adopt(n)
 	}
@@ -245,7 +245,7 @@ func (w *world) dismiss(h *host) {
 	must.Succeed(w.t, os.RemoveAll(h.Config.DataDir))
 }
 
-func (w *world) mendDisks() {
+func (w *world) clearDiskFaults() {
 	for _, h := range w.hosts {
 		h.resume()
 		h.Disk.SetFull(false)
@@ -256,8 +256,8 @@ func (w *world) mendDisks() {
 func (w *world) heal() {
 	w.logf("heal")
 	w.cluster.Network.Heal()
-	w.fairWeather()
-	w.mendDisks()
+	w.clearNetworkFaults()
+	w.clearDiskFaults()
 	w.revive()
 }
 
@@ -302,5 +302,5 @@ func (w *world) makeWhole() {
 		}
 	}
 	w.logf("whole")
-	w.damaged, w.condemned = false, nil
+	w.damaged, w.quarantined = false, nil
 }

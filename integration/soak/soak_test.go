@@ -178,7 +178,7 @@ func (s *soak) damage(n *cluster.Node) {
 		n.Kill()
 		must.Succeed(s.t, faults.Replace(n.DataDir, s.backups[n]))
 		s.Start()
-		// Every peer must be there to witness it.
+		// Every peer must be there to detect it.
 		cluster.Eventually(s.t, n.Name+" to set its files aside", func(context.Context) error {
 			if !storage.HasSetAside(n.DataDir) {
 				return errors.New("it has not")

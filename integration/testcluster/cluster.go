@@ -5,9 +5,11 @@ package testcluster
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"net"
+	"net/http"
 	"net/netip"
 	"path/filepath"
 	"slices"
@@ -154,6 +156,25 @@ func (c *Cluster) Leader(id wire.RangeID, except ...*Node) (leader *Node) {
 	return leader
 }
 
+// TransferLeader makes n the leader of a range. The placement controller may move the leader again, except for range 1.
+func (c *Cluster) TransferLeader(id wire.RangeID, n *Node) {
+	c.t.Helper()
+	must.Eventually(c.t, func() error {
+		if leader := c.Leader(id); leader != n {
+			return errors.Join(errors.New("another node leads"), leader.Replica(id).TransferLeader(c.t.Context(), n.ID()))
+		}
+		return nil
+	})
+}
+
+// Split starts a new range at each key, as an operator would. Some replicas may not have applied that yet.
+func (c *Cluster) Split(keys ...string) {
+	c.t.Helper()
+	for _, key := range keys {
+		must.Succeed(c.t, c.Running()[0].Parts().Keyspace.Split(c.t.Context(), []byte(key), true))
+	}
+}
+
 // Client returns a client of the given nodes, or of all that are running. The test's end closes it.
 func (c *Cluster) Client(nodes ...*Node) *clientv3.Client {
 	c.t.Helper()
@@ -186,6 +207,14 @@ func (c *Cluster) Dial(ctx context.Context, address string) (net.Conn, error) {
 	return c.Network.dial(ctx, clientHost, address)
 }
 
+// HTTPClient returns a client of the nodes' HTTP ports.
+func (c *Cluster) HTTPClient() *http.Client {
+	return &http.Client{Timeout: 10 * time.Second, Transport: &http.Transport{
+		DisableKeepAlives: true,
+		DialContext:       func(ctx context.Context, _, address string) (net.Conn, error) { return c.Dial(ctx, address) },
+	}}
+}
+
 // Logged reports whether any node has logged a line that holds text.
 func (c *Cluster) Logged(text string) bool { return c.logs.contains(text) }
 
@@ -210,4 +239,18 @@ func Simulate(t *testing.T, test func(*testing.T)) {
 		t.Cleanup(func() { time.Sleep(time.Minute) })
 		test(t)
 	})
+}
+
+// WholeAndSplit simulates test on three nodes twice: with one range, and with more that start at the boundaries.
+func WholeAndSplit(t *testing.T, boundaries []string, test func(*testing.T, *Cluster)) {
+	for name, boundaries := range map[string][]string{"whole": nil, "split": boundaries} {
+		t.Run(name, func(t *testing.T) {
+			Simulate(t, func(t *testing.T) {
+				c := Start(t, Options{})
+				c.Split(boundaries...)
+				c.WaitReplicated()
+				test(t, c)
+			})
+		})
+	}
 }

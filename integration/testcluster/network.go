@@ -20,7 +20,7 @@ type Network struct {
 	// changed is closed when blocked changes.
 	changed chan struct{}
 	relays  sync.WaitGroup
-	weather Weather
+	faults  NetworkFaults
 }
 
 type route struct{ from, to netip.Addr }

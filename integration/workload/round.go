@@ -19,8 +19,8 @@ const (
 	kvClients    = 6
 	leaseClients = 2
 	watchClients = 2
-	// patience is how long a cluster without faults may take over anything.
-	patience = time.Minute
+	// stuckTimeout is how long a cluster without faults may take over anything.
+	stuckTimeout = time.Minute
 )
 
 // Node is a bare connection to one node.
@@ -164,7 +164,7 @@ func (c *client) readBack() error {
 }
 
 func eventually(what string, try func(context.Context) error) error {
-	for deadline := time.Now().Add(patience); ; time.Sleep(100 * time.Millisecond) {
+	for deadline := time.Now().Add(stuckTimeout); ; time.Sleep(100 * time.Millisecond) {
 		ctx, cancel := context.WithTimeout(context.Background(), longTimeout)
 		err := try(ctx)
 		cancel()
@@ -172,7 +172,7 @@ func eventually(what string, try func(context.Context) error) error {
 			return nil
 		}
 		if time.Now().After(deadline) {
-			return fmt.Errorf("stuck: waited %v for %s: %w", patience, what, err)
+			return fmt.Errorf("stuck: waited %v for %s: %w", stuckTimeout, what, err)
 		}
 	}
 }

@@ -3,7 +3,6 @@ package api_test
 import (
 	"context"
 	"io"
-	"net"
 	"net/http"
 	"strings"
 	"testing"
@@ -26,11 +25,7 @@ func getPage(t *testing.T, c *testcluster.Cluster, user, password string) (code 
 	if user != "" {
 		request.SetBasicAuth(user, password)
 	}
-	transport := &http.Transport{
-		DisableKeepAlives: true,
-		DialContext:       func(ctx context.Context, _, address string) (net.Conn, error) { return c.Dial(ctx, address) },
-	}
-	response, err := transport.RoundTrip(request)
+	response, err := c.HTTPClient().Do(request)
 	must.Succeed(t, err)
 	defer response.Body.Close()
 	page, err := io.ReadAll(response.Body)

@@ -23,13 +23,7 @@ func simulate(t *testing.T, test func(*testing.T, *testcluster.Cluster)) {
 
 // simulateWholeAndSplit runs a test on one range, and again with the keys from "w/m" on in a second.
 func simulateWholeAndSplit(t *testing.T, test func(*testing.T, *testcluster.Cluster)) {
-	t.Run("whole", func(t *testing.T) { simulate(t, test) })
-	t.Run("split", func(t *testing.T) {
-		simulate(t, func(t *testing.T, c *testcluster.Cluster) {
-			must.Succeed(t, c.Nodes[0].Parts().Keyspace.Split(t.Context(), []byte("w/m"), true))
-			test(t, c)
-		})
-	})
+	testcluster.WholeAndSplit(t, []string{"w/m"}, test)
 }
 
 // writer puts keys under "w/", on both sides of the split, and remembers the revisions.

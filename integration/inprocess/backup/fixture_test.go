@@ -37,12 +37,6 @@ func fill(t *testing.T, client *clientv3.Client, keys, padding, round int) (revi
 	return revision
 }
 
-func split(t *testing.T, c *testcluster.Cluster, keys ...string) {
-	for _, k := range keys {
-		must.Succeed(t, c.Nodes[0].Parts().Keyspace.Split(t.Context(), []byte(k), true))
-	}
-}
-
 // download is a snapshot that is being read.
 type download struct {
 	stream   pb.Maintenance_SnapshotClient

@@ -33,7 +33,7 @@ func TestImportOverwritesInOrderAndCanRunAgain(t *testing.T) {
 		const keys = 1000
 		c := testcluster.Start(t, testcluster.Options{})
 		client := c.Client()
-		split(t, c, key(333), key(666))
+		c.Split(key(333), key(666))
 		before := fill(t, client, 10, 0, 0)
 		var input string
 		for round := range 3 {

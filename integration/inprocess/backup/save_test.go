@@ -32,7 +32,7 @@ func TestSlowReaderStallsNothingAndLosesNothing(t *testing.T) {
 		client := c.Client()
 		fill(t, client, keys, 0, 0)
 		compacted := fill(t, client, keys, 0, 1)
-		split(t, c, key(300))
+		c.Split(key(300))
 		must.Get(client.Compact(t.Context(), compacted))
 		must.Get(client.Delete(t.Context(), key(290), clientv3.WithRange(key(310))))
 		fill(t, client, keys-10, padding, 2)
@@ -41,7 +41,7 @@ func TestSlowReaderStallsNothingAndLosesNothing(t *testing.T) {
 		late := c.AddNode()
 		d := must.Get(begin(t, c, late))
 		must.Get(client.Compact(t.Context(), fill(t, client, keys, 0, 3), clientv3.WithCompactPhysical()))
-		split(t, c, key(100), key(400))
+		c.Split(key(100), key(400))
 		if desc := must.Get(c.Leader(wire.FirstRange).Replica(wire.FirstRange).State()).Desc(); desc.On(late.ID()) == nil {
 			// The first replica is the one being read.
 			must.Succeed(t, late.Parts().Controller.Move(t.Context(), &wire.ReplicaMove{RangeId: 1, FromStore: desc.Replicas[0].StoreId, ToStore: uint64(late.ID())}))

@@ -150,18 +150,18 @@ func TestReshapingCausesNoError(t *testing.T) {
 		for round := range 3 {
 			for _, i := range []int{6, 2, 9} {
 				b.progress()
-				c.split(account(i))
+				c.Split(account(i))
 			}
 			for i, key := range []string{"", account(2), account(6), account(9)} {
 				b.progress()
-				c.lead(c.rangeOf(key).ID(), c.Nodes[(round+i)%3])
+				c.TransferLeader(c.rangeOf(key).ID(), c.Nodes[(round+i)%3])
 			}
 			for _, i := range []int{6, 9, 2} {
 				b.progress()
 				must.Succeed(t, on(c.Nodes[round]).Merge(t.Context(), []byte(account(i))))
 			}
 		}
-		c.split(account(2), account(4), account(6), account(8))
+		c.Split(account(2), account(4), account(6), account(8))
 		added := c.AddNode()
 		must.Eventually(t, func() error {
 			if len(added.Parts().RaftStore.Replicas()) == 0 {
@@ -241,17 +241,17 @@ func TestStalledLeaderServesNothingOld(t *testing.T) {
 	for _, change := range []string{"split", "merge"} {
 		t.Run(change, func(t *testing.T) {
 			withCluster(t, testcluster.Options{}, func(t *testing.T, c cluster) {
-				c.split("m")
+				c.Split("m")
 				c.put(c.Nodes[0], "z", "old")
 				stalled, other := c.Nodes[2], c.Nodes[0]
 				right := c.rangeOf("z").ID()
-				c.lead(wire.FirstRange, other)
-				c.lead(right, stalled)
+				c.TransferLeader(wire.FirstRange, other)
+				c.TransferLeader(right, stalled)
 				// Range 1's news, the merge included, reaches the stalled node only through its applier.
 				resume, paused := make(chan struct{}), make(chan struct{})
 				if change == "split" {
 					stalled.Isolate()
-					c.split("t")
+					c.Split("t")
 				} else {
 					first := stalled.Replica(wire.FirstRange)
 					// A merge is refused while a replica is behind.
@@ -286,7 +286,7 @@ func TestSnapshotSkipsASplit(t *testing.T) {
 		c.put(c.Nodes[0], "z", "deleted later")
 		absent := c.Nodes[2]
 		absent.Stop()
-		c.split("m")
+		c.Split("m")
 		must.Get(on(c.Nodes[0]).DeleteRange(t.Context(), &pb.DeleteRangeRequest{Key: []byte("z")}))
 		missed := must.Get(c.Leader(wire.FirstRange).Replica(wire.FirstRange).State()).View().State().AppliedIndex
 		value := strings.Repeat("v", 1<<20)

@@ -29,27 +29,10 @@ func withCluster(t *testing.T, options testcluster.Options, test func(*testing.T
 
 func on(n *testcluster.Node) *keyspace.Keyspace { return n.Parts().Keyspace }
 
-func (c cluster) split(keys ...string) {
-	c.t.Helper()
-	for _, key := range keys {
-		must.Succeed(c.t, on(c.Running()[0]).Split(c.t.Context(), []byte(key), true))
-	}
-}
-
 func (c cluster) rangeOf(key string) *wire.Descriptor {
 	c.t.Helper()
 	ranges := must.Get(on(c.Running()[0]).Directory(c.t.Context()))
 	return ranges[slices.IndexFunc(ranges, func(d *wire.Descriptor) bool { return d.Contains([]byte(key)) })]
-}
-
-func (c cluster) lead(id wire.RangeID, n *testcluster.Node) {
-	c.t.Helper()
-	must.Eventually(c.t, func() error {
-		if leader := c.Leader(id); leader != n {
-			return errors.Join(errors.New("another node leads"), leader.Replica(id).TransferLeader(c.t.Context(), n.ID()))
-		}
-		return nil
-	})
 }
 
 func (c cluster) put(n *testcluster.Node, key, value string) int64 {

@@ -56,7 +56,7 @@ func TestWriteIsRefusedForItsReplyBeforeItHappens(t *testing.T) {
 			}
 		}
 		tryOnEachNode()
-		c.split("m")
+		c.Split("m")
 		tryOnEachNode()
 	})
 }

@@ -38,7 +38,7 @@ func TestEveryNodeServesEveryKey(t *testing.T) {
 				c.wantListing(c.Client(reader), "key="+strconv.Itoa(i))
 			}
 		}
-		c.split("k")
+		c.Split("k")
 		other := c.rangeOf("key").ID()
 		must.Eventually(t, func() error {
 			r := c.Leader(other).Replica(other)
@@ -68,7 +68,7 @@ func TestReadsAcrossRanges(t *testing.T) {
 				old = revision
 			}
 		}
-		c.split("c", "d", "f")
+		c.Split("c", "d", "f")
 		for _, n := range c.Nodes {
 			client := c.Client(n)
 			c.wantListing(client, "a=1 b=4 c=3 d=6 e=0 f=5 g=2")
@@ -92,7 +92,7 @@ func TestLargeReadsAndStreams(t *testing.T) {
 		for i := range count {
 			c.put(c.Nodes[0], fmt.Sprintf("%02d", i), strings.Repeat("v", 40<<10))
 		}
-		c.split("20", "45")
+		c.Split("20", "45")
 		for _, n := range c.Nodes {
 			all := &pb.RangeRequest{Key: []byte{0}, RangeEnd: []byte{0}}
 			if got := must.Get(on(n).Range(t.Context(), all)); len(got.Kvs) != count {
@@ -132,10 +132,10 @@ func TestLeaseKeysSpanRanges(t *testing.T) {
 			}
 		}
 		attach(revoked, "a", "n")
-		c.split("m", "t")
+		c.Split("m", "t")
 		attach(revoked, "u", "z")
 		attach(expiring, "b", "o")
-		c.split("w")
+		c.Split("w")
 		must.Succeed(t, on(c.Nodes[1]).Merge(ctx, []byte("t")))
 		if _, err := client.Put(ctx, "x", "", clientv3.WithLease(99)); !errors.Is(err, rpctypes.ErrLeaseNotFound) {
 			t.Errorf("a put with an unknown lease got %v", err)
@@ -186,7 +186,7 @@ func TestBacklogFollowsItsRange(t *testing.T) {
 		}
 		write(2500)
 		whole := first()
-		c.split("m")
+		c.Split("m")
 		wantChanges(first(), 0, 1250)
 		wantChanges(whole, 0, 2500)
 		must.Succeed(t, k.Merge(ctx, []byte("m")))
@@ -206,7 +206,7 @@ func TestBacklogFollowsItsRange(t *testing.T) {
 func TestPagesStayFullOverManyRanges(t *testing.T) {
 	withCluster(t, testcluster.Options{Nodes: 1}, func(t *testing.T, c cluster) {
 		const perRange, size, page = 32, 8 << 10, 128 << 10
-		c.split("b", "c", "d", "e", "f", "g", "h")
+		c.Split("b", "c", "d", "e", "f", "g", "h")
 		var last int64
 		for _, prefix := range "dahcgbfe" {
 			for i := range perRange {
@@ -228,7 +228,7 @@ func TestPagesStayFullOverManyRanges(t *testing.T) {
 func TestCompactionAndAuthCoverAllRanges(t *testing.T) {
 	withCluster(t, testcluster.Options{Nodes: 4}, func(t *testing.T, c cluster) {
 		ctx, client := t.Context(), c.Client()
-		c.split("m")
+		c.Split("m")
 		old := c.put(c.Nodes[0], "z", "1")
 		c.put(c.Nodes[0], "z", "2")
 		point := c.put(c.Nodes[0], "a", "1")
@@ -298,7 +298,7 @@ func TestRetention(t *testing.T) {
 
 func TestMergeRefusesWhatItCannotDo(t *testing.T) {
 	withCluster(t, testcluster.Options{}, func(t *testing.T, c cluster) {
-		c.split("m", "m")
+		c.Split("m", "m")
 		if err := on(c.Nodes[0]).Merge(t.Context(), []byte("n")); err == nil || !strings.Contains(err.Error(), "no range starts") {
 			t.Errorf("a merge where there is no boundary got %v", err)
 		}

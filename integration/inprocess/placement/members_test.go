@@ -211,13 +211,13 @@ func TestRemovalOutlivesItsCaller(t *testing.T) {
 func TestMoveLeader(t *testing.T) {
 	withFleet(t, 3, func(t *testing.T, f *fleet) {
 		spare, leader := f.AddNode(), f.Leader(wire.FirstRange)
-		heir, client := f.Running(leader)[0], f.Client(leader)
+		target, client := f.Running(leader)[0], f.Client(leader)
 		if _, err := client.MoveLeader(t.Context(), uint64(spare.ID())); !errors.Is(err, rpctypes.ErrBadLeaderTransferee) {
 			t.Errorf("to a node with no voter: %v", err)
 		}
-		_, err := client.MoveLeader(t.Context(), uint64(heir.ID()))
-		if must.Succeed(f.t, err); f.settle().Ranges[0].Leader != heir.Config.Name {
-			t.Errorf("%s does not lead", heir.Config.Name)
+		_, err := client.MoveLeader(t.Context(), uint64(target.ID()))
+		if must.Succeed(f.t, err); f.settle().Ranges[0].Leader != target.Config.Name {
+			t.Errorf("%s does not lead", target.Config.Name)
 		}
 	})
 }

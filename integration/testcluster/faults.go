@@ -8,8 +8,8 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// Weather is what the network does to all traffic. Its zero value does nothing.
-type Weather struct {
+// NetworkFaults apply to all traffic. The zero value has none.
+type NetworkFaults struct {
 	// Random makes the choices. Only the network may use it.
 	Random *rand.Rand
 	// Latency is the mean delay of a connection's bytes, which stay in order.
@@ -21,26 +21,26 @@ type Weather struct {
 	Lateness time.Duration
 }
 
-// SetWeather changes the weather from now on.
-func (n *Network) SetWeather(w Weather) {
+// SetFaults replaces the faults from now on.
+func (n *Network) SetFaults(f NetworkFaults) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	n.weather = w
+	n.faults = f
 }
 
-func (w Weather) about(mean time.Duration) time.Duration {
+func (f NetworkFaults) delay(mean time.Duration) time.Duration {
 	if mean == 0 {
 		return 0
 	}
-	return time.Duration(w.Random.ExpFloat64() * float64(mean))
+	return time.Duration(f.Random.ExpFloat64() * float64(mean))
 }
 
-func (w Weather) happens(share float64) bool { return share > 0 && w.Random.Float64() < share }
+func (f NetworkFaults) happens(share float64) bool { return share > 0 && f.Random.Float64() < share }
 
 func (n *Network) latency() time.Duration {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	return n.weather.about(n.weather.Latency)
+	return n.faults.delay(n.faults.Latency)
 }
 
 // inbox drops and delays a node's Raft messages.
@@ -54,10 +54,10 @@ func (in inbox) Receive(from wire.StoreID, messages []*wire.RaftMessage) {
 	var prompt []*wire.RaftMessage
 	in.network.mu.Lock()
 	for _, m := range messages {
-		switch w := in.network.weather; {
-		case m.RangeId == in.node.droppedRange.Load() || w.happens(w.Loss):
-		case w.happens(w.Late):
-			time.AfterFunc(w.about(w.Lateness), func() { in.Raft.Receive(from, []*wire.RaftMessage{m}) })
+		switch f := in.network.faults; {
+		case m.RangeId == in.node.droppedRange.Load() || f.happens(f.Loss):
+		case f.happens(f.Late):
+			time.AfterFunc(f.delay(f.Lateness), func() { in.Raft.Receive(from, []*wire.RaftMessage{m}) })
 		default:
 			prompt = append(prompt, m)
 		}
