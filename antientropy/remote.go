@@ -121,7 +121,7 @@ func (r *remote) copyTo(ctx context.Context, stage *storage.Stage, wants []*wire
 		for i, record := range history.Records {
 			add := stage.Add
 			if slices.Contains(history.Unreadable, uint32(i)) {
-				add, r.sentUnreadable = stage.AddRemains, true
+				add, r.sentUnreadable = stage.AddDamaged, true
 			}
 			if err := add(ctx, record); err != nil {
 				return nil, err

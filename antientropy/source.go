@@ -103,7 +103,7 @@ func (s *pullSource) Versions(ctx context.Context, req *wire.PullWants) (*wire.P
 			if errors.Is(err, storage.ErrLost) || errors.Is(err, errUndecided) {
 				// Send what is left of it: one lost value must not block the whole pull.
 				history.Unreadable = append(history.Unreadable, uint32(len(history.Records)))
-				record = view.Remains(item.Key(), item.Index(i))
+				record = view.DamagedRecord(item.Key(), item.Index(i))
 			} else if err != nil {
 				return nil, err
 			}

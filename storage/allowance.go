@@ -18,68 +18,68 @@ const (
 	// LogCost is the same for a byte of log, which is also written to the journal and to a checkpoint.
 	LogCost = RecordCost + 2
 
-	// unlimited leaves room to add and subtract.
+	// unlimited is the initial allowance. It is far enough from overflow to add to and subtract from.
 	unlimited = math.MaxInt64 / 2
-	// smallPull is what a pull may add on any disk, so that a full node is still repaired.
+	// smallPull is how much a stage may add even without allowance, so that a full node can be repaired.
 	smallPull = 1 << 20
-	// remeasure is long enough for whoever sets the allowance to see what a flush has changed.
+	// remeasure is long enough for the headroom guard to update the allowance after a flush.
 	remeasure = 300 * time.Millisecond
-	// maxPreallocated covers what can be on its way to the file when the disk fills up.
+	// maxPreallocated covers the writes that can be in flight when the disk fills up.
 	maxPreallocated = 256 << 20
 )
 
 // ErrNoRoom refuses a pull that would use up the room which the store needs to go on (K2).
 var ErrNoRoom = errors.New("the disk has no room for the replica")
 
-// Allowance returns how many more bytes of disk the log and pulls may take (K2).
-// Every such write lowers it at once, so it is never out of date in the way that
-// a measurement is. It has no limit until Allow is called.
-func (s *Engine) Allowance() int64 { return s.allowance.Load() }
+// Allowance returns how many more bytes of disk the log and pulls may take (K2). Each such write
+// lowers it at once, so it stays accurate between two measurements of the disk. It has no limit
+// until Allow is called.
+func (e *Engine) Allowance() int64 { return e.allowance.Load() }
 
 // Allow adds to the Allowance, or with a negative number takes from it.
-func (s *Engine) Allow(bytes int64) { s.allowance.Add(bytes) }
+func (e *Engine) Allow(bytes int64) { e.allowance.Add(bytes) }
 
-// RequestCheckpoint has the entries that the logs have dropped removed from the file soon.
-func (s *Engine) RequestCheckpoint() { s.flusher.requestCheckpoint() }
+// RequestCheckpoint asks for a checkpoint soon, which removes truncated entries from the file.
+func (e *Engine) RequestCheckpoint() { e.flusher.requestCheckpoint() }
 
 // Fits returns ErrNoRoom if the stage cannot grow to hold so many bytes of records.
 func (st *Stage) Fits(recordBytes int64) error {
 	// An eighth is for keys and pages. If that is too little, Add finds out.
 	need := (recordBytes - st.base.Totals().Bytes) * 9 / 8
-	if lack := need - st.replica.store.Allowance(); need > smallPull && lack > 0 {
-		return st.replica.refusal(fmt.Errorf("%w: it needs %s more", ErrNoRoom, humanize.IBytes(uint64(lack))))
+	if lack := need - st.replica.engine.Allowance(); need > smallPull && lack > 0 {
+		return st.replica.rangeError(fmt.Errorf("%w: it needs %s more", ErrNoRoom, humanize.IBytes(uint64(lack))))
 	}
 	return nil
 }
 
 // charge takes a record from the allowance, or returns ErrNoRoom.
 func (st *Stage) charge(ctx context.Context, record Record) error {
-	s := st.replica.store
-	if st.added += int64(len(record)); st.added > smallPull && s.Allowance() < 0 {
-		// What is unflushed counts for more than it will take.
-		if err := s.Flush(ctx); err != nil {
+	e := st.replica.engine
+	if st.added += int64(len(record)); st.added > smallPull && e.Allowance() < 0 {
+		// The allowance overestimates unflushed data, so flush and let it be measured again.
+		if err := e.Flush(ctx); err != nil {
 			return err
 		}
 		if !wait.Sleep(ctx, remeasure) {
 			return ctx.Err()
 		}
-		if s.Allowance() < 0 {
-			return st.replica.refusal(fmt.Errorf("%w: it needs more than the %s that fitted", ErrNoRoom, humanize.IBytes(uint64(st.added))))
+		if e.Allowance() < 0 {
+			return st.replica.rangeError(fmt.Errorf("%w: it needs more than the %s that fitted", ErrNoRoom, humanize.IBytes(uint64(st.added))))
 		}
 	}
-	s.Allow(-RecordCost * int64(len(record)))
+	e.Allow(-RecordCost * int64(len(record)))
 	return nil
 }
 
 // preallocate takes room from the file system ahead of need. If another program
 // fills the disk, the writes under way still fit, and so do the deletes after them.
-func (s *Engine) preallocate() {
-	size := int64(len(s.file.data))
-	want, have := min(size/2, maxPreallocated), s.dir.allocated(storeName)-size
+func (e *Engine) preallocate() {
+	size := int64(len(e.file.data))
+	want, have := min(size/2, maxPreallocated), e.dir.allocated(storeName)-size
 	if want < journalStep || have >= want/2 {
 		return
 	}
-	if want = min(want, (s.dir.free(s.disk)+have)/4); have < want/2 {
-		_ = preallocate(s.file.path, size, want) // Not every file system can, and the store works without.
+	if want = min(want, (e.dir.free(e.disk)+have)/4); have < want/2 {
+		_ = preallocate(e.file.path, size, want) // Not every file system can, and the store works without.
 	}
 }

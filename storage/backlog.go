@@ -11,7 +11,7 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// change says whether a record is live from now on, and carries it unless it is on disk.
+// change makes a record live or not live. Its record is nil if that need not be written.
 type change struct {
 	at     location
 	record Record
@@ -43,7 +43,7 @@ type pending struct {
 	recent  recentSizes
 }
 
-// recentSizes knows the largest record among the last 32 to 64 MiB written.
+// recentSizes tracks the largest record among the last 32 to 64 MiB written.
 type recentSizes struct{ before, largest, bytes int }
 
 func (r *recentSizes) add(size int) {
@@ -109,21 +109,21 @@ func (m *recordMap) add(changes []change) {
 
 // backlog describes what has been enqueued and not yet taken by the flusher.
 type backlog struct {
-	ranges map[wire.RangeID]*Replica // those whose view or soundness changed; nil if nothing waits
+	ranges map[wire.RangeID]*Replica // the replicas whose stored state must be rewritten; nil if the backlog is empty
 	bytes  int
 }
 
-// pin keeps on disk the records of views from its serial number on.
+// pin stops the purge of any record that a view with this serial number, or a later one, can read.
 type pin struct {
 	serial  uint64
 	expires time.Time // zero for never
 }
 
 // enqueue hands changes, and the present state of replicas, to the next flush.
-// The caller holds s.mu, and gives up the slice.
-func (s *Engine) enqueue(changes []change, replicas ...*Replica) {
-	s.serial++
-	b := &s.backlog
+// The caller holds Engine.mu, and gives up the slice.
+func (e *Engine) enqueue(changes []change, replicas ...*Replica) {
+	e.serial++
+	b := &e.backlog
 	idle := b.ranges == nil
 	if idle {
 		b.ranges = map[wire.RangeID]*Replica{}
@@ -132,7 +132,7 @@ func (s *Engine) enqueue(changes []change, replicas ...*Replica) {
 		b.ranges[r.rangeID] = r
 	}
 	if len(changes) > 0 {
-		s.pending.add(changes)
+		e.pending.add(changes)
 	}
 	const changeOverhead = 128
 	size := 0
@@ -140,20 +140,20 @@ func (s *Engine) enqueue(changes []change, replicas ...*Replica) {
 		size += changeOverhead + len(c.record)
 	}
 	b.bytes += size
-	s.unflushed += size
-	if b.bytes >= s.limits.flushBytes {
-		s.flusher.urgent.Ring()
+	e.unflushed += size
+	if b.bytes >= e.limits.flushBytes {
+		e.flusher.urgent.Ring()
 	} else if idle {
-		s.flusher.wake.Ring()
+		e.flusher.wake.Ring()
 	}
 }
 
-// oldestPin returns the lowest serial number that is pinned. The caller holds s.mu.
-func (s *Engine) oldestPin(now time.Time) uint64 {
+// oldestPin returns the lowest serial number that is pinned. The caller holds Engine.mu.
+func (e *Engine) oldestPin(now time.Time) uint64 {
 	oldest := uint64(math.MaxUint64)
-	for p := range s.pins {
+	for p := range e.pins {
 		if !p.expires.IsZero() && now.After(p.expires) {
-			delete(s.pins, p)
+			delete(e.pins, p)
 		} else {
 			oldest = min(oldest, p.serial)
 		}
@@ -161,25 +161,25 @@ func (s *Engine) oldestPin(now time.Time) uint64 {
 	return oldest
 }
 
-func (s *Engine) unpin(p *pin) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	delete(s.pins, p)
+func (e *Engine) unpin(p *pin) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	delete(e.pins, p)
 }
 
-// await waits until ready, which runs under s.mu, holds after a commit.
-func (s *Engine) await(ctx context.Context, ready func() bool) error {
+// await waits until ready returns true. It calls ready under Engine.mu, at once and after each commit.
+func (e *Engine) await(ctx context.Context, ready func() bool) error {
 	for {
-		committed := s.committed.Next()
-		s.mu.RLock()
+		committed := e.committed.Next()
+		e.mu.RLock()
 		ok := ready()
-		s.mu.RUnlock()
-		if err := s.err(); ok || err != nil {
+		e.mu.RUnlock()
+		if err := e.err(); ok || err != nil {
 			return err
 		}
 		select {
 		case <-committed:
-		case <-s.alive.Done():
+		case <-e.alive.Done():
 		case <-ctx.Done():
 			return ctx.Err()
 		}
@@ -187,16 +187,16 @@ func (s *Engine) await(ctx context.Context, ready func() bool) error {
 }
 
 // awaitRoom holds a writer back while too much is unflushed.
-func (s *Engine) awaitRoom(ctx context.Context) error {
-	return s.await(ctx, func() bool { return s.unflushed < s.limits.unflushedBytes })
+func (e *Engine) awaitRoom(ctx context.Context) error {
+	return e.await(ctx, func() bool { return e.unflushed < e.limits.unflushedBytes })
 }
 
 // Flush waits until all that has been applied is durable, even if bbolt falls back one commit.
-func (s *Engine) Flush(ctx context.Context) error {
-	s.mu.Lock()
-	serial := s.serial
-	s.awaited = serial
-	s.mu.Unlock()
-	s.flusher.urgent.Ring()
-	return s.await(ctx, func() bool { return s.settled >= serial })
+func (e *Engine) Flush(ctx context.Context) error {
+	e.mu.Lock()
+	serial := e.serial
+	e.awaited = serial
+	e.mu.Unlock()
+	e.flusher.urgent.Ring()
+	return e.await(ctx, func() bool { return e.settled >= serial })
 }

@@ -22,12 +22,13 @@ type Batch struct {
 	editor  *mst.Editor
 	changes []change
 
-	// Few batches read their own writes, so changes is indexed only when one may.
+	// Few batches read their own writes, so written is built only on demand. A read of a KV version
+	// below lowestRev cannot be of the batch's own write.
 	lowestRev int64
 	written   recordMap
 	indexed   int
 
-	unrepeatable bool // a replay might apply its entries otherwise
+	acceptedLoss bool // see AcceptsLoss
 
 	right    *Batch // after Split
 	absorbed *View  // after Merge
@@ -49,7 +50,7 @@ func (b *Batch) State() *wire.RangeState { return b.state }
 // Index returns the index so far. It is valid until the next write.
 func (b *Batch) Index() mst.View { return b.editor.View }
 
-// Prefetch makes the next writes to keys faster.
+// Prefetch loads the index nodes of keys into the CPU cache, ahead of writes to them.
 func (b *Batch) Prefetch(keys []string) {
 	b.editor.Prefetch(keys)
 	b.changes = slices.Grow(b.changes, len(keys))
@@ -139,10 +140,10 @@ func (b *Batch) MarkLost(key string, digest uint64) bool {
 
 // SetRecord sets a key outside KV. The value is copied.
 func (b *Batch) SetRecord(key string, value []byte) {
-	// The log index as Op puts the record after the range's others in the file. By
-	// digest alone, a flush of new leases would rewrite a page for each.
+	// Using the log index as Op sorts new records after the range's older ones. Sorted by digest
+	// alone, each new lease in a flush would rewrite a different page.
 	r, v := newRecord(b.owner, key, mst.Version{Op: uint32(b.state.AppliedIndex)}, value)
-	// A replica that recovery accepted as it was may hold more than one.
+	// A key can have several versions if recovery accepted a damaged replica.
 	old := b.editor.Set(key, v)
 	for i := range old.Len() {
 		b.remove(key, old.Index(i))
@@ -167,7 +168,7 @@ func (b *Batch) Split(left, right *wire.Descriptor) *Batch {
 // Merge takes over the KV keys of the frozen range on the right. Its other
 // records are removed, with its replica, when b is committed.
 func (b *Batch) Merge(right *View, merged *wire.Descriptor) {
-	b.editor, b.state.Desc, b.absorbed = graft(b.editor.Tree(), right.tree, right.state.Desc).Edit(), merged, right
+	b.editor, b.state.Desc, b.absorbed = replaceSpan(b.editor.Tree(), right.tree, right.state.Desc).Edit(), merged, right
 }
 
 // cut divides a tree into the keys below a span, inside it and above it.
@@ -177,8 +178,8 @@ func cut(t mst.Tree, start, end string) (below, inside, above mst.Tree) {
 	return below, inside, above
 }
 
-// graft returns t with its keys in d's span replaced by those of from.
-func graft(t, from mst.Tree, d *wire.Descriptor) mst.Tree {
+// replaceSpan returns t with its keys in d's span replaced by those of from.
+func replaceSpan(t, from mst.Tree, d *wire.Descriptor) mst.Tree {
 	start, end := Span(d)
 	below, _, above := cut(t, start, end)
 	_, inside, _ := cut(from, start, end)
@@ -189,38 +190,39 @@ func graft(t, from mst.Tree, d *wire.Descriptor) mst.Tree {
 // (S4), unless too much is unflushed or the batch splits, merges or accepts a
 // loss. After an error nothing has changed, or else the store has stopped.
 func (b *Batch) Commit(ctx context.Context) (*View, error) {
-	s := b.base.replica.store
+	e := b.base.replica.engine
 	if b.right != nil || b.absorbed != nil {
-		return s.reshape(ctx, b)
+		return e.commitSplitOrMerge(ctx, b)
 	}
 	view, err := b.enqueue(ctx)
-	if err == nil && b.unrepeatable {
-		err = s.Flush(context.WithoutCancel(ctx))
+	if err == nil && b.acceptedLoss {
+		err = e.Flush(context.WithoutCancel(ctx))
 	}
 	return view, err
 }
 
 func (b *Batch) enqueue(ctx context.Context) (*View, error) {
-	r, s := b.base.replica, b.base.replica.store
-	if err := s.awaitRoom(ctx); err != nil {
+	r, e := b.base.replica, b.base.replica.engine
+	if err := e.awaitRoom(ctx); err != nil {
 		return nil, err
 	}
 	tree := b.editor.Tree()
-	s.mu.Lock()
-	defer s.mu.Unlock()
+	e.mu.Lock()
+	defer e.mu.Unlock()
 	if err := r.appliesTo(b.base); err != nil {
 		return nil, err
 	}
 	r.latest = r.newView(b.state, tree)
-	s.enqueue(b.changes, r)
+	e.enqueue(b.changes, r)
 	r.view.Store(r.latest)
 	return r.latest, nil
 }
 
-// appliesTo returns an error unless v is the replica's state, and is sound. The caller holds store.mu.
+// appliesTo returns an error unless v is the latest view and the replica is not quarantined. The
+// caller holds Engine.mu.
 func (r *Replica) appliesTo(v *View) error {
 	if reason := r.QuarantineCause(); reason != "" {
-		return r.refusal(fmt.Errorf("%w: %s", ErrQuarantined, reason))
+		return r.rangeError(fmt.Errorf("%w: %s", ErrQuarantined, reason))
 	}
 	return r.unchangedSince(v)
 }

@@ -38,14 +38,14 @@ func putAll(b *testing.B, r *storage.Replica, keys []string, n int) {
 
 // BenchmarkPut uses few keys, so that it measures storage and not the index.
 func BenchmarkPut(b *testing.B) {
-	_, r := founded(b, onRealDisk)
+	_, r := bootstrapped(b, onRealDisk)
 	b.ReportAllocs()
 	b.ResetTimer()
 	putAll(b, r, benchKeys(16), b.N)
 }
 
 func BenchmarkValue(b *testing.B) {
-	_, r := founded(b, onRealDisk)
+	_, r := bootstrapped(b, onRealDisk)
 	keys := benchKeys(100_000)
 	putAll(b, r, keys, len(keys))
 	view, versions := r.View(), make([]mst.Version, len(keys))
@@ -62,7 +62,7 @@ func BenchmarkValue(b *testing.B) {
 }
 
 func BenchmarkOpen(b *testing.B) {
-	n, r := founded(b, onRealDisk)
+	n, r := bootstrapped(b, onRealDisk)
 	putAll(b, r, benchKeys(500_000), 500_000)
 	b.ReportAllocs()
 	for b.Loop() {

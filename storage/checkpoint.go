@@ -60,7 +60,7 @@ func (r *raftState) checkpoint(s snapshot) (raftBatch, uint64, error) {
 		e := entries[string(key)]
 		if e == nil {
 			b = append(b, write{key: bytes.Clone(key)})
-		} else if body, ok := unseal(key, value); ok && bytes.Equal(body[1:], e.Data) {
+		} else if body, ok := verifyRow(key, value); ok && bytes.Equal(body[1:], e.Data) {
 			delete(entries, string(key))
 		}
 		return nil
@@ -69,16 +69,16 @@ func (r *raftState) checkpoint(s snapshot) (raftBatch, uint64, error) {
 		return nil, 0, err
 	}
 	for key, e := range entries {
-		b = append(b, sealed([]byte(key), []byte{byte(e.GetType())}, e.Data))
+		b = append(b, checksummedRow([]byte(key), []byte{byte(e.GetType())}, e.Data))
 	}
 	return b, stored.Sequence, nil
 }
 
 func checkpointHead(stored *wire.StoredRaft) raftBatch {
-	return raftBatch{sealedNumber(formatPrefix, format), sealed(diskKey(checkpointPrefix), marshal(stored))}
+	return raftBatch{numberRow(formatPrefix, format), checksummedRow(diskKey(checkpointPrefix), marshal(stored))}
 }
 
-// marshal encodes a message of this package's own making, which can fail only by a bug.
+// marshal panics on an error, since only a bug can make this package's messages invalid.
 func marshal(m proto.Message) []byte {
 	b, err := proto.MarshalOptions{Deterministic: true}.Marshal(m)
 	if err != nil {

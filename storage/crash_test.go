@@ -133,7 +133,7 @@ func wantRecovery(t *testing.T, n *node, allowed []string) {
 // changes files and is checkpointed (S2, S3).
 func TestPowerCutKeepsAcknowledgedWrites(t *testing.T) {
 	t.Parallel()
-	n, r := founded(t, storage.OpenSmall)
+	n, r := bootstrapped(t, storage.OpenSmall)
 	random := rand.New(rand.NewPCG(1, 2))
 	acknowledged, term := map[uint64]string{}, uint64(1)
 	for round := range 25 {
@@ -185,7 +185,7 @@ func TestPowerCutDuringFirstStart(t *testing.T) {
 // TestLogOutlivesStateByOneCommit guards S4.
 func TestLogOutlivesStateByOneCommit(t *testing.T) {
 	t.Parallel()
-	n, r := founded(t, storage.OpenUnhurried)
+	n, r := bootstrapped(t, storage.OpenUnhurried)
 	must.Succeed(t, n.put(r, 1, "a"))
 	r.Truncate(r.LastIndex())
 	wantEqual(t, "first index before a flush", r.FirstIndex(), 11)
@@ -199,7 +199,7 @@ func TestLogOutlivesStateByOneCommit(t *testing.T) {
 func TestIdleStoreReleasesLogAndRests(t *testing.T) {
 	t.Parallel()
 	synctest.Test(t, func(t *testing.T) {
-		n, r := founded(t, storage.Open)
+		n, r := bootstrapped(t, storage.Open)
 		must.Succeed(t, n.put(r, 1, "a"))
 		must.Succeed(t, n.put(r, 2, "a"))
 		must.Succeed(t, n.apply(r, "compact", func(b *storage.Batch) { b.DropOldest(kv("a"), 1) }))

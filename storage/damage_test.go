@@ -22,7 +22,7 @@ var damageRounds = flag.Int("damage-rounds", 40, "how many randomly damaged stor
 
 // filled returns a running node with several pages of flushed records.
 func filled(t *testing.T) (*node, *storage.Replica) {
-	n, r := founded(t, storage.OpenUnhurried)
+	n, r := bootstrapped(t, storage.OpenUnhurried)
 	for rev := range int64(4) {
 		must.Succeed(t, n.put(r, rev+1, numbered("k", 150)...))
 		must.Succeed(t, n.Flush(ctx))
@@ -30,7 +30,7 @@ func filled(t *testing.T) (*node, *storage.Replica) {
 	return n, r
 }
 
-// twin returns a running copy of a node's files, and makes the node mend from it.
+// twin returns a running copy of a node's files, and makes the node read-repair from it.
 func (n *node) twin() *node {
 	twin := stopped(n.t, storage.OpenUnhurried, n.dir)
 	twin.restart()
@@ -68,7 +68,7 @@ func (n *node) scramble(random *rand.Rand, name string) {
 	})
 }
 
-// TestRandomDamageIsNeverServed wants a damaged store to be unreadable, wrong,
+// TestRandomDamageIsNeverServed wants a damaged store to be unreadable, quarantined,
 // or else right in all that it yields (S5, A7, A8).
 func TestRandomDamageIsNeverServed(t *testing.T) {
 	t.Parallel()
@@ -99,7 +99,7 @@ func TestRandomDamageIsNeverServed(t *testing.T) {
 		r := n.Replica(1)
 		wantEqual(t, fmt.Sprint("round ", round, ": last index and vote"), [2]uint64{r.LastIndex(), r.HardState().GetVote()}, [2]uint64{last, 2})
 		if r.QuarantineCause() != "" || n.Replica(2).QuarantineCause() != "" {
-			outcomes["wrong"]++
+			outcomes["quarantined"]++
 		} else {
 			wantEqual(t, fmt.Sprint("round ", round), n.world(), want)
 			must.Succeed(t, n.put(n.Replica(2), 9, "z"))
@@ -113,7 +113,7 @@ func TestRandomDamageIsNeverServed(t *testing.T) {
 	}
 }
 
-// TestRandomDamageWhileRunning wants a running store to mend whatever happens to its file (S5, A7).
+// TestRandomDamageWhileRunning wants a running store to repair whatever happens to its file (S5, A7).
 func TestRandomDamageWhileRunning(t *testing.T) {
 	t.Parallel()
 	original, _ := filled(t)
@@ -128,9 +128,9 @@ func TestRandomDamageWhileRunning(t *testing.T) {
 		n.scramble(rand.New(rand.NewPCG(4, uint64(round))), "store.db")
 		must.Succeed(t, n.put(r, 9, "z"))
 		must.Succeed(t, n.Flush(ctx))
-		wantEqual(t, "damaged after mending", readAll(t, r.View()), 0)
+		wantEqual(t, "damaged after repair", readAll(t, r.View()), 0)
 		must.Succeed(t, n.Defragment(ctx))
-		wantEqual(t, "damaged after mending", readAll(t, r.View()), 0)
+		wantEqual(t, "damaged after repair", readAll(t, r.View()), 0)
 		want := n.world()
 		must.Succeed(t, n.Close())
 		n.restart()
@@ -177,8 +177,8 @@ func TestDamagedStructureLosesNothing(t *testing.T) {
 	}
 }
 
-// TestDamagedValueIsMended flips one value in every file, the log's copy included (S5, A4).
-func TestDamagedValueIsMended(t *testing.T) {
+// TestDamagedValueIsRepaired flips one value in every file, the log's copy included (S5, A4).
+func TestDamagedValueIsRepaired(t *testing.T) {
 	t.Parallel()
 	for _, checkpointed := range []bool{false, true} {
 		n, r := filled(t)
@@ -217,8 +217,8 @@ func TestOneDamagedHeaderByteIsUndone(t *testing.T) {
 	}
 }
 
-// TestLostRecordMakesReplicaWrong guards A7.
-func TestLostRecordMakesReplicaWrong(t *testing.T) {
+// TestLostRecordQuarantinesReplica guards A7.
+func TestLostRecordQuarantinesReplica(t *testing.T) {
 	t.Parallel()
 	n, _ := filled(t)
 	n.crash()
@@ -230,7 +230,7 @@ func TestLostRecordMakesReplicaWrong(t *testing.T) {
 	n.restart()
 	r := n.Replica(1)
 	if r.QuarantineCause() == "" {
-		t.Fatal("a replica that lost a record is not wrong")
+		t.Fatal("a replica that lost a record is not quarantined")
 	}
 	st := must.Get(r.Stage(r.View().State().Desc))
 	wantError(t, st.SealRestored(), storage.ErrMismatch)

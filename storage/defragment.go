@@ -77,15 +77,15 @@ func (t *sharedTask) stop() {
 // fresh file, while reads and writes go on. If it fails, the old file stays in
 // service and the copy is removed. The work goes on when ctx ends, as in etcd,
 // until the store is closed. A call that finds it under way waits for the same result.
-func (s *Engine) Defragment(ctx context.Context) error {
-	return s.defragmentation.join(ctx, func(ctx context.Context) (err error) {
-		for range readAttempts { // Each begins with a flush, which salvages what the last found damaged.
-			if err = s.flusher.defragment(ctx); !errors.Is(err, errBadPage) {
+func (e *Engine) Defragment(ctx context.Context) error {
+	return e.defragmentation.join(ctx, func(ctx context.Context) (err error) {
+		for range readAttempts { // Each attempt starts with a flush, which salvages any damage that the last one found.
+			if err = e.flusher.defragment(ctx); !errors.Is(err, errBadPage) {
 				break
 			}
 		}
 		if err != nil && ctx.Err() == nil {
-			s.log.Warn("cannot defragment", "error", err) // The caller may have left.
+			e.log.Warn("cannot defragment", "error", err) // The caller may have left.
 		}
 		return err
 	})
@@ -113,10 +113,10 @@ func (f *flusher) purge(ctx context.Context) error {
 		if began.IsZero() {
 			began = time.Now()
 		}
-		f.store.mu.Lock()
-		h := horizon{serial: f.store.oldestPin(began), time: began}
-		f.store.mu.Unlock()
-		left := f.graves.anyDue(h)
+		f.engine.mu.Lock()
+		h := horizon{serial: f.engine.oldestPin(began), time: began}
+		f.engine.mu.Unlock()
+		left := f.deletes.anyDue(h)
 		f.mu.Unlock()
 		if err != nil || !left {
 			return err
@@ -127,42 +127,43 @@ func (f *flusher) purge(ctx context.Context) error {
 	}
 }
 
-func (f *flusher) startCopy() (r *rebuild, err error) {
-	s := f.store
+func (f *flusher) startCopy() (r *fileCopy, err error) {
+	e := f.engine
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	if err := s.err(); err != nil {
+	if err := e.err(); err != nil {
 		return nil, err
 	}
 	// Filling the disk to find out would stall the writes that go on meanwhile.
-	if u := s.Usage(); u.DiskFree < u.InUse+2*fillBytes {
+	if u := e.Usage(); u.DiskFree < u.InUse+2*bulkCommitBytes {
 		return nil, fmt.Errorf("no space for a copy of %s: the disk has %s free",
 			humanize.IBytes(uint64(u.InUse)), humanize.IBytes(uint64(u.DiskFree)))
 	}
-	f.copy, err = newRebuild(s.disk, s.dir)
+	f.copy, err = newFileCopy(e.disk, e.dir)
 	return f.copy, err
 }
 
-// continueCopy copies one part between two flushes. After the last, or an error, the copy is over.
-func (f *flusher) continueCopy(ctx context.Context, r *rebuild) (done bool, err error) {
-	s := f.store
+// continueCopy copies one part of the file between two flushes. After the last part it replaces
+// the file. After an error it removes the copy.
+func (f *flusher) continueCopy(ctx context.Context, r *fileCopy) (done bool, err error) {
+	e := f.engine
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	if err = errors.Join(ctx.Err(), s.err()); err == nil {
-		done, err = r.advance(s.file.snapshot)
+	if err = errors.Join(ctx.Err(), e.err()); err == nil {
+		done, err = r.advance(e.file.snapshot)
 	}
 	if err == nil && !done {
 		return false, nil
 	}
 	f.copy = nil
 	if err == nil {
-		if err = r.replace(s.file); err != nil && !isFull(err) {
-			s.fail(fmt.Errorf("replace %s: %w", s.file.path, err))
+		if err = r.replace(e.file); err != nil && !isFull(err) {
+			e.fail(fmt.Errorf("replace %s: %w", e.file.path, err))
 		}
 	}
 	closeErr := r.abandon()
-	if errors.Is(err, errBadPage) && !errors.Is(err, errSalvaged) {
-		s.file.damage = err
+	if errors.Is(err, errBadPage) && !errors.Is(err, errSalvaging) {
+		e.file.damage = err
 	}
 	return done, errors.Join(err, closeErr)
 }

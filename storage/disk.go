@@ -31,7 +31,7 @@ type File interface {
 	Sync() error
 }
 
-// RealDisk is the Disk that does just what it is asked.
+// RealDisk is the Disk that uses the file system directly.
 type RealDisk struct{}
 
 // Commit implements Disk.
@@ -70,7 +70,7 @@ func isFull(err error) bool {
 
 const (
 	storeName    = "store.db"
-	unbornName   = "store.db.new"  // exists until the first start, or a restore, is complete
+	newStoreName = "store.db.new"  // exists until the first start, or a restore, is complete
 	copyName     = "store.db.copy" // exists during Defragment and salvage
 	setAsideName = "set-aside"
 )
@@ -114,14 +114,14 @@ func (d directory) size(name string) (int64, error) {
 // unused reports whether no store has ever been completed in the directory.
 func (d directory) unused() (bool, error) {
 	var sizes [4]int64
-	for i, name := range []string{storeName, unbornName, journalNames[0], journalNames[1]} {
+	for i, name := range []string{storeName, newStoreName, journalNames[0], journalNames[1]} {
 		var err error
 		if sizes[i], err = d.size(name); err != nil {
 			return false, err
 		}
 	}
-	store, unborn, journal := sizes[0], sizes[1], max(sizes[2], sizes[3])
-	return store <= 0 && journal < 0 || store < 0 && unborn >= 0, nil
+	store, newStore, journal := sizes[0], sizes[1], max(sizes[2], sizes[3])
+	return store <= 0 && journal < 0 || store < 0 && newStore >= 0, nil
 }
 
 func (d directory) remove(names ...string) error {
@@ -133,7 +133,7 @@ func (d directory) remove(names ...string) error {
 	return nil
 }
 
-// promote durably makes the named file the store's.
+// promote durably renames a file to store.db.
 func (d directory) promote(name string) error {
 	if err := os.Rename(d.path(name), d.path(storeName)); err != nil {
 		return err

@@ -26,7 +26,7 @@ func TestFailedSyncIsFatal(t *testing.T) {
 		"file": func(n *node, r *storage.Replica) { wantError(t, r.Quarantine("to have a flush"), syscall.ENOSPC) },
 	} {
 		synctest.Test(t, func(t *testing.T) {
-			n, r := founded(t, storage.Open)
+			n, r := bootstrapped(t, storage.Open)
 			time.Sleep(time.Minute)
 			n.disk.Fail(&fs.PathError{Op: "sync", Path: name, Err: syscall.ENOSPC})
 			steps := n.disk.Steps()
@@ -43,7 +43,7 @@ func TestFailedSyncIsFatal(t *testing.T) {
 func TestFullDiskLosesNothing(t *testing.T) {
 	t.Parallel()
 	synctest.Test(t, func(t *testing.T) {
-		n, r := founded(t, storage.Open)
+		n, r := bootstrapped(t, storage.Open)
 		must.Succeed(t, n.put(r, 1, "a"))
 		time.Sleep(time.Minute)
 		n.disk.SetFull(true)
@@ -73,7 +73,7 @@ func TestFullDiskLosesNothing(t *testing.T) {
 
 func TestDefragmentUnderWrites(t *testing.T) {
 	t.Parallel()
-	n, r := founded(t, storage.Open)
+	n, r := bootstrapped(t, storage.Open)
 	keys := numbered("k", 20000)
 	for rev := range int64(3) {
 		must.Succeed(t, n.put(r, rev+1, keys...))
@@ -126,7 +126,7 @@ func (d fullFor) Commit(commit func() error) error {
 
 func TestDefragmentWithoutRoom(t *testing.T) {
 	t.Parallel()
-	n, r := founded(t, func(dir string, opts storage.Options) (*storage.Engine, error) {
+	n, r := bootstrapped(t, func(dir string, opts storage.Options) (*storage.Engine, error) {
 		return storage.OpenUnhurried(dir, storage.Options{Disk: fullFor{opts.Disk, dir + "/store.db.copy"}})
 	})
 	must.Succeed(t, n.put(r, 1, "a"))
@@ -140,7 +140,7 @@ func TestDefragmentWithoutRoom(t *testing.T) {
 // TestValuesAreReadableThroughAFlush reads each value for as long as it takes to reach the file.
 func TestValuesAreReadableThroughAFlush(t *testing.T) {
 	t.Parallel()
-	n, r := founded(t, storage.OpenUnhurried)
+	n, r := bootstrapped(t, storage.OpenUnhurried)
 	for _, key := range numbered("k", 40) {
 		must.Succeed(t, n.put(r, 1, key))
 		view, flushed := r.View(), make(chan error, 1)

@@ -10,11 +10,11 @@
 //
 //  1. No commit touches both buckets (S1), and every commit is synced (S2).
 //  2. A flush stores everything applied before it began, on all ranges, so the
-//     state bucket always shows one moment of the store.
-//  3. Nothing is given up, in a log or in the journal, until what replaces it is
+//     state bucket always shows the whole store at one point in time.
+//  3. Nothing is dropped from a log or the journal until what replaces it is
 //     one commit old (S4): bbolt opens the previous commit if the newest is damaged.
 //  4. Every byte read from disk is checked first (S5), and damage never looks like absence.
-//  5. A record on disk is live unless it lies in a grave or no range owns it.
+//  5. A record on disk is live unless a delete list names it or no range owns it.
 //  6. For each initialized replica, truncated <= applied <= commit <= last (L2).
 package storage
 

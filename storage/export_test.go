@@ -19,17 +19,17 @@ func OpenUnhurried(dir string, opts Options) (*Engine, error) {
 }
 
 // FlushOnce does what one tick of the background flusher does.
-func (s *Engine) FlushOnce() error {
-	s.flusher.mu.Lock()
-	defer s.flusher.mu.Unlock()
-	return s.flusher.flush(0)
+func (e *Engine) FlushOnce() error {
+	e.flusher.mu.Lock()
+	defer e.flusher.mu.Unlock()
+	return e.flusher.flush(0)
 }
 
 // RecordsOnDisk counts the records in the file, live or not, and checks its structure.
-func (s *Engine) RecordsOnDisk() (n int64, err error) {
-	s.flusher.mu.Lock()
-	defer s.flusher.mu.Unlock()
-	err = s.file.audit(func(key, _ []byte) error {
+func (e *Engine) RecordsOnDisk() (n int64, err error) {
+	e.flusher.mu.Lock()
+	defer e.flusher.mu.Unlock()
+	err = e.file.audit(func(key, _ []byte) error {
 		if holdsRecord(key) {
 			n++
 		}
@@ -39,11 +39,11 @@ func (s *Engine) RecordsOnDisk() (n int64, err error) {
 }
 
 // Pages returns where the newest meta page, the freelist and the state bucket's top page are.
-func (s *Engine) Pages() (meta, freelist, top int64) {
-	s.flusher.mu.Lock()
-	defer s.flusher.mu.Unlock()
-	p, _ := s.file.bucket(stateBucket)
-	return int64(s.file.txid%2) * pageSize, int64(s.file.freelist) * pageSize, int64(p.id()) * pageSize
+func (e *Engine) Pages() (meta, freelist, top int64) {
+	e.flusher.mu.Lock()
+	defer e.flusher.mu.Unlock()
+	p, _ := e.file.bucket(stateBucket)
+	return int64(e.file.txid%2) * pageSize, int64(e.file.freelist) * pageSize, int64(p.id()) * pageSize
 }
 
 // NewestMeta returns where the newest meta page of a file's contents is.
@@ -53,11 +53,11 @@ func NewestMeta(data []byte) int64 {
 }
 
 // SetFormat stores another format version, as the last thing that the store does.
-func (s *Engine) SetFormat(version uint64) error {
-	s.flusher.mu.Lock()
-	defer s.flusher.mu.Unlock()
-	s.stop(ErrClosed)
-	return errors.Join(s.file.commit(raftBatch{sealedNumber(formatPrefix, version)}), s.file.commit(raftBatch{}))
+func (e *Engine) SetFormat(version uint64) error {
+	e.flusher.mu.Lock()
+	defer e.flusher.mu.Unlock()
+	e.stop(ErrClosed)
+	return errors.Join(e.file.commit(raftBatch{numberRow(formatPrefix, version)}), e.file.commit(raftBatch{}))
 }
 
 // Formats returns the format that each commit of a file's contents states, newest first.

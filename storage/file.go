@@ -15,12 +15,12 @@ import (
 // maxGrowth bounds the room that a growing file takes in advance. Below it, the file doubles.
 const maxGrowth = 16 << 20
 
-// file is a bbolt file. bbolt writes it; reads go through a mapping of its own
-// and need no transaction. One goroutine at a time may commit, and that one may
-// use the snapshot freely. Any number may read.
+// file is a bbolt file. bbolt writes it, but reads use a separate mapping and need no transaction.
+// Only one goroutine at a time may commit, and it may use the snapshot without mu. Any number may
+// read.
 type file struct {
 	disk      Disk
-	replacing atomic.Bool // its path may already name a copy
+	replacing atomic.Bool // a copy is being renamed to path
 
 	mu sync.RWMutex // excludes readers while contents changes
 	contents
@@ -33,9 +33,9 @@ type contents struct {
 	mapping []byte
 	snapshot
 	freelistSum uint64
-	// damage, which only the one who commits may use, fails every commit until a salvage clears it.
-	damage  error
-	remains *remains // set once that salvage has examined the file
+	// damage fails every commit until a salvage clears it. Only the goroutine that commits uses it.
+	damage   error
+	salvaged *salvageResult // what the salvage found in the file; nil until it has scanned it
 }
 
 // createFile makes an empty file with its two buckets.
@@ -77,7 +77,7 @@ func openFile(disk Disk, path string) (*file, error) {
 	if err = handle.Sync(); err == nil {
 		err = f.refresh()
 	}
-	if err != nil && !errors.Is(err, errBadPage) { // The audit finds that damage again.
+	if err != nil && !errors.Is(err, errBadPage) { // The caller's audit reports damaged pages.
 		return nil, errors.Join(err, f.close())
 	}
 	return f, nil
@@ -136,7 +136,7 @@ func (f *file) commit(b batch) error {
 	return err
 }
 
-// checkUnchanged checks the pages that bbolt takes on trust, whatever a commit writes.
+// checkUnchanged checks the pages that bbolt reads without validation in every commit.
 func (f *file) checkUnchanged() error {
 	// bbolt reads the meta pages anew for each transaction, and would silently build on the older.
 	if m, err := newestMeta(f.data); err != nil || m != f.meta {
@@ -200,7 +200,7 @@ func (f *file) record(buffer []byte, at location, size uint32) (r Record, err er
 	if f.mapping == nil {
 		return nil, ErrClosed
 	}
-	// To the caller a damaged page is one more way to lack the record.
+	// A damaged page is reported as a missing record.
 	_ = guard(func() error {
 		var key [locationSize]byte
 		value, err := f.get(stateBucket, at.appendTo(key[:0]))
@@ -212,16 +212,16 @@ func (f *file) record(buffer []byte, at location, size uint32) (r Record, err er
 	if r.is(at.digest) {
 		return r, nil
 	}
-	if f.remains != nil {
-		return f.remains.record(at), nil
+	if f.salvaged != nil {
+		return f.salvaged.record(at), nil
 	}
 	return nil, nil
 }
 
-func (f *file) setDamage(cause error, r *remains) {
+func (f *file) setDamage(cause error, r *salvageResult) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	f.damage, f.remains = cause, r
+	f.damage, f.salvaged = cause, r
 }
 
 // sizes returns how many bytes the file takes, and how many of them are not free pages.

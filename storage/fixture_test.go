@@ -48,8 +48,8 @@ func stopped(t testing.TB, open opener, from string) *node {
 	return n
 }
 
-// founded returns a running node that holds range 1.
-func founded(t testing.TB, open opener) (*node, *storage.Replica) {
+// bootstrapped returns a running node that holds range 1.
+func bootstrapped(t testing.TB, open opener) (*node, *storage.Replica) {
 	n := stopped(t, open, "")
 	must.Succeed(t, n.start(new(storagetest.Disk)))
 	must.Succeed(t, n.found())
@@ -215,7 +215,7 @@ func (n *node) install(r *storage.Replica, source *storage.View, state *wire.Ran
 
 // source returns the view of another store that holds keys at revision 1000.
 func source(t testing.TB, keys ...string) *storage.View {
-	n, r := founded(t, storage.OpenUnhurried)
+	n, r := bootstrapped(t, storage.OpenUnhurried)
 	must.Succeed(t, n.put(r, 1000, keys...))
 	return r.View()
 }
@@ -263,7 +263,7 @@ func (n *node) wantSound() {
 	for _, r := range n.Replicas() {
 		if v := r.View(); v != nil {
 			if damaged := readAll(n.t, v); damaged > 0 || r.QuarantineCause() != "" {
-				n.t.Fatalf("range %d has %d damaged records, and is wrong: %q", r.RangeID(), damaged, r.QuarantineCause())
+				n.t.Fatalf("range %d has %d damaged records, and is quarantined: %q", r.RangeID(), damaged, r.QuarantineCause())
 			}
 			live += v.Tree().Totals().Versions
 		}

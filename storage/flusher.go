@@ -12,7 +12,8 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// progress is what one commit made durable. It is acted on one commit later (S4).
+// progress is what one commit made durable. Logs and journal files are released only after the
+// next commit, since bbolt falls back one commit if the newest is damaged (S4).
 type progress struct {
 	serial   uint64              // of applied changes
 	applied  map[*raftLog]uint64 // the applied indexes that changed
@@ -24,7 +25,7 @@ func (p progress) empty() bool { return p.serial == 0 && p.sequence == 0 && len(
 // flusher makes every commit to the store's file: flushes of the backlog to the
 // state bucket, and checkpoints of the journal to the raft bucket.
 type flusher struct {
-	store *Engine
+	engine *Engine
 
 	wake, urgent  wait.Bell
 	checkpointDue atomic.Bool
@@ -32,17 +33,17 @@ type flusher struct {
 	checkpointed  atomic.Int64              // the bytes of entries that the raft bucket holds
 	commitDue     atomic.Pointer[time.Time] // when the commit under way should have ended
 
-	mu     gate // held across commits
-	ranges map[wire.RangeID]write
-	graves graveyard
-	newest progress // of the last commit
-	copy   *rebuild // follows the commits while Defragment runs
+	mu      ioMutex // held across commits
+	ranges  map[wire.RangeID]write
+	deletes deferredDeletes
+	newest  progress  // of the last commit
+	copy    *fileCopy // receives every commit while Defragment runs
 
 	// What has been taken from the backlog, and is not yet durable.
 	taken       progress
 	takenRanges map[wire.RangeID]write
 	takenBytes  int
-	changes     [][]change // the oldest of store.pending
+	changes     [][]change // a prefix of Engine.pending
 }
 
 func (f *flusher) requestCheckpoint() {
@@ -53,31 +54,31 @@ func (f *flusher) requestCheckpoint() {
 // run flushes a while after the first change, or at once when asked. With
 // nothing to write and nothing to purge it sleeps.
 func (f *flusher) run() {
-	s := f.store
-	timer := time.NewTimer(s.limits.flushDelay)
+	e := f.engine
+	timer := time.NewTimer(e.limits.flushDelay)
 	defer timer.Stop()
 	wake, urgent := wait.Bell(nil), f.urgent
-	for s.alive.Err() == nil {
+	for e.alive.Err() == nil {
 		select {
 		case <-wake:
 			wake = nil
-			timer.Reset(s.limits.flushDelay)
+			timer.Reset(e.limits.flushDelay)
 			continue
 		case <-urgent:
 		case <-timer.C:
-		case <-s.alive.Done():
+		case <-e.alive.Done():
 			return
 		}
 		f.mu.Lock()
-		err := f.flush(s.limits.grace)
-		unfinished := !f.newest.empty() || len(f.graves.graves) > 0
+		err := f.flush(e.limits.grace)
+		unfinished := !f.newest.empty() || len(f.deletes.lists) > 0
 		f.mu.Unlock()
 		switch wake, urgent = nil, f.urgent; {
 		case err != nil:
 			urgent = nil
 			timer.Reset(fullRetry)
 		case unfinished:
-			timer.Reset(s.limits.flushDelay)
+			timer.Reset(e.limits.flushDelay)
 		default:
 			wake = f.wake
 			timer.Stop()
@@ -85,22 +86,22 @@ func (f *flusher) run() {
 	}
 }
 
-// flush writes all that is due, and purges some graves that are older than
-// grace. A damaged page is salvaged. A full disk loses nothing, and the next
-// call tries again. Any other error stops the store. The caller holds f.mu.
+// flush writes all that is due, and purges some of the deferred deletes that are older than grace.
+// A damaged page starts a salvage. A full disk loses nothing, and the next call tries again. Any
+// other error stops the engine. The caller holds f.mu.
 func (f *flusher) flush(grace time.Duration) error {
-	s := f.store
-	if err := s.err(); err != nil {
+	e := f.engine
+	if err := e.err(); err != nil {
 		return err
 	}
 	before := f.trouble.Load()
 	trouble := Trouble{DiskFull, "the disk is full"}
-	err := s.file.damage
+	err := e.file.damage
 	if err == nil {
 		err = f.writeAll(grace)
 	}
 	if err == nil {
-		err = s.salvager.checkSuspect()
+		err = e.salvager.checkSuspect()
 	}
 	if errors.Is(err, errBadPage) {
 		f.trouble.Store(&Trouble{Salvaging, "the store's file is damaged, and is being salvaged"})
@@ -112,12 +113,12 @@ func (f *flusher) flush(grace time.Duration) error {
 	}
 	if !isFull(err) {
 		if f.trouble.Store(nil); err != nil {
-			s.fail(fmt.Errorf("write %s: %w", s.file.path, err))
+			e.fail(fmt.Errorf("write %s: %w", e.file.path, err))
 		}
 		return err
 	}
 	if f.trouble.Store(&trouble); before == nil {
-		s.log.Warn("the disk is full; applied writes wait in memory and in the log", "error", err)
+		e.log.Warn("the disk is full; applied writes wait in memory and in the log", "error", err)
 	}
 	return err
 }
@@ -126,10 +127,10 @@ func (f *flusher) flush(grace time.Duration) error {
 func (f *flusher) finish() error {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	err := f.flush(f.store.limits.grace)
+	err := f.flush(f.engine.limits.grace)
 	if err == nil {
 		f.checkpointDue.Store(true)
-		err = f.flush(f.store.limits.grace)
+		err = f.flush(f.engine.limits.grace)
 	}
 	if isFull(err) { // The logs still hold it all.
 		return nil
@@ -138,7 +139,7 @@ func (f *flusher) finish() error {
 }
 
 func (f *flusher) writeAll(grace time.Duration) error {
-	s, before := f.store, f.store.file.txid
+	e, before := f.engine, f.engine.file.txid
 	checkpointed := f.checkpointDue.Swap(false)
 	var checkpointErr error
 	if checkpointed {
@@ -150,17 +151,18 @@ func (f *flusher) writeAll(grace time.Duration) error {
 		}
 	}
 	h, awaited := f.take(grace)
-	if f.graves.anyDue(h) || f.taken.serial > 0 {
-		if err := f.writeState(f.purgeable(f.graves.doom(h))); err != nil {
+	if f.deletes.anyDue(h) || f.taken.serial > 0 {
+		if err := f.writeState(f.purgeLimit(f.deletes.nextPurge(h))); err != nil {
 			return err
 		}
-		if f.graves.anyDue(h) {
+		if f.deletes.anyDue(h) {
 			f.urgent.Ring()
 		}
 	}
-	// Under load the next flush is the commit that settles this one.
-	hurried := f.newest.sequence > 0 || awaited > s.settled
-	if !f.newest.empty() && (hurried || s.file.txid == before) {
+	// A commit is settled once another follows it. Under load the next flush does that, so an empty
+	// commit is made only if someone is waiting or the store is idle.
+	hurried := f.newest.sequence > 0 || awaited > e.settled
+	if !f.newest.empty() && (hurried || e.file.txid == before) {
 		if err := f.commit(stateBatch{}, progress{}); err != nil {
 			return err
 		}
@@ -168,23 +170,23 @@ func (f *flusher) writeAll(grace time.Duration) error {
 	return checkpointErr
 }
 
-// purgeable returns how many records the next commit should purge. Making room
-// takes room, so on a full disk it starts small and grows with the pages freed.
-func (f *flusher) purgeable(due []location) int {
+// purgeLimit returns how many records the next commit should purge. Deleting also needs free
+// pages, so on a full disk the limit starts small and grows as pages are freed.
+func (f *flusher) purgeLimit(due []location) int {
 	if len(due) == 0 {
 		return 0
 	}
-	total, used := f.store.file.sizes()
-	free := f.store.dir.free(f.store.disk) + max(f.store.dir.allocated(storeName)-total, 0)
-	return affordable(f.store.file.snapshot, due, int(min((free+total-used)/8, purgeBytes)))
+	total, used := f.engine.file.sizes()
+	free := f.engine.dir.free(f.engine.disk) + max(f.engine.dir.allocated(storeName)-total, 0)
+	return purgeCount(f.engine.file.snapshot, due, int(min((free+total-used)/8, purgeBytes)))
 }
 
 func (f *flusher) checkpoint() error {
 	var entryBytes uint64
-	for _, r := range f.store.Replicas() {
+	for _, r := range f.engine.Replicas() {
 		entryBytes += r.LogBytes(0)
 	}
-	b, sequence, err := f.store.raft.checkpoint(f.store.file.snapshot)
+	b, sequence, err := f.engine.raft.checkpoint(f.engine.file.snapshot)
 	if err == nil {
 		err = f.commit(b, progress{sequence: sequence})
 	}
@@ -197,16 +199,16 @@ func (f *flusher) checkpoint() error {
 // take adds the backlog to what the next state commit writes. It returns what
 // that commit may purge, and the serial number that a Flush waits for.
 func (f *flusher) take(grace time.Duration) (horizon, uint64) {
-	s, now := f.store, time.Now()
-	s.mu.Lock()
-	b, pending, serial, awaited := s.backlog, s.pending.all(), s.serial, s.awaited
-	s.backlog = backlog{}
-	h := horizon{serial: s.oldestPin(now), time: now.Add(-grace)}
+	e, now := f.engine, time.Now()
+	e.mu.Lock()
+	b, pending, serial, awaited := e.backlog, e.pending.all(), e.serial, e.awaited
+	e.backlog = backlog{}
+	h := horizon{serial: e.oldestPin(now), time: now.Add(-grace)}
 	stored := make(map[*Replica]*wire.StoredRange, len(b.ranges))
 	for _, r := range b.ranges {
 		stored[r] = r.stored()
 	}
-	s.mu.Unlock()
+	e.mu.Unlock()
 	if b.ranges == nil {
 		return h, awaited
 	}
@@ -221,9 +223,9 @@ func (f *flusher) take(grace time.Duration) (horizon, uint64) {
 	for _, changes := range pending[len(f.changes):] {
 		for _, c := range changes {
 			if c.live {
-				f.graves.revive(c.at)
+				f.deletes.cancel(c.at)
 			} else {
-				f.graves.bury(c.at, serial, now)
+				f.deletes.schedule(c.at, serial, now)
 			}
 		}
 	}
@@ -236,10 +238,10 @@ func rangeWrite(id wire.RangeID, state *wire.StoredRange) write {
 	if state == nil {
 		return write{key: key}
 	}
-	return sealed(key, marshal(state))
+	return checksummedRow(key, marshal(state))
 }
 
-// manifestOf sums the seals of all range states, so that a lost one cannot pass for a deleted one.
+// manifestOf sums the checksums of all range states, so that a lost state is not mistaken for a deleted one.
 func manifestOf(ranges map[wire.RangeID]write) (sum uint64) {
 	for _, w := range ranges {
 		sum += le.Uint64(w.value)
@@ -248,7 +250,7 @@ func manifestOf(ranges map[wire.RangeID]write) (sum uint64) {
 }
 
 func (f *flusher) writeState(purged int) error {
-	s := f.store
+	e := f.engine
 	var b stateBatch
 	for id, w := range f.takenRanges {
 		if b = append(b, w); w.value == nil {
@@ -257,21 +259,21 @@ func (f *flusher) writeState(purged int) error {
 			f.ranges[id] = w
 		}
 	}
-	b = append(f.graves.plan(b, purged), sealedNumber(manifestPrefix, manifestOf(f.ranges)))
+	b = append(f.deletes.plan(b, purged), numberRow(manifestPrefix, manifestOf(f.ranges)))
 	if f.taken.serial > 0 {
-		b = append(b, sealedNumber(serialPrefix, f.taken.serial))
+		b = append(b, numberRow(serialPrefix, f.taken.serial))
 	}
 	if err := f.commit(appendRecords(b, f.changes), f.taken); err != nil {
 		return err
 	}
-	f.graves.committed(purged)
-	s.pending.drop(len(f.changes))
-	s.mu.Lock()
-	s.unflushed -= f.takenBytes
-	s.mu.Unlock()
-	s.committed.Raise()
+	f.deletes.committed(purged)
+	e.pending.drop(len(f.changes))
+	e.mu.Lock()
+	e.unflushed -= f.takenBytes
+	e.mu.Unlock()
+	e.committed.Raise()
 	f.resetTaken()
-	s.preallocate()
+	e.preallocate()
 	return nil
 }
 
@@ -302,16 +304,16 @@ func (f *flusher) resetTaken() {
 	f.takenBytes, f.changes = 0, nil
 }
 
-// commit writes b, which makes p durable, and acts on the commit before it.
+// commit writes b, which makes p durable, and settles the progress of the previous commit.
 func (f *flusher) commit(b batch, p progress) error {
-	s := f.store
+	e := f.engine
 	f.commitDue.Store(new(time.Now().Add(commitTimeout(sizeOf(b)))))
-	err := s.file.commit(b)
+	err := e.file.commit(b)
 	if f.commitDue.Store(nil); err != nil {
 		return err
 	}
 	if f.copy != nil {
-		f.copy.follow(b)
+		f.copy.mirror(b)
 	}
 	settled := f.newest
 	f.newest = p
@@ -319,23 +321,24 @@ func (f *flusher) commit(b batch, p progress) error {
 		log.settle(applied)
 	}
 	if settled.sequence > 0 {
-		s.journal.released.Store(settled.sequence)
+		e.journal.released.Store(settled.sequence)
 	}
-	s.mu.Lock()
-	s.settled = max(s.settled, settled.serial)
-	s.mu.Unlock()
-	s.committed.Raise()
+	e.mu.Lock()
+	e.settled = max(e.settled, settled.serial)
+	e.mu.Unlock()
+	e.committed.Raise()
 	return nil
 }
 
-// distrust makes the next flush store again all that memory holds.
-func (f *flusher) distrust() {
+// markAllDirty makes the next flush rewrite all range states, delete lists and logs, since a
+// salvage may have lost some.
+func (f *flusher) markAllDirty() {
 	taken := f.takenRanges
 	f.takenRanges = maps.Clone(f.ranges)
 	maps.Copy(f.takenRanges, taken)
-	f.graves.setDirty(true)
+	f.deletes.setDirty(true)
 	f.checkpointDue.Store(true)
-	f.store.mu.Lock()
-	f.store.enqueue(nil)
-	f.store.mu.Unlock()
+	f.engine.mu.Lock()
+	f.engine.enqueue(nil)
+	f.engine.mu.Unlock()
 }

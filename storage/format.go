@@ -12,7 +12,7 @@ func (s snapshot) format() (version uint64) {
 	_ = guard(func() error {
 		key := diskKey(formatPrefix)
 		value, err := s.get(raftBucket, key)
-		if body, ok := unseal(key, value); ok {
+		if body, ok := verifyRow(key, value); ok {
 			version = le.Uint64(body)
 		}
 		return err
@@ -27,12 +27,11 @@ func checkFormat(found uint64) error {
 	return nil
 }
 
-// upgrade makes both commits of the file state the present format. An older
-// version, which would drop new fields in silence, then refuses the directory
-// even if bbolt falls back one commit.
+// upgrade writes the current format version in both of bbolt's commits. An older Flotilla, which
+// would silently drop new fields, then refuses the directory even if bbolt falls back one commit.
 func (f *file) upgrade() error {
 	for {
-		outdated := f.remains != nil && f.remains.format < format
+		outdated := f.salvaged != nil && f.salvaged.format < format
 		err := guard(func() error {
 			for _, m := range validMetas(f.data) {
 				found := snapshot{m, f.data}.format()
@@ -43,7 +42,7 @@ func (f *file) upgrade() error {
 		if err != nil || !outdated {
 			return err
 		}
-		if err := f.commit(raftBatch{sealedNumber(formatPrefix, format)}); err != nil {
+		if err := f.commit(raftBatch{numberRow(formatPrefix, format)}); err != nil {
 			return fmt.Errorf("raise the data format to %d: %w", format, err)
 		}
 	}

@@ -56,35 +56,35 @@ func encodeFrame(buf []byte, salt, sequence uint64, requests []request) []byte {
 	return buf
 }
 
-// frame is a frame whose header is sound.
+// frame is a frame, found in a journal file, whose header passed its checksum.
 type frame struct {
 	sequence     uint64
 	file, offset int
 	data         []byte // nil if the file ends too soon
 }
 
-// findFrames returns the frames in a file, stale ones included, and passes over
-// whatever lies between them. No value can pose as a frame, for lack of the salt.
-// It corrects, in data, a flipped bit in a header that starts the file or follows a frame.
+// findFrames returns the frames in a file, stale ones included, and skips whatever lies between
+// them. Each frame starts with the store's random salt, so a client's value cannot imitate one. It
+// corrects, in data, a flipped bit in a header that starts the file or follows a frame.
 func findFrames(file int, data []byte, salt uint64) []frame {
 	var frames []frame
 	mark := le.AppendUint64(nil, salt)
-	search := newSearch()
+	corrector := newCorrector()
 	for at, due := 0, 0; ; {
 		if header := data[at:min(at+frameHeaderSize, len(data))]; at == due && len(header) == frameHeaderSize {
-			search.correctBit(header, func() bool { return soundHeader(header) })
+			corrector.correctBit(header, func() bool { return validFrameHeader(header) })
 		}
 		skip := bytes.Index(data[at:], mark)
 		if at += skip; skip < 0 || at+frameHeaderSize > len(data) {
 			return frames
 		}
 		rest := data[at:]
-		if !soundHeader(rest) {
+		if !validFrameHeader(rest) {
 			at++
 			continue
 		}
 		f := frame{sequence: le.Uint64(rest[sequenceAt:]), file: file, offset: at}
-		// A file always had room for one more header before a frame was written.
+		// The journal leaves room for one more header after each frame, so a file without it was truncated.
 		room := uint64(len(rest))
 		if size := frameHeaderSize + min(le.Uint64(rest[groupLenAt:]), room) + min(le.Uint64(rest[payloadsLenAt:]), room); size+frameHeaderSize <= room {
 			f.data = rest[:size]
@@ -96,20 +96,20 @@ func findFrames(file int, data []byte, salt uint64) []frame {
 	}
 }
 
-func soundHeader(header []byte) bool {
+func validFrameHeader(header []byte) bool {
 	return le.Uint64(header[headerSumAt:]) == xxh3.Hash(header[:headerSumAt])
 }
 
 // decode returns the frame's changes, and notes which of their entries are damaged.
 // It corrects a flipped bit in the list of changes, and in an entry that was not applied.
-func (f frame) decode(search *search, damaged damagedEntries, applied func(*wire.JournalOp) uint64) (requests []request, ok bool) {
+func (f frame) decode(corrector *corrector, damaged damagedEntries, applied func(*wire.JournalOp) uint64) (requests []request, ok bool) {
 	if f.data == nil {
 		return nil, false
 	}
 	body := f.data[frameHeaderSize:]
 	encoded, payloads := body[:le.Uint64(f.data[groupLenAt:])], body[le.Uint64(f.data[groupLenAt:]):]
 	var group wire.JournalGroup
-	if !search.correctTo(encoded, le.Uint64(f.data[groupSumAt:])) || proto.Unmarshal(encoded, &group) != nil {
+	if !corrector.correctTo(encoded, le.Uint64(f.data[groupSumAt:])) || proto.Unmarshal(encoded, &group) != nil {
 		return nil, false
 	}
 	for _, op := range group.Ops {
@@ -120,7 +120,7 @@ func (f frame) decode(search *search, damaged damagedEntries, applied func(*wire
 			}
 			e := &pb.Entry{Index: new(op.Index + uint64(i)), Term: new(stored.Term), Type: pb.EntryType(stored.Type).Enum()}
 			data := payloads[:stored.Size]
-			if xxh3.Hash(data) == stored.Checksum || e.GetIndex() > applied(op) && search.correctTo(data, stored.Checksum) {
+			if xxh3.Hash(data) == stored.Checksum || e.GetIndex() > applied(op) && corrector.correctTo(data, stored.Checksum) {
 				e.Data = payload(bytes.Clone(data))
 			} else {
 				damaged[e] = true
@@ -132,14 +132,14 @@ func (f frame) decode(search *search, damaged damagedEntries, applied func(*wire
 	return requests, true
 }
 
-// tail says where a replayed journal goes on.
+// tail is where writing resumes after a replay of the journal.
 type tail struct {
 	file, offset int
 	newest       [2]uint64 // the last sequence number in each file
 	torn         *frame    // to be erased, since its number will be used again
 }
 
-// frames returns the frames of both files in order, even with the error that one is not this store's.
+// frames returns the frames of both files in order. If a file is not this store's, it returns an error as well.
 func (r *raftState) frames(files [2][]byte) (frames []frame, err error) {
 	for i, data := range files {
 		frames = append(frames, findFrames(i, data, r.salt)...)
@@ -159,14 +159,14 @@ func (r *raftState) replay(files [2][]byte, damaged damagedEntries, applied func
 	if err != nil {
 		return t, err
 	}
-	search := newSearch()
+	corrector := newCorrector()
 	for i, f := range frames {
 		newest := i == len(frames)-1
 		if newest && f.data == nil {
 			return t, fmt.Errorf("%w: %s is cut short", ErrUnreadable, journalNames[f.file])
 		}
 		if f.sequence > r.sequence {
-			requests, ok := f.decode(search, damaged, applied)
+			requests, ok := f.decode(corrector, damaged, applied)
 			if next := r.sequence + 1; f.sequence != next || !ok && !newest {
 				return t, fmt.Errorf("%w: write %d is missing from the journal", ErrUnreadable, next)
 			}

@@ -19,7 +19,7 @@ func FuzzRecord(f *testing.F) {
 	f.Add([]byte(r))
 	f.Add([]byte(r[:headerSize]))
 	f.Fuzz(func(t *testing.T, data []byte) {
-		if mended := Record(data).identify(); mended != nil && !mended.identified() {
+		if corrected := Record(data).correctHeader(); corrected != nil && !corrected.headerIntact() {
 			t.Fatal("identify returned a record that is not sound")
 		}
 		if key, v, err := Record(data).Parse(); err == nil {
@@ -61,9 +61,9 @@ func FuzzPages(f *testing.F) {
 		copy(data[uint64(id)%m.pages*pageSize+uint64(offset)%pageSize:], junk)
 		var audited int
 		err := snapshot{m, data}.audit(func(key, value []byte) error { audited++; return checkRow(key, value) })
-		found, scavengeErr := snapshot{m, data}.scavenge()
-		if scavengeErr != nil || err == nil && audited != len(found.rows) {
-			t.Fatalf("a file with %d keys (%v) was scavenged to %v (%v)", audited, err, found, scavengeErr)
+		found, salvageErr := snapshot{m, data}.salvageScan()
+		if salvageErr != nil || err == nil && audited != len(found.rows) {
+			t.Fatalf("a file with %d keys (%v) was salvaged to %v (%v)", audited, err, found, salvageErr)
 		}
 	})
 }

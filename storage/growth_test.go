@@ -15,7 +15,7 @@ import (
 func TestFileStopsGrowing(t *testing.T) {
 	t.Parallel()
 	synctest.Test(t, func(t *testing.T) {
-		n, r := founded(t, func(dir string, opts storage.Options) (*storage.Engine, error) {
+		n, r := bootstrapped(t, func(dir string, opts storage.Options) (*storage.Engine, error) {
 			opts.JournalBytes = 1 << 20
 			return storage.Open(dir, opts)
 		})

@@ -10,13 +10,13 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// init brings the store from any crash to a state that meets L2 (L1). It starts
-// the journal; the caller starts the flusher.
-func (s *Engine) init() error {
-	if err := s.createIfUnused(); err != nil {
+// init recovers the store from any crash (L1), so that each log agrees with its state (L2). It
+// starts the journal; the caller starts the flusher.
+func (e *Engine) init() error {
+	if err := e.createIfUnused(); err != nil {
 		return err
 	}
-	inv, err := s.loadFile()
+	inv, err := e.loadFile()
 	if errors.Is(err, errBadPage) || errors.Is(err, fs.ErrNotExist) {
 		return fmt.Errorf("%w: %w", ErrUnreadable, err)
 	} else if err != nil {
@@ -24,7 +24,7 @@ func (s *Engine) init() error {
 	}
 	var files [2][]byte
 	for i, name := range journalNames {
-		if files[i], err = readFile(s.dir.path(name)); errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.EIO) {
+		if files[i], err = readFile(e.dir.path(name)); errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.EIO) {
 			return fmt.Errorf("%w: %w", ErrUnreadable, err)
 		} else if err != nil {
 			return err
@@ -34,55 +34,56 @@ func (s *Engine) init() error {
 	if err != nil {
 		return err
 	}
-	s.raft, s.recovered = raft, raft.sequence
-	s.identity.Store(raft.identity)
-	// Only a store that has proved readable has its file replaced. Without room, the flusher does that later.
+	e.raft, e.recovered = raft, raft.sequence
+	e.identity.Store(raft.identity)
+	// A damaged file is replaced only now that the store is known to be readable. If the disk lacks
+	// room, the flusher does it later.
 	var waiting error
-	if s.file.remains != nil {
-		if waiting = s.salvager.replace(); waiting != nil && !isFull(waiting) {
+	if e.file.salvaged != nil {
+		if waiting = e.salvager.replace(); waiting != nil && !isFull(waiting) {
 			return waiting
 		}
 	}
-	if err := s.file.upgrade(); err != nil {
+	if err := e.file.upgrade(); err != nil {
 		return errors.Join(err, waiting)
 	}
 	if tail.torn != nil {
-		folder, err := s.dir.keepFrame(tail.torn.data)
+		folder, err := e.dir.keepFrame(tail.torn.data)
 		if err != nil { // A full disk must not stop the start (K2).
 			folder = "nowhere: " + err.Error()
 		}
-		s.log.Warn("the journal's last write is incomplete, and was dropped; after a power cut that is normal, "+
+		e.log.Warn("the journal's last write is incomplete, and was dropped; after a power cut that is normal, "+
 			"but otherwise the disk may have damaged acknowledged writes", "write", tail.torn.sequence, "kept_in", folder)
 	}
-	if err := s.journal.open(files, tail); err != nil {
+	if err := e.journal.open(files, tail); err != nil {
 		return err
 	}
-	s.running.Go(s.journal.run)
-	// The ops rest on the newest commit, so another must follow it first (S4). If the
-	// disk is too full for that, their serial number at least exposes a fall back.
+	e.running.Go(e.journal.run)
+	// The ops depend on the newest commit, so another commit must follow it first (S4). If the disk is
+	// too full for that, their serial number lets the next start detect that bbolt fell back.
 	if len(ops) > 0 && waiting == nil {
-		if err := s.file.commit(stateBatch{}); err != nil && !isFull(err) {
+		if err := e.file.commit(stateBatch{}); err != nil && !isFull(err) {
 			return err
 		}
 	}
 	for _, op := range ops {
 		op.Serial = inv.numbers[serialPrefix]
 	}
-	if err := s.journal.do(ops...); err != nil {
+	if err := e.journal.do(ops...); err != nil {
 		return err
 	}
-	s.adopt(inv)
-	// Otherwise free pages that are too scattered for the next writes would count as room after a start.
-	s.pending.recent = inv.recent
+	e.loadReplicas(inv)
+	// Usage needs the recent record sizes to tell which free pages are too scattered to use.
+	e.pending.recent = inv.recent
 	return nil
 }
 
-func (s *Engine) createIfUnused() error {
-	unused, err := s.dir.unused()
+func (e *Engine) createIfUnused() error {
+	unused, err := e.dir.unused()
 	if err != nil || !unused {
 		return err
 	}
-	l, err := newLoader(s.disk, s.dir)
+	l, err := newLoader(e.disk, e.dir)
 	if err != nil {
 		return err
 	}
@@ -102,30 +103,30 @@ func readFile(path string) (data []byte, err error) {
 }
 
 // loadFile opens and reads the store's file, or what is left of it. It changes nothing.
-func (s *Engine) loadFile() (inv *inventory, err error) {
-	if err := s.dir.remove(copyName); err != nil {
+func (e *Engine) loadFile() (inv *inventory, err error) {
+	if err := e.dir.remove(copyName); err != nil {
 		return nil, err
 	}
-	if s.file, err = openFile(s.disk, s.dir.path(storeName)); err != nil {
+	if e.file, err = openFile(e.disk, e.dir.path(storeName)); err != nil {
 		return nil, err
 	}
-	if inv, err = load(s.file); errors.Is(err, errBadPage) && s.file.refresh() == nil { // The fault may have passed.
-		inv, err = load(s.file)
+	if inv, err = load(e.file); errors.Is(err, errBadPage) && e.file.refresh() == nil { // The fault may have passed.
+		inv, err = load(e.file)
 	}
 	if !errors.Is(err, errBadPage) {
 		return inv, err
 	}
-	if err := s.salvager.examine(err); err != nil {
+	if err := e.salvager.examine(err); err != nil {
 		return nil, err
 	}
-	if inv, err = s.file.remains.inventory(true); err != nil {
+	if inv, err = e.file.salvaged.inventory(true); err != nil {
 		return nil, err
 	}
 	return inv, checkFormat(inv.numbers[formatPrefix])
 }
 
-// stateOf returns the stored state of a replica, or nil. The state of an earlier
-// replica of the range is not this one's: its deletion had yet to be flushed.
+// stateOf returns the stored state of a replica, or nil. It ignores the state of an earlier
+// replica of the range, whose deletion had not been flushed.
 func (inv *inventory) stateOf(id wire.RangeID, replica wire.ReplicaID) *wire.RangeState {
 	if r := inv.ranges[id]; r != nil && r.ReplicaId == uint64(replica) {
 		return r.State
@@ -137,8 +138,8 @@ func (inv *inventory) appliedBy(op *wire.JournalOp) uint64 {
 	return inv.stateOf(wire.RangeID(op.RangeId), wire.ReplicaID(op.ReplicaId)).GetAppliedIndex()
 }
 
-// recoverRaft returns the Raft state, where the journal goes on, and the writes
-// that finish an interrupted step. Its error is ErrUnreadable.
+// recoverRaft returns the Raft state, where the journal resumes, and the writes that finish an
+// interrupted life-cycle step. Its error is ErrUnreadable.
 func recoverRaft(inv *inventory, files [2][]byte) (raft *raftState, t tail, ops []*wire.JournalOp, err error) {
 	if err := inv.check(); err != nil {
 		return nil, t, nil, err
@@ -151,8 +152,8 @@ func recoverRaft(inv *inventory, files [2][]byte) (raft *raftState, t tail, ops 
 	return raft, t, ops, err
 }
 
-// reconcile returns the writes that make each log agree with its replica's
-// state (L1), and drops the damaged entries that the state has made needless.
+// reconcile returns the writes that make each log agree with its replica's state (L1), and drops
+// damaged entries that are already applied.
 func reconcile(raft *raftState, inv *inventory, damaged damagedEntries) ([]*wire.JournalOp, error) {
 	if inv.numbers[serialPrefix] < raft.serial {
 		return nil, fmt.Errorf("%w: %s is older than the journal", ErrUnreadable, storeName)
@@ -189,42 +190,42 @@ func reconcile(raft *raftState, inv *inventory, damaged damagedEntries) ([]*wire
 	return ops, nil
 }
 
-// adopt makes the replicas, checks each against its tally (A7), and removes what none of them owns.
-func (s *Engine) adopt(inv *inventory) {
-	f := s.flusher
-	f.ranges, f.graves = inv.sealed, inv.graves
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.serial = inv.numbers[serialPrefix]
-	f.newest = progress{serial: s.serial, applied: map[*raftLog]uint64{}, sequence: inv.raft.Sequence}
-	s.raft.mu.Lock()
-	for id, l := range s.raft.logs {
-		s.replicas[id] = s.newReplica(id, l)
+// loadReplicas makes the replicas, checks each against its tally (A7), and removes what none of them owns.
+func (e *Engine) loadReplicas(inv *inventory) {
+	f := e.flusher
+	f.ranges, f.deletes = inv.rangeRows, inv.deletes
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	e.serial = inv.numbers[serialPrefix]
+	f.newest = progress{serial: e.serial, applied: map[*raftLog]uint64{}, sequence: inv.raft.Sequence}
+	e.raft.mu.Lock()
+	for id, l := range e.raft.logs {
+		e.replicas[id] = e.newReplica(id, l)
 	}
-	s.raft.mu.Unlock()
+	e.raft.mu.Unlock()
 	removed := inv.ownerless
 	for id, stored := range inv.ranges {
-		r, tree := s.replicas[id], stored.index.Tree()
+		r, tree := e.replicas[id], stored.index.Tree()
 		if r == nil || inv.stateOf(id, r.ID()) == nil {
 			removed = removals(removed, id, tree.View, "", "")
 			f.takenRanges[id] = rangeWrite(id, nil)
 			continue
 		}
-		r.latest = &View{replica: r, state: stored.State, tree: tree, serial: s.serial, tally: Tally{stored.Versions, stored.Sum}, loadedBuckets: stored.Buckets}
+		r.latest = &View{replica: r, state: stored.State, tree: tree, serial: e.serial, tally: Tally{stored.Versions, stored.Sum}, loadedBuckets: stored.Buckets}
 		r.view.Store(r.latest)
 		f.newest.applied[r.log] = stored.State.AppliedIndex
 		if found := tallyOf(tree.Totals()); found != r.latest.tally && stored.QuarantineCause == "" {
 			stored.QuarantineCause = fmt.Sprintf("its records do not add up: found %d, expected %d", found.Versions, stored.Versions)
 		}
 		if stored.QuarantineCause != "" {
-			r.wrong.Store(&stored.QuarantineCause)
-			s.log.Warn("the replica needs repair", "range", id, "reason", stored.QuarantineCause)
+			r.quarantine.Store(&stored.QuarantineCause)
+			e.log.Warn("the replica needs repair", "range", id, "reason", stored.QuarantineCause)
 		} else {
 			r.dispute.Store(stored.Dispute)
 		}
 	}
 	if len(removed) > 0 || len(f.takenRanges) > 0 {
-		s.enqueue(removed)
+		e.enqueue(removed)
 	}
 	f.checkpointDue.Store(true)
 }

@@ -17,9 +17,9 @@ import (
 
 const (
 	journalStep = 1 << 20 // files start at this size, and grow by it
-	// witnessDelay is how long after the last write an empty frame follows it,
-	// so that damage to that write cannot pass for a torn tail.
-	witnessDelay = 100 * time.Millisecond
+	// trailerDelay is how long after the last write the journal adds a trailer: an empty frame. Replay
+	// drops a damaged last frame as torn, so the trailer lets it detect damage to a real write.
+	trailerDelay = 100 * time.Millisecond
 	// fullRetry is the pause before a write that found the disk full is tried again.
 	fullRetry = 500 * time.Millisecond
 )
@@ -34,7 +34,7 @@ type request struct {
 
 type segment struct {
 	File
-	size   int64  // durable, and written at least once, so that a sync need not touch metadata
+	size   int64  // bytes already written and synced, so that a later sync need not update metadata
 	newest uint64 // the sequence number of its last frame
 }
 
@@ -42,7 +42,7 @@ type segment struct {
 // requests. It fills its two files in turn: each change of file asks for a
 // checkpoint, which frees the other.
 type journal struct {
-	store *Engine
+	engine *Engine
 
 	mu    sync.Mutex
 	queue []request // bounded by Raft's limits on what is in flight
@@ -79,11 +79,11 @@ func createJournal(disk Disk, dir directory, salt uint64) error {
 
 // open prepares to write after a replay, and makes what was replayed durable.
 func (j *journal) open(files [2][]byte, t tail) error {
-	s := j.store
+	e := j.engine
 	j.active, j.offset = t.file, int64(t.offset)
-	j.durable.Store(s.raft.sequence)
+	j.durable.Store(e.raft.sequence)
 	for i, name := range journalNames {
-		f, err := s.disk.Open(s.dir.path(name))
+		f, err := e.disk.Open(e.dir.path(name))
 		if err != nil {
 			return err
 		}
@@ -143,7 +143,7 @@ func (j *journal) submit(requests ...request) {
 	j.wake.Ring()
 }
 
-// do makes ops durable and visible, all or none.
+// do makes ops durable and visible, atomically.
 func (j *journal) do(ops ...*wire.JournalOp) error { return j.doWithin(context.Background(), ops...) }
 
 // doWithin is do, but stops waiting when ctx ends. The ops are written all the same.
@@ -159,31 +159,31 @@ func (j *journal) doWithin(ctx context.Context, ops ...*wire.JournalOp) error {
 		return nil
 	case <-ctx.Done():
 		return ctx.Err()
-	case <-j.store.alive.Done():
-		return j.store.err()
+	case <-j.engine.alive.Done():
+		return j.engine.err()
 	}
 }
 
 func (j *journal) run() {
-	witness := time.NewTimer(witnessDelay)
-	defer witness.Stop()
+	trailer := time.NewTimer(trailerDelay)
+	defer trailer.Stop()
 	var group []request
-	for j.store.alive.Err() == nil {
+	for j.engine.alive.Err() == nil {
 		select {
 		case <-j.wake:
 			j.mu.Lock()
 			group, j.queue = j.queue, group[:0]
 			j.mu.Unlock()
 			if mustSync(group) {
-				witness.Reset(witnessDelay)
+				trailer.Reset(trailerDelay)
 			}
-		case <-witness.C:
+		case <-trailer.C:
 			group = append(group[:0], request{sync: true})
-		case <-j.store.alive.Done():
+		case <-j.engine.alive.Done():
 			return
 		}
 		if err := j.handle(group); err != nil {
-			j.store.fail(fmt.Errorf("write the journal: %w", err))
+			j.engine.fail(fmt.Errorf("write the journal: %w", err))
 		}
 		clear(group)
 	}
@@ -194,7 +194,7 @@ func mustSync(group []request) bool {
 }
 
 func (j *journal) handle(group []request) error {
-	state, sequence := j.store.raft, j.durable.Load()
+	state, sequence := j.engine.raft, j.durable.Load()
 	if mustSync(group) {
 		sequence++
 		j.busySince.Store(new(time.Now()))
@@ -230,7 +230,7 @@ func (j *journal) handle(group []request) error {
 
 // write makes a frame durable. On a full disk it waits for room.
 func (j *journal) write(frame []byte, sequence uint64) error {
-	if j.offset >= j.store.limits.journalFile {
+	if j.offset >= j.engine.limits.journalFile {
 		j.changeFile()
 	}
 	for warned := false; ; {
@@ -248,11 +248,11 @@ func (j *journal) write(frame []byte, sequence uint64) error {
 			return err
 		}
 		if !warned {
-			j.store.log.Warn("the disk is full; Raft writes wait for room", "error", err)
+			j.engine.log.Warn("the disk is full; Raft writes wait for room", "error", err)
 			warned = true
 		}
-		if !wait.Sleep(j.store.alive, fullRetry) {
-			return j.store.err()
+		if !wait.Sleep(j.engine.alive, fullRetry) {
+			return j.engine.err()
 		}
 	}
 }
@@ -263,6 +263,6 @@ func (j *journal) changeFile() bool {
 		return false
 	}
 	j.active, j.offset = 1-j.active, 0
-	j.store.flusher.requestCheckpoint()
+	j.engine.flusher.requestCheckpoint()
 	return true
 }

@@ -13,20 +13,20 @@ const (
 	stateBucket = "state"
 )
 
-// The first byte of a key says what it holds, and in which bucket, so a page
-// that has lost its parent can still be salvaged. The order matters: start-up
-// reads the file once, and meets each thing before those that depend on it.
+// A row is a key and its value in bbolt. The first byte of the key says what the row holds, and in
+// which bucket, so a page whose parent is lost can still be salvaged. The order matters: start-up
+// reads the file once, and must see each row before those that depend on it.
 const (
 	checkpointPrefix = 'C' // wire.StoredRaft
 	entryPrefix      = 'E' // range, index, term: the entry's type and payload
 	formatPrefix     = 'F' // the format
 
-	rangePrefix    = 'd' // range: wire.StoredRange
-	gravePrefix    = 'g' // number: the locations of records that are not live
-	manifestPrefix = 'm' // the sum of the seals of all wire.StoredRange
-	serialPrefix   = 'n' // the serial number of the last change flushed
-	recordPrefix   = 'r' // location: a Record outside the bucket KV
-	versionPrefix  = 'v' // location: a Record of the bucket KV
+	rangePrefix      = 'd' // range: wire.StoredRange
+	deleteListPrefix = 'g' // number: the locations of records that are not live
+	manifestPrefix   = 'm' // the sum of the checksums of all wire.StoredRange
+	serialPrefix     = 'n' // the serial number of the last change flushed
+	recordPrefix     = 'r' // location: a Record outside the bucket KV
+	versionPrefix    = 'v' // location: a Record of the bucket KV
 )
 
 func inRaftBucket(key []byte) bool { return key[0] < rangePrefix }
@@ -62,24 +62,24 @@ func sortWrites(writes []write) []write {
 	return writes
 }
 
-// Every value but a Record starts with a seal: a checksum of its key and its body (S5).
-const sealSize = 8
+// Every value but a Record starts with a checksum of its key and its body (S5).
+const checksumSize = 8
 
-func sealOf(key, body []byte) uint64 { return xxh3.HashSeed(body, xxh3.Hash(key)) }
+func rowChecksum(key, body []byte) uint64 { return xxh3.HashSeed(body, xxh3.Hash(key)) }
 
-func sealed(key []byte, body ...[]byte) write {
-	value := slices.Concat(append([][]byte{make([]byte, sealSize)}, body...)...)
-	le.PutUint64(value, sealOf(key, value[sealSize:]))
+func checksummedRow(key []byte, body ...[]byte) write {
+	value := slices.Concat(append([][]byte{make([]byte, checksumSize)}, body...)...)
+	le.PutUint64(value, rowChecksum(key, value[checksumSize:]))
 	return write{key, value}
 }
 
-func unseal(key, value []byte) (body []byte, ok bool) {
-	if len(value) < sealSize || le.Uint64(value) != sealOf(key, value[sealSize:]) {
+func verifyRow(key, value []byte) (body []byte, ok bool) {
+	if len(value) < checksumSize || le.Uint64(value) != rowChecksum(key, value[checksumSize:]) {
 		return nil, false
 	}
-	return value[sealSize:], true
+	return value[checksumSize:], true
 }
 
-func sealedNumber(prefix byte, n uint64) write {
-	return sealed(diskKey(prefix), le.AppendUint64(nil, n))
+func numberRow(prefix byte, n uint64) write {
+	return checksummedRow(diskKey(prefix), le.AppendUint64(nil, n))
 }

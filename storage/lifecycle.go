@@ -20,103 +20,104 @@ func alignOp(replica wire.ReplicaID, state *wire.RangeState) *wire.JournalOp {
 }
 
 // Create makes an uninitialized replica (C1). See ErrExists and ErrDeleted.
-func (s *Engine) Create(id wire.RangeID, replica wire.ReplicaID) (*Replica, error) {
-	s.shape.Lock()
-	defer s.shape.Unlock()
-	return s.create(id, replica)
+func (e *Engine) Create(id wire.RangeID, replica wire.ReplicaID) (*Replica, error) {
+	e.lifecycleMu.Lock()
+	defer e.lifecycleMu.Unlock()
+	return e.create(id, replica)
 }
 
-func (s *Engine) create(id wire.RangeID, replica wire.ReplicaID) (*Replica, error) {
-	if err := s.raft.admits(id, replica); err != nil {
+func (e *Engine) create(id wire.RangeID, replica wire.ReplicaID) (*Replica, error) {
+	if err := e.raft.admits(id, replica); err != nil {
 		return nil, err
 	}
-	if err := s.journal.do(logOp(wire.JournalOp_CREATE, id, replica)); err != nil {
+	if err := e.journal.do(logOp(wire.JournalOp_CREATE, id, replica)); err != nil {
 		return nil, err
 	}
-	r := s.newReplica(id, s.raft.log(id))
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.replicas[id] = r
+	r := e.newReplica(id, e.raft.log(id))
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	e.replicas[id] = r
 	return r, nil
 }
 
-// Bootstrap founds a cluster: it stores the cluster's ID and makes the first
-// range's replica, with no records. A crash leaves both or neither.
-func (s *Engine) Bootstrap(cluster wire.ClusterID, treeSeed uint64, state *wire.RangeState) (*Replica, error) {
-	s.shape.Lock()
-	defer s.shape.Unlock()
-	replica, err := founder(wire.StoreID(s.Identity().StoreId), state)
+// Bootstrap starts a new cluster: it stores the cluster's ID and creates the first range's
+// replica, with no records. A crash leaves both or neither.
+func (e *Engine) Bootstrap(cluster wire.ClusterID, treeSeed uint64, state *wire.RangeState) (*Replica, error) {
+	e.lifecycleMu.Lock()
+	defer e.lifecycleMu.Unlock()
+	replica, err := initialReplica(wire.StoreID(e.Identity().StoreId), state)
 	if err != nil {
 		return nil, err
 	}
-	if s.Identity().ClusterId != 0 {
+	if e.Identity().ClusterId != 0 {
 		return nil, errors.New("the store already belongs to a cluster")
 	}
 	// The state goes first, since Open removes a state that has no Raft log.
-	r := s.newReplica(wire.FirstRange, &raftLog{replica: replica})
-	s.mu.Lock()
+	r := e.newReplica(wire.FirstRange, &raftLog{replica: replica})
+	e.mu.Lock()
 	view := r.newView(state, mst.New(treeSeed))
 	r.latest = view
-	s.enqueue(nil, r)
-	s.mu.Unlock()
-	if err := s.Flush(context.Background()); err != nil {
+	e.enqueue(nil, r)
+	e.mu.Unlock()
+	if err := e.Flush(context.Background()); err != nil {
 		return nil, err
 	}
 	join := func(id *wire.Identity) { id.ClusterId, id.TreeSeed = uint64(cluster), treeSeed }
 	create := logOp(wire.JournalOp_CREATE, r.rangeID, replica)
 	create.Serial = view.serial
-	if err := s.updateIdentity(join, create, alignOp(replica, state)); err != nil {
+	if err := e.updateIdentity(join, create, alignOp(replica, state)); err != nil {
 		return nil, err
 	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	r.log = s.raft.log(r.rangeID)
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	r.log = e.raft.log(r.rangeID)
 	r.view.Store(view)
-	s.replicas[r.rangeID] = r
+	e.replicas[r.rangeID] = r
 	return r, nil
 }
 
 // Discard deletes the replica with its records (D1 to D3). It does nothing to one that is deleted.
 func (r *Replica) Discard() error {
-	s := r.store
-	s.shape.Lock()
-	defer s.shape.Unlock()
-	s.mu.Lock()
+	e := r.engine
+	e.lifecycleMu.Lock()
+	defer e.lifecycleMu.Unlock()
+	e.mu.Lock()
 	already, view := r.deleted.Swap(true), r.latest
-	s.mu.Unlock()
+	e.mu.Unlock()
 	if already {
 		return nil
 	}
-	// The log goes first: Open would take a log with no state for a merge, and bar the range for good.
-	if err := s.journal.do(logOp(wire.JournalOp_REMOVE, r.rangeID, r.ID())); err != nil {
+	// The log is removed first. If a crash left a log with no state, Open would assume a merge and
+	// never allow the range on this store again.
+	if err := e.journal.do(logOp(wire.JournalOp_REMOVE, r.rangeID, r.ID())); err != nil {
 		return err
 	}
 	var removed []change
 	if view != nil {
 		removed = removals(nil, r.rangeID, view.tree.View, "", "")
 	}
-	// D2 need not be awaited. Whatever takes over the span is flushed with it or
-	// after it, and Open removes a state whose replica has no log.
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.forget(r)
-	s.enqueue(removed, r)
+	// There is no need to wait for the state's removal (D2). A replica that takes over the span is
+	// flushed with it or after it, and Open removes a state that has no log.
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	e.forget(r)
+	e.enqueue(removed, r)
 	return nil
 }
 
-// forget makes the next flush that includes r remove its state. The caller holds s.mu.
-func (s *Engine) forget(r *Replica) {
+// forget makes the next flush that includes r remove its state. The caller holds Engine.mu.
+func (e *Engine) forget(r *Replica) {
 	r.deleted.Store(true)
 	r.latest = nil
-	delete(s.replicas, r.rangeID)
+	delete(e.replicas, r.rangeID)
 }
 
-// conclude finishes a step whose state has been enqueued: it waits until that is
-// safely durable (C2), brings the logs in line (C3, and D1 for the absorbed),
-// and then shows the views. In the other order, a crash would leave a log that
-// starts after its state, or make Open delete the keys that a merge took over (L8).
-func (s *Engine) conclude(serial uint64, views []*View, absorbed []*Replica) error {
-	if err := s.Flush(context.Background()); err != nil {
+// finishStep completes a life-cycle step whose state has been enqueued. It waits until that state
+// is settled (C2), aligns the logs (C3), removes those of absorbed replicas (D1), and then
+// publishes the views. If the logs changed first, a crash would leave a log that starts after its
+// state, or make Open delete the keys that a merge took over (L8).
+func (e *Engine) finishStep(serial uint64, views []*View, absorbed []*Replica) error {
+	if err := e.Flush(context.Background()); err != nil {
 		return err
 	}
 	var ops []*wire.JournalOp
@@ -129,7 +130,7 @@ func (s *Engine) conclude(serial uint64, views []*View, absorbed []*Replica) err
 	for _, op := range ops {
 		op.Serial = serial
 	}
-	if err := s.journal.do(ops...); err != nil {
+	if err := e.journal.do(ops...); err != nil {
 		return err
 	}
 	for _, v := range views {
@@ -138,17 +139,17 @@ func (s *Engine) conclude(serial uint64, views []*View, absorbed []*Replica) err
 	return nil
 }
 
-// reshape commits a batch that splits or merges.
-func (s *Engine) reshape(ctx context.Context, b *Batch) (*View, error) {
-	// What follows cannot be called off, so find out first whether the disk takes writes.
-	if err := s.Flush(ctx); err != nil {
+// commitSplitOrMerge commits a batch that splits or merges.
+func (e *Engine) commitSplitOrMerge(ctx context.Context, b *Batch) (*View, error) {
+	// The step cannot be cancelled once it starts, so first check that the disk accepts writes.
+	if err := e.Flush(ctx); err != nil {
 		return nil, err
 	}
-	s.shape.Lock()
-	defer s.shape.Unlock()
-	step := s.merge
+	e.lifecycleMu.Lock()
+	defer e.lifecycleMu.Unlock()
+	step := e.merge
 	if b.right != nil {
-		step = s.split
+		step = e.split
 	}
 	view, err := step(b)
 	if err != nil {
@@ -158,16 +159,16 @@ func (s *Engine) reshape(ctx context.Context, b *Batch) (*View, error) {
 	return view, nil
 }
 
-// split follows L7.
-func (s *Engine) split(b *Batch) (*View, error) {
+// split stores both halves in one commit. If the right half has no replica here, its records are removed (L7).
+func (e *Engine) split(b *Batch) (*View, error) {
 	left, half := b.base.replica, b.right
-	s.mu.RLock()
+	e.mu.RLock()
 	err := left.appliesTo(b.base)
-	s.mu.RUnlock()
+	e.mu.RUnlock()
 	if err != nil {
 		return nil, err
 	}
-	right, err := s.heir(half.state.Desc)
+	right, err := e.rightReplica(half.state.Desc)
 	if err != nil {
 		return nil, err
 	}
@@ -184,65 +185,65 @@ func (s *Engine) split(b *Batch) (*View, error) {
 		changes = append(changes, half.changes...)
 	}
 
-	s.mu.Lock()
+	e.mu.Lock()
 	if err := left.appliesTo(b.base); err != nil {
-		s.mu.Unlock()
+		e.mu.Unlock()
 		return nil, err
 	}
 	view := left.newView(b.state, b.editor.Tree())
 	left.latest = view
-	var born []*View
+	var created []*View
 	if right == nil {
-		s.enqueue(changes, left)
+		e.enqueue(changes, left)
 	} else {
 		right.latest = right.newView(half.state, half.editor.Tree())
-		born = append(born, right.latest)
-		s.enqueue(changes, left, right)
+		created = append(created, right.latest)
+		e.enqueue(changes, left, right)
 	}
-	s.mu.Unlock()
-	return view, s.conclude(view.serial, born, nil)
+	e.mu.Unlock()
+	return view, e.finishStep(view.serial, created, nil)
 }
 
-// heir returns the replica that takes the right half of a split, creating it if
+// rightReplica returns the replica that takes the right half of a split, creating it if
 // need be. It returns nil if that replica has since been removed, even if the
 // range has come back under a newer ID.
-func (s *Engine) heir(d *wire.Descriptor) (*Replica, error) {
-	want := d.On(wire.StoreID(s.Identity().StoreId))
+func (e *Engine) rightReplica(d *wire.Descriptor) (*Replica, error) {
+	want := d.On(wire.StoreID(e.Identity().StoreId))
 	if want == nil {
 		return nil, nil
 	}
-	if r := s.Replica(d.ID()); r != nil {
+	if r := e.Replica(d.ID()); r != nil {
 		if r.ID() != want.ID() || r.View() != nil {
 			return nil, nil
 		}
 		return r, nil
 	}
-	r, err := s.create(d.ID(), want.ID())
+	r, err := e.create(d.ID(), want.ID())
 	if errors.Is(err, ErrDeleted) {
 		return nil, nil
 	}
 	return r, err
 }
 
-// merge follows L8.
-func (s *Engine) merge(b *Batch) (*View, error) {
+// merge extends the left replica and removes the right one in one commit (L8).
+func (e *Engine) merge(b *Batch) (*View, error) {
 	left, right := b.base.replica, b.absorbed.replica
 	start, end := Span(b.absorbed.state.Desc)
-	s.mu.Lock()
+	e.mu.Lock()
 	// A frozen range may still apply entries that change nothing, and may be repaired.
 	current := right.latest
 	err := errors.Join(left.appliesTo(b.base), right.appliesTo(current))
 	if err == nil && current.tree.SpanTotals(start, end) != b.absorbed.tree.SpanTotals(start, end) {
-		err = right.refusal(ErrStale)
+		err = right.rangeError(ErrStale)
 	}
 	if err != nil {
-		s.mu.Unlock()
+		e.mu.Unlock()
 		return nil, fmt.Errorf("merge: %w", err)
 	}
 	view := left.newView(b.state, b.editor.Tree())
 	left.latest = view
-	s.forget(right)
-	s.enqueue(removalsOutside(b.changes, right.rangeID, current.tree.View, start, end), left, right)
-	s.mu.Unlock()
-	return view, s.conclude(view.serial, nil, []*Replica{right})
+	e.forget(right)
+	e.enqueue(removalsOutside(b.changes, right.rangeID, current.tree.View, start, end), left, right)
+	e.mu.Unlock()
+	return view, e.finishStep(view.serial, nil, []*Replica{right})
 }

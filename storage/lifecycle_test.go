@@ -18,7 +18,7 @@ import (
 
 func TestOpenRefusals(t *testing.T) {
 	t.Parallel()
-	n, _ := founded(t, storage.OpenUnhurried)
+	n, _ := bootstrapped(t, storage.OpenUnhurried)
 	_, err := storage.Open(n.dir, storage.Options{})
 	wantError(t, err, storage.ErrLocked)
 	must.Succeed(t, n.SetFormat(3))
@@ -28,7 +28,7 @@ func TestOpenRefusals(t *testing.T) {
 
 func TestLogReads(t *testing.T) {
 	t.Parallel()
-	n, r := founded(t, storage.OpenUnhurried)
+	n, r := bootstrapped(t, storage.OpenUnhurried)
 	must.Succeed(t, n.wait(r, hardState(2, 1, 0), entry(11, 2, "a"), entry(12, 2, "b"), entry(13, 2, "c")))
 	must.Succeed(t, n.wait(r, hardState(3, 0, 11), entry(12, 3, "longer")))
 	for range 2 {
@@ -53,7 +53,7 @@ func TestLogReads(t *testing.T) {
 // TestReplicaIDsAreNeverReused guards L3 and L4.
 func TestReplicaIDsAreNeverReused(t *testing.T) {
 	t.Parallel()
-	n, _ := founded(t, storage.OpenUnhurried)
+	n, _ := bootstrapped(t, storage.OpenUnhurried)
 	r := must.Get(n.Create(2, 5))
 	_, err := n.Create(2, 6)
 	wantError(t, err, storage.ErrExists)
@@ -82,7 +82,7 @@ func TestInstallAlignsLog(t *testing.T) {
 		"from a later term": {20, 4, 21, 20, 4, 0},
 	} {
 		t.Run(name, func(t *testing.T) {
-			n, r := founded(t, storage.OpenUnhurried)
+			n, r := bootstrapped(t, storage.OpenUnhurried)
 			must.Succeed(t, n.wait(r, hardState(3, 9, 0), entry(11, 2, ""), entry(12, 2, ""), entry(13, 2, "")))
 			must.Succeed(t, r.Quarantine("outvoted"))
 			n.restart()
@@ -110,7 +110,7 @@ func TestInstallAlignsLog(t *testing.T) {
 // TestStageRefusals guards L6 and A6.
 func TestStageRefusals(t *testing.T) {
 	t.Parallel()
-	n, left := founded(t, storage.OpenUnhurried)
+	n, left := bootstrapped(t, storage.OpenUnhurried)
 	must.Succeed(t, n.split(left, "m", 2))
 	third := must.Get(n.Create(3, 1))
 	_, err := third.Stage(n.desc(3, 1, "t", "", 3))
@@ -155,7 +155,7 @@ func TestSplitLooksAtRightHalf(t *testing.T) {
 		"removed":    {existing: 1, discard: true},
 	} {
 		t.Run(name, func(t *testing.T) {
-			n, left := founded(t, storage.OpenUnhurried)
+			n, left := bootstrapped(t, storage.OpenUnhurried)
 			must.Succeed(t, n.put(left, 1, "a", "x"))
 			right := must.Get(n.Create(2, c.existing))
 			must.Succeed(t, n.wait(right, hardState(5, 3, 0)))
@@ -184,7 +184,7 @@ func TestSplitLooksAtRightHalf(t *testing.T) {
 // TestMergedRangeStaysGone guards L8.
 func TestMergedRangeStaysGone(t *testing.T) {
 	t.Parallel()
-	n, left := founded(t, storage.OpenUnhurried)
+	n, left := bootstrapped(t, storage.OpenUnhurried)
 	must.Succeed(t, n.split(left, "m", 2))
 	right := n.Replica(2)
 	early := right.View()
@@ -206,7 +206,7 @@ func TestMergedRangeStaysGone(t *testing.T) {
 func TestPinsKeepRecordsButCrashesDoNot(t *testing.T) {
 	t.Parallel()
 	synctest.Test(t, func(t *testing.T) {
-		n, r := founded(t, storage.Open)
+		n, r := bootstrapped(t, storage.Open)
 		own := storage.Key("own", nil)
 		set := func(value string) {
 			must.Succeed(t, n.apply(r, value, func(b *storage.Batch) {
@@ -223,7 +223,7 @@ func TestPinsKeepRecordsButCrashesDoNot(t *testing.T) {
 		set("second")
 		must.Succeed(t, n.apply(r, "compact", func(b *storage.Batch) { b.DropOldest(kv("a"), 1) }))
 		time.Sleep(30 * time.Second)
-		set("first") // This revives the record that was removed.
+		set("first") // This cancels the deferred delete of the record.
 		must.Succeed(t, n.Flush(ctx))
 		wantEqual(t, "damaged under the pin", readAll(t, old), 0)
 
@@ -241,7 +241,7 @@ func TestPinsKeepRecordsButCrashesDoNot(t *testing.T) {
 
 func TestBatch(t *testing.T) {
 	t.Parallel()
-	n, r := founded(t, storage.OpenUnhurried)
+	n, r := bootstrapped(t, storage.OpenUnhurried)
 	before := r.View().Root()
 	b := r.Begin()
 	appendVersion(b, "a", 1, 0)
@@ -298,7 +298,7 @@ func TestLoader(t *testing.T) {
 // TestSetAsideDeletesNothing guards A8.
 func TestSetAsideDeletesNothing(t *testing.T) {
 	t.Parallel()
-	n, _ := founded(t, storage.OpenUnhurried)
+	n, _ := bootstrapped(t, storage.OpenUnhurried)
 	old := n.Identity().StoreId
 	n.crash()
 	wantEqual(t, "has set aside", storage.HasSetAside(n.dir), false)
@@ -311,13 +311,13 @@ func TestSetAsideDeletesNothing(t *testing.T) {
 	wantEqual(t, "ID of the old files", kept.Identity().StoreId, old)
 }
 
-// A lost grave brings an old version back beside the new, and recovery may accept
+// A lost delete list brings an old version back beside the new, and recovery may accept
 // the replica so. The next write must still leave nothing of either.
 func TestRecordHeldTwiceIsReplacedWhole(t *testing.T) {
 	own := storage.Key("own", nil)
 	set := func(b *storage.Batch) { b.SetRecord(own, []byte("value")) }
 	for versions, write := range []func(*storage.Batch){func(b *storage.Batch) { b.DeleteRecord(own) }, set} {
-		n, r := founded(t, storage.OpenUnhurried)
+		n, r := bootstrapped(t, storage.OpenUnhurried)
 		must.Succeed(t, n.apply(r, "set", set))
 		old := must.Get(r.View().Record(own, r.View().Tree().Get(own).Latest()))
 		must.Succeed(t, n.apply(r, "set again", set))
@@ -331,6 +331,6 @@ func TestRecordHeldTwiceIsReplacedWhole(t *testing.T) {
 		must.Succeed(t, n.Flush(ctx))
 		n.restart()
 		wantEqual(t, "versions", n.Replica(1).View().Tree().Get(own).Len(), versions)
-		wantEqual(t, "wrong", n.Replica(1).QuarantineCause(), "")
+		wantEqual(t, "quarantine cause", n.Replica(1).QuarantineCause(), "")
 	}
 }

@@ -27,8 +27,8 @@ type inventory struct {
 	entries   map[string][]byte
 	ranges    map[wire.RangeID]*loadedRange
 	bySpan    []*loadedRange
-	sealed    map[wire.RangeID]write
-	graves    graveyard
+	rangeRows map[wire.RangeID]write
+	deletes   deferredDeletes
 	ownerless []change
 	indexed   bool
 	recent    recentSizes
@@ -37,23 +37,24 @@ type inventory struct {
 func newInventory(indexed bool) *inventory {
 	return &inventory{
 		numbers: map[byte]uint64{}, entries: map[string][]byte{},
-		ranges: map[wire.RangeID]*loadedRange{}, sealed: map[wire.RangeID]write{}, indexed: indexed,
+		ranges: map[wire.RangeID]*loadedRange{}, rangeRows: map[wire.RangeID]write{}, indexed: indexed,
 	}
 }
 
-// load reads a file. After errBadPage it is worth salvaging.
+// load reads and checks a whole file. If the file is damaged, the caller should salvage it.
 func load(f *file) (*inventory, error) {
-	// The format comes first: what looks like damage may be a later version's doing.
+	// Check the format first: a file from a later version could look damaged.
 	if err := checkFormat(f.format()); err != nil {
 		return nil, err
 	}
-	inv, search := newInventory(true), newSearch()
+	inv, corrector := newInventory(true), newCorrector()
 	err := f.audit(func(key, value []byte) error {
 		if err := inv.visit(key, value); err != nil {
 			return err
 		}
-		// A range cannot open without its records outside KV, and may have no other replica.
-		if r := Record(value); key[0] == recordPrefix && !r.intact() && search.correctValue(slices.Clone(r)) {
+		// A range cannot start without its records outside KV, and may have no other replica to repair
+		// them from. So start a salvage if that would correct one.
+		if r := Record(value); key[0] == recordPrefix && !r.intact() && corrector.correctValue(slices.Clone(r)) {
 			return fmt.Errorf("%w: a bit has flipped in the record at %x", errBadPage, key)
 		}
 		return nil
@@ -92,7 +93,7 @@ func (inv *inventory) check() error {
 
 func (inv *inventory) hasAllRanges() bool {
 	sum, ok := inv.numbers[manifestPrefix]
-	return ok && sum == manifestOf(inv.sealed)
+	return ok && sum == manifestOf(inv.rangeRows)
 }
 
 // addsUp reports whether each range has just the records that its state counts (A7).
@@ -105,8 +106,8 @@ func (inv *inventory) visit(key, value []byte) error {
 		inv.recent.add(len(value))
 		return inv.visitRecord(key, value)
 	}
-	body, ok := unseal(key, value)
-	if key[0] == entryPrefix { // One that is damaged may not be needed.
+	body, ok := verifyRow(key, value)
+	if key[0] == entryPrefix { // A damaged entry is harmless if it was applied, which is checked later.
 		inv.entries[string(key)] = bytes.Clone(body)
 		return nil
 	}
@@ -119,12 +120,12 @@ func (inv *inventory) visit(key, value []byte) error {
 	case checkpointPrefix:
 		inv.raft = new(wire.StoredRaft)
 		return unmarshal(body, inv.raft)
-	case gravePrefix:
+	case deleteListPrefix:
 		var records []location
 		for at := range slices.Chunk(body, locationSize) {
 			records = append(records, parseLocation(at))
 		}
-		inv.graves.add(binary.BigEndian.Uint64(key[1:]), records)
+		inv.deletes.addList(binary.BigEndian.Uint64(key[1:]), records)
 	case rangePrefix:
 		r := &loadedRange{StoredRange: new(wire.StoredRange)}
 		if err := unmarshal(body, r.StoredRange); err != nil {
@@ -134,7 +135,7 @@ func (inv *inventory) visit(key, value []byte) error {
 			r.index = mst.NewBuilder(r.TreeSeed)
 		}
 		id := r.State.Desc.ID()
-		inv.ranges[id], inv.sealed[id] = r, write{bytes.Clone(key), bytes.Clone(value)}
+		inv.ranges[id], inv.rangeRows[id] = r, write{bytes.Clone(key), bytes.Clone(value)}
 		inv.bySpan = slices.Insert(inv.bySpan, inv.startingAfter(r.State.Desc.Start), r)
 	}
 	return nil
@@ -153,11 +154,11 @@ func (inv *inventory) startingAfter(key []byte) int {
 
 // visitRecord indexes a record without reading its value.
 func (inv *inventory) visitRecord(key []byte, r Record) error {
-	if !storedWhole(key, r) || !r.identified() {
+	if !storedWhole(key, r) || !r.headerIntact() {
 		return fmt.Errorf("%w: the record at %x cannot be identified", errBadPage, key)
 	}
 	at := r.location()
-	if inv.graves.holds(at) {
+	if inv.deletes.contains(at) {
 		return nil
 	}
 	owner := inv.owner(r)

@@ -10,14 +10,15 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// restoringName exists while a loader runs. It tells a restore that was killed from a first start that was.
+// restoringName exists while a Loader runs. It distinguishes an interrupted restore from an
+// interrupted first start.
 const restoringName = "restoring"
 
 // Loader makes a store whose first range holds a stream of records, without
 // building their index. The directory counts as empty until Finish succeeds.
 type Loader struct {
 	dir     directory
-	file    filler
+	file    bulkWriter
 	raft    *wire.StoredRaft
 	tally   Tally
 	records map[string]Record // those outside KV wait here, since a later one replaces them
@@ -47,11 +48,11 @@ func NewLoader(dir string) (*Loader, error) {
 }
 
 func newLoader(disk Disk, dir directory) (*Loader, error) {
-	// A journal never exists without either the store's file or the unborn one.
+	// The journal is removed first, since a journal without store.db or store.db.new means a lost store.
 	if err := errors.Join(dir.remove(storeName, journalNames[0], journalNames[1]), dir.handle.Sync()); err != nil {
 		return nil, err
 	}
-	f, err := newFiller(disk, dir, unbornName)
+	f, err := newBulkWriter(disk, dir, newStoreName)
 	if err != nil {
 		return nil, err
 	}
@@ -90,7 +91,7 @@ func (l *Loader) add(r Record) error {
 // Finish completes the store as Bootstrap would have left it, except that it
 // belongs to no cluster yet (K6), and ends the loader.
 func (l *Loader) Finish(from *wire.Restore, treeSeed uint64, state *wire.RangeState) error {
-	replica, err := founder(l.StoreID(), state)
+	replica, err := initialReplica(l.StoreID(), state)
 	for _, r := range l.records {
 		if err == nil {
 			err = l.add(r)
@@ -110,12 +111,12 @@ func (l *Loader) Finish(from *wire.Restore, treeSeed uint64, state *wire.RangeSt
 	return errors.Join(l.file.close(), l.dir.remove(restoringName), l.dir.unlock())
 }
 
-// complete writes the rest of the store, and then gives its file its name.
+// complete writes the rest of the store, and then renames its file to store.db.
 func (l *Loader) complete(ranges map[wire.RangeID]write) error {
 	for _, w := range ranges {
 		l.file.add(w)
 	}
-	l.file.add(sealedNumber(manifestPrefix, manifestOf(ranges)))
+	l.file.add(numberRow(manifestPrefix, manifestOf(ranges)))
 	l.file.raft = checkpointHead(l.raft)
 	if err := l.file.finish(); err != nil {
 		return err
@@ -126,7 +127,7 @@ func (l *Loader) complete(ranges map[wire.RangeID]write) error {
 	if err := createJournal(l.file.disk, l.dir, l.raft.Salt); err != nil {
 		return err
 	}
-	return l.file.disk.Commit(func() error { return l.dir.promote(unbornName) })
+	return l.file.disk.Commit(func() error { return l.dir.promote(newStoreName) })
 }
 
 // Abort removes what the loader wrote, and ends it. After Finish it does nothing.
@@ -134,11 +135,11 @@ func (l *Loader) Abort() error {
 	if l.file.handle == nil {
 		return nil
 	}
-	return errors.Join(l.file.close(), l.dir.remove(journalNames[0], journalNames[1], unbornName, restoringName), l.dir.unlock())
+	return errors.Join(l.file.close(), l.dir.remove(journalNames[0], journalNames[1], newStoreName, restoringName), l.dir.unlock())
 }
 
-// founder returns the replica that a cluster's first state puts on store.
-func founder(store wire.StoreID, state *wire.RangeState) (wire.ReplicaID, error) {
+// initialReplica returns the replica that a cluster's first state puts on store.
+func initialReplica(store wire.StoreID, state *wire.RangeState) (wire.ReplicaID, error) {
 	replica := state.GetDesc().On(store)
 	if replica == nil || state.Desc.ID() != wire.FirstRange || state.AppliedIndex == 0 {
 		return 0, fmt.Errorf("the first state must be an applied state of range %d with a replica on store %v", wire.FirstRange, store)

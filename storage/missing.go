@@ -8,24 +8,25 @@ import (
 
 // MissingFile returns the name of a file that was deleted or replaced under the
 // running store, or "". What is written to that is lost at the next start.
-func (s *Engine) MissingFile() string {
+func (e *Engine) MissingFile() string {
 	for i, name := range journalNames {
-		if s.dir.lacks(name, s.journalFiles[i]) {
+		if e.dir.lacks(name, e.journalFiles[i]) {
 			return name
 		}
 	}
-	// The store's own replacement of the file renames first. One that ended after the first look passes the second.
-	if s.fileIsMissing() && !s.file.replacing.Load() && s.fileIsMissing() {
+	// Defragment and salvage rename their copy before they switch to it. The second check covers one
+	// that finished just after the first.
+	if e.fileIsMissing() && !e.file.replacing.Load() && e.fileIsMissing() {
 		return storeName
 	}
 	return ""
 }
 
-func (s *Engine) fileIsMissing() bool {
-	s.file.mu.RLock()
-	open, err := s.file.handle.Stat()
-	s.file.mu.RUnlock()
-	return err == nil && s.dir.lacks(storeName, open)
+func (e *Engine) fileIsMissing() bool {
+	e.file.mu.RLock()
+	open, err := e.file.handle.Stat()
+	e.file.mu.RUnlock()
+	return err == nil && e.dir.lacks(storeName, open)
 }
 
 func (d directory) lacks(name string, open fs.FileInfo) bool {

@@ -24,7 +24,7 @@ func Files(dir string) []string {
 // it or a folder next to it in the tree holds data that a new store would ignore.
 // It changes nothing, and leaves it to Open to report a directory that it cannot read.
 func CheckForOtherData(dir string) error {
-	if exists(dir, storeName) || HasSetAside(dir) || exists(dir, journalNames[0]) && !exists(dir, unbornName) {
+	if exists(dir, storeName) || HasSetAside(dir) || exists(dir, journalNames[0]) && !exists(dir, newStoreName) {
 		return nil
 	}
 	refuse := func(remedy, found string, args ...any) error {
@@ -42,7 +42,7 @@ func CheckForOtherData(dir string) error {
 	entries, _ := os.ReadDir(dir)
 	for _, entry := range entries {
 		switch path := filepath.Join(dir, entry.Name()); {
-		case entry.Name() == unbornName:
+		case entry.Name() == newStoreName:
 		case holdsStore(path):
 			return refuse("set data_dir to that directory, or to an empty one", "holds a node's directory, %s", path)
 		case isEtcdDirectory(path), slices.Contains([]string{".wal", ".snap"}, filepath.Ext(path)):

@@ -335,7 +335,7 @@ func (s snapshot) checkWrites(p page, b bounds, depth int, writes []write) error
 func (p page) checkRecords() error {
 	for i := range p.count() {
 		key, r := p.key(i), Record(p.value(i))
-		if len(key) == locationSize && !storedWhole(key, r) && (len(r) < headerSize || r.keyEnd() > len(r) || r.identified()) {
+		if len(key) == locationSize && !storedWhole(key, r) && (len(r) < headerSize || r.keyEnd() > len(r) || r.headerIntact()) {
 			return fmt.Errorf("%w: page %d holds a misplaced record", errBadPage, p.id())
 		}
 	}

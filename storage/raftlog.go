@@ -36,9 +36,10 @@ type raftLog struct {
 	hard      hardState
 	truncated position // zero while the replica is uninitialized
 	slots     []slot
-	// The log is cut at the lower of what the caller allows and what is safely applied (S4).
-	allowed, safe uint64
-	held          bool // a state is being installed, so safe may not describe it
+	// The log is truncated at the lower of allowed, which Truncate sets, and settled, the applied
+	// index that would survive the loss of the newest commit (S4).
+	allowed, settled uint64
+	held             bool // truncation is paused while a stage is installed
 }
 
 func (l *raftLog) last() uint64 { return l.truncated.index + uint64(len(l.slots)) }
@@ -124,17 +125,18 @@ func (l *raftLog) cut(index uint64) {
 func (l *raftLog) settle(applied uint64) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.safe = applied
+	l.settled = applied
 	l.trim()
 }
 
 func (l *raftLog) trim() {
 	if !l.held {
-		l.cut(min(l.allowed, l.safe))
+		l.cut(min(l.allowed, l.settled))
 	}
 }
 
-// hold stops truncation while a state at index is installed, unless it has passed index.
+// hold pauses truncation while a state at index is installed. It returns false if the log is
+// already truncated past index.
 func (l *raftLog) hold(index uint64) bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -154,11 +156,11 @@ type raftState struct {
 
 	mu       sync.Mutex // held while a frame is applied, so that a checkpoint falls between two
 	sequence uint64
-	serial   uint64 // the state bucket had reached this, or it has been replaced by an older one
+	serial   uint64 // a lower bound for the state bucket's serial number, which detects an outdated store.db
 	identity *wire.Identity
 	logs     map[wire.RangeID]*raftLog
-	// tombstones holds the lowest replica ID that may be created. C1 raises it
-	// for good, so D1 need not, and D3 has nothing to remove (L3, L4).
+	// tombstones holds, by range, the lowest replica ID that may be created. Creating a replica raises
+	// it permanently, so deleting one need not change it (L3, L4).
 	tombstones map[uint64]uint64
 }
 
@@ -191,7 +193,7 @@ func (r *raftState) apply(op *wire.JournalOp, entries []*pb.Entry) error {
 	return nil
 }
 
-// admits returns nil if C1 may create the replica (L3, L4).
+// admits returns nil if the replica may be created (L3, L4).
 func (r *raftState) admits(id wire.RangeID, replica wire.ReplicaID) error {
 	r.mu.Lock()
 	defer r.mu.Unlock()

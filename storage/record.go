@@ -56,8 +56,8 @@ const (
 	headerSize = 61
 )
 
-// placeholderFlag, in the kind, marks a record that has no value. It keeps the
-// digest of the one that it stands for, and has its own checksum in place of the value's.
+// placeholderFlag, in the kind byte, marks a record that stands in for one that is lost. It has
+// the lost record's digest and no value, and its value checksum field protects the header and key.
 const placeholderFlag = 0x80
 
 var le = binary.LittleEndian
@@ -96,7 +96,7 @@ func newPlaceholder(owner wire.RangeID, key string, v mst.Version) Record {
 
 // Header is Parse for a record whose value may be damaged or absent.
 func (r Record) Header() (key string, v mst.Version, err error) {
-	if !r.identified() || r.storedSize() != len(r) {
+	if !r.headerIntact() || r.storedSize() != len(r) {
 		return "", v, ErrDamaged
 	}
 	return string(r.key()), r.version(), nil
@@ -121,8 +121,8 @@ func (r Record) isKV() bool {
 	return len(key) >= len(KVPrefix) && string(key[:len(KVPrefix)]) == KVPrefix
 }
 
-// identified reports whether the header and the key are sound.
-func (r Record) identified() bool {
+// headerIntact reports whether the header and the key pass their checksum.
+func (r Record) headerIntact() bool {
 	if len(r) < headerSize || r.keyEnd() > len(r) {
 		return false
 	}
@@ -133,7 +133,7 @@ func (r Record) identified() bool {
 }
 
 func (r Record) intact() bool {
-	return r.identified() && int(r.version().Size) == len(r) && xxh3.Hash(r.Value()) == le.Uint64(r[valueSumAt:])
+	return r.headerIntact() && int(r.version().Size) == len(r) && xxh3.Hash(r.Value()) == le.Uint64(r[valueSumAt:])
 }
 
 // is reports whether r is intact and has the given digest.
@@ -155,12 +155,12 @@ func (r Record) version() mst.Version {
 	return v
 }
 
-// identify returns a copy of r whose header and key are sound, or nil. It undoes
-// damage to one byte near the start by trying every value, so that a record hit
-// alike on all replicas costs nothing, or at most its value.
-func (r Record) identify() Record {
+// correctHeader returns a copy of r whose header and key are intact, or nil. It corrects one
+// damaged byte near the start by trying every value, so that a record with the same damage on all
+// replicas loses at most its value.
+func (r Record) correctHeader() Record {
 	r = slices.Clone(r)
-	if r.identified() {
+	if r.headerIntact() {
 		return r
 	}
 	const searched, longestKey = 256, 4096
@@ -170,7 +170,7 @@ func (r Record) identify() Record {
 	for i := range min(len(r), searched) {
 		for range 255 {
 			r[i]++
-			if r.keyEnd() <= longestKey && r.identified() {
+			if r.keyEnd() <= longestKey && r.headerIntact() {
 				return r
 			}
 		}

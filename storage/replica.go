@@ -25,34 +25,36 @@ const (
 	Deleted
 )
 
-// Replica is the one handle of a replica for its whole life. It is safe for concurrent use.
-// Its log is in memory, and reading that never waits for the disk.
+// Replica is the only handle of a replica, for its whole life. It is safe for concurrent use. Its
+// log is in memory, so reading the log never waits for the disk.
 type Replica struct {
-	store   *Engine
+	engine  *Engine
 	rangeID wire.RangeID
 	log     *raftLog
 
-	view    atomic.Pointer[View]
-	wrong   atomic.Pointer[string]
-	deleted atomic.Bool
+	view       atomic.Pointer[View]
+	quarantine atomic.Pointer[string] // the cause, or nil
+	deleted    atomic.Bool
 
-	dispute       atomic.Pointer[wire.StoredDispute]
-	suspended     atomic.Pointer[Suspension]
-	lossesThrough atomic.Uint64 // see AcceptLosses
+	dispute             atomic.Pointer[wire.StoredDispute]
+	suspended           atomic.Pointer[Suspension]
+	acceptLossesThrough atomic.Uint64 // see AcceptLosses
 
-	// latest, under store.mu, is the state that the next flush stores. It is
+	// latest, under Engine.mu, is the state that the next flush stores. It is
 	// ahead of view while a step of the life cycle waits for the disk.
 	latest *View
-	cured  *string // the value of wrong that latest no longer suffers from
+	// liftedQuarantine is the quarantine that Install is lifting. Readers see it until the new view
+	// is published, but it must not be stored with latest.
+	liftedQuarantine *string
 
 	appendMu sync.Mutex
-	queued   hardState // the last that Append was given
+	queued   hardState // the latest HardState passed to Append, which may not be durable yet
 }
 
-func (s *Engine) newReplica(id wire.RangeID, log *raftLog) *Replica {
+func (e *Engine) newReplica(id wire.RangeID, log *raftLog) *Replica {
 	log.mu.RLock()
 	defer log.mu.RUnlock()
-	return &Replica{store: s, rangeID: id, log: log, queued: log.hard}
+	return &Replica{engine: e, rangeID: id, log: log, queued: log.hard}
 }
 
 // RangeID returns the ID of the replica's range.
@@ -154,14 +156,14 @@ func (r *Replica) Append(hard *pb.HardState, entries []*pb.Entry, done func()) {
 	if len(entries) > 0 {
 		q.op.Index = entries[0].GetIndex()
 	}
-	r.store.journal.submit(q)
+	r.engine.journal.submit(q)
 }
 
 // SyncCommit waits until a crash can no longer take the commit index below index.
 func (r *Replica) SyncCommit(ctx context.Context, index uint64) error {
 	op := logOp(wire.JournalOp_APPEND, r.rangeID, r.ID())
 	op.Commit = index
-	return r.store.journal.doWithin(ctx, op)
+	return r.engine.journal.doWithin(ctx, op)
 }
 
 // Truncate allows the log to be cut through index. That happens only as the
@@ -175,11 +177,11 @@ func (r *Replica) Truncate(index uint64) {
 }
 
 // Flush waits until the replica's state is durable, even if bbolt falls back one commit.
-func (r *Replica) Flush(ctx context.Context) error { return r.store.Flush(ctx) }
+func (r *Replica) Flush(ctx context.Context) error { return r.engine.Flush(ctx) }
 
-// Wrong says why the replica needs repair, and is empty if it does not.
+// QuarantineCause says why the replica needs repair, and is empty if it does not.
 func (r *Replica) QuarantineCause() string {
-	if reason := r.wrong.Load(); reason != nil {
+	if reason := r.quarantine.Load(); reason != nil {
 		return *reason
 	}
 	if s := r.suspended.Load(); s != nil {
@@ -188,37 +190,37 @@ func (r *Replica) QuarantineCause() string {
 	return ""
 }
 
-// Quarantine makes an initialized replica wrong until a stage is installed. That
-// holds at once, and across a crash once it returns. The first reason stands.
+// Quarantine takes an initialized replica out of service until a stage is installed. It takes
+// effect at once, and is durable when it returns. The first reason is kept.
 func (r *Replica) Quarantine(reason string) error {
-	s := r.store
+	e := r.engine
 	reason = strings.ToValidUTF8(reason, "?")
-	s.mu.Lock()
-	if r.latest != nil && r.wrong.CompareAndSwap(nil, &reason) {
+	e.mu.Lock()
+	if r.latest != nil && r.quarantine.CompareAndSwap(nil, &reason) {
 		r.dispute.Store(nil)
-		s.enqueue(nil, r)
+		e.enqueue(nil, r)
 	}
-	s.mu.Unlock()
-	return s.Flush(context.Background())
+	e.mu.Unlock()
+	return e.Flush(context.Background())
 }
 
 // Dispute returns the open dispute over the replica's root, or nil. The caller must not change it.
 func (r *Replica) Dispute() *wire.StoredDispute { return r.dispute.Load() }
 
-// SetDispute opens a dispute, or with nil ends it. So does Quarantine. It is
-// stored, or after a restart a copy of this replica could outvote the right one (A4).
+// SetDispute opens a dispute, or ends it if d is nil. Quarantine also ends it. The dispute is
+// stored: otherwise, after a restart, a copy of this replica could outvote the correct one (A4).
 func (r *Replica) SetDispute(ctx context.Context, d *wire.StoredDispute) error {
-	s := r.store
-	s.mu.Lock()
-	if r.latest != nil && r.wrong.Load() == nil {
+	e := r.engine
+	e.mu.Lock()
+	if r.latest != nil && r.quarantine.Load() == nil {
 		r.dispute.Store(d)
-		s.enqueue(nil, r)
+		e.enqueue(nil, r)
 	}
-	s.mu.Unlock()
-	return s.Flush(ctx)
+	e.mu.Unlock()
+	return e.Flush(ctx)
 }
 
-// stored returns what the state bucket should hold for r, or nil. The caller holds store.mu.
+// stored returns what the state bucket should hold for r, or nil. The caller holds Engine.mu.
 func (r *Replica) stored() *wire.StoredRange {
 	v := r.latest
 	if v == nil {
@@ -228,21 +230,21 @@ func (r *Replica) stored() *wire.StoredRange {
 		State: v.state, ReplicaId: uint64(r.ID()), TreeSeed: v.tree.Seed(), Versions: v.tally.Versions, Sum: v.tally.Sum,
 		Buckets: v.buckets(), Dispute: r.dispute.Load(),
 	}
-	if reason := r.wrong.Load(); reason != nil && reason != r.cured {
+	if reason := r.quarantine.Load(); reason != nil && reason != r.liftedQuarantine {
 		stored.QuarantineCause = *reason
 	}
 	return stored
 }
 
-// unchangedSince returns an error unless v is the replica's state. The caller holds store.mu.
+// unchangedSince returns an error unless v is the replica's state. The caller holds Engine.mu.
 func (r *Replica) unchangedSince(v *View) error {
 	if r.deleted.Load() {
-		return r.refusal(ErrDeleted)
+		return r.rangeError(ErrDeleted)
 	}
 	if r.latest != v {
-		return r.refusal(ErrStale)
+		return r.rangeError(ErrStale)
 	}
 	return nil
 }
 
-func (r *Replica) refusal(err error) error { return fmt.Errorf("range %d: %w", r.rangeID, err) }
+func (r *Replica) rangeError(err error) error { return fmt.Errorf("range %d: %w", r.rangeID, err) }

@@ -21,10 +21,12 @@ import (
 type RescueOptions struct {
 	// Header makes the state machine's header for a range that has lost its state. It must be set.
 	Header func(LostRange) ([]byte, error)
-	// SkipEntry, if set, is the data of an entry that takes range 1 past the revisions of any lost writes.
-	// It is logged only if range 1 has no other replica. Otherwise recovery revives the range, which does the same.
+	// SkipEntry, if set, is the data of an entry that raises the revision past those of any lost
+	// writes. It is appended only if range 1 has no other replica. Otherwise recovery raises the
+	// revision.
 	SkipEntry []byte
-	// OnlyIfAlone refuses a store that may share a range with another: what it has forgotten could break consensus (A8).
+	// OnlyIfAlone refuses a store that may share a range with another, since lost votes or entries
+	// could break consensus (A8).
 	OnlyIfAlone bool
 	// Disk may be left out.
 	Disk Disk
@@ -44,11 +46,11 @@ type LostRange struct {
 // ErrReadable refuses to rescue a directory that Open accepts.
 var ErrReadable = errors.New("the store needs no rescue")
 
-// Rescue rebuilds, from what is left of it, a closed store that Open calls
-// ErrUnreadable. It keeps the original files in a folder of set-aside/, which it
-// returns. Each replica that may have lost something is marked wrong, and so
-// serves nothing until it is repaired or recovery accepts it. A store that may
-// share a range with another comes back disqualified from voting (A8).
+// Rescue makes a closed store that Open calls ErrUnreadable usable again: it salvages the file,
+// and rebuilds the lost Raft state and range states. It keeps the original files in a folder of
+// set-aside/, which it returns. Each replica that may have lost something is quarantined until it
+// is repaired or recovery accepts it. A store that may share a range with another is disqualified
+// from voting (A8).
 //
 // ErrUnreadable means that nothing is left, or that OnlyIfAlone refused. Then, as
 // after ErrReadable, no file has changed. If it is interrupted, it can be run again.
@@ -72,37 +74,37 @@ func Rescue(dir string, opts RescueOptions) (folder string, err error) {
 		return "", err
 	}
 	defer func() { err = errors.Join(err, f.close()) }()
-	w, err := examineWreck(f, d)
+	rs, err := newRescuer(f, d)
 	if err != nil {
 		return "", err
 	}
-	alone := w.alone()
+	alone := rs.alone()
 	if opts.OnlyIfAlone && !alone {
 		return "", fmt.Errorf("%w, and may share its ranges with other nodes", ErrUnreadable)
 	}
-	if err := guard(func() error { return w.rebuildLostRanges(alone, opts.Header) }); err != nil {
+	if err := guard(func() error { return rs.rebuildLostRanges(alone, opts.Header) }); err != nil {
 		return "", err
 	}
-	w.settleLogs(opts.SkipEntry)
+	rs.reconcileLogs(opts.SkipEntry)
 	if !alone {
-		w.log.identity.Disqualified = "it was rebuilt after damage, and may have forgotten votes"
+		rs.log.identity.Disqualified = "it was rebuilt after damage, and may have forgotten votes"
 	}
-	return w.write(disk, d)
+	return rs.write(disk, d)
 }
 
 var errNothingLeft = fmt.Errorf("%w: %s holds nothing to rescue; restore a backup", ErrUnreadable, storeName)
 
-// wreck is what is left of an unreadable store.
-type wreck struct {
-	found *remains
+// rescuer holds what could be read of an unreadable store, and rebuilds the rest.
+type rescuer struct {
+	found *salvageResult
 	inv   *inventory
 	log   *replayedLog
-	// knowsPeers means that the identity is the stored one.
+	// knowsPeers means that the stored identity, with its list of peers, survived.
 	knowsPeers bool
 }
 
-func examineWreck(f *file, d directory) (*wreck, error) {
-	found, err := f.scavenge()
+func newRescuer(f *file, d directory) (*rescuer, error) {
+	found, err := f.salvageScan()
 	if err != nil {
 		return nil, err
 	}
@@ -113,7 +115,7 @@ func examineWreck(f *file, d directory) (*wreck, error) {
 	var files [2][]byte
 	var whole [2]bool
 	for i, name := range journalNames {
-		if files[i], whole[i], err = readWhatIsLeft(d.path(name)); err != nil {
+		if files[i], whole[i], err = readDamagedFile(d.path(name)); err != nil {
 			return nil, err
 		}
 	}
@@ -125,16 +127,16 @@ func examineWreck(f *file, d directory) (*wreck, error) {
 	if len(inv.ranges) == 0 && len(inv.ownerless) == 0 {
 		return nil, errNothingLeft
 	}
-	w := &wreck{found: found, inv: inv, log: replayWhatIsLeft(inv, files)}
-	w.log.incomplete = w.log.incomplete || unread
-	// A stale checkpoint from before the store joined its cluster is no identity.
-	if w.knowsPeers = w.log.identity.GetClusterId() != 0; !w.knowsPeers {
-		w.log.identity = identityOf(inv)
+	rs := &rescuer{found: found, inv: inv, log: replayDamaged(inv, files)}
+	rs.log.incomplete = rs.log.incomplete || unread
+	// A stale checkpoint from before the store joined its cluster has no usable identity.
+	if rs.knowsPeers = rs.log.identity.GetClusterId() != 0; !rs.knowsPeers {
+		rs.log.identity = identityOf(inv)
 	}
-	return w, nil
+	return rs, nil
 }
 
-// identityOf makes an identity from the descriptors. Only the cluster's ID cannot be had from them.
+// identityOf rebuilds an identity from the range states. They lack the cluster's ID, so that is new.
 func identityOf(inv *inventory) *wire.Identity {
 	identity := &wire.Identity{StoreId: randomID(), ClusterId: randomID(), TreeSeed: randomID()}
 	for _, r := range inv.bySpan {
@@ -148,27 +150,27 @@ func identityOf(inv *inventory) *wire.Identity {
 	return identity
 }
 
-func (w *wreck) soleReplica(r *loadedRange) bool {
+func (rs *rescuer) soleReplica(r *loadedRange) bool {
 	replicas := r.State.Desc.Replicas
-	return len(replicas) == 1 && replicas[0].StoreId == w.log.identity.StoreId
+	return len(replicas) == 1 && replicas[0].StoreId == rs.log.identity.StoreId
 }
 
 // alone reports whether no other store can have a replica of any of this one's ranges.
-func (w *wreck) alone() bool {
-	if slices.ContainsFunc(w.inv.bySpan, func(r *loadedRange) bool { return !w.soleReplica(r) }) {
+func (rs *rescuer) alone() bool {
+	if slices.ContainsFunc(rs.inv.bySpan, func(r *loadedRange) bool { return !rs.soleReplica(r) }) {
 		return false
 	}
-	if !w.knowsPeers {
-		return w.inv.hasAllRanges() && len(gaps(w.inv.bySpan)) == 0
+	if !rs.knowsPeers {
+		return rs.inv.hasAllRanges() && len(gaps(rs.inv.bySpan)) == 0
 	}
-	id := w.log.identity
+	id := rs.log.identity
 	if !slices.ContainsFunc(id.Peers, func(p *wire.Peer) bool {
 		return p.StoreId != id.StoreId && !slices.Contains(id.RemovedStores, p.StoreId) && !slices.Contains(id.ReplacedStores, p.StoreId)
 	}) {
 		return true
 	}
-	// With other nodes about, what was lost must not have added a replica.
-	return w.inv.hasAllRanges() && !w.log.incomplete && !w.log.mayChangeReplicas(w.inv)
+	// The cluster has other nodes, so the store is alone only if no lost or unapplied write can have added a replica.
+	return rs.inv.hasAllRanges() && !rs.log.incomplete && !rs.log.mayChangeReplicas(rs.inv)
 }
 
 // gaps returns the spans that none of the ranges, which are in key order, owns.
@@ -186,17 +188,17 @@ func gaps(ranges []*loadedRange) (spans []*wire.Descriptor) {
 	return append(spans, &wire.Descriptor{Start: from})
 }
 
-// rebuildLostRanges gives an owner to the records that have lost theirs. It must run under guard.
-func (w *wreck) rebuildLostRanges(alone bool, header func(LostRange) ([]byte, error)) error {
-	if w.inv.hasAllRanges() {
+// rebuildLostRanges creates ranges for the spans whose state is lost. It must run under guard.
+func (rs *rescuer) rebuildLostRanges(alone bool, header func(LostRange) ([]byte, error)) error {
+	if rs.inv.hasAllRanges() {
 		return nil
 	}
-	spans := gaps(w.inv.bySpan)
+	spans := gaps(rs.inv.bySpan)
 	occupied := make([]bool, len(spans))
 	lost, first := LostRange{LastRangeID: wire.FirstRange}, map[string][]byte{}
-	for _, row := range w.found.rows {
+	for _, row := range rs.found.rows {
 		r := Record(row.value)
-		if !holdsRecord(row.key) || w.inv.graves.holds(r.location()) {
+		if !holdsRecord(row.key) || rs.inv.deletes.contains(r.location()) {
 			continue
 		}
 		var key []byte // A record of range 1 outside KV goes with the first span.
@@ -211,17 +213,17 @@ func (w *wreck) rebuildLostRanges(alone bool, header func(LostRange) ([]byte, er
 			occupied[i] = true
 		}
 	}
-	for id := range w.log.tombstones {
+	for id := range rs.log.tombstones {
 		lost.LastRangeID = max(lost.LastRangeID, wire.RangeID(id))
 	}
-	for id := range w.inv.ranges {
+	for id := range rs.inv.ranges {
 		lost.LastRangeID = max(lost.LastRangeID, id)
 	}
 	for i, span := range spans {
 		if !alone && !occupied[i] {
 			continue
 		}
-		r := w.newRange(span, alone)
+		r := rs.newRange(span, alone)
 		if lost.Desc, lost.Records = span, nil; span.ID() == wire.FirstRange {
 			lost.Records = first
 		}
@@ -229,56 +231,56 @@ func (w *wreck) rebuildLostRanges(alone bool, header func(LostRange) ([]byte, er
 		if r.State.Machine, err = header(lost); err != nil {
 			return err
 		}
-		w.inv.ranges[span.ID()] = &loadedRange{StoredRange: r}
+		rs.inv.ranges[span.ID()] = &loadedRange{StoredRange: r}
 	}
 	return nil
 }
 
 // newRange completes the descriptor of a span, and returns a state for it.
-func (w *wreck) newRange(d *wire.Descriptor, alone bool) *wire.StoredRange {
-	// Range 1 hands out IDs from below, and never gets this far.
+func (rs *rescuer) newRange(d *wire.Descriptor, alone bool) *wire.StoredRange {
+	// Range 1 allocates IDs in increasing order, and never reaches this.
 	const unusedIDs = 1 << 40
 	d.RangeId = unusedIDs + randomID()%unusedIDs
 	if len(d.Start) == 0 {
 		d.RangeId = uint64(wire.FirstRange)
 	}
-	replica, at := max(w.log.tombstones[d.RangeId], 1), position{wire.InitialIndex, wire.InitialTerm}
+	replica, at := max(rs.log.tombstones[d.RangeId], 1), position{wire.InitialIndex, wire.InitialTerm}
 	// Nothing says how much of the log was applied, and applying an entry twice could undo a later one.
-	if l := w.log.logs[d.ID()]; l != nil && l.last() > 0 {
+	if l := rs.log.logs[d.ID()]; l != nil && l.last() > 0 {
 		replica, at.index = uint64(l.replica), l.last()
 		at.term, _ = l.term(at.index) // A log holds its last entry.
 	}
-	d.Generation, d.Replicas = 1, []*wire.Replica{{ReplicaId: replica, StoreId: w.log.identity.StoreId}}
-	if !alone { // A voter that never answers stands for the unknown others, so that the range elects nobody.
+	d.Generation, d.Replicas = 1, []*wire.Replica{{ReplicaId: replica, StoreId: rs.log.identity.StoreId}}
+	if !alone { // A voter that never answers stands in for the unknown replicas, so that the range elects no leader.
 		d.Replicas = append(d.Replicas, &wire.Replica{ReplicaId: replica + 1, StoreId: randomID()})
 	}
 	d.NextReplicaId = replica + uint64(len(d.Replicas))
 	return &wire.StoredRange{
 		State:     &wire.RangeState{Desc: d, AppliedIndex: at.index, AppliedTerm: at.term, Terms: []*wire.TermStart{{Term: at.term, Index: at.index}}},
-		ReplicaId: replica, TreeSeed: w.log.identity.TreeSeed,
-		// No records add up to -1. So if the users and roles are missing, they count as lost, and never as auth being off.
+		ReplicaId: replica, TreeSeed: rs.log.identity.TreeSeed,
+		// A count of -1 never matches, so missing users and roles count as lost, and not as auth being off.
 		Versions: -1, Buckets: []string{"auth"},
 		QuarantineCause: "its state was lost, and was rebuilt from the records that are left",
 	}
 }
 
-// settleLogs gives each range a log that agrees with its state, and marks those that may have lost entries.
-func (w *wreck) settleLogs(skipEntry []byte) {
-	for id, l := range w.log.logs {
-		if w.inv.stateOf(id, l.replica) == nil && l.truncated.index > 0 {
-			// Open would take this for a merge, and bar an ID that a split may hand out again.
-			delete(w.log.logs, id)
-			delete(w.log.tombstones, uint64(id))
+// reconcileLogs gives each range a log that agrees with its state, and marks those that may have lost entries.
+func (rs *rescuer) reconcileLogs(skipEntry []byte) {
+	for id, l := range rs.log.logs {
+		if rs.inv.stateOf(id, l.replica) == nil && l.truncated.index > 0 {
+			// Open would assume a merge, and refuse a range ID that a later split may use again.
+			delete(rs.log.logs, id)
+			delete(rs.log.tombstones, uint64(id))
 		}
 	}
 	anyLost := false
-	for _, r := range w.inv.ranges {
-		if w.log.settle(r.StoredRange, w.soleReplica(r)) || !w.inv.hasAllRanges() {
+	for _, r := range rs.inv.ranges {
+		if rs.log.reconcile(r.StoredRange, rs.soleReplica(r)) || !rs.inv.hasAllRanges() {
 			anyLost, r.QuarantineCause = true, cmp.Or(r.QuarantineCause, "part of its Raft state was lost, perhaps with its newest writes")
 		}
 	}
-	first, l := w.inv.ranges[wire.FirstRange], w.log.logs[wire.FirstRange]
-	if anyLost && skipEntry != nil && first != nil && l != nil && w.soleReplica(first) {
+	first, l := rs.inv.ranges[wire.FirstRange], rs.log.logs[wire.FirstRange]
+	if anyLost && skipEntry != nil && first != nil && l != nil && rs.soleReplica(first) {
 		// It comes last, so that the entries before the loss apply as they did.
 		term, _ := l.term(l.last()) // A log holds its last entry.
 		l.push(&pb.Entry{Index: new(l.last() + 1), Term: &term, Data: skipEntry})
@@ -288,18 +290,18 @@ func (w *wreck) settleLogs(skipEntry []byte) {
 
 // write replaces the store's files. The new file has a new salt, so until the
 // journal is replaced too the store stays unreadable, and no original is written to.
-func (w *wreck) write(disk Disk, d directory) (folder string, err error) {
-	if needs := w.found.room() - d.free(disk); needs > 0 {
+func (rs *rescuer) write(disk Disk, d directory) (folder string, err error) {
+	if needs := rs.found.room() - d.free(disk); needs > 0 {
 		return "", fmt.Errorf("the store is damaged, and rebuilding it needs %s more of free disk", humanize.IBytes(uint64(needs)))
 	}
-	r, err := newRebuild(disk, d)
+	r, err := newFileCopy(disk, d)
 	if err != nil {
 		return "", err
 	}
 	defer func() { err = errors.Join(err, r.abandon()) }()
-	raft := w.log.raftState
+	raft := rs.log.raftState
 	raft.salt, raft.serial = randomID(), 0
-	if w.log.incomplete { // The store may have forgotten peers too. Any that has seen it must find it rolled back (A8).
+	if rs.log.incomplete { // The store may have forgotten peers too. Any peer that knows it must see it as rolled back (A8).
 		raft.sequence = 0
 	}
 	rows, _, err := raft.checkpoint(r.snapshot)
@@ -307,12 +309,12 @@ func (w *wreck) write(disk Disk, d directory) (folder string, err error) {
 		return "", err
 	}
 	states := map[wire.RangeID]write{}
-	for id, stored := range w.inv.ranges {
+	for id, stored := range rs.inv.ranges {
 		states[id] = rangeWrite(id, stored.StoredRange)
 	}
-	rows = append(slices.AppendSeq(rows, maps.Values(states)), sealedNumber(manifestPrefix, manifestOf(states)))
+	rows = append(slices.AppendSeq(rows, maps.Values(states)), numberRow(manifestPrefix, manifestOf(states)))
 	err = guard(func() error {
-		for _, row := range w.found.rows {
+		for _, row := range rs.found.rows {
 			if prefix := row.key[0]; !inRaftBucket(row.key) && prefix != rangePrefix && prefix != manifestPrefix {
 				rows = append(rows, row)
 			}

@@ -12,8 +12,8 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// readWhatIsLeft returns a file with zeros where the disk cannot read, and nil if there is none.
-func readWhatIsLeft(path string) (data []byte, whole bool, _ error) {
+// readDamagedFile returns a file with zeros where the disk cannot read, and nil if there is none.
+func readDamagedFile(path string) (data []byte, whole bool, _ error) {
 	f, err := os.Open(path)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, false, nil
@@ -38,8 +38,8 @@ type replayedLog struct {
 	incomplete bool
 }
 
-// replayWhatIsLeft applies every frame that can be read, past those that cannot.
-func replayWhatIsLeft(inv *inventory, files [2][]byte) *replayedLog {
+// replayDamaged applies every frame that can be read, past those that cannot.
+func replayDamaged(inv *inventory, files [2][]byte) *replayedLog {
 	stored := inv.raft
 	if stored == nil {
 		stored = &wire.StoredRaft{Salt: saltOf(files)}
@@ -48,12 +48,12 @@ func replayWhatIsLeft(inv *inventory, files [2][]byte) *replayedLog {
 	r.raftState = restore(stored, inv.entries, r.damaged)
 	frames, err := r.frames(files)
 	r.incomplete = r.incomplete || err != nil
-	search := newSearch()
+	corrector := newCorrector()
 	for _, f := range frames {
 		if f.sequence <= r.sequence {
 			continue
 		}
-		requests, ok := f.decode(search, r.damaged, inv.appliedBy)
+		requests, ok := f.decode(corrector, r.damaged, inv.appliedBy)
 		r.incomplete = r.incomplete || !ok || f.sequence != r.sequence+1
 		for _, q := range requests {
 			if state := inv.stateOf(wire.RangeID(q.op.RangeId), wire.ReplicaID(q.op.ReplicaId)); state != nil && len(q.entries) > 0 {
@@ -69,14 +69,15 @@ func replayWhatIsLeft(inv *inventory, files [2][]byte) *replayedLog {
 
 func saltOf(files [2][]byte) uint64 {
 	for _, data := range files {
-		if len(data) >= frameHeaderSize && soundHeader(data) {
+		if len(data) >= frameHeaderSize && validFrameHeader(data) {
 			return le.Uint64(data[saltAt:])
 		}
 	}
 	return randomID()
 }
 
-// logOf returns a replica's log, which it makes if the write that did so is lost. It is nil for a deleted replica.
+// logOf returns a replica's log, and creates it if the write that created it is lost. It returns
+// nil for a deleted replica.
 func (r *replayedLog) logOf(id wire.RangeID, replica wire.ReplicaID) *raftLog {
 	if r.tombstones[uint64(id)] <= uint64(replica) {
 		_ = r.apply(logOp(wire.JournalOp_CREATE, id, replica), nil) // Only an append can fail.
@@ -87,9 +88,9 @@ func (r *replayedLog) logOf(id wire.RangeID, replica wire.ReplicaID) *raftLog {
 	return nil
 }
 
-// bridge fills a log with damaged entries up to next.
+// bridge fills the gap between the end of a log and next with entries that are marked damaged.
 func (r *replayedLog) bridge(replica wire.ReplicaID, state *wire.RangeState, next *pb.Entry) {
-	const longest = 1 << 20 // A longer gap is a lost jump of the index.
+	const longest = 1 << 20 // A longer gap means that the lost write was a snapshot, not entries.
 	l := r.logOf(state.Desc.ID(), replica)
 	if l == nil || l.last() > 0 && next.GetIndex() <= l.last()+1 {
 		return
@@ -117,9 +118,9 @@ func (r *replayedLog) mayChangeReplicas(inv *inventory) bool {
 	return false
 }
 
-// settle makes a replica's log agree with its state and hold no damaged entry.
+// reconcile makes a replica's log agree with its state and hold no damaged entry.
 // It reports whether anything that the state lacks may be lost.
-func (r *replayedLog) settle(stored *wire.StoredRange, sole bool) (lost bool) {
+func (r *replayedLog) reconcile(stored *wire.StoredRange, sole bool) (lost bool) {
 	l := r.logOf(stored.State.Desc.ID(), wire.ReplicaID(stored.ReplicaId))
 	if l == nil {
 		return false
@@ -139,7 +140,7 @@ func (r *replayedLog) settle(stored *wire.StoredRange, sole bool) (lost bool) {
 		s.entry.Type = pb.EntryNormal.Enum() // With no data it does nothing, and the later entries still apply.
 	}
 	l.hard.commit = min(l.hard.commit, l.last())
-	if r.incomplete { // Pass every term in which a lost write may have voted.
+	if r.incomplete { // Skip every term in which the replica may have cast a vote that is now lost.
 		const unseenTerms = 1000
 		l.hard.term, l.hard.vote = l.hard.term+unseenTerms, 0
 	}

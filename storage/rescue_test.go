@@ -55,7 +55,7 @@ func TestRescueAtEveryStep(t *testing.T) {
 		entries := must.Get(r.Entries(lost, lost+2, 1<<20))
 		wantEqual(t, "the lost entry and the next", string(entries[0].Data)+","+string(entries[1].Data), ",later")
 		if r.QuarantineCause() == "" || done && n.Replica(2).QuarantineCause() != "" {
-			t.Fatalf("the ranges are wrong: %q, %q; want only the first", r.QuarantineCause(), n.Replica(2).QuarantineCause())
+			t.Fatalf("the ranges are quarantined: %q, %q; want only the first", r.QuarantineCause(), n.Replica(2).QuarantineCause())
 		}
 		wantEqual(t, "damaged", readAll(t, r.View()), 0)
 		for _, name := range storeFiles {

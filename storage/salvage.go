@@ -14,46 +14,46 @@ import (
 const (
 	// salvageMargin is the room that a salvage leaves: for the copy to grow in steps, and for the journal.
 	salvageMargin = 2 * maxGrowth
-	// recheckInterval is how often a salvage that waits looks whether the damage has passed.
+	// recheckInterval is how often a salvage that waits for room checks whether the damage was transient.
 	recheckInterval = time.Minute
-	// searchPauseFactor is how many times longer than a search in vain the pause after it is.
+	// After a search that finds nothing, the pause is searchPauseFactor times as long as the search took.
 	searchPauseFactor = 100
 	// The pause after a copy that failed doubles from the first of these to the second.
 	minCopyPause, maxCopyPause = time.Second, 10 * time.Minute
 )
 
-var errSalvaged = fmt.Errorf("%w: the file is being salvaged", errBadPage)
+var errSalvaging = fmt.Errorf("%w: the file is being salvaged", errBadPage)
 
-// salvager replaces a damaged file with a copy of what can be read in it (K1).
-// Until there is room for that it writes nothing, and records are read from the
-// file's remains (K2). Only the goroutine that commits may call its methods, but for report.
+// salvager replaces a damaged file with a copy of its readable rows (K1). Until there is room for
+// the copy it writes nothing, and reads are served from the salvageResult (K2). Except for report,
+// only the goroutine that commits may call its methods.
 type salvager struct {
-	store *Engine
+	engine *Engine
 
 	running atomic.Bool
 	needs   atomic.Int64             // how much more free disk it waits for
 	suspect atomic.Pointer[location] // the live record that a read last failed to find
 
-	nextSearch time.Time // no suspect is looked for before this
-	examined   time.Time // when the file's remains were found
+	nextSearch time.Time // checkSuspect does not search before this
+	examined   time.Time // when the file was last scanned
 	retry      time.Time // no copy starts before this
 	pause      time.Duration
 }
 
-// salvage replaces the file while the store runs, unless the damage has passed.
-// The index still knows the records that are lost, so they are mended when they
-// are read or scrubbed. If it must wait, its error counts as a full disk.
+// salvage replaces the file while the engine runs, unless the damage was transient. The index
+// still lists any lost records, so a read or a scrub repairs them. If it must wait for room, its
+// error satisfies isFull.
 func (f *flusher) salvage(cause error) error {
-	s, sv := f.store, &f.store.salvager
+	e, sv := f.engine, &f.engine.salvager
 	if f.copy != nil {
-		f.copy.err, f.copy = errSalvaged, nil
+		f.copy.err, f.copy = errSalvaging, nil
 	}
-	if s.file.remains == nil || time.Since(sv.examined) >= recheckInterval {
+	if e.file.salvaged == nil || time.Since(sv.examined) >= recheckInterval {
 		sv.running.Store(true)
 		defer sv.running.Store(false)
-		if guard(s.file.checkUnchanged) == nil && s.file.audit(checkRow) == nil {
-			s.log.Warn("the file can be read again, and is left as it is", "file", s.file.path, "cause", cause)
-			s.file.setDamage(nil, nil)
+		if guard(e.file.checkUnchanged) == nil && e.file.audit(checkRow) == nil {
+			e.log.Warn("the file can be read again, and is left as it is", "file", e.file.path, "cause", cause)
+			e.file.setDamage(nil, nil)
 			sv.needs.Store(0)
 			return nil
 		}
@@ -64,20 +64,21 @@ func (f *flusher) salvage(cause error) error {
 	if err := sv.replace(); err != nil {
 		return err
 	}
-	f.distrust()
+	f.markAllDirty()
 	return nil
 }
 
-// report notes a live record that a read could not find. No commit may ever meet the page that hides it.
+// report notes a live record that a read could not find. Commits might never touch the damaged
+// page, so reads must be able to start a salvage too.
 func (sv *salvager) report(at location) {
 	sv.suspect.Store(&at)
-	sv.store.flusher.wake.Ring()
+	sv.engine.flusher.wake.Ring()
 }
 
 // checkSuspect returns errBadPage if a salvage would bring back the record last
 // reported. If it would not, the file is left alone: the fault may pass (K1).
 func (sv *salvager) checkSuspect() error {
-	f, at := sv.store.file, sv.suspect.Swap(nil)
+	f, at := sv.engine.file, sv.suspect.Swap(nil)
 	if at == nil || time.Now().Before(sv.nextSearch) {
 		return nil
 	}
@@ -85,14 +86,14 @@ func (sv *salvager) checkSuspect() error {
 		value, _ := f.get(stateBucket, at.appendTo(nil))
 		return checkRow(at.appendTo(nil), value)
 	}) == nil {
-		return nil // It has been mended, or only its value is damaged.
+		return nil // It has been repaired, or only its value is damaged.
 	}
 	began := time.Now()
 	if damage := f.audit(checkRow); damage != nil {
-		if found, err := f.scavenge(); err == nil && found.record(*at) != nil {
+		if found, err := f.salvageScan(); err == nil && found.record(*at) != nil {
 			f.setDamage(damage, found)
 			sv.examined = time.Now()
-			sv.store.log.Warn(salvageNotice, "file", f.path, "cause", damage)
+			sv.engine.log.Warn(salvageNotice, "file", f.path, "cause", damage)
 			return damage
 		}
 	}
@@ -103,30 +104,30 @@ func (sv *salvager) checkSuspect() error {
 
 const salvageNotice = "copying what is readable to a fresh file"
 
-// examine finds what can be read in the file, which takes no commit from then on.
+// examine scans the file for readable rows. From then on, commits to it fail.
 func (sv *salvager) examine(cause error) (err error) {
-	s := sv.store
-	if s.file.remains == nil {
-		s.log.Warn(salvageNotice, "file", s.file.path, "cause", cause)
+	e := sv.engine
+	if e.file.salvaged == nil {
+		e.log.Warn(salvageNotice, "file", e.file.path, "cause", cause)
 	}
-	var found *remains
+	var found *salvageResult
 	for range readAttempts {
-		if found, err = s.file.scavenge(); !errors.Is(err, errBadPage) {
+		if found, err = e.file.salvageScan(); !errors.Is(err, errBadPage) {
 			break
 		}
 	}
 	if err == nil {
-		s.file.setDamage(cause, found)
+		e.file.setDamage(cause, found)
 		sv.examined = time.Now()
 	}
 	return err
 }
 
-// replace puts a copy of the file's remains in its place, if there is room.
+// replace replaces the file with a copy of the salvaged rows, if there is room.
 func (sv *salvager) replace() error {
-	s := sv.store
-	found := s.file.remains
-	needs := found.room() - s.dir.free(s.disk)
+	e := sv.engine
+	found := e.file.salvaged
+	needs := found.room() - e.dir.free(e.disk)
 	if needs <= 0 && !time.Now().Before(sv.retry) {
 		sv.running.Store(true)
 		defer sv.running.Store(false)
@@ -137,7 +138,7 @@ func (sv *salvager) replace() error {
 			return err
 		}
 		// The file system had less room than it said, or one more page has gone bad.
-		s.log.Warn("the copy of the damaged file failed, and was removed", "error", err)
+		e.log.Warn("the copy of the damaged file failed, and was removed", "error", err)
 		sv.pause = min(max(2*sv.pause, minCopyPause), maxCopyPause)
 		sv.retry, sv.examined = time.Now().Add(sv.pause), time.Time{}
 	}
@@ -145,11 +146,11 @@ func (sv *salvager) replace() error {
 		needs = found.room()
 	}
 	sv.needs.Store(needs)
-	return fmt.Errorf("free %s more on the disk: %w", humanize.IBytes(uint64(needs)), &fs.PathError{Op: "copy", Path: s.file.path, Err: syscall.ENOSPC})
+	return fmt.Errorf("free %s more on the disk: %w", humanize.IBytes(uint64(needs)), &fs.PathError{Op: "copy", Path: e.file.path, Err: syscall.ENOSPC})
 }
 
 // room returns the free disk that replacing the file takes.
-func (r *remains) room() int64 {
+func (r *salvageResult) room() int64 {
 	room := r.copySize + r.copySize/32 + salvageMargin
 	for _, pages := range r.damaged {
 		room += int64(len(pages))
@@ -157,22 +158,22 @@ func (r *remains) room() int64 {
 	return room
 }
 
-func (sv *salvager) copy(found *remains) (err error) {
-	s := sv.store
-	r, err := newRebuild(s.disk, s.dir)
+func (sv *salvager) copy(found *salvageResult) (err error) {
+	e := sv.engine
+	r, err := newFileCopy(e.disk, e.dir)
 	if err != nil {
 		return err
 	}
 	defer func() { err = errors.Join(err, r.abandon()) }()
-	if err := r.fill(s.alive, found.rows); err != nil {
+	if err := r.fill(e.alive, found.rows); err != nil {
 		return err
 	}
-	if found.doubtful || len(found.damaged) > 0 {
-		folder, err := s.dir.keepDamaged(found)
+	if found.uncertain || len(found.damaged) > 0 {
+		folder, err := e.dir.keepDamaged(found)
 		if err != nil {
 			return err
 		}
-		s.log.Warn("the damaged part of the file was set aside; delete it when it is no longer wanted", "folder", folder)
+		e.log.Warn("the damaged part of the file was set aside; delete it when it is no longer wanted", "folder", folder)
 	}
-	return r.replace(s.file)
+	return r.replace(e.file)
 }

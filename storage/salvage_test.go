@@ -323,7 +323,7 @@ func TestDefragmentOutlivesItsCaller(t *testing.T) {
 func TestMissingFileIsNamed(t *testing.T) {
 	t.Parallel()
 	for _, name := range storeFiles {
-		n, _ := founded(t, storage.OpenUnhurried)
+		n, _ := bootstrapped(t, storage.OpenUnhurried)
 		must.Succeed(t, n.Defragment(ctx))
 		wantEqual(t, "missing", n.MissingFile(), "")
 		path := filepath.Join(n.dir, name)
@@ -379,7 +379,7 @@ func TestLargeValuesSurviveEveryPageHeader(t *testing.T) {
 		"erased": func(header []byte) { clear(header) },
 	} {
 		t.Run(name, func(t *testing.T) {
-			n, r := founded(t, storage.OpenUnhurried)
+			n, r := bootstrapped(t, storage.OpenUnhurried)
 			// Large records leave long runs of free pages, and smaller ones then take parts of those.
 			for i := range 60 {
 				size := 20_000 + i*7919%30_000

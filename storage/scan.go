@@ -13,7 +13,7 @@ type visitor func(key, value []byte) error
 // errStop ends a scan early.
 var errStop = errors.New("stop")
 
-// claims records which pages have been met, so that none is used twice.
+// claims marks the pages that a scan has visited, to detect one that is used twice.
 type claims []bool
 
 func (c claims) claim(p page) error {

@@ -13,9 +13,9 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// Stage turns what a store holds in a span into another state of the range, for
-// a snapshot, a catch-up or a repair. Added records go straight to the store's
-// file, but into graves, so a crash discards them; Install is then one commit.
+// Stage builds a new state for a range, starting from what the store holds in its span, for a
+// snapshot, a catch-up or a repair. Added records go straight to the store's file, but as deferred
+// deletes, so a crash discards them. Install then makes them live in one commit.
 //
 // A stage is for one goroutine, and must end in Install or Abort. Its replica,
 // and those that it absorbs, must not apply meanwhile, or it fails with ErrStale.
@@ -26,7 +26,7 @@ type Stage struct {
 	absorbed []*Replica
 	base     mst.Tree
 	editor   *mst.Editor
-	flips    []change // which records Install makes live, and which it removes
+	liveness []change // which records Install makes live, and which it removes
 	pin      *pin
 	added    int64            // bytes of records
 	state    *wire.RangeState // set by Seal
@@ -36,47 +36,47 @@ type Stage struct {
 // older than its own. See ErrOverlap (L6), ErrStale and ErrDeleted.
 func (r *Replica) Stage(d *wire.Descriptor) (*Stage, error) {
 	if d.ID() != r.rangeID || len(d.End) > 0 && bytes.Compare(d.Start, d.End) >= 0 {
-		return nil, r.refusal(fmt.Errorf("cannot stage the descriptor %v", d))
+		return nil, r.rangeError(fmt.Errorf("cannot stage the descriptor %v", d))
 	}
-	s := r.store
-	s.shape.Lock()
-	defer s.shape.Unlock()
-	s.mu.Lock()
-	defer s.mu.Unlock()
+	e := r.engine
+	e.lifecycleMu.Lock()
+	defer e.lifecycleMu.Unlock()
+	e.mu.Lock()
+	defer e.mu.Unlock()
 	own := r.latest
 	if err := r.unchangedSince(own); err != nil {
 		return nil, err
 	}
-	// Replaying a split or a merge from before it would find the other half gone.
+	// From an older descriptor the replica would replay a split or a merge whose other half is gone.
 	if own != nil && d.Generation < own.state.Desc.Generation {
-		return nil, r.refusal(ErrStale)
+		return nil, r.rangeError(ErrStale)
 	}
-	for other := range s.stages {
+	for other := range e.stages {
 		if other.replica == r || other.desc.Overlaps(d) {
-			return nil, r.refusal(fmt.Errorf("%w: range %d is being staged", ErrOverlap, other.desc.ID()))
+			return nil, r.rangeError(fmt.Errorf("%w: range %d is being staged", ErrOverlap, other.desc.ID()))
 		}
 	}
-	st := &Stage{replica: r, desc: d, sources: map[*Replica]*View{r: own}, pin: &pin{serial: s.serial}}
-	for _, other := range s.replicas {
+	st := &Stage{replica: r, desc: d, sources: map[*Replica]*View{r: own}, pin: &pin{serial: e.serial}}
+	for _, other := range e.replicas {
 		if v := other.latest; other != r && v != nil && v.state.Desc.Overlaps(d) {
 			if !d.Absorbed(v.state.Desc) {
-				return nil, r.refusal(fmt.Errorf("%w: range %d", ErrOverlap, other.rangeID))
+				return nil, r.rangeError(fmt.Errorf("%w: range %d", ErrOverlap, other.rangeID))
 			}
 			st.sources[other], st.absorbed = v, append(st.absorbed, other)
 		}
 	}
 	slices.SortFunc(st.absorbed, func(a, b *Replica) int { return bytes.Compare(a.latest.state.Desc.Start, b.latest.state.Desc.Start) })
-	st.base = mst.New(s.Identity().TreeSeed)
+	st.base = mst.New(e.Identity().TreeSeed)
 	if own != nil {
 		st.base = own.tree
 	}
 	for _, other := range st.absorbed {
-		st.base = graft(st.base, other.latest.tree, other.latest.state.Desc)
+		st.base = replaceSpan(st.base, other.latest.tree, other.latest.state.Desc)
 	}
 	below, _, above := cut(st.base, KVPrefix, kvEnd)
-	st.base = graft(mst.Join(below, above), st.base, d)
+	st.base = replaceSpan(mst.Join(below, above), st.base, d)
 	st.editor = st.base.Edit()
-	s.stages[st], s.pins[st.pin] = struct{}{}, struct{}{}
+	e.stages[st], e.pins[st.pin] = struct{}{}, struct{}{}
 	return st, nil
 }
 
@@ -97,38 +97,38 @@ func (st *Stage) Add(ctx context.Context, record Record) error {
 	if !record.intact() {
 		return ErrDamaged
 	}
-	return st.AddRemains(ctx, record)
+	return st.AddDamaged(ctx, record)
 }
 
-// AddRemains is Add for what View.Remains returns.
-func (st *Stage) AddRemains(ctx context.Context, record Record) error {
+// AddDamaged is Add for what View.DamagedRecord returns.
+func (st *Stage) AddDamaged(ctx context.Context, record Record) error {
 	key, v, err := record.Header()
 	if err != nil {
 		return err
 	}
-	r, s, at := st.replica, st.replica.store, record.location()
+	r, e, at := st.replica, st.replica.engine, record.location()
 	if !strings.Contains(key, "\x00") || at != locate(r.rangeID, key, v) || isKV(key) && !st.desc.Contains(record.key()[len(KVPrefix):]) {
-		return r.refusal(recordError(errors.New("the record is not this range's"), key, v))
+		return r.rangeError(recordError(errors.New("the record is not this range's"), key, v))
 	}
 	if err := st.charge(ctx, record); err != nil {
 		return err
 	}
-	if err := s.awaitRoom(ctx); err != nil {
+	if err := e.awaitRoom(ctx); err != nil {
 		return err
 	}
 	live := treeHolds(st.base.View, key, v)
-	s.mu.Lock()
-	// The replica's own copy may be better than what remains of another's.
+	e.mu.Lock()
+	// Do not overwrite this replica's own copy with a damaged one.
 	if err = st.check(); err == nil && (!live || record.intact()) {
-		s.enqueue([]change{{at: at, record: record, live: live}})
+		e.enqueue([]change{{at: at, record: record, live: live}})
 	}
-	s.mu.Unlock()
+	e.mu.Unlock()
 	if err != nil {
 		return err
 	}
 	st.Remove(key, v)
 	st.editor.Insert(key, v)
-	st.flips = append(st.flips, change{at: at, live: true})
+	st.liveness = append(st.liveness, change{at: at, live: true})
 	return nil
 }
 
@@ -143,14 +143,14 @@ func (st *Stage) Remove(key string, v mst.Version) {
 	st.state = nil
 	if held, ok := find(st.editor.View, key, v); ok {
 		st.editor.Remove(key, v.Rev, v.Op)
-		st.flips = append(st.flips, change{at: locate(st.replica.rangeID, key, held)})
+		st.liveness = append(st.liveness, change{at: locate(st.replica.rangeID, key, held)})
 	}
 }
 
-// check returns an error if the stage has ended or is stale. The caller holds store.mu.
+// check returns an error if the stage has ended or is stale. The caller holds Engine.mu.
 func (st *Stage) check() error {
-	if _, open := st.replica.store.stages[st]; !open {
-		return st.replica.refusal(ErrStale)
+	if _, open := st.replica.engine.stages[st]; !open {
+		return st.replica.rangeError(ErrStale)
 	}
 	for r, v := range st.sources {
 		if err := r.unchangedSince(v); err != nil {
@@ -167,7 +167,7 @@ func (st *Stage) Seal(state *wire.RangeState, root mst.Hash) error {
 	sameRange := d.ID() == st.desc.ID() && d.Generation >= st.desc.Generation &&
 		bytes.Equal(d.Start, st.desc.Start) && bytes.Equal(d.End, st.desc.End)
 	if !sameRange || state.AppliedIndex == 0 || RootOf(st.Tree().Root(), state) != root {
-		return st.replica.refusal(ErrMismatch)
+		return st.replica.rangeError(ErrMismatch)
 	}
 	st.state = state
 	return nil
@@ -178,56 +178,56 @@ func (st *Stage) Seal(state *wire.RangeState, root mst.Hash) error {
 func (st *Stage) SealRestored() error {
 	own := st.sources[st.replica]
 	if own == nil || tallyOf(st.editor.Totals()) != own.tally {
-		return st.replica.refusal(ErrMismatch)
+		return st.replica.rangeError(ErrMismatch)
 	}
 	return st.Seal(own.state, RootOf(st.Tree().Root(), own.state))
 }
 
-// Install makes a sealed stage the replica's state, which is then sound (C2). It
-// keeps the log if that holds the applied index and term, and otherwise drops it
-// (C3). It returns ErrStale for an index below the truncated one. The stage ends
-// either way. After an error nothing has changed, or else the store has stopped.
+// Install makes a sealed stage the replica's state, and lifts any quarantine (C2). It keeps the
+// log if that holds the applied index and term, and otherwise drops it (C3). It returns ErrStale
+// for an index below the truncated one. The stage ends either way. After an error nothing has
+// changed, or else the engine has stopped.
 func (st *Stage) Install(ctx context.Context) (*View, error) {
 	defer st.Abort()
-	r, s := st.replica, st.replica.store
+	r, e := st.replica, st.replica.engine
 	if st.state == nil {
-		return nil, r.refusal(errors.New("the stage is not sealed"))
+		return nil, r.rangeError(errors.New("the stage is not sealed"))
 	}
-	if err := s.Flush(ctx); err != nil {
+	if err := e.Flush(ctx); err != nil {
 		return nil, err
 	}
 	changes := st.changes()
-	s.shape.Lock()
-	defer s.shape.Unlock()
-	s.mu.Lock()
+	e.lifecycleMu.Lock()
+	defer e.lifecycleMu.Unlock()
+	e.mu.Lock()
 	err := st.check()
 	if err == nil && !r.log.hold(st.state.AppliedIndex) {
-		err = r.refusal(fmt.Errorf("%w: its log starts after index %d", ErrStale, st.state.AppliedIndex))
+		err = r.rangeError(fmt.Errorf("%w: its log starts after index %d", ErrStale, st.state.AppliedIndex))
 	}
 	if err != nil {
-		s.mu.Unlock()
+		e.mu.Unlock()
 		return nil, err
 	}
 	defer r.log.release()
-	view, wrong := r.newView(st.state, st.Tree()), r.wrong.Load()
-	r.latest, r.cured = view, wrong
+	view, quarantine := r.newView(st.state, st.Tree()), r.quarantine.Load()
+	r.latest, r.liftedQuarantine = view, quarantine
 	for _, other := range st.absorbed {
-		s.forget(other)
+		e.forget(other)
 	}
-	s.enqueue(changes, slices.Collect(maps.Keys(st.sources))...)
-	s.mu.Unlock()
-	if err := s.conclude(view.serial, []*View{view}, st.absorbed); err != nil {
+	e.enqueue(changes, slices.Collect(maps.Keys(st.sources))...)
+	e.mu.Unlock()
+	if err := e.finishStep(view.serial, []*View{view}, st.absorbed); err != nil {
 		return nil, err
 	}
-	r.wrong.CompareAndSwap(wrong, nil) // Only now has the view that was wrong been replaced.
+	r.quarantine.CompareAndSwap(quarantine, nil) // Readers could see the old view until now.
 	r.Resume()
 	return view, nil
 }
 
-// changes returns the flips, and the removal of all that the sources hold and the base does not (L6).
+// changes returns st.liveness, and the removal of all that the sources hold and the base does not (L6).
 func (st *Stage) changes() []change {
 	start, end := Span(st.desc)
-	changes := st.flips
+	changes := st.liveness
 	for r, v := range st.sources {
 		if r != st.replica {
 			changes = removalsOutside(changes, r.rangeID, v.tree.View, start, end)
@@ -240,9 +240,9 @@ func (st *Stage) changes() []change {
 
 // Abort ends the stage and frees its span. It does nothing to one that has ended.
 func (st *Stage) Abort() {
-	s := st.replica.store
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	delete(s.stages, st)
-	delete(s.pins, st.pin)
+	e := st.replica.engine
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	delete(e.stages, st)
+	delete(e.pins, st.pin)
 }

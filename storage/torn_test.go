@@ -16,7 +16,7 @@ import (
 func TestTornFrameIsKept(t *testing.T) {
 	t.Parallel()
 	synctest.Test(t, func(t *testing.T) { // No time passes, so no empty frame follows the write.
-		n, r := founded(t, storage.OpenUnhurried)
+		n, r := bootstrapped(t, storage.OpenUnhurried)
 		must.Succeed(t, n.wait(r, nil, entry(r.LastIndex()+1, 1, "damaged, and the rest")))
 		n.crash()
 		n.spoil("damaged", 0)
@@ -42,7 +42,7 @@ func TestMovedDirectoryIsNotFull(t *testing.T) {
 // K2: a start must not let in writes that only the reserve could hold.
 func TestScatteredPagesAreNoRoomForLargeValuesAfterAStart(t *testing.T) {
 	t.Parallel()
-	n, r := founded(t, storage.Open)
+	n, r := bootstrapped(t, storage.Open)
 	must.Succeed(t, n.apply(r, "large", func(b *storage.Batch) {
 		b.AppendVersion(kv("large"), make([]byte, 1<<20), func(*mst.Item) (mst.Version, bool) { return mst.Version{Rev: 2, Create: 2, Count: 1}, true })
 	}))

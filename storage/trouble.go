@@ -29,21 +29,21 @@ type Trouble struct {
 }
 
 // Trouble says what keeps the store from writing. It does no I/O.
-func (s *Engine) Trouble() Trouble {
-	if trouble := s.flusher.trouble.Load(); trouble != nil {
+func (e *Engine) Trouble() Trouble {
+	if trouble := e.flusher.trouble.Load(); trouble != nil {
 		return *trouble
 	}
-	if s.Stalled() > hungAfter || s.flusher.overdue() && s.flushAwaited() {
+	if e.Stalled() > hungAfter || e.flusher.overdue() && e.flushAwaited() {
 		return Trouble{DiskHung, "the disk does not answer"}
 	}
 	return Trouble{}
 }
 
 // flushAwaited reports whether an apply, or anything else, has to wait for the flusher.
-func (s *Engine) flushAwaited() bool {
-	s.mu.RLock()
-	defer s.mu.RUnlock()
-	return s.unflushed >= s.limits.unflushedBytes || s.awaited > s.settled
+func (e *Engine) flushAwaited() bool {
+	e.mu.RLock()
+	defer e.mu.RUnlock()
+	return e.unflushed >= e.limits.unflushedBytes || e.awaited > e.settled
 }
 
 func (f *flusher) overdue() bool {

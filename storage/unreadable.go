@@ -23,19 +23,19 @@ type UnreadableError struct {
 func (e *UnreadableError) Error() string { return Describe(e.Key, e.Version) + ": " + e.Err.Error() }
 func (e *UnreadableError) Unwrap() error { return e.Err }
 
-// Need says what a replica cannot do without a record.
+// Need says why a suspended replica needs a record.
 type Need int
 
 const (
-	// ToServe is the need of a record that no entry reads.
+	// ToServe means that only client requests read the record.
 	ToServe Need = iota
-	// ToApply is the need of a record that may decide what an entry does.
+	// ToApply means that the record may decide the outcome of a log entry.
 	ToApply
-	// ToApplyUnlessLost also ends when every voter is known to lack the record.
+	// ToApplyUnlessLost is ToApply, but the wait also ends once every voter is known to lack the record.
 	ToApplyUnlessLost
 )
 
-// Suspension is a record for which a replica waits.
+// Suspension names the unreadable record that a replica waits for.
 type Suspension struct {
 	Key     string
 	Version mst.Version
@@ -44,18 +44,18 @@ type Suspension struct {
 	reason string
 }
 
-// Suspend makes the replica that lacks the record count as wrong, until Resume
-// or a restart. Unlike Quarantine it stores nothing: the fault may pass. It returns an ErrQuarantined.
+// Suspend quarantines the replica that lacks the record, until Resume or a restart. Unlike
+// Quarantine it stores nothing, since the fault may be transient. It returns an ErrQuarantined.
 func (e *UnreadableError) Suspend(need Need) error {
 	reason := "it cannot read " + Describe(e.Key, e.Version)
 	e.replica.suspended.CompareAndSwap(nil, &Suspension{e.Key, e.Version, need, reason})
 	return fmt.Errorf("%w: %s", ErrQuarantined, reason)
 }
 
-// Suspended returns the record that the replica waits for, or nil. A replica
-// that is marked wrong waits for another's state instead.
+// Suspended returns the record that the replica waits for, or nil. It is nil after Quarantine,
+// since the replica then needs a whole new state.
 func (r *Replica) Suspended() *Suspension {
-	if r.wrong.Load() != nil {
+	if r.quarantine.Load() != nil {
 		return nil
 	}
 	return r.suspended.Load()
@@ -64,23 +64,23 @@ func (r *Replica) Suspended() *Suspension {
 // Resume ends a suspension.
 func (r *Replica) Resume() { r.suspended.Store(nil) }
 
-// AcceptLosses lets the entries now in the log apply without the values that
-// cannot be read. Other replicas may apply them otherwise, so it takes an operator's word.
-func (r *Replica) AcceptLosses() { r.lossesThrough.Store(r.LastIndex()) }
+// AcceptLosses lets the entries now in the log apply without the values that cannot be read. Other
+// replicas may apply them differently, so only an operator may ask for it.
+func (r *Replica) AcceptLosses() { r.acceptLossesThrough.Store(r.LastIndex()) }
 
 // AcceptsLoss reports whether the current entry may apply without a value. If
 // so Commit waits for the disk, since a replay might find the value again.
 func (b *Batch) AcceptsLoss() bool {
-	accepts := b.state.AppliedIndex <= b.base.replica.lossesThrough.Load()
-	b.unrepeatable = b.unrepeatable || accepts
+	accepts := b.state.AppliedIndex <= b.base.replica.acceptLossesThrough.Load()
+	b.acceptedLoss = b.acceptedLoss || accepts
 	return accepts
 }
 
-// Remains returns what can be passed to another replica in place of a record
+// DamagedRecord returns what can be passed to another replica in place of a record
 // that none can read: the damaged bytes, or a placeholder if those cannot be
 // identified. Either keeps the digest, so a sound copy can still replace it.
-func (v *View) Remains(key string, version mst.Version) Record {
-	owner, f := v.replica.rangeID, v.replica.store.file
+func (v *View) DamagedRecord(key string, version mst.Version) Record {
+	owner, f := v.replica.rangeID, v.replica.engine.file
 	at := locate(owner, key, version)
 	var stored Record
 	f.mu.RLock()
@@ -104,7 +104,7 @@ func (v *View) Rebuild(key string, version mst.Version, value []byte) Record {
 	return nil
 }
 
-// LostBucket reports whether a bucket is empty, though it may have had records before the replica lost some.
+// LostBucket reports whether a bucket may be empty only because the replica has lost records.
 func (v *View) LostBucket(bucket string) bool {
 	if v.tally == tallyOf(v.tree.Totals()) || v.tree.SpanTotals(bucket+"\x00", bucket+"\x01").Keys > 0 {
 		return false

@@ -25,7 +25,7 @@ type Usage struct {
 	Log, Checkpointed int64
 	// Pending is what has been logged or applied, and has yet to reach the state bucket.
 	Pending int64
-	// Tombstones is what it would take to delete every key.
+	// Tombstones is the space that deleting every key would need.
 	Tombstones int64
 
 	IndexBytes int64 // an estimate of the memory that the key indexes take
@@ -34,19 +34,19 @@ type Usage struct {
 const (
 	// longRun fits a leaf of the largest values: bbolt splits none that has four keys or fewer.
 	longRun = 8 << 20
-	// tombstoneOverhead is a record's header, its location in the leaf and in a grave, and the leaf's slot.
+	// tombstoneOverhead is a record's header, its location in the leaf and in a delete list, and the leaf's element.
 	tombstoneOverhead = 128
 )
 
 // RepairNeeds returns that field of Usage without the cost of the others.
-func (s *Engine) RepairNeeds() int64 { return s.salvager.needs.Load() }
+func (e *Engine) RepairNeeds() int64 { return e.salvager.needs.Load() }
 
 // Usage takes time in proportion to the number of replicas, and of free pages.
-func (s *Engine) Usage() Usage {
+func (e *Engine) Usage() Usage {
 	const perKey, perVersion, perRecord = 128, 56, 256
-	u := Usage{RepairNeeds: s.RepairNeeds(), Salvaging: s.salvager.running.Load()}
-	// In the order in which a write passes through, so that one on its way is not missed.
-	for _, r := range s.Replicas() {
+	u := Usage{RepairNeeds: e.RepairNeeds(), Salvaging: e.salvager.running.Load()}
+	// Measure the log, then the backlog, then the file. Writes move in that order, so none is missed.
+	for _, r := range e.Replicas() {
 		v := r.View()
 		if v == nil {
 			continue
@@ -61,17 +61,17 @@ func (s *Engine) Usage() Usage {
 		u.IndexBytes += (t.Live - v.tree.SpanTotals(KVPrefix, KV+"\x01").Live) * perRecord
 		u.Tombstones += t.Live * (tombstoneOverhead + t.KeyBytes/max(t.Keys, 1))
 	}
-	s.mu.RLock()
-	u.Pending += int64(s.unflushed)
-	s.mu.RUnlock()
-	u.Checkpointed = s.flusher.checkpointed.Load()
-	u.FileSize, u.InUse = s.file.sizes()
+	e.mu.RLock()
+	u.Pending += int64(e.unflushed)
+	e.mu.RUnlock()
+	u.Checkpointed = e.flusher.checkpointed.Load()
+	u.FileSize, u.InUse = e.file.sizes()
 	// Leaves hold two records, if those are large.
-	u.LongRuns, u.FittingRuns = s.file.freeRuns(longRun), s.file.freeRuns(2*s.pending.largestRecent()+pageSize/8)
-	u.Preallocated = max(s.dir.allocated(storeName)-u.FileSize, 0)
-	u.JournalFile = min(s.dir.allocated(journalNames[0]), s.dir.allocated(journalNames[1]))
-	u.Copy = s.dir.allocated(copyName)
-	u.DiskFree = s.dir.free(s.disk)
+	u.LongRuns, u.FittingRuns = e.file.freeRuns(longRun), e.file.freeRuns(2*e.pending.largestRecent()+pageSize/8)
+	u.Preallocated = max(e.dir.allocated(storeName)-u.FileSize, 0)
+	u.JournalFile = min(e.dir.allocated(journalNames[0]), e.dir.allocated(journalNames[1]))
+	u.Copy = e.dir.allocated(copyName)
+	u.DiskFree = e.dir.free(e.disk)
 	return u
 }
 

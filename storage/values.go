@@ -9,23 +9,23 @@ import (
 	"github.com/flotilla-kv/flotilla/storage/mst"
 )
 
-// Reading one record waits for ten cache misses in turn. This file reads a
-// group side by side, each step for all of them, so that their misses overlap.
+// Reading one record takes about ten cache misses, one after another. This file looks up a group
+// of records in lockstep, so that their misses overlap.
 
 // GroupSize is how many versions StoredValues takes.
 const GroupSize = 32
 
 const cacheLine = 64
 
-// StoredValues returns the values of count versions, which at names. It leaves
-// nil for any that is not sound on disk: the caller asks Value for those.
+// StoredValues returns the values of count versions, which at names. It leaves nil for any that is
+// unflushed or damaged: the caller asks Value for those.
 func (v *View) StoredValues(count int, at func(i int) (key string, _ mst.Version)) (values [GroupSize][]byte) {
 	var lookups [GroupSize]lookup
 	for i := range count {
 		key, version := at(i)
 		locate(v.replica.rangeID, key, version).appendTo(lookups[i].key[:0])
 	}
-	f := v.replica.store.file
+	f := v.replica.engine.file
 	f.mu.RLock()
 	defer f.mu.RUnlock()
 	_ = guard(func() error { // Value deals with a damaged page.

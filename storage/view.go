@@ -25,9 +25,9 @@ type View struct {
 	loadedBuckets []string
 }
 
-// newView returns the view that the next enqueue stores. The caller holds store.mu.
+// newView returns the view that the next enqueue stores. The caller holds Engine.mu.
 func (r *Replica) newView(state *wire.RangeState, tree mst.Tree) *View {
-	return &View{replica: r, state: state, tree: tree, tally: tallyOf(tree.Totals()), serial: r.store.serial + 1}
+	return &View{replica: r, state: state, tree: tree, tally: tallyOf(tree.Totals()), serial: r.engine.serial + 1}
 }
 
 // Replica returns the replica whose state this is.
@@ -68,7 +68,7 @@ const (
 type ReadRepair func(ctx context.Context, view *View, key string, v mst.Version, purpose Purpose) (Record, error)
 
 // SetReadRepair must be called before any value is read. Without it, reading a damaged record returns ErrDamaged.
-func (s *Engine) SetReadRepair(repair ReadRepair) { s.repair = repair }
+func (e *Engine) SetReadRepair(repair ReadRepair) { e.repair = repair }
 
 // Value returns the value of a version in the tree, which the caller must not
 // change. A damaged record is repaired first, and the call waits for that (A4).
@@ -86,7 +86,7 @@ func (v *View) ValueFor(ctx context.Context, purpose Purpose, key string, versio
 		return nil, nil
 	}
 	r, err := v.Record(key, version)
-	if repair := v.replica.store.repair; errors.Is(err, ErrDamaged) && repair != nil {
+	if repair := v.replica.engine.repair; errors.Is(err, ErrDamaged) && repair != nil {
 		if r, err = repair(ctx, v, key, version, purpose); err == nil && !r.is(version.Digest) {
 			err = ErrDamaged
 		}
@@ -105,7 +105,7 @@ func (v *View) ValueFor(ctx context.Context, purpose Purpose, key string, versio
 
 // ValueIn is Value for a caller that reads many and keeps none: the result may lie in scratch, which it reuses.
 func (v *View) ValueIn(ctx context.Context, scratch *Record, key string, version mst.Version) ([]byte, error) {
-	r, _ := v.replica.store.file.record(*scratch, locate(v.replica.rangeID, key, version), version.Size)
+	r, _ := v.replica.engine.file.record(*scratch, locate(v.replica.rangeID, key, version), version.Size)
 	if r == nil || version.Kind == mst.Lost {
 		return v.Value(ctx, key, version)
 	}
@@ -116,17 +116,17 @@ func (v *View) ValueIn(ctx context.Context, scratch *Record, key string, version
 // Record returns the checked record of a version in the tree, which the caller
 // must not change. It asks no other replica. See ErrDamaged and ErrGone.
 func (v *View) Record(key string, version mst.Version) (Record, error) {
-	s, owner := v.replica.store, v.replica.rangeID
+	e, owner := v.replica.engine, v.replica.rangeID
 	at := locate(owner, key, version)
 	// The file comes first, so that reads of older records leave pending unindexed.
-	r, err := s.file.record(nil, at, version.Size)
+	r, err := e.file.record(nil, at, version.Size)
 	if r == nil {
-		if r = s.pending.record(at); !r.is(at.digest) { // A pull may have brought only its remains.
+		if r = e.pending.record(at); !r.is(at.digest) { // A stage may have added a damaged record.
 			r = nil
 		}
 	}
 	if r == nil { // A flush may have moved it in between.
-		r, err = s.file.record(nil, at, version.Size)
+		r, err = e.file.record(nil, at, version.Size)
 	}
 	if r != nil || err != nil {
 		return r, err
@@ -135,10 +135,10 @@ func (v *View) Record(key string, version mst.Version) (Record, error) {
 		r, _ = newRecord(owner, key, version, nil)
 		return r, v.replica.Rewrite(r)
 	}
-	s.mu.RLock()
-	defer s.mu.RUnlock()
-	if s.isLive(owner, key, version) {
-		s.salvager.report(at)
+	e.mu.RLock()
+	defer e.mu.RUnlock()
+	if e.isLive(owner, key, version) {
+		e.salvager.report(at)
 		return nil, recordError(ErrDamaged, key, version)
 	}
 	return nil, recordError(ErrGone, key, version)
@@ -150,24 +150,24 @@ func (r *Replica) Rewrite(record Record) error {
 	if err != nil {
 		return err
 	}
-	s := r.store
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.isLive(r.rangeID, key, version) {
-		s.enqueue([]change{{at: record.location(), record: record, live: true}})
+	e := r.engine
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if e.isLive(r.rangeID, key, version) {
+		e.enqueue([]change{{at: record.location(), record: record, live: true}})
 	}
 	return nil
 }
 
 // isLive reports whether a replica holds a version now. A KV key may have moved
-// from owner to another range. The caller holds s.mu.
-func (s *Engine) isLive(owner wire.RangeID, key string, v mst.Version) bool {
+// from owner to another range. The caller holds Engine.mu.
+func (e *Engine) isLive(owner wire.RangeID, key string, v mst.Version) bool {
 	holder := func(r *Replica) bool { return r != nil && r.latest != nil && treeHolds(r.latest.tree.View, key, v) }
-	if holder(s.replicas[owner]) {
+	if holder(e.replicas[owner]) {
 		return true
 	}
 	if isKV(key) {
-		for _, r := range s.replicas {
+		for _, r := range e.replicas {
 			if holder(r) {
 				return true
 			}
@@ -195,13 +195,13 @@ func treeHolds(tree mst.View, key string, v mst.Version) bool {
 // passed (A1). Meanwhile no range's removed records leave the disk, so pin only
 // while reading. To renew a pin, take another and release the first.
 func (v *View) Pin(ttl time.Duration) (release func()) {
-	s := v.replica.store
+	e := v.replica.engine
 	p := &pin{serial: v.serial, expires: time.Now().Add(ttl)}
-	s.mu.Lock()
-	defer s.mu.Unlock()
+	e.mu.Lock()
+	defer e.mu.Unlock()
 	if v.replica.latest == v {
-		p.serial = s.serial
+		p.serial = e.serial
 	}
-	s.pins[p] = struct{}{}
-	return func() { s.unpin(p) }
+	e.pins[p] = struct{}{}
+	return func() { e.unpin(p) }
 }

@@ -1,9 +1,8 @@
 // Package headroom decides when a node is too full to take more data.
 //
-// It speaks up while there is still room to log, apply and compact deletes, so
-// that a full node can always be emptied, and takes its word back by itself. No
-// burst of writes can outrun it: as the room shrinks, so does the window of
-// writes that may be in flight (K2).
+// It reports a full node while there is still room to log, apply and compact deletes, so that the
+// node can always be emptied, and clears the report when room returns. A burst of writes cannot
+// overshoot: as the room shrinks, so does the window of writes that may be in flight (K2).
 package headroom
 
 import (
@@ -24,14 +23,14 @@ import (
 
 const (
 	checkInterval = 100 * time.Millisecond
-	// settleChecks outlasts a flush and a checkpoint, so that neither raises or clears the alarm.
-	settleChecks = 15
+	// stableChecks outlasts a flush and a checkpoint, so that neither raises or clears the alarm.
+	stableChecks = 15
 	// senders is how many nodes can fill a whole window each without touching the reserve.
 	senders = 4
 )
 
-// Store is what a guard needs of storage.
-type Store interface {
+// Meter measures and limits the space that a store takes. *storage.Engine implements it.
+type Meter interface {
 	Usage() storage.Usage
 	Trouble() storage.Trouble
 	Allowance() int64
@@ -41,11 +40,11 @@ type Store interface {
 
 // Guard watches one store.
 type Guard struct {
-	store  Store
+	engine Meter
 	memory int64
 	log    *slog.Logger
 	last   atomic.Pointer[finding]
-	// exhausted and recovered count the checks in a row that found it so.
+	// exhausted counts the consecutive checks that found no usable room, and recovered those that found no shortage.
 	exhausted, recovered int
 }
 
@@ -54,14 +53,15 @@ type finding struct {
 	shortage Shortage
 	usage    storage.Usage
 	room     room
-	// heldWindow, unless zero, stands while the store cannot write for another reason than
-	// room. What piles up meanwhile is no sign that it is full, and must not hold up other nodes.
+	// heldWindow, unless zero, fixes the write window while the disk hangs or a salvage runs. The
+	// backlog that builds up meanwhile does not mean that the disk is full, and must not slow other
+	// nodes.
 	heldWindow int64
 }
 
 // New returns a guard for a node that may use so many bytes of memory.
-func New(store Store, memory int64, log *slog.Logger) *Guard {
-	g := &Guard{store: store, memory: memory, log: log}
+func New(engine Meter, memory int64, log *slog.Logger) *Guard {
+	g := &Guard{engine: engine, memory: memory, log: log}
 	g.last.Store(&finding{})
 	g.check()
 	return g
@@ -91,7 +91,7 @@ func (g *Guard) writeWindow() int64 {
 	if last.heldWindow > 0 {
 		return last.heldWindow
 	}
-	taken := last.room.spare - g.store.Allowance()
+	taken := last.room.spare - g.engine.Allowance()
 	return max(min((last.room.open()-taken)/storage.LogCost, last.room.frame)/senders, 0)
 }
 
@@ -103,11 +103,11 @@ func (g *Guard) Run(ctx context.Context) {
 }
 
 func (g *Guard) check() {
-	before, allowance := g.Shortage(), g.store.Allowance()
-	u, trouble := g.store.Usage(), g.store.Trouble()
+	before, allowance := g.Shortage(), g.engine.Allowance()
+	u, trouble := g.engine.Usage(), g.engine.Trouble()
 	now := &finding{shortage: before, usage: u, room: roomOf(u)}
-	// What was written during the measurement stays taken.
-	g.store.Allow(now.room.spare - allowance)
+	// Adjust by the difference, so that writes during the measurement still count.
+	g.engine.Allow(now.room.spare - allowance)
 	if trouble.Kind == storage.Salvaging || trouble.Kind == storage.DiskHung {
 		now.heldWindow = max(g.writeWindow(), largestWrite)
 	} else {
@@ -115,7 +115,7 @@ func (g *Guard) check() {
 	}
 	g.last.Store(now)
 	if u.Pending < largestWrite && u.Checkpointed > u.Log+largestWrite {
-		g.store.RequestCheckpoint()
+		g.engine.RequestCheckpoint()
 	}
 	switch {
 	case now.shortage.Of == before.Of:
@@ -136,12 +136,12 @@ func (g *Guard) judge(u storage.Usage, trouble storage.Trouble) Shortage {
 	case found.Of != "":
 	case trouble.Kind == storage.DiskFull: // A quota does not show in the free space.
 		found = Shortage{Disk, "the file system refuses writes for lack of space"}
-	case g.exhausted >= settleChecks || g.exhausted > 0 && g.Full():
+	case g.exhausted >= stableChecks || g.exhausted > 0 && g.Full():
 		found = Shortage{Disk, fmt.Sprintf("the file system has %s free, and the room inside the store's file is too scattered to use", size(u.DiskFree))}
 	}
 	if g.recovered++; found.Of != "" {
 		g.recovered = 0
-	} else if g.recovered < settleChecks {
+	} else if g.recovered < stableChecks {
 		return g.Shortage()
 	}
 	return found

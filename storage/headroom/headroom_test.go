@@ -65,12 +65,12 @@ func TestGuardOverTime(t *testing.T) {
 		{"until they are written", roomy, storage.NoTrouble, 1, false, true},
 		{"a salvage holds up nobody", storage.Usage{Pending: gib}, storage.Salvaging, 100, false, true},
 		{"a refused write counts at once", roomy, storage.DiskFull, 1, true, true},
-		{"room must last", roomy, storage.NoTrouble, settleChecks - 1, true, true},
+		{"room must last", roomy, storage.NoTrouble, stableChecks - 1, true, true},
 		{"and then counts", roomy, storage.NoTrouble, 1, false, true},
 		{"scattered pages close the window", scattered, storage.NoTrouble, 1, false, false},
-		{"and in the end make the node full", scattered, storage.NoTrouble, settleChecks, true, false},
+		{"and in the end make the node full", scattered, storage.NoTrouble, stableChecks, true, false},
 		{"and keep it so", scattered, storage.NoTrouble, 100, true, false},
-		{"unless the writes fit them", fitting, storage.NoTrouble, settleChecks, false, true},
+		{"unless the writes fit them", fitting, storage.NoTrouble, stableChecks, false, true},
 	} {
 		store.usage, store.trouble.Kind = step.usage, step.trouble
 		for range step.checks {

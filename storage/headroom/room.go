@@ -44,8 +44,9 @@ type room struct {
 	free int64
 	// reserve is the part of that which only deletes and compaction may use.
 	reserve int64
-	// spare is what more writes like the latest will find, with everything under way at its
-	// worst and half the reserve left. sure leaves out the free pages that a large value cannot use.
+	// spare is the room for more writes of the recent size, assuming the worst case for those in
+	// flight and keeping half the reserve. sure is the same for writes of any size, which need long
+	// runs of free pages.
 	spare, sure int64
 	// frame is the most that the journal can write at once.
 	frame int64

@@ -50,7 +50,7 @@ func (d *Disk) CutPowerAfter(n int) {
 	d.cutAt = d.steps + n + 1
 }
 
-// KeepPower calls off a cut that has not happened yet.
+// KeepPower cancels a cut that has not happened yet.
 func (d *Disk) KeepPower() {
 	d.mu.Lock()
 	defer d.mu.Unlock()

@@ -117,12 +117,12 @@ func (f finder) page(kind string, at int) {
 	}
 }
 
-var sealedKinds = map[byte]string{
-	'C': "checkpoint", 'E': "log entry", 'F': "format", 'd': "range state", 'g': "grave", 'm': "manifest", 'n': "serial number",
+var checksummedKinds = map[byte]string{
+	'C': "checkpoint", 'E': "log entry", 'F': "format", 'd': "range state", 'g': "delete list", 'm': "manifest", 'n': "serial number",
 }
 
 func (f finder) row(at, keySize, valueSize int) {
-	if kind, ok := sealedKinds[f.data[at]]; ok {
+	if kind, ok := checksummedKinds[f.data[at]]; ok {
 		f.add(kind, at, keySize+valueSize)
 		return
 	}

@@ -62,8 +62,8 @@ func TestSalvageChecksWhatItCopies(t *testing.T) {
 	})
 }
 
-// TestRemainsAreWhole damages the size that a leaf gives a record. Another replica must not be given a row that its own checks refuse.
-func TestRemainsAreWhole(t *testing.T) {
+// TestDamagedRecordsAreWellFormed damages the size that a leaf gives a record. Another replica must not be given a row that its own checks refuse.
+func TestDamagedRecordsAreWellFormed(t *testing.T) {
 	t.Parallel()
 	n, r := filled(t)
 	places := must.Get(storagetest.FindPlaces(n.dir))
@@ -72,9 +72,9 @@ func TestRemainsAreWhole(t *testing.T) {
 			data[table.End-4]--
 		}
 	})
-	other, receiver := founded(t, storage.OpenUnhurried)
+	other, receiver := bootstrapped(t, storage.OpenUnhurried)
 	st := must.Get(receiver.Stage(receiver.View().State().Desc))
-	eachVersion(r.View().Tree(), func(key string, v mst.Version) { must.Succeed(t, st.AddRemains(ctx, r.View().Remains(key, v))) })
+	eachVersion(r.View().Tree(), func(key string, v mst.Version) { must.Succeed(t, st.AddDamaged(ctx, r.View().DamagedRecord(key, v))) })
 	must.Succeed(t, other.FlushOnce())
 	other.crash()
 	other.restart()

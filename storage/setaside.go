@@ -11,7 +11,7 @@ import (
 	"time"
 )
 
-// damagedPrefix starts the name of a folder in set-aside/ that a store left there, and then went on.
+// damagedPrefix marks a folder in set-aside/ that holds damaged data of a store that is still in use.
 const damagedPrefix = "damaged-"
 
 // setAside makes a new folder in set-aside/, has fill put files in it, and makes them durable.
@@ -41,9 +41,9 @@ func (d directory) transfer(how func(from, to string) error, folder string, name
 
 // keepDamaged sets aside what a salvage could not read, before the file is
 // replaced: the damaged pages, or the whole file if it is not known which they are.
-func (d directory) keepDamaged(found *remains) (folder string, err error) {
+func (d directory) keepDamaged(found *salvageResult) (folder string, err error) {
 	return d.setAside(damagedPrefix, func(folder string) error {
-		if found.doubtful {
+		if found.uncertain {
 			return d.transfer(linkOrCopy, folder, storeName)
 		}
 		f, err := os.OpenFile(filepath.Join(folder, storeName+".pages"), os.O_WRONLY|os.O_CREATE, 0o600)

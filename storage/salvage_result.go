@@ -6,15 +6,15 @@ import (
 	"slices"
 )
 
-// remains is what can be read in a damaged file.
-type remains struct {
+// salvageResult is what a salvage scan could read in a damaged file.
+type salvageResult struct {
 	// rows are in key order. Most lie in the file's mapping, and must be read under guard.
 	rows []write
-	// damaged holds the pages that may have held more, by the ID of the first of each run.
+	// damaged holds copies of the pages that may have held more rows, by the first page ID of each run.
 	damaged map[uint64][]byte
-	// doubtful means that the rest of the file may hold more too: a read failed,
-	// or pages in use could not be told from stale ones.
-	doubtful bool
+	// uncertain means that rows may be lost outside damaged too: a read failed, or live pages could
+	// not be told from stale ones.
+	uncertain bool
 
 	addsUp           bool
 	format           uint64
@@ -22,8 +22,9 @@ type remains struct {
 	copySize         int64 // about how much a fresh file of the rows takes
 }
 
-// settle sorts the rows, keeps for each key an intact record or else the first, and sums them up. It must run under guard.
-func (r *remains) settle() error {
+// summarize sorts the rows, keeps one for each key (an intact record if there is one), and fills
+// in the other fields. It must run under guard.
+func (r *salvageResult) summarize() error {
 	slices.SortStableFunc(r.rows, func(a, b write) int { return bytes.Compare(a.key, b.key) })
 	kept := r.rows[:0]
 	for _, w := range r.rows {
@@ -52,7 +53,7 @@ func (r *remains) settle() error {
 	return nil
 }
 
-func (r *remains) inventory(indexed bool) (*inventory, error) {
+func (r *salvageResult) inventory(indexed bool) (*inventory, error) {
 	inv := newInventory(indexed)
 	return inv, guard(func() error {
 		for _, w := range r.rows {
@@ -64,8 +65,8 @@ func (r *remains) inventory(indexed bool) (*inventory, error) {
 	})
 }
 
-// betterThan prefers rows that add up, then the newer, then the more.
-func (r *remains) betterThan(other *remains) bool {
+// betterThan prefers a result that matches the ranges' tallies, then the newer, then the one with more rows.
+func (r *salvageResult) betterThan(other *salvageResult) bool {
 	if r.addsUp != other.addsUp {
 		return r.addsUp
 	}
@@ -73,8 +74,8 @@ func (r *remains) betterThan(other *remains) bool {
 }
 
 // record returns a checked copy of a record, or nil.
-func (r *remains) record(at location) (found Record) {
-	_ = guard(func() error { // To the caller a failed read is one more way to lack the record.
+func (r *salvageResult) record(at location) (found Record) {
+	_ = guard(func() error { // A failed read is reported as a missing record.
 		if i, ok := slices.BinarySearchFunc(r.rows, at.appendTo(nil), func(w write, key []byte) int { return bytes.Compare(w.key, key) }); ok {
 			found = bytes.Clone(r.rows[i].value)
 		}

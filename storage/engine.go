@@ -20,7 +20,7 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// Options configure a store. Any of them may be left out.
+// Options configure an Engine. All are optional.
 type Options struct {
 	Log  *slog.Logger
 	Disk Disk
@@ -31,22 +31,22 @@ type Options struct {
 // limits are constants that tests shrink.
 type limits struct {
 	flushDelay     time.Duration // how long an applied change may wait
-	flushBytes     int           // or how much may
+	flushBytes     int           // how many bytes of changes start a flush at once
 	unflushedBytes int           // beyond this, applying waits
 	grace          time.Duration // how long a removed record stays readable without a pin
 	journalFile    int64         // how much is written to one file before the other takes over
 }
 
-// gate is a mutex for waits that span I/O. Unlike one on a sync.Mutex, such a
-// wait can be called off, and lets a simulated clock go on.
-type gate chan struct{}
+// ioMutex is a mutex that may be held across I/O. A goroutine that waits for a sync.Mutex would
+// stop the fake clock of testing/synctest; one that waits on a channel does not.
+type ioMutex chan struct{}
 
-func (g gate) Lock()   { g <- struct{}{} }
-func (g gate) Unlock() { <-g }
+func (g ioMutex) Lock()   { g <- struct{}{} }
+func (g ioMutex) Unlock() { <-g }
 
 // Engine is an open data directory. It is safe for concurrent use.
 //
-// Locks are taken in this order: shape, flusher.mu, mu, pending.mu or raft.mu, a log's mu.
+// Locks are taken in this order: lifecycleMu, flusher.mu, mu, pending.mu or raft.mu, a log's mu.
 type Engine struct {
 	log    *slog.Logger
 	disk   Disk
@@ -70,10 +70,10 @@ type Engine struct {
 	closing         sync.Once
 	defragmentation sharedTask
 
-	identityMu gate
+	identityMu ioMutex
 	identity   atomic.Pointer[wire.Identity]
 
-	shape gate // held through each step of a replica's life cycle, with its syncs
+	lifecycleMu ioMutex // held through each step of a replica's life cycle, with its syncs
 
 	mu        sync.RWMutex // never held across I/O
 	replicas  map[wire.RangeID]*Replica
@@ -83,7 +83,7 @@ type Engine struct {
 	unflushed int    // bytes enqueued and not yet durable
 	serial    uint64 // counts additions to the backlog
 	awaited   uint64 // the highest serial number that Flush has asked for
-	settled   uint64 // the highest that is durable one commit ago; only the flusher writes it
+	settled   uint64 // the highest that would survive the loss of the newest commit; only the flusher writes it
 
 	allowance atomic.Int64 // see Allowance
 
@@ -106,122 +106,122 @@ func open(dir string, opts Options, limits limits) (*Engine, error) {
 	if err != nil {
 		return nil, err
 	}
-	s := &Engine{
+	e := &Engine{
 		log: cmp.Or(opts.Log, slog.New(slog.DiscardHandler)), disk: cmp.Or[Disk](opts.Disk, RealDisk{}),
 		limits: limits, dir: d, failed: make(chan error, 1),
-		identityMu: make(gate, 1), shape: make(gate, 1),
+		identityMu: make(ioMutex, 1), lifecycleMu: make(ioMutex, 1),
 		replicas: map[wire.RangeID]*Replica{}, stages: map[*Stage]struct{}{}, pins: map[*pin]struct{}{},
 	}
-	s.alive, s.stop = context.WithCancelCause(context.Background())
-	s.journal = &journal{store: s, wake: wait.NewBell()}
-	s.flusher = &flusher{store: s, wake: wait.NewBell(), urgent: wait.NewBell(), mu: make(gate, 1)}
-	s.flusher.resetTaken()
-	s.salvager.store = s
-	s.allowance.Store(unlimited)
-	if err := s.init(); err != nil {
-		return nil, errors.Join(fmt.Errorf("open %s: %w", dir, err), s.release())
+	e.alive, e.stop = context.WithCancelCause(context.Background())
+	e.journal = &journal{engine: e, wake: wait.NewBell()}
+	e.flusher = &flusher{engine: e, wake: wait.NewBell(), urgent: wait.NewBell(), mu: make(ioMutex, 1)}
+	e.flusher.resetTaken()
+	e.salvager.engine = e
+	e.allowance.Store(unlimited)
+	if err := e.init(); err != nil {
+		return nil, errors.Join(fmt.Errorf("open %s: %w", dir, err), e.release())
 	}
 	for i, name := range journalNames {
-		if s.journalFiles[i], err = os.Stat(d.path(name)); err != nil {
-			return nil, errors.Join(err, s.release())
+		if e.journalFiles[i], err = os.Stat(d.path(name)); err != nil {
+			return nil, errors.Join(err, e.release())
 		}
 	}
-	s.running.Go(s.flusher.run)
-	return s, nil
+	e.running.Go(e.flusher.run)
+	return e, nil
 }
 
 // Close stores what is in memory, unless the store has failed, and releases the
 // directory. Calls after the first do nothing.
-func (s *Engine) Close() (err error) {
-	s.closing.Do(func() {
-		s.defragmentation.stop()
-		// On a full disk the journal may wait for ever, and what it holds back was never acknowledged.
-		patience, cancel := context.WithTimeout(context.Background(), 2*fullRetry)
+func (e *Engine) Close() (err error) {
+	e.closing.Do(func() {
+		e.defragmentation.stop()
+		// On a full disk the journal may wait for ever. Giving up is safe: its queued writes were never acknowledged.
+		ctx, cancel := context.WithTimeout(context.Background(), 2*fullRetry)
 		defer cancel()
-		_ = s.journal.doWithin(patience)
-		if s.err() == nil {
-			err = s.flusher.finish()
+		_ = e.journal.doWithin(ctx)
+		if e.err() == nil {
+			err = e.flusher.finish()
 		}
-		err = errors.Join(err, s.release())
+		err = errors.Join(err, e.release())
 	})
 	return err
 }
 
-func (s *Engine) release() (err error) {
-	s.stop(ErrClosed)
-	s.running.Wait()
-	if s.file != nil {
-		err = s.file.close()
+func (e *Engine) release() (err error) {
+	e.stop(ErrClosed)
+	e.running.Wait()
+	if e.file != nil {
+		err = e.file.close()
 	}
-	return errors.Join(err, s.journal.close(), s.dir.unlock())
+	return errors.Join(err, e.journal.close(), e.dir.unlock())
 }
 
 // fail stops all writing for good.
-func (s *Engine) fail(err error) {
+func (e *Engine) fail(err error) {
 	if errors.Is(err, errBadPage) {
 		err = fmt.Errorf("%w: %w", ErrUnreadable, err)
 	}
-	s.stop(err)
-	if cause := s.err(); !errors.Is(cause, ErrClosed) {
+	e.stop(err)
+	if cause := e.err(); !errors.Is(cause, ErrClosed) {
 		select {
-		case s.failed <- cause:
+		case e.failed <- cause:
 		default:
 		}
 	}
 }
 
-func (s *Engine) err() error { return context.Cause(s.alive) }
+func (e *Engine) err() error { return context.Cause(e.alive) }
 
 // Failed delivers the error that stopped the store: a failed sync, which is
 // never retried, or ErrUnreadable. Nothing is acknowledged after it.
-func (s *Engine) Failed() <-chan error { return s.failed }
+func (e *Engine) Failed() <-chan error { return e.failed }
 
-// Identity returns what the store knows of itself. The caller must not change it.
-func (s *Engine) Identity() *wire.Identity { return s.identity.Load() }
+// Identity returns the store's IDs and its list of peers. The caller must not change it.
+func (e *Engine) Identity() *wire.Identity { return e.identity.Load() }
 
 // UpdateIdentity lets change edit a copy of the identity, and makes that durable.
-func (s *Engine) UpdateIdentity(change func(*wire.Identity)) error { return s.updateIdentity(change) }
+func (e *Engine) UpdateIdentity(change func(*wire.Identity)) error { return e.updateIdentity(change) }
 
 // updateIdentity writes ops in the same atomic step.
-func (s *Engine) updateIdentity(change func(*wire.Identity), ops ...*wire.JournalOp) error {
-	s.identityMu.Lock()
-	defer s.identityMu.Unlock()
-	identity := proto.CloneOf(s.Identity())
+func (e *Engine) updateIdentity(change func(*wire.Identity), ops ...*wire.JournalOp) error {
+	e.identityMu.Lock()
+	defer e.identityMu.Unlock()
+	identity := proto.CloneOf(e.Identity())
 	change(identity)
 	if _, err := proto.Marshal(identity); err != nil {
 		return fmt.Errorf("encode the identity: %w", err)
 	}
-	if err := s.journal.do(append(ops, &wire.JournalOp{Kind: wire.JournalOp_IDENTITY, Identity: identity})...); err != nil {
+	if err := e.journal.do(append(ops, &wire.JournalOp{Kind: wire.JournalOp_IDENTITY, Identity: identity})...); err != nil {
 		return err
 	}
-	s.identity.Store(identity)
+	e.identity.Store(identity)
 	return nil
 }
 
 // Sequence returns the number of the last durable write to the journal.
-func (s *Engine) Sequence() uint64 { return s.journal.durable.Load() }
+func (e *Engine) Sequence() uint64 { return e.journal.durable.Load() }
 
 // RecoveredSequence returns the Sequence that Open found, before it wrote anything.
-func (s *Engine) RecoveredSequence() uint64 { return s.recovered }
+func (e *Engine) RecoveredSequence() uint64 { return e.recovered }
 
 // Stalled returns how long the journal's current write has taken, or 0 if there is none.
-func (s *Engine) Stalled() time.Duration {
-	if since := s.journal.busySince.Load(); since != nil {
+func (e *Engine) Stalled() time.Duration {
+	if since := e.journal.busySince.Load(); since != nil {
 		return time.Since(*since)
 	}
 	return 0
 }
 
 // Replicas returns the replicas that are not deleted, by range ID.
-func (s *Engine) Replicas() []*Replica {
-	s.mu.RLock()
-	defer s.mu.RUnlock()
-	return slices.SortedFunc(maps.Values(s.replicas), func(a, b *Replica) int { return cmp.Compare(a.rangeID, b.rangeID) })
+func (e *Engine) Replicas() []*Replica {
+	e.mu.RLock()
+	defer e.mu.RUnlock()
+	return slices.SortedFunc(maps.Values(e.replicas), func(a, b *Replica) int { return cmp.Compare(a.rangeID, b.rangeID) })
 }
 
 // Replica returns the store's replica of a range, or nil.
-func (s *Engine) Replica(id wire.RangeID) *Replica {
-	s.mu.RLock()
-	defer s.mu.RUnlock()
-	return s.replicas[id]
+func (e *Engine) Replica(id wire.RangeID) *Replica {
+	e.mu.RLock()
+	defer e.mu.RUnlock()
+	return e.replicas[id]
 }

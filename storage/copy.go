@@ -6,28 +6,28 @@ import (
 	"errors"
 )
 
-// filler writes a new file in commits of bounded size.
-type filler struct {
+// bulkWriter writes a new file in commits of bounded size.
+type bulkWriter struct {
 	*file
 	raft  raftBatch
 	state stateBatch
 	bytes int
 }
 
-func newFiller(disk Disk, dir directory, name string) (filler, error) {
+func newBulkWriter(disk Disk, dir directory, name string) (bulkWriter, error) {
 	if err := dir.remove(name); err != nil {
-		return filler{}, err
+		return bulkWriter{}, err
 	}
 	f, err := createFile(disk, dir.path(name))
 	if err != nil {
-		return filler{}, errors.Join(err, dir.remove(name))
+		return bulkWriter{}, errors.Join(err, dir.remove(name))
 	}
-	return filler{file: f}, nil
+	return bulkWriter{file: f}, nil
 }
 
-const fillBytes = 4 << 20
+const bulkCommitBytes = 4 << 20
 
-func (f *filler) add(w write) {
+func (f *bulkWriter) add(w write) {
 	if inRaftBucket(w.key) {
 		f.raft = append(f.raft, w)
 	} else {
@@ -36,16 +36,16 @@ func (f *filler) add(w write) {
 	f.bytes += len(w.key) + len(w.value)
 }
 
-func (f *filler) addRecord(r Record) { f.add(write{r.location().appendTo(nil), r}) }
+func (f *bulkWriter) addRecord(r Record) { f.add(write{r.location().appendTo(nil), r}) }
 
-func (f *filler) drainIfFull() error {
-	if f.bytes < fillBytes {
+func (f *bulkWriter) drainIfFull() error {
+	if f.bytes < bulkCommitBytes {
 		return nil
 	}
 	return f.drain()
 }
 
-func (f *filler) drain() error {
+func (f *bulkWriter) drain() error {
 	if len(f.raft) > 0 {
 		if err := f.commit(f.raft); err != nil {
 			return err
@@ -57,39 +57,40 @@ func (f *filler) drain() error {
 }
 
 // finish commits twice, so that falling back one commit loses nothing.
-func (f *filler) finish() error {
+func (f *bulkWriter) finish() error {
 	if err := f.drain(); err != nil {
 		return err
 	}
 	return f.drain()
 }
 
-// rebuild copies what is sound in the store's file to a fresh one.
-type rebuild struct {
-	filler
-	dir    directory
-	search *search
-	next   []byte // keys below this have been copied
-	err    error  // why the copy has fallen behind the original
+// fileCopy copies rows to a fresh file that then replaces store.db. Defragment, salvage and rescue use it.
+type fileCopy struct {
+	bulkWriter
+	dir       directory
+	corrector *corrector
+	next      []byte // keys below this have been copied
+	err       error  // why the copy has fallen behind the original
 }
 
-func newRebuild(disk Disk, dir directory) (*rebuild, error) {
-	f, err := newFiller(disk, dir, copyName)
+func newFileCopy(disk Disk, dir directory) (*fileCopy, error) {
+	f, err := newBulkWriter(disk, dir, copyName)
 	if err != nil {
 		return nil, err
 	}
-	return &rebuild{filler: f, dir: dir, search: newSearch()}, nil
+	return &fileCopy{bulkWriter: f, dir: dir, corrector: newCorrector()}, nil
 }
 
-// keep copies a row out of the mapping, so it must run under guard. It checks the copy, since the file may have changed
-// since it was searched. A record whose value is damaged beyond correction is kept as it is: it may be the only copy (K1).
-func (r *rebuild) keep(key, value []byte) error {
+// keep copies a row out of the mapping, so it must run under guard. It checks the copy, since the
+// file may have changed since it was scanned. A record whose value cannot be corrected is kept as
+// it is: it may be the only copy (K1).
+func (r *fileCopy) keep(key, value []byte) error {
 	w := write{bytes.Clone(key), bytes.Clone(value)}
 	if err := checkRow(w.key, w.value); err != nil {
 		return err
 	}
 	if holdsRecord(w.key) {
-		r.search.correctValue(w.value)
+		r.corrector.correctValue(w.value)
 	}
 	r.add(w)
 	return nil
@@ -97,12 +98,12 @@ func (r *rebuild) keep(key, value []byte) error {
 
 // advance copies the next part of s, and reports whether that was the last.
 // It leaves nothing out: damage that it cannot copy is errBadPage.
-func (r *rebuild) advance(s snapshot) (done bool, err error) {
+func (r *fileCopy) advance(s snapshot) (done bool, err error) {
 	if r.err != nil {
 		return false, r.err
 	}
 	err = s.scan(r.next, nil, func(key, value []byte) error {
-		if r.bytes >= fillBytes {
+		if r.bytes >= bulkCommitBytes {
 			r.next = bytes.Clone(key)
 			return errStop
 		}
@@ -121,10 +122,10 @@ func (r *rebuild) advance(s snapshot) (done bool, err error) {
 }
 
 // fill copies rows that may lie in a mapping, and finishes the copy.
-func (r *rebuild) fill(ctx context.Context, rows []write) error {
+func (r *fileCopy) fill(ctx context.Context, rows []write) error {
 	for len(rows) > 0 {
 		err := guard(func() error {
-			for ; len(rows) > 0 && r.bytes < fillBytes; rows = rows[1:] {
+			for ; len(rows) > 0 && r.bytes < bulkCommitBytes; rows = rows[1:] {
 				if err := r.keep(rows[0].key, rows[0].value); err != nil {
 					return err
 				}
@@ -141,8 +142,8 @@ func (r *rebuild) fill(ctx context.Context, rows []write) error {
 	return r.drain() // Falling back one commit must lose nothing.
 }
 
-// follow repeats a commit of the original on the part that has been copied.
-func (r *rebuild) follow(b batch) {
+// mirror repeats a commit of the original on the part that has been copied.
+func (r *fileCopy) mirror(b batch) {
 	if r.err != nil {
 		return
 	}
@@ -158,10 +159,10 @@ func (r *rebuild) follow(b batch) {
 }
 
 // abandon closes the copy and, unless it has become the store's file, removes it.
-func (r *rebuild) abandon() error { return errors.Join(r.close(), r.dir.remove(copyName)) }
+func (r *fileCopy) abandon() error { return errors.Join(r.close(), r.dir.remove(copyName)) }
 
 // replace puts a finished copy in place of the original, which abandon then closes.
-func (r *rebuild) replace(original *file) error {
+func (r *fileCopy) replace(original *file) error {
 	original.replacing.Store(true)
 	defer original.replacing.Store(false)
 	if err := original.disk.Commit(func() error { return r.dir.promote(copyName) }); err != nil {

@@ -8,19 +8,19 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// scavenger finds the live rows of a damaged file.
+// salvageScanner finds the live rows of a damaged file.
 //
-// A row proves itself by its checksum, but not that it is live: free pages hold
-// stale copies, removed records among them. The tree and the freelist each say
-// which pages are in use, and one fault cannot spoil both. So the file is read
-// by each, and the ranges' stored counts and sums tell which is right (A7).
-type scavenger struct {
+// A checksum shows that a row is intact, but not that it is live: free pages hold stale copies,
+// removed records among them. The tree and the freelist each say which pages are in use, and one
+// fault cannot damage both. So the file is read once by each, and the ranges' stored tallies tell
+// which result is right (A7).
+type salvageScanner struct {
 	snapshot
 	free        []bool // by page ID; all false if the freelist is malformed
 	hasFreelist bool
-	bits        *search
-	carver      carver
-	irregular   map[uint64]run // runs that took a search, by their first page
+	bits        *corrector
+	raw         rawScanner
+	irregular   map[uint64]run // caches the runs that needed a correction or a raw scan, by first page
 	readFailed  bool
 }
 
@@ -31,8 +31,8 @@ type run struct {
 	damaged []byte // a copy of the pages, unless all that they hold is in rows
 }
 
-// scavenge returns what can be read in the file.
-func (f *file) scavenge() (*remains, error) {
+// salvageScan returns what can be read in the file.
+func (f *file) salvageScan() (*salvageResult, error) {
 	info, err := f.handle.Stat()
 	if err != nil {
 		return nil, err
@@ -42,12 +42,12 @@ func (f *file) scavenge() (*remains, error) {
 		pages = min(pages, f.pages)
 	}
 	end := min(pages, uint64(len(f.mapping)/pageSize)) * pageSize
-	return snapshot{f.meta, f.mapping[:end:end]}.scavenge()
+	return snapshot{f.meta, f.mapping[:end:end]}.salvageScan()
 }
 
-// scavenge is also for a snapshot with no meta, if both of the file's are lost.
-func (s snapshot) scavenge() (best *remains, err error) {
-	sc := &scavenger{snapshot: s, bits: newSearch(), carver: newCarver(), irregular: map[uint64]run{}}
+// salvageScan also works on a snapshot with a zero meta, for a file that has lost both meta pages.
+func (s snapshot) salvageScan() (best *salvageResult, err error) {
+	sc := &salvageScanner{snapshot: s, bits: newCorrector(), raw: newRawScanner(), irregular: map[uint64]run{}}
 	sc.readFreelist()
 	err = guard(func() (err error) {
 		best, err = sc.choose()
@@ -56,21 +56,21 @@ func (s snapshot) scavenge() (best *remains, err error) {
 	if err != nil {
 		return nil, err
 	}
-	best.doubtful = best.doubtful || sc.readFailed || s.root == 0
+	best.uncertain = best.uncertain || sc.readFailed || s.root == 0
 	return best, nil
 }
 
 // choose returns the best reading of the file.
-func (sc *scavenger) choose() (*remains, error) {
+func (sc *salvageScanner) choose() (*salvageResult, error) {
 	byTree, reached, err := sc.readBestTree()
 	if err != nil {
 		return nil, err
 	}
 	best := byTree
-	var byList *remains
+	var byList *salvageResult
 	if sc.hasFreelist {
 		byList = sc.read(func(id uint64) bool { return !sc.free[id] })
-		if err := byList.settle(); err != nil {
+		if err := byList.summarize(); err != nil {
 			return nil, err
 		}
 		if byList.betterThan(byTree) {
@@ -81,19 +81,20 @@ func (sc *scavenger) choose() (*remains, error) {
 		return best, nil
 	}
 	// Some rows are lost. Stale copies of their pages may make up for them.
-	withStale := &remains{rows: append(slices.Clone(byTree.rows), sc.unreachedRows(reached)...), damaged: byTree.damaged}
-	if err := withStale.settle(); err != nil || withStale.addsUp {
+	withStale := &salvageResult{rows: append(slices.Clone(byTree.rows), sc.unreachedRows(reached)...), damaged: byTree.damaged}
+	if err := withStale.summarize(); err != nil || withStale.addsUp {
 		return withStale, err
 	}
-	// They do not. A freelist that agrees with what is left of the tree still keeps removed records out.
+	// The stale copies did not help. If the freelist agrees with what is left of the tree, prefer it,
+	// since it excludes removed records.
 	if byList != nil && !sc.anyFree(reached) {
 		return byList, nil
 	}
-	withStale.doubtful = true
+	withStale.uncertain = true
 	return withStale, nil
 }
 
-func (sc *scavenger) anyFree(pages []bool) bool {
+func (sc *salvageScanner) anyFree(pages []bool) bool {
 	for id, free := range sc.free {
 		if free && pages[id] {
 			return true
@@ -102,8 +103,8 @@ func (sc *scavenger) anyFree(pages []bool) bool {
 	return false
 }
 
-// try reports whether a read of pages that may be damaged went well.
-func (sc *scavenger) try(read func() error) bool {
+// try runs read under guard, retries it after an I/O error, and reports whether it succeeded.
+func (sc *salvageScanner) try(read func() error) bool {
 	err := guard(read)
 	for i := 1; i < readAttempts && errors.Is(err, errReadFailed); i++ {
 		err = guard(read)
@@ -113,18 +114,18 @@ func (sc *scavenger) try(read func() error) bool {
 }
 
 // page also accepts a page whose ID is damaged, if its layout is sound.
-func (sc *scavenger) page(id uint64) (page, error) {
+func (sc *salvageScanner) page(id uint64) (page, error) {
 	if p := sc.pageAt(id); p != nil && p.id() != id && p.packed() {
 		return p, nil
 	}
 	return sc.snapshot.page(id)
 }
 
-func (sc *scavenger) pageCount() uint64 { return uint64(len(sc.data) / pageSize) }
+func (sc *salvageScanner) pageCount() uint64 { return uint64(len(sc.data) / pageSize) }
 
 // readFreelist trusts only a list that is as bbolt writes it: IDs that rise, and then zeros.
 // One that has lost an ID would pass a stale page off as live.
-func (sc *scavenger) readFreelist() {
+func (sc *salvageScanner) readFreelist() {
 	sc.free = make([]bool, sc.pageCount())
 	sc.hasFreelist = sc.try(func() error {
 		_, ids, err := sc.snapshot.free()
@@ -152,12 +153,12 @@ func (sc *scavenger) readFreelist() {
 }
 
 // readBestTree reads the pages that the root leads to, and says which those are.
-func (sc *scavenger) readBestTree() (best *remains, reached []bool, _ error) {
+func (sc *salvageScanner) readBestTree() (best *salvageResult, reached []bool, _ error) {
 	for _, root := range sc.roots() {
 		met := make([]bool, sc.pageCount())
 		sc.reach(root, 0, met)
 		r := sc.read(func(id uint64) bool { return met[id] })
-		if err := r.settle(); err != nil {
+		if err := r.summarize(); err != nil {
 			return nil, nil, err
 		}
 		if best == nil || r.betterThan(best) {
@@ -168,7 +169,7 @@ func (sc *scavenger) readBestTree() (best *remains, reached []bool, _ error) {
 }
 
 // roots returns the root that the meta page names or, with none, those that lead to the newest state.
-func (sc *scavenger) roots() []uint64 {
+func (sc *salvageScanner) roots() []uint64 {
 	roots := []uint64{sc.root}
 	if sc.root != 0 {
 		return roots
@@ -179,7 +180,7 @@ func (sc *scavenger) roots() []uint64 {
 		if s := (snapshot{meta{root: id}, sc.data}); sc.try(func() error {
 			serial, stateErr := s.get(stateBucket, diskKey(serialPrefix))
 			checkpoint, raftErr := s.get(raftBucket, diskKey(checkpointPrefix))
-			age = []uint64{ageOf(write{diskKey(serialPrefix), serial}), ageOf(write{diskKey(checkpointPrefix), checkpoint})}
+			age = []uint64{recencyOf(write{diskKey(serialPrefix), serial}), recencyOf(write{diskKey(checkpointPrefix), checkpoint})}
 			return errors.Join(stateErr, raftErr)
 		}) {
 			if order := slices.Compare(age, newest); order > 0 {
@@ -192,12 +193,12 @@ func (sc *scavenger) roots() []uint64 {
 	return roots
 }
 
-// ageOf returns a number that rises with each new serial number or checkpoint, and 0 for any other row.
-func ageOf(w write) uint64 {
+// recencyOf returns a number that rises with each new serial number or checkpoint, and 0 for any other row.
+func recencyOf(w write) uint64 {
 	if len(w.key) != 1 {
 		return 0
 	}
-	body, ok := unseal(w.key, w.value)
+	body, ok := verifyRow(w.key, w.value)
 	var raft wire.StoredRaft
 	switch {
 	case ok && w.key[0] == serialPrefix:
@@ -208,8 +209,8 @@ func ageOf(w write) uint64 {
 	return 0
 }
 
-// reach marks a page and all below it, whatever their keys say.
-func (sc *scavenger) reach(id uint64, depth int, met []bool) {
+// reach marks a page and all pages below it, without checking their keys.
+func (sc *salvageScanner) reach(id uint64, depth int, met []bool) {
 	if id < 2 || id >= sc.pageCount() || met[id] || depth > maxDepth {
 		return
 	}
@@ -228,8 +229,8 @@ func (sc *scavenger) reach(id uint64, depth int, met []bool) {
 }
 
 // read collects what the chosen pages hold.
-func (sc *scavenger) read(chosen func(id uint64) bool) *remains {
-	r := &remains{damaged: map[uint64][]byte{}}
+func (sc *salvageScanner) read(chosen func(id uint64) bool) *salvageResult {
+	r := &salvageResult{damaged: map[uint64][]byte{}}
 	for id := uint64(2); id < sc.pageCount(); id++ {
 		if chosen(id) {
 			run := sc.runAt(id)
@@ -242,10 +243,10 @@ func (sc *scavenger) read(chosen func(id uint64) bool) *remains {
 	return r
 }
 
-// unreachedRows returns the rows of all other pages, for the keys that no sound
-// leaf answers for. Of what is overwritten in place, it takes only the rows
-// that share a page with the newest serial number or the newest checkpoint.
-func (sc *scavenger) unreachedRows(reached []bool) (rows []write) {
+// unreachedRows returns rows from the pages that the tree does not reach, for keys whose leaf is
+// damaged or missing. Rows that change over time, such as range states, are taken only from the
+// page with the newest serial number or the newest checkpoint.
+func (sc *salvageScanner) unreachedRows(reached []bool) (rows []write) {
 	newest, ages := map[byte][]write{}, map[byte]uint64{}
 	for id := uint64(2); id < sc.pageCount(); id++ {
 		if reached[id] || sc.free[id] && !sc.hasHeader(id) {
@@ -255,7 +256,7 @@ func (sc *scavenger) unreachedRows(reached []bool) (rows []write) {
 		for _, w := range run.rows {
 			if prefix := w.key[0]; holdsRecord(w.key) || prefix == entryPrefix || prefix == formatPrefix {
 				rows = append(rows, w)
-			} else if age := ageOf(w); age > ages[prefix] {
+			} else if age := recencyOf(w); age > ages[prefix] {
 				newest[prefix], ages[prefix] = run.rows, age
 			}
 		}
@@ -270,11 +271,11 @@ func (sc *scavenger) unreachedRows(reached []bool) (rows []write) {
 			}
 		}
 	}
-	return slices.DeleteFunc(rows, func(w write) bool { return sc.answersFor(w.key) })
+	return slices.DeleteFunc(rows, func(w write) bool { return sc.hasIntactLeaf(w.key) })
 }
 
-// answersFor reports whether the tree leads to a sound leaf where key is or would be.
-func (sc *scavenger) answersFor(key []byte) bool {
+// hasIntactLeaf reports whether the tree leads to a sound leaf where key is or would be.
+func (sc *salvageScanner) hasIntactLeaf(key []byte) bool {
 	bucket := stateBucket
 	if inRaftBucket(key) {
 		bucket = raftBucket
@@ -288,12 +289,12 @@ func (sc *scavenger) answersFor(key []byte) bool {
 	})
 }
 
-func (sc *scavenger) hasHeader(id uint64) bool {
+func (sc *salvageScanner) hasHeader(id uint64) bool {
 	return sc.try(func() error { _, err := sc.page(id); return err })
 }
 
 // runAt reads a page with its overflow: by its table as far as that goes, and else byte by byte.
-func (sc *scavenger) runAt(id uint64) run {
+func (sc *salvageScanner) runAt(id uint64) run {
 	r, known := sc.irregular[id]
 	if known {
 		return r
@@ -318,7 +319,7 @@ func (sc *scavenger) runAt(id uint64) run {
 			r.pages++
 		}
 		r.damaged = sc.copyPages(id, r.pages)
-		r.rows = append(r.rows, sc.carver.carve(r.damaged)...)
+		r.rows = append(r.rows, sc.raw.scan(r.damaged)...)
 	}
 	if !whole || corrected {
 		sc.irregular[id] = r
@@ -327,7 +328,7 @@ func (sc *scavenger) runAt(id uint64) run {
 }
 
 // readTable appends the rows that a page's table names. It fails if there may be others.
-func (sc *scavenger) readTable(p page, rows *[]write, corrected *bool) (err error) {
+func (sc *salvageScanner) readTable(p page, rows *[]write, corrected *bool) (err error) {
 	if !p.packed() {
 		return errBadPage
 	}
@@ -352,7 +353,7 @@ func (sc *scavenger) readTable(p page, rows *[]write, corrected *bool) (err erro
 const diskBlock = 4 << 10
 
 // copyPages leaves zeros where the disk cannot read.
-func (sc *scavenger) copyPages(id, count uint64) []byte {
+func (sc *salvageScanner) copyPages(id, count uint64) []byte {
 	pages := make([]byte, count*pageSize)
 	for at := uint64(0); at < count*pageSize; at += diskBlock {
 		sc.try(func() error { copy(pages[at:at+diskBlock], sc.data[id*pageSize+at:]); return nil })
