@@ -9,8 +9,8 @@ import (
 	"github.com/flotilla-kv/flotilla/internal/must"
 )
 
-// TestReadsMendDamagedRecords guards A4: no replica is whole, and no read notices.
-func TestReadsMendDamagedRecords(t *testing.T) {
+// TestReadsRepairDamagedRecords guards A4: no replica is whole, and no read notices.
+func TestReadsRepairDamagedRecords(t *testing.T) {
 	simulate(t, 100, func(t *testing.T, c *cluster) {
 		for i, n := range c.nodes {
 			n.spoilValue(i)
@@ -42,7 +42,7 @@ func TestScrubFindsBitRot(t *testing.T) {
 	})
 }
 
-func TestVerifyMendsAndCounts(t *testing.T) {
+func TestVerifyRepairsAndCounts(t *testing.T) {
 	simulate(t, 5000, func(t *testing.T, c *cluster) {
 		leader, follower, other := c.roles()
 		follower.spoilValue(3)

@@ -124,9 +124,9 @@ func TestAllReplicasLoseDifferentRecords(t *testing.T) {
 	})
 }
 
-// TestSalvageIgnoresRewrittenRecords guards A7: what peers have since made of the
+// TestBackfillIgnoresRewrittenRecords guards A7: what peers have since made of the
 // leases that a replica still holds must not hide the one that it has lost.
-func TestSalvageIgnoresRewrittenRecords(t *testing.T) {
+func TestBackfillIgnoresRewrittenRecords(t *testing.T) {
 	simulate(t, 300, func(t *testing.T, c *cluster) {
 		leader, follower, other := c.roles()
 		var leases []clientv3.LeaseID
