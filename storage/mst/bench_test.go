@@ -51,7 +51,7 @@ func BenchmarkGet(b *testing.B) {
 	forKeyShapes(b, func(b *testing.B, keys []string) {
 		tree := treeOf(keys)
 		for i := 0; b.Loop(); i++ {
-			tree.Get(keys[i%len(keys)])
+			_, _ = tree.Get(keys[i%len(keys)])
 		}
 	})
 }
@@ -65,7 +65,7 @@ func BenchmarkAppend(b *testing.B) {
 				e := tree.Edit()
 				for i := 0; b.Loop(); i++ {
 					if e.Append(keys[rand.IntN(len(keys))], Version{Rev: int64(benchKeys + i)}); i%batch == 0 {
-						e.Tree()
+						e.tree()
 					}
 				}
 			})
@@ -77,30 +77,49 @@ func BenchmarkRoot(b *testing.B) {
 	forKeyShapes(b, func(b *testing.B, keys []string) {
 		for b.Loop() {
 			b.StopTimer()
-			e := New(1).Edit()
+			e := roomy.New(1).Edit()
 			for _, key := range keys {
 				e.Insert(key, Version{Rev: 1})
 			}
 			runtime.GC()
 			b.StartTimer()
-			e.Tree().Root()
+			e.tree().Root()
 		}
 		b.ReportMetric(float64(b.Elapsed())/float64(b.N*len(keys)), "ns/key")
 	})
 }
 
+// BenchmarkCheckpoint stores, and then reads with no cache, 100,000 random changes.
+func BenchmarkCheckpoint(b *testing.B) {
+	const changes = 100_000
+	d := newDisk(0)
+	tree := d.reopen(fill(d.New(1), benchKeys, randomKey))
+	b.Run("write", func(b *testing.B) {
+		for b.Loop() {
+			b.StopTimer()
+			tree = touched(tree, changes, randomKey)
+			b.StartTimer()
+			d.store(tree)
+		}
+		b.ReportMetric(float64(b.Elapsed())/float64(b.N*changes), "ns/change")
+	})
+	b.Run("read", func(b *testing.B) {
+		for i := 0; b.Loop(); i++ {
+			_, _ = tree.Get(randomKey(i % benchKeys))
+		}
+	})
+}
+
 func BenchmarkChanges(b *testing.B) {
-	tree := filled(1_000_000, randomKey)
+	tree, skip := filled(1_000_000, randomKey), func(Change) error { return nil }
 	b.Run("last50", func(b *testing.B) {
 		for b.Loop() {
-			new(Backlog).Changes(tree.View, "kv\x00", "kv\x01", 1_000_000-50)
+			_ = new(Backlog).Changes(tree.View, "kv\x00", "kv\x01", 1_000_000-50, skip)
 		}
 	})
 	b.Run("replay", func(b *testing.B) {
 		for b.Loop() {
-			for c := range tree.Replay("", "", 0, math.MaxInt64) {
-				c.Version()
-			}
+			_ = tree.Replay("", "", 0, math.MaxInt64, skip)
 		}
 	})
 }

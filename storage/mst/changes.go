@@ -1,151 +1,158 @@
 package mst
 
 import (
-	"cmp"
-	"iter"
 	"math"
 	"slices"
 	"sort"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"weak"
 )
 
-// fewChanges is how many versions a reader sorts for itself.
-const fewChanges = 1024
+const (
+	// fewChanges is how many versions a reader sorts for itself.
+	fewChanges = 1024
+	// changeSize is what a Change takes in memory, besides its key.
+	changeSize = 72
+)
 
-// Change is one version of an item.
+// Change is one version of a key.
 type Change struct {
-	Item  *Item
-	Index uint32 // among the item's versions
-
-	// These repeat the version's, so that ordering changes reads no item.
-	op  uint32
-	rev int64
+	Key string
+	Version
 }
 
-func changeAt(it *Item, index int) Change {
-	v := it.Index(index)
-	return Change{it, uint32(index), v.Op, v.Rev}
+// window is the versions of a span that come after one and up to another, in order.
+type window struct {
+	span
+	after, through Version
+	changes        []Change
 }
 
-func (c Change) compare(d Change) int {
-	if c.rev != d.rev {
-		return cmp.Compare(c.rev, d.rev)
+func endOf(rev int64) Version { return Version{Rev: rev, Op: math.MaxUint32} }
+
+// fill finds the window's versions. The tree is in key order, so that takes a walk
+// over all that changed in between. If they take more than room bytes, it lowers
+// through until they do not (I2). It returns how many it looked at.
+func (w *window) fill(v View, room int) (visits int, err error) {
+	size, byVersion := 0, func(a, b Change) int { return a.Compare(b.Version) }
+	inWindow := func(t *Totals) bool {
+		return endOf(t.MaxRev).Compare(w.after) > 0 && t.MinRev <= w.through.Rev
 	}
-	return cmp.Compare(c.op, d.op)
+	err = v.Select(w.start, w.end, inWindow, func(it Item) error {
+		from, found, err := it.Search(w.after.Rev, w.after.Op)
+		if found {
+			from++
+		}
+		if err != nil {
+			return err
+		}
+		key := strings.Clone(it.key)
+		return it.Versions(from, math.MaxInt, func(version Version) error {
+			if visits++; version.Compare(w.through) > 0 {
+				return Stop
+			}
+			w.changes = append(w.changes, Change{key, version})
+			if size += changeSize + len(key); size > room && len(w.changes) > 1 {
+				slices.SortFunc(w.changes, byVersion)
+				for last := len(w.changes) - 1; size > room*2/3 && last > 0; last-- {
+					size -= changeSize + len(w.changes[last].Key)
+					w.changes[last], w.changes = Change{}, w.changes[:last]
+				}
+				w.through = w.changes[len(w.changes)-1].Version
+			}
+			return nil
+		})
+	})
+	slices.SortFunc(w.changes, byVersion)
+	return visits, err
 }
 
-// Version returns the version that the change made.
-func (c Change) Version() Version { return c.Item.Index(int(c.Index)) }
+// windowRoom is the memory that one window may take, besides the cache.
+func (v View) windowRoom() int { return max(int(v.pages.cache.budget/4), 16*fewChanges*changeSize) }
 
-// in returns the change as v has it: its value may have been lost since.
-func (c Change) in(v View) Change {
-	if item := v.Get(c.Item.key); item != c.Item {
-		i, _ := item.Search(c.rev, c.op)
-		c.Item, c.Index = item, uint32(i)
+// Replay visits every version of a span in (after, through], by revision and
+// operation. It walks the span once for each window's worth of them. See Stop.
+func (v View) Replay(start, end string, after, through int64, visit func(Change) error) error {
+	for w := (window{span: span{start, end}, through: endOf(max(after, 0))}); w.through.Compare(endOf(through)) < 0; {
+		w.after, w.through, w.changes = w.through, endOf(through), w.changes[:0]
+		if _, err := w.fill(v, v.windowRoom()); err != nil {
+			return err
+		}
+		for _, c := range w.changes {
+			if err := visit(c); err != nil {
+				return unlessStop(err)
+			}
+		}
 	}
-	return c
+	return nil
 }
 
-// Backlog reads the history of a growing tree in the order of its revisions.
-// The tree is in key order, so finding the next change means visiting all that
-// follow. Where those are many, a Backlog sorts them once, for all its readers
-// and their later calls. That takes 24 bytes a version, for as long as it is read.
+// Backlog is Replay for readers that take a few versions at a time from a growing
+// tree. Where many follow, it keeps the windows that it has filled for later calls.
 //
 // The trees that it is given may differ only by versions above their highest
 // revision, and by versions that none of their readers asks for. The zero
 // Backlog is ready, and it is safe for concurrent use.
 type Backlog struct {
-	mu   sync.Mutex
-	list weak.Pointer[changeList]
-	// inUse keeps the list from the garbage collector for a cycle after each read.
+	mu sync.Mutex
+	// windows are the last few that were filled, newest first.
+	windows [4]weak.Pointer[window]
+	// inUse keeps a window from the garbage collector for a cycle after each read.
 	inUse sync.Pool
 	// visits counts the versions looked at.
 	visits atomic.Int64
 }
 
-// changeList is every version of a span in (after, through], in order.
-type changeList struct {
-	span
-	after, through int64
-	changes        []Change
-	// made is how many changes it began with.
-	made int
-}
-
-func (l *changeList) above(revision int64) []Change {
-	return l.changes[sort.Search(len(l.changes), func(i int) bool { return l.changes[i].rev > revision }):]
-}
-
-// Changes yields the versions above after of a span that has both bounds,
-// ordered by revision and operation.
-func (b *Backlog) Changes(v View, start, end string, after int64) iter.Seq[Change] {
-	keys := span{start, end}
-	if !b.knownToBeMany(keys, after) {
-		if changes, all := b.collect(v, keys, after, fewChanges); all {
-			return slices.Values(changes)
+// Changes visits the versions above after of a span that has both bounds, by revision and operation. See Stop.
+func (b *Backlog) Changes(v View, start, end string, after int64, visit func(Change) error) error {
+	keys, newest := span{start, end}, endOf(v.Totals().MaxRev)
+	for at := endOf(max(after, 0)); at.Compare(newest) < 0; {
+		w, err := b.windowAfter(v, keys, at)
+		if err != nil {
+			return err
 		}
-	}
-	changes, newest := b.shared(v, keys, after), v.Totals().MaxRev
-	return func(yield func(Change) bool) {
-		for _, c := range changes {
-			b.visits.Add(1)
-			if key := c.Item.key; c.rev > newest || start <= key && key < end && !yield(c.in(v)) {
-				return
+		for _, c := range w.changes[sort.Search(len(w.changes), func(i int) bool { return w.changes[i].Compare(at) > 0 }):] {
+			if b.visits.Add(1); c.Rev > newest.Rev {
+				return nil
+			}
+			if start <= c.Key && c.Key < end {
+				if err := visit(c); err != nil {
+					return unlessStop(err)
+				}
 			}
 		}
+		at = w.through
 	}
+	return nil
 }
 
-// knownToBeMany spares a reader of the list's own span from counting. It does not wait for a sort.
-func (b *Backlog) knownToBeMany(keys span, after int64) bool {
-	if !b.mu.TryLock() {
-		return false
+// windowAfter returns a window that has the versions of keys that follow at, and perhaps others.
+func (b *Backlog) windowAfter(v View, keys span, at Version) (*window, error) {
+	if w := b.kept(keys, at); w != nil {
+		return w, nil
 	}
-	defer b.mu.Unlock()
-	list := b.list.Value()
-	return list != nil && list.span == keys && len(list.above(after)) > fewChanges
+	w := &window{span: keys, after: at, through: endOf(v.Totals().MaxRev)}
+	visits, err := w.fill(v, v.windowRoom()/len(b.windows))
+	if b.visits.Add(int64(visits)); err == nil && len(w.changes) > fewChanges {
+		b.mu.Lock()
+		defer b.mu.Unlock()
+		copy(b.windows[1:], b.windows[:])
+		b.windows[0] = weak.Make(w)
+		b.inUse.Put(w)
+	}
+	return w, err
 }
 
-// collect returns the versions above after, in order, unless they are more than limit.
-func (b *Backlog) collect(v View, keys span, after int64, limit int) (changes []Change, all bool) {
-	defer func() { b.visits.Add(int64(len(changes))) }()
-	for it := range v.changedAfter(keys.start, keys.end, after) {
-		for i := it.Through(after); i < it.Len(); i++ {
-			if len(changes) == limit {
-				return changes, false
-			}
-			changes = append(changes, changeAt(it, i))
-		}
-	}
-	slices.SortFunc(changes, Change.compare)
-	return changes, true
-}
-
-// shared returns the versions above after, of the keys and perhaps of others.
-func (b *Backlog) shared(v View, keys span, after int64) []Change {
+func (b *Backlog) kept(keys span, at Version) *window {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	list, newest := b.list.Value(), v.Totals().MaxRev
-	switch {
-	case list == nil || len(list.changes) > 2*list.made:
-		// Starting again sheds what every reader has passed.
-		list = b.begin(v, keys, after)
-	case keys.start < list.start || keys.end > list.end || after < list.after:
-		// Readers that take turns must not undo each other's work.
-		list = b.begin(v, span{min(keys.start, list.start), max(keys.end, list.end)}, min(after, list.after))
-	case newest > list.through:
-		more, _ := b.collect(v, list.span, list.through, math.MaxInt)
-		list.changes, list.through = append(list.changes, more...), newest
+	for _, kept := range b.windows {
+		if w := kept.Value(); w != nil && w.start <= keys.start && keys.end <= w.end && w.after.Compare(at) <= 0 && at.Compare(w.through) < 0 {
+			b.inUse.Put(w)
+			return w
+		}
 	}
-	b.inUse.Put(list)
-	return list.above(after)
-}
-
-func (b *Backlog) begin(v View, keys span, after int64) *changeList {
-	changes, _ := b.collect(v, keys, after, math.MaxInt)
-	list := &changeList{keys, after, max(after, v.Totals().MaxRev), changes, len(changes)}
-	b.list = weak.Make(list)
-	return list
+	return nil
 }

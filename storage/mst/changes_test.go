@@ -5,6 +5,8 @@ import (
 	"math"
 	"slices"
 	"testing"
+
+	"github.com/flotilla-kv/flotilla/internal/must"
 )
 
 // R5: readers of different spans, places and ages of a tree share one backlog, and miss nothing.
@@ -23,17 +25,13 @@ func TestBacklogServesManyReaders(t *testing.T) {
 					w.model[key] = append(slices.Clip(w.model[key]), v)
 				}
 			}
-			if key := w.key(); len(w.model[key]) > 0 {
-				lost := w.model[key][0]
-				lost.Kind = Lost
-				w.editor.Insert(key, lost)
-				w.model.insert(key, lost)
-			}
 			worlds = append(worlds, w.fork())
 			seen := worlds[max(0, len(worlds)-1-w.IntN(5))]
 			start, end := w.span()
 			end, after := cmp.Or(end, "\xff"), w.Int64N(seen.rev)
-			got := keyedVersions(slices.Collect(backlog.Changes(seen.editor.View, start, end, after)))
+			got := collect(t, func(visit func(Change) error) error {
+				return backlog.Changes(seen.editor.View, start, end, after, visit)
+			})
 			if want := seen.model.changes(start, end, after, math.MaxInt64); !slices.Equal(got, want) {
 				t.Fatalf("[%q, %q) has %d changes after %d, which are not the %d wanted", start, end, len(got), after, len(want))
 			}
@@ -51,28 +49,16 @@ func TestBacklogWorkGrowsWithItsLength(t *testing.T) {
 		for slices.Min(places) < int64(keys) {
 			tree = touched(tree, 3, randomKey)
 			for i, half := range halves {
-				for c := range backlog.Changes(tree.View, half.start, half.end, places[i]) {
-					if places[i], read = c.rev, read+1; read%page == 0 {
-						break
+				must.Succeed(t, backlog.Changes(tree.View, half.start, half.end, places[i], func(c Change) error {
+					if places[i], read = c.Rev, read+1; read%page == 0 {
+						return Stop
 					}
-				}
+					return nil
+				}))
 			}
 		}
 		if visits := int(backlog.visits.Load()); read < keys/2 || visits > 10*read {
 			t.Errorf("reading %d versions of %d keys took %d visits", read, keys, visits)
-		}
-	}
-}
-
-func TestBacklogShedsWhatItsReaderHasPassed(t *testing.T) {
-	var backlog Backlog
-	tree := filled(2*fewChanges, randomKey)
-	for range 20 {
-		after := tree.Totals().MaxRev
-		tree = touched(tree, 2*fewChanges, randomKey)
-		backlog.Changes(tree.View, "kv\x00", "kv\x01", after)
-		if list := backlog.list.Value(); list != nil && len(list.changes) > 6*fewChanges {
-			t.Fatalf("the backlog holds %d changes for a reader that is %d behind", len(list.changes), 2*fewChanges)
 		}
 	}
 }

@@ -10,11 +10,11 @@ import (
 // dozen entries.
 const maxNodeEntries = 1 << 20
 
-// Difference is a key on which two trees disagree. Local is nil for a key that
+// Difference is a key on which two trees disagree. Local is empty for a key that
 // is only there, and Versions is 0 for one that is only here.
 type Difference struct {
 	Key      string
-	Local    *Item
+	Local    Item
 	Versions uint64 // the remote item's Len
 	Sum      uint64 // the remote item's Sum
 }
@@ -24,9 +24,10 @@ type Difference struct {
 // that t lacks, one round trip a level while those are few, and its memory
 // does not grow with the difference. Every node is checked against the hash
 // that led to it before it is used; a mismatch is ErrMalformed. It returns how many
-// entries and roots it compared.
+// entries and roots it compared. report must not return Stop.
 func (t Tree) Diff(ctx context.Context, root Hash, remote Source, report func(Difference) error) (comparisons int, err error) {
 	d := differ{local: t, remote: remote, report: report, comparisons: 1}
+	defer t.pages.catch(&err)
 	switch root {
 	case t.Root():
 	case Hash{}:
@@ -175,7 +176,7 @@ func (t task) check(n Node) error {
 			return fmt.Errorf("%w: key without versions", ErrMalformed)
 		}
 	}
-	if hashEntries(n.Level, len(n.Entries), func(i int) Entry { return n.Entries[i] }) != t.hash {
+	if n.hash() != t.hash {
 		return fmt.Errorf("%w: node does not have the hash %v", ErrMalformed, t.hash)
 	}
 	return nil
@@ -183,9 +184,9 @@ func (t task) check(n Node) error {
 
 // compareItems reports how the local items of s differ from remote.
 func (d *differ) compareItems(s span, remote []Entry) error {
-	for it := range d.local.Ascend(s.start, s.end) {
+	err := d.local.Ascend(s.start, s.end, func(it Item) error {
 		for ; len(remote) > 0 && remote[0].Key < it.key; remote = remote[1:] {
-			if err := d.compare(nil, remote[0]); err != nil {
+			if err := d.compare(Item{}, remote[0]); err != nil {
 				return err
 			}
 		}
@@ -193,19 +194,15 @@ func (d *differ) compareItems(s span, remote []Entry) error {
 		if len(remote) > 0 && remote[0].Key == it.key {
 			there, remote = remote[0], remote[1:]
 		}
-		if err := d.compare(it, there); err != nil {
-			return err
-		}
+		return d.compare(it, there)
+	})
+	for ; err == nil && len(remote) > 0; remote = remote[1:] {
+		err = d.compare(Item{}, remote[0])
 	}
-	for _, there := range remote {
-		if err := d.compare(nil, there); err != nil {
-			return err
-		}
-	}
-	return nil
+	return err
 }
 
-func (d *differ) compare(here *Item, there Entry) error {
+func (d *differ) compare(here Item, there Entry) error {
 	d.comparisons++
 	if uint64(here.Len()) == there.Versions && here.Sum() == there.Sum {
 		return nil
@@ -221,11 +218,12 @@ func (v View) nodeAt(level uint8, key string) (n *node, following string) {
 		return nil, ""
 	}
 	for n.level > level {
-		i, _ := n.find(key)
-		if i+1 < len(n.entries) {
-			following = n.key(i + 1)
+		b := v.pages.load(n, lookup)
+		i, _ := b.find(key)
+		if i+1 < len(b.children) {
+			following = b.children[i+1].first
 		}
-		n = n.child(i)
+		n = b.children[i].node
 	}
 	if n.first != key {
 		return nil, ""

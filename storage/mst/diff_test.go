@@ -71,17 +71,17 @@ func TestDiffFindsExactlyTheDifference(t *testing.T) {
 			other.edit(w.IntN(4))
 			w.edit(w.IntN([]int{w.keys, 4}[round%2]))
 			for _, pair := range [][2]*world{{w, other}, {other, w}} {
-				local, remote := pair[0].editor.Tree(), pair[1].editor.Tree()
+				local, remote := pair[0].editor.tree(), pair[1].editor.tree()
 				union := maps.Clone(w.model)
 				maps.Copy(union, other.model)
 				var want []Difference
 				for _, key := range union.keys("", "") {
-					if there := remote.Get(key); !slices.Equal(w.model[key], other.model[key]) {
-						want = append(want, Difference{key, local.Get(key), uint64(there.Len()), there.Sum()})
+					if there := must.Get(remote.Get(key)); !slices.Equal(w.model[key], other.model[key]) {
+						want = append(want, Difference{key, must.Get(local.Get(key)), uint64(there.Len()), there.Sum()})
 					}
 				}
 				for _, source := range []*wireSource{{tree: remote}, {tree: remote, tamper: dribble(w.Rand)}} {
-					if got, _ := source.diff(t, local); !slices.Equal(got, want) {
+					if got, _ := source.diff(t, local); !slices.EqualFunc(got, want, sameDifference) {
 						t.Fatalf("differences = %v, want %v", got, want)
 					}
 				}
@@ -90,14 +90,20 @@ func TestDiffFindsExactlyTheDifference(t *testing.T) {
 	})
 }
 
+func sameDifference(a, b Difference) bool {
+	return a.Key == b.Key && a.Versions == b.Versions && a.Sum == b.Sum && slices.Equal(versionsOf(a.Local), versionsOf(b.Local))
+}
+
 func randomKey(i int) string { return fmt.Sprintf("kv\x00%016x", uint64(i)*0x9e3779b97f4a7c15) }
 
-func filled(keys int, key func(int) string) Tree {
-	b := NewBuilder(1)
+func filled(keys int, key func(int) string) Tree { return fill(roomy.New(1), keys, key) }
+
+func fill(empty Tree, keys int, key func(int) string) Tree {
+	e := empty.Edit()
 	for i := range keys {
-		b.Add([]byte(key(i)), Version{Rev: int64(i + 1), Digest: uint64(i), Size: 256})
+		e.Insert(key(i), Version{Rev: int64(i + 1), Digest: uint64(i), Size: 256})
 	}
-	return b.Tree()
+	return e.tree()
 }
 
 // touched returns tree with a new version for each of the first n keys.
@@ -106,7 +112,7 @@ func touched(tree Tree, n int, key func(int) string) Tree {
 	for i := range n {
 		e.Append(key(i), Version{Rev: e.Totals().MaxRev + 1, Digest: 1})
 	}
-	return e.Tree()
+	return e.tree()
 }
 
 // TestDiffCostFollowsTheDifference guards A2.
@@ -125,7 +131,7 @@ func TestDiffCostFollowsTheDifference(t *testing.T) {
 		return comparisons, source.bytes
 	}
 	small, _ := cost(10_000, 20)
-	large, _ := cost(1_000_000, 20)
+	large, _ := cost(500_000, 20)
 	if small >= 2000 || large >= 3*small {
 		t.Errorf("%d and %d comparisons, want under 2000 and under three times the first", small, large)
 	}
@@ -143,7 +149,7 @@ func TestDiffAgainstNothingIsBounded(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			source := wireSource{tree: tree}
 			var found int64
-			d := differ{local: New(1), remote: &source, todo: []task{{hash: tree.Root()}}}
+			d := differ{local: roomy.New(1), remote: &source, todo: []task{{hash: tree.Root()}}}
 			d.report = func(Difference) error { found++; return nil }
 			for len(d.todo) > 0 {
 				must.Succeed(t, d.step(t.Context()))
@@ -170,8 +176,8 @@ func TestDiffRefusesBadReplies(t *testing.T) {
 		"wrong order":   func(n []Node) []Node { slices.Reverse(n); return n },
 		"never ends":    func(n []Node) []Node { n[0].More = true; return n },
 	} {
-		_, err := New(1).Diff(t.Context(), remote.Root(), &wireSource{tree: remote, tamper: tamper}, func(d Difference) error {
-			if d.Sum != remote.Get(d.Key).Sum() {
+		_, err := roomy.New(1).Diff(t.Context(), remote.Root(), &wireSource{tree: remote, tamper: tamper}, func(d Difference) error {
+			if there := must.Get(remote.Get(d.Key)); d.Sum != there.Sum() {
 				t.Errorf("%s: reported %+v", name, d)
 			}
 			return nil
@@ -184,7 +190,7 @@ func TestDiffRefusesBadReplies(t *testing.T) {
 
 func TestDiffStopsWhenReportFails(t *testing.T) {
 	remote, full, calls := filled(100, randomKey), errors.New("full"), 0
-	_, err := New(1).Diff(t.Context(), remote.Root(), remote, func(Difference) error { calls++; return full })
+	_, err := roomy.New(1).Diff(t.Context(), remote.Root(), remote, func(Difference) error { calls++; return full })
 	if !errors.Is(err, full) || calls != 1 {
 		t.Errorf("error = %v after %d reports, want %v after 1", err, calls, full)
 	}

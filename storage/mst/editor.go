@@ -10,186 +10,201 @@ import (
 // calls of Tree share their copies. It is not safe for concurrent use, but any
 // number of editors may start from one tree.
 //
-// The tree keeps the string that a new key is given as.
+// Once a read has failed, in an edit or through the editor's view, edits do
+// nothing and Tree returns that error.
 type Editor struct {
 	View
+	nodes   nodeEditor
+	reader  pageReader
+	failure error
+	log     editLog
+}
+
+// Edit returns an editor that starts from t.
+func (t Tree) Edit() *Editor {
+	e := &Editor{reader: *t.pages}
+	e.reader.failure = &e.failure
+	e.View, e.nodes = View{t.root, &e.reader}, nodeEditor{pageReader: &e.reader, seed: t.seed}
+	return e
+}
+
+// Err returns the error of the first read that failed.
+func (e *Editor) Err() error { return e.failure }
+
+// Tree returns the present contents, in constant time. Later edits do not show in it.
+func (e *Editor) Tree() (Tree, error) {
+	empty := e.reader.cache.New(e.nodes.seed)
+	if e.failure != nil {
+		return empty, e.failure
+	}
+	e.reader.cache.dirtied.Add(e.nodes.added)
+	e.nodes.owner, e.nodes.added = nil, 0
+	return empty.withRoot(e.root), nil
+}
+
+// AppendFunc gives key a new latest version, in one descent and in time that hardly
+// depends on the length of its history. next receives the key's latest version, if it
+// has one, and returns the new one, or false to change nothing. It must not edit.
+// AppendFunc panics unless the version follows every other of the key.
+func (e *Editor) AppendFunc(key string, next func(latest Version, exists bool) (Version, bool)) {
+	e.edit(key, func(it *Item) (delta, bool) {
+		v, ok := next(it.latest, it.inline > 0)
+		if !ok {
+			return delta{}, false
+		}
+		if it.inline > 0 && v.Compare(it.latest) <= 0 {
+			panic(fmt.Sprintf("mst: version %d.%d of %q appended after %d.%d", v.Rev, v.Op, key, it.latest.Rev, it.latest.Op))
+		}
+		e.log.add(insertVersion, key, v)
+		return e.nodes.insertVersion(it, v), true
+	})
+}
+
+// Insert puts v anywhere in the history of key, replacing a version with the same Rev and Op.
+func (e *Editor) Insert(key string, v Version) {
+	e.log.add(insertVersion, key, v)
+	e.edit(key, func(it *Item) (delta, bool) { return e.nodes.insertVersion(it, v), true })
+}
+
+// Remove takes one version from key, if it is there, and the key itself with its last one.
+func (e *Editor) Remove(key string, rev int64, op uint32) {
+	e.log.add(removeVersion, key, Version{Rev: rev, Op: op})
+	e.edit(key, func(it *Item) (delta, bool) { return e.nodes.removeVersion(it, rev, op) })
+}
+
+// DropOldest takes the n oldest versions from key, and the key itself if it
+// has no more. Its time does not grow with n.
+func (e *Editor) DropOldest(key string, n int) {
+	e.log.add(dropOldest, key, Version{Rev: int64(max(n, 0))})
+	e.edit(key, func(it *Item) (delta, bool) { return e.nodes.dropOldest(it, n) })
+}
+
+func (e *Editor) edit(key string, change func(*Item) (delta, bool)) {
+	if e.failure == nil {
+		defer e.reader.catch(&e.failure)
+		e.nodes.item = e.reader.get(e.root, key, &e.nodes.path)
+		existed := e.nodes.item.inline > 0
+		if d, changed := change(&e.nodes.item); changed {
+			e.root = e.nodes.store(e.root, &itemEdit{&e.nodes.item, &e.nodes.path, d}, existed)
+		}
+	}
+}
+
+// nodeEditor copies and changes the nodes of a tree, and of its history trees.
+type nodeEditor struct {
+	*pageReader
 	seed  uint64
 	owner *owner
+	added int64 // about how much memory the new versions take
+
+	// These spare each edit its allocations.
+	item  Item
+	path  path
+	older []byte
 }
 
 // owner marks the nodes that no Tree can reach yet. Its address is its
 // identity, so it must have a size.
 type owner struct{ _ byte }
 
-// Edit returns an editor that starts from t.
-func (t Tree) Edit() *Editor { return &Editor{View: t.View, seed: t.seed} }
-
-// Tree returns the present contents, in constant time. Later edits do not
-// show in it.
-func (e *Editor) Tree() Tree {
-	e.owner = nil
-	return Tree{e.View, e.seed}
+// itemEdit is the new state of an item, the way to it, and what that does to the totals.
+type itemEdit struct {
+	*Item
+	path  *path
+	delta delta
 }
 
-// AppendFunc gives key a new latest version, in one descent and in time that does
-// not depend on the length of its history. next receives the key's item, or nil,
-// and returns the version, or false to change nothing. It must not edit.
-// AppendFunc panics unless the version follows every other of the key.
-func (e *Editor) AppendFunc(key string, next func(old *Item) (Version, bool)) {
-	e.update(key, func(old *Item) *Item {
-		v, ok := next(old)
-		switch {
-		case !ok:
-			return old
-		case old == nil:
-			return &Item{key: key, latest: v}
-		case v.Compare(old.latest) <= 0:
-			panic(fmt.Sprintf("mst: version %d.%d of %q appended after %d.%d", v.Rev, v.Op, key, old.latest.Rev, old.latest.Op))
-		}
-		return old.with(v)
-	})
-}
-
-// Insert puts v anywhere in the history of key, replacing a version with the
-// same Rev and Op. Anywhere but at the end, it copies the history.
-func (e *Editor) Insert(key string, v Version) {
-	e.update(key, func(old *Item) *Item {
-		if old == nil {
-			return &Item{key: key, latest: v}
-		}
-		return old.with(v)
-	})
-}
-
-// Set makes v the only version of key. It returns the item that the key had, or nil.
-func (e *Editor) Set(key string, v Version) (old *Item) {
-	e.update(key, func(it *Item) *Item {
-		old = it
-		return &Item{key: key, latest: v}
-	})
-	return old
-}
-
-// Remove takes one version from key, if it is there, and the key itself with its last one.
-func (e *Editor) Remove(key string, rev int64, op uint32) {
-	e.update(key, func(old *Item) *Item {
-		if i, found := old.Search(rev, op); found {
-			return old.without(i)
-		}
-		return old
-	})
-}
-
-// DropOldest takes the n oldest versions from key, and the key itself if it
-// has no more. It takes amortised time in proportion to n.
-func (e *Editor) DropOldest(key string, n int) {
-	e.update(key, func(old *Item) *Item { return old.withoutOldest(n) })
-}
-
-// update replaces the item of key by what change makes of it. Either may be nil.
-func (e *Editor) update(key string, change func(old *Item) *Item) {
-	var p path
-	old := e.descend(key, &p)
-	item := change(old)
+// store returns the root of a tree in which the edit is made.
+func (e *nodeEditor) store(root *node, edit *itemEdit, existed bool) *node {
 	switch {
-	case item == old:
-	case item == nil:
-		e.root = lower(e.remove(e.root, &p, old))
-	case old != nil:
-		delta := item.totals()
-		delta.subtract(old.totals())
-		e.root = e.replace(e.root, &p, item, delta, old.latest.Rev)
-	case e.root == nil || key < e.root.first:
+	case edit.inline == 0:
+		return e.lower(e.remove(root, edit))
+	case existed:
+		return e.put(root, edit, 0)
+	case root == nil || edit.key < root.first:
 		// The rank of the key that was lowest starts to count.
-		e.root = join(e.seed, newNode(0, []entry{itemEntry(item)}), e.root)
-	default:
-		rank := rankOf(e.seed, key)
-		e.root = e.insert(raise(e.root, rank), &p, item, rank)
+		return e.join(e.seed, newLeaf([]Item{*edit.Item}), root)
 	}
+	rank := rankOf(e.seed, edit.key)
+	for level := root.level + 1; level <= rank; level++ {
+		edit.path[level] = 0
+	}
+	return e.put(raise(root, rank), edit, rank)
 }
 
-// own returns n, or a copy of it, that may be changed and can take room more
-// entries.
-func (e *Editor) own(n *node, room int) *node {
+// own returns n, or a copy of it, that may be changed. If it is a branch, its body can take room more children.
+func (e *nodeEditor) own(n *node, room int) (*node, *body) {
 	if e.owner == nil {
 		e.owner = new(owner)
 	}
-	size := len(n.entries) + room
-	if n.owner == e.owner && size <= cap(n.entries) {
-		return n
+	b, owned := n.body.Load(), n.owner == e.owner
+	if !owned {
+		b = e.take(n)
+		n = &node{first: n.first, owner: e.owner, level: n.level, totals: n.totals}
 	}
-	c := allocNode(size)
-	c.entries = append(c.entries, n.entries...)
-	c.first, c.shared, c.tail, c.level, c.totals, c.owner = n.first, n.shared, n.tail, n.level, n.totals, e.owner
-	return c
+	if size := len(b.children) + room; n.level > 0 && (!owned || size > cap(b.children)) {
+		old := b
+		b = allocBody(size)
+		b.children, b.shared, b.tail = append(b.children, old.children...), old.shared, old.tail
+		n.body.Store(b)
+	}
+	return n, b
 }
 
-func (e *Editor) replace(n *node, p *path, item *Item, delta Totals, oldRev int64) *node {
-	n = e.own(n, 0)
-	if i := int(p[n.level]); n.level == 0 {
-		n.setItem(i, item)
-	} else {
-		n.setChild(i, e.replace(n.child(i), p, item, delta, oldRev))
-	}
-	n.totals.add(delta)
-	if item.latest.Rev < oldRev && n.totals.MaxRev == oldRev {
-		n.recount()
-	}
-	return n
-}
-
-// insert adds an item whose key is above n.first.
-func (e *Editor) insert(n *node, p *path, item *Item, rank uint8) *node {
-	i := int(p[n.level])
-	switch n.level {
+// put replaces an item, or adds one whose key is above n.first. rank is that of a new key, and else 0.
+func (e *nodeEditor) put(n *node, edit *itemEdit, rank uint8) *node {
+	var b *body
+	switch i := int(edit.path[n.level]); n.level {
 	case 0:
-		n = e.own(n, 1)
-		n.insertEntry(i+1, itemEntry(item), item.key)
+		n, b = e.own(n, 0)
+		b = b.with(n.first, edit.Item)
+		n.body.Store(b)
 	case rank:
-		left, right := split(e.insert(n.child(i), p, item, rank), item.key)
-		n = e.own(n, 1)
-		n.setChild(i, left)
-		n.insertEntry(i+1, childEntry(right), item.key)
+		n, b = e.own(n, 1)
+		left, right := e.split(e.put(b.children[i].node, edit, rank), edit.key)
+		b.children[i].node = left
+		b.insertChild(i+1, right)
 	default:
-		n = e.own(n, 0)
-		n.setChild(i, e.insert(n.child(i), p, item, rank))
+		n, b = e.own(n, 0)
+		b.children[i].node = e.put(b.children[i].node, edit, rank)
 	}
-	n.totals.add(item.totals())
+	if !edit.delta.apply(&n.totals) {
+		n.recount(b)
+	}
 	return n
 }
 
-// insertEntry adds an entry at i, which is not 0.
-func (n *node) insertEntry(i int, added entry, key string) {
-	n.entries = slices.Insert(n.entries, i, added)
+// insertChild adds a child at i, which is not 0.
+func (b *body) insertChild(i int, added *node) {
+	b.children = slices.Insert(b.children, i, child{node: added})
 	// A key between two others has the prefix that they share.
-	if i < len(n.entries)-1 || n.prefixes(key, 0) {
-		n.entries[i].head = headOf(key[n.shared:])
+	if i < len(b.children)-1 || b.prefixes(added.first, 0) {
+		b.children[i].head = headOf(added.first[b.shared:])
 	} else {
-		n.abbreviate()
+		b.abbreviate()
 	}
 }
 
-// remove returns n without old, or nil if nothing is left.
-func (e *Editor) remove(n *node, p *path, old *Item) *node {
-	i := int(p[n.level])
+// remove returns n without the item, or nil if nothing is left.
+func (e *nodeEditor) remove(n *node, edit *itemEdit) *node {
 	if n.level == 0 {
-		return newNode(0, n.entries[:i], n.entries[i+1:])
+		items := e.take(n).unpack(make([]Item, 0, 32), n.first, span{}, nil)
+		return newLeaf(slices.DeleteFunc(items, func(it Item) bool { return it.key == edit.key }))
 	}
-	wasFirst := n.child(i).first == old.key
-	child := e.remove(n.child(i), p, old)
+	n, b := e.own(n, 0)
+	i := int(edit.path[n.level])
+	wasFirst := b.children[i].first == edit.key
+	rest := e.remove(b.children[i].node, edit)
 	switch {
-	case child == nil || wasFirst && i == 0:
-		return newNode(n.level, n.entries[:i], child.asEntries(), n.entries[i+1:])
+	case rest == nil || wasFirst && i == 0:
+		return newBranch(n.level, b.children[:i], rest.asChildren(), b.children[i+1:])
 	case wasFirst:
 		// The key was all that kept the child apart from its neighbour.
-		child = merge(n.child(i-1), child, rankOf(e.seed, child.first))
-		return newNode(n.level, n.entries[:i-1], child.asEntries(), n.entries[i+1:])
+		rest = e.merge(b.children[i-1].node, rest, rankOf(e.seed, rest.first))
+		return newBranch(n.level, b.children[:i-1], rest.asChildren(), b.children[i+1:])
 	}
-	n = e.own(n, 0)
-	n.setChild(i, child)
-	n.totals.subtract(old.totals())
-	if n.totals.MaxRev == old.latest.Rev {
-		n.recount()
+	if b.children[i].node = rest; !edit.delta.apply(&n.totals) {
+		n.recount(b)
 	}
 	return n
 }

@@ -124,16 +124,23 @@ func (r *reader) bytes(size uint64) []byte {
 	return b
 }
 
-func (r *reader) entry(level uint8, previous string) (e Entry) {
-	shared := r.number(uint64(len(previous)))
-	e.Key = previous[:shared] + string(r.bytes(r.number(math.MaxUint64)))
-	if level > 0 {
-		copy(e.Child[:], r.bytes(uint64(len(e.Child))))
-		return e
+func (r *reader) fixed() uint64 {
+	if b := r.bytes(8); b != nil {
+		return le.Uint64(b)
 	}
-	e.Versions = r.number(math.MaxUint64)
-	var sum [8]byte
-	copy(sum[:], r.bytes(uint64(len(sum))))
-	e.Sum = binary.LittleEndian.Uint64(sum[:])
+	return 0
+}
+
+func (r *reader) key(previous string) string {
+	shared := r.number(uint64(len(previous)))
+	return previous[:shared] + string(r.bytes(r.number(math.MaxUint64)))
+}
+
+func (r *reader) entry(level uint8, previous string) (e Entry) {
+	if e.Key = r.key(previous); level > 0 {
+		copy(e.Child[:], r.bytes(uint64(len(e.Child))))
+	} else {
+		e.Versions, e.Sum = r.number(math.MaxUint64), r.fixed()
+	}
 	return e
 }

@@ -10,13 +10,13 @@ import (
 
 // Hash is the first 16 bytes of a node's BLAKE3 hash. It covers the keys below
 // the node, and for each the number of its versions and the sum of their
-// digests. An empty tree has the zero Hash.
+// digests. It depends on nothing else (I4). An empty tree has the zero Hash.
 type Hash [16]byte
 
 func (h Hash) String() string { return hex.EncodeToString(h[:]) }
 
-// Root returns the tree's hash. It hashes only the nodes that no earlier call,
-// on this tree or on one that shares them, has hashed.
+// Root returns the tree's hash. It reads no page, and hashes only the nodes that
+// no earlier call or checkpoint, of this tree or of one that shares them, has hashed.
 func (t Tree) Root() Hash {
 	if t.root == nil {
 		return Hash{}
@@ -25,44 +25,56 @@ func (t Tree) Root() Hash {
 }
 
 func (n *node) digest() (h Hash) {
-	if low := n.hash[0].Load(); low != 0 {
-		binary.LittleEndian.PutUint64(h[:8], low)
-		binary.LittleEndian.PutUint64(h[8:], n.hash[1].Load())
+	// The body comes first: it can be evicted only after the hash has been stored.
+	b := n.body.Load()
+	if low := n.hash[0].Load(); low != 0 || b == nil {
+		le.PutUint64(h[:8], low)
+		le.PutUint64(h[8:], n.hash[1].Load())
 		return h
 	}
-	switch n.level {
-	case 1:
-		n.prefetchUnhashed()
-	case 3: // Some 4,000 keys. Unasked, Go would let others wait for 10 ms.
+	if n.level == 3 { // Some 4,000 keys. Unasked, Go would let others wait for 10 ms.
 		runtime.Gosched()
 	}
-	h = hashEntries(n.level, len(n.entries), n.export)
+	buf := append(make([]byte, 0, 2048), n.level)
+	if n.level == 0 {
+		var it Item
+		for c := (cursor{leaf: b}); c.next(); {
+			c.read(&it)
+			buf = binary.AppendUvarint(buf, uint64(c.shared+len(c.suffix())))
+			buf = append(append(buf, n.first[:c.shared]...), c.suffix()...)
+			buf = it.export().appendValue(buf, 0)
+		}
+	} else {
+		for _, c := range b.children {
+			buf = c.export().appendHashed(buf, n.level)
+		}
+	}
+	h = hashOf(buf)
 	// Goroutines that race here store the same words, hash[0] last.
-	n.hash[1].Store(binary.LittleEndian.Uint64(h[8:]))
-	n.hash[0].Store(binary.LittleEndian.Uint64(h[:8]))
+	n.hash[1].Store(le.Uint64(h[8:]))
+	n.hash[0].Store(le.Uint64(h[:8]))
 	return h
 }
 
-// export returns entry i as other replicas see it.
-func (n *node) export(i int) Entry {
-	if n.level == 0 {
-		it := n.item(i)
-		return Entry{Key: it.key, Versions: uint64(it.Len()), Sum: it.Sum()}
+func (it *Item) export() Entry { return Entry{Key: it.key, Versions: uint64(it.Len()), Sum: it.Sum()} }
+func (n *node) export() Entry  { return Entry{Key: n.first, Child: n.digest()} }
+
+// hash is digest for a node of another replica.
+func (n Node) hash() Hash {
+	buf := append(make([]byte, 0, 2048), n.Level)
+	for _, e := range n.Entries {
+		buf = e.appendHashed(buf, n.Level)
 	}
-	child := n.child(i)
-	return Entry{Key: child.first, Child: child.digest()}
+	return hashOf(buf)
 }
 
-func hashEntries(level uint8, count int, at func(i int) Entry) Hash {
-	buf := append(make([]byte, 0, 2048), level)
-	for i := range count {
-		e := at(i)
-		buf = binary.AppendUvarint(buf, uint64(len(e.Key)))
-		buf = append(buf, e.Key...)
-		buf = e.appendValue(buf, level)
-	}
-	sum := blake3.Sum256(buf)
+func hashOf(data []byte) Hash {
+	sum := blake3.Sum256(data)
 	return Hash(sum[:len(Hash{})])
+}
+
+func (e Entry) appendHashed(buf []byte, level uint8) []byte {
+	return e.appendValue(append(binary.AppendUvarint(buf, uint64(len(e.Key))), e.Key...), level)
 }
 
 // appendValue encodes all of an entry but its key.
@@ -70,5 +82,5 @@ func (e Entry) appendValue(buf []byte, level uint8) []byte {
 	if level > 0 {
 		return append(buf, e.Child[:]...)
 	}
-	return binary.LittleEndian.AppendUint64(binary.AppendUvarint(buf, e.Versions), e.Sum)
+	return le.AppendUint64(binary.AppendUvarint(buf, e.Versions), e.Sum)
 }

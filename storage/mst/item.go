@@ -1,66 +1,25 @@
 package mst
 
 import (
-	"cmp"
+	"math"
 	"slices"
-	"sort"
-	"sync/atomic"
 )
 
-// Kind says what a version did to its key.
-type Kind uint8
+// maxInline is how many versions of a key its leaf may hold. Older ones move to
+// the key's history tree, so that a write does not copy a long history.
+const maxInline = 8
 
-const (
-	// Live gives the key a value.
-	Live Kind = iota
-	// Tombstone deletes the key.
-	Tombstone
-	// Lost is a live version whose value no replica holds.
-	Lost
-)
-
-// Version is one change to a key. Rev and Op identify it and order it.
-type Version struct {
-	Rev    int64
-	Op     uint32 // position among the changes of Rev
-	Size   uint32 // bytes of the stored record
-	Digest uint64 // covers the key, the value and every other field
-	Create int64  // revision that created the key
-	Count  int64  // changes since then, this one included
-	Lease  int64
-	Kind   Kind
-}
-
-// Compare orders versions by revision, then by operation.
-func (v Version) Compare(w Version) int {
-	if v.Rev != w.Rev {
-		return cmp.Compare(v.Rev, w.Rev)
-	}
-	return cmp.Compare(v.Op, w.Op)
-}
-
-// Item is a key with its versions, oldest first. It is immutable. A nil *Item
-// stands for an absent key: Len, At, Through and Sum accept it.
+// Item is a key with its versions, which are numbered from the oldest. The zero
+// Item stands for an absent key. Only a long history makes a method read pages.
 type Item struct {
 	key    string
-	past   *history // nil for a key with one version
 	latest Version
-}
-
-// history is every version of an item but the latest.
-type history struct {
-	versions []Version
-	array    *sharedArray // nil while the array holds one version
-	sum      uint64
-	bytes    int64
-}
-
-// sharedArray guards the spare capacity of an array that successive histories
-// share. Only the history that ends where the free slots begin may take one,
-// so items that fork from one ancestor never overwrite each other.
-type sharedArray struct {
-	free atomic.Int64
-	size int
+	// older is the inline versions before the latest, encoded, newest first.
+	older  []byte
+	inline int // the latest included
+	// history is the root of a tree that has one item, under its historyKey, for each version before those.
+	history *node
+	pages   *pageReader
 }
 
 // Key returns the item's key.
@@ -69,194 +28,145 @@ func (it *Item) Key() string { return it.key }
 // Latest returns the newest version.
 func (it *Item) Latest() Version { return it.latest }
 
-// Len returns the number of versions.
-func (it *Item) Len() int {
-	if it == nil {
+// Len returns the number of versions, which is 0 for an absent key.
+func (it *Item) Len() int { return it.inline + it.inHistory() }
+
+func (it *Item) inHistory() int {
+	if it.history == nil {
 		return 0
 	}
-	return len(it.older()) + 1
-}
-
-// Index returns version i, counting from the oldest.
-func (it *Item) Index(i int) Version {
-	older := it.older()
-	if i == len(older) {
-		return it.latest
-	}
-	return older[i]
-}
-
-// Through returns the number of versions at or below rev.
-func (it *Item) Through(rev int64) int {
-	if it == nil || it.latest.Rev <= rev {
-		return it.Len()
-	}
-	older := it.older()
-	return sort.Search(len(older), func(i int) bool { return older[i].Rev > rev })
-}
-
-// At returns the newest version at or below rev, which may be a tombstone.
-func (it *Item) At(rev int64) (Version, bool) {
-	n := it.Through(rev)
-	if n == 0 {
-		return Version{}, false
-	}
-	return it.Index(n - 1), true
-}
-
-// Search returns the index that the version (rev, op) has or would have, and
-// whether it is there.
-func (it *Item) Search(rev int64, op uint32) (int, bool) {
-	if it == nil {
-		return 0, false
-	}
-	v := Version{Rev: rev, Op: op}
-	switch order := v.Compare(it.latest); {
-	case order > 0:
-		return it.Len(), false
-	case order == 0:
-		return it.Len() - 1, true
-	}
-	return slices.BinarySearchFunc(it.older(), v, Version.Compare)
+	return int(it.history.totals.Keys)
 }
 
 // Sum returns the wrapping sum of the versions' digests.
-func (it *Item) Sum() uint64 {
-	if it == nil {
-		return 0
+func (it *Item) Sum() uint64 { return it.totals().Sum }
+
+// At returns the newest version at or below rev, which may be a tombstone.
+func (it *Item) At(rev int64) (_ Version, found bool, _ error) {
+	if it.latest.Rev <= rev {
+		return it.latest, it.inline > 0, nil
 	}
-	return it.totals().Sum
+	n, err := it.Through(rev)
+	if n == 0 {
+		return Version{}, false, err
+	}
+	v, err := it.Index(n - 1)
+	return v, err == nil, err
 }
 
-func (it *Item) older() []Version {
-	if it.past == nil {
-		return nil
+// Through returns the number of versions at or below rev.
+func (it *Item) Through(rev int64) (int, error) {
+	switch {
+	case it.latest.Rev <= rev:
+		return it.Len(), nil
+	case rev < 0:
+		return 0, nil
 	}
-	return it.past.versions
+	n, _, err := it.Search(rev+1, 0)
+	return n, err
 }
 
-func (it *Item) history() history {
-	if it.past == nil {
-		return history{}
+// Search returns the number that the version (rev, op) has or would have, and whether it is there.
+func (it *Item) Search(rev int64, op uint32) (i int, found bool, err error) {
+	var buffer [maxInline]Version
+	i, found = slices.BinarySearchFunc(it.inlineVersions(buffer[:]), Version{Rev: rev, Op: op}, Version.Compare)
+	if found || i > 0 || it.history == nil {
+		return it.inHistory() + i, found, nil
 	}
-	return *it.past
+	if rev < it.history.totals.MinRev {
+		return 0, false, nil
+	}
+	defer it.pages.catch(&err)
+	key := historyKey(rev, op)
+	version := it.pages.get(it.history, key, new(path))
+	return int(it.pages.totals(it.history, span{end: key}).Keys), version.inline > 0, nil
+}
+
+// Find returns the version that has the given revision and operation.
+func (it *Item) Find(rev int64, op uint32) (_ Version, found bool, _ error) {
+	if it.latest.Rev == rev && it.latest.Op == op {
+		return it.latest, it.inline > 0, nil
+	}
+	i, found, err := it.Search(rev, op)
+	if !found {
+		return Version{}, false, err
+	}
+	v, err := it.Index(i)
+	return v, err == nil, err
+}
+
+// Index returns version i.
+func (it *Item) Index(i int) (v Version, err error) {
+	if i == it.Len()-1 {
+		return it.latest, nil
+	}
+	err = it.Versions(i, i+1, func(found Version) error { v = found; return nil })
+	return v, err
+}
+
+// Versions visits the versions numbered from from and below to, in order. See Stop.
+func (it *Item) Versions(from, to int, visit func(Version) error) (err error) {
+	to = min(to, it.Len())
+	if from < min(to, it.inHistory()) {
+		defer it.pages.catch(&err)
+		if err := it.pages.walkNumbered(it.history, int64(from), int64(to), visit); err != nil {
+			return unlessStop(err)
+		}
+	}
+	var buffer [maxInline]Version
+	inline := it.inlineVersions(buffer[:])
+	for i := max(from, it.inHistory()); i < to; i++ {
+		if err := visit(inline[i-it.inHistory()]); err != nil {
+			return unlessStop(err)
+		}
+	}
+	return nil
+}
+
+// All visits every version, oldest first. See Stop.
+func (it *Item) All(visit func(Version) error) error { return it.Versions(0, math.MaxInt, visit) }
+
+// inlineVersions decodes them into buffer, oldest first.
+func (it *Item) inlineVersions(buffer []Version) []Version {
+	versions, rest := buffer[:it.inline], it.older
+	if it.inline > 0 {
+		versions[it.inline-1] = it.latest
+	}
+	for i := it.inline - 2; i >= 0; i-- {
+		rest = versions[i].decode(rest)
+	}
+	return versions
 }
 
 func (it *Item) totals() Totals {
-	t := Totals{Keys: 1, Versions: 1, Bytes: int64(it.latest.Size), Sum: it.latest.Digest, MaxRev: it.latest.Rev}
-	if it.latest.Kind != Tombstone {
-		t.Live = 1
+	if it.inline == 0 {
+		return Totals{}
 	}
-	if it.latest.Kind == Lost {
-		t.Lost = 1
+	t := totalsOfOne(&it.latest)
+	t.KeyBytes = int64(len(it.key))
+	var v Version
+	for rest := it.older; len(rest) > 0; {
+		rest = v.decode(rest)
+		t.Versions, t.Bytes, t.Sum, t.MinRev = t.Versions+1, t.Bytes+int64(v.Size), t.Sum+v.Digest, v.Rev
 	}
-	if h := it.past; h != nil {
-		t.Versions += int64(len(h.versions))
-		t.Bytes += h.bytes
-		t.Sum += h.sum
-	}
-	if t.Live > 0 || t.Versions > 1 {
-		t.KeyBytes = int64(len(it.key))
+	if it.history != nil {
+		h := &it.history.totals
+		t.Versions, t.Bytes, t.Sum, t.MinRev, t.Long = t.Versions+h.Versions, t.Bytes+h.Bytes, t.Sum+h.Sum, h.MinRev, 1
 	}
 	return t
 }
 
-func newItem(key string, past history, latest Version) *Item {
-	if len(past.versions) == 0 {
-		return &Item{key: key, latest: latest}
+// totalsOfOne returns the totals of an item that has one version, and an empty key.
+func totalsOfOne(v *Version) Totals {
+	t := Totals{Keys: 1, Versions: 1, Bytes: int64(v.Size), Sum: v.Digest, MinRev: v.Rev, MaxRev: v.Rev}
+	if v.Kind != Tombstone {
+		t.Live = 1
 	}
-	both := &struct {
-		item Item
-		past history
-	}{Item{key: key, latest: latest}, past}
-	both.item.past = &both.past
-	return &both.item
-}
-
-// itemOf takes over versions, which must be in order and not empty.
-func itemOf(key string, versions []Version) *Item {
-	last := len(versions) - 1
-	past := history{versions: versions[:last], array: guard(versions[:last])}
-	for _, v := range past.versions {
-		past.sum += v.Digest
-		past.bytes += int64(v.Size)
+	if v.Kind == Lost {
+		t.Lost = 1
 	}
-	return newItem(key, past, versions[last])
-}
-
-// with returns the item with v in its place, replacing an equal (Rev, Op).
-func (it *Item) with(v Version) *Item {
-	i, found := it.Search(v.Rev, v.Op)
-	older := it.older()
-	switch {
-	case i > len(older):
-		return newItem(it.key, it.history().plus(it.latest), v)
-	case found && i == len(older):
-		return newItem(it.key, it.history(), v)
-	case found:
-		return itemOf(it.key, slices.Concat(older[:i], []Version{v}, older[i+1:], []Version{it.latest}))
+	if v.Lease != 0 {
+		t.Leased = 1
 	}
-	return itemOf(it.key, slices.Concat(older[:i], []Version{v}, older[i:], []Version{it.latest}))
-}
-
-// without returns the item less version i, or nil if that was the only one.
-func (it *Item) without(i int) *Item {
-	older := it.older()
-	switch i {
-	case 0:
-		return it.withoutOldest(1)
-	case len(older):
-		past, latest := it.history(), older[i-1]
-		past.versions, past.sum, past.bytes = older[:i-1], past.sum-latest.Digest, past.bytes-int64(latest.Size)
-		return newItem(it.key, past, latest)
-	}
-	return itemOf(it.key, slices.Concat(older[:i], older[i+1:], []Version{it.latest}))
-}
-
-// withoutOldest returns the item less its n oldest versions, or nil if it has
-// no more.
-func (it *Item) withoutOldest(n int) *Item {
-	switch {
-	case n <= 0:
-		return it
-	case n >= it.Len():
-		return nil
-	case n == it.Len()-1:
-		return &Item{key: it.key, latest: it.latest}
-	}
-	past := it.history()
-	for _, v := range past.versions[:n] {
-		past.sum -= v.Digest
-		past.bytes -= int64(v.Size)
-	}
-	past.versions = past.versions[n:]
-	if len(past.versions) <= past.array.size/4 {
-		past.versions = slices.Clone(past.versions)
-		past.array = guard(past.versions)
-	}
-	return newItem(it.key, past, it.latest)
-}
-
-// plus returns the history followed by v, in amortised constant time.
-func (h history) plus(v Version) history {
-	free := int64(cap(h.versions) - len(h.versions))
-	if free > 0 && h.array.free.CompareAndSwap(free, free-1) {
-		h.versions = append(h.versions, v)
-	} else {
-		h.versions = append(slices.Clip(h.versions), v)
-		h.array = guard(h.versions)
-	}
-	h.sum += v.Digest
-	h.bytes += int64(v.Size)
-	return h
-}
-
-// guard returns the guard for a fresh array.
-func guard(versions []Version) *sharedArray {
-	if cap(versions) <= 1 {
-		return nil
-	}
-	a := &sharedArray{size: cap(versions)}
-	a.free.Store(int64(cap(versions) - len(versions)))
-	return a
+	return t
 }

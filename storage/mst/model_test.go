@@ -6,6 +6,8 @@ import (
 	"math/rand/v2"
 	"slices"
 	"testing"
+
+	"github.com/flotilla-kv/flotilla/internal/must"
 )
 
 // model is what a tree should hold. Its slices are never changed in place.
@@ -31,8 +33,15 @@ func (m model) insert(key string, v Version) {
 func (m model) totals(start, end string) (t Totals) {
 	for _, key := range m.keys(start, end) {
 		t.Keys++
-		if len(m[key]) > 1 || m[key][0].Kind != Tombstone {
-			t.KeyBytes += int64(len(key))
+		t.KeyBytes += int64(len(key))
+		if len(m[key]) > maxInline {
+			t.Long++
+		}
+		if m[key][len(m[key])-1].Lease != 0 {
+			t.Leased++
+		}
+		if t.Keys == 1 || m[key][0].Rev < t.MinRev {
+			t.MinRev = m[key][0].Rev
 		}
 		for i, v := range m[key] {
 			t.Versions++
@@ -52,22 +61,25 @@ func (m model) totals(start, end string) (t Totals) {
 
 // build adds the versions in the map's random order of keys.
 func (m model) build(seed uint64) Tree {
-	b := NewBuilder(seed)
+	e := roomy.New(seed).Edit()
 	for key, versions := range m {
 		for _, v := range versions {
-			b.Add([]byte(key), v)
+			e.Insert(key, v)
 		}
 	}
-	return b.Tree()
+	return e.tree()
 }
 
 func (e *Editor) Append(key string, v Version) {
-	e.AppendFunc(key, func(*Item) (Version, bool) { return v, true })
+	e.AppendFunc(key, func(Version, bool) (Version, bool) { return v, true })
 }
+
+func (e *Editor) tree() Tree { return must.Get(e.Tree()) }
 
 // world applies the same random edits to an editor and to a model.
 type world struct {
 	*rand.Rand
+	disk   *disk
 	editor *Editor
 	model  model
 	keys   int
@@ -86,13 +98,14 @@ func forSeeds(t *testing.T, test func(t *testing.T, w *world)) {
 }
 
 func newWorld(seed uint64, keys int) *world {
-	return &world{Rand: rand.New(rand.NewPCG(seed, 1)), editor: New(seed).Edit(), model: model{}, keys: keys, rev: 1}
+	d := newDisk([]int64{0, 8 << 10, 1 << 30}[seed%3])
+	return &world{Rand: rand.New(rand.NewPCG(seed, 1)), disk: d, editor: d.New(seed).Edit(), model: model{}, keys: keys, rev: 1}
 }
 
 func (w *world) fork() *world {
 	f := *w
 	f.Rand = rand.New(rand.NewPCG(w.Uint64(), 2))
-	f.editor, f.model = w.editor.Tree().Edit(), maps.Clone(w.model)
+	f.editor, f.model = w.editor.tree().Edit(), maps.Clone(w.model)
 	return &f
 }
 
@@ -117,7 +130,10 @@ func (w *world) span() (start, end string) {
 }
 
 func (w *world) version(rev int64, op uint32) Version {
-	return Version{Rev: rev, Op: op, Size: w.Uint32N(100), Digest: w.Uint64(), Kind: Kind(w.IntN(3))}
+	return Version{
+		Rev: rev, Op: op, Size: w.Uint32N(200), Digest: w.Uint64(), Kind: Kind(w.IntN(3)),
+		Create: []int64{0, 1, rev}[w.IntN(3)], Count: w.Int64N(3), Lease: w.Int64N(3) - 1,
+	}
 }
 
 func (w *world) edit(times int) {
@@ -125,10 +141,16 @@ func (w *world) edit(times int) {
 		if w.op++; w.IntN(3) > 0 {
 			w.rev, w.op = w.rev+1, 0
 		}
-		key := w.key()
+		if w.IntN(w.keys/8+4) == 0 {
+			w.disk.store(w.editor.tree())
+		}
+		key, hot := w.key(), w.IntN(3) == 0
+		if hot { // These get long histories.
+			key = []string{"1", "hot"}[w.IntN(2)]
+		}
 		old := w.model[key]
 		switch choice := w.IntN(20); {
-		case choice < 12 || len(old) == 0 && choice < 16:
+		case choice < 12 || hot && choice >= 17 && w.IntN(20) > 0 || len(old) == 0 && choice < 16:
 			v := w.version(w.rev, w.op)
 			w.editor.Append(key, v)
 			w.model.insert(key, v)
@@ -152,11 +174,18 @@ func (w *world) edit(times int) {
 	}
 }
 
-func versionsOf(it *Item) (versions []Version) {
-	for i := range it.Len() {
-		versions = append(versions, it.Index(i))
+func versionsOf(it Item) (versions []Version) {
+	if err := it.All(func(v Version) error { versions = append(versions, v); return nil }); err != nil {
+		panic(err)
 	}
 	return versions
+}
+
+// collect returns what a walk visits.
+func collect[T any](t *testing.T, walk func(visit func(T) error) error) (all []T) {
+	t.Helper()
+	must.Succeed(t, walk(func(one T) error { all = append(all, one); return nil }))
+	return all
 }
 
 // wantTree checks the contents, the invariants, and that the root is the one
@@ -167,16 +196,18 @@ func wantTree(t *testing.T, tree Tree, m model) {
 		t.Fatalf("totals = %+v, want %+v", got, want)
 	}
 	for key, want := range m {
-		if got := versionsOf(tree.Get(key)); !slices.Equal(got, want) {
+		if got := versionsOf(must.Get(tree.Get(key))); !slices.Equal(got, want) {
 			t.Fatalf("versions of %q = %v, want %v", key, got, want)
 		}
 	}
 	lost := slices.DeleteFunc(m.keys("", ""), func(key string) bool { return m[key][len(m[key])-1].Kind != Lost })
-	if got := keysOf(slices.Collect(tree.LostItems())); !slices.Equal(got, lost) {
+	if got := keysOf(collect(t, func(visit func(Item) error) error {
+		return tree.Select("", "", func(t *Totals) bool { return t.Lost > 0 }, visit)
+	})); !slices.Equal(got, lost) {
 		t.Fatalf("lost items = %q, want %q", got, lost)
 	}
 	if tree.root != nil {
-		if lower(tree.root) != tree.root {
+		if tree.pages.lower(tree.root) != tree.root {
 			t.Fatal("the root has one child")
 		}
 		wantNode(t, tree, tree.root)
@@ -188,18 +219,25 @@ func wantTree(t *testing.T, tree Tree, m model) {
 
 func wantNode(t *testing.T, tree Tree, n *node) {
 	t.Helper()
-	if fresh := newNode(n.level, n.entries); n.totals != fresh.totals || n.first != fresh.first {
-		t.Fatalf("node %q has %+v, want %q with %+v", n.first, n.totals, fresh.first, fresh.totals)
+	b := tree.pages.load(n, once)
+	fresh := node{level: n.level, first: n.first}
+	if fresh.recount(b); n.totals != fresh.totals {
+		t.Fatalf("node %q has %+v, want %+v", n.first, n.totals, fresh.totals)
 	}
-	for i := range n.entries {
-		if got, equal := n.find(n.key(i)); got != i || !equal {
-			t.Fatalf("find(%q) = %d, %v; want %d", n.key(i), got, equal, i)
+	var keys []string
+	if n.level == 0 {
+		keys = keysOf(b.unpack(nil, n.first, span{}, nil))
+	}
+	for i, c := range b.children {
+		if wantNode(t, tree, c.node); n.level > 0 {
+			if got, equal := b.find(c.first); got != i || !equal {
+				t.Fatalf("find(%q) = %d, %v; want %d", c.first, got, equal, i)
+			}
+			keys = append(keys, c.first)
 		}
-		if rank := rankOf(tree.seed, n.key(i)); i > 0 && rank != n.level {
-			t.Fatalf("key %q of rank %d is inside a node of level %d", n.key(i), rank, n.level)
-		}
-		if n.level > 0 {
-			wantNode(t, tree, n.child(i))
-		}
+	}
+	wantEqual(t, "first key", n.first, keys[0])
+	for _, key := range keys[1:] {
+		wantEqual(t, "rank of a key inside a node", rankOf(tree.seed, key), n.level)
 	}
 }

@@ -5,84 +5,65 @@ import (
 	"slices"
 )
 
-// prefetchGroup is about how many paths stay in the processor's first cache.
-const prefetchGroup = 64
+const (
+	// prefetchGroup is about how many paths stay in the processor's first cache.
+	prefetchGroup = 64
+	cacheLine     = 64
+)
 
-// Prefetch reads what edits of keys will read, and changes nothing. One edit of
-// a large tree waits for a dozen cache misses in turn. Here the keys descend
-// side by side, a level at a time, so that their misses overlap.
+// Prefetch reads what edits of keys will read, as far as that is in memory, and changes
+// nothing. One edit of a large tree waits for a dozen processor cache misses in turn. Here
+// the keys descend side by side, a level at a time, so that their misses overlap.
 func (e *Editor) Prefetch(keys []string) {
 	if e.root == nil || len(keys) < 2 {
 		return
 	}
+	var loaded uint64
 	for group := range slices.Chunk(keys, prefetchGroup) {
-		var at [prefetchGroup]*node
+		var nodes [prefetchGroup]*node
+		var bodies [prefetchGroup]*body
 		var known [prefetchGroup]uint32
-		nodes := at[:len(group)]
-		for k := range nodes {
+		for k := range group {
 			nodes[k] = e.root
 		}
-		for range e.root.level {
-			for k, n := range nodes {
-				var i int
-				i, _, known[k] = n.step(group[k], known[k])
-				nodes[k] = n.child(max(i, 0))
-			}
-			runtime.KeepAlive(touchNodes(nodes))
-		}
-		items := make([]*Item, 0, 4*prefetchGroup)
-		for k, leaf := range nodes {
-			// A new key with a rank splits its leaf, which visits every item.
-			splits, head := rankOf(e.seed, group[k]) > 0, headOf(group[k][min(int(leaf.shared), len(group[k])):])
-			for i, entry := range leaf.entries {
-				if splits || entry.head == head {
-					items = append(items, leaf.item(i))
+		for level := int(e.root.level); level >= 0; level-- {
+			loaded += touch(nodes[:len(group)], bodies[:len(group)])
+			for k, b := range bodies[:len(group)] {
+				if nodes[k] = nil; b != nil && level > 0 {
+					var i int
+					i, _, known[k] = b.step(group[k], known[k])
+					nodes[k] = b.children[max(i, 0)].node
 				}
 			}
 		}
-		runtime.KeepAlive(touchItems(items))
 	}
+	runtime.KeepAlive(loaded)
 }
 
-// prefetchUnhashed reads what hashing a node of level 1 will read.
-func (n *node) prefetchUnhashed() {
-	leaves, items := make([]*node, 0, prefetchGroup), make([]*Item, 0, 4*prefetchGroup)
-	for i := range n.entries {
-		if leaf := n.child(i); leaf.hash[0].Load() == 0 {
-			leaves = append(leaves, leaf)
+// touch finds the nodes' bodies, and loads a word of each cache line of both. Its loops
+// are short, and no load needs another of its loop, so the processor runs far ahead.
+func touch(nodes []*node, bodies []*body) (sum uint64) {
+	for k, n := range nodes {
+		if bodies[k] = nil; n != nil {
+			bodies[k], sum = n.body.Load(), sum+uint64(n.totals.Leased+n.totals.MaxRev)
 		}
 	}
-	runtime.KeepAlive(touchNodes(leaves))
-	for _, leaf := range leaves {
-		for i := range leaf.entries {
-			items = append(items, leaf.item(i))
+	for k, b := range bodies {
+		if b != nil {
+			if sum += b.tail; nodes[k].first != "" {
+				sum += uint64(nodes[k].first[0])
+			}
 		}
 	}
-	runtime.KeepAlive(touchItems(items))
-}
-
-// touchNodes and touchItems load a word of each cache line. Their loops are short,
-// and no load needs another of its loop, so the processor runs far ahead.
-func touchNodes(nodes []*node) (sum uint64) {
-	for _, n := range nodes {
-		sum += uint64(len(n.entries)) + uint64(n.totals.Keys) + uint64(n.totals.MaxRev)
-	}
-	const entriesPerLine = 4
-	for _, n := range nodes {
-		for i := len(n.entries) - 1; i >= 0; i -= entriesPerLine {
-			sum += n.entries[i].head
+	for _, b := range bodies {
+		if b == nil {
+			continue
 		}
-	}
-	return sum
-}
-
-func touchItems(items []*Item) (sum uint64) {
-	for _, it := range items {
-		sum += uint64(len(it.key)) + uint64(it.latest.Kind)
-	}
-	for _, it := range items {
-		if it.key != "" {
-			sum += uint64(it.key[0]) + uint64(it.key[len(it.key)-1])
+		for i := len(b.children) - 1; i >= 0; i -= cacheLine / 16 {
+			sum += b.children[i].head
+		}
+		for i := len(b.items) - 1; i >= 0; i -= cacheLine {
+			sum += uint64(b.items[i])
 		}
 	}
 	return sum

@@ -48,21 +48,19 @@ type Entry struct {
 }
 
 // Nodes implements Source. It returns ErrMalformed for a node that t lacks.
-func (t Tree) Nodes(_ context.Context, refs []Ref) ([]Node, error) {
-	var nodes []Node
+func (t Tree) Nodes(_ context.Context, refs []Ref) (nodes []Node, err error) {
+	defer t.pages.catch(&err)
 	room := maxReplyBytes
 	for _, ref := range refs {
 		n := t.resolve(ref.Path)
-		if n == nil || uint64(ref.Skip) >= uint64(len(n.entries)) {
+		if uint64(ref.Skip) >= uint64(len(n.Entries)) {
 			return nil, fmt.Errorf("%w: request for a node that the tree lacks", ErrMalformed)
 		}
-		i := int(ref.Skip)
-		entries := make([]Entry, 0, len(n.entries)-i)
-		for ; i < len(n.entries) && room > 0; i++ {
-			entries = append(entries, n.export(i))
-			room -= len(n.key(i)) + entryOverhead
+		end := int(ref.Skip)
+		for ; end < len(n.Entries) && room > 0; end++ {
+			room -= len(n.Entries[end].Key) + entryOverhead
 		}
-		nodes = append(nodes, Node{Level: n.level, Entries: entries, More: i < len(n.entries)})
+		nodes = append(nodes, Node{Level: n.Level, Entries: n.Entries[ref.Skip:end], More: end < len(n.Entries)})
 		if room <= 0 {
 			break
 		}
@@ -70,13 +68,28 @@ func (t Tree) Nodes(_ context.Context, refs []Ref) ([]Node, error) {
 	return nodes, nil
 }
 
-func (t Tree) resolve(path []uint32) *node {
+// resolve returns the node at the end of a path, which has no entries if there is none.
+func (t Tree) resolve(path []uint32) (found Node) {
 	n := t.root
-	for _, i := range path {
-		if n == nil || n.level == 0 || uint64(i) >= uint64(len(n.entries)) {
-			return nil
-		}
-		n = n.child(int(i))
+	if n == nil {
+		return found
 	}
-	return n
+	for _, i := range path {
+		b := t.pages.load(n, lookup)
+		if n.level == 0 || uint64(i) >= uint64(len(b.children)) {
+			return found
+		}
+		n = b.children[i].node
+	}
+	b := t.pages.load(n, scan)
+	if found.Level = n.level; n.level == 0 {
+		for _, it := range b.unpack(make([]Item, 0, 32), n.first, span{}, nil) {
+			found.Entries = append(found.Entries, it.export())
+		}
+		return found
+	}
+	for _, c := range b.children {
+		found.Entries = append(found.Entries, c.export())
+	}
+	return found
 }

@@ -1,59 +1,76 @@
 package mst
 
 import (
-	"iter"
-	"math"
+	"errors"
+	"slices"
 )
 
-// View reads a Tree or an Editor. The view of an editor, and any iteration
-// over it, is valid until the next edit; the items it yields stay valid.
+// View reads a Tree or an Editor. The view of an editor, and the items that it
+// gives, are valid until the next edit.
 type View struct {
-	root *node
+	root  *node
+	pages *pageReader
 }
 
-// Get returns the item with the given key, or nil.
-func (v View) Get(key string) *Item {
-	var p path
-	return v.descend(key, &p)
+// Stop, from a function that visits items or versions, ends the walk with no error.
+var Stop = errors.New("stop") //nolint:staticcheck // It is no failure, like fs.SkipAll.
+
+func unlessStop(err error) error {
+	if errors.Is(err, Stop) {
+		return nil
+	}
+	return err
 }
 
-// path holds, for each level, the entry that leads to a key or precedes it.
+// Get returns the item with the given key. Its Len is 0 if there is none.
+func (v View) Get(key string) (_ Item, err error) {
+	defer v.pages.catch(&err)
+	return v.pages.get(v.root, key, new(path)), nil
+}
+
+// path holds, for each level above the leaves, the child that leads to a key.
 type path [maxLevel + 1]int32
 
-// descend returns the item with the given key, or nil. It fills in p, unless
-// the key is below all others.
-func (v View) descend(key string, p *path) *Item {
-	for n, known := v.root, uint32(0); n != nil; {
-		var i int
-		var equal bool
-		i, equal, known = n.step(key, known)
-		p[n.level] = int32(i)
-		switch {
-		case n.level == 0 && equal:
-			return n.item(i)
-		case n.level == 0 || i < 0:
-			return nil
-		}
-		n = n.child(i)
+// get fills in p, unless the key is below all others.
+func (r *pageReader) get(n *node, key string, p *path) Item {
+	it := Item{key: key, pages: r}
+	if n == nil {
+		return it
 	}
-	return nil
+	for known := uint32(0); n.level > 0; {
+		b := r.load(n, lookup)
+		var i int
+		if i, _, known = b.step(key, known); i < 0 {
+			return it
+		}
+		p[n.level], n = int32(i), b.children[i].node
+	}
+	if c := (cursor{leaf: r.load(n, lookup)}); c.seek(n.first, key) {
+		c.read(&it)
+	}
+	return it
 }
 
 // span is the keys in [start, end). The zero span is every key.
 type span struct{ start, end string }
 
-// clip returns the entries [lo, hi) that may hold keys of s.
-func (n *node) clip(s span) (lo, hi int) {
-	hi = len(n.entries)
+// use tells the nodes at the edges of a span from the many that lie inside it.
+func (s span) use() use {
+	if s == (span{}) {
+		return scan
+	}
+	return lookup
+}
+
+// clip returns the children [lo, hi) of a branch that may hold keys of s.
+func (b *body) clip(s span) (lo, hi int) {
+	hi = len(b.children)
 	if s.start != "" {
-		i, equal := n.find(s.start)
-		if n.level == 0 && !equal {
-			i++
-		}
+		i, _ := b.find(s.start)
 		lo = max(i, 0)
 	}
 	if s.end != "" {
-		i, equal := n.find(s.end)
+		i, equal := b.find(s.end)
 		if hi = i; !equal {
 			hi++
 		}
@@ -72,152 +89,102 @@ func (s span) within(i, lo, hi int) span {
 	return s
 }
 
-// Ascend yields the items of a span in key order, deleted keys included.
-func (v View) Ascend(start, end string) iter.Seq[*Item] {
-	return v.changedAfter(start, end, math.MinInt64)
+// Ascend visits the items of a span in key order, deleted keys included. See Stop.
+func (v View) Ascend(start, end string, visit func(Item) error) error {
+	return v.walk(span{start, end}, &walker{visit: visit})
 }
 
-// changedAfter yields, in key order, the items of a span that have a version
-// above rev. It visits no subtree that has none.
-func (v View) changedAfter(start, end string, rev int64) iter.Seq[*Item] {
-	return func(yield func(*Item) bool) { v.root.walk(span{start, end}, rev, false, yield) }
+// Descend is Ascend in reverse.
+func (v View) Descend(start, end string, visit func(Item) error) error {
+	return v.walk(span{start, end}, &walker{visit: visit, reverse: true})
 }
 
-// Descend yields the items that Ascend does, in reverse.
-func (v View) Descend(start, end string) iter.Seq[*Item] {
-	return func(yield func(*Item) bool) { v.root.walk(span{start, end}, math.MinInt64, true, yield) }
+// Select is Ascend for the items whose totals are wanted. It passes over each
+// subtree whose totals are not, so wanted must hold for every set that has a wanted item.
+func (v View) Select(start, end string, wanted func(*Totals) bool, visit func(Item) error) error {
+	return v.walk(span{start, end}, &walker{visit: visit, wanted: wanted})
 }
 
-func (n *node) walk(s span, after int64, reverse bool, yield func(*Item) bool) bool {
-	if n == nil || n.totals.MaxRev <= after {
-		return true
+type walker struct {
+	pages   *pageReader
+	visit   func(Item) error
+	wanted  func(*Totals) bool // nil for all
+	reverse bool
+
+	items  []Item // of the current leaf
+	totals Totals // of the current item
+}
+
+func (v View) walk(s span, w *walker) (err error) {
+	if v.root == nil {
+		return nil
 	}
-	lo, hi := n.clip(s)
+	w.pages = v.pages
+	defer v.pages.catch(&err)
+	return unlessStop(w.walk(v.root, s))
+}
+
+func (w *walker) walk(n *node, s span) error {
+	if w.wanted != nil && !w.wanted(&n.totals) {
+		return nil
+	}
+	b := w.pages.load(n, s.use())
+	if n.level == 0 {
+		return w.walkLeaf(n, b, s)
+	}
+	lo, hi := b.clip(s)
 	for step := range hi - lo {
 		i := lo + step
-		if reverse {
+		if w.reverse {
 			i = hi - 1 - step
 		}
-		if n.level == 0 {
-			if it := n.item(i); it.latest.Rev > after && !yield(it) {
-				return false
-			}
-		} else if !n.child(i).walk(s.within(i, lo, hi), after, reverse, yield) {
-			return false
+		if err := w.walk(b.children[i].node, s.within(i, lo, hi)); err != nil {
+			return err
 		}
-	}
-	return true
-}
-
-// LostItems yields, in key order, the items whose latest version is lost. It
-// visits no subtree that has none.
-func (v View) LostItems() iter.Seq[*Item] {
-	return func(yield func(*Item) bool) { v.root.walkLost(yield) }
-}
-
-func (n *node) walkLost(yield func(*Item) bool) bool {
-	if n == nil || n.totals.Lost == 0 {
-		return true
-	}
-	for i := range n.entries {
-		if n.level == 0 {
-			if it := n.item(i); it.latest.Kind == Lost && !yield(it) {
-				return false
-			}
-		} else if !n.child(i).walkLost(yield) {
-			return false
-		}
-	}
-	return true
-}
-
-// Totals sums up every item, in constant time.
-func (v View) Totals() Totals { return v.root.totalsOf(span{}) }
-
-// SpanTotals sums up the items of a span, in logarithmic time.
-func (v View) SpanTotals(start, end string) Totals { return v.root.totalsOf(span{start, end}) }
-
-func (n *node) totalsOf(s span) (t Totals) {
-	if n == nil {
-		return t
-	}
-	if s == (span{}) {
-		return n.totals
-	}
-	lo, hi := n.clip(s)
-	for i := lo; i < hi; i++ {
-		if n.level == 0 {
-			t.add(n.item(i).totals())
-		} else {
-			t.add(n.child(i).totalsOf(s.within(i, lo, hi)))
-		}
-	}
-	return t
-}
-
-// CountAt returns how many keys of a span were live at rev. Beyond the span's
-// two edges it visits only the subtrees that changed after rev.
-func (v View) CountAt(start, end string, rev int64) int64 {
-	return v.root.countAt(span{start, end}, rev)
-}
-
-func (n *node) countAt(s span, rev int64) (count int64) {
-	if n == nil {
-		return 0
-	}
-	if n.totals.MaxRev <= rev {
-		return n.totalsOf(s).Live
-	}
-	lo, hi := n.clip(s)
-	for i := lo; i < hi; i++ {
-		if n.level > 0 {
-			count += n.child(i).countAt(s.within(i, lo, hi), rev)
-		} else if v, ok := n.item(i).At(rev); ok && v.Kind != Tombstone {
-			count++
-		}
-	}
-	return count
-}
-
-// Middle returns the key that divides the bytes of a span most evenly into
-// the items below it and the rest. Neither part is empty; it returns false
-// for a span of fewer than two keys.
-func (v View) Middle(start, end string) (string, bool) {
-	total := v.SpanTotals(start, end)
-	if total.Keys < 2 {
-		return "", false
-	}
-	// Find the item that straddles half of the bytes.
-	n, s, left := v.root, span{start, end}, total.Bytes/2
-	for n.level > 0 {
-		lo, hi := n.clip(s)
-		i := lo
-		for ; i < hi-1; i++ {
-			size := n.child(i).totalsOf(s.within(i, lo, hi)).Bytes
-			if left < size {
-				break
-			}
-			left -= size
-		}
-		n, s = n.child(i), s.within(i, lo, hi)
-	}
-	i, hi := n.clip(s)
-	for ; i < hi-1 && left >= n.entryTotals(i).Bytes; i++ {
-		left -= n.entryTotals(i).Bytes
-	}
-	middle := n.item(i)
-	if left*2 > middle.totals().Bytes || middle == v.lowest(start, end) {
-		if next := v.lowest(middle.key+"\x00", end); next != nil {
-			middle = next
-		}
-	}
-	return middle.key, true
-}
-
-// lowest returns the first item of a span, or nil.
-func (v View) lowest(start, end string) *Item {
-	for it := range v.Ascend(start, end) {
-		return it
 	}
 	return nil
+}
+
+func (w *walker) walkLeaf(n *node, b *body, s span) error {
+	if w.items = b.unpack(w.items[:0], n.first, s, w.pages); w.reverse {
+		slices.Reverse(w.items)
+	}
+	for i := range w.items {
+		if w.wanted != nil {
+			if w.totals = w.items[i].totals(); !w.wanted(&w.totals) {
+				continue
+			}
+		}
+		if err := w.visit(w.items[i]); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// walkNumbered visits the versions of a history tree that are numbered from from and below to.
+func (r *pageReader) walkNumbered(n *node, from, to int64, visit func(Version) error) (err error) {
+	how := scan
+	if from > 0 {
+		how = lookup
+	}
+	b := r.load(n, how)
+	if n.level == 0 {
+		var v Version
+		for c, i := (cursor{leaf: b}), int64(0); err == nil && i < to && c.next(); i++ {
+			if i >= from {
+				v.decode(b.items[c.versionsAt:])
+				err = visit(v)
+			}
+		}
+		return err
+	}
+	for i := 0; err == nil && to > 0 && i < len(b.children); i++ {
+		c := b.children[i]
+		if from < c.totals.Keys {
+			err = r.walkNumbered(c.node, from, to, visit)
+		}
+		from, to = from-c.totals.Keys, to-c.totals.Keys
+	}
+	return err
 }

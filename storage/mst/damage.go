@@ -1,0 +1,123 @@
+package mst
+
+import "errors"
+
+// Damage is a node whose page cannot be used. What the node held is known by its hash, and can be put together again.
+type Damage struct {
+	node *node
+	body *body // set if the contents were still in memory
+	keys span
+	// For a node of a history tree, keys are history keys, and this is the item's key.
+	historyOf *string
+}
+
+// Check reads every page of t, even those that are cached, and calls found for
+// each that is damaged. It calls pace before each page. It stops at the first error of either.
+func (t Tree) Check(pace func() error, found func(Damage) error) error {
+	if t.root == nil {
+		return nil
+	}
+	return checker{t.pages.cache, pace, found}.check(Damage{node: t.root})
+}
+
+type checker struct {
+	cache *Cache
+	pace  func() error
+	found func(Damage) error
+}
+
+func (c checker) check(d Damage) error {
+	n := d.node
+	b, stored := c.cache.peek(n)
+	if stored {
+		if err := c.pace(); err != nil {
+			return err
+		}
+		fromPage, err := c.cache.read(n)
+		if errors.Is(err, ErrDamaged) {
+			d.body = b
+			err = c.found(d)
+		}
+		if b == nil {
+			b = fromPage
+		}
+		if b == nil || err != nil {
+			return err
+		}
+	}
+	for _, below := range d.parts(b) {
+		if err := c.check(below); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// peek returns what memory has of n, and whether its page should be readable.
+func (c *Cache) peek(n *node) (b *body, stored bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	b = n.body.Load()
+	return b, b == nil || n.slot != 0
+}
+
+// parts returns what the loss of each child of the node would be.
+func (d Damage) parts(b *body) (parts []Damage) {
+	if d.node.level > 0 {
+		for i, c := range b.children {
+			keys := span{c.first, d.keys.end}
+			if i+1 < len(b.children) {
+				keys.end = b.children[i+1].first
+			}
+			parts = append(parts, Damage{node: c.node, keys: keys, historyOf: d.historyOf})
+		}
+	} else if len(b.children) > 0 {
+		for _, it := range b.unpack(nil, d.node.first, span{}, nil) {
+			if oldest := it.inlineVersions(make([]Version, maxInline))[0]; it.history != nil {
+				parts = append(parts, Damage{node: it.history, keys: span{end: historyKey(oldest.Rev, oldest.Op)}, historyOf: &it.key})
+			}
+		}
+	}
+	return parts
+}
+
+// Span returns the keys whose versions Restore needs. It needs none if the contents are still in memory.
+func (d Damage) Span() (start, end string, needed bool) {
+	if d.historyOf != nil {
+		return *d.historyOf, *d.historyOf + "\x00", d.body == nil
+	}
+	return d.node.first, d.keys.end, d.body == nil
+}
+
+// Collect adds a version of a key in the Span to e, if the node held it. e starts empty.
+func (d Damage) Collect(e *Editor, key string, v Version) {
+	if d.historyOf != nil {
+		if key = historyKey(v.Rev, v.Op); key < d.node.first || key >= d.keys.end {
+			return
+		}
+	}
+	e.Insert(key, v)
+}
+
+// Restore makes the damaged page again from what was collected, under its old ID,
+// so that every tree that shares the node is repaired. It returns ErrDamaged if
+// that is not what the node held.
+func (cp *Checkpoint) Restore(d Damage, collected Tree) (err error) {
+	b := d.body
+	if b == nil {
+		if collected.root == nil {
+			return ErrDamaged
+		}
+		top := raise(collected.root, d.node.level)
+		if top.digest() != d.node.digest() {
+			return ErrDamaged
+		}
+		defer cp.cache.impatient.catch(&err)
+		b = cp.cache.impatient.load(top, once)
+	}
+	for _, c := range b.children {
+		cp.add(c.node)
+	}
+	cp.pages = append(cp.pages, Page{PageID(d.node.page.Load()), b.encode(d.node)})
+	return nil
+}
