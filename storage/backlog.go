@@ -2,35 +2,16 @@ package storage
 
 import (
 	"context"
-	"math"
 	"slices"
 	"sync"
-	"time"
 
-	"github.com/flotilla-kv/flotilla/storage/mst"
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// change makes a record live or not live. Its record is nil if that need not be written.
+// change writes a record or, if it has none, removes the one at its location.
 type change struct {
 	at     location
 	record Record
-	live   bool
-}
-
-// removals appends a change that removes each version in a span of a range's tree.
-func removals(changes []change, owner wire.RangeID, tree mst.View, start, end string) []change {
-	for item := range tree.Ascend(start, end) {
-		for i := range item.Len() {
-			changes = append(changes, change{at: locate(owner, item.Key(), item.Index(i))})
-		}
-	}
-	return changes
-}
-
-// removalsOutside removes every record of a range's tree but the KV keys in [start, end).
-func removalsOutside(changes []change, owner wire.RangeID, tree mst.View, start, end string) []change {
-	return removals(removals(changes, owner, tree, "", start), owner, tree, end, "")
 }
 
 // pending is the changes that are not yet readable on disk, oldest first. Few of
@@ -110,13 +91,24 @@ func (m *recordMap) add(changes []change) {
 // backlog describes what has been enqueued and not yet taken by the flusher.
 type backlog struct {
 	ranges map[wire.RangeID]*Replica // the replicas whose stored state must be rewritten; nil if the backlog is empty
-	bytes  int
+	trees  map[uint64]struct{}       // the same for detached trees
+	edits  []indexEdits
+	// newRoots means that an index has changed by more than its edits, so the flush must be an index checkpoint.
+	newRoots bool
+	bytes    int
 }
 
-// pin stops the purge of any record that a view with this serial number, or a later one, can read.
-type pin struct {
-	serial  uint64
-	expires time.Time // zero for never
+func (b *backlog) noteTree(t *detachedTree) {
+	if b.trees == nil {
+		b.trees = map[uint64]struct{}{}
+	}
+	b.trees[t.id] = struct{}{}
+}
+
+// enqueueNewRoots is enqueue for replicas whose indexes have been replaced.
+func (e *Engine) enqueueNewRoots(changes []change, replicas ...*Replica) {
+	e.backlog.newRoots = true
+	e.enqueue(changes, replicas...)
 }
 
 // enqueue hands changes, and the present state of replicas, to the next flush.
@@ -148,25 +140,6 @@ func (e *Engine) enqueue(changes []change, replicas ...*Replica) {
 	}
 }
 
-// oldestPin returns the lowest serial number that is pinned. The caller holds Engine.mu.
-func (e *Engine) oldestPin(now time.Time) uint64 {
-	oldest := uint64(math.MaxUint64)
-	for p := range e.pins {
-		if !p.expires.IsZero() && now.After(p.expires) {
-			delete(e.pins, p)
-		} else {
-			oldest = min(oldest, p.serial)
-		}
-	}
-	return oldest
-}
-
-func (e *Engine) unpin(p *pin) {
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	delete(e.pins, p)
-}
-
 // await waits until ready returns true. It calls ready under Engine.mu, at once and after each commit.
 func (e *Engine) await(ctx context.Context, ready func() bool) error {
 	for {
@@ -188,7 +161,20 @@ func (e *Engine) await(ctx context.Context, ready func() bool) error {
 
 // awaitRoom holds a writer back while too much is unflushed.
 func (e *Engine) awaitRoom(ctx context.Context) error {
-	return e.await(ctx, func() bool { return e.unflushed < e.limits.unflushedBytes })
+	return e.await(ctx, func() bool { return e.unflushed < e.limits.unflushedBytes && e.indexHasRoom() })
+}
+
+// dirtyIndex returns the memory that changed index pages take. The caller holds Engine.mu.
+func (e *Engine) dirtyIndex() int64 { return e.cache.Stats().Dirtied - e.dirtiedBefore }
+
+// indexHasRoom reports whether more index pages may change, and if not asks for a checkpoint. The caller holds Engine.mu.
+func (e *Engine) indexHasRoom() bool {
+	const least = 16 << 20 // With a tiny cache every flush is a checkpoint, but not every batch waits for one.
+	if e.dirtyIndex() <= max(2*e.limits.dirtyIndex, least) {
+		return true
+	}
+	e.flusher.urgent.Ring()
+	return false
 }
 
 // Flush waits until all that has been applied is durable, even if bbolt falls back one commit.

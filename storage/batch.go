@@ -1,10 +1,14 @@
 package storage
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"math"
 	"slices"
+	"strings"
+	"time"
 
 	"github.com/flotilla-kv/flotilla/storage/mst"
 	"github.com/flotilla-kv/flotilla/wire"
@@ -15,12 +19,17 @@ const keptTerms = 64
 
 // Batch applies log entries to a replica. It is for one goroutine, and a replica
 // has one at a time. Dropping it uncommitted changes nothing. Its keys are tree keys.
+//
+// Once a read of the index has failed, even one through Index, writes do nothing and
+// Commit returns the error. So no outcome that depends on this node's disk takes effect.
 type Batch struct {
-	base    *View
-	owner   wire.RangeID
-	state   *wire.RangeState
-	editor  *mst.Editor
-	changes []change
+	base              *View
+	owner             wire.RangeID
+	state             *wire.RangeState
+	keys, attachments *mst.Editor
+	buckets           []string
+	changes           []change
+	failure           error // one that neither editor knows of
 
 	// Few batches read their own writes, so written is built only on demand. A read of a KV version
 	// below lowestRev cannot be of the batch's own write.
@@ -32,6 +41,7 @@ type Batch struct {
 
 	right    *Batch // after Split
 	absorbed *View  // after Merge
+	pin      *pin   // holds the trees that either has built
 }
 
 // Begin starts a batch on an initialized replica.
@@ -41,18 +51,48 @@ func (r *Replica) Begin() *Batch {
 		Desc: v.state.Desc, AppliedIndex: v.state.AppliedIndex, AppliedTerm: v.state.AppliedTerm,
 		Terms: v.state.Terms, Machine: v.state.Machine,
 	}
-	return &Batch{base: v, owner: r.rangeID, state: state, editor: v.tree.Edit(), lowestRev: math.MaxInt64}
+	return &Batch{
+		base: v, owner: r.rangeID, state: state, keys: v.keys.EditLogged(), attachments: v.attachments.EditLogged(),
+		buckets: v.buckets, lowestRev: math.MaxInt64,
+	}
+}
+
+// Err returns the error that Commit will, if a read of the index has failed.
+func (b *Batch) Err() error {
+	err := cmp.Or(b.failure, b.keys.Err(), b.attachments.Err())
+	if err == nil && b.right != nil {
+		return b.right.Err()
+	}
+	return err
+}
+
+func (b *Batch) index() (x index, err error) {
+	if err = b.Err(); err == nil { // Then neither call fails.
+		x.keys, _ = b.keys.Tree()
+		x.attachments, _ = b.attachments.Tree()
+	}
+	return x, err
 }
 
 // State returns the state so far. The caller must not change it.
 func (b *Batch) State() *wire.RangeState { return b.state }
 
 // Index returns the index so far. It is valid until the next write.
-func (b *Batch) Index() mst.View { return b.editor.View }
+func (b *Batch) Index() mst.View { return b.keys.View }
+
+// LeaseKeys does what View.LeaseKeys does, and sees the batch's own writes. visit must not write.
+func (b *Batch) LeaseKeys(lease int64, from string, visit func(key string) error) error {
+	return leaseKeys(b.attachments.View, lease, from, visit)
+}
+
+// LeaseKeyCount returns how many keys LeaseKeys would visit.
+func (b *Batch) LeaseKeyCount(lease int64) (int64, error) {
+	return leaseKeyCount(b.attachments.View, lease)
+}
 
 // Prefetch loads the index nodes of keys into the CPU cache, ahead of writes to them.
 func (b *Batch) Prefetch(keys []string) {
-	b.editor.Prefetch(keys)
+	b.keys.Prefetch(keys)
 	b.changes = slices.Grow(b.changes, len(keys))
 }
 
@@ -87,22 +127,32 @@ func (b *Batch) SetMachine(header []byte) { b.state.Machine = header }
 // SetDescriptor replaces the descriptor with one of the same span.
 func (b *Batch) SetDescriptor(d *wire.Descriptor) { b.state.Desc = d }
 
-// AppendVersion gives a KV key a new latest version.
-// next receives the key's item, or nil, and returns the
-// version without its Size and Digest, or false to write nothing. The value is copied.
-func (b *Batch) AppendVersion(key string, value []byte, next func(old *mst.Item) (mst.Version, bool)) {
-	b.editor.AppendFunc(key, func(old *mst.Item) (mst.Version, bool) {
-		v, ok := next(old)
+// AppendVersion gives a KV key a new latest version. next receives the latest so far, if there
+// is one, and returns the new one without its Size and Digest, or false to write nothing. The value is copied.
+func (b *Batch) AppendVersion(key string, value []byte, next func(latest mst.Version, exists bool) (mst.Version, bool)) {
+	b.keys.AppendFunc(key, func(latest mst.Version, exists bool) (mst.Version, bool) {
+		v, ok := next(latest, exists)
 		if ok {
 			v, b.lowestRev = b.add(key, v, value), min(b.lowestRev, v.Rev)
+			b.moveAttachment(key, latest.Lease, v.Lease)
 		}
 		return v, ok
 	})
 }
 
+func (b *Batch) moveAttachment(key string, from, to int64) {
+	if from != to && from != 0 {
+		b.attachments.Remove(attachmentKey(from, key), 0, 0)
+	}
+	if from != to && to != 0 {
+		attachment := attachmentKey(to, key)
+		b.attachments.Insert(attachment, attachmentVersion(attachment))
+	}
+}
+
 func (b *Batch) add(key string, v mst.Version, value []byte) mst.Version {
 	r, v := newRecord(b.owner, key, v, value)
-	b.changes = append(b.changes, change{at: locate(b.owner, key, v), record: r, live: true})
+	b.changes = append(b.changes, change{at: locate(b.owner, key, v), record: r})
 	return v
 }
 
@@ -112,43 +162,35 @@ func (b *Batch) remove(key string, v mst.Version) {
 
 // DropOldest removes the n oldest versions of a key.
 func (b *Batch) DropOldest(key string, n int) {
-	item := b.editor.Get(key)
+	// The editor remembers an error of either read.
+	item, _ := b.keys.Get(key)
 	if n = min(n, item.Len()); n <= 0 {
 		return
 	}
-	for i := range n {
-		b.remove(key, item.Index(i))
+	_ = item.Versions(0, n, func(v mst.Version) error { b.remove(key, v); return nil })
+	if n == item.Len() {
+		b.moveAttachment(key, item.Latest().Lease, 0)
 	}
-	b.editor.DropOldest(key, n)
+	b.keys.DropOldest(key, n)
 }
 
-// MarkLost turns the live version of key that has the given digest into a lost
-// one, and reports whether there was one. That drops its bytes, so it serves
-// only to replay the logs of format 1.
-func (b *Batch) MarkLost(key string, digest uint64) bool {
-	item := b.editor.Get(key)
-	for i := item.Len() - 1; i >= 0; i-- {
-		if v := item.Index(i); v.Digest == digest && v.Kind == mst.Live {
-			b.remove(key, v)
-			v.Kind = mst.Lost
-			b.editor.Insert(key, b.add(key, v, nil))
-			return true
-		}
-	}
-	return false
+// MarkLost turns a live version of key into a lost one. That drops its bytes, so it serves only to replay the logs of format 1.
+func (b *Batch) MarkLost(key string, v mst.Version) {
+	b.remove(key, v)
+	v.Kind = mst.Lost
+	b.keys.Insert(key, b.add(key, v, nil))
 }
 
 // SetRecord sets a key outside KV. The value is copied.
 func (b *Batch) SetRecord(key string, value []byte) {
+	b.DeleteRecord(key)
 	// Using the log index as Op sorts new records after the range's older ones. Sorted by digest
 	// alone, each new lease in a flush would rewrite a different page.
-	r, v := newRecord(b.owner, key, mst.Version{Op: uint32(b.state.AppliedIndex)}, value)
-	// A key can have several versions if recovery accepted a damaged replica.
-	old := b.editor.Set(key, v)
-	for i := range old.Len() {
-		b.remove(key, old.Index(i))
+	b.keys.Insert(key, b.add(key, mst.Version{Op: uint32(b.state.AppliedIndex)}, value))
+	// A list that is not known must not come to look complete.
+	if bucket := bucketOf(key); len(b.buckets) > 0 && !slices.Contains(b.buckets, bucket) {
+		b.buckets = append(slices.Clip(b.buckets), strings.Clone(bucket))
 	}
-	b.changes = append(b.changes, change{at: locate(b.owner, key, v), record: r, live: true})
 }
 
 // DeleteRecord removes a key outside KV, if it exists.
@@ -157,33 +199,54 @@ func (b *Batch) DeleteRecord(key string) { b.DropOldest(key, math.MaxInt) }
 // Split moves the KV keys of right's span to a new range, and returns the batch
 // that gives that range its header and other records. Committing b commits both.
 func (b *Batch) Split(left, right *wire.Descriptor) *Batch {
-	start, end := Span(right)
-	below, moved, above := cut(b.editor.Tree(), start, end)
-	b.editor, b.state.Desc = mst.Join(below, above).Edit(), left
-	b.right = &Batch{base: b.base, owner: right.ID(), state: &wire.RangeState{Desc: right}, editor: moved.Edit()}
+	empty := b.base.replica.engine.emptyIndex(b.base.keys.Seed())
+	b.state.Desc = left
+	b.right = &Batch{
+		base: b.base, owner: right.ID(), state: &wire.RangeState{Desc: right},
+		keys: empty.keys.Edit(), attachments: empty.attachments.Edit(), buckets: []string{KV},
+	}
 	b.right.Advance(wire.InitialIndex, wire.InitialTerm)
+	x, err := b.index()
+	if err == nil {
+		start, end := Span(right)
+		var moved, kept mst.Tree
+		if moved, kept, err = cut(x.keys, start, end); err == nil {
+			err = errors.Join(b.startFrom(kept, b), b.startFrom(moved, b.right))
+		}
+	}
+	b.failure = err
 	return b.right
 }
 
 // Merge takes over the KV keys of the frozen range on the right. Its other
 // records are removed, with its replica, when b is committed.
 func (b *Batch) Merge(right *View, merged *wire.Descriptor) {
-	b.editor, b.state.Desc, b.absorbed = replaceSpan(b.editor.Tree(), right.tree, right.state.Desc).Edit(), merged, right
+	// A frozen range may still apply entries that change no key, and may be repaired. Only its newest pages are sure to stay.
+	b.state.Desc, b.absorbed = merged, right.replica.View()
+	start, end := Span(right.state.Desc)
+	x, err := b.index()
+	agreed, agreedErr := right.keys.SpanTotals(start, end)
+	newest, newestErr := b.absorbed.keys.SpanTotals(start, end)
+	if err = cmp.Or(err, agreedErr, newestErr); err == nil && agreed != newest {
+		err = right.replica.rangeError(ErrStale)
+	}
+	if err == nil {
+		if x.keys, err = replaceSpan(x.keys, b.absorbed.keys, right.state.Desc); err == nil {
+			err = b.startFrom(x.keys, b)
+		}
+	}
+	b.failure = err
 }
 
-// cut divides a tree into the keys below a span, inside it and above it.
-func cut(t mst.Tree, start, end string) (below, inside, above mst.Tree) {
-	below, rest := t.Split(start)
-	inside, above = rest.Split(end)
-	return below, inside, above
-}
-
-// replaceSpan returns t with its keys in d's span replaced by those of from.
-func replaceSpan(t, from mst.Tree, d *wire.Descriptor) mst.Tree {
-	start, end := Span(d)
-	below, _, above := cut(t, start, end)
-	_, inside, _ := cut(from, start, end)
-	return mst.Join(mst.Join(below, inside), above)
+// startFrom replaces the index of b, or of its right half, by that of keys.
+func (b *Batch) startFrom(keys mst.Tree, target *Batch) error {
+	e := b.base.replica.engine
+	if b.pin == nil {
+		b.pin = e.newPin(time.Hour) // A batch that is dropped cannot release it.
+	}
+	x, err := e.indexOf(keys, b.pin)
+	target.keys, target.attachments = x.keys.Edit(), x.attachments.Edit()
+	return err
 }
 
 // Commit makes the batch the replica's state. It does not wait for the disk
@@ -192,6 +255,7 @@ func replaceSpan(t, from mst.Tree, d *wire.Descriptor) mst.Tree {
 func (b *Batch) Commit(ctx context.Context) (*View, error) {
 	e := b.base.replica.engine
 	if b.right != nil || b.absorbed != nil {
+		defer e.unpin(b.pin)
 		return e.commitSplitOrMerge(ctx, b)
 	}
 	view, err := b.enqueue(ctx)
@@ -206,14 +270,25 @@ func (b *Batch) enqueue(ctx context.Context) (*View, error) {
 	if err := e.awaitRoom(ctx); err != nil {
 		return nil, err
 	}
-	tree := b.editor.Tree()
+	x, err := b.index()
+	if err != nil {
+		return nil, err
+	}
+	keys, keyEdits := b.keys.Log()
+	attachments, attachmentEdits := b.attachments.Log()
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	if err := r.appliesTo(b.base); err != nil {
 		return nil, err
 	}
-	r.latest = r.newView(b.state, tree)
+	r.latest = r.newView(b.state, x, b.buckets)
+	if keyEdits > 0 {
+		e.backlog.edits = append(e.backlog.edits, indexEdits{r.rangeID, keys, attachments, keyEdits + attachmentEdits})
+	}
 	e.enqueue(b.changes, r)
+	if r.partial != nil { // The log has taken over from the pull.
+		e.dropPartial(r)
+	}
 	r.view.Store(r.latest)
 	return r.latest, nil
 }

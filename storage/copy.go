@@ -86,7 +86,7 @@ func newFileCopy(disk Disk, dir directory) (*fileCopy, error) {
 // it is: it may be the only copy (K1).
 func (r *fileCopy) keep(key, value []byte) error {
 	w := write{bytes.Clone(key), bytes.Clone(value)}
-	if err := checkRow(w.key, w.value); err != nil {
+	if err := checkStoredRow(w.key, w.value); err != nil {
 		return err
 	}
 	if holdsRecord(w.key) {

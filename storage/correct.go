@@ -63,6 +63,14 @@ func checkRow(key, value []byte) error {
 	return nil
 }
 
+// checkStoredRow is checkRow for deciding on a salvage. A damaged row of an index needs none: its reader has it rebuilt.
+func checkStoredRow(key, value []byte) error {
+	if holdsIndex(key) {
+		return nil
+	}
+	return checkRow(key, value)
+}
+
 // correctRow returns a corrected copy of a row that has failed checkRow.
 func (c *corrector) correctRow(key, value []byte) (write, bool) {
 	if len(key) != locationSize {

@@ -102,27 +102,42 @@ func (f *flusher) defragment(ctx context.Context) error {
 	return err
 }
 
-// purge removes the records that were not live when it was called, and are not pinned.
+// purge removes the records and index pages that nothing needed when it was called.
 func (f *flusher) purge(ctx context.Context) error {
 	const grace = 250 * time.Millisecond // for reads that are under way
 	f.checkpointDue.Store(true)
-	var began time.Time
+	f.mu.Lock()
+	f.requestIndexCheckpoint()
+	f.mu.Unlock()
+	// A collection that is under way is too old, so it is finished first.
+	if err := f.purgeUntil(ctx, grace, time.Time{}); err != nil {
+		return err
+	}
+	if err := f.engine.collector.collect(ctx, grace, true); err != nil {
+		return err
+	}
+	if err := f.purgeUntil(ctx, grace, time.Time{}); err != nil { // This stores the lists of the dropped trees.
+		return err
+	}
+	began := time.Now()
+	if !wait.Sleep(ctx, grace) {
+		return ctx.Err()
+	}
+	return f.purgeUntil(ctx, grace, began)
+}
+
+// purgeUntil flushes until the sweep is over, and no record that was removed by then is due.
+func (f *flusher) purgeUntil(ctx context.Context, grace time.Duration, then time.Time) error {
 	for {
 		f.mu.Lock()
 		err := f.flush(grace)
-		if began.IsZero() {
-			began = time.Now()
-		}
 		f.engine.mu.Lock()
-		h := horizon{serial: f.engine.oldestPin(began), time: began}
+		serial, _ := f.engine.pinned(time.Now())
 		f.engine.mu.Unlock()
-		left := f.deletes.anyDue(h)
+		left := f.sweeper.current != nil || !then.IsZero() && f.deletes.anyDue(horizon{serial, then})
 		f.mu.Unlock()
-		if err != nil || !left {
+		if err = errors.Join(err, ctx.Err()); err != nil || !left {
 			return err
-		}
-		if !wait.Sleep(ctx, grace-time.Since(began)) {
-			return ctx.Err()
 		}
 	}
 }

@@ -1,151 +1,168 @@
 package storage
 
 import (
+	"encoding/binary"
+	"errors"
 	"slices"
 	"time"
 )
 
 const (
 	deleteListSize = 4096 // records in one delete list
+	// purgeWindow is how many records are sorted into file order at once. The more, the fewer times a page is rewritten.
+	purgeWindow = 128 * deleteListSize
 	// One commit purges at most so many records, and rewrites at most so much around them.
 	purgeRecords = 8 * deleteListSize
 	purgeBytes   = 16 << 20
 )
 
-// deleteList names records that are on disk but not live: removed ones, which older views may
-// still read, and staged ones. The commit that removes or stages a record also stores its list, so
-// the record does not become live after a crash.
-type deleteList struct {
-	id      uint64
-	serial  uint64 // views from this serial number on need none of the records
-	updated time.Time
-	records []location // may include some that were cancelled, or moved to a later list
-	dirty   bool       // differs from what is stored
-}
-
-// deferredDeletes tracks the records that are not live, and decides when they are purged from disk.
+// deferredDeletes decides when removed records are purged from disk. Until then older views can
+// read them. The commit that removes a record also adds it to a numbered delete list in the
+// file, and only a window of the lists is ever in memory (I2). It belongs to the flusher.
 type deferredDeletes struct {
-	lists  []*deleteList // oldest first
-	listed map[location]*deleteList
-	nextID uint64
-	open   *deleteList // takes records until the next commit
-	// The first purging lists are being purged, and queue holds their remaining records.
-	purging int
+	nextList uint64
+	// taken is the removals that the next commit lists, and newest says when the last of them was made.
+	taken  []location
+	newest horizon
+	// stored describes the lists in the file, oldest first.
+	stored []listGroup
+
+	// queue is what is left to purge of the lists in purging, in file order.
 	queue   []location
+	purging []uint64
 }
 
-// horizon is the newest serial number and time that a list may have and still be purged.
+// listGroup is the lists that one commit stored: those below a number that no earlier group has.
+type listGroup struct {
+	below uint64
+	horizon
+}
+
+// horizon is a serial number and a time. Views from that serial number on need no record that was removed by then.
 type horizon struct {
 	serial uint64
 	time   time.Time
 }
 
-func (d *deferredDeletes) cancel(at location) {
-	if l := d.listed[at]; l != nil {
-		l.dirty = true
-		delete(d.listed, at)
+func appendLocations(records []location, list []byte) []location {
+	for at := range slices.Chunk(list, locationSize) {
+		records = append(records, parseLocation(at))
 	}
+	return records
 }
 
-func (d *deferredDeletes) schedule(at location, serial uint64, now time.Time) {
-	d.cancel(at)
-	if d.open == nil || len(d.open.records) == deleteListSize {
-		d.open = d.addList(d.nextID, nil)
-		d.open.dirty = true
+// take notes the removals among changes.
+func (d *deferredDeletes) take(batches [][]change, now horizon) {
+	// One entry may remove a record outside KV and write the same again. It must not be
+	// listed then, or an index that is rebuilt from the records would lack it.
+	removed := map[location]bool{}
+	for _, changes := range batches {
+		for _, c := range changes {
+			switch {
+			case c.at.prefix == recordPrefix && (c.record == nil || removed[c.at]):
+				removed[c.at] = c.record == nil
+			case c.record == nil:
+				d.taken = append(d.taken, c.at)
+			}
+		}
 	}
-	l := d.open
-	l.records, l.serial, l.updated = append(l.records, at), serial, now
-	d.listed[at] = l
+	for at, stillRemoved := range removed {
+		if stillRemoved {
+			d.taken = append(d.taken, at)
+		}
+	}
+	d.newest = now
 }
 
-func (d *deferredDeletes) addList(id uint64, records []location) *deleteList {
-	l := &deleteList{id: id, records: records}
-	d.lists, d.nextID = append(d.lists, l), id+1
-	if d.listed == nil {
-		d.listed = map[location]*deleteList{}
-	}
-	for _, at := range records {
-		d.listed[at] = l
-	}
-	return l
-}
-
-func (d *deferredDeletes) contains(at location) bool { return d.listed[at] != nil }
-
-// nextPurge returns the records to purge next, in file order, so that each page is rewritten once.
-// It starts on further lists only when the current ones are finished.
-func (d *deferredDeletes) nextPurge(h horizon) []location {
-	if d.purging > 0 {
-		return d.queue
-	}
-	for _, l := range d.lists {
-		if !l.dueBy(h) {
+// dueBelow returns the number below which the lists may be purged.
+func (d *deferredDeletes) dueBelow(h horizon) (below uint64) {
+	for _, g := range d.stored {
+		if g.serial > h.serial || g.time.After(h.time) {
 			break
 		}
-		d.purging, d.queue = d.purging+1, append(d.queue, l.records...)
+		below = g.below
 	}
-	slices.SortFunc(d.queue, location.compare)
-	return d.queue
+	return below
 }
 
-// anyDue reports whether there is a list to purge.
-func (d *deferredDeletes) anyDue(h horizon) bool {
-	return d.purging > 0 || len(d.lists) > 0 && d.lists[0].dueBy(h)
+func (d *deferredDeletes) anyDue(h horizon) bool { return len(d.purging) > 0 || d.dueBelow(h) > 0 }
+func (d *deferredDeletes) any() bool             { return len(d.purging) > 0 || len(d.stored) > 0 }
+
+// fillQueue reads the next lists that are due, once the queue is finished.
+func (d *deferredDeletes) fillQueue(file snapshot, h horizon) error {
+	below := d.dueBelow(h)
+	if len(d.purging) > 0 || below == 0 {
+		return nil
+	}
+	var queue []location
+	var lists []uint64
+	err := file.scan(diskKey(deleteListPrefix), nil, func(key, value []byte) error {
+		if key[0] != deleteListPrefix {
+			return errStop
+		}
+		if err := checkRow(key, value); err != nil {
+			return err
+		}
+		id := binary.BigEndian.Uint64(key[1:])
+		if id >= below {
+			return errStop
+		}
+		if len(queue) >= purgeWindow {
+			below = id
+			return errStop
+		}
+		queue, lists = appendLocations(queue, value[checksumSize:]), append(lists, id)
+		return nil
+	})
+	if err != nil && !errors.Is(err, errStop) {
+		return err
+	}
+	slices.SortFunc(queue, location.compare)
+	d.queue, d.purging = queue, lists
+	d.stored = slices.DeleteFunc(d.stored, func(g listGroup) bool { return g.below <= below })
+	return nil
 }
 
-// A dirty list waits one commit, so that no commit both writes and deletes a record.
-func (l *deleteList) dueBy(h horizon) bool {
-	return !l.dirty && l.serial <= h.serial && !l.updated.After(h.time)
-}
-
-// plan adds to b the deletes of the first purged records in the queue, and the writes of the dirty
-// lists. The lists being purged are deleted together with their last record.
-func (d *deferredDeletes) plan(b stateBatch, purged int) stateBatch {
-	keys := make([]byte, 0, purged*locationSize)
-	for _, at := range d.queue[:purged] {
-		if l := d.listed[at]; l != nil && l.id <= d.lists[d.purging-1].id {
+// plan adds to b the new lists, and the deletes of the first n records of the queue, but for those
+// that are live. The lists being purged are deleted together with their last record.
+func (d *deferredDeletes) plan(b stateBatch, n int, live map[location]bool) (_ stateBatch, nextList uint64) {
+	keys := make([]byte, 0, n*locationSize)
+	for _, at := range d.queue[:n] {
+		if !live[at] {
 			keys = at.appendTo(keys)
 			b = append(b, write{key: keys[len(keys)-locationSize:]})
 		}
 	}
-	for i, l := range d.lists {
-		if i < d.purging && purged == len(d.queue) {
-			b = append(b, write{key: diskKey(deleteListPrefix, l.id)})
-		} else if l.dirty {
-			l.records = slices.DeleteFunc(l.records, func(at location) bool { return d.listed[at] != l })
-			body := make([]byte, 0, len(l.records)*locationSize)
-			for _, at := range l.records {
-				body = at.appendTo(body)
-			}
-			b = append(b, checksummedRow(diskKey(deleteListPrefix, l.id), body))
+	if n == len(d.queue) {
+		for _, id := range d.purging {
+			b = append(b, write{key: diskKey(deleteListPrefix, id)})
 		}
 	}
-	return b
-}
-
-// committed notes that the writes of plan are durable. A purged record stays in listed while a
-// stored list names it, so that writing it again also updates that list.
-func (d *deferredDeletes) committed(purged int) {
-	if d.queue = d.queue[purged:]; len(d.queue) == 0 {
-		for _, l := range d.lists[:d.purging] {
-			for _, at := range l.records {
-				if d.listed[at] == l {
-					delete(d.listed, at)
-				}
-			}
+	nextList = d.nextList
+	for list := range slices.Chunk(d.taken, deleteListSize) {
+		body := make([]byte, 0, len(list)*locationSize)
+		for _, at := range list {
+			body = at.appendTo(body)
 		}
-		d.lists, d.purging, d.queue = slices.Delete(d.lists, 0, d.purging), 0, nil
+		b, nextList = append(b, checksummedRow(diskKey(deleteListPrefix, nextList), body)), nextList+1
 	}
-	d.open = nil
-	d.setDirty(false)
-	if len(d.lists) == 0 {
-		d.listed = nil // A map never shrinks.
-	}
+	return b, nextList
 }
 
-// purgeCount returns how many of the records one commit can purge within a budget of bytes.
+// committed notes that the writes of plan are durable.
+func (d *deferredDeletes) committed(n int, nextList uint64) {
+	if d.queue = d.queue[n:]; len(d.queue) == 0 {
+		d.queue, d.purging = nil, nil
+	}
+	if nextList > d.nextList {
+		d.stored = append(d.stored, listGroup{nextList, d.newest})
+	}
+	d.taken, d.nextList = nil, nextList
+}
+
+// purgeable returns how many of the records one commit can purge within a budget of bytes, and their headers.
 // Deleting a record copies the rest of its page to a new one, in memory and on disk.
-func purgeCount(file snapshot, records []location, budget int) (n int) {
+func purgeable(file snapshot, records []location, budget int) (n int, found []foundRecord) {
 	records = records[:min(len(records), purgeRecords)]
 	err := guard(func() error {
 		var key [locationSize]byte
@@ -161,18 +178,14 @@ func purgeCount(file snapshot, records []location, budget int) (n int) {
 				}
 				last, budget = leaf.id(), budget-len(leaf)
 			}
-			budget += len(value)
+			if budget += len(value); Record(value).headerIntact() {
+				found = append(found, foundRecord{string(Record(value).key()), Record(value).version(), records[n]})
+			}
 		}
 		return nil
 	})
 	if err != nil {
-		return min(n+1, len(records)) // The commit finds the same damage, and starts a salvage.
+		return min(n+1, len(records)), found // The commit finds the same damage, and starts a salvage.
 	}
-	return n
-}
-
-func (d *deferredDeletes) setDirty(dirty bool) {
-	for _, l := range d.lists {
-		l.dirty = dirty
-	}
+	return n, found
 }

@@ -17,6 +17,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/flotilla-kv/flotilla/internal/wait"
+	"github.com/flotilla-kv/flotilla/storage/mst"
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
@@ -26,6 +27,9 @@ type Options struct {
 	Disk Disk
 	// JournalBytes is how much is written to one journal file between checkpoints.
 	JournalBytes int64
+	// CacheBytes is the memory for the index pages that are kept in use. Changed pages
+	// take up to half as much again, until an index checkpoint stores them.
+	CacheBytes int64
 }
 
 // limits are constants that tests shrink.
@@ -33,6 +37,7 @@ type limits struct {
 	flushDelay     time.Duration // how long an applied change may wait
 	flushBytes     int           // how many bytes of changes start a flush at once
 	unflushedBytes int           // beyond this, applying waits
+	dirtyIndex     int64         // how much memory changed index pages may take before a checkpoint
 	grace          time.Duration // how long a removed record stays readable without a pin
 	journalFile    int64         // how much is written to one file before the other takes over
 }
@@ -46,7 +51,7 @@ func (g ioMutex) Unlock() { <-g }
 
 // Engine is an open data directory. It is safe for concurrent use.
 //
-// Locks are taken in this order: lifecycleMu, flusher.mu, mu, pending.mu or raft.mu, a log's mu.
+// Locks are taken in this order: lifecycleMu, collector.mu, flusher.mu, mu, pending.mu or raft.mu, a log's mu.
 type Engine struct {
 	log    *slog.Logger
 	disk   Disk
@@ -59,6 +64,9 @@ type Engine struct {
 	journal   *journal
 	flusher   *flusher
 	salvager  salvager
+	pages     indexPages
+	cache     *mst.Cache
+	collector collector
 	recovered uint64
 
 	journalFiles [2]fs.FileInfo // as they were opened
@@ -75,15 +83,19 @@ type Engine struct {
 
 	lifecycleMu ioMutex // held through each step of a replica's life cycle, with its syncs
 
-	mu        sync.RWMutex // never held across I/O
-	replicas  map[wire.RangeID]*Replica
-	stages    map[*Stage]struct{}
-	pins      map[*pin]struct{}
-	backlog   backlog
-	unflushed int    // bytes enqueued and not yet durable
-	serial    uint64 // counts additions to the backlog
-	awaited   uint64 // the highest serial number that Flush has asked for
-	settled   uint64 // the highest that would survive the loss of the newest commit; only the flusher writes it
+	mu            sync.RWMutex // never held across I/O
+	replicas      map[wire.RangeID]*Replica
+	stages        map[*Stage]struct{}
+	pins          map[*pin]struct{}
+	detached      map[uint64]*detachedTree
+	nextTree      uint64
+	started       bool // every replica has its state
+	backlog       backlog
+	dirtiedBefore int64  // the cache's count of Dirtied at the last durable index checkpoint
+	unflushed     int    // bytes enqueued and not yet durable
+	serial        uint64 // counts additions to the backlog
+	awaited       uint64 // the highest serial number that Flush has asked for
+	settled       uint64 // the highest that would survive the loss of the newest commit; only the flusher writes it
 
 	allowance atomic.Int64 // see Allowance
 
@@ -111,12 +123,16 @@ func open(dir string, opts Options, limits limits) (*Engine, error) {
 		limits: limits, dir: d, failed: make(chan error, 1),
 		identityMu: make(ioMutex, 1), lifecycleMu: make(ioMutex, 1),
 		replicas: map[wire.RangeID]*Replica{}, stages: map[*Stage]struct{}{}, pins: map[*pin]struct{}{},
+		detached: map[uint64]*detachedTree{},
 	}
 	e.alive, e.stop = context.WithCancelCause(context.Background())
 	e.journal = &journal{engine: e, wake: wait.NewBell()}
 	e.flusher = &flusher{engine: e, wake: wait.NewBell(), urgent: wait.NewBell(), mu: make(ioMutex, 1)}
-	e.flusher.resetTaken()
-	e.salvager.engine = e
+	e.flusher.taken = newTakenState()
+	e.salvager.engine, e.pages.engine = e, e
+	e.collector = collector{engine: e, wake: wait.NewBell(), mu: make(ioMutex, 1)}
+	cacheBytes := cmp.Or(opts.CacheBytes, 256<<20)
+	e.cache, e.limits.dirtyIndex = mst.NewCache(&e.pages, cacheBytes), min(cacheBytes/4, 128<<20)
 	e.allowance.Store(unlimited)
 	if err := e.init(); err != nil {
 		return nil, errors.Join(fmt.Errorf("open %s: %w", dir, err), e.release())
@@ -126,7 +142,6 @@ func open(dir string, opts Options, limits limits) (*Engine, error) {
 			return nil, errors.Join(err, e.release())
 		}
 	}
-	e.running.Go(e.flusher.run)
 	return e, nil
 }
 
@@ -149,6 +164,7 @@ func (e *Engine) Close() (err error) {
 
 func (e *Engine) release() (err error) {
 	e.stop(ErrClosed)
+	e.pages.repair.stop()
 	e.running.Wait()
 	if e.file != nil {
 		err = e.file.close()

@@ -1,6 +1,7 @@
 package storage
 
 import (
+	"bytes"
 	"errors"
 	"fmt"
 	"os"
@@ -133,7 +134,10 @@ func (f *file) commit(b batch) error {
 	if err = f.refresh(); err == nil && f.txid != before+1 {
 		err = fmt.Errorf("%w: %s does not show its last commit", ErrUnreadable, f.path)
 	}
-	return err
+	if err != nil {
+		return err
+	}
+	return f.storeFreelistSum()
 }
 
 // checkUnchanged checks the pages that bbolt reads without validation in every commit.
@@ -216,6 +220,26 @@ func (f *file) record(buffer []byte, at location, size uint32) (r Record, err er
 		return f.salvaged.record(at), nil
 	}
 	return nil, nil
+}
+
+// row returns a copy of the body of a checksummed row of the state bucket, or nil if that is missing or damaged. Its only error is ErrClosed.
+func (f *file) row(key []byte) (body []byte, _ error) {
+	f.mu.RLock()
+	defer f.mu.RUnlock()
+	if f.mapping == nil {
+		return nil, ErrClosed
+	}
+	var value []byte
+	_ = guard(func() error { // To the caller a damaged page is one more way to lack the row.
+		stored, err := f.get(stateBucket, key)
+		value = bytes.Clone(stored)
+		return err
+	})
+	body, ok := verifyRow(key, value)
+	if !ok && f.salvaged != nil {
+		body, _ = verifyRow(key, f.salvaged.value(key))
+	}
+	return body, nil
 }
 
 func (f *file) setDamage(cause error, r *salvageResult) {

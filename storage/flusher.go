@@ -3,8 +3,6 @@ package storage
 import (
 	"errors"
 	"fmt"
-	"maps"
-	"slices"
 	"sync/atomic"
 	"time"
 
@@ -35,15 +33,12 @@ type flusher struct {
 
 	mu      ioMutex // held across commits
 	ranges  map[wire.RangeID]write
+	taken   takenState
+	index   indexWriter
+	sweeper sweeper
 	deletes deferredDeletes
 	newest  progress  // of the last commit
 	copy    *fileCopy // receives every commit while Defragment runs
-
-	// What has been taken from the backlog, and is not yet durable.
-	taken       progress
-	takenRanges map[wire.RangeID]write
-	takenBytes  int
-	changes     [][]change // a prefix of Engine.pending
 }
 
 func (f *flusher) requestCheckpoint() {
@@ -71,7 +66,7 @@ func (f *flusher) run() {
 		}
 		f.mu.Lock()
 		err := f.flush(e.limits.grace)
-		unfinished := !f.newest.empty() || len(f.deletes.lists) > 0
+		unfinished := !f.newest.empty() || f.deletes.any() || f.sweeper.current != nil
 		f.mu.Unlock()
 		switch wake, urgent = nil, f.urgent; {
 		case err != nil:
@@ -117,16 +112,18 @@ func (f *flusher) flush(grace time.Duration) error {
 		}
 		return err
 	}
-	if f.trouble.Store(&trouble); before == nil {
+	f.trouble.Store(&trouble)
+	if e.committed.Raise(); before == nil { // Some stop waiting for a store that cannot write.
 		e.log.Warn("the disk is full; applied writes wait in memory and in the log", "error", err)
 	}
 	return err
 }
 
-// finish leaves the file such that the next start needs nothing from the journal.
+// finish leaves the file such that the next start needs nothing from the journal, and has no tail to apply.
 func (f *flusher) finish() error {
 	f.mu.Lock()
 	defer f.mu.Unlock()
+	f.requestIndexCheckpoint()
 	err := f.flush(f.engine.limits.grace)
 	if err == nil {
 		f.checkpointDue.Store(true)
@@ -150,18 +147,18 @@ func (f *flusher) writeAll(grace time.Duration) error {
 			}
 		}
 	}
-	h, awaited := f.take(grace)
-	if f.deletes.anyDue(h) || f.taken.serial > 0 {
-		if err := f.writeState(f.purgeLimit(f.deletes.nextPurge(h))); err != nil {
+	c := f.cut(grace)
+	f.take(c)
+	if f.taken.serial > 0 || f.index.hasWrites() || f.deletes.anyDue(c.purge) || f.sweeper.current != nil {
+		if more, err := f.writeState(c); err != nil {
 			return err
-		}
-		if f.deletes.anyDue(h) {
+		} else if more {
 			f.urgent.Ring()
 		}
 	}
 	// A commit is settled once another follows it. Under load the next flush does that, so an empty
 	// commit is made only if someone is waiting or the store is idle.
-	hurried := f.newest.sequence > 0 || awaited > e.settled
+	hurried := f.newest.sequence > 0 || c.awaited > e.settled
 	if !f.newest.empty() && (hurried || e.file.txid == before) {
 		if err := f.commit(stateBatch{}, progress{}); err != nil {
 			return err
@@ -170,15 +167,14 @@ func (f *flusher) writeAll(grace time.Duration) error {
 	return checkpointErr
 }
 
-// purgeLimit returns how many records the next commit should purge. Deleting also needs free
-// pages, so on a full disk the limit starts small and grows as pages are freed.
-func (f *flusher) purgeLimit(due []location) int {
-	if len(due) == 0 {
-		return 0
+// requestIndexCheckpoint makes the next flush one, unless the indexes have no tail. The caller holds f.mu.
+func (f *flusher) requestIndexCheckpoint() {
+	e := f.engine
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if f.index.tail.edits > 0 || len(e.backlog.edits) > 0 {
+		e.enqueueNewRoots(nil)
 	}
-	total, used := f.engine.file.sizes()
-	free := f.engine.dir.free(f.engine.disk) + max(f.engine.dir.allocated(storeName)-total, 0)
-	return purgeCount(f.engine.file.snapshot, due, int(min((free+total-used)/8, purgeBytes)))
 }
 
 func (f *flusher) checkpoint() error {
@@ -194,114 +190,6 @@ func (f *flusher) checkpoint() error {
 		f.checkpointed.Store(int64(entryBytes))
 	}
 	return err
-}
-
-// take adds the backlog to what the next state commit writes. It returns what
-// that commit may purge, and the serial number that a Flush waits for.
-func (f *flusher) take(grace time.Duration) (horizon, uint64) {
-	e, now := f.engine, time.Now()
-	e.mu.Lock()
-	b, pending, serial, awaited := e.backlog, e.pending.all(), e.serial, e.awaited
-	e.backlog = backlog{}
-	h := horizon{serial: e.oldestPin(now), time: now.Add(-grace)}
-	stored := make(map[*Replica]*wire.StoredRange, len(b.ranges))
-	for _, r := range b.ranges {
-		stored[r] = r.stored()
-	}
-	e.mu.Unlock()
-	if b.ranges == nil {
-		return h, awaited
-	}
-	f.taken.serial = serial
-	f.takenBytes += b.bytes
-	for r, state := range stored {
-		f.takenRanges[r.rangeID] = rangeWrite(r.rangeID, state)
-		if state != nil {
-			f.taken.applied[r.log] = state.State.AppliedIndex
-		}
-	}
-	for _, changes := range pending[len(f.changes):] {
-		for _, c := range changes {
-			if c.live {
-				f.deletes.cancel(c.at)
-			} else {
-				f.deletes.schedule(c.at, serial, now)
-			}
-		}
-	}
-	f.changes = pending
-	return h, awaited
-}
-
-func rangeWrite(id wire.RangeID, state *wire.StoredRange) write {
-	key := diskKey(rangePrefix, uint64(id))
-	if state == nil {
-		return write{key: key}
-	}
-	return checksummedRow(key, marshal(state))
-}
-
-// manifestOf sums the checksums of all range states, so that a lost state is not mistaken for a deleted one.
-func manifestOf(ranges map[wire.RangeID]write) (sum uint64) {
-	for _, w := range ranges {
-		sum += le.Uint64(w.value)
-	}
-	return sum
-}
-
-func (f *flusher) writeState(purged int) error {
-	e := f.engine
-	var b stateBatch
-	for id, w := range f.takenRanges {
-		if b = append(b, w); w.value == nil {
-			delete(f.ranges, id)
-		} else {
-			f.ranges[id] = w
-		}
-	}
-	b = append(f.deletes.plan(b, purged), numberRow(manifestPrefix, manifestOf(f.ranges)))
-	if f.taken.serial > 0 {
-		b = append(b, numberRow(serialPrefix, f.taken.serial))
-	}
-	if err := f.commit(appendRecords(b, f.changes), f.taken); err != nil {
-		return err
-	}
-	f.deletes.committed(purged)
-	e.pending.drop(len(f.changes))
-	e.mu.Lock()
-	e.unflushed -= f.takenBytes
-	e.mu.Unlock()
-	e.committed.Raise()
-	f.resetTaken()
-	e.preallocate()
-	return nil
-}
-
-// appendRecords adds to b a write for each record that the changes carry.
-func appendRecords(b stateBatch, batches [][]change) stateBatch {
-	n := 0
-	for _, changes := range batches {
-		for _, c := range changes {
-			if c.record != nil {
-				n++
-			}
-		}
-	}
-	b, keys := slices.Grow(b, n), make([]byte, 0, n*locationSize)
-	for _, changes := range batches {
-		for _, c := range changes {
-			if c.record != nil {
-				keys = c.at.appendTo(keys)
-				b = append(b, write{keys[len(keys)-locationSize:], c.record})
-			}
-		}
-	}
-	return b
-}
-
-func (f *flusher) resetTaken() {
-	f.taken, f.takenRanges = progress{applied: map[*raftLog]uint64{}}, map[wire.RangeID]write{}
-	f.takenBytes, f.changes = 0, nil
 }
 
 // commit writes b, which makes p durable, and settles the progress of the previous commit.
@@ -328,17 +216,4 @@ func (f *flusher) commit(b batch, p progress) error {
 	e.mu.Unlock()
 	e.committed.Raise()
 	return nil
-}
-
-// markAllDirty makes the next flush rewrite all range states, delete lists and logs, since a
-// salvage may have lost some.
-func (f *flusher) markAllDirty() {
-	taken := f.takenRanges
-	f.takenRanges = maps.Clone(f.ranges)
-	maps.Copy(f.takenRanges, taken)
-	f.deletes.setDirty(true)
-	f.checkpointDue.Store(true)
-	f.engine.mu.Lock()
-	f.engine.enqueue(nil)
-	f.engine.mu.Unlock()
 }

@@ -10,8 +10,7 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// init recovers the store from any crash (L1), so that each log agrees with its state (L2). It
-// starts the journal; the caller starts the flusher.
+// init recovers the store from any crash (L1), so that each log agrees with its state (L2), and starts its goroutines.
 func (e *Engine) init() error {
 	if err := e.createIfUnused(); err != nil {
 		return err
@@ -72,10 +71,7 @@ func (e *Engine) init() error {
 	if err := e.journal.do(ops...); err != nil {
 		return err
 	}
-	e.loadReplicas(inv)
-	// Usage needs the recent record sizes to tell which free pages are too scattered to use.
-	e.pending.recent = inv.recent
-	return nil
+	return e.startReplicas(inv)
 }
 
 func (e *Engine) createIfUnused() error {
@@ -119,7 +115,7 @@ func (e *Engine) loadFile() (inv *inventory, err error) {
 	if err := e.salvager.examine(err); err != nil {
 		return nil, err
 	}
-	if inv, err = e.file.salvaged.inventory(true); err != nil {
+	if inv, err = e.file.salvaged.inventory(); err != nil {
 		return nil, err
 	}
 	return inv, checkFormat(inv.numbers[formatPrefix])
@@ -188,44 +184,4 @@ func reconcile(raft *raftState, inv *inventory, damaged damagedEntries) ([]*wire
 		}
 	}
 	return ops, nil
-}
-
-// loadReplicas makes the replicas, checks each against its tally (A7), and removes what none of them owns.
-func (e *Engine) loadReplicas(inv *inventory) {
-	f := e.flusher
-	f.ranges, f.deletes = inv.rangeRows, inv.deletes
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	e.serial = inv.numbers[serialPrefix]
-	f.newest = progress{serial: e.serial, applied: map[*raftLog]uint64{}, sequence: inv.raft.Sequence}
-	e.raft.mu.Lock()
-	for id, l := range e.raft.logs {
-		e.replicas[id] = e.newReplica(id, l)
-	}
-	e.raft.mu.Unlock()
-	removed := inv.ownerless
-	for id, stored := range inv.ranges {
-		r, tree := e.replicas[id], stored.index.Tree()
-		if r == nil || inv.stateOf(id, r.ID()) == nil {
-			removed = removals(removed, id, tree.View, "", "")
-			f.takenRanges[id] = rangeWrite(id, nil)
-			continue
-		}
-		r.latest = &View{replica: r, state: stored.State, tree: tree, serial: e.serial, tally: Tally{stored.Versions, stored.Sum}, loadedBuckets: stored.Buckets}
-		r.view.Store(r.latest)
-		f.newest.applied[r.log] = stored.State.AppliedIndex
-		if found := tallyOf(tree.Totals()); found != r.latest.tally && stored.QuarantineCause == "" {
-			stored.QuarantineCause = fmt.Sprintf("its records do not add up: found %d, expected %d", found.Versions, stored.Versions)
-		}
-		if stored.QuarantineCause != "" {
-			r.quarantine.Store(&stored.QuarantineCause)
-			e.log.Warn("the replica needs repair", "range", id, "reason", stored.QuarantineCause)
-		} else {
-			r.dispute.Store(stored.Dispute)
-		}
-	}
-	if len(removed) > 0 || len(f.takenRanges) > 0 {
-		e.enqueue(removed)
-	}
-	f.checkpointDue.Store(true)
 }

@@ -22,15 +22,24 @@ const (
 	formatPrefix     = 'F' // the format
 
 	rangePrefix      = 'd' // range: wire.StoredRange
-	deleteListPrefix = 'g' // number: the locations of records that are not live
+	deleteListPrefix = 'g' // number: the locations of records that were removed
+	treePrefix       = 'h' // number: wire.StoredTree
+	countersPrefix   = 'j' // wire.StoredCounters
 	manifestPrefix   = 'm' // the sum of the checksums of all wire.StoredRange
 	serialPrefix     = 'n' // the serial number of the last change flushed
+	tailPrefix       = 'o' // serial number: the index edits of one flush since the last index checkpoint
+	pagePrefix       = 'p' // number: a page of an index
 	recordPrefix     = 'r' // location: a Record outside the bucket KV
 	versionPrefix    = 'v' // location: a Record of the bucket KV
 )
 
 func inRaftBucket(key []byte) bool { return key[0] < rangePrefix }
 func holdsRecord(key []byte) bool  { return key[0] >= recordPrefix }
+
+// holdsIndex reports whether a row can be rebuilt from the records.
+func holdsIndex(key []byte) bool {
+	return len(key) == 9 && (key[0] == tailPrefix || key[0] == pagePrefix)
+}
 
 func diskKey(prefix byte, numbers ...uint64) []byte {
 	key := append(make([]byte, 0, 1+8*len(numbers)), prefix)
@@ -68,7 +77,8 @@ const checksumSize = 8
 func rowChecksum(key, body []byte) uint64 { return xxh3.HashSeed(body, xxh3.Hash(key)) }
 
 func checksummedRow(key []byte, body ...[]byte) write {
-	value := slices.Concat(append([][]byte{make([]byte, checksumSize)}, body...)...)
+	var checksum [checksumSize]byte
+	value := slices.Concat(append(append(make([][]byte, 0, 3), checksum[:]), body...)...)
 	le.PutUint64(value, rowChecksum(key, value[checksumSize:]))
 	return write{key, value}
 }

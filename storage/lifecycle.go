@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/flotilla-kv/flotilla/storage/mst"
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
@@ -55,9 +54,9 @@ func (e *Engine) Bootstrap(cluster wire.ClusterID, treeSeed uint64, state *wire.
 	// The state goes first, since Open removes a state that has no Raft log.
 	r := e.newReplica(wire.FirstRange, &raftLog{replica: replica})
 	e.mu.Lock()
-	view := r.newView(state, mst.New(treeSeed))
+	view := r.newView(state, e.emptyIndex(treeSeed), []string{KV})
 	r.latest = view
-	e.enqueue(nil, r)
+	e.enqueueNewRoots(nil, r)
 	e.mu.Unlock()
 	if err := e.Flush(context.Background()); err != nil {
 		return nil, err
@@ -82,7 +81,7 @@ func (r *Replica) Discard() error {
 	e.lifecycleMu.Lock()
 	defer e.lifecycleMu.Unlock()
 	e.mu.Lock()
-	already, view := r.deleted.Swap(true), r.latest
+	already := r.deleted.Swap(true)
 	e.mu.Unlock()
 	if already {
 		return nil
@@ -92,21 +91,22 @@ func (r *Replica) Discard() error {
 	if err := e.journal.do(logOp(wire.JournalOp_REMOVE, r.rangeID, r.ID())); err != nil {
 		return err
 	}
-	var removed []change
-	if view != nil {
-		removed = removals(nil, r.rangeID, view.tree.View, "", "")
-	}
 	// There is no need to wait for the state's removal (D2). A replica that takes over the span is
 	// flushed with it or after it, and Open removes a state that has no log.
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	e.forget(r)
-	e.enqueue(removed, r)
+	e.forget(r, 0)
+	e.enqueueNewRoots(nil, r)
 	return nil
 }
 
-// forget makes the next flush that includes r remove its state. The caller holds Engine.mu.
-func (e *Engine) forget(r *Replica) {
+// forget makes the next flush that includes r remove its state, and has its records purged,
+// but for those that another range, such as successor, has taken over. The caller holds Engine.mu.
+func (e *Engine) forget(r *Replica, successor wire.RangeID) {
+	if r.latest != nil {
+		e.drop(e.newDetached(r.rangeID, r.latest.keys), successor)
+	}
+	e.dropPartial(r)
 	r.deleted.Store(true)
 	r.latest = nil
 	delete(e.replicas, r.rangeID)
@@ -141,6 +141,9 @@ func (e *Engine) finishStep(serial uint64, views []*View, absorbed []*Replica) e
 
 // commitSplitOrMerge commits a batch that splits or merges.
 func (e *Engine) commitSplitOrMerge(ctx context.Context, b *Batch) (*View, error) {
+	if err := b.Err(); err != nil {
+		return nil, err
+	}
 	// The step cannot be cancelled once it starts, so first check that the disk accepts writes.
 	if err := e.Flush(ctx); err != nil {
 		return nil, err
@@ -172,33 +175,26 @@ func (e *Engine) split(b *Batch) (*View, error) {
 	if err != nil {
 		return nil, err
 	}
-	changes := b.changes
-	if right == nil {
-		start, end := Span(half.state.Desc)
-		changes = removals(changes, half.owner, half.Index(), start, end)
-		for _, c := range half.changes {
-			if c.at.prefix == versionPrefix && !c.live {
-				changes = append(changes, c)
-			}
-		}
-	} else {
-		changes = append(changes, half.changes...)
-	}
+	// Neither fails, since the batch has no error.
+	kept, _ := b.index()
+	moved, _ := half.index()
 
 	e.mu.Lock()
 	if err := left.appliesTo(b.base); err != nil {
 		e.mu.Unlock()
 		return nil, err
 	}
-	view := left.newView(b.state, b.editor.Tree())
+	view, changes := left.newView(b.state, kept, b.buckets), append(b.changes, half.changes...)
 	left.latest = view
+	e.dropPartial(left)
 	var created []*View
 	if right == nil {
-		e.enqueue(changes, left)
+		e.drop(e.newDetached(half.owner, moved.keys), 0)
+		e.enqueueNewRoots(changes, left)
 	} else {
-		right.latest = right.newView(half.state, half.editor.Tree())
+		right.latest = right.newView(half.state, moved, half.buckets)
 		created = append(created, right.latest)
-		e.enqueue(changes, left, right)
+		e.enqueueNewRoots(changes, left, right)
 	}
 	e.mu.Unlock()
 	return view, e.finishStep(view.serial, created, nil)
@@ -228,22 +224,22 @@ func (e *Engine) rightReplica(d *wire.Descriptor) (*Replica, error) {
 // merge extends the left replica and removes the right one in one commit (L8).
 func (e *Engine) merge(b *Batch) (*View, error) {
 	left, right := b.base.replica, b.absorbed.replica
-	start, end := Span(b.absorbed.state.Desc)
+	merged, _ := b.index() // The batch has no error.
 	e.mu.Lock()
-	// A frozen range may still apply entries that change nothing, and may be repaired.
 	current := right.latest
 	err := errors.Join(left.appliesTo(b.base), right.appliesTo(current))
-	if err == nil && current.tree.SpanTotals(start, end) != b.absorbed.tree.SpanTotals(start, end) {
+	if err == nil && current.installs != b.absorbed.installs {
 		err = right.rangeError(ErrStale)
 	}
 	if err != nil {
 		e.mu.Unlock()
 		return nil, fmt.Errorf("merge: %w", err)
 	}
-	view := left.newView(b.state, b.editor.Tree())
+	view := left.newView(b.state, merged, b.buckets)
 	left.latest = view
-	e.forget(right)
-	e.enqueue(removalsOutside(b.changes, right.rangeID, current.tree.View, start, end), left, right)
+	e.dropPartial(left)
+	e.forget(right, left.rangeID)
+	e.enqueueNewRoots(b.changes, left, right)
 	e.mu.Unlock()
 	return view, e.finishStep(view.serial, nil, []*Replica{right})
 }

@@ -16,39 +16,53 @@ import (
 
 type loadedRange struct {
 	*wire.StoredRange
-	index *mst.Builder // nil if the inventory only counts
-	found Tally
+	found Tally // of its records, if the inventory is of salvaged rows
 }
 
-// inventory is what one pass over the store's file finds.
+// inventory is what a start or a salvage finds in the store's file.
 type inventory struct {
 	numbers   map[byte]uint64 // the format, manifest and serial number, by prefix
+	counters  *wire.StoredCounters
 	raft      *wire.StoredRaft
 	entries   map[string][]byte
 	ranges    map[wire.RangeID]*loadedRange
 	bySpan    []*loadedRange
 	rangeRows map[wire.RangeID]write
-	deletes   deferredDeletes
-	ownerless []change
-	indexed   bool
+	trees     map[uint64]*wire.StoredTree
+
+	tail     map[wire.RangeID][]indexEdits
+	tailKeys [][]byte
+	tailSize tailSize
+
+	// These describe the rows that were read, which need not be all.
+	nextList  uint64
+	nextPage  mst.PageID
+	pageBytes int64
 	recent    recentSizes
+
+	// Only an inventory of salvaged rows counts the records.
+	salvaged  bool
+	removed   map[location]bool
+	ownerless int
 }
 
-func newInventory(indexed bool) *inventory {
+func newInventory(salvaged bool) *inventory {
 	return &inventory{
-		numbers: map[byte]uint64{}, entries: map[string][]byte{},
-		ranges: map[wire.RangeID]*loadedRange{}, rangeRows: map[wire.RangeID]write{}, indexed: indexed,
+		numbers: map[byte]uint64{}, entries: map[string][]byte{}, ranges: map[wire.RangeID]*loadedRange{},
+		rangeRows: map[wire.RangeID]write{}, trees: map[uint64]*wire.StoredTree{}, tail: map[wire.RangeID][]indexEdits{},
+		salvaged: salvaged, removed: map[location]bool{},
 	}
 }
 
-// load reads and checks a whole file. If the file is damaged, the caller should salvage it.
+// load reads what a start needs. That does not grow with the store (I1), unless the
+// freelist has to be checked or the counters are missing. After errBadPage the caller should salvage the file.
 func load(f *file) (*inventory, error) {
 	// Check the format first: a file from a later version could look damaged.
 	if err := checkFormat(f.format()); err != nil {
 		return nil, err
 	}
-	inv, corrector := newInventory(true), newCorrector()
-	err := f.audit(func(key, value []byte) error {
+	inv, corrector := newInventory(false), newCorrector()
+	visit := func(key, value []byte) error {
 		if err := inv.visit(key, value); err != nil {
 			return err
 		}
@@ -58,11 +72,36 @@ func load(f *file) (*inventory, error) {
 			return fmt.Errorf("%w: a bit has flipped in the record at %x", errBadPage, key)
 		}
 		return nil
-	})
+	}
+	var err error
+	if counters, _ := f.row(diskKey(countersPrefix)); counters != nil && f.provedWhole() {
+		err = scanForStart(f.snapshot, visit)
+	} else {
+		err = f.audit(visit)
+	}
 	if err == nil && inv.lacksUnappliedEntry() {
 		err = fmt.Errorf("%w: an entry that was not applied fails its checksum", errBadPage)
 	}
 	return inv, err
+}
+
+// scanForStart visits all rows but the index pages, the KV records, and the delete lists after the first.
+func scanForStart(file snapshot, visit visitor) error {
+	for _, part := range [][2]byte{{0, deleteListPrefix + 1}, {treePrefix, pagePrefix}, {recordPrefix, versionPrefix}} {
+		err := file.scan(diskKey(part[0]), nil, func(key, value []byte) error {
+			if key[0] >= part[1] {
+				return errStop
+			}
+			if err := visit(key, value); err != nil || key[0] != deleteListPrefix {
+				return err
+			}
+			return errStop
+		})
+		if err != nil && !errors.Is(err, errStop) {
+			return err
+		}
+	}
+	return nil
 }
 
 func (inv *inventory) lacksUnappliedEntry() bool {
@@ -106,6 +145,10 @@ func (inv *inventory) visit(key, value []byte) error {
 		inv.recent.add(len(value))
 		return inv.visitRecord(key, value)
 	}
+	if holdsIndex(key) {
+		inv.visitIndexRow(key, value)
+		return nil
+	}
 	body, ok := verifyRow(key, value)
 	if key[0] == entryPrefix { // A damaged entry is harmless if it was applied, which is checked later.
 		inv.entries[string(key)] = bytes.Clone(body)
@@ -121,24 +164,44 @@ func (inv *inventory) visit(key, value []byte) error {
 		inv.raft = new(wire.StoredRaft)
 		return unmarshal(body, inv.raft)
 	case deleteListPrefix:
-		var records []location
-		for at := range slices.Chunk(body, locationSize) {
-			records = append(records, parseLocation(at))
+		if inv.nextList = binary.BigEndian.Uint64(key[1:]) + 1; inv.salvaged {
+			for _, at := range appendLocations(nil, body) {
+				inv.removed[at] = true
+			}
 		}
-		inv.deletes.addList(binary.BigEndian.Uint64(key[1:]), records)
+	case countersPrefix:
+		inv.counters = new(wire.StoredCounters)
+		return unmarshal(body, inv.counters)
+	case treePrefix:
+		tree := new(wire.StoredTree)
+		inv.trees[binary.BigEndian.Uint64(key[1:])] = tree
+		return unmarshal(body, tree)
 	case rangePrefix:
 		r := &loadedRange{StoredRange: new(wire.StoredRange)}
 		if err := unmarshal(body, r.StoredRange); err != nil {
 			return err
-		}
-		if inv.indexed {
-			r.index = mst.NewBuilder(r.TreeSeed)
 		}
 		id := r.State.Desc.ID()
 		inv.ranges[id], inv.rangeRows[id] = r, write{bytes.Clone(key), bytes.Clone(value)}
 		inv.bySpan = slices.Insert(inv.bySpan, inv.startingAfter(r.State.Desc.Start), r)
 	}
 	return nil
+}
+
+// visitIndexRow passes over a damaged row of the tail. The ranges that it had edits for then fail their totals.
+func (inv *inventory) visitIndexRow(key, value []byte) {
+	if key[0] == pagePrefix {
+		inv.nextPage, inv.pageBytes = mst.PageID(binary.BigEndian.Uint64(key[1:]))+1, inv.pageBytes+rowSize(key, value)
+		return
+	}
+	body, _ := verifyRow(key, bytes.Clone(value))
+	for _, edits := range decodeEdits(body) {
+		inv.tail[edits.id] = append(inv.tail[edits.id], edits)
+	}
+	// Edits are not counted again, but none is shorter than this.
+	const shortestEdit = 24
+	inv.tailKeys = append(inv.tailKeys, bytes.Clone(key))
+	inv.tailSize.bytes, inv.tailSize.edits = inv.tailSize.bytes+len(body), inv.tailSize.edits+len(body)/shortestEdit
 }
 
 func unmarshal(body []byte, m proto.Message) error {
@@ -152,24 +215,18 @@ func (inv *inventory) startingAfter(key []byte) int {
 	return sort.Search(len(inv.bySpan), func(i int) bool { return bytes.Compare(inv.bySpan[i].State.Desc.Start, key) > 0 })
 }
 
-// visitRecord indexes a record without reading its value.
+// visitRecord checks a record without reading its value.
 func (inv *inventory) visitRecord(key []byte, r Record) error {
 	if !storedWhole(key, r) || !r.headerIntact() {
 		return fmt.Errorf("%w: the record at %x cannot be identified", errBadPage, key)
 	}
-	at := r.location()
-	if inv.deletes.contains(at) {
+	if at := r.location(); !inv.salvaged || inv.removed[at] {
 		return nil
-	}
-	owner := inv.owner(r)
-	if owner == nil {
-		inv.ownerless = append(inv.ownerless, change{at: at})
-		return nil
-	}
-	owner.found.Versions++
-	owner.found.Sum += at.digest
-	if inv.indexed {
-		owner.index.Add(r.key(), r.version())
+	} else if owner := inv.owner(r); owner == nil {
+		inv.ownerless++
+	} else {
+		owner.found.Versions++
+		owner.found.Sum += at.digest
 	}
 	return nil
 }

@@ -46,6 +46,8 @@ type Replica struct {
 	// liftedQuarantine is the quarantine that Install is lifting. Readers see it until the new view
 	// is published, but it must not be stored with latest.
 	liftedQuarantine *string
+	// partial, under Engine.mu, is what an interrupted pull has left, or nil.
+	partial *detachedTree
 
 	appendMu sync.Mutex
 	queued   hardState // the latest HardState passed to Append, which may not be durable yet
@@ -193,6 +195,11 @@ func (r *Replica) QuarantineCause() string {
 // Quarantine takes an initialized replica out of service until a stage is installed. It takes
 // effect at once, and is durable when it returns. The first reason is kept.
 func (r *Replica) Quarantine(reason string) error {
+	r.markQuarantined(reason)
+	return r.engine.Flush(context.Background())
+}
+
+func (r *Replica) markQuarantined(reason string) {
 	e := r.engine
 	reason = strings.ToValidUTF8(reason, "?")
 	e.mu.Lock()
@@ -201,7 +208,6 @@ func (r *Replica) Quarantine(reason string) error {
 		e.enqueue(nil, r)
 	}
 	e.mu.Unlock()
-	return e.Flush(context.Background())
 }
 
 // Dispute returns the open dispute over the replica's root, or nil. The caller must not change it.
@@ -220,15 +226,15 @@ func (r *Replica) SetDispute(ctx context.Context, d *wire.StoredDispute) error {
 	return e.Flush(ctx)
 }
 
-// stored returns what the state bucket should hold for r, or nil. The caller holds Engine.mu.
+// stored returns what the state bucket should hold for r, but for its index, or nil. The caller holds Engine.mu.
 func (r *Replica) stored() *wire.StoredRange {
 	v := r.latest
 	if v == nil {
 		return nil
 	}
 	stored := &wire.StoredRange{
-		State: v.state, ReplicaId: uint64(r.ID()), TreeSeed: v.tree.Seed(), Versions: v.tally.Versions, Sum: v.tally.Sum,
-		Buckets: v.buckets(), Dispute: r.dispute.Load(),
+		State: v.state, ReplicaId: uint64(r.ID()), TreeSeed: v.keys.Seed(), Versions: v.tally.Versions, Sum: v.tally.Sum,
+		Buckets: v.buckets, Dispute: r.dispute.Load(),
 	}
 	if reason := r.quarantine.Load(); reason != nil && reason != r.liftedQuarantine {
 		stored.QuarantineCause = *reason

@@ -108,7 +108,7 @@ func newRescuer(f *file, d directory) (*rescuer, error) {
 	if err != nil {
 		return nil, err
 	}
-	inv, err := found.inventory(false)
+	inv, err := found.inventory()
 	if err = errors.Join(err, checkFormat(found.format)); err != nil {
 		return nil, err
 	}
@@ -124,7 +124,7 @@ func newRescuer(f *file, d directory) (*rescuer, error) {
 	if _, _, _, err := recoverRaft(inv, files); err == nil && !unread {
 		return nil, ErrReadable
 	}
-	if len(inv.ranges) == 0 && len(inv.ownerless) == 0 {
+	if len(inv.ranges) == 0 && inv.ownerless == 0 {
 		return nil, errNothingLeft
 	}
 	rs := &rescuer{found: found, inv: inv, log: replayDamaged(inv, files)}
@@ -198,7 +198,7 @@ func (rs *rescuer) rebuildLostRanges(alone bool, header func(LostRange) ([]byte,
 	lost, first := LostRange{LastRangeID: wire.FirstRange}, map[string][]byte{}
 	for _, row := range rs.found.rows {
 		r := Record(row.value)
-		if !holdsRecord(row.key) || rs.inv.deletes.contains(r.location()) {
+		if !holdsRecord(row.key) || rs.inv.removed[r.location()] {
 			continue
 		}
 		var key []byte // A record of range 1 outside KV goes with the first span.
@@ -310,6 +310,7 @@ func (rs *rescuer) write(disk Disk, d directory) (folder string, err error) {
 	}
 	states := map[wire.RangeID]write{}
 	for id, stored := range rs.inv.ranges {
+		stored.Index = nil // It may be older or newer than the records, so the next start builds it from them.
 		states[id] = rangeWrite(id, stored.StoredRange)
 	}
 	rows = append(slices.AppendSeq(rows, maps.Values(states)), numberRow(manifestPrefix, manifestOf(states)))

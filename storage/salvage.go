@@ -51,7 +51,7 @@ func (f *flusher) salvage(cause error) error {
 	if e.file.salvaged == nil || time.Since(sv.examined) >= recheckInterval {
 		sv.running.Store(true)
 		defer sv.running.Store(false)
-		if guard(e.file.checkUnchanged) == nil && e.file.audit(checkRow) == nil {
+		if guard(e.file.checkUnchanged) == nil && e.file.audit(checkStoredRow) == nil {
 			e.log.Warn("the file can be read again, and is left as it is", "file", e.file.path, "cause", cause)
 			e.file.setDamage(nil, nil)
 			sv.needs.Store(0)
@@ -64,7 +64,20 @@ func (f *flusher) salvage(cause error) error {
 	if err := sv.replace(); err != nil {
 		return err
 	}
-	f.markAllDirty()
+	f.rewriteAll()
+	return nil
+}
+
+// salvageNow deals with damage that a reader of the file has met. If the salvage must wait for room, the readable rows are still known.
+func (f *flusher) salvageNow(cause error) error {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if file := f.engine.file; file.damage == nil {
+		file.damage = cause
+	}
+	if err := f.flush(f.engine.limits.grace); !isFull(err) {
+		return err
+	}
 	return nil
 }
 
@@ -89,7 +102,7 @@ func (sv *salvager) checkSuspect() error {
 		return nil // It has been repaired, or only its value is damaged.
 	}
 	began := time.Now()
-	if damage := f.audit(checkRow); damage != nil {
+	if damage := f.audit(checkStoredRow); damage != nil {
 		if found, err := f.salvageScan(); err == nil && found.record(*at) != nil {
 			f.setDamage(damage, found)
 			sv.examined = time.Now()

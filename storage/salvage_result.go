@@ -35,7 +35,7 @@ func (r *salvageResult) summarize() error {
 		}
 	}
 	r.rows = kept
-	inv, err := r.inventory(false)
+	inv, err := r.inventory()
 	if err != nil {
 		return err
 	}
@@ -53,8 +53,8 @@ func (r *salvageResult) summarize() error {
 	return nil
 }
 
-func (r *salvageResult) inventory(indexed bool) (*inventory, error) {
-	inv := newInventory(indexed)
+func (r *salvageResult) inventory() (*inventory, error) {
+	inv := newInventory(true)
 	return inv, guard(func() error {
 		for _, w := range r.rows {
 			if err := inv.visit(w.key, w.value); err != nil {
@@ -73,16 +73,21 @@ func (r *salvageResult) betterThan(other *salvageResult) bool {
 	return cmp.Or(cmp.Compare(r.serial, other.serial), cmp.Compare(r.sequence, other.sequence), cmp.Compare(len(r.rows), len(other.rows))) > 0
 }
 
-// record returns a checked copy of a record, or nil.
-func (r *salvageResult) record(at location) (found Record) {
-	_ = guard(func() error { // A failed read is reported as a missing record.
-		if i, ok := slices.BinarySearchFunc(r.rows, at.appendTo(nil), func(w write, key []byte) int { return bytes.Compare(w.key, key) }); ok {
-			found = bytes.Clone(r.rows[i].value)
+// value returns a copy of a row's value, or nil.
+func (r *salvageResult) value(key []byte) (value []byte) {
+	_ = guard(func() error { // To the caller a failed read is one more way to lack the row.
+		if i, ok := slices.BinarySearchFunc(r.rows, key, func(w write, key []byte) int { return bytes.Compare(w.key, key) }); ok {
+			value = bytes.Clone(r.rows[i].value)
 		}
 		return nil
 	})
-	if !found.is(at.digest) {
-		return nil
+	return value
+}
+
+// record returns a checked copy of a record, or nil.
+func (r *salvageResult) record(at location) Record {
+	if found := Record(r.value(at.appendTo(nil))); found.is(at.digest) {
+		return found
 	}
-	return found
+	return nil
 }

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"math"
 	"slices"
 	"strings"
 
@@ -13,9 +14,12 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
+// stageBatchBytes is how much a stage adds between two steps that a crash or an Abort keeps.
+const stageBatchBytes = 256 << 10
+
 // Stage builds a new state for a range, starting from what the store holds in its span, for a
-// snapshot, a catch-up or a repair. Added records go straight to the store's file, but as deferred
-// deletes, so a crash discards them. Install then makes them live in one commit.
+// snapshot, a catch-up or a repair. Added records go straight to the store's file, with a detached
+// tree that lists them. Install then makes that tree the replica's in one commit.
 //
 // A stage is for one goroutine, and must end in Install or Abort. Its replica,
 // and those that it absorbs, must not apply meanwhile, or it fails with ErrStale.
@@ -24,17 +28,38 @@ type Stage struct {
 	desc     *wire.Descriptor
 	sources  map[*Replica]*View // the replica and the absorbed, as they were at the start
 	absorbed []*Replica
-	base     mst.Tree
-	editor   *mst.Editor
-	liveness []change // which records Install makes live, and which it removes
-	pin      *pin
-	added    int64            // bytes of records
-	state    *wire.RangeState // set by Seal
+	// own is what the sources hold in the span. base is that too, unless the stage has resumed.
+	own, base mst.Tree
+	pin       *pin // of those two
+	editor    *mst.Editor
+	stored    *detachedTree
+
+	// changes are those that have yet to be enqueued.
+	changes     []change
+	changeBytes int
+	added       int64            // bytes of records
+	state       *wire.RangeState // set by Seal
 }
 
 // Stage reserves the span of d, a descriptor of the replica's range that is no
 // older than its own. See ErrOverlap (L6), ErrStale and ErrDeleted.
 func (r *Replica) Stage(d *wire.Descriptor) (*Stage, error) {
+	st, err := r.reserve(d)
+	if err != nil {
+		return nil, err
+	}
+	if st.own, err = st.ownTree(); err != nil {
+		st.Abort()
+		return nil, err
+	}
+	e := r.engine
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	st.base, st.editor, st.pin.trees = st.own, st.own.Edit(), append(st.pin.trees, st.own)
+	return st, nil
+}
+
+func (r *Replica) reserve(d *wire.Descriptor) (*Stage, error) {
 	if d.ID() != r.rangeID || len(d.End) > 0 && bytes.Compare(d.Start, d.End) >= 0 {
 		return nil, r.rangeError(fmt.Errorf("cannot stage the descriptor %v", d))
 	}
@@ -56,7 +81,7 @@ func (r *Replica) Stage(d *wire.Descriptor) (*Stage, error) {
 			return nil, r.rangeError(fmt.Errorf("%w: range %d is being staged", ErrOverlap, other.desc.ID()))
 		}
 	}
-	st := &Stage{replica: r, desc: d, sources: map[*Replica]*View{r: own}, pin: &pin{serial: e.serial}}
+	st := &Stage{replica: r, desc: d, sources: map[*Replica]*View{r: own}, pin: &pin{serial: math.MaxUint64}}
 	for _, other := range e.replicas {
 		if v := other.latest; other != r && v != nil && v.state.Desc.Overlaps(d) {
 			if !d.Absorbed(v.state.Desc) {
@@ -66,30 +91,100 @@ func (r *Replica) Stage(d *wire.Descriptor) (*Stage, error) {
 		}
 	}
 	slices.SortFunc(st.absorbed, func(a, b *Replica) int { return bytes.Compare(a.latest.state.Desc.Start, b.latest.state.Desc.Start) })
-	st.base = mst.New(e.Identity().TreeSeed)
-	if own != nil {
-		st.base = own.tree
+	for _, v := range st.sources {
+		if v != nil {
+			st.pin.trees = append(st.pin.trees, v.keys)
+		}
 	}
-	for _, other := range st.absorbed {
-		st.base = replaceSpan(st.base, other.latest.tree, other.latest.state.Desc)
-	}
-	below, _, above := cut(st.base, KVPrefix, kvEnd)
-	st.base = replaceSpan(mst.Join(below, above), st.base, d)
-	st.editor = st.base.Edit()
 	e.stages[st], e.pins[st.pin] = struct{}{}, struct{}{}
 	return st, nil
+}
+
+// ownTree returns the replica's records outside KV, and the KV keys in the span that it and the absorbed replicas hold.
+func (st *Stage) ownTree() (tree mst.Tree, err error) {
+	e := st.replica.engine
+	if tree = e.cache.New(e.Identity().TreeSeed); st.sources[st.replica] != nil {
+		tree = st.sources[st.replica].keys
+	}
+	for _, other := range st.absorbed {
+		v := st.sources[other]
+		if tree, err = replaceSpan(tree, v.keys, v.state.Desc); err != nil {
+			return tree, err
+		}
+	}
+	_, outsideKV, err := cut(tree, KVPrefix, kvEnd)
+	if err != nil {
+		return tree, err
+	}
+	return replaceSpan(outsideKV, tree, st.desc)
+}
+
+// Resume, as a stage's first call, makes it go on from what an interrupted stage of the same span had
+// added, even before a restart. If this one ends in Abort, it is kept for the next in turn (I5).
+func (st *Stage) Resume() {
+	r, e := st.replica, st.replica.engine
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if t := r.partial; t != nil && sameSpan(t.resumable, st.desc) {
+		st.stored, r.partial = t, nil
+		st.base, st.editor, st.pin.trees = t.tree, t.tree.Edit(), append(st.pin.trees, t.tree)
+	} else {
+		e.dropPartial(r)
+		st.stored = e.newDetached(r.rangeID, st.base)
+		st.stored.resumable = st.desc
+		e.enqueue(nil)
+	}
+}
+
+func sameSpan(a, b *wire.Descriptor) bool {
+	return bytes.Equal(a.Start, b.Start) && bytes.Equal(a.End, b.End)
 }
 
 // Absorbed returns the local replicas whose ranges the descriptor shows to have
 // been merged away, in key order. Install deletes them.
 func (st *Stage) Absorbed() []*Replica { return st.absorbed }
 
-// Base returns what the stage started with: the replica's records outside KV,
-// and the KV keys in the span that it and the absorbed replicas hold.
+// Base returns what the stage started with.
 func (st *Stage) Base() mst.Tree { return st.base }
 
-// Tree returns what the stage holds now.
-func (st *Stage) Tree() mst.Tree { return st.editor.Tree() }
+// Tree returns what the stage holds now. It stays readable for a few seconds after the next change.
+func (st *Stage) Tree() (mst.Tree, error) {
+	tree, err := st.editor.Tree()
+	if err != nil {
+		return tree, err
+	}
+	e := st.replica.engine
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if err := st.check(); err != nil {
+		return tree, err
+	}
+	if st.stored == nil {
+		st.stored = e.newDetached(st.replica.rangeID, tree)
+	}
+	st.stored.tree = tree
+	e.backlog.noteTree(st.stored)
+	e.enqueue(st.changes)
+	st.changes, st.changeBytes = nil, 0
+	return tree, nil
+}
+
+func (st *Stage) note(c change) {
+	const changeBytes = 64
+	st.changes, st.changeBytes = append(st.changes, c), st.changeBytes+changeBytes+len(c.record)
+}
+
+// enqueueIfFull hands the changes so far to the flusher, once they are enough. It waits while too much is unflushed.
+func (st *Stage) enqueueIfFull(ctx context.Context) error {
+	if st.changeBytes < stageBatchBytes {
+		return st.editor.Err()
+	}
+	if err := st.replica.engine.awaitRoom(ctx); err != nil {
+		return err
+	}
+	_, err := st.Tree()
+	return err
+}
 
 // Add checks a record and puts it in the stage, in place of any version of its
 // key with the same Rev and Op. It keeps the slice. It waits while too much is unflushed.
@@ -106,30 +201,27 @@ func (st *Stage) AddDamaged(ctx context.Context, record Record) error {
 	if err != nil {
 		return err
 	}
-	r, e, at := st.replica, st.replica.engine, record.location()
+	r, at := st.replica, record.location()
 	if !strings.Contains(key, "\x00") || at != locate(r.rangeID, key, v) || isKV(key) && !st.desc.Contains(record.key()[len(KVPrefix):]) {
 		return r.rangeError(recordError(errors.New("the record is not this range's"), key, v))
 	}
 	if err := st.charge(ctx, record); err != nil {
 		return err
 	}
-	if err := e.awaitRoom(ctx); err != nil {
-		return err
-	}
-	live := treeHolds(st.base.View, key, v)
-	e.mu.Lock()
 	// Do not overwrite this replica's own copy with a damaged one.
-	if err = st.check(); err == nil && (!live || record.intact()) {
-		e.enqueue([]change{{at: at, record: record, live: live}})
+	keepOwn := false
+	if !record.intact() {
+		if keepOwn, err = holds(st.own.View, key, v); err != nil {
+			return err
+		}
 	}
-	e.mu.Unlock()
-	if err != nil {
+	if err := st.remove(key, v, v.Digest); err != nil {
 		return err
 	}
-	st.Remove(key, v)
-	st.editor.Insert(key, v)
-	st.liveness = append(st.liveness, change{at: at, live: true})
-	return nil
+	if st.editor.Insert(key, v); !keepOwn {
+		st.note(change{at: at, record: record})
+	}
+	return st.enqueueIfFull(ctx)
 }
 
 // SetRecord adds a key outside KV that the stage lacks.
@@ -139,12 +231,35 @@ func (st *Stage) SetRecord(ctx context.Context, key string, value []byte) error 
 }
 
 // Remove takes from the stage the version of key that has the Rev and Op of v, if there is one.
-func (st *Stage) Remove(key string, v mst.Version) {
-	st.state = nil
-	if held, ok := find(st.editor.View, key, v); ok {
-		st.editor.Remove(key, v.Rev, v.Op)
-		st.liveness = append(st.liveness, change{at: locate(st.replica.rangeID, key, held)})
+func (st *Stage) Remove(ctx context.Context, key string, v mst.Version) error {
+	if err := st.remove(key, v, 0); err != nil {
+		return err
 	}
+	return st.enqueueIfFull(ctx)
+}
+
+// remove leaves a version that has the given digest.
+func (st *Stage) remove(key string, v mst.Version, unlessDigest uint64) error {
+	st.state = nil
+	item, err := st.editor.Get(key)
+	if err != nil {
+		return err
+	}
+	held, found, err := item.Find(v.Rev, v.Op)
+	if !found || held.Digest == unlessDigest {
+		return err
+	}
+	// The replica still needs its own records. Those that the stage lacks are purged after Install.
+	own, err := holds(st.own.View, key, held)
+	if err != nil {
+		return err
+	}
+	const editBytes = 64
+	if st.changeBytes += editBytes; !own {
+		st.note(change{at: locate(st.replica.rangeID, key, held)})
+	}
+	st.editor.Remove(key, v.Rev, v.Op)
+	return nil
 }
 
 // check returns an error if the stage has ended or is stale. The caller holds Engine.mu.
@@ -164,9 +279,12 @@ func (st *Stage) check() error {
 // Otherwise it returns ErrMismatch (A6), and the stage may be corrected.
 func (st *Stage) Seal(state *wire.RangeState, root mst.Hash) error {
 	d := state.GetDesc()
-	sameRange := d.ID() == st.desc.ID() && d.Generation >= st.desc.Generation &&
-		bytes.Equal(d.Start, st.desc.Start) && bytes.Equal(d.End, st.desc.End)
-	if !sameRange || state.AppliedIndex == 0 || RootOf(st.Tree().Root(), state) != root {
+	tree, err := st.Tree()
+	if err != nil {
+		return err
+	}
+	sameRange := d.ID() == st.desc.ID() && d.Generation >= st.desc.Generation && sameSpan(d, st.desc)
+	if !sameRange || state.AppliedIndex == 0 || RootOf(tree.Root(), state) != root {
 		return st.replica.rangeError(ErrMismatch)
 	}
 	st.state = state
@@ -180,7 +298,16 @@ func (st *Stage) SealRestored() error {
 	if own == nil || tallyOf(st.editor.Totals()) != own.tally {
 		return st.replica.rangeError(ErrMismatch)
 	}
-	return st.Seal(own.state, RootOf(st.Tree().Root(), own.state))
+	return st.SealAsIs(own.state)
+}
+
+// SealAsIs readies the stage for Install with whatever it holds.
+func (st *Stage) SealAsIs(state *wire.RangeState) error {
+	tree, err := st.Tree()
+	if err != nil {
+		return err
+	}
+	return st.Seal(state, RootOf(tree.Root(), state))
 }
 
 // Install makes a sealed stage the replica's state, and lifts any quarantine (C2). It keeps the
@@ -196,11 +323,18 @@ func (st *Stage) Install(ctx context.Context) (*View, error) {
 	if err := e.Flush(ctx); err != nil {
 		return nil, err
 	}
-	changes := st.changes()
+	x, err := e.indexOf(st.stored.tree, st.pin)
+	if err != nil {
+		return nil, err
+	}
+	buckets, err := bucketsOf(x.keys)
+	if err != nil {
+		return nil, err
+	}
 	e.lifecycleMu.Lock()
 	defer e.lifecycleMu.Unlock()
 	e.mu.Lock()
-	err := st.check()
+	err = st.check()
 	if err == nil && !r.log.hold(st.state.AppliedIndex) {
 		err = r.rangeError(fmt.Errorf("%w: its log starts after index %d", ErrStale, st.state.AppliedIndex))
 	}
@@ -209,12 +343,18 @@ func (st *Stage) Install(ctx context.Context) (*View, error) {
 		return nil, err
 	}
 	defer r.log.release()
-	view, quarantine := r.newView(st.state, st.Tree()), r.quarantine.Load()
+	view, quarantine := r.newView(st.state, x, buckets), r.quarantine.Load()
+	if view.installs++; r.latest != nil {
+		e.drop(e.newDetached(r.rangeID, r.latest.keys), r.rangeID)
+	}
 	r.latest, r.liftedQuarantine = view, quarantine
 	for _, other := range st.absorbed {
-		e.forget(other)
+		e.forget(other, r.rangeID)
 	}
-	e.enqueue(changes, slices.Collect(maps.Keys(st.sources))...)
+	e.dropPartial(r)
+	e.forgetTree(st.stored)
+	st.stored = nil
+	e.enqueueNewRoots(nil, slices.Collect(maps.Keys(st.sources))...)
 	e.mu.Unlock()
 	if err := e.finishStep(view.serial, []*View{view}, st.absorbed); err != nil {
 		return nil, err
@@ -224,25 +364,25 @@ func (st *Stage) Install(ctx context.Context) (*View, error) {
 	return view, nil
 }
 
-// changes returns st.liveness, and the removal of all that the sources hold and the base does not (L6).
-func (st *Stage) changes() []change {
-	start, end := Span(st.desc)
-	changes := st.liveness
-	for r, v := range st.sources {
-		if r != st.replica {
-			changes = removalsOutside(changes, r.rangeID, v.tree.View, start, end)
-		} else if v != nil {
-			changes = removals(removals(changes, r.rangeID, v.tree.View, KVPrefix, start), r.rangeID, v.tree.View, end, kvEnd)
-		}
-	}
-	return changes
-}
-
 // Abort ends the stage and frees its span. It does nothing to one that has ended.
 func (st *Stage) Abort() {
-	e := st.replica.engine
+	r, e := st.replica, st.replica.engine
+	keep := false
+	if st.stored != nil && st.stored.resumable != nil {
+		_, err := st.Tree()
+		keep = err == nil
+	}
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	delete(e.stages, st)
 	delete(e.pins, st.pin)
+	switch {
+	case st.stored == nil:
+	case keep && !r.deleted.Load():
+		r.partial = st.stored
+	default:
+		e.drop(st.stored, r.rangeID)
+		e.enqueue(nil)
+	}
+	st.stored = nil
 }

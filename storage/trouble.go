@@ -43,7 +43,7 @@ func (e *Engine) Trouble() Trouble {
 func (e *Engine) flushAwaited() bool {
 	e.mu.RLock()
 	defer e.mu.RUnlock()
-	return e.unflushed >= e.limits.unflushedBytes || e.awaited > e.settled
+	return e.unflushed >= e.limits.unflushedBytes || !e.indexHasRoom() || e.awaited > e.settled
 }
 
 func (f *flusher) overdue() bool {

@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"fmt"
 	"slices"
-	"strings"
 
 	"github.com/flotilla-kv/flotilla/storage/mst"
 )
@@ -105,26 +104,11 @@ func (v *View) Rebuild(key string, version mst.Version, value []byte) Record {
 }
 
 // LostBucket reports whether a bucket may be empty only because the replica has lost records.
-func (v *View) LostBucket(bucket string) bool {
-	if v.tally == tallyOf(v.tree.Totals()) || v.tree.SpanTotals(bucket+"\x00", bucket+"\x01").Keys > 0 {
-		return false
+func (v *View) LostBucket(bucket string) (bool, error) {
+	if v.tally == tallyOf(v.keys.Totals()) {
+		return false, nil
 	}
-	// Format 1 listed no buckets, and a state that was rebuilt has lost its list.
-	return len(v.loadedBuckets) == 0 || slices.Contains(v.loadedBuckets, bucket)
-}
-
-// buckets returns the names of the buckets in which the view should have records.
-func (v *View) buckets() (names []string) {
-	if v.tally != tallyOf(v.tree.Totals()) {
-		return v.loadedBuckets
-	}
-	for from, more := "", true; more; {
-		more = false
-		for item := range v.tree.Ascend(from, "") {
-			name, _, _ := strings.Cut(item.Key(), "\x00")
-			names, from, more = append(names, name), name+"\x01", true
-			break
-		}
-	}
-	return names
+	held, err := v.keys.SpanTotals(bucket+"\x00", bucket+"\x01")
+	// Format 1 listed no buckets.
+	return err == nil && held.Keys == 0 && (len(v.buckets) == 0 || slices.Contains(v.buckets, bucket)), err
 }

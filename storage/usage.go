@@ -28,7 +28,7 @@ type Usage struct {
 	// Tombstones is the space that deleting every key would need.
 	Tombstones int64
 
-	IndexBytes int64 // an estimate of the memory that the key indexes take
+	IndexBytes int64 // the memory that index pages take, cached or changed
 }
 
 const (
@@ -43,7 +43,6 @@ func (e *Engine) RepairNeeds() int64 { return e.salvager.needs.Load() }
 
 // Usage takes time in proportion to the number of replicas, and of free pages.
 func (e *Engine) Usage() Usage {
-	const perKey, perVersion, perRecord = 128, 56, 256
 	u := Usage{RepairNeeds: e.RepairNeeds(), Salvaging: e.salvager.running.Load()}
 	// Measure the log, then the backlog, then the file. Writes move in that order, so none is missed.
 	for _, r := range e.Replicas() {
@@ -53,16 +52,13 @@ func (e *Engine) Usage() Usage {
 		}
 		u.Log += int64(r.LogBytes(0))
 		u.Pending += int64(r.LogBytes(v.state.AppliedIndex))
-		t := v.tree.Totals()
-		// A key that is only a tombstone at the compaction point is left out: no client can
-		// remove it without a later write, which a full node would refuse.
-		u.IndexBytes += min(t.Keys, t.Live+t.Versions-t.Keys)*perKey + t.KeyBytes + t.Versions*perVersion
-		// What is not a client's key is nearly always a lease, which is also kept decoded.
-		u.IndexBytes += (t.Live - v.tree.SpanTotals(KVPrefix, KV+"\x01").Live) * perRecord
+		t := v.keys.Totals()
 		u.Tombstones += t.Live * (tombstoneOverhead + t.KeyBytes/max(t.Keys, 1))
 	}
 	e.mu.RLock()
-	u.Pending += int64(e.unflushed)
+	// A changed page takes less than half as much on disk as in memory.
+	u.Pending += int64(e.unflushed) + e.dirtyIndex()/2
+	u.IndexBytes = e.cache.Stats().Size + e.dirtyIndex()
 	e.mu.RUnlock()
 	u.Checkpointed = e.flusher.checkpointed.Load()
 	u.FileSize, u.InUse = e.file.sizes()

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"time"
 
 	"github.com/zeebo/blake3"
 
@@ -12,22 +11,28 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// View is a replica's state at one applied index. It is immutable and safe for
-// concurrent use. Its records stay readable for a few seconds after the replica
-// removes them, and longer under a Pin.
+// View is a replica's state at one applied index. It is immutable and safe for concurrent
+// use. It stays readable for a few seconds after the replica has moved on, and longer under
+// a Pin. After that its records and its index pages may be gone. See ErrGone.
 type View struct {
 	replica *Replica
 	state   *wire.RangeState
-	tree    mst.Tree
-	tally   Tally
-	serial  uint64
-	// loadedBuckets is the stored list of buckets, in a view that start-up made.
-	loadedBuckets []string
+	index
+	tally  Tally
+	serial uint64
+	// buckets names those in which the replica has had records. It is empty if that is not known.
+	buckets []string
+	// installs counts the times that the replica's index was replaced while this process ran.
+	installs int
 }
 
 // newView returns the view that the next enqueue stores. The caller holds Engine.mu.
-func (r *Replica) newView(state *wire.RangeState, tree mst.Tree) *View {
-	return &View{replica: r, state: state, tree: tree, tally: tallyOf(tree.Totals()), serial: r.engine.serial + 1}
+func (r *Replica) newView(state *wire.RangeState, x index, buckets []string) *View {
+	v := &View{replica: r, state: state, index: x, tally: tallyOf(x.keys.Totals()), serial: r.engine.serial + 1, buckets: buckets}
+	if r.latest != nil {
+		v.installs = r.latest.installs
+	}
+	return v
 }
 
 // Replica returns the replica whose state this is.
@@ -36,14 +41,24 @@ func (v *View) Replica() *Replica { return v.replica }
 // State returns all that the range replicates besides its records. The caller must not change it.
 func (v *View) State() *wire.RangeState { return v.state }
 
-// Tree returns the index of the records.
-func (v *View) Tree() mst.Tree { return v.tree }
+// Tree returns the index of the records. A read that meets a damaged page waits while that is rebuilt.
+func (v *View) Tree() mst.Tree { return v.keys }
 
-// Tally returns what the tree should add up to. It does, unless start-up found records missing or extra.
+// LeaseKeys visits the KV keys that are attached to a lease, in order, starting at the tree key from. See mst.Stop.
+func (v *View) LeaseKeys(lease int64, from string, visit func(key string) error) error {
+	return leaseKeys(v.attachments.View, lease, from, visit)
+}
+
+// LeaseKeyCount returns how many keys LeaseKeys would visit, and reads few pages.
+func (v *View) LeaseKeyCount(lease int64) (int64, error) {
+	return leaseKeyCount(v.attachments.View, lease)
+}
+
+// Tally returns what the tree should add up to. It does, unless it was rebuilt and records were missing or extra.
 func (v *View) Tally() Tally { return v.tally }
 
 // Root returns a hash of the tree and the state, which is the same on all sound replicas (A1).
-func (v *View) Root() mst.Hash { return RootOf(v.tree.Root(), v.state) }
+func (v *View) Root() mst.Hash { return RootOf(v.keys.Root(), v.state) }
 
 // RootOf returns the Root of a view whose tree has the given root.
 func RootOf(tree mst.Hash, state *wire.RangeState) mst.Hash {
@@ -135,9 +150,9 @@ func (v *View) Record(key string, version mst.Version) (Record, error) {
 		r, _ = newRecord(owner, key, version, nil)
 		return r, v.replica.Rewrite(r)
 	}
-	e.mu.RLock()
-	defer e.mu.RUnlock()
-	if e.isLive(owner, key, version) {
+	if live, err := e.isLive(owner, key, version); err != nil {
+		return nil, err
+	} else if live {
 		e.salvager.report(at)
 		return nil, recordError(ErrDamaged, key, version)
 	}
@@ -151,57 +166,22 @@ func (r *Replica) Rewrite(record Record) error {
 		return err
 	}
 	e := r.engine
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	if e.isLive(r.rangeID, key, version) {
-		e.enqueue([]change{{at: record.location(), record: record, live: true}})
+	live, err := e.isLive(r.rangeID, key, version)
+	if live {
+		e.mu.Lock()
+		defer e.mu.Unlock()
+		e.enqueue([]change{{at: record.location(), record: record}})
 	}
-	return nil
+	return err
 }
 
-// isLive reports whether a replica holds a version now. A KV key may have moved
-// from owner to another range. The caller holds Engine.mu.
-func (e *Engine) isLive(owner wire.RangeID, key string, v mst.Version) bool {
-	holder := func(r *Replica) bool { return r != nil && r.latest != nil && treeHolds(r.latest.tree.View, key, v) }
-	if holder(e.replicas[owner]) {
-		return true
+// isLive reports whether a replica holds a version now. A KV key may have moved from owner to another range.
+func (e *Engine) isLive(owner wire.RangeID, key string, v mst.Version) (bool, error) {
+	e.mu.RLock()
+	view := e.holders().view(owner, key)
+	e.mu.RUnlock()
+	if view == nil {
+		return false, nil
 	}
-	if isKV(key) {
-		for _, r := range e.replicas {
-			if holder(r) {
-				return true
-			}
-		}
-	}
-	return false
-}
-
-// find returns the version of key that has the Rev and Op of v.
-func find(tree mst.View, key string, v mst.Version) (mst.Version, bool) {
-	if item := tree.Get(key); item != nil {
-		if i, ok := item.Search(v.Rev, v.Op); ok {
-			return item.Index(i), true
-		}
-	}
-	return mst.Version{}, false
-}
-
-func treeHolds(tree mst.View, key string, v mst.Version) bool {
-	held, ok := find(tree, key, v)
-	return ok && held.Digest == v.Digest
-}
-
-// Pin keeps the view's records on disk until release is called or ttl has
-// passed (A1). Meanwhile no range's removed records leave the disk, so pin only
-// while reading. To renew a pin, take another and release the first.
-func (v *View) Pin(ttl time.Duration) (release func()) {
-	e := v.replica.engine
-	p := &pin{serial: v.serial, expires: time.Now().Add(ttl)}
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	if v.replica.latest == v {
-		p.serial = e.serial
-	}
-	e.pins[p] = struct{}{}
-	return func() { e.unpin(p) }
+	return holds(view.keys.View, key, v)
 }

@@ -81,7 +81,7 @@ func (x JournalOp_Kind) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use JournalOp_Kind.Descriptor instead.
 func (JournalOp_Kind) EnumDescriptor() ([]byte, []int) {
-	return file_flotilla_record_proto_rawDescGZIP(), []int{6, 0}
+	return file_flotilla_record_proto_rawDescGZIP(), []int{9, 0}
 }
 
 // StoredRange is what the state bucket holds for a range besides its records.
@@ -96,8 +96,10 @@ type StoredRange struct {
 	// Why the replica needs repair; empty when it is sound.
 	QuarantineCause string `protobuf:"bytes,6,opt,name=quarantine_cause,json=quarantineCause,proto3" json:"quarantine_cause,omitempty"`
 	// The buckets in which the range has records, to tell one that was lost from one that was empty.
-	Buckets       []string       `protobuf:"bytes,7,rep,name=buckets,proto3" json:"buckets,omitempty"`
-	Dispute       *StoredDispute `protobuf:"bytes,8,opt,name=dispute,proto3" json:"dispute,omitempty"`
+	Buckets []string       `protobuf:"bytes,7,rep,name=buckets,proto3" json:"buckets,omitempty"`
+	Dispute *StoredDispute `protobuf:"bytes,8,opt,name=dispute,proto3" json:"dispute,omitempty"`
+	// Absent if the index has yet to be built from the records.
+	Index         *StoredIndex `protobuf:"bytes,9,opt,name=index,proto3" json:"index,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -188,6 +190,234 @@ func (x *StoredRange) GetDispute() *StoredDispute {
 	return nil
 }
 
+func (x *StoredRange) GetIndex() *StoredIndex {
+	if x != nil {
+		return x.Index
+	}
+	return nil
+}
+
+// StoredIndex says where a range's index is.
+type StoredIndex struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Links to the roots of its two trees, as of the last index checkpoint.
+	Keys        []byte `protobuf:"bytes,1,opt,name=keys,proto3" json:"keys,omitempty"`
+	Attachments []byte `protobuf:"bytes,2,opt,name=attachments,proto3" json:"attachments,omitempty"`
+	// The number of versions in both trees, and the sum of their digests, once the tail has been applied.
+	Versions      int64  `protobuf:"varint,3,opt,name=versions,proto3" json:"versions,omitempty"`
+	Sum           uint64 `protobuf:"fixed64,4,opt,name=sum,proto3" json:"sum,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *StoredIndex) Reset() {
+	*x = StoredIndex{}
+	mi := &file_flotilla_record_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *StoredIndex) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*StoredIndex) ProtoMessage() {}
+
+func (x *StoredIndex) ProtoReflect() protoreflect.Message {
+	mi := &file_flotilla_record_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use StoredIndex.ProtoReflect.Descriptor instead.
+func (*StoredIndex) Descriptor() ([]byte, []int) {
+	return file_flotilla_record_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *StoredIndex) GetKeys() []byte {
+	if x != nil {
+		return x.Keys
+	}
+	return nil
+}
+
+func (x *StoredIndex) GetAttachments() []byte {
+	if x != nil {
+		return x.Attachments
+	}
+	return nil
+}
+
+func (x *StoredIndex) GetVersions() int64 {
+	if x != nil {
+		return x.Versions
+	}
+	return 0
+}
+
+func (x *StoredIndex) GetSum() uint64 {
+	if x != nil {
+		return x.Sum
+	}
+	return 0
+}
+
+// StoredTree is an index of records that need not be any replica's: a pull's, or a state that was replaced.
+type StoredTree struct {
+	state    protoimpl.MessageState `protogen:"open.v1"`
+	RangeId  uint64                 `protobuf:"varint,1,opt,name=range_id,json=rangeId,proto3" json:"range_id,omitempty"`
+	TreeSeed uint64                 `protobuf:"fixed64,2,opt,name=tree_seed,json=treeSeed,proto3" json:"tree_seed,omitempty"`
+	Root     []byte                 `protobuf:"bytes,3,opt,name=root,proto3" json:"root,omitempty"`
+	// The range that probably holds most of the records now, or 0.
+	Successor uint64 `protobuf:"varint,4,opt,name=successor,proto3" json:"successor,omitempty"`
+	// If set, a pull of this span may go on from the tree. Otherwise a start has its records purged.
+	Resumable     *Descriptor `protobuf:"bytes,5,opt,name=resumable,proto3" json:"resumable,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *StoredTree) Reset() {
+	*x = StoredTree{}
+	mi := &file_flotilla_record_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *StoredTree) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*StoredTree) ProtoMessage() {}
+
+func (x *StoredTree) ProtoReflect() protoreflect.Message {
+	mi := &file_flotilla_record_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use StoredTree.ProtoReflect.Descriptor instead.
+func (*StoredTree) Descriptor() ([]byte, []int) {
+	return file_flotilla_record_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *StoredTree) GetRangeId() uint64 {
+	if x != nil {
+		return x.RangeId
+	}
+	return 0
+}
+
+func (x *StoredTree) GetTreeSeed() uint64 {
+	if x != nil {
+		return x.TreeSeed
+	}
+	return 0
+}
+
+func (x *StoredTree) GetRoot() []byte {
+	if x != nil {
+		return x.Root
+	}
+	return nil
+}
+
+func (x *StoredTree) GetSuccessor() uint64 {
+	if x != nil {
+		return x.Successor
+	}
+	return 0
+}
+
+func (x *StoredTree) GetResumable() *Descriptor {
+	if x != nil {
+		return x.Resumable
+	}
+	return nil
+}
+
+// StoredCounters is what a start would otherwise have to read the whole file for.
+type StoredCounters struct {
+	state    protoimpl.MessageState `protogen:"open.v1"`
+	NextPage uint64                 `protobuf:"varint,1,opt,name=next_page,json=nextPage,proto3" json:"next_page,omitempty"`
+	// The size of the index pages in the file, garbage included.
+	PageBytes      int64  `protobuf:"varint,2,opt,name=page_bytes,json=pageBytes,proto3" json:"page_bytes,omitempty"`
+	NextDeleteList uint64 `protobuf:"varint,3,opt,name=next_delete_list,json=nextDeleteList,proto3" json:"next_delete_list,omitempty"`
+	// The size of the largest record that was written lately.
+	LargestRecent int64 `protobuf:"varint,4,opt,name=largest_recent,json=largestRecent,proto3" json:"largest_recent,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *StoredCounters) Reset() {
+	*x = StoredCounters{}
+	mi := &file_flotilla_record_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *StoredCounters) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*StoredCounters) ProtoMessage() {}
+
+func (x *StoredCounters) ProtoReflect() protoreflect.Message {
+	mi := &file_flotilla_record_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use StoredCounters.ProtoReflect.Descriptor instead.
+func (*StoredCounters) Descriptor() ([]byte, []int) {
+	return file_flotilla_record_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *StoredCounters) GetNextPage() uint64 {
+	if x != nil {
+		return x.NextPage
+	}
+	return 0
+}
+
+func (x *StoredCounters) GetPageBytes() int64 {
+	if x != nil {
+		return x.PageBytes
+	}
+	return 0
+}
+
+func (x *StoredCounters) GetNextDeleteList() uint64 {
+	if x != nil {
+		return x.NextDeleteList
+	}
+	return 0
+}
+
+func (x *StoredCounters) GetLargestRecent() int64 {
+	if x != nil {
+		return x.LargestRecent
+	}
+	return 0
+}
+
 // StoredDispute says that other voters have another root than this replica, and that no side has a majority.
 type StoredDispute struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -202,7 +432,7 @@ type StoredDispute struct {
 
 func (x *StoredDispute) Reset() {
 	*x = StoredDispute{}
-	mi := &file_flotilla_record_proto_msgTypes[1]
+	mi := &file_flotilla_record_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -214,7 +444,7 @@ func (x *StoredDispute) String() string {
 func (*StoredDispute) ProtoMessage() {}
 
 func (x *StoredDispute) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_record_proto_msgTypes[1]
+	mi := &file_flotilla_record_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -227,7 +457,7 @@ func (x *StoredDispute) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StoredDispute.ProtoReflect.Descriptor instead.
 func (*StoredDispute) Descriptor() ([]byte, []int) {
-	return file_flotilla_record_proto_rawDescGZIP(), []int{1}
+	return file_flotilla_record_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *StoredDispute) GetIndex() uint64 {
@@ -270,7 +500,7 @@ type StoredRaft struct {
 
 func (x *StoredRaft) Reset() {
 	*x = StoredRaft{}
-	mi := &file_flotilla_record_proto_msgTypes[2]
+	mi := &file_flotilla_record_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -282,7 +512,7 @@ func (x *StoredRaft) String() string {
 func (*StoredRaft) ProtoMessage() {}
 
 func (x *StoredRaft) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_record_proto_msgTypes[2]
+	mi := &file_flotilla_record_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -295,7 +525,7 @@ func (x *StoredRaft) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StoredRaft.ProtoReflect.Descriptor instead.
 func (*StoredRaft) Descriptor() ([]byte, []int) {
-	return file_flotilla_record_proto_rawDescGZIP(), []int{2}
+	return file_flotilla_record_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *StoredRaft) GetSalt() uint64 {
@@ -357,7 +587,7 @@ type StoredLog struct {
 
 func (x *StoredLog) Reset() {
 	*x = StoredLog{}
-	mi := &file_flotilla_record_proto_msgTypes[3]
+	mi := &file_flotilla_record_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -369,7 +599,7 @@ func (x *StoredLog) String() string {
 func (*StoredLog) ProtoMessage() {}
 
 func (x *StoredLog) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_record_proto_msgTypes[3]
+	mi := &file_flotilla_record_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -382,7 +612,7 @@ func (x *StoredLog) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StoredLog.ProtoReflect.Descriptor instead.
 func (*StoredLog) Descriptor() ([]byte, []int) {
-	return file_flotilla_record_proto_rawDescGZIP(), []int{3}
+	return file_flotilla_record_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *StoredLog) GetRangeId() uint64 {
@@ -451,7 +681,7 @@ type TermRun struct {
 
 func (x *TermRun) Reset() {
 	*x = TermRun{}
-	mi := &file_flotilla_record_proto_msgTypes[4]
+	mi := &file_flotilla_record_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -463,7 +693,7 @@ func (x *TermRun) String() string {
 func (*TermRun) ProtoMessage() {}
 
 func (x *TermRun) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_record_proto_msgTypes[4]
+	mi := &file_flotilla_record_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -476,7 +706,7 @@ func (x *TermRun) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TermRun.ProtoReflect.Descriptor instead.
 func (*TermRun) Descriptor() ([]byte, []int) {
-	return file_flotilla_record_proto_rawDescGZIP(), []int{4}
+	return file_flotilla_record_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *TermRun) GetTerm() uint64 {
@@ -503,7 +733,7 @@ type JournalGroup struct {
 
 func (x *JournalGroup) Reset() {
 	*x = JournalGroup{}
-	mi := &file_flotilla_record_proto_msgTypes[5]
+	mi := &file_flotilla_record_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -515,7 +745,7 @@ func (x *JournalGroup) String() string {
 func (*JournalGroup) ProtoMessage() {}
 
 func (x *JournalGroup) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_record_proto_msgTypes[5]
+	mi := &file_flotilla_record_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -528,7 +758,7 @@ func (x *JournalGroup) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use JournalGroup.ProtoReflect.Descriptor instead.
 func (*JournalGroup) Descriptor() ([]byte, []int) {
-	return file_flotilla_record_proto_rawDescGZIP(), []int{5}
+	return file_flotilla_record_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *JournalGroup) GetOps() []*JournalOp {
@@ -557,7 +787,7 @@ type JournalOp struct {
 
 func (x *JournalOp) Reset() {
 	*x = JournalOp{}
-	mi := &file_flotilla_record_proto_msgTypes[6]
+	mi := &file_flotilla_record_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -569,7 +799,7 @@ func (x *JournalOp) String() string {
 func (*JournalOp) ProtoMessage() {}
 
 func (x *JournalOp) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_record_proto_msgTypes[6]
+	mi := &file_flotilla_record_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -582,7 +812,7 @@ func (x *JournalOp) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use JournalOp.ProtoReflect.Descriptor instead.
 func (*JournalOp) Descriptor() ([]byte, []int) {
-	return file_flotilla_record_proto_rawDescGZIP(), []int{6}
+	return file_flotilla_record_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *JournalOp) GetKind() JournalOp_Kind {
@@ -667,7 +897,7 @@ type JournalEntry struct {
 
 func (x *JournalEntry) Reset() {
 	*x = JournalEntry{}
-	mi := &file_flotilla_record_proto_msgTypes[7]
+	mi := &file_flotilla_record_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -679,7 +909,7 @@ func (x *JournalEntry) String() string {
 func (*JournalEntry) ProtoMessage() {}
 
 func (x *JournalEntry) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_record_proto_msgTypes[7]
+	mi := &file_flotilla_record_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -692,7 +922,7 @@ func (x *JournalEntry) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use JournalEntry.ProtoReflect.Descriptor instead.
 func (*JournalEntry) Descriptor() ([]byte, []int) {
-	return file_flotilla_record_proto_rawDescGZIP(), []int{7}
+	return file_flotilla_record_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *JournalEntry) GetTerm() uint64 {
@@ -727,7 +957,7 @@ var File_flotilla_record_proto protoreflect.FileDescriptor
 
 const file_flotilla_record_proto_rawDesc = "" +
 	"\n" +
-	"\x15flotilla/record.proto\x12\vflotilla.v1\x1a\x13flotilla/node.proto\x1a\x14flotilla/range.proto\"\xa1\x02\n" +
+	"\x15flotilla/record.proto\x12\vflotilla.v1\x1a\x13flotilla/node.proto\x1a\x14flotilla/range.proto\"\xd1\x02\n" +
 	"\vStoredRange\x12-\n" +
 	"\x05state\x18\x01 \x01(\v2\x17.flotilla.v1.RangeStateR\x05state\x12\x1d\n" +
 	"\n" +
@@ -737,7 +967,26 @@ const file_flotilla_record_proto_rawDesc = "" +
 	"\x03sum\x18\x05 \x01(\x06R\x03sum\x12)\n" +
 	"\x10quarantine_cause\x18\x06 \x01(\tR\x0fquarantineCause\x12\x18\n" +
 	"\abuckets\x18\a \x03(\tR\abuckets\x124\n" +
-	"\adispute\x18\b \x01(\v2\x1a.flotilla.v1.StoredDisputeR\adispute\"Y\n" +
+	"\adispute\x18\b \x01(\v2\x1a.flotilla.v1.StoredDisputeR\adispute\x12.\n" +
+	"\x05index\x18\t \x01(\v2\x18.flotilla.v1.StoredIndexR\x05index\"q\n" +
+	"\vStoredIndex\x12\x12\n" +
+	"\x04keys\x18\x01 \x01(\fR\x04keys\x12 \n" +
+	"\vattachments\x18\x02 \x01(\fR\vattachments\x12\x1a\n" +
+	"\bversions\x18\x03 \x01(\x03R\bversions\x12\x10\n" +
+	"\x03sum\x18\x04 \x01(\x06R\x03sum\"\xad\x01\n" +
+	"\n" +
+	"StoredTree\x12\x19\n" +
+	"\brange_id\x18\x01 \x01(\x04R\arangeId\x12\x1b\n" +
+	"\ttree_seed\x18\x02 \x01(\x06R\btreeSeed\x12\x12\n" +
+	"\x04root\x18\x03 \x01(\fR\x04root\x12\x1c\n" +
+	"\tsuccessor\x18\x04 \x01(\x04R\tsuccessor\x125\n" +
+	"\tresumable\x18\x05 \x01(\v2\x17.flotilla.v1.DescriptorR\tresumable\"\x9d\x01\n" +
+	"\x0eStoredCounters\x12\x1b\n" +
+	"\tnext_page\x18\x01 \x01(\x04R\bnextPage\x12\x1d\n" +
+	"\n" +
+	"page_bytes\x18\x02 \x01(\x03R\tpageBytes\x12(\n" +
+	"\x10next_delete_list\x18\x03 \x01(\x04R\x0enextDeleteList\x12%\n" +
+	"\x0elargest_recent\x18\x04 \x01(\x03R\rlargestRecent\"Y\n" +
 	"\rStoredDispute\x12\x14\n" +
 	"\x05index\x18\x01 \x01(\x04R\x05index\x12\x1c\n" +
 	"\topponents\x18\x02 \x03(\x04R\topponents\x12\x14\n" +
@@ -813,37 +1062,43 @@ func file_flotilla_record_proto_rawDescGZIP() []byte {
 }
 
 var file_flotilla_record_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_flotilla_record_proto_msgTypes = make([]protoimpl.MessageInfo, 9)
+var file_flotilla_record_proto_msgTypes = make([]protoimpl.MessageInfo, 12)
 var file_flotilla_record_proto_goTypes = []any{
-	(JournalOp_Kind)(0),   // 0: flotilla.v1.JournalOp.Kind
-	(*StoredRange)(nil),   // 1: flotilla.v1.StoredRange
-	(*StoredDispute)(nil), // 2: flotilla.v1.StoredDispute
-	(*StoredRaft)(nil),    // 3: flotilla.v1.StoredRaft
-	(*StoredLog)(nil),     // 4: flotilla.v1.StoredLog
-	(*TermRun)(nil),       // 5: flotilla.v1.TermRun
-	(*JournalGroup)(nil),  // 6: flotilla.v1.JournalGroup
-	(*JournalOp)(nil),     // 7: flotilla.v1.JournalOp
-	(*JournalEntry)(nil),  // 8: flotilla.v1.JournalEntry
-	nil,                   // 9: flotilla.v1.StoredRaft.TombstonesEntry
-	(*RangeState)(nil),    // 10: flotilla.v1.RangeState
-	(*Identity)(nil),      // 11: flotilla.v1.Identity
+	(JournalOp_Kind)(0),    // 0: flotilla.v1.JournalOp.Kind
+	(*StoredRange)(nil),    // 1: flotilla.v1.StoredRange
+	(*StoredIndex)(nil),    // 2: flotilla.v1.StoredIndex
+	(*StoredTree)(nil),     // 3: flotilla.v1.StoredTree
+	(*StoredCounters)(nil), // 4: flotilla.v1.StoredCounters
+	(*StoredDispute)(nil),  // 5: flotilla.v1.StoredDispute
+	(*StoredRaft)(nil),     // 6: flotilla.v1.StoredRaft
+	(*StoredLog)(nil),      // 7: flotilla.v1.StoredLog
+	(*TermRun)(nil),        // 8: flotilla.v1.TermRun
+	(*JournalGroup)(nil),   // 9: flotilla.v1.JournalGroup
+	(*JournalOp)(nil),      // 10: flotilla.v1.JournalOp
+	(*JournalEntry)(nil),   // 11: flotilla.v1.JournalEntry
+	nil,                    // 12: flotilla.v1.StoredRaft.TombstonesEntry
+	(*RangeState)(nil),     // 13: flotilla.v1.RangeState
+	(*Descriptor)(nil),     // 14: flotilla.v1.Descriptor
+	(*Identity)(nil),       // 15: flotilla.v1.Identity
 }
 var file_flotilla_record_proto_depIdxs = []int32{
-	10, // 0: flotilla.v1.StoredRange.state:type_name -> flotilla.v1.RangeState
-	2,  // 1: flotilla.v1.StoredRange.dispute:type_name -> flotilla.v1.StoredDispute
-	11, // 2: flotilla.v1.StoredRaft.identity:type_name -> flotilla.v1.Identity
-	4,  // 3: flotilla.v1.StoredRaft.logs:type_name -> flotilla.v1.StoredLog
-	9,  // 4: flotilla.v1.StoredRaft.tombstones:type_name -> flotilla.v1.StoredRaft.TombstonesEntry
-	5,  // 5: flotilla.v1.StoredLog.runs:type_name -> flotilla.v1.TermRun
-	7,  // 6: flotilla.v1.JournalGroup.ops:type_name -> flotilla.v1.JournalOp
-	0,  // 7: flotilla.v1.JournalOp.kind:type_name -> flotilla.v1.JournalOp.Kind
-	8,  // 8: flotilla.v1.JournalOp.entries:type_name -> flotilla.v1.JournalEntry
-	11, // 9: flotilla.v1.JournalOp.identity:type_name -> flotilla.v1.Identity
-	10, // [10:10] is the sub-list for method output_type
-	10, // [10:10] is the sub-list for method input_type
-	10, // [10:10] is the sub-list for extension type_name
-	10, // [10:10] is the sub-list for extension extendee
-	0,  // [0:10] is the sub-list for field type_name
+	13, // 0: flotilla.v1.StoredRange.state:type_name -> flotilla.v1.RangeState
+	5,  // 1: flotilla.v1.StoredRange.dispute:type_name -> flotilla.v1.StoredDispute
+	2,  // 2: flotilla.v1.StoredRange.index:type_name -> flotilla.v1.StoredIndex
+	14, // 3: flotilla.v1.StoredTree.resumable:type_name -> flotilla.v1.Descriptor
+	15, // 4: flotilla.v1.StoredRaft.identity:type_name -> flotilla.v1.Identity
+	7,  // 5: flotilla.v1.StoredRaft.logs:type_name -> flotilla.v1.StoredLog
+	12, // 6: flotilla.v1.StoredRaft.tombstones:type_name -> flotilla.v1.StoredRaft.TombstonesEntry
+	8,  // 7: flotilla.v1.StoredLog.runs:type_name -> flotilla.v1.TermRun
+	10, // 8: flotilla.v1.JournalGroup.ops:type_name -> flotilla.v1.JournalOp
+	0,  // 9: flotilla.v1.JournalOp.kind:type_name -> flotilla.v1.JournalOp.Kind
+	11, // 10: flotilla.v1.JournalOp.entries:type_name -> flotilla.v1.JournalEntry
+	15, // 11: flotilla.v1.JournalOp.identity:type_name -> flotilla.v1.Identity
+	12, // [12:12] is the sub-list for method output_type
+	12, // [12:12] is the sub-list for method input_type
+	12, // [12:12] is the sub-list for extension type_name
+	12, // [12:12] is the sub-list for extension extendee
+	0,  // [0:12] is the sub-list for field type_name
 }
 
 func init() { file_flotilla_record_proto_init() }
@@ -859,7 +1114,7 @@ func file_flotilla_record_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_flotilla_record_proto_rawDesc), len(file_flotilla_record_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   9,
+			NumMessages:   12,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -89,6 +89,22 @@ func (d Damage) Span() (start, end string, needed bool) {
 	return d.node.first, d.keys.end, d.body == nil
 }
 
+// Has reports whether the damaged node may be part of t. It does not wait for a repair.
+func (t Tree) Has(d Damage) bool {
+	found := false
+	err := func() (err error) {
+		t = t.Impatient()
+		defer t.pages.catch(&err)
+		if d.historyOf != nil {
+			t.root = t.pages.get(t.root, *d.historyOf, new(path)).history
+		}
+		n, _ := t.nodeAt(d.node.level, d.node.first)
+		found = n != nil && n.page.Load() == d.node.page.Load()
+		return nil
+	}()
+	return found || err != nil
+}
+
 // Collect adds a version of a key in the Span to e, if the node held it. e starts empty.
 func (d Damage) Collect(e *Editor, key string, v Version) {
 	if d.historyOf != nil {

@@ -1,0 +1,94 @@
+package storage
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/flotilla-kv/flotilla/internal/wait"
+	"github.com/flotilla-kv/flotilla/storage/mst"
+)
+
+// collector finds, in the background, the records and index pages that nothing needs any
+// more. The flusher then purges them. It keeps no state on disk but the detached trees.
+type collector struct {
+	engine *Engine
+	wake   wait.Bell
+	// mu lets one search run at a time, so no page is found to be garbage while a dropped tree is read.
+	mu ioMutex
+}
+
+func (c *collector) run() {
+	e := c.engine
+	for {
+		select {
+		case <-c.wake:
+		case <-e.alive.Done():
+			return
+		}
+		err := c.collect(e.alive, e.limits.grace, false)
+		if errors.Is(err, mst.ErrDamaged) {
+			err = e.repairIndexes(e.alive)
+			c.wake.Ring()
+		}
+		if err != nil && e.alive.Err() == nil {
+			e.log.Warn("cannot find out which space is free; trying again later", "error", err)
+			wait.Sleep(e.alive, time.Minute)
+		}
+	}
+}
+
+// collect lists the records of the dropped trees and, if that is due or forced, starts a collection of pages.
+func (c *collector) collect(ctx context.Context, grace time.Duration, force bool) error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	e := c.engine
+	for t := e.nextDropped(); t != nil; t = e.nextDropped() {
+		if err := e.listRecordsOf(ctx, t); err != nil {
+			return err
+		}
+	}
+	found, durable := e.flusher.beginCollection(force)
+	if found == nil {
+		return nil
+	}
+	// A view stays readable for the grace period, and may be pinned in that time. The second search finds such pins.
+	err := c.mark(ctx, found, durable)
+	if err == nil && grace > 0 {
+		wait.Sleep(ctx, grace)
+		err = c.mark(ctx, found, nil)
+	}
+	if err == nil {
+		e.flusher.startSweep(found)
+	}
+	return err
+}
+
+// mark adds the pages of every tree that is in use, and of the durable ones.
+func (c *collector) mark(ctx context.Context, found *collection, durable []mst.Tree) error {
+	e := c.engine
+	// The replicas come first: after a repair, an older tree may remember other children of the same page.
+	latest, detached, pinned := e.treesInUse()
+	for _, tree := range append(latest, durable...) {
+		if err := found.reachable.Add(ctx, tree); err != nil {
+			return err
+		}
+	}
+	// No repair covers these. Their readers fail where the search does, so what it misses is of no use.
+	for _, tree := range append(detached, pinned...) {
+		if err := found.reachable.Add(ctx, tree); err != nil && !errors.Is(err, mst.ErrDamaged) && !errors.Is(err, ErrGone) {
+			return err
+		}
+	}
+	return nil
+}
+
+// collection is one round of freeing index pages. Those below an ID that no tree reaches are garbage.
+type collection struct {
+	below     mst.PageID
+	reachable mst.Reachable
+	// These are what the trees held, and the size of the stored pages, when it began.
+	versions, pageBytes int64
+}
+
+func (c *collection) isGarbage(id mst.PageID) bool { return id < c.below && !c.reachable.Has(id) }

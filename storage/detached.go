@@ -1,0 +1,175 @@
+package storage
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"maps"
+	"slices"
+	"sort"
+
+	"github.com/flotilla-kv/flotilla/storage/mst"
+	"github.com/flotilla-kv/flotilla/wire"
+)
+
+// detachedTree indexes records that are on disk, and need not be any replica's. It is stored by the
+// same commits as they are, so no crash leaves a record that nothing accounts for. Engine.mu guards it.
+type detachedTree struct {
+	id    uint64
+	owner wire.RangeID
+	tree  mst.Tree
+	// dropped means that it is kept only until its records have been listed for deletion.
+	dropped bool
+	// successor is the range that probably holds most of the records of a dropped tree, or 0.
+	successor wire.RangeID
+	// resumable is the span of a pull that a later one may go on with (I5), or nil.
+	resumable *wire.Descriptor
+}
+
+// newDetached starts to account for a tree. The caller holds Engine.mu, and calls enqueue.
+func (e *Engine) newDetached(owner wire.RangeID, tree mst.Tree) *detachedTree {
+	t := &detachedTree{id: e.nextTree, owner: owner, tree: tree}
+	e.nextTree++
+	e.detached[t.id] = t
+	e.backlog.noteTree(t)
+	return t
+}
+
+// drop has the records of t purged, unless another tree holds them. The caller holds Engine.mu, and calls enqueue.
+func (e *Engine) drop(t *detachedTree, successor wire.RangeID) {
+	t.dropped, t.successor, t.resumable = true, successor, nil
+	e.backlog.noteTree(t)
+	e.collector.wake.Ring()
+}
+
+// dropPartial drops what an interrupted pull has left for r, if anything. The caller holds Engine.mu, and calls enqueue.
+func (e *Engine) dropPartial(r *Replica) {
+	if r.partial != nil {
+		e.drop(r.partial, r.rangeID)
+		r.partial = nil
+	}
+}
+
+// forgetTree ends the accounting for t. The caller holds Engine.mu, and calls enqueue.
+func (e *Engine) forgetTree(t *detachedTree) {
+	delete(e.detached, t.id)
+	e.backlog.noteTree(t)
+}
+
+func (t *detachedTree) row() write {
+	return checksummedRow(diskKey(treePrefix, t.id), marshal(&wire.StoredTree{
+		RangeId: uint64(t.owner), TreeSeed: t.tree.Seed(), Root: t.tree.Link(), Successor: uint64(t.successor), Resumable: t.resumable,
+	}))
+}
+
+// nextDropped returns a dropped tree, or nil. None is returned while a start has yet to find out what the replicas hold.
+func (e *Engine) nextDropped() *detachedTree {
+	e.mu.RLock()
+	defer e.mu.RUnlock()
+	for _, t := range e.detached {
+		if t.dropped && e.started {
+			return t
+		}
+	}
+	return nil
+}
+
+// listRecordsOf adds to the delete lists the records of a dropped tree that no other holds, and forgets the tree.
+func (e *Engine) listRecordsOf(ctx context.Context, t *detachedTree) error {
+	e.mu.RLock()
+	holders, successor := e.holders(), e.cache.New(t.tree.Seed())
+	if r := e.replicas[t.successor]; r != nil && r.latest != nil {
+		successor = r.latest.keys
+	}
+	e.mu.RUnlock()
+	var removed []change
+	var othersErr error
+	_, err := t.tree.Impatient().Diff(ctx, successor.Root(), reportingSource{successor.Impatient(), &othersErr}, func(d mst.Difference) error {
+		return d.Local.All(func(v mst.Version) error {
+			var held bool
+			if held, othersErr = holders.hold(t.owner, d.Key, v); othersErr != nil || held {
+				return othersErr
+			}
+			if removed = append(removed, change{at: locate(t.owner, d.Key, v)}); len(removed) < deleteListSize {
+				return nil
+			}
+			err := e.awaitRoom(ctx)
+			e.mu.Lock()
+			defer e.mu.Unlock()
+			e.enqueue(removed)
+			removed, holders = nil, e.holders()
+			return err
+		})
+	})
+	if othersErr == nil && (errors.Is(err, mst.ErrDamaged) || errors.Is(err, ErrGone)) {
+		e.log.Warn("the index of some removed records is damaged, so the space that they take stays in use", "range", t.owner, "error", err)
+	} else if err != nil {
+		return err
+	}
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	e.forgetTree(t)
+	e.enqueue(removed)
+	return nil
+}
+
+// reportingSource tells a failure of one side of a diff from one of the other.
+type reportingSource struct {
+	mst.Tree
+	err *error
+}
+
+func (s reportingSource) Nodes(ctx context.Context, refs []mst.Ref) (nodes []mst.Node, _ error) {
+	nodes, *s.err = s.Tree.Nodes(ctx, refs)
+	return nodes, *s.err
+}
+
+// holders is the trees whose records must stay on disk, at one moment.
+type holders struct {
+	views  []*View // in key order
+	staged []detachedTree
+}
+
+// holders needs Engine.mu.
+func (e *Engine) holders() (h holders) {
+	for _, r := range e.replicas {
+		if r.latest != nil {
+			h.views = append(h.views, r.latest)
+		}
+	}
+	slices.SortFunc(h.views, func(a, b *View) int { return bytes.Compare(a.state.Desc.Start, b.state.Desc.Start) })
+	for t := range maps.Values(e.detached) {
+		if !t.dropped {
+			h.staged = append(h.staged, *t)
+		}
+	}
+	return h
+}
+
+// view returns the view that would hold a record, or nil. A KV key may have moved from owner to another range.
+func (h holders) view(owner wire.RangeID, key string) *View {
+	i := -1
+	if isKV(key) {
+		i = sort.Search(len(h.views), func(i int) bool { return string(h.views[i].state.Desc.Start) > key[len(KVPrefix):] }) - 1
+	} else {
+		i = slices.IndexFunc(h.views, func(v *View) bool { return v.replica.rangeID == owner })
+	}
+	if i < 0 {
+		return nil
+	}
+	return h.views[i]
+}
+
+// hold reports whether a replica or a stage has a version. It never waits for a repair.
+func (h holders) hold(owner wire.RangeID, key string, v mst.Version) (bool, error) {
+	for _, t := range h.staged {
+		// A stage that cannot read this page fails, and needs its records no more.
+		if held, _ := holds(t.tree.Impatient().View, key, v); held && (isKV(key) || t.owner == owner) {
+			return true, nil
+		}
+	}
+	if view := h.view(owner, key); view != nil {
+		return holds(view.keys.Impatient().View, key, v)
+	}
+	return false, nil
+}

@@ -1,0 +1,70 @@
+package storage
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+
+	"github.com/flotilla-kv/flotilla/storage/mst"
+	"github.com/flotilla-kv/flotilla/wire"
+)
+
+var errNoIndex = errors.New("it has no index yet")
+
+// loadIndex returns a range's index as the last checkpoint stored it, and as the last flush left it.
+// It reads only the pages that the tail's edits touch (I1), unless told to check all.
+func (e *Engine) loadIndex(stored *wire.StoredRange, tail []indexEdits, check bool) (roots, now index, err error) {
+	if stored.Index == nil {
+		return roots, now, errNoIndex
+	}
+	var keys, attachments [][]byte
+	for _, edits := range tail {
+		keys, attachments = append(keys, edits.keys), append(attachments, edits.attachments)
+	}
+	if roots.keys, now.keys, err = e.loadTree(stored.TreeSeed, stored.Index.Keys, keys, check); err == nil {
+		roots.attachments, now.attachments, err = e.loadTree(stored.TreeSeed, stored.Index.Attachments, attachments, check)
+	}
+	if err != nil {
+		return roots, now, err
+	}
+	if found := storedIndex(roots, now); found.Versions != stored.Index.Versions || found.Sum != stored.Index.Sum {
+		return roots, now, fmt.Errorf("%w: some of its latest changes are missing", mst.ErrDamaged)
+	}
+	return roots, now, nil
+}
+
+func (e *Engine) loadTree(seed uint64, link []byte, logs [][]byte, check bool) (root, now mst.Tree, err error) {
+	if root, err = e.cache.Open(seed, link); err == nil && check {
+		err = root.Check(func() error { return nil }, func(mst.Damage) error { return mst.ErrDamaged })
+	}
+	if err != nil {
+		return root, now, err
+	}
+	readAhead(root.Impatient(), logs)
+	editor := root.Impatient().Edit()
+	for _, log := range logs {
+		editor.Redo(log)
+	}
+	now, err = editor.Tree()
+	return root, now, err
+}
+
+// readAhead brings the pages that the logs will edit into the cache. A disk serves many reads at once much faster than in turn.
+func readAhead(tree mst.Tree, logs [][]byte) {
+	const readers = 32
+	var running sync.WaitGroup
+	for part := range slices.Chunk(logs, cmp.Or((len(logs)+readers-1)/readers, 1)) {
+		running.Go(func() {
+			for _, log := range part {
+				for key := range mst.KeysOf(log) {
+					if _, err := tree.Get(key); err != nil {
+						return // The edit meets the same error.
+					}
+				}
+			}
+		})
+	}
+	running.Wait()
+}

@@ -1,0 +1,107 @@
+package storage
+
+import (
+	"cmp"
+	"context"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/flotilla-kv/flotilla/storage/mst"
+	"github.com/flotilla-kv/flotilla/wire"
+)
+
+// foundRecord is a record's header, as a scan of the file finds it.
+type foundRecord struct {
+	key     string
+	version mst.Version
+	at      location
+}
+
+// belongsTo reports whether the record is one of the range that d describes.
+func (r foundRecord) belongsTo(d *wire.Descriptor) bool {
+	if r.at.prefix == recordPrefix {
+		return wire.RangeID(r.at.major) == d.ID()
+	}
+	return d.Contains([]byte(r.key[len(KVPrefix):]))
+}
+
+// scanLiveRecords visits the wanted records that no delete list names. It reads the whole file once, in
+// bounded memory but for the delete lists, and sorts each part by key, so that inserts touch few pages.
+// wanted must not block. progress, which is told how many bytes have been read, may.
+func (e *Engine) scanLiveRecords(ctx context.Context, wanted func(Record) bool, visit func(foundRecord) error, progress func(bytes int)) error {
+	var listed []location
+	err := e.scanRows(ctx, deleteListPrefix, deleteListPrefix+1, nil, func(_, value []byte) {
+		listed = appendLocations(listed, value[checksumSize:])
+	})
+	if err != nil {
+		return err
+	}
+	slices.SortFunc(listed, location.compare)
+	var part []foundRecord
+	size, partSize := 0, int(min(max(e.cache.Stats().Budget/4, 4<<20), 256<<20))
+	visitPart := func() (err error) {
+		slices.SortFunc(part, func(a, b foundRecord) int { return cmp.Or(strings.Compare(a.key, b.key), a.version.Compare(b.version)) })
+		for i := 0; i < len(part) && err == nil; i++ {
+			err = visit(part[i])
+		}
+		part, size = part[:0], 0
+		return err
+	}
+	err = e.scanRows(ctx, recordPrefix, versionPrefix+1, func(bytes int) error {
+		if progress(bytes); size < partSize {
+			return nil
+		}
+		return visitPart()
+	}, func(_, value []byte) {
+		const overhead = 128
+		r := Record(value)
+		if _, removed := slices.BinarySearchFunc(listed, r.location(), location.compare); !removed && wanted(r) {
+			part, size = append(part, foundRecord{string(r.key()), r.version(), r.location()}), size+overhead+len(r.key())
+		}
+	})
+	if err != nil {
+		return err
+	}
+	return visitPart()
+}
+
+// rebuildIndexes makes the indexes of ranges from their records, which is also how a directory of format 1 or
+// a restored one gets its first. The pin holds them until they are part of a view. If stray is set, it is
+// given the records of no such range.
+func (e *Engine) rebuildIndexes(ctx context.Context, ranges []*wire.StoredRange, p *pin, stray func(foundRecord) error) ([]index, error) {
+	builders := make([]*treeBuilder, len(ranges))
+	for i, r := range ranges {
+		builders[i] = e.newTreeBuilder(r.TreeSeed, p)
+	}
+	_, total := e.file.sizes()
+	read, logged, last := 0, time.Now(), 0
+	err := e.scanLiveRecords(ctx, func(Record) bool { return true }, func(r foundRecord) error {
+		// Records come sorted by key, so most belong to the same range as the one before.
+		if last >= len(ranges) || !r.belongsTo(ranges[last].State.Desc) {
+			owner := slices.IndexFunc(ranges, func(s *wire.StoredRange) bool { return r.belongsTo(s.State.Desc) })
+			if owner < 0 && stray != nil {
+				return stray(r)
+			} else if owner < 0 {
+				return nil
+			}
+			last = owner
+		}
+		builders[last].editor.Insert(r.key, r.version)
+		return builders[last].added()
+	}, func(bytes int) {
+		if read += bytes; time.Since(logged) > 2*time.Second {
+			e.log.Info("building the index from the records", "percent", min(100*int64(read)/total, 99))
+			logged = time.Now()
+		}
+	})
+	indexes := make([]index, len(ranges))
+	for i := 0; i < len(ranges) && err == nil; i++ {
+		var keys mst.Tree
+		if keys, err = builders[i].finish(); err == nil {
+			indexes[i], err = e.indexOf(keys.Impatient(), p)
+			indexes[i].keys = keys
+		}
+	}
+	return indexes, err
+}

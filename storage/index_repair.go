@@ -1,0 +1,175 @@
+package storage
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/flotilla-kv/flotilla/storage/mst"
+	"github.com/flotilla-kv/flotilla/wire"
+)
+
+// maxRepairs is how many damaged pages one scan of the records puts together again.
+const maxRepairs = 1024
+
+var errEnoughDamage = errors.New("enough damaged pages for one scan")
+
+// pageRepair is a damaged page of a view's index, and what has been collected to replace it.
+type pageRepair struct {
+	mst.Damage
+	view      *View
+	collected *treeBuilder
+}
+
+func (r pageRepair) wants(key string) bool {
+	start, end, needed := r.Span()
+	return needed && start <= key && (end == "" || key < end)
+}
+
+// repairIndexes checks every page of the replicas' indexes, and rebuilds the damaged ones
+// from the records (I3). Callers that come while it runs share that run.
+func (e *Engine) repairIndexes(ctx context.Context) error {
+	return e.pages.repair.join(ctx, func(ctx context.Context) error {
+		// The keys come first, since attachments are derived from them.
+		if err := e.repairTrees(ctx, func(x index) mst.Tree { return x.keys }, e.collectKeys); err != nil {
+			return err
+		}
+		return e.repairTrees(ctx, func(x index) mst.Tree { return x.attachments }, collectAttachments)
+	})
+}
+
+// repairTrees repairs one of the two trees of every replica.
+func (e *Engine) repairTrees(ctx context.Context, treeOf func(index) mst.Tree, collect func(context.Context, []pageRepair) error) error {
+	for more := true; more; {
+		views, p := e.pinLatest()
+		repairs, err := e.findDamage(ctx, views, treeOf, p)
+		if more = errors.Is(err, errEnoughDamage); more || err == nil && len(repairs) > 0 {
+			e.log.Warn("rebuilding damaged pages of the index from the records", "pages", len(repairs))
+			if err = collect(ctx, repairs); err == nil {
+				err = e.restorePages(ctx, repairs)
+			}
+		}
+		if e.unpin(p); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (e *Engine) findDamage(ctx context.Context, views []*View, treeOf func(index) mst.Tree, p *pin) (repairs []pageRepair, _ error) {
+	for _, v := range views {
+		err := treeOf(v.index).Check(ctx.Err, func(d mst.Damage) error {
+			if repairs = append(repairs, pageRepair{d, v, e.newTreeBuilder(v.keys.Seed(), p)}); len(repairs) == maxRepairs {
+				return errEnoughDamage
+			}
+			return nil
+		})
+		if err != nil {
+			return repairs, err
+		}
+	}
+	return repairs, nil
+}
+
+func (e *Engine) collectKeys(ctx context.Context, repairs []pageRepair) error {
+	repairs = slices.DeleteFunc(slices.Clone(repairs), func(r pageRepair) bool { _, _, needed := r.Span(); return !needed })
+	if len(repairs) == 0 {
+		return nil
+	}
+	wanted := func(record Record) bool {
+		key := string(record.key())
+		return slices.ContainsFunc(repairs, func(r pageRepair) bool { return r.wants(key) })
+	}
+	return e.scanLiveRecords(ctx, wanted, func(found foundRecord) error {
+		for _, r := range repairs {
+			if r.wants(found.key) && found.belongsTo(r.view.state.Desc) {
+				r.Collect(r.collected.editor, found.key, found.version)
+				return r.collected.added()
+			}
+		}
+		return nil
+	}, func(int) {})
+}
+
+func collectAttachments(_ context.Context, repairs []pageRepair) error {
+	for len(repairs) > 0 {
+		view := repairs[0].view
+		n := 1
+		for n < len(repairs) && repairs[n].view == view {
+			n++
+		}
+		err := eachAttachment(view.keys.Impatient(), func(attachment string) error {
+			for _, r := range repairs[:n] {
+				if r.wants(attachment) {
+					r.Collect(r.collected.editor, attachment, attachmentVersion(attachment))
+					return r.collected.added()
+				}
+			}
+			return nil
+		})
+		if err != nil {
+			return err
+		}
+		repairs = repairs[n:]
+	}
+	return nil
+}
+
+// restorePages writes the pages again. Where the records are no longer what a page listed, it rebuilds the whole index.
+func (e *Engine) restorePages(ctx context.Context, repairs []pageRepair) error {
+	var mismatched []*Replica
+	for _, r := range repairs {
+		collected, err := r.collected.finish()
+		if err == nil {
+			err = e.flusher.restorePage(r.Damage, collected)
+		}
+		if err != nil && !errors.Is(err, mst.ErrDamaged) {
+			return err
+		}
+		if err != nil && !slices.Contains(mismatched, r.view.replica) && r.view.replica.stillLacks(r.Damage) {
+			mismatched = append(mismatched, r.view.replica)
+		}
+	}
+	for _, r := range mismatched {
+		if err := e.rebuildReplica(ctx, r); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// stillLacks reports whether the replica's present index has the damaged page. If it has dropped
+// the page since the check, the records may have changed with it, and nothing is wrong.
+func (r *Replica) stillLacks(d mst.Damage) bool {
+	v := r.View()
+	return !r.deleted.Load() && (v.keys.Has(d) || v.attachments.Has(d))
+}
+
+// rebuildReplica quarantines a replica, and gives it an index of whatever records it has.
+func (e *Engine) rebuildReplica(ctx context.Context, r *Replica) error {
+	r.markQuarantined("part of its index is damaged, and its records are not those that the index listed")
+	e.log.Warn("the replica needs repair", "range", r.rangeID, "reason", r.QuarantineCause())
+	// The scan must see the last writes. If they cannot be flushed, the next reader of the page tries again.
+	flushing, cancel := context.WithTimeout(ctx, time.Minute)
+	defer cancel()
+	if err := e.Flush(flushing); err != nil {
+		return fmt.Errorf("%w: the store cannot write: %v", mst.ErrDamaged, err)
+	}
+	old, p := r.View(), e.newPin(0)
+	defer e.unpin(p)
+	rebuilt, err := e.rebuildIndexes(ctx, []*wire.StoredRange{{State: old.state, TreeSeed: old.keys.Seed()}}, p, nil)
+	if err != nil {
+		return err
+	}
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if r.latest == old { // Otherwise a pull has replaced the state, or the replica is gone.
+		r.latest = r.newView(old.state, rebuilt[0], old.buckets)
+		r.latest.tally, r.latest.installs = old.tally, old.installs+1
+		e.enqueueNewRoots(nil, r)
+		r.view.Store(r.latest)
+	}
+	return nil
+}

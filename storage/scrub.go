@@ -1,0 +1,100 @@
+package storage
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"slices"
+
+	"github.com/flotilla-kv/flotilla/storage/mst"
+)
+
+// scanPartBytes is how much of the file a scan reads before it lets a commit through.
+const scanPartBytes = 1 << 20
+
+// scanRows checks and visits the rows whose prefix is at least from and below to, while the store
+// runs. If it meets damage it has the file salvaged, and goes on. visit must neither block nor keep
+// its arguments. between, which may be nil, is called after each part with the part's size, and may do both.
+func (e *Engine) scanRows(ctx context.Context, from, to byte, between func(bytes int) error, visit func(key, value []byte)) error {
+	for next, failures := diskKey(from), 0; next != nil; {
+		size, err := e.file.scanPart(&next, to, visit)
+		if errors.Is(err, errBadPage) && failures < readAttempts {
+			err, failures = e.flusher.salvageNow(err), failures+1
+		} else if failures = 0; err == nil && between != nil {
+			err = between(size)
+		}
+		if err := errors.Join(err, ctx.Err()); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// scanPart visits some rows, starting at *next. It leaves there the key to go on from, even after an error, or nil at the end.
+func (f *file) scanPart(next *[]byte, to byte, visit func(key, value []byte)) (size int, err error) {
+	f.mu.RLock()
+	defer f.mu.RUnlock()
+	if f.mapping == nil {
+		return 0, ErrClosed
+	}
+	from, finished := bytes.Clone(*next), true
+	row := func(key, value []byte) error {
+		if finished = key[0] >= to; finished || size >= scanPartBytes {
+			return errStop
+		}
+		if err := checkStoredRow(key, value); err != nil {
+			return err
+		}
+		visit(key, value)
+		*next, size, finished = append(append((*next)[:0], key...), 0), size+int(rowSize(key, value)), true
+		return nil
+	}
+	if f.salvaged == nil {
+		err = f.scan(from, nil, row)
+	} else {
+		err = guard(func() (err error) {
+			rows := f.salvaged.rows
+			i, _ := slices.BinarySearchFunc(rows, from, func(w write, key []byte) int { return bytes.Compare(w.key, key) })
+			for ; i < len(rows) && err == nil; i++ {
+				err = row(rows[i].key, rows[i].value)
+			}
+			return err
+		})
+	}
+	if err != nil && !errors.Is(err, errStop) {
+		return size, err
+	}
+	if finished {
+		*next = nil
+	}
+	return size, nil
+}
+
+// Scrub checks every page of the store's file and of the indexes, which a start does not (I1), and
+// repairs what it can. It does not check the values of records. It calls pace, which may wait, with
+// the number of bytes that it has read since the last call.
+func (e *Engine) Scrub(ctx context.Context, pace func(bytes int) error) error {
+	if err := e.scanRows(ctx, 0, versionPrefix+1, pace, func(_, _ []byte) {}); err != nil {
+		return err
+	}
+	const pagesAtOnce, typicalPage = 1024, 256
+	views, p := e.pinLatest()
+	defer e.unpin(p)
+	pages := 0
+	for _, v := range views {
+		for _, tree := range v.trees() {
+			err := tree.Check(func() error {
+				if pages++; pages%pagesAtOnce == 0 {
+					return pace(pagesAtOnce * typicalPage)
+				}
+				return nil
+			}, func(mst.Damage) error { return mst.ErrDamaged })
+			if errors.Is(err, mst.ErrDamaged) {
+				return e.repairIndexes(ctx)
+			} else if err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
