@@ -8,7 +8,6 @@ import (
 	"net"
 	"sync"
 	"testing"
-	"time"
 
 	etcd "go.etcd.io/etcd/api/v3/etcdserverpb"
 	pb "go.etcd.io/raft/v3/raftpb"
@@ -21,8 +20,6 @@ import (
 	"github.com/flotilla-kv/flotilla/transport/peer"
 	"github.com/flotilla-kv/flotilla/wire"
 )
-
-const timeout = 30 * time.Second
 
 // fenceFunc stands between a store and its real fence client, which it gets as next.
 type fenceFunc func(to *node, req *wire.FenceRequest, next func() (*wire.FenceResponse, error)) (*wire.FenceResponse, error)
