@@ -99,8 +99,8 @@ func TestFenceWaitsForWritesInFlight(t *testing.T) {
 	}
 }
 
-// TestFenceUsesTheTermBeingPromoted guards F4, also for a replica that is fenced late.
-func TestFenceUsesTheTermBeingPromoted(t *testing.T) {
+// TestFenceUsesTheNewLeadersTerm guards F4, also for a replica that is fenced late.
+func TestFenceUsesTheNewLeadersTerm(t *testing.T) {
 	var fenced sync.Map
 	g := newGroup(t, 3, func(g *group) {
 		g.fence = func(to *node, req *wire.FenceRequest, next func() (*wire.FenceResponse, error)) (*wire.FenceResponse, error) {
@@ -174,8 +174,8 @@ func TestUnfencedReplicaIsAbsent(t *testing.T) {
 	}
 }
 
-// TestOneNewerTermEndsAPromotion guards F3.
-func TestOneNewerTermEndsAPromotion(t *testing.T) {
+// TestOneNewerTermDeposesTheLeader guards F3.
+func TestOneNewerTermDeposesTheLeader(t *testing.T) {
 	g := newGroup(t, 3)
 	first := g.leader()
 	target, ahead := g.others(first)[0], g.others(first)[1]
