@@ -12,8 +12,8 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
-	"github.com/flotilla-kv/flotilla/backup/boltfile"
 	"github.com/flotilla-kv/flotilla/raftstore"
+	"github.com/flotilla-kv/flotilla/storage/boltfile"
 	"github.com/flotilla-kv/flotilla/wire"
 )
 

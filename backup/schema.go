@@ -12,8 +12,8 @@ import (
 	"google.golang.org/protobuf/encoding/protowire"
 	"google.golang.org/protobuf/proto"
 
-	"github.com/flotilla-kv/flotilla/backup/boltfile"
 	"github.com/flotilla-kv/flotilla/statemachine"
+	"github.com/flotilla-kv/flotilla/storage/boltfile"
 	"github.com/flotilla-kv/flotilla/wire"
 )
 

@@ -155,11 +155,11 @@ func purgeCount(file snapshot, records []location, budget int) (n int) {
 			if err != nil {
 				return err
 			}
-			if leaf.id() != last {
+			if leaf.ID() != last {
 				if budget < 0 {
 					break
 				}
-				last, budget = leaf.id(), budget-len(leaf)
+				last, budget = leaf.ID(), budget-len(leaf)
 			}
 			budget += len(value)
 		}

@@ -43,7 +43,7 @@ func (e *Engine) Pages() (meta, freelist, top int64) {
 	e.flusher.mu.Lock()
 	defer e.flusher.mu.Unlock()
 	p, _ := e.file.bucket(stateBucket)
-	return int64(e.file.txid%2) * pageSize, int64(e.file.freelist) * pageSize, int64(p.id()) * pageSize
+	return int64(e.file.txid%2) * pageSize, int64(e.file.freelist) * pageSize, int64(p.ID()) * pageSize
 }
 
 // NewestMeta returns where the newest meta page of a file's contents is.

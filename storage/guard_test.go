@@ -4,12 +4,14 @@ import (
 	"errors"
 	"runtime"
 	"testing"
+
+	"github.com/flotilla-kv/flotilla/storage/boltfile"
 )
 
 // TestABugIsNotDamage guards K1.
 func TestABugIsNotDamage(t *testing.T) {
-	short := make(page, pageHeaderSize)
-	if err := guard(func() error { short.key(0); return nil }); !errors.Is(err, errBadPage) {
+	short := make(page, boltfile.PageHeaderSize)
+	if err := guard(func() error { short.Key(0); return nil }); !errors.Is(err, errBadPage) {
 		t.Fatalf("got %v for an element outside its page, want errBadPage", err)
 	}
 	defer func() {

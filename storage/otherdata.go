@@ -3,10 +3,11 @@ package storage
 import (
 	"errors"
 	"fmt"
-	"io"
 	"os"
 	"path/filepath"
 	"slices"
+
+	"github.com/flotilla-kv/flotilla/storage/boltfile"
 )
 
 // ErrOtherData refuses to make an empty store where the operator seems to expect data (K6).
@@ -74,7 +75,6 @@ func isEtcdDirectory(dir string) bool {
 }
 
 func isBoltFile(path string) bool {
-	const magicAt, magic = 16, 0xED0CDAED
 	// Opening a pipe would block.
 	if info, err := os.Stat(path); err != nil || !info.Mode().IsRegular() {
 		return false
@@ -84,7 +84,5 @@ func isBoltFile(path string) bool {
 		return false
 	}
 	defer f.Close()
-	var head [magicAt + 4]byte
-	_, err = io.ReadFull(f, head[:])
-	return err == nil && le.Uint32(head[magicAt:]) == magic
+	return boltfile.HasMagic(f)
 }

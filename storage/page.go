@@ -2,16 +2,16 @@ package storage
 
 import (
 	"bytes"
-	"encoding/binary"
 	"errors"
 	"fmt"
-	"hash/fnv"
 	"runtime/debug"
 	"slices"
 	"sort"
+
+	"github.com/flotilla-kv/flotilla/storage/boltfile"
 )
 
-// This file reads bbolt's pages. bbolt trusts them: a bad offset makes it fault,
+// This file checks bbolt's pages. bbolt trusts them: a bad offset makes it fault,
 // and a cycle makes it overflow the stack, which cannot be recovered from. So
 // all reads come through here, and bbolt sees only pages that were checked (S5).
 
@@ -20,24 +20,7 @@ var (
 	errReadFailed = fmt.Errorf("%w: the disk cannot read it", errBadPage)
 )
 
-const (
-	pageSize       = 16 << 10 // bbolt makes one system call for each page that it writes
-	pageHeaderSize = 16
-	elementSize    = 16
-	maxDepth       = 32
-
-	branchPage   = 0x01
-	leafPage     = 0x02
-	freelistPage = 0x10
-
-	bucketElement    = 0x01
-	bucketHeaderSize = 16
-)
-
-var native = binary.NativeEndian
-
-// outsidePage is what a page's accessors panic with when an offset fails its check.
-type outsidePage struct{}
+const pageSize = 16 << 10 // bbolt makes one system call for each page that it writes
 
 // guard turns a failed read of the mapping, or an offset that leaves its page,
 // into errBadPage. Any other panic is a bug, and must not pass for damage (K1).
@@ -46,7 +29,7 @@ func guard(fn func() error) (err error) {
 	defer func() {
 		switch p := recover().(type) {
 		case nil:
-		case outsidePage:
+		case boltfile.OutOfBounds:
 			err = fmt.Errorf("%w: an element lies outside its page", errBadPage)
 		case interface{ Addr() uintptr }:
 			err = errReadFailed
@@ -57,131 +40,50 @@ func guard(fn func() error) (err error) {
 	return fn()
 }
 
-// page is a page with its overflow, or a small bucket stored inside its parent.
-type page []byte
-
-func (p page) id() uint64    { return native.Uint64(p) }
-func (p page) flags() uint16 { return native.Uint16(p[8:]) }
-func (p page) count() int    { return int(native.Uint16(p[10:])) }
-func (p page) isLeaf() bool  { return p.flags() == leafPage }
-
-// element is one entry of a page's table. Its offset counts from the entry itself.
-type element [elementSize]byte
-
-func (e *element) field(at int) int { return int(native.Uint32(e[at:])) }
-
-func elementAt(i int) int { return pageHeaderSize + i*elementSize }
-
-// slice, and all that use it, must run under guard.
-func (p page) slice(start, size int) []byte {
-	if start+size > len(p) {
-		panic(outsidePage{})
-	}
-	return p[start : start+size : start+size]
-}
-
-func (p page) element(i int) *element { return (*element)(p.slice(elementAt(i), elementSize)) }
-
-func (p page) key(i int) []byte {
-	e := p.element(i)
-	if p.isLeaf() {
-		return p.slice(elementAt(i)+e.field(4), e.field(8))
-	}
-	return p.slice(elementAt(i)+e.field(0), e.field(4))
-}
-
-func (p page) value(i int) []byte {
-	e := p.element(i)
-	return p.slice(elementAt(i)+e.field(4)+e.field(8), e.field(12))
-}
-
-func (p page) child(i int) uint64 { return native.Uint64(p.element(i)[8:]) }
-
-// inline returns the page that the value of a bucket holds, or nil if that has pages of its own.
-func (p page) inline(i int) page {
-	value := page(p.value(i))
-	if native.Uint64(value.slice(0, bucketHeaderSize)) != 0 {
-		return nil
-	}
-	return value.slice(bucketHeaderSize, max(len(value)-bucketHeaderSize, pageHeaderSize))
-}
-
-// packed reports whether p is laid out as bbolt writes a leaf or a branch: the
-// table, then each key and value with no gap, in as few pages as hold them.
-// Pages have no checksum, so this is what shows a damaged count, size or offset.
-func (p page) packed() bool {
-	if !p.isLeaf() && p.flags() != branchPage {
-		return false
-	}
-	end := elementAt(p.count())
-	for i := range p.count() {
-		e := p.element(i)
-		offset, size := e.field(0), e.field(4)
-		if p.isLeaf() {
-			offset, size = e.field(4), e.field(8)+e.field(12)
-		}
-		if elementAt(i)+offset != end {
-			return false
-		}
-		end += size
-	}
-	if p.id() == 0 {
-		return end == len(p)
-	}
-	// Only a bucket inside its parent is ever empty.
-	return p.count() > 0 && end <= len(p) && end > len(p)-pageSize
-}
-
-// search returns the last element whose key is at most key, or else the first.
-func (p page) search(key []byte) int {
-	return max(0, sort.Search(p.count(), func(i int) bool { return bytes.Compare(p.key(i), key) > 0 })-1)
-}
+type page = boltfile.Page
 
 // bounds are the keys that a page may hold: from lo, and below hi unless that is nil.
 type bounds struct{ lo, hi []byte }
 
-func (p page) childBounds(i int, b bounds) bounds {
-	if i+1 < p.count() {
-		return bounds{p.key(i), p.key(i + 1)}
+func childBounds(p page, i int, b bounds) bounds {
+	if i+1 < p.Count() {
+		return bounds{p.Key(i), p.Key(i + 1)}
 	}
-	return bounds{p.key(i), b.hi}
+	return bounds{p.Key(i), b.hi}
 }
 
-// check returns an error unless p is a well-formed page of a bucket.
-func (p page) check(b bounds, depth int) error {
-	if depth > maxDepth || !p.packed() {
-		return fmt.Errorf("%w: page %d is not part of a tree", errBadPage, p.id())
+// checkPage returns an error unless p is a well-formed page of a bucket.
+func checkPage(p page, b bounds, depth int) error {
+	if depth > boltfile.MaxDepth || !p.Packed(pageSize) {
+		return fmt.Errorf("%w: page %d is not part of a tree", errBadPage, p.ID())
 	}
 	// bbolt finds a page in its parent by its first key, and frees the wrong one if the two differ.
-	if depth > 0 && !bytes.Equal(p.key(0), b.lo) {
-		return fmt.Errorf("%w: page %d does not start where its parent says", errBadPage, p.id())
+	if depth > 0 && !bytes.Equal(p.Key(0), b.lo) {
+		return fmt.Errorf("%w: page %d does not start where its parent says", errBadPage, p.ID())
 	}
 	previous := b.lo
-	for i := range p.count() {
-		key := p.key(i)
+	for i := range p.Count() {
+		key := p.Key(i)
 		order := bytes.Compare(previous, key)
 		if len(key) == 0 || order > 0 || order == 0 && i > 0 || b.hi != nil && bytes.Compare(key, b.hi) >= 0 {
-			return fmt.Errorf("%w: keys of page %d are out of order", errBadPage, p.id())
+			return fmt.Errorf("%w: keys of page %d are out of order", errBadPage, p.ID())
 		}
-		if p.isLeaf() && (p.element(i).field(0) != 0 || len(p.value(i)) == 0) {
-			return fmt.Errorf("%w: page %d holds a malformed element", errBadPage, p.id())
+		if p.IsLeaf() && (p.Flags(i) != 0 || len(p.Value(i)) == 0) {
+			return fmt.Errorf("%w: page %d holds a malformed element", errBadPage, p.ID())
 		}
 		previous = key
 	}
 	return nil
 }
 
-// meta is what one of the file's two meta pages says.
+// meta is the part of a meta page that identifies a commit.
 type meta struct{ root, freelist, pages, txid uint64 }
 
 // validMetas returns the commits whose meta pages pass their checksums, newest first.
 func validMetas(data []byte) (metas []meta) {
-	const size, magic, version = 64, 0xED0CDAED, 2
-	for at := pageHeaderSize; at < 2*pageSize && at+size <= len(data); at += pageSize {
-		b, sum := data[at:at+size], fnv.New64a()
-		sum.Write(b[:56])
-		if native.Uint32(b) == magic && native.Uint32(b[4:]) == version && native.Uint32(b[8:]) == pageSize && native.Uint64(b[56:]) == sum.Sum64() {
-			metas = append(metas, meta{root: native.Uint64(b[16:]), freelist: native.Uint64(b[32:]), pages: native.Uint64(b[40:]), txid: native.Uint64(b[48:])})
+	for at := 0; at < min(2*pageSize, len(data)); at += pageSize {
+		if m, ok := page(data[at:]).Meta(); ok && m.PageSize == pageSize {
+			metas = append(metas, meta{root: m.Root, freelist: m.Freelist, pages: m.Pages, txid: m.TxID})
 		}
 	}
 	if len(metas) == 2 && metas[1].txid > metas[0].txid {
@@ -207,7 +109,7 @@ type snapshot struct {
 }
 
 func (s snapshot) page(id uint64) (page, error) {
-	if p := s.pageAt(id); p != nil && p.id() == id {
+	if p := s.pageAt(id); p != nil && p.ID() == id {
 		return p, nil
 	}
 	return nil, fmt.Errorf("%w: page %d is missing", errBadPage, id)
@@ -219,7 +121,7 @@ func (s snapshot) pageAt(id uint64) page {
 		return nil
 	}
 	rest := s.data[id*pageSize:]
-	if size := (int(native.Uint32(rest[12:])) + 1) * pageSize; size <= len(rest) {
+	if size := (page(rest).Overflow() + 1) * pageSize; size <= len(rest) {
 		return rest[:size:size]
 	}
 	return nil
@@ -235,27 +137,27 @@ func (s snapshot) bucket(name string) (page, error) {
 	if name == stateBucket {
 		i = 1
 	}
-	if !root.isRoot() || string(root.key(i)) != name {
+	if !isRoot(root) || string(root.Key(i)) != name {
 		return nil, fmt.Errorf("%w: bucket %s is missing", errBadPage, name)
 	}
-	inline := root.inline(i)
+	inline := root.Inline(i)
 	if inline == nil {
-		return s.page(native.Uint64(root.value(i)))
+		return s.page(root.BucketRoot(i))
 	}
-	if !inline.isLeaf() || inline.id() != 0 {
+	if !inline.IsLeaf() || inline.ID() != 0 {
 		return nil, fmt.Errorf("%w: bucket %s is malformed", errBadPage, name)
 	}
 	return inline, nil
 }
 
-func (p page) isRoot() bool {
-	return p.isLeaf() && p.count() == 2 && p.element(0).field(0) == bucketElement && p.element(1).field(0) == bucketElement
+func isRoot(p page) bool {
+	return p.IsLeaf() && p.Count() == 2 && p.Flags(0) == boltfile.BucketFlag && p.Flags(1) == boltfile.BucketFlag
 }
 
 // checkRoot checks the page of the two buckets, which every commit rewrites.
 func (s snapshot) checkRoot() error {
 	root, err := s.page(s.root)
-	if err == nil && !root.packed() {
+	if err == nil && !root.Packed(pageSize) {
 		err = fmt.Errorf("%w: the root page is malformed", errBadPage)
 	}
 	return err
@@ -270,17 +172,17 @@ func (s snapshot) get(bucket string, key []byte) ([]byte, error) {
 // find is get, and also returns the page where the key is or would be.
 func (s snapshot) find(bucket string, key []byte) (leaf page, value []byte, err error) {
 	p, err := s.bucket(bucket)
-	for depth := 0; err == nil && !p.isLeaf(); depth++ {
-		if depth > maxDepth {
-			return nil, nil, fmt.Errorf("%w: page %d is in a cycle", errBadPage, p.id())
+	for depth := 0; err == nil && !p.IsLeaf(); depth++ {
+		if depth > boltfile.MaxDepth {
+			return nil, nil, fmt.Errorf("%w: page %d is in a cycle", errBadPage, p.ID())
 		}
-		p, err = s.page(p.child(p.search(key)))
+		p, err = s.page(p.Child(p.Search(key)))
 	}
-	if err != nil || p.count() == 0 {
+	if err != nil || p.Count() == 0 {
 		return p, nil, err
 	}
-	if i := p.search(key); bytes.Equal(p.key(i), key) {
-		return p, p.value(i), nil
+	if i := p.Search(key); bytes.Equal(p.Key(i), key) {
+		return p, p.Value(i), nil
 	}
 	return p, nil, nil
 }
@@ -290,36 +192,33 @@ func (s snapshot) free() (p page, ids []byte, err error) {
 	if p, err = s.page(s.freelist); err != nil {
 		return nil, nil, err
 	}
-	ids, count := p[pageHeaderSize:], uint64(p.count())
-	if count == 0xFFFF {
-		ids, count = ids[8:], native.Uint64(ids)
-	}
-	if p.flags() != freelistPage || count > uint64(len(ids)/8) {
+	ids, ok := p.FreeIDs()
+	if !ok {
 		return nil, nil, fmt.Errorf("%w: the freelist is malformed", errBadPage)
 	}
-	return p, ids[:count*8], nil
+	return p, ids, nil
 }
 
 // checkWrites checks every page that bbolt may read in order to commit writes,
 // which are sorted: those that hold their keys, and the neighbours of those.
 func (s snapshot) checkWrites(p page, b bounds, depth int, writes []write) error {
-	if err := p.check(b, depth); err != nil || len(writes) == 0 {
+	if err := checkPage(p, b, depth); err != nil || len(writes) == 0 {
 		return err
 	}
-	if p.isLeaf() {
-		return p.checkRecords()
+	if p.IsLeaf() {
+		return checkRecords(p)
 	}
 	for len(writes) > 0 {
-		i := p.search(writes[0].key)
-		n := sort.Search(len(writes), func(w int) bool { return p.search(writes[w].key) > i })
-		for j := max(i-1, 0); j < min(i+2, p.count()); j++ {
+		i := p.Search(writes[0].key)
+		n := sort.Search(len(writes), func(w int) bool { return p.Search(writes[w].key) > i })
+		for j := max(i-1, 0); j < min(i+2, p.Count()); j++ {
 			var below []write
 			if j == i {
 				below = writes[:n]
 			}
-			child, err := s.page(p.child(j))
+			child, err := s.page(p.Child(j))
 			if err == nil {
-				err = s.checkWrites(child, p.childBounds(j, b), depth+1, below)
+				err = s.checkWrites(child, childBounds(p, j, b), depth+1, below)
 			}
 			if err != nil {
 				return err
@@ -332,11 +231,11 @@ func (s snapshot) checkWrites(p page, b bounds, depth int, writes []write) error
 
 // checkRecords finds a sound record under a damaged key or size. Rewriting the
 // leaf would cut it short, or a purge would miss it and a salvage bring it back.
-func (p page) checkRecords() error {
-	for i := range p.count() {
-		key, r := p.key(i), Record(p.value(i))
+func checkRecords(p page) error {
+	for i := range p.Count() {
+		key, r := p.Key(i), Record(p.Value(i))
 		if len(key) == locationSize && !storedWhole(key, r) && (len(r) < headerSize || r.keyEnd() > len(r) || r.headerIntact()) {
-			return fmt.Errorf("%w: page %d holds a misplaced record", errBadPage, p.id())
+			return fmt.Errorf("%w: page %d holds a misplaced record", errBadPage, p.ID())
 		}
 	}
 	return nil

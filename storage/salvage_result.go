@@ -4,6 +4,8 @@ import (
 	"bytes"
 	"cmp"
 	"slices"
+
+	"github.com/flotilla-kv/flotilla/storage/boltfile"
 )
 
 // salvageResult is what a salvage scan could read in a damaged file.
@@ -43,9 +45,9 @@ func (r *salvageResult) summarize() error {
 	r.serial, r.sequence = inv.numbers[serialPrefix], inv.raft.GetSequence()
 	var leaf, onLeaf, pages int
 	for _, w := range r.rows {
-		size := elementSize + len(w.key) + len(w.value)
-		if onLeaf >= 2 && pageHeaderSize+leaf+size > pageSize { // bbolt puts at least two on a leaf.
-			pages, leaf, onLeaf = pages+(pageHeaderSize+leaf)/pageSize+1, 0, 0
+		size := boltfile.ElementSize + len(w.key) + len(w.value)
+		if onLeaf >= 2 && boltfile.PageHeaderSize+leaf+size > pageSize { // bbolt puts at least two on a leaf.
+			pages, leaf, onLeaf = pages+(boltfile.PageHeaderSize+leaf)/pageSize+1, 0, 0
 		}
 		leaf, onLeaf = leaf+size, onLeaf+1
 	}

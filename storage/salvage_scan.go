@@ -5,6 +5,7 @@ import (
 	"errors"
 	"slices"
 
+	"github.com/flotilla-kv/flotilla/storage/boltfile"
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
@@ -115,7 +116,7 @@ func (sc *salvageScanner) try(read func() error) bool {
 
 // page also accepts a page whose ID is damaged, if its layout is sound.
 func (sc *salvageScanner) page(id uint64) (page, error) {
-	if p := sc.pageAt(id); p != nil && p.id() != id && p.packed() {
+	if p := sc.pageAt(id); p != nil && p.ID() != id && p.Packed(pageSize) {
 		return p, nil
 	}
 	return sc.snapshot.page(id)
@@ -137,7 +138,7 @@ func (sc *salvageScanner) readFreelist() {
 		}
 		previous := uint64(1)
 		for id := range slices.Chunk(ids, 8) {
-			id := native.Uint64(id)
+			id := boltfile.PageID(id)
 			if id <= previous || id >= sc.pages {
 				return errBadPage
 			}
@@ -211,17 +212,17 @@ func recencyOf(w write) uint64 {
 
 // reach marks a page and all pages below it, without checking their keys.
 func (sc *salvageScanner) reach(id uint64, depth int, met []bool) {
-	if id < 2 || id >= sc.pageCount() || met[id] || depth > maxDepth {
+	if id < 2 || id >= sc.pageCount() || met[id] || depth > boltfile.MaxDepth {
 		return
 	}
 	met[id] = true
 	sc.try(func() error {
 		p, err := sc.page(id)
-		for i := 0; err == nil && i < p.count(); i++ {
-			if p.flags() == branchPage {
-				sc.reach(p.child(i), depth+1, met)
-			} else if p.isRoot() && p.inline(i) == nil {
-				sc.reach(native.Uint64(p.value(i)), depth+1, met)
+		for i := 0; err == nil && i < p.Count(); i++ {
+			if p.IsBranch() {
+				sc.reach(p.Child(i), depth+1, met)
+			} else if isRoot(p) && p.Inline(i) == nil {
+				sc.reach(p.BucketRoot(i), depth+1, met)
 			}
 		}
 		return err
@@ -282,7 +283,7 @@ func (sc *salvageScanner) hasIntactLeaf(key []byte) bool {
 	}
 	return sc.try(func() error {
 		leaf, _, err := sc.find(bucket, key)
-		if err == nil && (sc.irregular[leaf.id()].damaged != nil || leaf.id() == 0 && sc.irregular[sc.root].damaged != nil) {
+		if err == nil && (sc.irregular[leaf.ID()].damaged != nil || leaf.ID() == 0 && sc.irregular[sc.root].damaged != nil) {
 			err = errBadPage
 		}
 		return err
@@ -308,7 +309,7 @@ func (sc *salvageScanner) runAt(id uint64) run {
 		}
 		if id == sc.freelist && sc.hasFreelist {
 			_, ids, err := sc.snapshot.free()
-			r.pages = uint64(len(ids)+pageHeaderSize+pageSize-1) / pageSize
+			r.pages = uint64(len(ids)+boltfile.PageHeaderSize+pageSize-1) / pageSize
 			return err
 		}
 		r.pages = uint64(len(p) / pageSize)
@@ -329,13 +330,13 @@ func (sc *salvageScanner) runAt(id uint64) run {
 
 // readTable appends the rows that a page's table names. It fails if there may be others.
 func (sc *salvageScanner) readTable(p page, rows *[]write, corrected *bool) (err error) {
-	if !p.packed() {
+	if !p.Packed(pageSize) {
 		return errBadPage
 	}
-	for i := 0; p.isLeaf() && i < p.count(); i++ {
-		key, value := p.key(i), p.value(i)
-		if p.isRoot() {
-			if inline := p.inline(i); inline != nil && (!inline.isLeaf() || inline.isRoot() || sc.readTable(inline, rows, corrected) != nil) {
+	for i := 0; p.IsLeaf() && i < p.Count(); i++ {
+		key, value := p.Key(i), p.Value(i)
+		if isRoot(p) {
+			if inline := p.Inline(i); inline != nil && (!inline.IsLeaf() || isRoot(inline) || sc.readTable(inline, rows, corrected) != nil) {
 				err = errBadPage
 			}
 		} else if checkRow(key, value) == nil {

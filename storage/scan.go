@@ -5,6 +5,8 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+
+	"github.com/flotilla-kv/flotilla/storage/boltfile"
 )
 
 // visitor receives a key and its value, which are valid only during the call.
@@ -17,12 +19,12 @@ var errStop = errors.New("stop")
 type claims []bool
 
 func (c claims) claim(p page) error {
-	if c == nil || p.id() == 0 { // A bucket inside its parent has no page of its own.
+	if c == nil || p.ID() == 0 { // A bucket inside its parent has no page of its own.
 		return nil
 	}
-	pages := c[p.id():][:len(p)/pageSize]
+	pages := c[p.ID():][:len(p)/pageSize]
 	if slices.Contains(pages, true) {
-		return fmt.Errorf("%w: page %d is used twice", errBadPage, p.id())
+		return fmt.Errorf("%w: page %d is used twice", errBadPage, p.ID())
 	}
 	for i := range pages {
 		pages[i] = true
@@ -35,18 +37,18 @@ func (c claims) claim(p page) error {
 func (s snapshot) scan(from []byte, met claims, visit visitor) error {
 	var walk func(p page, b bounds, depth int) error
 	walk = func(p page, b bounds, depth int) error {
-		if err := errors.Join(p.check(b, depth), met.claim(p)); err != nil {
+		if err := errors.Join(checkPage(p, b, depth), met.claim(p)); err != nil {
 			return err
 		}
-		for i := p.search(from); i < p.count(); i++ {
+		for i := p.Search(from); i < p.Count(); i++ {
 			var err error
 			var child page
-			if !p.isLeaf() {
-				if child, err = s.page(p.child(i)); err == nil {
-					err = walk(child, p.childBounds(i, b), depth+1)
+			if !p.IsLeaf() {
+				if child, err = s.page(p.Child(i)); err == nil {
+					err = walk(child, childBounds(p, i, b), depth+1)
 				}
-			} else if bytes.Compare(p.key(i), from) >= 0 {
-				err = visit(p.key(i), p.value(i))
+			} else if bytes.Compare(p.Key(i), from) >= 0 {
+				err = visit(p.Key(i), p.Value(i))
 			}
 			if err != nil {
 				return err
@@ -96,7 +98,7 @@ func (s snapshot) claimUnused(met claims) error {
 			return err
 		}
 		for id := range slices.Chunk(ids, 8) {
-			id := native.Uint64(id)
+			id := boltfile.PageID(id)
 			if id < 2 || id >= uint64(len(met)) || met[id] {
 				return fmt.Errorf("%w: page %d cannot be free", errBadPage, id)
 			}

@@ -1,6 +1,10 @@
 package storage
 
-import "golang.org/x/sys/unix"
+import (
+	"golang.org/x/sys/unix"
+
+	"github.com/flotilla-kv/flotilla/storage/boltfile"
+)
 
 // Usage is a store's use of space, in bytes.
 type Usage struct {
@@ -83,10 +87,10 @@ func (f *file) freeRuns(size int) (bytes int64) {
 	_ = guard(func() error {
 		_, ids, err := f.free()
 		for run, next := 0, uint64(0); len(ids) > 0; ids = ids[8:] {
-			if native.Uint64(ids) != next {
+			if boltfile.PageID(ids) != next {
 				run = 0
 			}
-			if run, next = run+pageSize, native.Uint64(ids)+1; run >= size {
+			if run, next = run+pageSize, boltfile.PageID(ids)+1; run >= size {
 				run, bytes = 0, bytes+int64(run)
 			}
 		}

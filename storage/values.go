@@ -6,6 +6,7 @@ import (
 	"math/bits"
 	"runtime"
 
+	"github.com/flotilla-kv/flotilla/storage/boltfile"
 	"github.com/flotilla-kv/flotilla/storage/mst"
 )
 
@@ -34,7 +35,7 @@ func (v *View) StoredValues(count int, at func(i int) (key string, _ mst.Version
 		}
 		for i, l := range lookups[:count] {
 			_, version := at(i)
-			if stored := l.page.value(l.element); version.Kind != mst.Lost && len(stored) == int(version.Size) {
+			if stored := l.page.Value(l.element); version.Kind != mst.Lost && len(stored) == int(version.Size) {
 				if r := Record(bytes.Clone(stored)); r.is(version.Digest) {
 					values[i] = r.Value()
 				}
@@ -68,19 +69,19 @@ func (s snapshot) findAll(lookups []lookup) error {
 	}
 	searchAll(lookups)
 	var loaded byte
-	for depth := 0; depth < maxDepth && len(lookups) > 0 && !lookups[0].page.isLeaf(); depth++ {
+	for depth := 0; depth < boltfile.MaxDepth && len(lookups) > 0 && !lookups[0].page.IsLeaf(); depth++ {
 		for _, l := range lookups {
-			loaded += s.data[min(l.page.child(l.element)*pageSize, uint64(len(s.data)-1))]
+			loaded += s.data[min(l.page.Child(l.element)*pageSize, uint64(len(s.data)-1))]
 		}
 		for i, l := range lookups {
-			if lookups[i].page, err = s.page(l.page.child(l.element)); err != nil {
+			if lookups[i].page, err = s.page(l.page.Child(l.element)); err != nil {
 				return err
 			}
 		}
 		searchAll(lookups)
 	}
 	for i := range lookups {
-		value := lookups[i].page.value(lookups[i].element)
+		value := lookups[i].page.Value(lookups[i].element)
 		for at := 0; at < min(len(value), 8*cacheLine); at += cacheLine {
 			loaded += value[at]
 		}
@@ -89,19 +90,19 @@ func (s snapshot) findAll(lookups []lookup) error {
 	return nil
 }
 
-// searchAll does page.search for every lookup, a halving at a time.
+// searchAll does Page.Search for every lookup, a halving at a time.
 func searchAll(lookups []lookup) {
 	var left [GroupSize]int
 	var probes [GroupSize][]byte
 	rounds := 0
 	for i := range lookups {
-		lookups[i].element, left[i] = 0, lookups[i].page.count()
+		lookups[i].element, left[i] = 0, lookups[i].page.Count()
 		rounds = max(rounds, bits.Len(uint(left[i])))
 	}
 	var loaded byte
 	for range rounds {
 		for i := range lookups {
-			probes[i] = lookups[i].page.key(lookups[i].element + left[i]/2)
+			probes[i] = lookups[i].page.Key(lookups[i].element + left[i]/2)
 		}
 		for _, probe := range probes[:len(lookups)] {
 			if len(probe) > 0 {

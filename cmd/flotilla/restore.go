@@ -15,9 +15,9 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/flotilla-kv/flotilla/backup"
-	"github.com/flotilla-kv/flotilla/backup/boltfile"
 	"github.com/flotilla-kv/flotilla/config"
 	"github.com/flotilla-kv/flotilla/storage"
+	"github.com/flotilla-kv/flotilla/storage/boltfile"
 )
 
 func restoreCommand() *cobra.Command {

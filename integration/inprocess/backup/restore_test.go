@@ -16,11 +16,11 @@ import (
 	"google.golang.org/grpc/metadata"
 
 	"github.com/flotilla-kv/flotilla/backup"
-	"github.com/flotilla-kv/flotilla/backup/boltfile"
 	"github.com/flotilla-kv/flotilla/config"
 	"github.com/flotilla-kv/flotilla/integration/testcluster"
 	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/storage"
+	"github.com/flotilla-kv/flotilla/storage/boltfile"
 )
 
 // Scenario 19.

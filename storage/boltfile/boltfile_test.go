@@ -133,7 +133,7 @@ func TestDamageIsAnError(t *testing.T) {
 		if err := read(data[:at]); !errors.Is(err, ErrDamaged) {
 			t.Fatalf("cut at %d: got %v", at, err)
 		}
-		for i := at; i < at+pageHeaderSize+2*elementSize; i++ {
+		for i := at; i < at+PageHeaderSize+2*ElementSize; i++ {
 			data[i] ^= 0xff
 			if err := read(data); err != nil && !errors.Is(err, ErrDamaged) {
 				t.Fatalf("byte %d: got %v", i, err)
@@ -142,8 +142,8 @@ func TestDamageIsAnError(t *testing.T) {
 		}
 	}
 	for at := 2 * pageSize; at < len(data); at += pageSize {
-		if page := data[at:]; le.Uint64(page) == uint64(at/pageSize) && le.Uint16(page[8:]) == branchPage {
-			le.PutUint64(page[pageHeaderSize+8:], le.Uint64(page))
+		if page := data[at:]; native.Uint64(page) == uint64(at/pageSize) && native.Uint16(page[8:]) == branchPage {
+			native.PutUint64(page[PageHeaderSize+8:], native.Uint64(page))
 		}
 	}
 	if err := read(data); !errors.Is(err, ErrDamaged) {

@@ -2,7 +2,6 @@ package boltfile
 
 import (
 	"bytes"
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"io"
@@ -14,7 +13,6 @@ var ErrDamaged = errors.New("damaged or not a snapshot")
 
 const (
 	minPageSize, maxPageSize = 512, 64 << 10
-	maxDepth                 = 32
 	// maxPathBytes is far above the few largest values that share a leaf.
 	maxPathBytes = 256 << 20
 )
@@ -33,40 +31,35 @@ func Read(file io.ReaderAt, size int64, visit func(bucket string, key, value []b
 	if m.Pages > uint64(size)/uint64(m.PageSize) {
 		return damaged("it ends after %d of its %d pages", size/int64(m.PageSize), m.Pages)
 	}
-	r := &reader{file: file, meta: m, unread: m.Pages}
-	return r.walk(m.Root, ascending(func(flags uint32, name, value []byte) error {
-		if flags != bucketFlag || len(value) < bucketSize {
+	r := &reader{file: file, Meta: m, unread: m.Pages}
+	return r.walk(m.Root, ascending(func(flags int, name, value []byte) error {
+		if flags != BucketFlag || len(value) < bucketSize {
 			return damaged("%.40q is not a bucket", name)
 		}
 		bucket := string(name)
-		row := ascending(func(flags uint32, key, value []byte) error {
+		row := ascending(func(flags int, key, value []byte) error {
 			if flags != 0 {
 				return damaged("bucket %.40q holds another", bucket)
 			}
 			return visit(bucket, key, value)
 		})
-		if top := le.Uint64(value); top != 0 {
+		if top := PageID(value); top != 0 {
 			return r.walk(top, row)
 		}
 		return r.scan(value[bucketSize:], row)
 	}))
 }
 
-func newestMeta(file io.ReaderAt, size int64) (newest meta, _ error) {
-	data := make([]byte, min(size, maxPageSize+pageHeaderSize+metaSize))
+func newestMeta(file io.ReaderAt, size int64) (newest Meta, _ error) {
+	data := make([]byte, min(size, maxPageSize+PageHeaderSize+metaSize))
 	if _, err := io.ReadFull(io.NewSectionReader(file, 0, size), data); err != nil {
-		return meta{}, err
+		return Meta{}, err
 	}
 	// The second copy is one page in, and only a valid copy tells a page's size.
-	for at := 0; at+pageHeaderSize+metaSize <= len(data); at = max(2*at, minPageSize) {
-		var m meta
-		body := data[at+pageHeaderSize:]
-		if _, err := binary.Decode(body, le, &m); err != nil {
-			return meta{}, err
-		}
-		valid := m.Magic == magic && m.Version == version && m.Checksum == metaChecksum(body) &&
-			m.PageSize >= minPageSize && m.PageSize <= maxPageSize && (at == 0 || at == int(m.PageSize))
-		if valid && (newest.Magic == 0 || m.Commit > newest.Commit) {
+	for at := 0; at+PageHeaderSize+metaSize <= len(data); at = max(2*at, minPageSize) {
+		m, valid := Page(data[at:]).Meta()
+		valid = valid && m.PageSize >= minPageSize && m.PageSize <= maxPageSize && (at == 0 || at == int(m.PageSize))
+		if valid && (newest.Magic == 0 || m.TxID > newest.TxID) {
 			newest = m
 		}
 		if newest.Magic != 0 && at >= int(newest.PageSize) {
@@ -74,17 +67,17 @@ func newestMeta(file io.ReaderAt, size int64) (newest meta, _ error) {
 		}
 	}
 	if newest.Magic == 0 {
-		return meta{}, damaged("it has no bbolt header")
+		return Meta{}, damaged("it has no bbolt header")
 	}
 	return newest, nil
 }
 
-type rowFunc func(flags uint32, key, value []byte) error
+type rowFunc func(flags int, key, value []byte) error
 
 // ascending refuses keys that are out of order.
 func ascending(row rowFunc) rowFunc {
 	var previous []byte
-	return func(flags uint32, key, value []byte) error {
+	return func(flags int, key, value []byte) error {
 		if bytes.Compare(key, previous) <= 0 {
 			return damaged("key %.40q follows %.40q", key, previous)
 		}
@@ -95,27 +88,27 @@ func ascending(row rowFunc) rowFunc {
 
 type reader struct {
 	file io.ReaderAt
-	meta
+	Meta
 	// unread falls with each page read, so that a cycle ends.
 	unread uint64
 	// path has a buffer for each page from the root down. The first depth are in use, and hold pathBytes.
-	path      [maxDepth][]byte
+	path      [MaxDepth][]byte
 	depth     int
 	pathBytes uint64
 }
 
 func (r *reader) walk(id uint64, row rowFunc) error {
-	if r.depth == maxDepth {
+	if r.depth == MaxDepth {
 		return damaged("page %d is in a cycle", id)
 	}
 	page, err := r.load(r.path[r.depth][:0], id, 1)
 	if err != nil {
 		return err
 	}
-	if le.Uint64(page) != id {
+	if page.ID() != id {
 		return damaged("page %d is missing", id)
 	}
-	if page, err = r.load(page, id+1, uint64(le.Uint32(page[12:]))); err != nil {
+	if page, err = r.load(page, id+1, uint64(page.Overflow())); err != nil {
 		return err
 	}
 	r.path[r.depth] = page
@@ -126,7 +119,7 @@ func (r *reader) walk(id uint64, row rowFunc) error {
 }
 
 // load appends count pages, starting at id, to buffer.
-func (r *reader) load(buffer []byte, id, count uint64) ([]byte, error) {
+func (r *reader) load(buffer Page, id, count uint64) (Page, error) {
 	size := count * uint64(r.PageSize)
 	if id > r.Pages || count > min(r.Pages-id, r.unread) || r.pathBytes+size > maxPathBytes {
 		return nil, damaged("page %d is out of bounds", id)
@@ -141,26 +134,21 @@ func (r *reader) load(buffer []byte, id, count uint64) ([]byte, error) {
 	return buffer, err
 }
 
-func (r *reader) scan(page []byte, row rowFunc) error {
-	if len(page) < pageHeaderSize {
+func (r *reader) scan(p Page, row rowFunc) error {
+	if len(p) < PageHeaderSize {
 		return damaged("a bucket is cut short")
 	}
-	id, kind, count := le.Uint64(page), le.Uint16(page[8:]), int(le.Uint16(page[10:]))
-	if kind != leafPage && kind != branchPage || pageHeaderSize+count*elementSize > len(page) {
-		return damaged("page %d is not part of a tree", id)
+	if !p.IsLeaf() && !p.IsBranch() || elementAt(p.Count()) > len(p) {
+		return damaged("page %d is not part of a tree", p.ID())
 	}
-	for i := range count {
+	for i := range p.Count() {
 		var err error
-		if element := page[pageHeaderSize+i*elementSize:]; kind == branchPage {
-			err = r.walk(le.Uint64(element[8:]), row)
+		if p.IsBranch() {
+			err = r.walk(p.Child(i), row)
+		} else if _, end := p.extent(i); end > len(p) {
+			err = damaged("a row lies outside page %d", p.ID())
 		} else {
-			key := uint64(le.Uint32(element[4:]))
-			value := key + uint64(le.Uint32(element[8:]))
-			end := value + uint64(le.Uint32(element[12:]))
-			if end > uint64(len(element)) {
-				return damaged("a row lies outside page %d", id)
-			}
-			err = row(le.Uint32(element), element[key:value], element[value:end])
+			err = row(p.Flags(i), p.Key(i), p.Value(i))
 		}
 		if err != nil {
 			return err

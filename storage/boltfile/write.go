@@ -49,13 +49,13 @@ func BucketOf(name string, rows map[string][]byte) Bucket {
 
 // pages returns how many pages the bucket needs at most.
 func (b Bucket) pages() int64 {
-	level := func(bytes, nodes int64) int64 { return (bytes + nodes*(pageHeaderSize+pageSize-1)) / pageSize }
-	bytes := b.Bytes + b.Rows*elementSize
+	level := func(bytes, nodes int64) int64 { return (bytes + nodes*(PageHeaderSize+pageSize-1)) / pageSize }
+	bytes := b.Bytes + b.Rows*ElementSize
 	nodes := bytes/leafBytes + 1
 	pages := level(bytes, nodes)
 	for nodes > 1 {
 		parents := (nodes + fanOut - 1) / fanOut
-		pages, nodes = pages+level(nodes*int64(elementSize+b.KeySize), parents), parents
+		pages, nodes = pages+level(nodes*int64(ElementSize+b.KeySize), parents), parents
 	}
 	return pages
 }
@@ -83,7 +83,7 @@ func Write(out io.Writer, buckets []Bucket) error {
 		if err != nil {
 			return err
 		}
-		list.addRow(bucketFlag, []byte(b.Name), le.AppendUint64(le.AppendUint64(nil, top), 0))
+		list.addRow(BucketFlag, []byte(b.Name), native.AppendUint64(native.AppendUint64(nil, top), 0))
 	}
 	for ; w.next < w.root; w.next++ {
 		if _, err := out.Write(w.zeros[:]); err != nil {
@@ -102,10 +102,10 @@ type writer struct {
 
 // page writes a header, elements and data, padded to whole pages.
 func (w *writer) page(kind uint16, elements, data []byte) error {
-	size := pageHeaderSize + len(elements) + len(data)
+	size := PageHeaderSize + len(elements) + len(data)
 	pages := (size + pageSize - 1) / pageSize
-	header := le.AppendUint16(le.AppendUint64(nil, w.next), kind)
-	header = le.AppendUint32(le.AppendUint16(header, uint16(len(elements)/elementSize)), uint32(pages-1))
+	header := native.AppendUint16(native.AppendUint64(nil, w.next), kind)
+	header = native.AppendUint32(native.AppendUint16(header, uint16(len(elements)/ElementSize)), uint32(pages-1))
 	if w.next += uint64(pages); w.next > w.root+1 {
 		return errors.New("the rows are larger than announced")
 	}
@@ -118,13 +118,13 @@ func (w *writer) page(kind uint16, elements, data []byte) error {
 }
 
 func (w *writer) meta() error {
-	body, err := binary.Append(nil, le, meta{
-		Magic: magic, Version: version, PageSize: pageSize, Root: w.root, Freelist: noFreelist, Pages: w.root + 1, Commit: w.next,
+	body, err := binary.Append(nil, native, Meta{
+		Magic: magic, Version: version, PageSize: pageSize, Root: w.root, Freelist: noFreelist, Pages: w.root + 1, TxID: w.next,
 	})
 	if err != nil {
 		return err
 	}
-	le.PutUint64(body[metaSize-8:], metaChecksum(body))
+	native.PutUint64(body[metaSize-8:], metaChecksum(body))
 	return w.page(metaPage, nil, body)
 }
 
@@ -192,32 +192,32 @@ type node struct {
 }
 
 func (n *node) addRow(flags uint32, key, value []byte) {
-	n.elements = le.AppendUint32(n.elements, flags)
+	n.elements = native.AppendUint32(n.elements, flags)
 	n.addKey(key)
-	n.elements, n.data = le.AppendUint32(n.elements, uint32(len(value))), append(n.data, value...)
+	n.elements, n.data = native.AppendUint32(n.elements, uint32(len(value))), append(n.data, value...)
 }
 
 func (n *node) addChild(c child) {
 	n.addKey(c.key)
-	n.elements = le.AppendUint64(n.elements, c.page)
+	n.elements = native.AppendUint64(n.elements, c.page)
 }
 
 func (n *node) addKey(key []byte) {
 	if n.first == nil {
 		n.first = slices.Clone(key)
 	}
-	n.elements = le.AppendUint32(le.AppendUint32(n.elements, uint32(len(n.data))), uint32(len(key)))
+	n.elements = native.AppendUint32(native.AppendUint32(n.elements, uint32(len(n.data))), uint32(len(key)))
 	n.data = append(n.data, key...)
 }
 
 // node writes n, and empties it.
 func (w *writer) node(n *node) (child, error) {
-	for at := 0; at < len(n.elements); at += elementSize {
+	for at := 0; at < len(n.elements); at += ElementSize {
 		distance := n.elements[at:]
 		if n.kind == leafPage {
 			distance = distance[4:]
 		}
-		le.PutUint32(distance, le.Uint32(distance)+uint32(len(n.elements)-at))
+		native.PutUint32(distance, native.Uint32(distance)+uint32(len(n.elements)-at))
 	}
 	written := child{n.first, w.next}
 	err := w.page(n.kind, n.elements, n.data)
