@@ -172,11 +172,11 @@ func purgeable(file snapshot, records []location, budget int) (n int, found []fo
 			if err != nil {
 				return err
 			}
-			if leaf.id() != last {
+			if leaf.ID() != last {
 				if budget < 0 {
 					break
 				}
-				last, budget = leaf.id(), budget-len(leaf)
+				last, budget = leaf.ID(), budget-len(leaf)
 			}
 			if budget += len(value); Record(value).headerIntact() {
 				found = append(found, foundRecord{string(Record(value).key()), Record(value).version(), records[n]})
