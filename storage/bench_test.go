@@ -28,7 +28,7 @@ func putAll(b *testing.B, r *storage.Replica, keys []string, n int) {
 	for i := 0; i < n; {
 		batch := r.Begin()
 		for end := min(n, i+64); i < end; i++ {
-			batch.AppendVersion(keys[i%len(keys)], value, func(*mst.Item) (mst.Version, bool) { return mst.Version{Rev: int64(i + 1)}, true })
+			batch.AppendVersion(keys[i%len(keys)], value, func(mst.Version, bool) (mst.Version, bool) { return mst.Version{Rev: int64(i + 1)}, true })
 		}
 		_, err := batch.Commit(ctx)
 		must.Succeed(b, err)
@@ -51,7 +51,7 @@ func BenchmarkValue(b *testing.B) {
 	view, versions := r.View(), make([]mst.Version, len(keys))
 	rand.Shuffle(len(keys), func(i, j int) { keys[i], keys[j] = keys[j], keys[i] })
 	for i, key := range keys {
-		versions[i] = view.Tree().Get(key).Latest()
+		versions[i] = item(view.Tree(), key).Latest()
 	}
 	b.ReportAllocs()
 	for i := 0; b.Loop(); i = (i + 1) % len(keys) {

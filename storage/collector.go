@@ -3,6 +3,7 @@ package storage
 import (
 	"context"
 	"errors"
+	"sync/atomic"
 	"time"
 
 	"github.com/flotilla-kv/flotilla/internal/wait"
@@ -16,6 +17,10 @@ type collector struct {
 	wake   wait.Bell
 	// mu lets one search run at a time, so no page is found to be garbage while a dropped tree is read.
 	mu ioMutex
+	// mayList is set once a start has found out what every replica holds.
+	mayList atomic.Bool
+	// hasStrays means that damage may have left records that no tree and no delete list names.
+	hasStrays atomic.Bool
 }
 
 func (c *collector) run() {
@@ -43,10 +48,8 @@ func (c *collector) collect(ctx context.Context, grace time.Duration, force bool
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	e := c.engine
-	for t := e.nextDropped(); t != nil; t = e.nextDropped() {
-		if err := e.listRecordsOf(ctx, t); err != nil {
-			return err
-		}
+	if err := c.listRecords(ctx); err != nil {
+		return err
 	}
 	found, durable := e.flusher.beginCollection(force)
 	if found == nil {
@@ -62,6 +65,25 @@ func (c *collector) collect(ctx context.Context, grace time.Duration, force bool
 		e.flusher.startSweep(found)
 	}
 	return err
+}
+
+func (c *collector) listRecords(ctx context.Context) error {
+	e := c.engine
+	if !c.mayList.Load() {
+		return nil
+	}
+	for t := e.nextDropped(); t != nil; t = e.nextDropped() {
+		if err := e.listRecordsOf(ctx, t); err != nil {
+			return err
+		}
+	}
+	if c.hasStrays.Swap(false) {
+		if err := e.listStrays(ctx); err != nil {
+			c.hasStrays.Store(true)
+			return err
+		}
+	}
+	return nil
 }
 
 // mark adds the pages of every tree that is in use, and of the durable ones.

@@ -234,7 +234,7 @@ func TestLostRecordQuarantinesReplica(t *testing.T) {
 	}
 	st := must.Get(r.Stage(r.View().State().Desc))
 	wantError(t, st.SealRestored(), storage.ErrMismatch)
-	record, err := good.Record(kv("k00070"), good.Tree().Get(kv("k00070")).Index(1))
+	record, err := good.Record(kv("k00070"), must.Get(item(good.Tree(), kv("k00070")).Index(1)))
 	must.Succeed(t, errors.Join(err, st.Add(ctx, record), st.SealRestored()))
 	view := must.Get(st.Install(ctx))
 	wantEqual(t, "root", view.Root(), good.Root())

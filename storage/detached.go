@@ -62,55 +62,80 @@ func (t *detachedTree) row() write {
 	}))
 }
 
-// nextDropped returns a dropped tree, or nil. None is returned while a start has yet to find out what the replicas hold.
+// nextDropped returns a dropped tree, or nil.
 func (e *Engine) nextDropped() *detachedTree {
 	e.mu.RLock()
 	defer e.mu.RUnlock()
 	for _, t := range e.detached {
-		if t.dropped && e.started {
+		if t.dropped {
 			return t
 		}
 	}
 	return nil
 }
 
-// listRecordsOf adds to the delete lists the records of a dropped tree that no other holds, and forgets the tree.
-func (e *Engine) listRecordsOf(ctx context.Context, t *detachedTree) error {
-	e.mu.RLock()
-	holders, successor := e.holders(), e.cache.New(t.tree.Seed())
-	if r := e.replicas[t.successor]; r != nil && r.latest != nil {
-		successor = r.latest.keys
+// lister adds to the delete lists the records that no replica or stage holds.
+type lister struct {
+	engine  *Engine
+	holders holders
+	removed []change
+	// err is that of reading a holder's index.
+	err error
+}
+
+func (l *lister) listUnlessHeld(ctx context.Context, owner wire.RangeID, key string, v mst.Version) error {
+	var held bool
+	if held, l.err = l.holders.hold(owner, key, v); l.err != nil || held {
+		return l.err
 	}
-	e.mu.RUnlock()
-	var removed []change
-	var othersErr error
-	_, err := t.tree.Impatient().Diff(ctx, successor.Root(), reportingSource{successor.Impatient(), &othersErr}, func(d mst.Difference) error {
-		return d.Local.All(func(v mst.Version) error {
-			var held bool
-			if held, othersErr = holders.hold(t.owner, d.Key, v); othersErr != nil || held {
-				return othersErr
-			}
-			if removed = append(removed, change{at: locate(t.owner, d.Key, v)}); len(removed) < deleteListSize {
-				return nil
-			}
-			err := e.awaitRoom(ctx)
-			e.mu.Lock()
-			defer e.mu.Unlock()
-			e.enqueue(removed)
-			removed, holders = nil, e.holders()
-			return err
-		})
+	if l.removed = append(l.removed, change{at: locate(owner, key, v)}); len(l.removed) < deleteListSize {
+		return nil
+	}
+	l.enqueue()
+	return l.engine.awaitRoom(ctx)
+}
+
+// enqueue hands over the records so far, and looks again at who holds what.
+func (l *lister) enqueue() {
+	e := l.engine
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if len(l.removed) > 0 {
+		e.enqueue(l.removed)
+	}
+	l.removed, l.holders = nil, e.holders()
+}
+
+// listRecordsOf has the records of a dropped tree purged, but for those that another tree holds, and forgets the tree.
+func (e *Engine) listRecordsOf(ctx context.Context, t *detachedTree) error {
+	l, successor := lister{engine: e}, e.cache.New(t.tree.Seed())
+	l.enqueue()
+	if i := slices.IndexFunc(l.holders.views, func(v *View) bool { return v.replica.rangeID == t.successor }); i >= 0 {
+		successor = l.holders.views[i].keys
+	}
+	_, err := t.tree.Impatient().Diff(ctx, successor.Root(), reportingSource{successor.Impatient(), &l.err}, func(d mst.Difference) error {
+		return d.Local.All(func(v mst.Version) error { return l.listUnlessHeld(ctx, t.owner, d.Key, v) })
 	})
-	if othersErr == nil && (errors.Is(err, mst.ErrDamaged) || errors.Is(err, ErrGone)) {
-		e.log.Warn("the index of some removed records is damaged, so the space that they take stays in use", "range", t.owner, "error", err)
+	if l.err == nil && (errors.Is(err, mst.ErrDamaged) || errors.Is(err, ErrGone)) {
+		e.collector.hasStrays.Store(true)
 	} else if err != nil {
 		return err
 	}
+	l.enqueue()
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	e.forgetTree(t)
-	e.enqueue(removed)
+	e.enqueue(nil)
 	return nil
+}
+
+// listStrays has the records purged that nothing accounts for. It reads the whole file.
+func (e *Engine) listStrays(ctx context.Context) error {
+	l := lister{engine: e}
+	defer l.enqueue()
+	return e.scanLiveRecords(ctx, func(Record) bool { return true }, func(r foundRecord) error {
+		return l.listUnlessHeld(ctx, wire.RangeID(r.at.major), r.key, r.version)
+	}, func(int) { l.enqueue() }) // The holders must be newer than the records that were read.
 }
 
 // reportingSource tells a failure of one side of a diff from one of the other.

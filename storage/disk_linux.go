@@ -28,3 +28,6 @@ func preallocate(path string, offset, length int64) error {
 	}
 	return errors.Join(unix.Fallocate(int(f.Fd()), unix.FALLOC_FL_KEEP_SIZE, offset, length), f.Close())
 }
+
+// populate reads part of a mapping into memory. If it fails, as before Linux 5.14, the first access does that.
+func populate(mapped []byte) { _ = unix.Madvise(mapped, unix.MADV_POPULATE_READ) }

@@ -146,7 +146,7 @@ func TestValuesAreReadableThroughAFlush(t *testing.T) {
 		view, flushed := r.View(), make(chan error, 1)
 		go func() { flushed <- n.FlushOnce() }()
 		for len(flushed) == 0 {
-			_, err := view.Record(kv(key), view.Tree().Get(kv(key)).Latest())
+			_, err := view.Record(kv(key), item(view.Tree(), kv(key)).Latest())
 			must.Succeed(t, err)
 		}
 		must.Succeed(t, <-flushed)

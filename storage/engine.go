@@ -89,7 +89,6 @@ type Engine struct {
 	pins          map[*pin]struct{}
 	detached      map[uint64]*detachedTree
 	nextTree      uint64
-	started       bool // every replica has its state
 	backlog       backlog
 	dirtiedBefore int64  // the cache's count of Dirtied at the last durable index checkpoint
 	unflushed     int    // bytes enqueued and not yet durable

@@ -1,15 +1,19 @@
 package storage
 
 import (
+	"context"
 	"errors"
 	"time"
+
+	"github.com/flotilla-kv/flotilla/storage/mst"
 )
 
 const PageSize = pageSize
 
-// OpenSmall opens a store that flushes only when asked, purges at once, and
-// changes journal files every few writes.
+// OpenSmall opens a store that flushes only when asked, purges at once, caches
+// one index page, and changes journal files every few writes.
 func OpenSmall(dir string, opts Options) (*Engine, error) {
+	opts.CacheBytes = 1
 	return open(dir, opts, limits{flushDelay: time.Hour, flushBytes: 1 << 30, unflushedBytes: 1 << 30, journalFile: 2 << 10})
 }
 
@@ -24,6 +28,15 @@ func (e *Engine) FlushOnce() error {
 	defer e.flusher.mu.Unlock()
 	return e.flusher.flush(0)
 }
+
+// PurgeAll removes from the file every record and index page that nothing holds.
+func (e *Engine) PurgeAll() error {
+	flush := func() error { return errors.Join(e.FlushOnce(), e.FlushOnce(), e.FlushOnce()) }
+	return errors.Join(flush(), e.collector.collect(context.Background(), 0, true), flush())
+}
+
+// IndexStats returns the counters of the index cache.
+func (e *Engine) IndexStats() mst.Stats { return e.cache.Stats() }
 
 // RecordsOnDisk counts the records in the file, live or not, and checks its structure.
 func (e *Engine) RecordsOnDisk() (n int64, err error) {
@@ -63,7 +76,7 @@ func (e *Engine) SetFormat(version uint64) error {
 // Formats returns the format that each commit of a file's contents states, newest first.
 func Formats(data []byte) (formats []uint64) {
 	for _, m := range validMetas(data) {
-		formats = append(formats, snapshot{m, data}.format())
+		formats = append(formats, snapshot{meta: m, data: data}.format())
 	}
 	return formats
 }

@@ -1,7 +1,6 @@
 package storage
 
 import (
-	"bytes"
 	"errors"
 	"fmt"
 	"os"
@@ -23,7 +22,12 @@ type file struct {
 	disk      Disk
 	replacing atomic.Bool // a copy is being renamed to path
 
-	mu sync.RWMutex // excludes readers while contents changes
+	// commitMu keeps the snapshot as it is, for those who read more than one row. It is taken before mu.
+	commitMu sync.RWMutex
+	// mu keeps the mapping in place, and guards the rest of contents.
+	mu sync.RWMutex
+	// newest is the snapshot, for those who hold only mu.
+	newest atomic.Pointer[snapshot]
 	contents
 }
 
@@ -91,19 +95,11 @@ func (f *file) refresh() error {
 		return err
 	}
 	size := int(info.Size())
-	f.mu.Lock()
-	defer f.mu.Unlock()
+	f.commitMu.Lock()
+	defer f.commitMu.Unlock()
 	if size >= len(f.mapping) {
-		mapping, err := unix.Mmap(int(f.handle.Fd()), 0, 2*size+pageSize, unix.PROT_READ, unix.MAP_SHARED)
-		if err != nil {
-			return fmt.Errorf("map %s: %w", f.path, err)
-		}
-		old := f.mapping
-		f.mapping, f.data = mapping, mapping[:len(f.data):len(f.data)]
-		if old != nil {
-			if err := unix.Munmap(old); err != nil {
-				return err
-			}
+		if err := f.remap(2*size + pageSize); err != nil {
+			return err
 		}
 	}
 	return guard(func() error {
@@ -112,11 +108,27 @@ func (f *file) refresh() error {
 			return err
 		}
 		end := min(uint64(size/pageSize), m.pages) * pageSize
-		f.snapshot = snapshot{m, f.mapping[:end:end]}
+		f.meta, f.data = m, f.mapping[:end:end]
+		f.newest.Store(new(f.snapshot))
 		list, _, _ := f.free() // The next audit or commit reports a damaged one.
 		f.freelistSum = xxh3.Hash(list)
 		return nil
 	})
+}
+
+func (f *file) remap(size int) error {
+	mapping, err := unix.Mmap(int(f.handle.Fd()), 0, size, unix.PROT_READ, unix.MAP_SHARED)
+	if err != nil {
+		return fmt.Errorf("map %s: %w", f.path, err)
+	}
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	old := f.mapping
+	f.mapping, f.data, f.resident = mapping, mapping[:len(f.data):len(f.data)], newResidency(mapping)
+	if f.newest.Store(new(f.snapshot)); old == nil {
+		return nil
+	}
+	return unix.Munmap(old)
 }
 
 // commit makes a batch durable, even an empty one. After errBadPage or a full
@@ -196,52 +208,6 @@ func (f *file) update(bucket string, writes []write) (err error) {
 	return tx.Commit()
 }
 
-// record returns a checked copy of a record of known size, in buffer if it fits,
-// or nil if that is missing or damaged. Its only error is ErrClosed.
-func (f *file) record(buffer []byte, at location, size uint32) (r Record, err error) {
-	f.mu.RLock()
-	defer f.mu.RUnlock()
-	if f.mapping == nil {
-		return nil, ErrClosed
-	}
-	// A damaged page is reported as a missing record.
-	_ = guard(func() error {
-		var key [locationSize]byte
-		value, err := f.get(stateBucket, at.appendTo(key[:0]))
-		if len(value) == int(size) {
-			r = append(buffer[:0], value...)
-		}
-		return err
-	})
-	if r.is(at.digest) {
-		return r, nil
-	}
-	if f.salvaged != nil {
-		return f.salvaged.record(at), nil
-	}
-	return nil, nil
-}
-
-// row returns a copy of the body of a checksummed row of the state bucket, or nil if that is missing or damaged. Its only error is ErrClosed.
-func (f *file) row(key []byte) (body []byte, _ error) {
-	f.mu.RLock()
-	defer f.mu.RUnlock()
-	if f.mapping == nil {
-		return nil, ErrClosed
-	}
-	var value []byte
-	_ = guard(func() error { // To the caller a damaged page is one more way to lack the row.
-		stored, err := f.get(stateBucket, key)
-		value = bytes.Clone(stored)
-		return err
-	})
-	body, ok := verifyRow(key, value)
-	if !ok && f.salvaged != nil {
-		body, _ = verifyRow(key, f.salvaged.value(key))
-	}
-	return body, nil
-}
-
 func (f *file) setDamage(cause error, r *salvageResult) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
@@ -250,8 +216,8 @@ func (f *file) setDamage(cause error, r *salvageResult) {
 
 // sizes returns how many bytes the file takes, and how many of them are not free pages.
 func (f *file) sizes() (total, used int64) {
-	f.mu.RLock()
-	defer f.mu.RUnlock()
+	f.commitMu.RLock()
+	defer f.commitMu.RUnlock()
 	total = int64(len(f.data))
 	used = total
 	// With a damaged freelist, no page counts as free.
@@ -265,17 +231,22 @@ func (f *file) sizes() (total, used int64) {
 
 // exchange swaps the contents of two files, except for their paths.
 func (f *file) exchange(other *file) {
+	f.commitMu.Lock()
+	defer f.commitMu.Unlock()
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	f.contents, other.contents = other.contents, f.contents
 	f.path, other.path = other.path, f.path
+	f.newest.Store(new(f.snapshot))
 }
 
 func (f *file) close() error {
+	f.commitMu.Lock()
 	f.mu.Lock()
 	old := f.contents
 	f.contents = contents{}
 	f.mu.Unlock()
+	f.commitMu.Unlock()
 	var errs []error
 	if old.db != nil {
 		errs = append(errs, old.db.Close())

@@ -151,8 +151,8 @@ func valueOf(key string, rev int64) []byte {
 }
 
 func appendVersion(b *storage.Batch, key string, rev int64, op int) {
-	b.AppendVersion(kv(key), valueOf(kv(key), rev), func(old *mst.Item) (mst.Version, bool) {
-		return mst.Version{Rev: rev, Op: uint32(op), Create: rev, Count: int64(old.Len()) + 1}, true
+	b.AppendVersion(kv(key), valueOf(kv(key), rev), func(latest mst.Version, _ bool) (mst.Version, bool) {
+		return mst.Version{Rev: rev, Op: uint32(op), Create: rev, Count: latest.Count + 1}, true
 	})
 }
 
@@ -163,18 +163,23 @@ func numbered(prefix string, n int) (keys []string) {
 	return keys
 }
 
-func eachVersion(tree mst.Tree, fn func(key string, v mst.Version)) {
-	for item := range tree.Ascend("", "") {
-		for i := range item.Len() {
-			fn(item.Key(), item.Index(i))
-		}
-	}
+func item(tree interface {
+	Get(string) (mst.Item, error)
+}, key string) *mst.Item {
+	return new(must.Get(tree.Get(key)))
+}
+
+func eachVersion(t testing.TB, tree mst.Tree, fn func(key string, v mst.Version)) {
+	t.Helper()
+	must.Succeed(t, tree.Ascend("", "", func(item mst.Item) error {
+		return item.All(func(v mst.Version) error { fn(item.Key(), v); return nil })
+	}))
 }
 
 // readAll reads every value of a view, and counts the damaged ones. A wrong one fails the test.
 func readAll(t testing.TB, view *storage.View) (damaged int) {
 	t.Helper()
-	eachVersion(view.Tree(), func(key string, v mst.Version) {
+	eachVersion(t, view.Tree(), func(key string, v mst.Version) {
 		got, err := view.Value(ctx, key, v)
 		if errors.Is(err, storage.ErrDamaged) {
 			damaged++
@@ -191,13 +196,13 @@ func (n *node) stage(r *storage.Replica, source *storage.View, state *wire.Range
 	if err != nil {
 		return nil, err
 	}
-	eachVersion(st.Base(), func(key string, v mst.Version) {
-		if source.Tree().Get(key).Sum() != st.Base().Get(key).Sum() {
-			st.Remove(key, v)
+	eachVersion(n.t, st.Base(), func(key string, v mst.Version) {
+		if item(source.Tree(), key).Sum() != item(st.Base(), key).Sum() {
+			err = errors.Join(err, st.Remove(ctx, key, v))
 		}
 	})
-	eachVersion(source.Tree(), func(key string, v mst.Version) {
-		if source.Tree().Get(key).Sum() != st.Base().Get(key).Sum() {
+	eachVersion(n.t, source.Tree(), func(key string, v mst.Version) {
+		if item(source.Tree(), key).Sum() != item(st.Base(), key).Sum() {
 			record, readErr := source.Record(key, v)
 			err = errors.Join(err, readErr, st.Add(ctx, record))
 		}
@@ -260,6 +265,7 @@ func (n *node) wantConsistent() {
 func (n *node) wantSound() {
 	n.t.Helper()
 	var live int64
+	must.Succeed(n.t, n.Scrub(ctx, func(int) error { return nil }))
 	for _, r := range n.Replicas() {
 		if v := r.View(); v != nil {
 			if damaged := readAll(n.t, v); damaged > 0 || r.QuarantineCause() != "" {
@@ -268,7 +274,7 @@ func (n *node) wantSound() {
 			live += v.Tree().Totals().Versions
 		}
 	}
-	must.Succeed(n.t, errors.Join(n.FlushOnce(), n.FlushOnce(), n.FlushOnce()))
+	must.Succeed(n.t, n.PurgeAll())
 	if stored, err := n.RecordsOnDisk(); err != nil || stored != live {
 		n.t.Fatalf("the disk holds %d records (%v), want %d", stored, err, live)
 	}

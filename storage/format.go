@@ -34,7 +34,7 @@ func (f *file) upgrade() error {
 		outdated := f.salvaged != nil && f.salvaged.format < format
 		err := guard(func() error {
 			for _, m := range validMetas(f.data) {
-				found := snapshot{m, f.data}.format()
+				found := snapshot{meta: m, data: f.data}.format()
 				outdated = outdated || 0 < found && found < format
 			}
 			return nil

@@ -60,8 +60,8 @@ func FuzzPages(f *testing.F) {
 		data := bytes.Clone(sound[:m.pages*pageSize])
 		copy(data[uint64(id)%m.pages*pageSize+uint64(offset)%pageSize:], junk)
 		var audited int
-		err := snapshot{m, data}.audit(func(key, value []byte) error { audited++; return checkRow(key, value) })
-		found, salvageErr := snapshot{m, data}.salvageScan()
+		err := snapshot{meta: m, data: data}.audit(func(key, value []byte) error { audited++; return checkRow(key, value) })
+		found, salvageErr := snapshot{meta: m, data: data}.salvageScan()
 		if salvageErr != nil || err == nil && audited != len(found.rows) {
 			t.Fatalf("a file with %d keys (%v) was salvaged to %v (%v)", audited, err, found, salvageErr)
 		}
@@ -72,7 +72,7 @@ func FuzzPages(f *testing.F) {
 func FuzzStoredRow(f *testing.F) {
 	sound := emptyStoreFile(f)
 	m, _ := newestMeta(sound)
-	err := snapshot{m, sound[:m.pages*pageSize]}.audit(func(key, value []byte) error {
+	err := snapshot{meta: m, data: sound[:m.pages*pageSize]}.audit(func(key, value []byte) error {
 		f.Add(key, value)
 		f.Add(key, value[:len(value)/2])
 		return nil

@@ -5,6 +5,7 @@ import (
 	"maps"
 	"slices"
 
+	"github.com/flotilla-kv/flotilla/storage/boltfile"
 	"github.com/flotilla-kv/flotilla/storage/mst"
 	"github.com/flotilla-kv/flotilla/wire"
 )
@@ -133,7 +134,7 @@ func (w *indexWriter) plan(b stateBatch) (_ stateBatch, pageBytes int64) {
 	return append(b, w.takenTail...), pageBytes
 }
 
-func rowSize(key, value []byte) int64 { return int64(elementSize + len(key) + len(value)) }
+func rowSize(key, value []byte) int64 { return int64(boltfile.ElementSize + len(key) + len(value)) }
 
 // committed notes that the writes of plan are durable.
 func (w *indexWriter) committed() {

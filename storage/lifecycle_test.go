@@ -123,7 +123,7 @@ func TestStageRefusals(t *testing.T) {
 	_, err = left.Stage(n.desc(1, 1, "", "", 4))
 	wantError(t, err, storage.ErrOverlap)
 	from := source(t, "a")
-	record := must.Get(from.Record(kv("a"), from.Tree().Get(kv("a")).Latest()))
+	record := must.Get(from.Record(kv("a"), item(from.Tree(), kv("a")).Latest()))
 	if st.Add(ctx, record) == nil {
 		t.Fatal("a stage took a key outside its span")
 	}
@@ -170,7 +170,7 @@ func TestSplitLooksAtRightHalf(t *testing.T) {
 				if right != nil {
 					wantEqual(t, "vote", right.HardState().GetVote(), 3)
 					if v := right.View(); v != nil {
-						keys = v.Tree().SpanTotals(storage.Span(nil)).Keys
+						keys = must.Get(v.Tree().SpanTotals(storage.Span(nil))).Keys
 					}
 				}
 				wantEqual(t, "keys on the right", keys, c.wantKeys)
@@ -223,7 +223,7 @@ func TestPinsKeepRecordsButCrashesDoNot(t *testing.T) {
 		set("second")
 		must.Succeed(t, n.apply(r, "compact", func(b *storage.Batch) { b.DropOldest(kv("a"), 1) }))
 		time.Sleep(30 * time.Second)
-		set("first") // This cancels the deferred delete of the record.
+		set("first") // The record is live again, though a delete list names it.
 		must.Succeed(t, n.Flush(ctx))
 		wantEqual(t, "damaged under the pin", readAll(t, old), 0)
 
@@ -233,7 +233,7 @@ func TestPinsKeepRecordsButCrashesDoNot(t *testing.T) {
 		crashed.wantSound()
 
 		time.Sleep(time.Minute)
-		_, err := old.Value(ctx, kv("a"), old.Tree().Get(kv("a")).Latest())
+		_, err := old.Value(ctx, kv("a"), item(old.Tree(), kv("a")).Latest())
 		wantError(t, err, storage.ErrGone)
 		n.wantSound()
 	})
@@ -245,11 +245,11 @@ func TestBatch(t *testing.T) {
 	before := r.View().Root()
 	b := r.Begin()
 	appendVersion(b, "a", 1, 0)
-	v := b.Index().Get(kv("a")).Latest()
+	v := item(b.Index(), kv("a")).Latest()
 	got := must.Get(b.Value(ctx, kv("a"), v))
 	wantEqual(t, "own write", string(got), string(valueOf(kv("a"), 1)))
 	wantEqual(t, "value size", storage.ValueSize(kv("a"), v), len(got))
-	wantEqual(t, "marked", b.MarkLost(kv("a"), v.Digest), true)
+	b.MarkLost(kv("a"), v)
 	for term := range uint64(100) {
 		b.Advance(11+2*term, 2+term)
 		b.Advance(12+2*term, 2+term)
@@ -260,7 +260,7 @@ func TestBatch(t *testing.T) {
 	must.Succeed(t, n.Close())
 	n.restart()
 	view := n.Replica(1).View()
-	_, err = view.Value(ctx, kv("a"), view.Tree().Get(kv("a")).Latest())
+	_, err = view.Value(ctx, kv("a"), item(view.Tree(), kv("a")).Latest())
 	wantError(t, err, storage.ErrLost)
 	terms := view.State().Terms
 	wantEqual(t, "terms kept, and the start of the last", [2]uint64{uint64(len(terms)), terms[63].Index}, [2]uint64{64, 209})
@@ -319,18 +319,18 @@ func TestRecordHeldTwiceIsReplacedWhole(t *testing.T) {
 	for versions, write := range []func(*storage.Batch){func(b *storage.Batch) { b.DeleteRecord(own) }, set} {
 		n, r := bootstrapped(t, storage.OpenUnhurried)
 		must.Succeed(t, n.apply(r, "set", set))
-		old := must.Get(r.View().Record(own, r.View().Tree().Get(own).Latest()))
+		old := must.Get(r.View().Record(own, item(r.View().Tree(), own).Latest()))
 		must.Succeed(t, n.apply(r, "set again", set))
 		state := r.View().State()
 		st := must.Get(r.Stage(state.Desc))
 		must.Succeed(t, st.Add(ctx, old))
-		must.Succeed(t, st.Seal(state, storage.RootOf(st.Tree().Root(), state)))
+		must.Succeed(t, st.SealAsIs(state))
 		must.Get(st.Install(ctx))
 
 		must.Succeed(t, n.apply(r, "write", write))
 		must.Succeed(t, n.Flush(ctx))
 		n.restart()
-		wantEqual(t, "versions", n.Replica(1).View().Tree().Get(own).Len(), versions)
+		wantEqual(t, "versions", item(n.Replica(1).View().Tree(), own).Len(), versions)
 		wantEqual(t, "quarantine cause", n.Replica(1).QuarantineCause(), "")
 	}
 }

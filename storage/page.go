@@ -105,7 +105,8 @@ func newestMeta(data []byte) (meta, error) {
 // commit after the next begins. Its methods must run under guard.
 type snapshot struct {
 	meta
-	data []byte // as much of the commit's pages as the file has
+	resident *residency // may be nil
+	data     []byte     // as much of the commit's pages as the file has
 }
 
 func (s snapshot) page(id uint64) (page, error) {
@@ -176,7 +177,9 @@ func (s snapshot) find(bucket string, key []byte) (leaf page, value []byte, err 
 		if depth > boltfile.MaxDepth {
 			return nil, nil, fmt.Errorf("%w: page %d is in a cycle", errBadPage, p.ID())
 		}
-		p, err = s.page(p.Child(p.Search(key)))
+		child := p.Child(p.Search(key))
+		s.load(child)
+		p, err = s.page(child)
 	}
 	if err != nil || p.Count() == 0 {
 		return p, nil, err

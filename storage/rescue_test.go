@@ -111,5 +111,5 @@ func TestRescueOfALostStateAmongPeers(t *testing.T) {
 	view := n.Replica(1).View()
 	wantEqual(t, "records", view.Tree().Totals().Versions, 600)
 	wantEqual(t, "voters", len(view.State().Desc.Replicas), 2)
-	wantEqual(t, "auth counts as lost", view.LostBucket("auth"), true)
+	wantEqual(t, "auth counts as lost", must.Get(view.LostBucket("auth")), true)
 }

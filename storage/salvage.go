@@ -188,5 +188,12 @@ func (sv *salvager) copy(found *salvageResult) (err error) {
 		}
 		e.log.Warn("the damaged part of the file was set aside; delete it when it is no longer wanted", "folder", folder)
 	}
-	return r.replace(e.file)
+	if err := r.replace(e.file); err != nil {
+		return err
+	}
+	if !found.addsUp { // Delete lists may be lost, or removed records back.
+		e.collector.hasStrays.Store(true)
+		e.collector.wake.Ring()
+	}
+	return nil
 }

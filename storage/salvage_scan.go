@@ -43,7 +43,7 @@ func (f *file) salvageScan() (*salvageResult, error) {
 		pages = min(pages, f.pages)
 	}
 	end := min(pages, uint64(len(f.mapping)/pageSize)) * pageSize
-	return snapshot{f.meta, f.mapping[:end:end]}.salvageScan()
+	return snapshot{meta: f.meta, data: f.mapping[:end:end]}.salvageScan()
 }
 
 // salvageScan also works on a snapshot with a zero meta, for a file that has lost both meta pages.
@@ -178,7 +178,7 @@ func (sc *salvageScanner) roots() []uint64 {
 	var newest []uint64
 	for id := range sc.pageCount() {
 		var age []uint64
-		if s := (snapshot{meta{root: id}, sc.data}); sc.try(func() error {
+		if s := (snapshot{meta: meta{root: id}, data: sc.data}); sc.try(func() error {
 			serial, stateErr := s.get(stateBucket, diskKey(serialPrefix))
 			checkpoint, raftErr := s.get(raftBucket, diskKey(checkpointPrefix))
 			age = []uint64{recencyOf(write{diskKey(serialPrefix), serial}), recencyOf(write{diskKey(checkpointPrefix), checkpoint})}

@@ -74,7 +74,7 @@ func TestDamagedRecordsAreWellFormed(t *testing.T) {
 	})
 	other, receiver := bootstrapped(t, storage.OpenUnhurried)
 	st := must.Get(receiver.Stage(receiver.View().State().Desc))
-	eachVersion(r.View().Tree(), func(key string, v mst.Version) { must.Succeed(t, st.AddDamaged(ctx, r.View().DamagedRecord(key, v))) })
+	eachVersion(t, r.View().Tree(), func(key string, v mst.Version) { must.Succeed(t, st.AddDamaged(ctx, r.View().DamagedRecord(key, v))) })
 	must.Succeed(t, other.FlushOnce())
 	other.crash()
 	other.restart()

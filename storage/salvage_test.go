@@ -125,17 +125,13 @@ func TestUnreadableBytesAreSetAside(t *testing.T) {
 func TestWholeFileIsKeptWhenLivePagesAreUnknown(t *testing.T) {
 	t.Parallel()
 	n, places := churned(t)
-	want := n.Replica(1).View().Tree()
+	want := n.world()
 	n.crash()
 	n.edit("store.db", func(data []byte) { erase(data, places["freelist header"][0], places["branch header"][0]) })
 	n.restart()
-	r := n.Replica(1)
-	for item := range want.Ascend("", "") {
-		wantEqual(t, item.Key(), r.View().Tree().Get(item.Key()).Latest(), item.Latest())
-	}
-	if r.QuarantineCause() == "" || len(n.setAside("store.db")) != 1 {
-		t.Fatalf("the replica's extra records give %q, and %d files are set aside", r.QuarantineCause(), len(n.setAside("store.db")))
-	}
+	wantEqual(t, "state", n.world(), want)
+	wantEqual(t, "files set aside", len(n.setAside("store.db")), 1)
+	n.wantSound() // The removed records that came back are purged again.
 }
 
 // TestDefragmentKeepsDamagedValues wants one flipped bit corrected, and worse damage copied as it is (K1).

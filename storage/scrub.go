@@ -32,6 +32,8 @@ func (e *Engine) scanRows(ctx context.Context, from, to byte, between func(bytes
 
 // scanPart visits some rows, starting at *next. It leaves there the key to go on from, even after an error, or nil at the end.
 func (f *file) scanPart(next *[]byte, to byte, visit func(key, value []byte)) (size int, err error) {
+	f.commitMu.RLock()
+	defer f.commitMu.RUnlock()
 	f.mu.RLock()
 	defer f.mu.RUnlock()
 	if f.mapping == nil {

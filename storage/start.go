@@ -51,9 +51,7 @@ func (e *Engine) startReplicas(inv *inventory) error {
 			return err
 		}
 	}
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	e.started = true
+	e.collector.mayList.Store(true)
 	e.collector.wake.Ring()
 	return nil
 }

@@ -44,7 +44,7 @@ func TestScatteredPagesAreNoRoomForLargeValuesAfterAStart(t *testing.T) {
 	t.Parallel()
 	n, r := bootstrapped(t, storage.Open)
 	must.Succeed(t, n.apply(r, "large", func(b *storage.Batch) {
-		b.AppendVersion(kv("large"), make([]byte, 1<<20), func(*mst.Item) (mst.Version, bool) { return mst.Version{Rev: 2, Create: 2, Count: 1}, true })
+		b.AppendVersion(kv("large"), make([]byte, 1<<20), func(mst.Version, bool) (mst.Version, bool) { return mst.Version{Rev: 2, Create: 2, Count: 1}, true })
 	}))
 	must.Succeed(t, n.Close())
 	store := must.Get(storage.Open(n.dir, storage.Options{}))

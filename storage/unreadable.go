@@ -1,7 +1,6 @@
 package storage
 
 import (
-	"bytes"
 	"fmt"
 	"slices"
 
@@ -80,16 +79,7 @@ func (b *Batch) AcceptsLoss() bool {
 // identified. Either keeps the digest, so a sound copy can still replace it.
 func (v *View) DamagedRecord(key string, version mst.Version) Record {
 	owner, f := v.replica.rangeID, v.replica.engine.file
-	at := locate(owner, key, version)
-	var stored Record
-	f.mu.RLock()
-	defer f.mu.RUnlock()
-	_ = guard(func() error { // A damaged page leaves nothing to pass on.
-		value, err := f.get(stateBucket, at.appendTo(nil))
-		stored = bytes.Clone(value)
-		return err
-	})
-	if checkRow(at.appendTo(nil), stored) == nil {
+	if stored := f.damagedRecord(locate(owner, key, version)); stored != nil {
 		return stored
 	}
 	return newPlaceholder(owner, key, version)

@@ -77,8 +77,8 @@ func (e *Engine) Usage() Usage {
 
 // freeRuns returns how many bytes of free pages make up whole runs of at least size bytes.
 func (f *file) freeRuns(size int) (bytes int64) {
-	f.mu.RLock()
-	defer f.mu.RUnlock()
+	f.commitMu.RLock()
+	defer f.commitMu.RUnlock()
 	// With a damaged freelist, there are none.
 	_ = guard(func() error {
 		_, ids, err := f.free()

@@ -29,9 +29,9 @@ func (v *View) StoredValues(count int, at func(i int) (key string, _ mst.Version
 	f := v.replica.engine.file
 	f.mu.RLock()
 	defer f.mu.RUnlock()
-	_ = guard(func() error { // Value deals with a damaged page.
-		if err := f.findAll(lookups[:count]); err != nil {
-			return err
+	_ = f.lookUp(func(s snapshot) bool { // Value deals with whatever goes wrong.
+		if err := s.findAll(lookups[:count]); err != nil {
+			return true
 		}
 		for i, l := range lookups[:count] {
 			_, version := at(i)
@@ -41,7 +41,7 @@ func (v *View) StoredValues(count int, at func(i int) (key string, _ mst.Version
 				}
 			}
 		}
-		return nil
+		return true
 	})
 	return values
 }
@@ -71,6 +71,7 @@ func (s snapshot) findAll(lookups []lookup) error {
 	var loaded byte
 	for depth := 0; depth < boltfile.MaxDepth && len(lookups) > 0 && !lookups[0].page.IsLeaf(); depth++ {
 		for _, l := range lookups {
+			s.load(l.page.Child(l.element))
 			loaded += s.data[min(l.page.Child(l.element)*pageSize, uint64(len(s.data)-1))]
 		}
 		for i, l := range lookups {

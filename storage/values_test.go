@@ -19,7 +19,7 @@ func storedValues(t *testing.T, random *rand.Rand, view *storage.View) (left int
 		version mst.Version
 	}
 	var all []named
-	eachVersion(view.Tree(), func(key string, v mst.Version) { all = append(all, named{key, v}) })
+	eachVersion(t, view.Tree(), func(key string, v mst.Version) { all = append(all, named{key, v}) })
 	random.Shuffle(len(all), func(i, j int) { all[i], all[j] = all[j], all[i] })
 	for group := range slices.Chunk(all, storage.GroupSize) {
 		values := view.StoredValues(len(group), func(i int) (string, mst.Version) { return group[i].key, group[i].version })
