@@ -75,11 +75,15 @@ func sendPages(ctx context.Context, state *statemachine.State, r *wire.ExportReq
 	if err := send(&wire.ExportPage{}); err != nil {
 		return err
 	}
-	if err := send(&wire.ExportPage{Summary: summarize(state, history)}); err != nil {
+	summary, err := summarize(ctx, state, history)
+	if err != nil {
+		return err
+	}
+	if err := send(&wire.ExportPage{Summary: summary}); err != nil {
 		return err
 	}
 	var rows []byte
-	err := history.Replay(ctx, func(c *wire.Change) (err error) {
+	err = history.Replay(ctx, func(c *wire.Change) (err error) {
 		if rows, err = appendRow(rows, c); err != nil || int64(len(rows)) < r.PageBytes {
 			return err
 		}
@@ -116,14 +120,14 @@ func awaitState(ctx context.Context, replica *raftstore.Replica, r *wire.ExportR
 	}
 }
 
-func summarize(state *statemachine.State, history statemachine.History) *wire.ExportSummary {
+func summarize(ctx context.Context, state *statemachine.State, history statemachine.History) (*wire.ExportSummary, error) {
 	s, attached := &wire.ExportSummary{}, map[int64]bool{}
-	for o := range history.Outlines() {
+	err := history.Outlines(ctx, func(o statemachine.Outline) {
 		s.Rows, s.Bytes = s.Rows+1, s.Bytes+rowBound(o)
 		if o.Newest && o.Lease != 0 {
 			attached[o.Lease] = true
 		}
-	}
+	})
 	s.Attached = slices.Collect(maps.Keys(attached))
 	if state.Desc().ID() == wire.FirstRange {
 		image := state.Image()
@@ -132,5 +136,5 @@ func summarize(state *statemachine.State, history statemachine.History) *wire.Ex
 			s.Leases = append(s.Leases, &wire.SnapshotLease{Id: l.ID, Ttl: l.TTL, Remaining: l.Remaining})
 		}
 	}
-	return s
+	return s, err
 }

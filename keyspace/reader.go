@@ -221,7 +221,7 @@ func (r *reader) LeaseKeys(ctx context.Context, id int64) ([][]byte, error) {
 		return nil, err
 	}
 	if v.mode == unsplit {
-		return v.state.LeaseKeys(id), nil
+		return v.state.LeaseKeys(id)
 	}
 	lease, _, err := r.records.Lease(ctx, id)
 	if lease == nil {

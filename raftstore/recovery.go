@@ -88,7 +88,7 @@ func (r *Replica) rewrite(ctx context.Context, rootPassword []byte, edit func(*w
 			err = statemachine.ReplaceUnreadable(ctx, view, stage, rootPassword)
 		}
 		if err == nil {
-			err = stage.Seal(state, storage.RootOf(stage.Tree().Root(), state))
+			err = stage.SealAsIs(state)
 		}
 		if err != nil {
 			stage.Abort()

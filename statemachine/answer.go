@@ -45,13 +45,9 @@ func (s *State) Answer(ctx context.Context, r *wire.ReadRequest) (_ *wire.ReadRe
 		if q.Hash < s.header.Compaction.GetTarget() {
 			return nil, errCompacted
 		}
-		answer.Hash = s.Hash(span, r.Revision, q.Hash)
+		answer.Hash, err = s.Hash(span, r.Revision, q.Hash)
 	case *wire.ReadRequest_LeaseKeys:
-		for _, key := range s.LeaseKeys(q.LeaseKeys) {
-			if span.Contains(key) {
-				answer.LeaseKeys = append(answer.LeaseKeys, key)
-			}
-		}
+		answer.LeaseKeys, err = s.leaseKeysIn(q.LeaseKeys, span)
 	case *wire.ReadRequest_Heads:
 		answer.Part, err = s.At(r.Revision).heads(ctx, q.Heads.GetKeys())
 	case *wire.ReadRequest_Swept:

@@ -1,6 +1,7 @@
 package statemachine
 
 import (
+	"cmp"
 	"context"
 	"errors"
 
@@ -40,13 +41,13 @@ type Applier struct {
 func (s *State) Begin(b *storage.Batch, neighbour func(context.Context, wire.RangeID) (*State, error)) *Applier {
 	h := proto.CloneOf(s.header)
 	a := &Applier{base: s, batch: b, header: h}
-	a.kv = kvWriter{batch: b, header: h, attached: attachments{s.attached.fork()}}
+	a.kv = kvWriter{batch: b, header: h}
 	a.leases = leaseWriter{batch: b, table: s.leases.fork()}
 	a.lessor = lessor{header: h, leases: &a.leases, kv: &a.kv}
 	a.access = accessWriter{batch: b, record: s.access}
 	a.cluster = clusterWriter{batch: b, record: s.cluster}
 	a.compactor = compactor{batch: b, header: h}
-	a.reshaper = reshaper{batch: b, header: h, attached: &a.kv.attached, leases: &a.leases, neighbour: neighbour}
+	a.reshaper = reshaper{batch: b, header: h, leases: &a.leases, neighbour: neighbour}
 	a.commits = commitApplier{batch: b, header: h, kv: &a.kv, leases: &a.leases, reshaper: &a.reshaper}
 	return a
 }
@@ -54,6 +55,9 @@ func (s *State) Begin(b *storage.Batch, neighbour func(context.Context, wire.Ran
 // Apply applies one entry that was logged in term. It builds results only if they
 // are wanted. An error means that this replica could not read its own data: the
 // batch must be dropped, and the entry applied again.
+//
+// The batch remembers a failed read of its index, and Apply asks it after each
+// command. So the writers may drop such an error.
 func (a *Applier) Apply(ctx context.Context, term uint64, e *wire.Entry, wantResults bool) (*wire.Results, error) {
 	if refusal := admitEntry(a.header, e); refusal != wire.Failure_NO_FAILURE {
 		return &wire.Results{Refusal: refusal}, nil
@@ -86,7 +90,7 @@ func (a *Applier) Apply(ctx context.Context, term uint64, e *wire.Entry, wantRes
 			res.Failure = wire.Failure_STALE_ACCESS
 		} else if !Owns(a.batch.State().Desc, c) {
 			res.Failure = wire.Failure_WRONG_RANGE
-		} else if err := a.applyCommand(ctx, term, c, wantResults, res); err != nil {
+		} else if err := cmp.Or(a.applyCommand(ctx, term, c, wantResults, res), a.batch.Err()); err != nil {
 			return nil, err
 		}
 	}
@@ -178,7 +182,7 @@ func (a *Applier) applyControl(ctx context.Context, term uint64, c *wire.Control
 		err = a.applyFirstRangeControl(ctx, term, c, reply)
 	}
 	reply.Control.Desc, reply.Control.Right = a.batch.State().Desc, a.SplitOff()
-	return reply, err
+	return reply, cmp.Or(err, a.batch.Err())
 }
 
 func (a *Applier) applyFirstRangeControl(ctx context.Context, term uint64, c *wire.Control, reply *wire.Results) error {
@@ -227,9 +231,9 @@ func (a *Applier) Close() {
 // State returns the state after the applied entries, given the committed batch's view.
 func (a *Applier) State(view *storage.View) *State {
 	s := *a.base
-	s.view, s.header, s.attached, s.leases = view, a.header, a.kv.attached, a.leases.table
+	s.view, s.header, s.leases = view, a.header, a.leases.table
 	s.access, s.cluster = a.access.record, a.cluster.record
-	if a.compactor.sweepStarted || a.SplitOff() != nil || a.Absorbed() != 0 {
+	if a.compactor.sweepStarted || a.kv.markedLost || a.SplitOff() != nil || a.Absorbed() != 0 {
 		s.backlog = new(mst.Backlog)
 	}
 	return &s

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"iter"
 	"slices"
 
 	"go.etcd.io/etcd/api/v3/authpb"
@@ -109,18 +108,21 @@ type Outline struct {
 	Newest bool
 }
 
-// Outlines yields every version in key order, and reads nothing from disk.
-func (h History) Outlines() iter.Seq[Outline] {
-	return func(yield func(Outline) bool) {
-		for item := range h.view.Tree().Ascend(Span{}.inTree()) {
-			for i, n := obsolete(item, h.compacted), item.Through(h.revision); i < n; i++ {
-				v, key := item.Index(i), item.Key()
-				if !yield(Outline{v, len(clientKey(key)), storage.ValueSize(key, v), i == n-1}) {
-					return
-				}
-			}
+// Outlines visits every version in key order, and reads only the index.
+func (h History) Outlines(ctx context.Context, visit func(Outline)) error {
+	start, end := Span{}.inTree()
+	return h.view.Tree().Ascend(start, end, func(item mst.Item) error {
+		from, to, err := kept(&item, h.compacted, h.revision)
+		if err = cmp.Or(err, ctx.Err()); err != nil {
+			return err
 		}
-	}
+		key, left := item.Key(), to-from
+		return item.Versions(from, to, func(v mst.Version) error {
+			left--
+			visit(Outline{v, len(clientKey(key)), storage.ValueSize(key, v), left == 0})
+			return nil
+		})
+	})
 }
 
 // Replay passes every version to visit, in the order in which they were written.
@@ -130,23 +132,24 @@ func (h History) Replay(ctx context.Context, visit func(*wire.Change) error) err
 	kv := &mvccpb.KeyValue{}
 	change := &wire.Change{Kv: kv}
 	start, end := Span{}.inTree()
-	for c := range h.view.Tree().Replay(start, end, 0, h.revision) {
-		if int(c.Index) < obsolete(c.Item, h.compacted) {
-			continue
+	return h.view.Tree().Replay(start, end, 0, h.revision, func(c mst.Change) (err error) {
+		v, key := c.Version, c.Key
+		if v.Rev < h.compacted {
+			item, err := h.view.Tree().Get(key)
+			if err != nil {
+				return err
+			}
+			if at, _, err := item.At(h.compacted); err != nil || at != v || v.Kind == mst.Tombstone {
+				return err
+			}
 		}
-		v, key := c.Version(), c.Item.Key()
 		change.Op, kv.Key, kv.Value = v.Op, append(kv.Key[:0], clientKey(key)...), nil
 		kv.CreateRevision, kv.ModRevision, kv.Version, kv.Lease = v.Create, v.Rev, v.Count, v.Lease
-		var err error
 		if v.Kind != mst.Tombstone {
-			kv.Value, err = h.view.ValueIn(ctx, &scratch, key, v)
+			if kv.Value, err = h.view.ValueIn(ctx, &scratch, key, v); err != nil {
+				return err
+			}
 		}
-		if err == nil {
-			err = visit(change)
-		}
-		if err != nil {
-			return err
-		}
-	}
-	return nil
+		return visit(change)
+	})
 }

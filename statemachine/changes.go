@@ -36,13 +36,13 @@ func (s *State) Changes(ctx context.Context, r *wire.ChangesRequest) (*wire.Chan
 	reply := &wire.Changes{Through: r.Through}
 	var size, earlierSize, revision int64
 	var whole int // how many changes belong to earlier revisions
-	for c := range s.backlog.Changes(s.view.Tree().View, start, end, r.After) {
-		if next := c.Version().Rev; next != revision {
-			if next > r.Through || r.MaxBytes > 0 && size >= r.MaxBytes {
-				reply.Through = min(next-1, r.Through)
-				break
+	err := s.backlog.Changes(s.view.Tree().View, start, end, r.After, func(c mst.Change) error {
+		if c.Rev != revision {
+			if c.Rev > r.Through || r.MaxBytes > 0 && size >= r.MaxBytes {
+				reply.Through = min(c.Rev-1, r.Through)
+				return mst.Stop
 			}
-			revision, whole, earlierSize = next, len(reply.Changes), size
+			revision, whole, earlierSize = c.Rev, len(reply.Changes), size
 		}
 		change, err := s.readChange(ctx, c, r.PrevKv)
 		tooLarge := r.MaxRevisionBytes > 0 && size-earlierSize > r.MaxRevisionBytes
@@ -51,19 +51,21 @@ func (s *State) Changes(ctx context.Context, r *wire.ChangesRequest) (*wire.Chan
 		}
 		if (tooLarge || asLost(err) != nil) && revision > r.After+1 {
 			reply.Changes, reply.Through = reply.Changes[:whole], revision-1
-			break
+			return mst.Stop
 		}
-		if err != nil {
-			return nil, err
+		if err == nil {
+			reply.Changes, size = append(reply.Changes, change), size+changeCost(change)
 		}
-		reply.Changes = append(reply.Changes, change)
-		size += changeCost(change)
+		return err
+	})
+	if err != nil {
+		return nil, readError(err)
 	}
 	return reply, nil
 }
 
 func (s *State) readChange(ctx context.Context, c mst.Change, withPrev bool) (*wire.Change, error) {
-	v, key := c.Version(), c.Item.Key()
+	v, key := c.Version, c.Key
 	both := new(struct {
 		change wire.Change
 		kv     mvccpb.KeyValue
@@ -77,9 +79,9 @@ func (s *State) readChange(ctx context.Context, c mst.Change, withPrev bool) (*w
 	if !withPrev || v.Create == v.Rev || v.Rev == s.header.Compaction.GetTarget() {
 		return change, nil
 	}
-	before, ok := c.Item.At(v.Rev - 1)
-	if !ok || before.Kind == mst.Tombstone {
-		return change, nil
+	before, live, err := liveAt(s.view.Tree().View, key, v.Rev-1)
+	if !live {
+		return change, err
 	}
 	prev := &mvccpb.KeyValue{}
 	switch err := (keyVersion{key, before}).read(ctx, s.view, change.Kv.Key, true, prev); {

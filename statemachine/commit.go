@@ -8,6 +8,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/flotilla-kv/flotilla/storage"
+	"github.com/flotilla-kv/flotilla/storage/mst"
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
@@ -63,13 +64,17 @@ func (s *State) Merges(ctx context.Context) ([]*wire.Decision, error) {
 }
 
 func (s *State) decisionsIn(ctx context.Context, bucket string) (decisions []*wire.Decision, _ error) {
-	for item := range s.view.Tree().Ascend(bucketSpan(bucket)) {
+	err := s.eachRecord(bucket, func(item mst.Item) error {
 		d := &wire.Decision{}
-		if err := readRecord(ctx, s.view, storage.ForRead, item.Key(), d); err == nil {
+		if err := decodeRecord(ctx, s.view, storage.ForRead, &item, d); err == nil {
 			decisions = append(decisions, d)
 		} else if asUnreadable(err) == nil || !Dispensable(item.Key()) {
-			return nil, err
+			return err
 		}
+		return nil
+	})
+	if err != nil {
+		return nil, err
 	}
 	return decisions, nil
 }

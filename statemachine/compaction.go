@@ -22,35 +22,47 @@ func (s *State) Swept() int64 { return s.header.Compaction.GetSwept() }
 // write since its last sweep has none, and need not be woken.
 func (s *State) NeedsSweep(point int64) bool {
 	c := s.header.Compaction
-	return c.GetSwept() < point && (c.GetSwept() < c.GetTarget() || s.view.Tree().SpanTotals(Span{}.inTree()).MaxRev >= max(c.GetSwept(), 1))
+	return c.GetSwept() < point && (c.GetSwept() < c.GetTarget() || s.view.Tree().Totals().MaxRev >= max(c.GetSwept(), 1))
 }
 
 // Hash sums the digests of the versions up to revision that a compaction at
 // the given point keeps. It does not depend on how far the sweep has come, and
 // the hashes of ranges add up to that of the store.
-func (s *State) Hash(span Span, revision, compacted int64) uint64 {
+func (s *State) Hash(span Span, revision, compacted int64) (sum uint64, _ error) {
 	start, end := span.inTree()
 	tree := s.view.Tree()
-	if all := tree.SpanTotals(start, end); all.MaxRev <= revision && s.Swept() >= compacted {
-		return all.Sum
+	if all, err := tree.SpanTotals(start, end); err != nil || all.MaxRev <= revision && s.Swept() >= compacted {
+		return all.Sum, readError(err)
 	}
-	var sum uint64
-	for item := range tree.Ascend(start, end) {
-		for i, n := obsolete(item, compacted), item.Through(revision); i < n; i++ {
-			sum += item.Index(i).Digest
+	err := tree.Ascend(start, end, func(item mst.Item) error {
+		from, to, err := kept(&item, compacted, revision)
+		if err != nil {
+			return err
 		}
+		return item.Versions(from, to, func(v mst.Version) error { sum += v.Digest; return nil })
+	})
+	return sum, readError(err)
+}
+
+// kept returns the numbers [from, to) of a key's versions up to revision that a compaction at point keeps.
+func kept(item *mst.Item, point, revision int64) (from, to int, err error) {
+	if from, err = obsolete(item, point); err == nil {
+		to, err = item.Through(revision)
 	}
-	return sum
+	return from, to, err
 }
 
 // obsolete returns how many of a key's oldest versions no read or watch at or
 // above point needs. A deletion at the point itself is kept, for watches.
-func obsolete(item *mst.Item, point int64) int {
-	below := item.Through(point - 1)
-	if below == 0 || item.Through(point) > below || item.Index(below-1).Kind == mst.Tombstone {
-		return below
+func obsolete(item *mst.Item, point int64) (int, error) {
+	below, err := item.Through(point - 1)
+	if below == 0 || err != nil {
+		return 0, err
 	}
-	return below - 1
+	if v, _, err := item.At(point); err != nil || v.Rev == point || v.Kind == mst.Tombstone {
+		return below, err
+	}
+	return below - 1, nil
 }
 
 // compactor moves the compaction point, and sweeps away the history below it.
@@ -93,8 +105,9 @@ func (w *compactor) sweep(target int64) {
 		keys, versions int
 		finished       = true
 	)
-	for item := range w.batch.Index().Ascend(Span{Start: c.Cursor}.inTree()) {
-		want := obsolete(item, c.Target)
+	start, end := Span{Start: c.Cursor}.inTree()
+	_ = w.batch.Index().Ascend(start, end, func(item mst.Item) error { // See Applier.Apply.
+		want, err := obsolete(&item, c.Target)
 		n := min(want, sweepVersions-versions)
 		if n > 0 {
 			drops = append(drops, drop{item.Key(), n})
@@ -102,9 +115,10 @@ func (w *compactor) sweep(target int64) {
 		keys, versions = keys+1, versions+n
 		if n < want || keys == sweepKeys {
 			c.Cursor, finished = []byte(clientKey(item.Key())), false
-			break
+			return mst.Stop
 		}
-	}
+		return err
+	})
 	for _, d := range drops {
 		w.batch.DropOldest(d.key, d.n)
 	}

@@ -8,6 +8,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/flotilla-kv/flotilla/storage"
+	"github.com/flotilla-kv/flotilla/storage/mst"
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
@@ -32,16 +33,20 @@ func (s *State) CheckDirectory(ctx context.Context, publication *wire.Directory)
 
 func (s *State) readDirectory(ctx context.Context) (ranges []*wire.Descriptor, unreadable [][]byte, _ error) {
 	ranges = []*wire.Descriptor{s.Desc()}
-	for item := range s.view.Tree().Ascend(bucketSpan(directoryBucket)) {
+	err := s.eachRecord(directoryBucket, func(item mst.Item) error {
 		desc := &wire.Descriptor{}
-		switch err := readRecord(ctx, s.view, storage.ForRead, item.Key(), desc); {
+		switch err := decodeRecord(ctx, s.view, storage.ForRead, &item, desc); {
 		case asUnreadable(err) != nil:
 			unreadable = append(unreadable, []byte(strings.TrimPrefix(item.Key(), directoryRecord(nil))))
 		case err != nil:
-			return nil, nil, err
+			return err
 		case !desc.Overlaps(s.Desc()):
 			ranges = append(ranges, desc)
 		}
+		return nil
+	})
+	if err != nil {
+		return nil, nil, err
 	}
 	return ranges, unreadable, nil
 }
@@ -52,6 +57,9 @@ func publishRanges(ctx context.Context, batch *storage.Batch, publication *wire.
 		batch.DeleteRecord(directoryRecord(start))
 	}
 	for _, desc := range publication.Ranges {
+		if err := batch.Err(); err != nil {
+			return err // The records that were to go are still there, and may be unreadable.
+		}
 		overlapped, err := overlappingRanges(ctx, batch, desc)
 		if err != nil {
 			return err
@@ -72,19 +80,20 @@ func overlappingRanges(ctx context.Context, batch *storage.Batch, desc *wire.Des
 	if len(desc.End) > 0 {
 		end = directoryRecord(desc.End)
 	}
-	for item := range batch.Index().Descend(start, end) {
+	err = batch.Index().Descend(start, end, func(item mst.Item) error {
 		data, err := batch.Value(ctx, item.Key(), item.Latest())
 		if err != nil {
-			return nil, suspendFor(err, storage.ToApply)
+			return suspendFor(err, storage.ToApply)
 		}
 		listed := &wire.Descriptor{}
 		if err := proto.Unmarshal(data, listed); err != nil {
-			return nil, err
+			return err
 		}
 		if !listed.Overlaps(desc) {
-			break
+			return mst.Stop
 		}
 		overlapped = append(overlapped, listed)
-	}
-	return overlapped, nil
+		return nil
+	})
+	return overlapped, err
 }

@@ -10,12 +10,30 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/flotilla-kv/flotilla/storage"
+	"github.com/flotilla-kv/flotilla/storage/mst"
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
 // ErrStaleAccess refuses a command that was authorized under an older Access
 // record. The sender authorizes it again, so clients never see this error.
 var ErrStaleAccess = errors.New("permissions or alarms have changed")
+
+// ErrStateGone ends a read of a state that has been out of date for too long. It
+// says nothing about the data: the same read of the newest state will do.
+var ErrStateGone = status.Error(codes.Unavailable, "flotilla: the read was overtaken by later writes; try again")
+
+// readError turns an error of the index into what a client may see, and returns any other as it is.
+func readError(err error) error {
+	switch {
+	case err == nil:
+	case errors.Is(err, storage.ErrGone):
+		return ErrStateGone
+	case errors.Is(err, storage.ErrClosed), errors.Is(err, mst.ErrDamaged):
+		return status.Errorf(codes.Unavailable, "flotilla: this node cannot read its index: %v; try again, or on another node", err)
+	}
+	return err
+}
 
 // commandError is an outcome of a command, on which all replicas agree. Any other
 // error concerns one node only, and must not decide what an entry does.

@@ -11,12 +11,14 @@ import (
 // prefetchKeys is about how many paths through the index fit in the CPU cache.
 const prefetchKeys = 128
 
-// kvWriter writes versions of clients' keys, and keeps the range's revision and
-// its index of keys by lease in step with them.
+// deleteChunk is how many keys a large deletion lists at a time, since a walk of the index must not write.
+const deleteChunk = 1024
+
+// kvWriter writes versions of clients' keys, and keeps the range's revision in step with them.
 type kvWriter struct {
-	batch    *storage.Batch
-	header   *wire.Header
-	attached attachments
+	batch      *storage.Batch
+	header     *wire.Header
+	markedLost bool
 }
 
 // prefetch loads into the CPU cache the index nodes that the leading commands' puts need. It returns how many
@@ -56,8 +58,10 @@ func (w *kvWriter) write(changes []*wire.Change) {
 		if kv := c.Kv; IsDeletion(kv) {
 			key := treeKey(kv.Key)
 			w.delete(key, kv.ModRevision, c.Op)
-			for i, next := range w.following(key, c) {
-				w.delete(next, kv.ModRevision, c.Op+1+uint32(i))
+			if n := int(c.Following); n > 0 && c.RevokedLease != 0 {
+				w.deleteListed(w.attachedTo(c.RevokedLease), "", n, kv.ModRevision, c.Op+1)
+			} else if n > 0 {
+				w.deleteListed(w.liveKeys, key, n, kv.ModRevision, c.Op+1)
 			}
 		} else {
 			w.put(treeKey(kv.Key), kv.Value, kv.Lease, kv.ModRevision, c.Op)
@@ -65,78 +69,65 @@ func (w *kvWriter) write(changes []*wire.Change) {
 	}
 }
 
-// following expands Change.Following: it returns the keys that c deletes after its own, which must be deleted already.
-func (w *kvWriter) following(deleted string, c *wire.Change) (keys []string) {
-	n := int(c.Following)
-	if n == 0 {
-		return nil
-	}
-	if c.RevokedLease != 0 {
-		keys = w.attached.treeKeys(c.RevokedLease)
-		return keys[:min(n, len(keys))]
-	}
+// keyList visits some of the live tree keys, in order, starting at from. See mst.Stop.
+type keyList func(from string, visit func(treeKey string) error) error
+
+func (w *kvWriter) liveKeys(from string, visit func(treeKey string) error) error {
 	_, end := Span{}.inTree()
-	for item := range w.batch.Index().Ascend(deleted, end) {
-		if _, live := latestLive(item); live {
-			if keys = append(keys, item.Key()); len(keys) == n {
-				break
+	anyLive := func(t *mst.Totals) bool { return t.Live > 0 }
+	return w.batch.Index().Select(from, end, anyLive, func(item mst.Item) error { return visit(item.Key()) })
+}
+
+func (w *kvWriter) attachedTo(lease int64) keyList {
+	return func(from string, visit func(string) error) error { return w.batch.LeaseKeys(lease, from, visit) }
+}
+
+// deleteListed deletes up to limit keys of a list, as the operations from op on. It returns how many.
+func (w *kvWriter) deleteListed(list keyList, from string, limit int, revision int64, op uint32) (deleted int) {
+	var keys []string
+	for deleted < limit {
+		keys = keys[:0]
+		err := list(from, func(key string) error {
+			if keys = append(keys, key); len(keys) == min(deleteChunk, limit-deleted) {
+				return mst.Stop
 			}
+			return nil
+		})
+		for _, key := range keys {
+			w.delete(key, revision, op+uint32(deleted))
+			from, deleted = key, deleted+1
+		}
+		if err != nil || w.batch.Err() != nil || len(keys) < deleteChunk { // See Applier.Apply.
+			break
 		}
 	}
-	return keys
+	return deleted
 }
 
 func (w *kvWriter) put(treeKey string, value []byte, lease, revision int64, op uint32) {
-	var oldLease int64
-	w.batch.AppendVersion(treeKey, value, func(item *mst.Item) (mst.Version, bool) {
+	w.batch.AppendVersion(treeKey, value, func(old mst.Version, exists bool) (mst.Version, bool) {
 		v := mst.Version{Rev: revision, Op: op, Create: revision, Count: 1, Lease: lease}
-		if old, ok := latestLive(item); ok {
-			v.Create, v.Count, oldLease = old.Create, old.Count+1, old.Lease
+		if exists && old.Kind != mst.Tombstone {
+			v.Create, v.Count = old.Create, old.Count+1
 		}
 		return v, true
 	})
-	w.wrote(treeKey, revision, oldLease, lease)
+	w.header.Revision = max(w.header.Revision, revision)
 }
 
 func (w *kvWriter) delete(treeKey string, revision int64, op uint32) {
-	var oldLease int64
-	w.batch.AppendVersion(treeKey, nil, func(item *mst.Item) (mst.Version, bool) {
-		old, ok := latestLive(item)
-		oldLease = old.Lease
-		return mst.Version{Rev: revision, Op: op, Kind: mst.Tombstone}, ok
+	w.batch.AppendVersion(treeKey, nil, func(old mst.Version, exists bool) (mst.Version, bool) {
+		return mst.Version{Rev: revision, Op: op, Kind: mst.Tombstone}, exists && old.Kind != mst.Tombstone
 	})
-	w.wrote(treeKey, revision, oldLease, 0)
-}
-
-func (w *kvWriter) wrote(treeKey string, revision, oldLease, newLease int64) {
 	w.header.Revision = max(w.header.Revision, revision)
-	if oldLease == newLease {
-		return
-	}
-	if oldLease != 0 {
-		w.attached.remove(attachment{oldLease, treeKey})
-	}
-	if newLease != 0 {
-		w.attached.put(attachment{newLease, treeKey})
-	}
 }
 
 // markLost discards a version's value, and keeps its entry in the index. Only logs of data format 1 contain this command.
 func (w *kvWriter) markLost(m *wire.MarkLost) {
 	key := treeKey(m.Key)
-	item := w.batch.Index().Get(key)
-	if item == nil {
-		return
+	item, _ := w.batch.Index().Get(key) // See Applier.Apply.
+	if v, found, _ := item.Find(m.Revision, m.Op); found && v.Kind == mst.Live {
+		w.batch.MarkLost(key, v)
+		w.markedLost = true
 	}
-	if i, ok := item.Search(m.Revision, m.Op); ok && item.Index(i).Kind == mst.Live {
-		w.batch.MarkLost(key, item.Index(i).Digest)
-	}
-}
-
-func latestLive(item *mst.Item) (mst.Version, bool) {
-	if item == nil {
-		return mst.Version{}, false
-	}
-	v := item.Latest()
-	return v, v.Kind != mst.Tombstone
 }

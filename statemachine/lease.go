@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/flotilla-kv/flotilla/storage"
 	"github.com/flotilla-kv/flotilla/storage/mst"
 	"github.com/flotilla-kv/flotilla/wire"
 )
@@ -87,14 +88,14 @@ func expired(l *wire.Lease, now int64) bool { return l.Revoking || l.Deadline < 
 
 func (s *State) loadLeases(ctx context.Context) error {
 	s.leases = leaseTable{newSharedSet(leaseSlot.less), newSharedSet(leaseSlot.less)}
-	for item := range s.view.Tree().Ascend(bucketSpan(leaseBucket)) {
+	return s.eachRecord(leaseBucket, func(item mst.Item) error {
 		l := &wire.Lease{}
-		if err := s.loadRecord(ctx, item.Key(), l); err != nil {
-			return err
+		if err := decodeRecord(ctx, s.view, storage.ForApply, &item, l); err != nil {
+			return suspendFor(err, storage.ToApply)
 		}
 		s.leases.put(l)
-	}
-	return nil
+		return nil
+	})
 }
 
 // Registered reports whether a lease is registered for a span that holds key.
@@ -104,61 +105,17 @@ func registered(l *wire.Lease, key []byte) bool {
 	return slices.ContainsFunc(l.GetSpans(), func(span *wire.KeySpan) bool { return Span{span.Start, span.End}.Contains(key) })
 }
 
-// attachment says that a live key has a lease.
-type attachment struct {
-	lease   int64
-	treeKey string
-}
-
-var firstAttachment = attachment{lease: math.MinInt64}
-
-func (a attachment) less(b attachment) bool {
-	return a.lease < b.lease || a.lease == b.lease && a.treeKey < b.treeKey
-}
-
-// attachments indexes a range's live keys by their lease.
-type attachments struct{ sharedSet[attachment] }
-
-func indexAttachments(tree mst.View) attachments {
-	s := attachments{newSharedSet(attachment.less)}
-	for item := range tree.Ascend(Span{}.inTree()) {
-		if lease := item.Latest().Lease; lease != 0 {
-			s.put(attachment{lease, item.Key()})
-		}
-	}
-	return s
-}
-
 // LeaseKeys returns the range's keys that are attached to a lease, in order.
-func (s *State) LeaseKeys(id int64) [][]byte { return s.attached.clientKeys(id) }
+func (s *State) LeaseKeys(id int64) ([][]byte, error) { return s.leaseKeysIn(id, Span{}) }
 
-func (s attachments) clientKeys(id int64) (keys [][]byte) {
-	for _, key := range s.treeKeys(id) {
+func (s *State) leaseKeysIn(id int64, span Span) (keys [][]byte, _ error) {
+	start, end := span.inTree()
+	err := s.view.LeaseKeys(id, start, func(key string) error {
+		if key >= end {
+			return mst.Stop
+		}
 		keys = append(keys, []byte(clientKey(key)))
-	}
-	return keys
-}
-
-func (s attachments) treeKeys(id int64) (treeKeys []string) {
-	for at := range s.from(attachment{lease: id}) {
-		if at.lease != id {
-			break
-		}
-		treeKeys = append(treeKeys, at.treeKey)
-	}
-	return treeKeys
-}
-
-// removeFrom removes and returns the attachments of the keys at or above start, ordered by lease.
-func (s *attachments) removeFrom(start []byte) (removed []attachment) {
-	boundary := treeKey(start)
-	for at := range s.from(firstAttachment) {
-		if at.treeKey >= boundary {
-			removed = append(removed, at)
-		}
-	}
-	for _, at := range removed {
-		s.remove(at)
-	}
-	return removed
+		return nil
+	})
+	return keys, readError(err)
 }

@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/flotilla-kv/flotilla/storage"
+	"github.com/flotilla-kv/flotilla/storage/mst"
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
@@ -70,15 +71,14 @@ func (w *leaseWriter) setSpans(id int64, spans []*wire.KeySpan) {
 	w.save(&wire.Lease{Id: id, Ttl: l.GetTtl(), Deadline: l.GetDeadline(), Revoking: l.GetRevoking(), Spans: spans})
 }
 
-// split updates the left half's lease records for a split, and returns the right
-// half's. moved is the attachments that go to the right half, ordered by lease.
-func (w *leaseWriter) split(left, right *wire.Descriptor, moved []attachment) (records []*wire.Lease) {
+// split updates the left half's lease records for a split that the batch has yet to make, and returns the right half's.
+func (w *leaseWriter) split(left, right *wire.Descriptor) (records []*wire.Lease) {
 	if left.ID() == wire.FirstRange {
 		half := &wire.KeySpan{Start: right.Start, End: right.End}
-		for i, at := range moved {
-			if (i == 0 || at.lease != moved[i-1].lease) && w.table.get(at.lease) != nil {
-				w.register(at.lease, half)
-				records = append(records, &wire.Lease{Id: at.lease, Spans: []*wire.KeySpan{half}})
+		for _, l := range slices.Collect(w.table.all()) {
+			if w.hasKeysFrom(l.Id, right.Start) {
+				w.register(l.Id, half)
+				records = append(records, &wire.Lease{Id: l.Id, Spans: []*wire.KeySpan{half}})
 			}
 		}
 		return records
@@ -96,6 +96,11 @@ func (w *leaseWriter) split(left, right *wire.Descriptor, moved []attachment) (r
 		}
 	}
 	return records
+}
+
+func (w *leaseWriter) hasKeysFrom(id int64, start []byte) (has bool) {
+	_ = w.batch.LeaseKeys(id, treeKey(start), func(string) error { has = true; return mst.Stop }) // See Applier.Apply.
+	return has
 }
 
 func clip(spans []*wire.KeySpan, desc *wire.Descriptor) (clipped []*wire.KeySpan) {

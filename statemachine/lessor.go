@@ -2,11 +2,13 @@ package statemachine
 
 import (
 	"bytes"
+	"math"
 	"slices"
 	"sort"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 
+	"github.com/flotilla-kv/flotilla/storage/mst"
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
@@ -104,6 +106,17 @@ func MayDelete(r *wire.RevokeLease, keys [][]byte) bool {
 	})
 }
 
+func (le *lessor) mayDeleteAll(r *wire.RevokeLease) bool {
+	may := true
+	_ = le.kv.batch.LeaseKeys(r.Id, "", func(key string) error { // See Applier.Apply.
+		if may = MayDelete(r, [][]byte{[]byte(clientKey(key))}); !may {
+			return mst.Stop
+		}
+		return nil
+	})
+	return may
+}
+
 func (le *lessor) revoke(term uint64, r *wire.RevokeLease, res *wire.Result) {
 	l := le.leases.table.get(r.Id)
 	switch {
@@ -114,7 +127,7 @@ func (le *lessor) revoke(term uint64, r *wire.RevokeLease, res *wire.Result) {
 	case l.Revoking && r.ExpiredInTerm == 0:
 		// Another revocation is in progress, and only that one may succeed. This caller retries until the lease is gone.
 		res.Failure = wire.Failure_LOCKED
-	case r.Writable != nil && !MayDelete(r, le.kv.attached.clientKeys(l.Id)):
+	case r.Writable != nil && !le.mayDeleteAll(r):
 		res.Failure = wire.Failure_STALE_ACCESS
 	case len(l.Spans) > 0 && r.Writable != nil:
 		// Only the cross-range commit can check the caller against all the keys. It may refuse, so the lease stays as it is.
@@ -124,10 +137,8 @@ func (le *lessor) revoke(term uint64, r *wire.RevokeLease, res *wire.Result) {
 		le.leases.save(&wire.Lease{Id: l.Id, Ttl: l.Ttl, Deadline: min(l.Deadline, le.now()), Spans: l.Spans, Revoking: true})
 		res.Failure = wire.Failure_LEASE_SPANS_RANGES
 	default:
-		next := res.Revision + 1
-		for op, key := range le.kv.attached.treeKeys(l.Id) {
-			le.kv.delete(key, next, uint32(op))
-			res.Revision = next
+		if le.kv.deleteListed(le.kv.attachedTo(l.Id), "", math.MaxInt, res.Revision+1, 0) > 0 {
+			res.Revision++
 		}
 		le.leases.drop(l.Id)
 	}

@@ -34,19 +34,25 @@ func NewLineage(earlier, later *wire.RangeState) (Lineage, error) {
 
 // Allows reports whether a key with the earlier versions can later have exactly the given ones. Those must be in
 // order, and at or below Revision.
-func (l Lineage) Allows(earlier *mst.Item, later []mst.Version) bool {
+func (l Lineage) Allows(earlier *mst.Item, later []mst.Version) (bool, error) {
 	for _, v := range later {
-		if i, found := earlier.Search(v.Rev, v.Op); !found || earlier.Index(i).Digest != v.Digest {
-			return false
+		if held, found, err := earlier.Find(v.Rev, v.Op); !found || held.Digest != v.Digest {
+			return false, err
 		}
 	}
 	if l.sweptTo > l.Revision {
-		return true // A write that the earlier state never saw may have let the sweep take everything.
+		return true, nil // A write that the earlier state never saw may have let the sweep take everything.
 	}
-	for i := obsolete(earlier, l.sweptTo); i < earlier.Len(); i++ {
-		if _, found := slices.BinarySearchFunc(later, earlier.Index(i), mst.Version.Compare); !found {
-			return false
+	from, err := obsolete(earlier, l.sweptTo)
+	if err != nil {
+		return false, err
+	}
+	found := true
+	err = earlier.Versions(from, earlier.Len(), func(v mst.Version) error {
+		if _, found = slices.BinarySearchFunc(later, v, mst.Version.Compare); !found {
+			return mst.Stop
 		}
-	}
-	return true
+		return nil
+	})
+	return found && err == nil, err
 }

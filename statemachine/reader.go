@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"iter"
 	"math"
 	"slices"
 
@@ -52,29 +51,29 @@ type keyVersion struct {
 
 // Part implements Source. It reads only the values that it returns, unless it
 // sorts by value, and in key order it stops at the limit.
-func (rd *Reader) Part(ctx context.Context, r *pb.RangeRequest) (*pb.RangeResponse, error) {
-	revision := rd.revisionFor(r)
-	if revision < rd.compacted {
+func (rd *Reader) Part(ctx context.Context, r *pb.RangeRequest) (resp *pb.RangeResponse, err error) {
+	switch revision := rd.revisionFor(r); {
+	case revision < rd.compacted:
 		return nil, errCompacted
+	case len(r.RangeEnd) == 0:
+		resp, err = rd.oneKey(ctx, r, revision)
+	default:
+		resp, err = rd.manyKeys(ctx, r, revision)
 	}
-	if len(r.RangeEnd) == 0 {
-		return rd.oneKey(ctx, r, revision)
-	}
-	resp := &pb.RangeResponse{}
+	return resp, readError(err)
+}
+
+func (rd *Reader) manyKeys(ctx context.Context, r *pb.RangeRequest, revision int64) (resp *pb.RangeResponse, err error) {
+	resp = &pb.RangeResponse{}
 	span := SpanOf(r.Key, r.RangeEnd)
 	if span.Empty() {
 		return resp, nil
 	}
 	start, end := span.inTree()
-	if resp.Count = rd.count(start, end, revision); resp.Count == 0 || r.CountOnly {
-		return resp, nil
+	if resp.Count, err = rd.count(start, end, revision); err != nil || resp.Count == 0 || r.CountOnly {
+		return resp, err
 	}
-
-	items := rd.index.Ascend(start, end)
-	if r.SortTarget == pb.RangeRequest_KEY && r.SortOrder == pb.RangeRequest_DESCEND {
-		items = rd.index.Descend(start, end)
-	}
-	candidates := matching(items, r, revision)
+	candidates := rd.matching(start, end, r, revision)
 	limit := int(resp.Count)
 	if r.Limit > 0 {
 		limit = int(min(r.Limit, resp.Count))
@@ -84,7 +83,7 @@ func (rd *Reader) Part(ctx context.Context, r *pb.RangeRequest) (*pb.RangeRespon
 		return resp, rd.fillByValue(ctx, r, candidates, limit, resp)
 	case pb.RangeRequest_KEY:
 	default:
-		candidates = slices.Values(lowest(r, candidates, limit+1))
+		candidates = lowest(r, candidates, limit+1)
 	}
 	return resp, rd.fill(ctx, r, candidates, limit, resp)
 }
@@ -100,28 +99,24 @@ func (rd *Reader) Size(_ context.Context, r *pb.RangeRequest) (keys, bytes int64
 		return 0, 0, nil
 	}
 	start, end := span.inTree()
-	items := rd.index.Ascend(start, end)
-	if r.SortTarget == pb.RangeRequest_KEY && r.SortOrder == pb.RangeRequest_DESCEND {
-		items = rd.index.Descend(start, end)
-	}
-	candidates := matching(items, r, revision)
+	candidates := rd.matching(start, end, r, revision)
 	byValue := r.SortTarget == pb.RangeRequest_VALUE
 	if r.SortTarget != pb.RangeRequest_KEY && !byValue && r.Limit > 0 {
-		candidates = slices.Values(lowest(r, candidates, int(min(r.Limit, math.MaxInt32))))
+		candidates = lowest(r, candidates, int(min(r.Limit, math.MaxInt32)))
 	}
 	var largest int64
-	for p := range candidates {
+	err := candidates(func(p keyVersion) error {
 		cost := int64(p.cost(!r.KeysOnly || byValue))
-		keys, bytes, largest = keys+1, bytes+cost, max(largest, cost)
-		if keys == r.Limit && !byValue {
-			break
+		if keys, bytes, largest = keys+1, bytes+cost, max(largest, cost); keys == r.Limit && !byValue {
+			return mst.Stop
 		}
-	}
+		return nil
+	})
 	if 0 < r.Limit && r.Limit < keys {
 		// The index cannot tell which values sort first.
-		return r.Limit, min(bytes, r.Limit*largest), nil
+		keys, bytes = r.Limit, min(bytes, r.Limit*largest)
 	}
-	return keys, bytes, nil
+	return keys, bytes, readError(err)
 }
 
 // revisionFor returns the revision at which r reads.
@@ -133,15 +128,15 @@ func (rd *Reader) revisionFor(r *pb.RangeRequest) int64 {
 }
 
 func (rd *Reader) oneKey(ctx context.Context, r *pb.RangeRequest, revision int64) (*pb.RangeResponse, error) {
-	item := rd.index.Get(treeKey(r.Key))
-	v, ok := item.At(revision)
-	if !ok || v.Kind == mst.Tombstone {
-		return &pb.RangeResponse{}, nil
+	key := treeKey(r.Key)
+	v, live, err := liveAt(rd.index, key, revision)
+	if !live {
+		return &pb.RangeResponse{}, err
 	}
 	if r.CountOnly || !passesFilters(r, v.Create, v.Rev) {
 		return &pb.RangeResponse{Count: 1}, nil
 	}
-	p := keyVersion{item.Key(), v}
+	p := keyVersion{key, v}
 	if err := new(meter).add(ctx, p.cost(!r.KeysOnly)); err != nil {
 		return nil, err
 	}
@@ -155,21 +150,39 @@ func (rd *Reader) oneKey(ctx context.Context, r *pb.RangeRequest, revision int64
 	return &reply.resp, p.read(ctx, rd.values, r.Key, !r.KeysOnly, &reply.kv)
 }
 
-// matching yields the items that are live at revision and pass r's filters.
-func matching(items iter.Seq[*mst.Item], r *pb.RangeRequest, revision int64) iter.Seq[keyVersion] {
-	return func(yield func(keyVersion) bool) {
-		for item := range items {
-			v, ok := item.At(revision)
-			if ok && v.Kind != mst.Tombstone && passesFilters(r, v.Create, v.Rev) && !yield(keyVersion{item.Key(), v}) {
-				return
+// liveAt returns the version that a key had at revision, if it was live.
+func liveAt(index mst.View, treeKey string, revision int64) (_ mst.Version, live bool, _ error) {
+	item, err := index.Get(treeKey)
+	if err != nil {
+		return mst.Version{}, false, err
+	}
+	v, found, err := item.At(revision)
+	return v, found && v.Kind != mst.Tombstone, err
+}
+
+// scan visits keys in turn. See mst.Stop.
+type scan func(visit func(keyVersion) error) error
+
+// matching scans the keys of a span that are live at revision and pass r's filters.
+func (rd *Reader) matching(start, end string, r *pb.RangeRequest, revision int64) scan {
+	return func(visit func(keyVersion) error) error {
+		match := func(item mst.Item) error {
+			v, found, err := item.At(revision)
+			if found && v.Kind != mst.Tombstone && passesFilters(r, v.Create, v.Rev) {
+				return visit(keyVersion{item.Key(), v})
 			}
+			return err
 		}
+		if r.SortTarget == pb.RangeRequest_KEY && r.SortOrder == pb.RangeRequest_DESCEND {
+			return rd.index.Descend(start, end, match)
+		}
+		return rd.index.Ascend(start, end, match)
 	}
 }
 
-// lowest returns the first n candidates in r's order by version or revision,
+// lowest scans the first n candidates in r's order by version or revision,
 // holding at most 2n at a time. Candidates come in key order.
-func lowest(r *pb.RangeRequest, candidates iter.Seq[keyVersion], n int) []keyVersion {
+func lowest(r *pb.RangeRequest, candidates scan, n int) scan {
 	rank := func(p keyVersion) int64 {
 		value := p.version.Count
 		switch r.SortTarget {
@@ -188,31 +201,40 @@ func lowest(r *pb.RangeRequest, candidates iter.Seq[keyVersion], n int) []keyVer
 		slices.SortFunc(kept, func(a, b keyVersion) int { return cmp.Or(cmp.Compare(rank(a), rank(b)), cmp.Compare(a.key, b.key)) })
 		kept = kept[:min(n, len(kept))]
 	}
-	sorted := false
-	for p := range candidates {
-		if sorted && rank(p) >= rank(kept[n-1]) {
-			continue
+	return func(visit func(keyVersion) error) error {
+		sorted := false
+		err := candidates(func(p keyVersion) error {
+			if sorted && rank(p) >= rank(kept[n-1]) {
+				return nil
+			}
+			if kept = append(kept, p); len(kept) == 2*n {
+				cut()
+				sorted = true
+			}
+			return nil
+		})
+		cut()
+		for i := 0; i < len(kept) && err == nil; i++ {
+			err = visit(kept[i])
 		}
-		if kept = append(kept, p); len(kept) == 2*n {
-			cut()
-			sorted = true
+		if errors.Is(err, mst.Stop) {
+			return nil
 		}
+		return err
 	}
-	cut()
-	return kept
 }
 
 // fill puts the first limit candidates in resp. It charges the meter for all of them before it reads any value.
-func (rd *Reader) fill(ctx context.Context, r *pb.RangeRequest, candidates iter.Seq[keyVersion], limit int, resp *pb.RangeResponse) error {
+func (rd *Reader) fill(ctx context.Context, r *pb.RangeRequest, candidates scan, limit int, resp *pb.RangeResponse) error {
 	var (
 		selected = make([]keyVersion, 0, min(limit, 1024))
 		keyBytes int
 		m        meter
 	)
-	for p := range candidates {
+	err := candidates(func(p keyVersion) error {
 		if len(selected) == limit {
 			resp.More = true
-			break
+			return mst.Stop
 		}
 		if err := m.add(ctx, p.cost(!r.KeysOnly)); err != nil {
 			return err
@@ -222,6 +244,10 @@ func (rd *Reader) fill(ctx context.Context, r *pb.RangeRequest, candidates iter.
 		}
 		selected = append(selected, p)
 		keyBytes += len(clientKey(p.key))
+		return nil
+	})
+	if err != nil {
+		return err
 	}
 	keys := make([]byte, keyBytes)
 	kvs := make([]mvccpb.KeyValue, len(selected))
@@ -242,9 +268,9 @@ func (rd *Reader) fill(ctx context.Context, r *pb.RangeRequest, candidates iter.
 }
 
 // fillByValue is fill for a sort by value. It must read every candidate, but holds at most twice the limit.
-func (rd *Reader) fillByValue(ctx context.Context, r *pb.RangeRequest, candidates iter.Seq[keyVersion], limit int, resp *pb.RangeResponse) error {
+func (rd *Reader) fillByValue(ctx context.Context, r *pb.RangeRequest, candidates scan, limit int, resp *pb.RangeResponse) error {
 	var m meter
-	for p := range candidates {
+	err := candidates(func(p keyVersion) error {
 		if !resp.More {
 			if err := m.add(ctx, p.cost(true)); err != nil {
 				return err
@@ -257,9 +283,10 @@ func (rd *Reader) fillByValue(ctx context.Context, r *pb.RangeRequest, candidate
 		if resp.Kvs = append(resp.Kvs, kv); len(resp.Kvs) == 2*limit {
 			sortAndCut(r, resp)
 		}
-	}
+		return nil
+	})
 	sortAndCut(r, resp)
-	return nil
+	return err
 }
 
 // cost estimates the memory that p takes in a reply.
@@ -277,13 +304,8 @@ func (p keyVersion) read(ctx context.Context, from values, key []byte, withValue
 		return nil
 	}
 	kv.Value, err = from.Value(ctx, p.key, v)
-	switch {
-	case err == nil:
-		return nil
-	case errors.Is(err, storage.ErrLost):
+	if err != nil && errors.Is(err, storage.ErrLost) {
 		return lostError(key)
-	case errors.Is(err, storage.ErrGone):
-		return errCompacted
 	}
 	return err
 }
@@ -297,16 +319,19 @@ type pastCount struct {
 
 // count returns how many keys in [start, end) were live at revision. A count at a past revision visits every key
 // that has changed since, so each page of a list starts from the previous page's count.
-func (rd *Reader) count(start, end string, revision int64) (count int64) {
+func (rd *Reader) count(start, end string, revision int64) (count int64, err error) {
 	s := rd.state
 	if s == nil || revision >= rd.index.Totals().MaxRev {
 		return rd.index.CountAt(start, end, revision)
 	}
 	if last := s.lastCount.Load(); last != nil && last.desc == s.Desc() && last.revision == revision && last.end == end && last.start < start {
-		count = last.count - rd.index.CountAt(last.start, start, revision)
+		count, err = rd.index.CountAt(last.start, start, revision)
+		count = last.count - count
 	} else {
-		count = rd.index.CountAt(start, end, revision)
+		count, err = rd.index.CountAt(start, end, revision)
 	}
-	s.lastCount.Store(&pastCount{s.Desc(), start, end, revision, count})
-	return count
+	if err == nil {
+		s.lastCount.Store(&pastCount{s.Desc(), start, end, revision, count})
+	}
+	return count, err
 }

@@ -7,6 +7,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/flotilla-kv/flotilla/storage"
+	"github.com/flotilla-kv/flotilla/storage/mst"
 )
 
 // Tree keys of the records outside KV. Splits and merges do not move them.
@@ -24,11 +25,21 @@ func (s *State) loadRecord(ctx context.Context, treeKey string, m proto.Message)
 
 // readRecord decodes the record under treeKey into m, and leaves m alone if there is none.
 func readRecord(ctx context.Context, view *storage.View, purpose storage.Purpose, treeKey string, m proto.Message) error {
-	item := view.Tree().Get(treeKey)
-	if item == nil {
-		return nil
+	item, err := view.Tree().Get(treeKey)
+	if err != nil || item.Len() == 0 {
+		return readError(err)
 	}
-	data, err := view.ValueFor(ctx, purpose, treeKey, item.Latest())
+	return decodeRecord(ctx, view, purpose, &item, m)
+}
+
+// eachRecord visits the records of a bucket outside KV, in order.
+func (s *State) eachRecord(bucket string, visit func(mst.Item) error) error {
+	start, end := bucketSpan(bucket)
+	return readError(s.view.Tree().Ascend(start, end, visit))
+}
+
+func decodeRecord(ctx context.Context, view *storage.View, purpose storage.Purpose, item *mst.Item, m proto.Message) error {
+	data, err := view.ValueFor(ctx, purpose, item.Key(), item.Latest())
 	if err == nil {
 		err = proto.Unmarshal(data, m)
 	}

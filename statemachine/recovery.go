@@ -23,7 +23,9 @@ var ErrAccessLost = errors.New("the record of users and roles is lost")
 // StoredAccess reads the Access record of a replica of range 1, even a quarantined one. It returns the initial
 // record only if none has ever been stored.
 func StoredAccess(ctx context.Context, view *storage.View) (*wire.Access, error) {
-	if view.LostBucket(accessBucket) {
+	if lost, err := view.LostBucket(accessBucket); err != nil {
+		return nil, readError(err)
+	} else if lost {
 		return nil, ErrAccessLost
 	}
 	access := initialAccess()
@@ -63,18 +65,23 @@ func (s *State) Remembered(treeKey string) []byte {
 // state can be opened. A lost lease gets a substitute. A lost Access record is replaced by one with auth on and
 // root as the only user, whose password hash must be given.
 func ReplaceUnreadable(ctx context.Context, view *storage.View, stage *storage.Stage, rootPassword []byte) error {
-	accessLost := view.State().Desc.ID() == wire.FirstRange && view.LostBucket(accessBucket)
+	accessLost, err := view.LostBucket(accessBucket)
+	if err != nil {
+		return err
+	}
+	accessLost = accessLost && view.State().Desc.ID() == wire.FirstRange
 	start, end := Span{}.inTree()
 	for _, outside := range [][2]string{{"", start}, {end, ""}} {
-		for item := range view.Tree().Ascend(outside[0], outside[1]) {
+		err := view.Tree().Ascend(outside[0], outside[1], func(item mst.Item) error {
 			_, err := view.ValueFor(ctx, storage.ForApply, item.Key(), item.Latest()) // ForRead would wait for the lost voters.
-			if asUnreadable(err) != nil {
-				accessLost = accessLost || item.Key() == accessRecord
-				err = replaceRecord(ctx, view.State(), stage, item)
-			}
-			if err != nil {
+			if asUnreadable(err) == nil {
 				return err
 			}
+			accessLost = accessLost || item.Key() == accessRecord
+			return replaceRecord(ctx, view.State(), stage, &item)
+		})
+		if err != nil {
+			return err
 		}
 	}
 	if !accessLost {
@@ -89,8 +96,8 @@ func ReplaceUnreadable(ctx context.Context, view *storage.View, stage *storage.S
 // replaceRecord removes a record. Acknowledged writes in the log may still name a lost lease, so a lease is
 // replaced by one that never expires and may hold any key.
 func replaceRecord(ctx context.Context, state *wire.RangeState, stage *storage.Stage, item *mst.Item) error {
-	for i := range item.Len() {
-		stage.Remove(item.Key(), item.Index(i))
+	if err := item.All(func(v mst.Version) error { return stage.Remove(ctx, item.Key(), v) }); err != nil {
+		return err
 	}
 	id, isLease := leaseOf(item.Key())
 	if !isLease {

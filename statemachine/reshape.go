@@ -25,7 +25,6 @@ func Mergeable(left, right *wire.Descriptor) bool {
 type reshaper struct {
 	batch     *storage.Batch
 	header    *wire.Header
-	attached  *attachments
 	leases    *leaseWriter
 	neighbour func(context.Context, wire.RangeID) (*State, error)
 
@@ -62,7 +61,7 @@ func (w *reshaper) split(s *wire.Split) wire.Failure {
 		header.Revision++
 		sharding.Sharded, sharding.Ceiling = true, header.Revision
 	}
-	leases := w.leases.split(left, right, w.attached.removeFrom(s.Key))
+	leases := w.leases.split(left, right)
 	rightBatch := w.batch.Split(left, right)
 	rightBatch.SetMachine(encode(&wire.Header{Revision: header.Revision, Compaction: header.Compaction, Sharding: &wire.Sharding{Sharded: true}}))
 	for _, l := range leases {
@@ -84,9 +83,6 @@ func (w *reshaper) merge(ctx context.Context, id wire.RangeID) error {
 		for l := range right.Leases() {
 			w.leases.register(l.Id, l.Spans...)
 		}
-	}
-	for at := range right.attached.from(firstAttachment) {
-		w.attached.put(at)
 	}
 	l, r := w.header.Compaction, right.header.Compaction
 	w.header.Compaction = &wire.Compaction{Point: max(l.Point, r.Point), Target: max(l.Target, r.Target), Swept: min(l.Swept, r.Swept)}

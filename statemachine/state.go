@@ -14,10 +14,9 @@ import (
 
 // State is a snapshot of a range. It is immutable and safe for concurrent use.
 type State struct {
-	view     *storage.View
-	header   *wire.Header
-	attached attachments
-	leases   leaseTable
+	view   *storage.View
+	header *wire.Header
+	leases leaseTable
 	// lastCount caches the last count at a past revision. Later states of the range share it.
 	lastCount *atomic.Pointer[pastCount]
 	// backlog speeds up watchers that are far behind. Later states share it, until a split, merge or sweep.
@@ -35,7 +34,7 @@ func Genesis() []byte {
 
 func neverCompacted() *wire.Compaction { return &wire.Compaction{Point: -1, Target: -1, Swept: -1} }
 
-// Open reads a range's state, and rebuilds the indexes that are not stored.
+// Open reads a range's state, and its table of leases. It reads no client's key (I1).
 func Open(ctx context.Context, view *storage.View) (*State, error) {
 	s := &State{
 		view:    view,
@@ -58,7 +57,6 @@ func Open(ctx context.Context, view *storage.View) (*State, error) {
 	if err := s.loadLeases(ctx); err != nil {
 		return nil, err
 	}
-	s.attached = indexAttachments(view.Tree().View)
 	return s, nil
 }
 

@@ -44,14 +44,16 @@ func (s *State) CheckValues(ctx context.Context, c *wire.Command) error {
 		if span.Empty() {
 			continue
 		}
-		for item := range s.view.Tree().Ascend(span.inTree()) {
+		start, end := span.inTree()
+		err := s.view.Tree().Ascend(start, end, func(item mst.Item) error {
 			_, err := s.view.Value(ctx, item.Key(), item.Latest())
-			if ctx.Err() != nil {
-				return ctx.Err()
-			}
 			if unreadable := asUnreadable(err); unreadable != nil {
 				check.Unreadable = append(check.Unreadable, unreadable.Version.Digest)
 			}
+			return ctx.Err()
+		})
+		if err != nil {
+			return readError(err)
 		}
 	}
 	slices.Sort(check.Unreadable)

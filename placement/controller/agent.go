@@ -79,15 +79,20 @@ func measure(report *wire.ReplicaReport, view *storage.View, splitSize uint64) {
 	if view == nil {
 		return
 	}
-	tree := view.Tree()
+	tree := view.Tree().Impatient() // A report must not wait for the repair of a page.
 	start, end := storage.Span(&wire.Descriptor{})
-	totals := tree.SpanTotals(start, end)
+	totals, err := tree.SpanTotals(start, end)
+	if err != nil {
+		totals = tree.Totals() // A little too much, where nothing would get the range merged.
+	}
 	report.Bytes, report.Keys = uint64(totals.Bytes), uint64(totals.Live)
 	if splitSize == 0 || report.Bytes <= splitSize || !report.Status.Serving {
 		return
 	}
-	if middle, ok := tree.Middle(start, end); ok {
-		report.SplitKey, report.BytesBelow = []byte(middle[len(start):]), uint64(tree.SpanTotals(start, middle).Bytes)
+	if middle, err := tree.Middle(start, end); err == nil && middle != "" {
+		if below, err := tree.SpanTotals(start, middle); err == nil {
+			report.SplitKey, report.BytesBelow = []byte(middle[len(start):]), uint64(below.Bytes)
+		}
 	}
 }
 
