@@ -39,8 +39,9 @@ func lifeStory(t *testing.T) []step {
 				b.SetRecord(storage.Key("own", nil), []byte("left"))
 			})
 		}},
+		{"attach", func(n *node) error { return n.attach(n.Replica(1), 3, 7, "b", "x") }},
 		{"split", func(n *node) error { return n.split(n.Replica(1), "m", 2) }},
-		{"write right", func(n *node) error { return n.put(n.Replica(2), 3, "m", "n") }},
+		{"write right", func(n *node) error { return n.put(n.Replica(2), 4, "m", "n") }},
 		{"merge", func(n *node) error {
 			return n.apply(n.Replica(1), "merge", func(b *storage.Batch) { b.Merge(n.Replica(2).View(), n.desc(1, 1, "", "", 3)) })
 		}},
@@ -49,6 +50,16 @@ func lifeStory(t *testing.T) []step {
 		{"snapshot past a split", func(n *node) error { return n.install(n.Replica(1), narrow, state(n.desc(1, 1, "", "k", 6), 60, 3)) }},
 		{"create", func(n *node) error { _, err := n.Create(4, 1); return err }},
 		{"first snapshot", func(n *node) error { return n.install(n.Replica(4), high, state(n.desc(4, 1, "k", "", 6), 20, 2)) }},
+		{"pull half", func(n *node) error {
+			st, err := n.Replica(4).Stage(n.Replica(4).View().State().Desc)
+			if err != nil {
+				return err
+			}
+			st.Resume()
+			defer st.Abort()
+			return st.Add(ctx, recordOf(wide, "p"))
+		}},
+		{"collect pages", func(n *node) error { return n.PurgeAll() }},
 		{"delete", func(n *node) error { return n.Replica(4).Discard() }},
 		{"create again", func(n *node) error { _, err := n.Create(4, 2); return err }},
 		{"snapshot again", func(n *node) error { return n.install(n.Replica(4), high, state(n.desc(4, 2, "k", "", 8), 30, 2)) }},

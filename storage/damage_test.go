@@ -217,16 +217,20 @@ func TestOneDamagedHeaderByteIsUndone(t *testing.T) {
 	}
 }
 
-// TestLostRecordQuarantinesReplica guards A7.
+// TestLostRecordQuarantinesReplica guards A7 and I3: an index that is rebuilt without a record does not pass for whole.
 func TestLostRecordQuarantinesReplica(t *testing.T) {
 	t.Parallel()
 	n, _ := filled(t)
+	must.Succeed(t, n.Close())
 	n.crash()
 	good := n.twin().Replica(1).View()
 	n.flip(kv("k00070<value of k00070 at 2>"), -20)
 	n.flip(kv("k00070<value of k00070 at 2>"), -30)
+	n.spoilRows(n.rows('p')...)
 	n.restart()
-	must.Succeed(t, n.Replica(1).Quarantine("again"))
+	_, err := n.Replica(1).View().Tree().Get(kv("k00070"))
+	wantError(t, err, mst.ErrDamaged)
+	must.Succeed(t, n.Flush(ctx))
 	n.restart()
 	r := n.Replica(1)
 	if r.QuarantineCause() == "" {

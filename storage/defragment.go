@@ -109,18 +109,19 @@ func (f *flusher) purge(ctx context.Context) error {
 	f.mu.Lock()
 	f.requestIndexCheckpoint()
 	f.mu.Unlock()
+	collector := &f.engine.collector
+	collector.mu.Lock()
+	err := collector.listRecords(ctx)
+	collector.mu.Unlock()
 	// A collection that is under way is too old, so it is finished first.
-	if err := f.purgeUntil(ctx, grace, time.Time{}); err != nil {
-		return err
-	}
-	if err := f.engine.collector.collect(ctx, grace, true); err != nil {
-		return err
-	}
-	if err := f.purgeUntil(ctx, grace, time.Time{}); err != nil { // This stores the lists of the dropped trees.
+	if err = errors.Join(err, f.purgeUntil(ctx, grace, time.Time{})); err != nil {
 		return err
 	}
 	began := time.Now()
-	if !wait.Sleep(ctx, grace) {
+	if err := collector.collect(ctx, grace, true); err != nil {
+		return err
+	}
+	if !wait.Sleep(ctx, grace-time.Since(began)) {
 		return ctx.Err()
 	}
 	return f.purgeUntil(ctx, grace, began)

@@ -3,9 +3,11 @@ package storage
 import (
 	"context"
 	"errors"
+	"slices"
 	"time"
 
 	"github.com/flotilla-kv/flotilla/storage/mst"
+	"github.com/flotilla-kv/flotilla/wire"
 )
 
 const PageSize = pageSize
@@ -33,6 +35,47 @@ func (e *Engine) FlushOnce() error {
 func (e *Engine) PurgeAll() error {
 	flush := func() error { return errors.Join(e.FlushOnce(), e.FlushOnce(), e.FlushOnce()) }
 	return errors.Join(flush(), e.collector.collect(context.Background(), 0, true), flush())
+}
+
+// Rows returns the keys and values that have a prefix in the contents of a file.
+func Rows(data []byte, prefix byte) (rows [][]byte, err error) {
+	m, _ := newestMeta(data)
+	err = snapshot{meta: m, data: data}.scan(nil, nil, func(key, value []byte) error {
+		if key[0] == prefix {
+			rows = append(rows, slices.Concat(key, value))
+		}
+		return nil
+	})
+	return rows, err
+}
+
+// DropIndex leaves the file as format 1 has it, as the last thing that the store does.
+func (e *Engine) DropIndex() error {
+	e.flusher.mu.Lock()
+	defer e.flusher.mu.Unlock()
+	e.stop(ErrClosed)
+	var b stateBatch
+	ranges := map[wire.RangeID]write{}
+	for _, r := range e.Replicas() {
+		ranges[r.rangeID] = rangeWrite(r.rangeID, r.stored())
+		b = append(b, ranges[r.rangeID])
+	}
+	err := e.file.audit(func(key, _ []byte) error {
+		if holdsIndex(key) || key[0] == countersPrefix {
+			b = append(b, write{key: slices.Clone(key)})
+		}
+		return nil
+	})
+	return errors.Join(err, e.file.commit(append(b, numberRow(manifestPrefix, manifestOf(ranges)))))
+}
+
+// DropInterruptedPulls does what the next apply of each replica would.
+func (e *Engine) DropInterruptedPulls() {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	for _, r := range e.replicas {
+		e.dropPartial(r)
+	}
 }
 
 // IndexStats returns the counters of the index cache.

@@ -261,19 +261,26 @@ func (n *node) wantConsistent() {
 	}
 }
 
+func (n *node) scrub() {
+	n.t.Helper()
+	must.Succeed(n.t, n.Scrub(ctx, func(int) error { return nil }))
+}
+
 // wantSound checks that every record can be read, and that the disk keeps no others.
 func (n *node) wantSound() {
 	n.t.Helper()
 	var live int64
-	must.Succeed(n.t, n.Scrub(ctx, func(int) error { return nil }))
+	n.scrub()
 	for _, r := range n.Replicas() {
 		if v := r.View(); v != nil {
 			if damaged := readAll(n.t, v); damaged > 0 || r.QuarantineCause() != "" {
 				n.t.Fatalf("range %d has %d damaged records, and is quarantined: %q", r.RangeID(), damaged, r.QuarantineCause())
 			}
 			live += v.Tree().Totals().Versions
+			n.wantAttachments(v)
 		}
 	}
+	n.DropInterruptedPulls()
 	must.Succeed(n.t, n.PurgeAll())
 	if stored, err := n.RecordsOnDisk(); err != nil || stored != live {
 		n.t.Fatalf("the disk holds %d records (%v), want %d", stored, err, live)

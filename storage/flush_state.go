@@ -76,7 +76,7 @@ func (f *flusher) cut(grace time.Duration) *cutOff {
 // take adds a cut-off to what the next state commit writes.
 func (f *flusher) take(c *cutOff) {
 	if c.checkpoint {
-		f.index.beginCheckpoint(c.stats)
+		f.index.beginCheckpoint(c.serial, c.stats)
 		for _, tree := range c.pinned {
 			f.index.checkpoint.Add(tree)
 		}
@@ -187,7 +187,8 @@ func (f *flusher) writeState(c *cutOff) (more bool, _ error) {
 	}
 	b = append(slices.AppendSeq(b, maps.Values(f.taken.trees)), numberRow(manifestPrefix, manifestOf(f.ranges)))
 	b = append(b, checksummedRow(diskKey(countersPrefix), marshal(&wire.StoredCounters{
-		NextPage: uint64(f.index.checkpoint.Next()), PageBytes: pageBytes, NextDeleteList: nextList, LargestRecent: int64(e.pending.largestRecent()),
+		NextPage: uint64(f.index.checkpoint.Next()), PageBytes: pageBytes, IndexCheckpoint: f.index.serial,
+		NextDeleteList: nextList, LargestRecent: int64(e.pending.largestRecent()),
 	})))
 	if f.taken.serial > 0 {
 		b = append(b, numberRow(serialPrefix, f.taken.serial))

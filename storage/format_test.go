@@ -1,6 +1,7 @@
 package storage_test
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -16,7 +17,7 @@ func TestOlderFormatIsRaisedFirst(t *testing.T) {
 	t.Parallel()
 	original, _ := filled(t)
 	want := original.world()
-	must.Succeed(t, original.SetFormat(1))
+	must.Succeed(t, errors.Join(original.DropIndex(), original.SetFormat(1)))
 	original.crash()
 	for steps, done := 0, false; !done; steps++ {
 		n, disk := stopped(t, storage.OpenUnhurried, original.dir), new(storagetest.Disk)

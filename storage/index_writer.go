@@ -75,6 +75,7 @@ type indexWriter struct {
 	tail   tailSize
 	// since is the cache's counters at the last checkpoint.
 	since     mst.Stats
+	serial    uint64 // of the last checkpoint
 	pageBytes int64
 
 	// These are the keys of the tail's rows in the file, the rows that are not yet there, and whether the former are obsolete.
@@ -105,7 +106,8 @@ func (w *indexWriter) extendTail(serial uint64, edits []indexEdits, size tailSiz
 }
 
 // beginCheckpoint drops the tail. The caller must then give setRoots every range that is behind.
-func (w *indexWriter) beginCheckpoint(now mst.Stats) {
+func (w *indexWriter) beginCheckpoint(serial uint64, now mst.Stats) {
+	w.serial = serial
 	w.tail, w.since, w.takenTail, w.checkpointed = tailSize{}, now, nil, true
 	clear(w.behind)
 }

@@ -195,6 +195,9 @@ func (inv *inventory) visitIndexRow(key, value []byte) {
 		return
 	}
 	body, _ := verifyRow(key, bytes.Clone(value))
+	if serial := binary.BigEndian.Uint64(key[1:]); serial <= inv.counters.GetIndexCheckpoint() || serial > inv.numbers[serialPrefix] {
+		body = nil
+	}
 	for _, edits := range decodeEdits(body) {
 		inv.tail[edits.id] = append(inv.tail[edits.id], edits)
 	}

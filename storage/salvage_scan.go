@@ -255,7 +255,7 @@ func (sc *salvageScanner) unreachedRows(reached []bool) (rows []write) {
 		}
 		run := sc.runAt(id)
 		for _, w := range run.rows {
-			if prefix := w.key[0]; holdsRecord(w.key) || prefix == pagePrefix || prefix == entryPrefix || prefix == formatPrefix {
+			if prefix := w.key[0]; holdsRecord(w.key) || holdsIndex(w.key) || prefix == entryPrefix || prefix == formatPrefix {
 				rows = append(rows, w)
 			} else if age := recencyOf(w); age > ages[prefix] {
 				newest[prefix], ages[prefix] = run.rows, age

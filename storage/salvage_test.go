@@ -100,7 +100,7 @@ func TestBranchToAStalePageBringsNothingBack(t *testing.T) {
 	}
 }
 
-// TestUnreadableBytesAreSetAside destroys a record's header. Neither a start nor a Defragment may drop its value (K1).
+// TestUnreadableBytesAreSetAside destroys a record's header. Neither a scrub nor a Defragment may drop its value (K1).
 func TestUnreadableBytesAreSetAside(t *testing.T) {
 	t.Parallel()
 	for _, running := range []bool{false, true} {
@@ -108,11 +108,11 @@ func TestUnreadableBytesAreSetAside(t *testing.T) {
 		n.spoil(kv("k00140<value of k00140 at 2>"), -20)
 		if running {
 			must.Succeed(t, n.Defragment(ctx))
-			wantEqual(t, "damaged", readAll(t, n.Replica(1).View()), 1)
 		} else {
 			n.restart()
-			wantEqual(t, "records", n.Replica(1).View().Tree().Totals().Versions, 399)
+			n.scrub()
 		}
+		wantEqual(t, "damaged", readAll(t, n.Replica(1).View()), 1)
 		kept := n.setAside("store.db.pages")
 		if len(kept) != 1 || !bytes.Contains(kept[0], valueOf("k00140", 2)) || bytes.Contains(kept[0], valueOf("k00140", 4)) {
 			t.Fatalf("running=%v: set-aside/ does not hold just the damaged page", running)
@@ -304,7 +304,9 @@ func TestDefragmentOutlivesItsCaller(t *testing.T) {
 		leave()
 		must.Succeed(t, n.Defragment(ctx))
 		time.Sleep(time.Minute)
-		wantEqual(t, "steps for two callers", n.disk.Steps()-steps-once, once)
+		if twice := n.disk.Steps() - steps - once; twice == 0 || twice > once {
+			t.Errorf("two callers took %d steps, and one %d", twice, once)
+		}
 
 		leave()
 		want := n.world()

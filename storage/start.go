@@ -80,7 +80,7 @@ func (e *Engine) resume(inv *inventory) {
 	f.index = indexWriter{
 		checkpoint: e.cache.NewCheckpoint(max(mst.PageID(inv.counters.GetNextPage()), inv.nextPage)),
 		roots:      map[wire.RangeID]index{}, behind: map[wire.RangeID]*Replica{},
-		tail: inv.tailSize, storedTail: inv.tailKeys, pageBytes: max(inv.counters.GetPageBytes(), inv.pageBytes),
+		serial: inv.counters.GetIndexCheckpoint(), tail: inv.tailSize, storedTail: inv.tailKeys, pageBytes: max(inv.counters.GetPageBytes(), inv.pageBytes),
 	}
 	// Usage needs the recent record sizes to tell which free pages are too scattered to use.
 	e.pending.recent = inv.recent

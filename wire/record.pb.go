@@ -356,8 +356,10 @@ type StoredCounters struct {
 	NextDeleteList uint64 `protobuf:"varint,3,opt,name=next_delete_list,json=nextDeleteList,proto3" json:"next_delete_list,omitempty"`
 	// The size of the largest record that was written lately.
 	LargestRecent int64 `protobuf:"varint,4,opt,name=largest_recent,json=largestRecent,proto3" json:"largest_recent,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	// The serial number of the last index checkpoint. A salvage may bring back older rows of the tail.
+	IndexCheckpoint uint64 `protobuf:"varint,5,opt,name=index_checkpoint,json=indexCheckpoint,proto3" json:"index_checkpoint,omitempty"`
+	unknownFields   protoimpl.UnknownFields
+	sizeCache       protoimpl.SizeCache
 }
 
 func (x *StoredCounters) Reset() {
@@ -414,6 +416,13 @@ func (x *StoredCounters) GetNextDeleteList() uint64 {
 func (x *StoredCounters) GetLargestRecent() int64 {
 	if x != nil {
 		return x.LargestRecent
+	}
+	return 0
+}
+
+func (x *StoredCounters) GetIndexCheckpoint() uint64 {
+	if x != nil {
+		return x.IndexCheckpoint
 	}
 	return 0
 }
@@ -980,13 +989,14 @@ const file_flotilla_record_proto_rawDesc = "" +
 	"\ttree_seed\x18\x02 \x01(\x06R\btreeSeed\x12\x12\n" +
 	"\x04root\x18\x03 \x01(\fR\x04root\x12\x1c\n" +
 	"\tsuccessor\x18\x04 \x01(\x04R\tsuccessor\x125\n" +
-	"\tresumable\x18\x05 \x01(\v2\x17.flotilla.v1.DescriptorR\tresumable\"\x9d\x01\n" +
+	"\tresumable\x18\x05 \x01(\v2\x17.flotilla.v1.DescriptorR\tresumable\"\xc8\x01\n" +
 	"\x0eStoredCounters\x12\x1b\n" +
 	"\tnext_page\x18\x01 \x01(\x04R\bnextPage\x12\x1d\n" +
 	"\n" +
 	"page_bytes\x18\x02 \x01(\x03R\tpageBytes\x12(\n" +
 	"\x10next_delete_list\x18\x03 \x01(\x04R\x0enextDeleteList\x12%\n" +
-	"\x0elargest_recent\x18\x04 \x01(\x03R\rlargestRecent\"Y\n" +
+	"\x0elargest_recent\x18\x04 \x01(\x03R\rlargestRecent\x12)\n" +
+	"\x10index_checkpoint\x18\x05 \x01(\x04R\x0findexCheckpoint\"Y\n" +
 	"\rStoredDispute\x12\x14\n" +
 	"\x05index\x18\x01 \x01(\x04R\x05index\x12\x1c\n" +
 	"\topponents\x18\x02 \x03(\x04R\topponents\x12\x14\n" +
