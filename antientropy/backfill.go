@@ -26,7 +26,6 @@ var errNoBackfill = errors.New("the other replicas do not hold what this one has
 type candidate struct {
 	key     string
 	version mst.Version
-	after   *wire.VersionRef // the version before it at the source
 	source  *remote
 }
 
@@ -61,7 +60,7 @@ func (p *Puller) backfill(ctx context.Context, target *storage.Replica) (sealed 
 	}
 	wants := map[*remote][]*wire.PullWant{}
 	for _, c := range lost {
-		wants[c.source] = append(wants[c.source], &wire.PullWant{Key: []byte(c.key), After: c.after, Limit: 1})
+		wants[c.source] = append(wants[c.source], &wire.PullWant{Key: []byte(c.key), After: refBefore(c.version), Limit: 1})
 	}
 	stage, err := target.Stage(view.State().Desc)
 	if err != nil {
@@ -86,14 +85,13 @@ func (r *remote) collect(ctx context.Context, view *storage.View, candidates map
 	return r.diff(ctx, view.Tree(), func(keys []mst.Difference) error {
 		// The remote may be on the other side of a split or a merge.
 		keys = slices.DeleteFunc(keys, func(d mst.Difference) bool { return isKV(d.Key) && (d.Key < start || d.Key >= end) })
-		previous := make([]*wire.VersionRef, len(keys))
-		return r.list(ctx, wholeHistories(keys), func(i int, v mst.Version) {
+		return r.list(ctx, wholeHistories(keys), func(i int, v mst.Version) error {
 			// A record outside KV has one version, so holding any leaves no gap.
-			_, held := keys[i].Local.Search(v.Rev, v.Op)
-			if gap := !held && (isKV(keys[i].Key) || keys[i].Local == nil); gap && len(candidates) < maxCandidates {
-				candidates[v.Digest] = candidate{key: keys[i].Key, version: v, after: previous[i], source: r}
+			_, held, err := keys[i].Local.Find(v.Rev, v.Op)
+			if gap := !held && (isKV(keys[i].Key) || keys[i].Local.Len() == 0); gap && len(candidates) < maxCandidates {
+				candidates[v.Digest] = candidate{key: keys[i].Key, version: v, source: r}
 			}
-			previous[i] = refOf(v)
+			return err
 		})
 	})
 }

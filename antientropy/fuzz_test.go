@@ -46,10 +46,11 @@ func FuzzPullReply(f *testing.F) {
 		}
 		wants := []*wire.PullWant{{Key: []byte("a"), Limit: limit}, {Key: []byte("b")}}
 		r := &remote{peer: source, offer: &wire.PullOffer{}, progress: &progress{}}
-		err := r.list(t.Context(), wants, func(want int, _ mst.Version) {
+		err := r.list(t.Context(), wants, func(want int, _ mst.Version) error {
 			if want >= len(wants) || source.calls > 2*len(wants) {
 				t.Fatalf("call %d answers want %d of %d", source.calls, want, len(wants))
 			}
+			return nil
 		})
 		if err != nil && !errors.Is(err, errBadReply) {
 			t.Fatalf("got %v, want errBadReply", err)

@@ -28,7 +28,7 @@ type Puller struct {
 
 // Pull returns a sealed stage that makes target equal to the replica on another
 // store. It is used for a first copy, for catching up and for repair (A6). After an error
-// nothing has changed.
+// the replica is unchanged, and the next pull goes on from what this one has copied (I5).
 func (p *Puller) Pull(ctx context.Context, target *storage.Replica, from wire.StoreID) (sealed *storage.Stage, err error) {
 	progress := p.repairs.begin(target, from)
 	defer func() { p.repairs.end(progress, err == nil) }()
@@ -51,6 +51,7 @@ func (p *Puller) Pull(ctx context.Context, target *storage.Replica, from wire.St
 	if err != nil {
 		return nil, err
 	}
+	stage.Resume()
 	if err = stage.Fits(source.offer.RecordBytes); err == nil {
 		err = source.diff(ctx, stage.Base(), func(batch []mst.Difference) error { return transfer{source, stage}.copyKeys(ctx, batch) })
 	}
@@ -63,6 +64,9 @@ func (p *Puller) Pull(ctx context.Context, target *storage.Replica, from wire.St
 	}
 	if err == nil {
 		err = stage.Seal(state, storage.RootOf(source.treeRoot, state))
+	}
+	if errors.Is(err, storage.ErrMismatch) || errors.Is(err, mst.ErrDamaged) || errors.Is(err, storage.ErrGone) {
+		stage.Discard() // The fault may lie in what was kept, and would stop the next pull too.
 	}
 	if err != nil {
 		stage.Abort()
@@ -98,118 +102,4 @@ func checkOffer(offer *wire.PullOffer, target *storage.Replica) error {
 		return fmt.Errorf("the source does not count replica %d as a member", target.ID())
 	}
 	return nil
-}
-
-// transfer makes keys in a stage equal to a remote's.
-type transfer struct {
-	*remote
-	stage *storage.Stage
-}
-
-// copyKeys first assumes that each key has only fallen behind: it lacks the newest
-// versions, and holds some that have since been compacted. That takes no list
-// of versions, so its cost does not depend on the length of the history.
-func (t transfer) copyKeys(ctx context.Context, keys []mst.Difference) error {
-	var wants []*wire.PullWant
-	for _, d := range keys {
-		if d.Versions == 0 {
-			continue
-		}
-		want := &wire.PullWant{Key: []byte(d.Key)}
-		// A record at revision 0 has no history: the remote's is taken, whichever is newer.
-		if d.Local != nil && d.Local.Latest().Rev > 0 {
-			want.After = refOf(d.Local.Latest())
-		}
-		wants = append(wants, want)
-	}
-	if err := t.copyTo(ctx, t.stage, wants); err != nil {
-		return err
-	}
-	var diverged []*mst.Item
-	tree := t.stage.Tree()
-	for _, d := range keys {
-		if d.Local == nil {
-			continue
-		}
-		item := tree.Get(d.Key)
-		surplus, ok := compacted(item, d)
-		if !ok {
-			diverged = append(diverged, item)
-		}
-		for i := range surplus {
-			t.remove(item, i)
-		}
-	}
-	return t.align(ctx, diverged)
-}
-
-// compacted returns how many of the item's oldest versions must go for it to
-// equal the remote one, or false if no number will do.
-func compacted(item *mst.Item, remote mst.Difference) (int, bool) {
-	if uint64(item.Len()) < remote.Versions {
-		return 0, false
-	}
-	surplus, sum := item.Len()-int(remote.Versions), item.Sum()
-	for i := range surplus {
-		sum -= item.Index(i).Digest
-	}
-	if sum != remote.Sum {
-		return 0, false
-	}
-	return surplus, true
-}
-
-// align compares whole histories, for keys that have gaps or have diverged.
-func (t transfer) align(ctx context.Context, items []*mst.Item) error {
-	alignments := make([]alignment, len(items))
-	wants := make([]*wire.PullWant, len(items))
-	for i, item := range items {
-		alignments[i].item, wants[i] = item, &wire.PullWant{Key: []byte(item.Key())}
-	}
-	if err := t.list(ctx, wants, func(i int, v mst.Version) { alignments[i].see(v) }); err != nil {
-		return err
-	}
-	var missing []*wire.PullWant
-	for _, a := range alignments {
-		// Removal is cheap only at the ends of a history, so the tail goes newest first.
-		for i := a.item.Len() - 1; i >= a.next; i-- {
-			t.remove(a.item, i)
-		}
-		for _, i := range a.extra {
-			t.remove(a.item, i)
-		}
-		missing = append(missing, a.missing...)
-	}
-	return t.copyTo(ctx, t.stage, missing)
-}
-
-func (t transfer) remove(item *mst.Item, i int) {
-	t.stage.Remove(item.Key(), item.Index(i))
-	t.progress.removed.Add(1)
-}
-
-// alignment compares an item with a remote history as that is listed.
-type alignment struct {
-	item    *mst.Item
-	next    int              // the first local version not yet accounted for
-	extra   []int            // local versions before next that the remote lacks
-	missing []*wire.PullWant // runs of remote versions that the item lacks
-	last    *wire.VersionRef // the remote version seen last
-	inRun   bool             // last is missing
-}
-
-func (a *alignment) see(remote mst.Version) {
-	held := false
-	for ; a.next < a.item.Len() && a.item.Index(a.next).Compare(remote) <= 0; a.next++ {
-		if held = a.item.Index(a.next).Digest == remote.Digest; !held {
-			a.extra = append(a.extra, a.next)
-		}
-	}
-	if !held {
-		if !a.inRun {
-			a.missing = append(a.missing, &wire.PullWant{Key: []byte(a.item.Key()), After: a.last})
-		}
-		a.missing[len(a.missing)-1].Limit++
-	}
-	a.last, a.inRun = refOf(remote), !held
 }

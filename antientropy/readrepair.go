@@ -65,7 +65,9 @@ func (rr *ReadRepairer) Repair(ctx context.Context, view *storage.View, key stri
 // reread checks a record, and makes one attempt to replace it if it is damaged.
 func (rr *ReadRepairer) reread(ctx context.Context, view *storage.View, key string, v mst.Version) (repaired bool, _ error) {
 	if _, err := view.Record(key, v); !errors.Is(err, storage.ErrDamaged) {
-		rr.unreadable.forget(v)
+		if err == nil || errors.Is(err, storage.ErrGone) {
+			rr.unreadable.forget(v)
+		}
 		return false, err
 	}
 	record, err := rr.fetchOnce(ctx, view, key, v, storage.ForRead)
@@ -84,10 +86,10 @@ func (rr *ReadRepairer) retryUnreadable(ctx context.Context) {
 		}
 		replicas := initialized(rr.store)
 		for _, u := range all[:min(len(all), retriedRecords)] {
-			if view := u.holder(replicas); view == nil {
-				rr.unreadable.forget(u.version)
-			} else {
+			if view, _, err := u.holder(replicas); view != nil {
 				_, _ = rr.reread(ctx, view, u.key, u.version) // After a failure the record stays in the set.
+			} else if err == nil {
+				rr.unreadable.forget(u.version)
 			}
 		}
 	}
@@ -215,26 +217,37 @@ func (rr *ReadRepairer) Fetch(_ context.Context, req *wire.FetchRequest) (*wire.
 		if view == nil {
 			continue
 		}
-		item := view.Tree().Get(key)
-		i, found := item.Search(want.Rev, want.Op)
-		if !found || item.Index(i).Digest != want.Digest && item.Index(i).Kind != mst.Lost {
+		held, found, err := find(view.Tree(), key, want)
+		if err != nil {
+			return nil, err // An answer would say that the record is not here.
+		}
+		if !found || held.Digest != want.Digest && held.Kind != mst.Lost {
 			continue
 		}
 		reply.Indexed = true
-		if item.Index(i).Kind == mst.Lost {
+		if held.Kind == mst.Lost {
 			continue
 		}
-		record, err := view.Record(key, item.Index(i))
+		record, err := view.Record(key, held)
 		if !errors.Is(err, storage.ErrDamaged) {
 			return &wire.FetchResponse{Record: record}, err
 		}
-		if record = rr.rebuildFromMemory(view, key, item.Index(i)); record != nil {
+		if record = rr.rebuildFromMemory(view, key, held); record != nil {
 			return &wire.FetchResponse{Record: record}, nil
 		}
 		// This copy is damaged too. Note it, so that it is retried and reported.
-		rr.unreadable.note(unreadableRecord{replica: r.Storage(), key: key, version: item.Index(i), since: time.Now()})
+		rr.unreadable.note(unreadableRecord{replica: r.Storage(), key: key, version: held, since: time.Now()})
 	}
 	return reply, nil
+}
+
+// find returns the version of key that has the revision and operation of v.
+func find(tree mst.Tree, key string, v mst.Version) (_ mst.Version, found bool, _ error) {
+	item, err := tree.Get(key)
+	if err != nil {
+		return mst.Version{}, false, err
+	}
+	return item.Find(v.Rev, v.Op)
 }
 
 func isKV(key string) bool        { return strings.HasPrefix(key, storage.KVPrefix) }

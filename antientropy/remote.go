@@ -19,6 +19,8 @@ const (
 	// callTimeout gives up on a source whose disk hangs while its network answers.
 	callTimeout    = pinTTL
 	releaseTimeout = 250 * time.Millisecond
+	// batchKeys is the most keys that are fetched together.
+	batchKeys = 4096
 )
 
 var errBadReply = errors.New("the source's reply does not fit the request")
@@ -83,12 +85,11 @@ func (r *remote) Nodes(ctx context.Context, refs []mst.Ref) ([]mst.Node, error) 
 
 // diff passes to handle, in batches of bounded size, the keys on which local differs.
 func (r *remote) diff(ctx context.Context, local mst.Tree, handle func([]mst.Difference) error) error {
-	const maxKeys = 4096
 	var batch []mst.Difference
 	size := 0
 	comparisons, err := local.Diff(ctx, r.treeRoot, r, func(d mst.Difference) error {
 		batch, size = append(batch, d), size+len(d.Key)
-		if len(batch) < maxKeys && size < batchBytes {
+		if len(batch) < batchKeys && size < batchBytes {
 			return nil
 		}
 		full := batch
@@ -103,10 +104,12 @@ func (r *remote) diff(ctx context.Context, local mst.Tree, handle func([]mst.Dif
 }
 
 // list calls found with each version of the wanted keys, oldest first, and the number of its want.
-func (r *remote) list(ctx context.Context, wants []*wire.PullWant, found func(want int, v mst.Version)) error {
+func (r *remote) list(ctx context.Context, wants []*wire.PullWant, found func(want int, v mst.Version) error) error {
 	return r.read(ctx, wants, true, func(want int, history *wire.PullHistory) (last *wire.VersionRef, err error) {
 		for _, last = range history.Listed {
-			found(want, versionOf(last))
+			if err := found(want, versionOf(last)); err != nil {
+				return nil, err
+			}
 		}
 		return last, nil
 	})

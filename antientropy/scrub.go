@@ -89,9 +89,11 @@ func (s *scrubber) scrub(ctx context.Context, r *storage.Replica, through int64,
 		if view == nil || r.Phase() == storage.Deleted {
 			return raftstore.ErrUnavailable
 		}
-		batch, size := versionsAfter(view.Tree(), at, through)
-		if len(batch) == 0 {
-			return unrepaired
+		batch, size, err := versionsAfter(view.Tree(), at, through)
+		if errors.Is(err, storage.ErrGone) && view != r.View() {
+			continue
+		} else if err != nil || len(batch) == 0 {
+			return cmp.Or(unrepaired, err)
 		}
 		for _, at = range batch {
 			repaired, err := s.reads.reread(ctx, view, at.key, at.version)
@@ -113,27 +115,34 @@ func (s *scrubber) scrub(ctx context.Context, r *storage.Replica, through int64,
 }
 
 // versionsAfter returns the next batch of a scrub, and its bytes.
-func versionsAfter(tree mst.Tree, at scrubCursor, through int64) (batch []scrubCursor, size int) {
-	for item := range tree.Ascend(at.key, "") {
-		i := 0
+func versionsAfter(tree mst.Tree, at scrubCursor, through int64) (batch []scrubCursor, size int, _ error) {
+	err := tree.Ascend(at.key, "", func(item mst.Item) (err error) {
+		from := 0
 		if item.Key() == at.key {
-			i = indexAfter(item, at.version)
-		}
-		for ; i < item.Len() && item.Index(i).Rev <= through; i++ {
-			batch = append(batch, scrubCursor{item.Key(), item.Index(i)})
-			if size += int(item.Index(i).Size); size >= scrubBytes {
-				return batch, size
+			if from, err = indexAfter(&item, at.version); err != nil {
+				return err
 			}
 		}
-	}
-	return batch, size
+		err = item.Versions(from, item.Len(), func(v mst.Version) error {
+			if v.Rev > through || size >= scrubBytes {
+				return mst.Stop
+			}
+			batch, size = append(batch, scrubCursor{item.Key(), v}), size+int(v.Size)
+			return nil
+		})
+		if err == nil && size >= scrubBytes {
+			return mst.Stop
+		}
+		return err
+	})
+	return batch, size, err
 }
 
 // indexAfter returns the index of the item's first version that follows v.
-func indexAfter(item *mst.Item, v mst.Version) int {
-	i, found := item.Search(v.Rev, v.Op)
+func indexAfter(item *mst.Item, v mst.Version) (int, error) {
+	i, found, err := item.Search(v.Rev, v.Op)
 	if found {
 		i++
 	}
-	return i
+	return i, err
 }

@@ -3,6 +3,7 @@ package antientropy
 import (
 	"context"
 	"errors"
+	"math"
 
 	"golang.org/x/time/rate"
 
@@ -91,42 +92,48 @@ func (s *pullSource) Versions(ctx context.Context, req *wire.PullWants) (*wire.P
 	}
 	reply, size := &wire.PullHistories{}, 0
 	for _, want := range req.Wants {
-		item, history := view.Tree().Get(string(want.Key)), &wire.PullHistory{}
-		i, end := wanted(item, want)
-		for ; i < end && size < batchBytes; i++ {
-			if req.List {
-				history.Listed = append(history.Listed, refOf(item.Index(i)))
-				size += refBytes
-				continue
+		key, history := string(want.Key), &wire.PullHistory{}
+		err := eachWanted(view.Tree(), key, want, func(v mst.Version) error {
+			if reply.More = size >= batchBytes; reply.More {
+				return mst.Stop
 			}
-			record, err := s.soundRecord(ctx, view, item.Key(), item.Index(i))
+			if req.List {
+				history.Listed, size = append(history.Listed, refOf(v)), size+refBytes
+				return nil
+			}
+			record, err := s.soundRecord(ctx, view, key, v)
 			if errors.Is(err, storage.ErrLost) || errors.Is(err, errUndecided) {
 				// Send what is left of it: one lost value must not block the whole pull.
 				history.Unreadable = append(history.Unreadable, uint32(len(history.Records)))
-				record = view.DamagedRecord(item.Key(), item.Index(i))
-			} else if err != nil {
-				return nil, err
+				record, err = view.DamagedRecord(key, v), nil
 			}
-			history.Records = append(history.Records, record)
-			size += len(record)
+			history.Records, size = append(history.Records, record), size+len(record)
+			return err
+		})
+		if err != nil {
+			return nil, err
 		}
-		reply.Histories, reply.More = append(reply.Histories, history), i < end
-		if size >= batchBytes {
+		if reply.Histories = append(reply.Histories, history); size >= batchBytes {
 			break
 		}
 	}
 	return reply, throttle(ctx, s.limiter, size)
 }
 
-// wanted returns the indexes [start, end) of the versions that want names.
-func wanted(item *mst.Item, want *wire.PullWant) (start, end int) {
-	if want.After != nil {
-		start = indexAfter(item, versionOf(want.After))
+// eachWanted visits the versions of key that want names.
+func eachWanted(tree mst.Tree, key string, want *wire.PullWant, visit func(mst.Version) error) error {
+	item, err := tree.Get(key)
+	start, end := 0, item.Len()
+	if err == nil && want.After != nil {
+		start, err = indexAfter(&item, versionOf(want.After))
 	}
-	if end = item.Len(); want.Limit != 0 && want.Limit < uint64(end-start) {
+	if err != nil {
+		return err
+	}
+	if want.Limit != 0 && want.Limit < uint64(end-start) {
 		end = start + int(want.Limit)
 	}
-	return start, end
+	return item.Versions(start, end, visit)
 }
 
 // soundRecord reads a record, and repairs it first if need be, so that a pull does not spread damage.
@@ -153,6 +160,17 @@ func throttle(ctx context.Context, limiter *rate.Limiter, bytes int) error {
 
 func refOf(v mst.Version) *wire.VersionRef {
 	return &wire.VersionRef{Revision: v.Rev, Op: v.Op, Digest: v.Digest}
+}
+
+// refBefore returns the PullWant.After of a run that starts with v.
+func refBefore(v mst.Version) *wire.VersionRef {
+	switch {
+	case v.Op > 0:
+		return &wire.VersionRef{Revision: v.Rev, Op: v.Op - 1}
+	case v.Rev > 0:
+		return &wire.VersionRef{Revision: v.Rev - 1, Op: math.MaxUint32}
+	}
+	return nil
 }
 
 // versionOf returns as much of a version as identifies it.

@@ -67,13 +67,15 @@ func (r *remote) descendsFrom(ctx context.Context, earlier *storage.View) error 
 			return !isKV(d.Key) || !earlier.State().Desc.Contains(clientKey(d.Key)) || !r.offer.State.Desc.Contains(clientKey(d.Key))
 		})
 		later := make([][]mst.Version, len(keys))
-		err := r.list(ctx, wholeHistories(keys), func(i int, v mst.Version) {
+		err := r.list(ctx, wholeHistories(keys), func(i int, v mst.Version) error {
 			if v.Rev <= lineage.Revision {
 				later[i] = append(later[i], v)
 			}
+			return nil
 		})
-		for i, d := range keys {
-			if err == nil && !lineage.Allows(d.Local, later[i]) {
+		for i := 0; err == nil && i < len(keys); i++ {
+			var allowed bool
+			if allowed, err = lineage.Allows(&keys[i].Local, later[i]); err == nil && !allowed {
 				return errStopDiff
 			}
 		}

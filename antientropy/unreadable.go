@@ -1,6 +1,7 @@
 package antientropy
 
 import (
+	"cmp"
 	"errors"
 	"maps"
 	"slices"
@@ -68,24 +69,38 @@ func (s *unreadableSet) list() []unreadableRecord {
 	return slices.Collect(maps.Values(s.records))
 }
 
-// holder returns the newest view that has the record, or nil.
-func (u unreadableRecord) holder(replicas []*storage.Replica) (view *storage.View) {
-	holds := func(r *storage.Replica) bool {
-		view = r.View()
-		item := view.Tree().Get(u.key)
-		i, found := item.Search(u.version.Rev, u.version.Op)
-		return found && item.Index(i).Digest == u.version.Digest && r.Phase() != storage.Deleted
-	}
-	if holds(u.replica) || slices.ContainsFunc(replicas, holds) {
+// holder returns the newest view that has the record, or nil, and whether that is its key's latest version.
+// It does not wait for the repair of an index, since status reports need it.
+func (u unreadableRecord) holder(replicas []*storage.Replica) (_ *storage.View, latest bool, failure error) {
+	holds := func(r *storage.Replica) (view *storage.View) {
+		if view = r.View(); r.Phase() == storage.Deleted {
+			return nil
+		}
+		item, getErr := view.Tree().Impatient().Get(u.key)
+		held, found, err := item.Find(u.version.Rev, u.version.Op)
+		if failure = cmp.Or(failure, getErr, err); !found || held.Digest != u.version.Digest {
+			return nil
+		}
+		latest = item.Latest() == held
 		return view
 	}
-	return nil
+	view := holds(u.replica)
+	for i := 0; view == nil && i < len(replicas); i++ {
+		view = holds(replicas[i])
+	}
+	return view, latest, failure
 }
 
-// holderIfCurrent is holder for a record that is the current value of a client's key, and nil for any other.
+// holderIfCurrent is holder for a record that is, or may be, the current value of a client's key, and nil for any other.
 func (u unreadableRecord) holderIfCurrent(replicas []*storage.Replica) *storage.View {
-	if view := u.holder(replicas); view != nil && isKV(u.key) && view.Tree().Get(u.key).Latest() == u.version {
+	if !isKV(u.key) {
+		return nil
+	}
+	switch view, latest, err := u.holder(replicas); {
+	case latest:
 		return view
+	case view == nil && err != nil:
+		return u.replica.View()
 	}
 	return nil
 }
@@ -135,7 +150,7 @@ func (s *unreadableSet) lostKeys() (named [][]byte, total uint64, byRange map[ui
 		}
 		// Reread a key before naming it, in case its fault has passed. The others are too many to reread here.
 		if len(named) < namedLostKeys {
-			if _, err := view.Record(u.key, u.version); !errors.Is(err, storage.ErrDamaged) {
+			if _, err := view.Record(u.key, u.version); err == nil || errors.Is(err, storage.ErrGone) {
 				s.forget(u.version)
 				continue
 			}
@@ -145,8 +160,18 @@ func (s *unreadableSet) lostKeys() (named [][]byte, total uint64, byRange map[ui
 	for _, r := range replicas {
 		// Disk format 1 dropped unreadable values, and marked them as lost in the index.
 		view := r.View()
-		for item := range view.Tree().LostItems() {
+		unnamed := uint64(view.Tree().Totals().Lost)
+		// The count is right even if the index cannot name them.
+		_ = view.Tree().Impatient().Select("", "", func(t *mst.Totals) bool { return t.Lost > 0 }, func(item mst.Item) error {
+			if len(named) == namedLostKeys {
+				return mst.Stop
+			}
 			count(view, item.Key())
+			unnamed--
+			return nil
+		})
+		if total += unnamed; unnamed > 0 {
+			byRange[view.State().Desc.RangeId] += unnamed
 		}
 	}
 	return named, total, byRange

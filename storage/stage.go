@@ -364,14 +364,21 @@ func (st *Stage) Install(ctx context.Context) (*View, error) {
 	return view, nil
 }
 
+// Discard is Abort that keeps nothing for Resume.
+func (st *Stage) Discard() { st.end(false) }
+
 // Abort ends the stage and frees its span. It does nothing to one that has ended.
 func (st *Stage) Abort() {
-	r, e := st.replica, st.replica.engine
 	keep := false
 	if st.stored != nil && st.stored.resumable != nil {
 		_, err := st.Tree()
 		keep = err == nil
 	}
+	st.end(keep)
+}
+
+func (st *Stage) end(keep bool) {
+	r, e := st.replica, st.replica.engine
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	delete(e.stages, st)
