@@ -1,6 +1,7 @@
 package flotilla
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 
@@ -10,6 +11,13 @@ import (
 	"github.com/flotilla-kv/flotilla/transport/peer"
 	"github.com/flotilla-kv/flotilla/wire"
 )
+
+func (n *Node) storageOptions(disk storage.Disk) storage.Options {
+	return storage.Options{
+		Log: n.log, Disk: disk,
+		JournalBytes: cmp.Or(n.env.JournalBytes, n.budget.journal), CacheBytes: n.budget.cache, UnflushedBytes: n.budget.unflushed,
+	}
+}
 
 // openStore opens the data directory. An unreadable store that shares no range with
 // another cannot break any quorum's promise, so it is rebuilt from what is left of it (K1).

@@ -18,17 +18,17 @@ import (
 
 	"github.com/flotilla-kv/flotilla/config"
 	"github.com/flotilla-kv/flotilla/storage"
-	"github.com/flotilla-kv/flotilla/storage/headroom"
 	"github.com/flotilla-kv/flotilla/transport/peer"
 	"github.com/flotilla-kv/flotilla/transport/security"
 )
 
 // Node is a running member of a cluster, or one that waits to become one.
 type Node struct {
-	cfg   config.Config
-	env   Environment
-	log   *slog.Logger
-	ports *security.Ports
+	cfg    config.Config
+	env    Environment
+	log    *slog.Logger
+	ports  *security.Ports
+	budget memoryBudget
 
 	parts atomic.Pointer[Parts]
 	// waiting says why the node takes no clients. It is stale while the node takes them.
@@ -73,6 +73,13 @@ func (env Environment) newNode(cfg config.Config, log *slog.Logger) (*Node, erro
 	if err := cfg.Resolve(); err != nil {
 		return nil, err
 	}
+	if env.Memory == 0 {
+		env.Memory = memoryLimit()
+	}
+	budget, err := divideMemory(env.Memory, cfg.Storage.CacheSize)
+	if err != nil {
+		return nil, err
+	}
 	if err := storage.CheckForOtherData(cfg.DataDir); err != nil {
 		return nil, err
 	}
@@ -83,14 +90,11 @@ func (env Environment) newNode(cfg config.Config, log *slog.Logger) (*Node, erro
 	if env.Listen == nil {
 		env.Listen = func(address string) (net.Listener, error) { return net.Listen("tcp", address) }
 	}
-	if env.Memory == 0 {
-		env.Memory = headroom.MemoryLimit()
-	}
 	if env.InterceptRaft == nil {
 		env.InterceptRaft = func(replicas peer.Raft) peer.Raft { return replicas }
 	}
 	env.Disk = cmp.Or[storage.Disk](env.Disk, storage.RealDisk{})
-	return &Node{cfg: cfg, env: env, log: log, ports: ports, ended: make(chan struct{}), failed: make(chan error, 1)}, nil
+	return &Node{cfg: cfg, env: env, log: log, ports: ports, budget: budget, ended: make(chan struct{}), failed: make(chan error, 1)}, nil
 }
 
 func (n *Node) start() error {

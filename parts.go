@@ -52,11 +52,7 @@ type listeners struct{ client, peer, probes net.Listener }
 // open opens the store and the ports, and builds the parts on them. Nothing is served yet.
 func (n *Node) open() (_ *Parts, err error) {
 	p := &Parts{node: n, metrics: metrics.New()}
-	p.Engine, err = n.openStore(storage.Options{
-		Log:          n.log,
-		Disk:         p.metrics.TimeDisk(n.env.Disk),
-		JournalBytes: n.env.JournalBytes,
-	})
+	p.Engine, err = n.openStore(n.storageOptions(p.metrics.TimeDisk(n.env.Disk)))
 	if err != nil {
 		return nil, err
 	}
@@ -72,7 +68,7 @@ func (n *Node) open() (_ *Parts, err error) {
 	if err := p.listeners.open(n); err != nil {
 		return nil, err
 	}
-	p.headroom = headroom.New(p.Engine, n.env.Memory, n.log)
+	p.headroom = headroom.New(p.Engine, headroom.Leases{Count: p.leaseCount, Memory: n.budget.leases}, n.log)
 	options := n.peerOptions()
 	options.Room = p.headroom.Admits
 	if p.Network, err = peer.New(p.Engine, options); err != nil {
@@ -194,6 +190,19 @@ func (p *Parts) buildPorts() {
 	})
 	p.clients.Handle("/metrics", scrape)
 	p.probes = metrics.NewProbeServer(p.clients.Probes(), scrape, cfg.Metrics.Pprof, quota.Throttle(log))
+}
+
+// leaseCount returns how many leases the node's replicas hold. The guard first asks before there are any replicas.
+func (p *Parts) leaseCount() (count int) {
+	if p.RaftStore == nil {
+		return 0
+	}
+	for _, r := range p.RaftStore.Replicas() {
+		if state, err := r.State(); err == nil {
+			count += state.LeaseCount()
+		}
+	}
+	return count
 }
 
 func (p *Parts) authEnabled() bool {

@@ -66,7 +66,7 @@ func (p *Parts) awaitPeers(ctx context.Context) error {
 // makeUsable lets a store that is unreadable, disqualified or removed open again. Since it may have forgotten
 // votes and writes, it refuses all its former peers from then on, and so never makes a quorum with one (A8).
 func (n *Node) makeUsable(ctx context.Context, approve func(damage error) bool) error {
-	options := storage.Options{Log: n.log, Disk: n.env.Disk}
+	options := n.storageOptions(n.env.Disk)
 	engine, damage := n.openStore(options)
 	if damage == nil {
 		damage = errors.Join(n.checkMayVote(engine.Identity()), engine.Close())

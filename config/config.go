@@ -20,6 +20,7 @@ type Config struct {
 	Client   Listener
 	Peer     Listener
 	Cluster  Cluster
+	Storage  Storage
 	Ranges   Ranges
 	History  History
 	Watch    Watch
@@ -56,6 +57,11 @@ func (t TLS) Enabled() bool { return t.Cert != "" }
 // Cluster says how a node with an empty directory finds the others.
 type Cluster struct {
 	Seeds []string // peer addresses; without any, the node runs alone
+}
+
+// Storage tunes the node's store.
+type Storage struct {
+	CacheSize int64 // bytes of memory for index pages; zero takes a share of the node's memory
 }
 
 // Ranges steers placement. Range 1's leader's values hold for the cluster (J3).
@@ -147,6 +153,7 @@ func (c *Config) keys() []key {
 		{"peer.tls.key", optional(filePath(&c.Peer.TLS.Key))},
 		{"peer.tls.ca", optional(filePath(&c.Peer.TLS.CA))},
 		{"cluster.seeds", optional(dialAddresses(&c.Cluster.Seeds))},
+		{"storage.cache_size", optional(size(&c.Storage.CacheSize))},
 		{"ranges.replicas", optional(count(&c.Ranges.Replicas, 1, 9))},
 		{"ranges.split_size", optional(size(&c.Ranges.SplitSize))},
 		{"ranges.dead_after", interval(&c.Ranges.DeadAfter)},

@@ -27,9 +27,9 @@ func DefaultReplicas(current int, c Cluster) int {
 
 // withRoomForShare counts the nodes that could take an equal share of ManyReplicas copies of the data.
 func withRoomForShare(nodes []Node, ranges []*Range) (count int) {
-	var disk, index, held, total float64
+	var disk, held, total float64
 	for _, n := range nodes {
-		disk, index = disk+float64(n.Capacity.GetDiskUsed()), index+float64(n.Capacity.GetIndexUsed())
+		disk += float64(n.Capacity.GetDiskUsed())
 	}
 	for _, r := range ranges {
 		total += float64(r.weight())
@@ -42,15 +42,11 @@ func withRoomForShare(nodes []Node, ranges []*Range) (count int) {
 	// The cost of more copies is extrapolated from what the present ones use.
 	scale := ManyReplicas * total / held / float64(len(nodes))
 	for _, n := range nodes {
-		if !n.Full && fits(n.Capacity, scale*disk, scale*index) {
+		if !n.Full && scale*disk <= float64(n.Capacity.GetDiskUsed()+n.Capacity.GetDiskRoom()) {
 			count++
 		}
 	}
 	return count
-}
-
-func fits(c *wire.Capacity, disk, index float64) bool {
-	return disk <= float64(c.GetDiskUsed()+c.GetDiskRoom()) && index <= float64(c.GetIndexUsed()+c.GetIndexRoom())
 }
 
 // DefaultSplitSize returns the size above which a range splits, or zero if none does (K8). While

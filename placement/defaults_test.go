@@ -17,7 +17,6 @@ func TestDefaultReplicas(t *testing.T) {
 		"the fifth is silent":      {5, 3, 3, func(n *Node) { n.Health = Silent }},
 		"the fifth is full":        {5, 3, 3, func(n *Node) { n.Full = true }},
 		"the fifth lacks disk":     {5, 3, 3, func(n *Node) { n.Capacity.DiskRoom = size - 1 }},
-		"the fifth lacks memory":   {5, 3, 3, func(n *Node) { n.Capacity.IndexRoom = size - 1 }},
 		"only the sixth lacks any": {6, 3, 5, func(n *Node) { n.Capacity.DiskRoom = 0 }},
 		"one of five dies":         {5, 5, 5, func(n *Node) { n.Health = Dead }},
 		"one of five fills up":     {5, 5, 5, func(n *Node) { n.Full = true }},
@@ -26,9 +25,9 @@ func TestDefaultReplicas(t *testing.T) {
 	} {
 		c := Cluster{Ranges: []*Range{{Desc: desc(1, 1, "", "", 1, 2, 3), Bytes: size}}}
 		for i := range test.nodes {
-			capacity := &wire.Capacity{DiskRoom: size + 1, IndexRoom: size + 1}
+			capacity := &wire.Capacity{DiskRoom: size + 1}
 			if i < 3 {
-				capacity = &wire.Capacity{DiskUsed: size, DiskRoom: 1, IndexUsed: size, IndexRoom: 1}
+				capacity = &wire.Capacity{DiskUsed: size, DiskRoom: 1}
 			}
 			c.Nodes = append(c.Nodes, Node{Store: wire.StoreID(i + 1), Capacity: capacity})
 		}

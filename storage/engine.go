@@ -30,6 +30,8 @@ type Options struct {
 	// CacheBytes is the memory for the index pages that are kept in use. Changed pages
 	// take up to half as much again, until an index checkpoint stores them.
 	CacheBytes int64
+	// UnflushedBytes is the memory for applied records that wait to be stored.
+	UnflushedBytes int64
 }
 
 // limits are constants that tests shrink.
@@ -106,8 +108,9 @@ type Engine struct {
 // recovers it from whatever crash ended its last run.
 // See ErrLocked, ErrNewerFormat and ErrUnreadable.
 func Open(dir string, opts Options) (*Engine, error) {
+	unflushed := int(cmp.Or(opts.UnflushedBytes, 64<<20))
 	return open(dir, opts, limits{
-		flushDelay: 200 * time.Millisecond, flushBytes: 8 << 20, unflushedBytes: 64 << 20,
+		flushDelay: 200 * time.Millisecond, flushBytes: min(unflushed/4, 8<<20), unflushedBytes: unflushed,
 		grace: 3 * time.Second, journalFile: cmp.Or(opts.JournalBytes, 32<<20),
 	})
 }

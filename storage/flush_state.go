@@ -130,7 +130,7 @@ func (f *flusher) purgeBudget() int {
 	e := f.engine
 	total, used := e.file.sizes()
 	free := e.dir.free(e.disk) + max(e.dir.allocated(storeName)-total, 0)
-	return int(min((free+total-used)/8, purgeBytes))
+	return int(min((free+total-used)/8, purgeBytes, int64(e.limits.unflushedBytes/2)))
 }
 
 // nextPurge returns how many records of the queue the next commit purges, and which of them it must

@@ -4,6 +4,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/flotilla-kv/flotilla/storage/boltfile"
+	"github.com/flotilla-kv/flotilla/storage/mst"
 )
 
 // Usage is a store's use of space, in bytes.
@@ -29,10 +30,13 @@ type Usage struct {
 	Log, Checkpointed int64
 	// Pending is what has been logged or applied, and has yet to reach the state bucket.
 	Pending int64
-	// Tombstones is the space that deleting every key would need.
+	// DirtyPages is what the next index checkpoint will store. On an idle store it need not come.
+	DirtyPages int64
+	// Tombstones is the space that deleting every key would need, in records, index pages and the tail.
 	Tombstones int64
 
 	IndexBytes int64 // the memory that index pages take, cached or changed
+	Cache      mst.Stats
 }
 
 const (
@@ -40,6 +44,8 @@ const (
 	longRun = 8 << 20
 	// tombstoneOverhead is a record's header, its location in the leaf and in a delete list, and the leaf's element.
 	tombstoneOverhead = 128
+	// versionOverhead is what a version takes in an index page or in the tail, besides its key.
+	versionOverhead = 32
 )
 
 // RepairNeeds returns that field of Usage without the cost of the others.
@@ -56,13 +62,13 @@ func (e *Engine) Usage() Usage {
 		}
 		u.Log += int64(r.LogBytes(0))
 		u.Pending += int64(r.LogBytes(v.state.AppliedIndex))
-		t := v.keys.Totals()
-		u.Tombstones += t.Live * (tombstoneOverhead + t.KeyBytes/max(t.Keys, 1))
+		u.Tombstones += v.index.deletionCost()
 	}
 	e.mu.RLock()
 	// A changed page takes less than half as much on disk as in memory.
-	u.Pending += int64(e.unflushed) + e.dirtyIndex()/2
-	u.IndexBytes = e.cache.Stats().Size + e.dirtyIndex()
+	u.Pending, u.DirtyPages = u.Pending+int64(e.unflushed), e.dirtyIndex()/2
+	u.Cache = e.cache.Stats()
+	u.IndexBytes = u.Cache.Size + e.dirtyIndex()
 	e.mu.RUnlock()
 	u.Checkpointed = e.flusher.checkpointed.Load()
 	u.FileSize, u.InUse = e.file.sizes()
@@ -73,6 +79,18 @@ func (e *Engine) Usage() Usage {
 	u.Copy = e.dir.allocated(copyName)
 	u.DiskFree = e.dir.free(e.disk)
 	return u
+}
+
+// deletionCost returns the disk that deleting every key takes before a compaction frees any. Each key gets
+// a tombstone and an edit in the tail. Every leaf is written again, while the old one waits for a collection.
+func (x index) deletionCost() int64 {
+	t, attached := x.keys.Totals(), x.attachments.Totals()
+	key := t.KeyBytes / max(t.Keys, 1)
+	records := t.Live * (tombstoneOverhead + key)
+	tail := min(min(t.Live, maxTailEdits)*(versionOverhead+key), maxTailBytes)
+	// A leaf holds at most eight versions of a key.
+	leaves := t.KeyBytes + attached.KeyBytes + (min(t.Versions, 8*t.Keys)+t.Live+attached.Versions)*versionOverhead
+	return records + tail + leaves
 }
 
 // freeRuns returns how many bytes of free pages make up whole runs of at least size bytes.

@@ -211,8 +211,6 @@ type Capacity struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	DiskUsed      int64                  `protobuf:"varint,1,opt,name=disk_used,json=diskUsed,proto3" json:"disk_used,omitempty"`
 	DiskRoom      int64                  `protobuf:"varint,2,opt,name=disk_room,json=diskRoom,proto3" json:"disk_room,omitempty"`
-	IndexUsed     int64                  `protobuf:"varint,3,opt,name=index_used,json=indexUsed,proto3" json:"index_used,omitempty"`
-	IndexRoom     int64                  `protobuf:"varint,4,opt,name=index_room,json=indexRoom,proto3" json:"index_room,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -257,20 +255,6 @@ func (x *Capacity) GetDiskUsed() int64 {
 func (x *Capacity) GetDiskRoom() int64 {
 	if x != nil {
 		return x.DiskRoom
-	}
-	return 0
-}
-
-func (x *Capacity) GetIndexUsed() int64 {
-	if x != nil {
-		return x.IndexUsed
-	}
-	return 0
-}
-
-func (x *Capacity) GetIndexRoom() int64 {
-	if x != nil {
-		return x.IndexRoom
 	}
 	return 0
 }
@@ -1086,14 +1070,10 @@ const file_flotilla_control_proto_rawDesc = "" +
 	"\x06detail\x18\x05 \x01(\v2\x17.flotilla.v1.NodeDetailR\x06detail\x121\n" +
 	"\bcapacity\x18\x06 \x01(\v2\x15.flotilla.v1.CapacityR\bcapacity\x12+\n" +
 	"\x06access\x18\a \x01(\v2\x13.flotilla.v1.AccessR\x06access\x12-\n" +
-	"\x12unreachable_stores\x18\b \x03(\x04R\x11unreachableStores\"\x82\x01\n" +
+	"\x12unreachable_stores\x18\b \x03(\x04R\x11unreachableStores\"D\n" +
 	"\bCapacity\x12\x1b\n" +
 	"\tdisk_used\x18\x01 \x01(\x03R\bdiskUsed\x12\x1b\n" +
-	"\tdisk_room\x18\x02 \x01(\x03R\bdiskRoom\x12\x1d\n" +
-	"\n" +
-	"index_used\x18\x03 \x01(\x03R\tindexUsed\x12\x1d\n" +
-	"\n" +
-	"index_room\x18\x04 \x01(\x03R\tindexRoom\"\xad\x05\n" +
+	"\tdisk_room\x18\x02 \x01(\x03R\bdiskRoom\"\xad\x05\n" +
 	"\n" +
 	"NodeDetail\x12+\n" +
 	"\x06member\x18\x01 \x01(\v2\x13.flotilla.v1.MemberR\x06member\x12\x18\n" +

@@ -29,6 +29,9 @@ import (
 // clientHost is where clients call from.
 var clientHost = netip.MustParseAddr("127.0.0.1")
 
+// SmallCache is every node's storage.cache_size, unless a test sets another. It holds a few pages, so that all are evicted all the time.
+const SmallCache = 8 << 10
+
 // Options describe a cluster.
 type Options struct {
 	// Nodes is the number of seeds; three if zero.
@@ -108,6 +111,7 @@ func (c *Cluster) NewNode() *Node {
 	n.Config.DataDir = filepath.Join(c.dir, n.Config.Name)
 	n.Config.Client.Listen, n.Config.Peer.Listen = address(n.Host, clientPort), address(n.Host, peerPort)
 	n.Config.Cluster.Seeds = c.seeds
+	n.Config.Storage.CacheSize = SmallCache
 	if c.opts.Configure != nil {
 		c.opts.Configure(&n.Config)
 	}

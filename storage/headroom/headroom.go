@@ -6,15 +6,12 @@
 package headroom
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"log/slog"
-	"math"
-	"runtime/debug"
 	"sync/atomic"
 	"time"
-
-	"github.com/KimMachineGun/automemlimit/memlimit"
 
 	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/storage"
@@ -38,10 +35,16 @@ type Meter interface {
 	RequestCheckpoint()
 }
 
+// Leases is the one table whose memory grows with what clients store (K4).
+type Leases struct {
+	Count  func() int
+	Memory int64 // the bytes that they may take
+}
+
 // Guard watches one store.
 type Guard struct {
 	engine Meter
-	memory int64
+	leases Leases
 	log    *slog.Logger
 	last   atomic.Pointer[finding]
 	// exhausted counts the consecutive checks that found no usable room, and recovered those that found no shortage.
@@ -59,9 +62,9 @@ type finding struct {
 	heldWindow int64
 }
 
-// New returns a guard for a node that may use so many bytes of memory.
-func New(engine Meter, memory int64, log *slog.Logger) *Guard {
-	g := &Guard{engine: engine, memory: memory, log: log}
+// New returns a guard for a store and its leases.
+func New(engine Meter, leases Leases, log *slog.Logger) *Guard {
+	g := &Guard{engine: engine, leases: leases, log: log}
 	g.last.Store(&finding{})
 	g.check()
 	return g
@@ -76,10 +79,7 @@ func (g *Guard) Shortage() Shortage { return g.last.Load().shortage }
 // Capacity returns what the node's data takes, and how much more it can take before it is Full.
 func (g *Guard) Capacity() *wire.Capacity {
 	last := g.last.Load()
-	return &wire.Capacity{
-		DiskUsed: last.usage.InUse, DiskRoom: max(last.room.free-last.room.reserve, 0),
-		IndexUsed: last.usage.IndexBytes, IndexRoom: max(int64(indexShare*float64(g.memory))-last.usage.IndexBytes, 0),
-	}
+	return &wire.Capacity{DiskUsed: last.usage.InUse, DiskRoom: max(last.room.free-last.room.reserve, 0)}
 }
 
 // Admits reports whether the node is Full, and its write window.
@@ -128,7 +128,10 @@ func (g *Guard) check() {
 
 // judge returns the shortage to report: at once when the room is gone, and otherwise when a change has lasted.
 func (g *Guard) judge(u storage.Usage, trouble storage.Trouble) Shortage {
-	found := shortage(u, g.memory, g.Full())
+	found := cmp.Or(
+		diskShortage(u, g.Shortage().Of == Disk),
+		leaseShortage(g.leases.Count(), g.leases.Memory, g.Shortage().Of == LeaseMemory),
+	)
 	if g.exhausted++; !roomOf(u).exhausted(u, g.Full()) {
 		g.exhausted = 0
 	}
@@ -145,13 +148,4 @@ func (g *Guard) judge(u storage.Usage, trouble storage.Trouble) Shortage {
 		return g.Shortage()
 	}
 	return found
-}
-
-// MemoryLimit returns the lower of GOMEMLIMIT and what the container, or else the machine, has.
-func MemoryLimit() int64 {
-	limit := debug.SetMemoryLimit(-1)
-	if system, err := memlimit.ApplyFallback(memlimit.FromCgroup, memlimit.FromSystem)(); err == nil {
-		limit = min(limit, int64(min(system, math.MaxInt64)))
-	}
-	return limit
 }

@@ -10,7 +10,7 @@ import (
 
 const mib, gib = 1 << 20, 1 << 30
 
-func TestShortage(t *testing.T) {
+func TestDiskShortage(t *testing.T) {
 	for name, tc := range map[string]struct {
 		usage   storage.Usage
 		wasFull bool
@@ -26,10 +26,22 @@ func TestShortage(t *testing.T) {
 		"entries that will go":       {storage.Usage{DiskFree: mib, FileSize: 40 * mib, InUse: 40 * mib, Checkpointed: 30 * mib}, false, ""},
 		"a copy that will go":        {storage.Usage{DiskFree: mib, Copy: 40 * mib}, false, ""},
 		"many keys to delete":        {storage.Usage{DiskFree: 60 * mib, Tombstones: 40 * mib}, false, "free 10 MiB more"},
-		"a large index":              {storage.Usage{DiskFree: gib, IndexBytes: 2 * gib}, false, "2.0 GiB of 4.0 GiB of memory"},
+		"index pages to be written":  {storage.Usage{DiskFree: 60 * mib, DirtyPages: 40 * mib}, false, "20 MiB of disk"},
 	} {
-		if got := shortage(tc.usage, 4*gib, tc.wasFull).Reason; (got == "") != (tc.want == "") || !strings.Contains(got, tc.want) {
+		if got := diskShortage(tc.usage, tc.wasFull).Reason; (got == "") != (tc.want == "") || !strings.Contains(got, tc.want) {
 			t.Errorf("%s: got %q, want %q", name, got, tc.want)
+		}
+	}
+}
+
+// TestLeaseShortage guards K4.
+func TestLeaseShortage(t *testing.T) {
+	for _, tc := range []struct {
+		count          int
+		wasShort, want bool
+	}{{1000, false, false}, {1001, false, true}, {901, true, true}, {900, true, false}} {
+		if got := leaseShortage(tc.count, 1000*leaseBytes, tc.wasShort); (got.Of != "") != tc.want {
+			t.Errorf("%+v: got %q", tc, got.Reason)
 		}
 	}
 }
@@ -50,10 +62,12 @@ func (s *gauge) RequestCheckpoint()       {}
 func TestGuardOverTime(t *testing.T) {
 	roomy := storage.Usage{DiskFree: 200 * mib}
 	scattered := storage.Usage{DiskFree: 8 * mib, FileSize: 200 * mib, InUse: 100 * mib}
+	// Changed index pages may wait for ever on an idle store, so they are not writes under way.
+	scattered.DirtyPages = 4 * mib
 	fitting := scattered
 	fitting.FittingRuns = 90 * mib
 	store := &gauge{usage: roomy}
-	g := New(store, gib, slog.New(slog.DiscardHandler))
+	g := New(store, Leases{Count: func() int { return 0 }}, slog.New(slog.DiscardHandler))
 	for _, step := range []struct {
 		what       string
 		usage      storage.Usage

@@ -12,11 +12,11 @@ const (
 	// An eighth of the room that the store could have is kept free, within these bounds.
 	minReserve = 24 << 20
 	maxReserve = 1 << 30
-	// indexShare leaves memory for the collector's slack, the log and replies.
-	indexShare = 0.45
+	// leaseBytes is about the memory that a lease takes, with one span and its places in two indexes.
+	leaseBytes = 320
 	// A full node must get this far below a limit, so that it does not flap.
-	diskMargin   = 0.25
-	memoryMargin = 0.1
+	diskMargin  = 0.25
+	leaseMargin = 0.1
 	// largestWrite is more than any one request.
 	largestWrite = 2 << 20
 )
@@ -26,8 +26,8 @@ type Resource string
 
 // The resources that a guard watches.
 const (
-	Disk   Resource = "disk"
-	Memory Resource = "memory"
+	Disk        Resource = "disk"
+	LeaseMemory Resource = "memory for leases"
 )
 
 // Shortage is why a node is full. The zero value means that it is not.
@@ -57,10 +57,10 @@ type room struct {
 func roomOf(u storage.Usage) room {
 	unused := u.DiskFree + u.Preallocated
 	base := min(max((unused+u.Copy+u.FileSize)/8, minReserve), maxReserve)
-	unowed := unused - base/2 - storage.RecordCost*u.Pending - u.Log
+	unowed := unused - base/2 - storage.RecordCost*u.Pending - u.Log - u.DirtyPages
 	return room{
 		// Free pages inside the file count, so compacting is enough without a Defragment.
-		free:    unused + u.Copy + u.FileSize - u.InUse + u.Checkpointed - u.Pending,
+		free:    unused + u.Copy + u.FileSize - u.InUse + u.Checkpointed - u.Pending - u.DirtyPages,
 		reserve: base + u.Tombstones,
 		spare:   unowed + u.FittingRuns,
 		sure:    unowed + u.LongRuns,
@@ -84,20 +84,24 @@ func (r room) exhausted(u storage.Usage, wasFull bool) bool {
 	return r.frame < largestWrite || r.spare < largestWrite && (wasFull || u.Pending < largestWrite)
 }
 
-// shortage says what the node is short of, if anything.
-func shortage(u storage.Usage, memory int64, wasFull bool) Shortage {
-	r, indexLimit := roomOf(u), indexShare*float64(memory)
+// diskShortage says whether the disk is down to its reserve.
+func diskShortage(u storage.Usage, wasShort bool) Shortage {
+	r := roomOf(u)
 	enough := r.reserve + r.margin
-	if wasFull {
-		r.reserve, indexLimit = enough, indexLimit*(1-memoryMargin)
+	if r.free >= enough || r.free >= r.reserve && !wasShort {
+		return Shortage{}
 	}
-	switch {
-	case r.free < r.reserve:
-		return Shortage{Disk, fmt.Sprintf("the %s of disk that is left is kept for deletes and compaction; free %s more", size(r.free), size(enough-r.free))}
-	case float64(u.IndexBytes) > indexLimit:
-		return Shortage{Memory, fmt.Sprintf("the key index takes %s of %s of memory", size(u.IndexBytes), size(memory))}
+	return Shortage{Disk, fmt.Sprintf("the %s of disk that is left is kept for deletes and compaction; free %s more", size(r.free), size(enough-r.free))}
+}
+
+// leaseShortage says whether there are more leases than fit in their memory.
+func leaseShortage(count int, memory int64, wasShort bool) Shortage {
+	most := int(memory / leaseBytes)
+	enough := most - int(leaseMargin*float64(most))
+	if count <= enough || count <= most && !wasShort {
+		return Shortage{}
 	}
-	return Shortage{}
+	return Shortage{LeaseMemory, fmt.Sprintf("it holds %d leases, and has memory for %d; revoke %d, or give it more memory", count, most, count-enough)}
 }
 
 func size(bytes int64) string { return humanize.IBytes(uint64(max(bytes, 0))) }

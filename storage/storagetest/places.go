@@ -81,6 +81,7 @@ func (f finder) bolt() {
 	}
 	f.add("newest meta", newest, 80)
 	f.add("older meta", older, 80)
+	f.add("freelist checksum", newest+pageSize/2, 16)
 	list := f.u64(newest+48) * pageSize
 	f.add("freelist header", list, 16)
 	f.add("freelist", list+16, 8*f.u16(list+10))
@@ -119,6 +120,7 @@ func (f finder) page(kind string, at int) {
 
 var checksummedKinds = map[byte]string{
 	'C': "checkpoint", 'E': "log entry", 'F': "format", 'd': "range state", 'g': "delete list", 'm': "manifest", 'n': "serial number",
+	'h': "detached tree", 'j': "counters", 'o': "index tail", 'p': "index page",
 }
 
 func (f finder) row(at, keySize, valueSize int) {

@@ -65,28 +65,36 @@ func (n Node) collectStorage(out scrape) {
 	out.gauge("etcd_mvcc_db_total_size_in_bytes", "Size of store.db.", usage.FileSize)
 	out.gauge("etcd_mvcc_db_total_size_in_use_in_bytes", "The part of store.db that defragmenting would keep.", usage.InUse)
 	out.gauge("flotilla_disk_free_bytes", "Free space on the data directory's file system.", usage.DiskFree)
-	out.gauge("flotilla_index_bytes", "Estimated memory taken by the key indexes.", usage.IndexBytes)
+	out.gauge("flotilla_index_bytes", "Memory taken by index pages, cached or changed.", usage.IndexBytes)
+	out.gauge("flotilla_index_cache_bytes", "Memory taken by the cache of index pages.", usage.Cache.Size)
+	out.gauge("flotilla_index_cache_limit_bytes", "The most that the cache of index pages may take.", usage.Cache.Budget)
+	out.counter("flotilla_index_page_reads_total", "Index pages read from store.db because they were not in the cache.", uint64(usage.Cache.Reads))
 	out.send("flotilla_disk_stalled_seconds", "Age of the journal write in progress.", prometheus.GaugeValue, n.Disk.Stalled().Seconds(), nil)
 }
 
 func (n Node) collectContents(out scrape) {
 	var keys, lost, bytes, revision, compacted int64
+	complete := true
 	start, end := storage.Span(&wire.Descriptor{})
 	for _, replica := range n.Replicas.Replicas() {
 		state, err := replica.State()
 		if err != nil {
 			continue // counted by collectReplicas
 		}
-		totals := state.View().Tree().SpanTotals(start, end)
+		totals, err := state.View().Tree().Impatient().SpanTotals(start, end)
+		complete = complete && err == nil
 		keys, lost, bytes = keys+totals.Live, lost+totals.Lost, bytes+totals.Bytes
 		revision, compacted = max(revision, state.Revision()), max(compacted, state.Compacted())
 		if replica.RangeID() == wire.FirstRange {
 			out.gauge("flotilla_leases", "Leases in the cluster.", int64(state.LeaseCount()))
 		}
 	}
-	out.gauge("etcd_debugging_mvcc_keys_total", "Live keys in this node's replicas.", keys)
 	out.gauge("etcd_debugging_mvcc_current_revision", "The highest revision that this node has applied.", revision)
 	out.gauge("etcd_debugging_mvcc_compact_revision", "The highest compaction point that this node has applied.", compacted)
+	if !complete { // An index could not be read. A gap in a graph misleads less than a drop.
+		return
+	}
+	out.gauge("etcd_debugging_mvcc_keys_total", "Live keys in this node's replicas.", keys)
 	out.gauge("flotilla_data_bytes", "Keys and values in this node's replicas, with their history.", bytes)
 	out.gauge("flotilla_lost_keys", "Keys in this node's replicas whose value no replica holds.", lost)
 }
