@@ -23,7 +23,7 @@ func TestVoterBehindTheLogDecidesByItsOwnRecords(t *testing.T) {
 				if name == "follower" {
 					diverged, correct = correct, diverged
 				}
-				deleted := must.Get(correct.view().Record(treeKey("deleted"), correct.view().Tree().Get(treeKey("deleted")).Latest()))
+				deleted := must.Get(correct.view().Record(treeKey("deleted"), itemOf(correct.view().Tree(), treeKey("deleted")).Latest()))
 				c.apply(clientv3.OpDelete("deleted"))
 				c.apply(clientv3.OpPut("later", "x"))
 				c.compact()
@@ -34,7 +34,7 @@ func TestVoterBehindTheLogDecidesByItsOwnRecords(t *testing.T) {
 				behind.Start()
 				diverged.awaitRepair("majority")
 				c.wantHealed(100)
-				if correct.view().Tree().Get(treeKey("deleted")) != nil || correct.service().Report().ReplacedReplicas > 0 {
+				if itemOf(correct.view().Tree(), treeKey("deleted")).Len() > 0 || correct.service().Report().ReplacedReplicas > 0 {
 					t.Error("the correct side has given way")
 				}
 			})

@@ -20,6 +20,7 @@ import (
 	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/raftstore"
 	"github.com/flotilla-kv/flotilla/storage"
+	"github.com/flotilla-kv/flotilla/storage/mst"
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
@@ -77,6 +78,16 @@ func simulateNodes(t *testing.T, nodes, keys int, test func(*testing.T, *cluster
 func keyName(i int) string    { return fmt.Sprintf("key-%05d", i) }
 func valueOf(i int) string    { return fmt.Sprintf("<value of %05d>", i) }
 func treeKey(k string) string { return storage.KVPrefix + k }
+
+func itemOf(tree mst.Tree, key string) *mst.Item { return new(must.Get(tree.Get(key))) }
+
+// eachVersion visits the versions in a span of tree keys.
+func eachVersion(t *testing.T, tree mst.Tree, start, end string, visit func(key string, v mst.Version)) {
+	t.Helper()
+	must.Succeed(t, tree.Ascend(start, end, func(item mst.Item) error {
+		return item.All(func(v mst.Version) error { visit(item.Key(), v); return nil })
+	}))
+}
 
 func (c *cluster) each(do func(*node)) {
 	for _, n := range c.nodes {
@@ -185,7 +196,7 @@ func (n *node) diverge(id wire.RangeID, edit func(*storage.Stage)) {
 		state := r.Storage().View().State()
 		stage := must.Get(r.Storage().Stage(state.Desc))
 		edit(stage)
-		return stage, stage.Seal(state, storage.RootOf(stage.Tree().Root(), state))
+		return stage, stage.SealAsIs(state)
 	}))
 }
 
@@ -193,7 +204,10 @@ func (n *node) diverge(id wire.RangeID, edit func(*storage.Stage)) {
 func dropping(keys ...int) func(*storage.Stage) {
 	return func(stage *storage.Stage) {
 		for _, i := range keys {
-			stage.Remove(treeKey(keyName(i)), stage.Tree().Get(treeKey(keyName(i))).Latest())
+			key := treeKey(keyName(i))
+			if err := stage.Remove(context.Background(), key, itemOf(must.Get(stage.Tree()), key).Latest()); err != nil {
+				panic(err)
+			}
 		}
 	}
 }
@@ -296,7 +310,7 @@ func (c *cluster) wantHealed(keys int) {
 func (n *node) holds(i int) bool {
 	key := treeKey(keyName(i))
 	for _, r := range n.Parts().Engine.Replicas() {
-		if item := r.View().Tree().Get(key); item != nil {
+		if item := itemOf(r.View().Tree(), key); item.Len() > 0 {
 			record, err := r.View().Record(key, item.Latest())
 			return err == nil && string(record.Value()) == valueOf(i)
 		}

@@ -51,12 +51,9 @@ func TestPullMovesOnlyTheDifference(t *testing.T) {
 	})
 }
 
-func records(view *storage.View) (all []storage.Record) {
-	for item := range view.Tree().Ascend(storage.Span(view.State().Desc)) {
-		for i := range item.Len() {
-			all = append(all, must.Get(view.Record(item.Key(), item.Index(i))))
-		}
-	}
+func records(t *testing.T, view *storage.View) (all []storage.Record) {
+	start, end := storage.Span(view.State().Desc)
+	eachVersion(t, view.Tree(), start, end, func(key string, v mst.Version) { all = append(all, must.Get(view.Record(key, v))) })
 	return all
 }
 
@@ -75,42 +72,41 @@ func TestPullLevelsAnyHistories(t *testing.T) {
 			c.settle()
 		}
 		write()
-		all := records(leader.view())
+		all := records(t, leader.view())
 		c.compact()
 		write()
-		all = append(all, records(leader.view())...)
+		all = append(all, records(t, leader.view())...)
 		source.diverge(wire.FirstRange, dropping(0, 0, 1))
 
 		for _, share := range []float64{0, 0.1, 0.5, 0.95, 1} {
 			follower.diverge(wire.FirstRange, func(stage *storage.Stage) {
 				for _, record := range all {
 					key, v, _ := record.Parse()
-					if stage.Remove(key, v); random.Float64() < share {
+					if must.Succeed(t, stage.Remove(t.Context(), key, v)); random.Float64() < share {
 						must.Succeed(t, stage.Add(t.Context(), record))
 					}
 				}
 			})
 			here, there := follower.view().Tree(), source.view().Tree()
-			missing, extra := lacking(here, there), lacking(there, here)
+			missing, extra := lacking(t, here, there), lacking(t, there, here)
 			repair, err := follower.pullFrom(source, faultySource{})
 			must.Succeed(t, err)
 			if repair.Records != missing || repair.Removed != extra {
 				t.Errorf("holding %v of all versions: pulled %d and removed %d, want %d and %d", share, repair.Records, repair.Removed, missing, extra)
 			}
-			records(follower.view())
+			records(t, follower.view())
 		}
 	})
 }
 
 // lacking counts the versions of other that tree does not have.
-func lacking(tree, other mst.Tree) (count uint64) {
-	for item := range other.Ascend("", "") {
-		for i := range item.Len() {
-			if _, held := tree.Get(item.Key()).Search(item.Index(i).Rev, item.Index(i).Op); !held {
-				count++
-			}
+func lacking(t *testing.T, tree, other mst.Tree) (count uint64) {
+	eachVersion(t, other, "", "", func(key string, v mst.Version) {
+		_, held, err := itemOf(tree, key).Find(v.Rev, v.Op)
+		if must.Succeed(t, err); !held {
+			count++
 		}
-	}
+	})
 	return count
 }
 

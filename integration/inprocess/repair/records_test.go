@@ -17,6 +17,7 @@ import (
 	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/statemachine"
 	"github.com/flotilla-kv/flotilla/storage"
+	"github.com/flotilla-kv/flotilla/storage/mst"
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
@@ -154,7 +155,7 @@ func TestRecoverKeepsWritesLoggedUnderLostPermissions(t *testing.T) {
 		}))
 		c.wantHealed(3)
 		c.each(func(n *node) {
-			if n.view().Tree().Get(treeKey("acknowledged")) == nil {
+			if itemOf(n.view().Tree(), treeKey("acknowledged")).Len() == 0 {
 				t.Errorf("%s has lost an acknowledged write", n.Config.Name)
 			}
 		})
@@ -180,9 +181,9 @@ func TestRecoverKeepsWritesOfALostLease(t *testing.T) {
 				must.Succeed(t, n.Parts().Engine.Flush(ctx))
 				var records []storage.Record
 				for _, r := range n.Parts().Engine.Replicas() {
-					for item := range r.View().Tree().Ascend("lease\x00", "lease\x01") {
-						records = append(records, must.Get(r.View().Record(item.Key(), item.Latest())))
-					}
+					eachVersion(t, r.View().Tree(), "lease\x00", "lease\x01", func(key string, v mst.Version) {
+						records = append(records, must.Get(r.View().Record(key, v)))
+					})
 				}
 				must.Get(n.client.Txn(ctx).Then(clientv3.OpPut("leased", "y", clientv3.WithLease(leaseID)), clientv3.OpPut("plain", "y")).Commit())
 				c.crash()
@@ -217,9 +218,7 @@ func TestLostDirectoryAndMergeRecordsStopNothing(t *testing.T) {
 		c.settle()
 		c.each(func(n *node) {
 			n.spoilValueOf("directory\x00p")
-			for item := range n.view().Tree().Ascend("merge\x00", "merge\x01") {
-				n.spoilValueOf(item.Key())
-			}
+			eachVersion(t, n.view().Tree(), "merge\x00", "merge\x01", func(key string, _ mst.Version) { n.spoilValueOf(key) })
 		})
 		must.Succeed(t, n.Parts().Keyspace.Split(ctx, []byte("q"), true))
 		if _, err := must.Get(n.first().State()).Decision(ctx, merge.Round); err == nil {
@@ -238,6 +237,6 @@ func TestLostDirectoryAndMergeRecordsStopNothing(t *testing.T) {
 // spoilValueOf inverts one record's value, and nothing else that holds the same bytes.
 func (n *node) spoilValueOf(key string) {
 	n.t.Helper()
-	record := must.Get(n.view().Record(key, n.view().Tree().Get(key).Latest()))
+	record := must.Get(n.view().Record(key, itemOf(n.view().Tree(), key).Latest()))
 	n.spoilEnd(string(record), len(record.Value()))
 }

@@ -23,7 +23,7 @@ func TestDivergedReplicaIsOutvoted(t *testing.T) {
 			simulate(t, 100, func(t *testing.T, c *cluster) {
 				c.apply(clientv3.OpPut("deleted", "x"))
 				leader, victim, _ := c.roles()
-				deleted := must.Get(leader.view().Record(treeKey("deleted"), leader.view().Tree().Get(treeKey("deleted")).Latest()))
+				deleted := must.Get(leader.view().Record(treeKey("deleted"), itemOf(leader.view().Tree(), treeKey("deleted")).Latest()))
 				c.apply(clientv3.OpDelete("deleted"))
 				c.apply(clientv3.OpPut("later", "x"))
 				c.compact()
@@ -41,7 +41,7 @@ func TestDivergedReplicaIsOutvoted(t *testing.T) {
 				time.Sleep(10 * time.Second) // Long enough for old check entries to mislead it.
 				c.wantHealed(100)
 				c.each(func(n *node) {
-					if item := n.view().Tree().Get(treeKey("deleted")); item != nil {
+					if item := itemOf(n.view().Tree(), treeKey("deleted")); item.Len() > 0 {
 						t.Errorf("the deleted key is back on store %v", n.ID())
 					}
 					if replaced := n.service().Report().ReplacedReplicas; replaced > 1 || (replaced == 1) != (n == victim) {

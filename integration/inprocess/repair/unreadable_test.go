@@ -208,7 +208,7 @@ func TestEntriesOfFormat1KeepTheirOutcome(t *testing.T) {
 	simulate(t, 10, func(t *testing.T, c *cluster) {
 		leader, _, late := c.roles()
 		c.each(func(n *node) { n.spoilValue(5) })
-		key, version := []byte(keyName(5)), leader.view().Tree().Get(treeKey(keyName(5))).Latest()
+		key, version := []byte(keyName(5)), itemOf(leader.view().Tree(), treeKey(keyName(5))).Latest()
 		late.Stop()
 		leader.first().Propose(leader.first().Leadership().Term, &wire.Entry{Commands: []*wire.Command{
 			{Op: &wire.Command_Put{Put: &pb.PutRequest{Key: key, IgnoreValue: true}}},
@@ -293,7 +293,7 @@ func TestUnreadableValuesTravel(t *testing.T) {
 func TestLostHistoryCostsOnlyTheReply(t *testing.T) {
 	aloneAndReplicated(t, 10, func(t *testing.T, c *cluster) {
 		n, key := c.nodes[0], keyName(5)
-		old := n.view().Tree().Get(treeKey(key)).Latest().Rev
+		old := itemOf(n.view().Tree(), treeKey(key)).Latest().Rev
 		c.each(func(n *node) { n.spoilValue(5) })
 		c.apply(clientv3.OpPut(key, "new"))
 		_, err := n.client.Txn(t.Context()).If(clientv3.Compare(clientv3.Value(key), "=", "new")).
