@@ -9,6 +9,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"go.etcd.io/etcd/api/v3/mvccpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"golang.org/x/sync/errgroup"
 )
@@ -135,11 +136,15 @@ func (t *trial) each(count, clients int, do func(client *clientv3.Client, i int)
 
 // fill stores the first keys, each with its value.
 func (t *trial) fill(keys, valueSize int) {
+	t.fillWith(keys, func(i int) clientv3.Op { return clientv3.OpPut(key(i), value(i, valueSize)) })
+}
+
+func (t *trial) fillWith(keys int, put func(i int) clientv3.Op) {
 	const batch = 128
 	t.each((keys+batch-1)/batch, 12, func(client *clientv3.Client, n int) error {
 		var puts []clientv3.Op
 		for i := n * batch; i < min(keys, (n+1)*batch); i++ {
-			puts = append(puts, clientv3.OpPut(key(i), value(i, valueSize)))
+			puts = append(puts, put(i))
 		}
 		_, err := client.Txn(t.ctx).Then(puts...).Commit()
 		return err
@@ -157,4 +162,25 @@ func (t *trial) wantKeys(atLeast int) (revision int64) {
 		revision = reply.Header.Revision
 	}
 	return revision
+}
+
+// readAll pages through a store of exactly so many keys, and fails unless each, with its place in key order, is valid.
+func (t *trial) readAll(client *clientv3.Client, keys int, valid func(i int, kv *mvccpb.KeyValue) bool) {
+	read := 0
+	for from, more := "\x00", true; more; {
+		page, err := client.Get(t.ctx, from, clientv3.WithFromKey(), clientv3.WithLimit(8192))
+		t.must(err)
+		for _, kv := range page.Kvs {
+			if !valid(read, kv) {
+				t.Fatalf("key %d, %q, or its value is not what was stored", read, kv.Key)
+			}
+			read++
+		}
+		if more = page.More; more {
+			from = string(page.Kvs[len(page.Kvs)-1].Key) + "\x00"
+		}
+	}
+	if read != keys {
+		t.Fatalf("read %d keys, want %d", read, keys)
+	}
 }

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/mvccpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/flotilla-kv/flotilla/integration/cluster"
@@ -23,10 +24,6 @@ func restart(t *trial) {
 	const keys = 500_000
 	c := t.start(cluster.Options{})
 	t.fill(keys, 256)
-	t.measureRestart(c, keys)
-}
-
-func (t *trial) measureRestart(c *cluster.Cluster, keys int) {
 	t.wantKeys(keys)
 	c.Kill()
 	t.timed(elapsed, func() {
@@ -34,11 +31,19 @@ func (t *trial) measureRestart(c *cluster.Cluster, keys int) {
 		c.WaitReady()
 	})
 	t.wantKeys(keys)
+	t.recordMemory(memory, c)
+	for _, n := range c.Nodes {
+		t.readAll(c.Client(n), keys, func(int, *mvccpb.KeyValue) bool { return true })
+	}
+	t.recordMemory(readMemory, c)
+}
+
+func (t *trial) recordMemory(m measure, c *cluster.Cluster) {
 	var total float64
 	for _, n := range c.Nodes {
 		total += t.anonymousMiB(n.PID())
 	}
-	t.record(memory, total/float64(len(c.Nodes)))
+	t.record(m, total/float64(len(c.Nodes)))
 }
 
 // failover starts a new put every 2 ms, since one sent to the dead leader may hang until it times out.

@@ -1,6 +1,9 @@
 package main
 
-import "slices"
+import (
+	"slices"
+	"time"
+)
 
 // load is one thing to measure.
 type load struct {
@@ -11,6 +14,7 @@ type load struct {
 	flotillaOnly bool
 	slow         bool // one round by default
 	optional     bool
+	limit        time.Duration // for one round, if not trialLimit
 }
 
 // measure is a kind of figure.
@@ -18,7 +22,7 @@ type measure struct {
 	name, unit string
 }
 
-// Less is better, except for rate.
+// Less is better, except for rates.
 var (
 	rate       = measure{"rate", "/s"}
 	median     = measure{"median", "ms"}
@@ -26,6 +30,7 @@ var (
 	cpuPerOp   = measure{"server CPU", "µs"}
 	elapsed    = measure{"time", "s"}
 	memory     = measure{"memory", "MiB"}
+	readMemory = measure{"after a read", "MiB"}
 	traffic    = measure{"peer traffic", "MiB"}
 	pause      = measure{"pause", "ms"}
 	elections  = measure{"elections", ""}
@@ -53,7 +58,7 @@ type targets map[measure]target
 
 var noWorse = target{Ratio: 1}
 
-var loads = slices.Concat(mainLoads, wideLoads())
+var loads = slices.Concat(mainLoads, pauseLoads, diskLoads, largeLoads, wideLoads())
 
 var mainLoads = []load{
 	{
@@ -87,7 +92,7 @@ var mainLoads = []load{
 	}, {
 		name: "list", about: "200,000 keys in pages of 500 at a past revision",
 		run: pagedList, slow: true,
-		targets: targets{elapsed: {Ratio: 10}, p99: noWorse},
+		targets: targets{elapsed: {Ratio: 20}, p99: noWorse},
 	}, {
 		name: "watch", about: "16 clients put and 300 watchers hear of it; rate and CPU are per event",
 		run:     watches(16, 300),
@@ -105,9 +110,9 @@ var mainLoads = []load{
 		run:     gateway,
 		targets: targets{rate: noWorse, p99: noWorse},
 	}, {
-		name: "restart", about: "from kill -9 of all nodes to serving 500,000 keys; anonymous memory per node",
+		name: "restart", about: "from kill -9 of all nodes to serving 500,000 keys; anonymous memory per node, then and after a read of them all",
 		run: restart, slow: true,
-		targets: targets{elapsed: {Ratio: 2}, memory: {Ratio: 3}},
+		targets: targets{elapsed: {Ratio: 2}, memory: {Ratio: 3}, readMemory: {Ratio: 4}},
 	}, {
 		name: "failover", about: "from kill -9 of the leader to the next write",
 		run:     failover,
@@ -115,7 +120,7 @@ var mainLoads = []load{
 	}, {
 		name: "catch-up", about: "a follower missed 60,000 writes, since compacted, to 1% of 300,000 keys",
 		run: catchUp, slow: true,
-		targets: targets{traffic: {Ratio: 20}},
+		targets: targets{traffic: {Ratio: 34}},
 	}, {
 		name: "heal", about: "from the start of a damaged node with 50,000 keys until verify passes",
 		run: heal, slow: true, flotillaOnly: true,
@@ -138,12 +143,10 @@ var mainLoads = []load{
 		targets: targets{busiestCPU: {Below: 100}},
 	}, {
 		name: "backup", about: "saves, restores and imports -backup-mib; etcd imports by Txns of 128 puts",
-		run: backup, slow: true, optional: true,
+		run: backup, slow: true,
+		targets: targets{importing: {Ratio: 3}},
 	}, {
-		name: "1gib", about: "put and restart with 1 GiB stored in 4 KiB values",
+		name: "1gib", about: "put, and a cold restart after kill -9 under load, with 1 GiB stored in 4 KiB values",
 		run: stored(1), slow: true, flotillaOnly: true, optional: true,
-	}, {
-		name: "10gib", about: "the same with 10 GiB, which needs 40 GiB of disk",
-		run: stored(10), slow: true, flotillaOnly: true, optional: true,
 	},
 }

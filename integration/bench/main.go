@@ -4,10 +4,12 @@
 //	go run ./bench                                  # the default loads
 //	go run ./bench -systems flotilla -rounds 1 put  # one load on one system
 //	go run ./bench -from run.json -chart run.svg    # the table and chart of a run saved with -json
+//	go run ./bench -scale 0.01 large                # the large loads, at a hundredth of their size
 //	go run ./bench -h                               # every flag and load
 package main
 
 import (
+	"cmp"
 	"encoding/json"
 	"errors"
 	"flag"
@@ -27,6 +29,7 @@ type settings struct {
 	duration    time.Duration
 	connections int
 	backupMiB   int
+	scale       float64
 	config      map[string]any
 	verbose     bool
 }
@@ -51,6 +54,7 @@ func run() error {
 	flag.DurationVar(&s.duration, "duration", 3*time.Second, "measured time of a timed load, after a warm-up a third as long")
 	flag.IntVar(&s.connections, "connections", 1, "connections to each node, which the clients share")
 	flag.IntVar(&s.backupMiB, "backup-mib", 256, "MiB of values in the backup load")
+	flag.Float64Var(&s.scale, "scale", 1, "multiplies the sizes of the large, pause and disk loads, to try them small; the targets are for 1")
 	flag.Func("set", "a Flotilla setting, as `key=value`; may be repeated", s.setConfig)
 	flag.BoolVar(&s.verbose, "v", false, "show each round's processes and figures")
 	jsonFile := flag.String("json", "", "also write every round's figures to this `file`")
@@ -62,8 +66,8 @@ func run() error {
 	})
 	flag.Usage = usage
 	flag.Parse()
-	if s.rounds < 0 || s.duration <= 0 || s.connections <= 0 || s.backupMiB <= 0 {
-		return errors.New("-rounds, -duration, -connections and -backup-mib must be positive")
+	if s.rounds < 0 || s.duration <= 0 || s.connections <= 0 || s.backupMiB <= 0 || !(s.scale > 0) {
+		return errors.New("-rounds, -duration, -connections, -backup-mib and -scale must be positive")
 	}
 	chosen, err := choose(flag.Args())
 	if err != nil {
@@ -130,7 +134,7 @@ func (s *settings) setConfig(setting string) error {
 func usage() {
 	fmt.Fprintln(os.Stderr, "usage: bench [flags] [loads]")
 	flag.PrintDefaults()
-	fmt.Fprintln(os.Stderr, "\nloads (* runs only when named):")
+	fmt.Fprintln(os.Stderr, "\nloads (* runs only when named; `large` names all that begin so):")
 	for _, l := range loads {
 		name := l.name
 		if l.optional {
@@ -146,6 +150,10 @@ func choose(names []string) ([]load, error) {
 	}
 	var chosen []load
 	for _, name := range names {
+		if name == "large" {
+			chosen = append(chosen, largeLoads...)
+			continue
+		}
 		i := slices.IndexFunc(loads, func(l load) bool { return l.name == name })
 		if i < 0 {
 			return nil, fmt.Errorf("no load is named %q; -h lists them, and flags come first", name)
@@ -171,7 +179,7 @@ func (s settings) measure(l load) ([]row, error) {
 			if system == noop && !l.ceiling || system == cluster.Etcd && l.flotillaOnly {
 				continue
 			}
-			t := &trial{settings: s, system: system}
+			t := &trial{settings: s, system: system, limit: cmp.Or(l.limit, trialLimit)}
 			if !t.run(l.run) {
 				return nil, fmt.Errorf("%s failed on %s", l.name, system)
 			}

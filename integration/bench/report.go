@@ -31,7 +31,7 @@ func addFigures(rows []row, l load, system cluster.System, figures []figure) []r
 		etcd, flotilla := r.Rounds[cluster.Etcd], r.Rounds[cluster.Flotilla]
 		if round := len(r.Ratios); round < min(len(etcd), len(flotilla)) && f.measure != elections {
 			ratio := etcd[round] / flotilla[round]
-			if f.measure == rate {
+			if f.unit == rate.unit {
 				ratio = 1 / ratio
 			}
 			r.Ratios = append(r.Ratios, ratio)
@@ -41,7 +41,7 @@ func addFigures(rows []row, l load, system cluster.System, figures []figure) []r
 }
 
 func printLine(cells ...any) {
-	fmt.Printf("| %-11s | %-12s | %10s | %10s | %9s | %-20s | %-8s | %-7s |\n", cells...)
+	fmt.Printf("| %-12s | %-13s | %10s | %10s | %9s | %-20s | %-8s | %-7s |\n", cells...)
 }
 
 func printHeading() {

@@ -43,3 +43,13 @@ func TestChartShowsTheHeadlinesThatHaveRatios(t *testing.T) {
 		t.Errorf("the chart says %q, want %q", svg.Figures, want)
 	}
 }
+
+func TestDatasetIsNumberedInKeyOrder(t *testing.T) {
+	for _, d := range []dataset{{keys: 1000}, {keys: 50_000_000}} {
+		for i := d.keys - 999; i < d.keys; i++ {
+			if before, key := d.key(i-1), d.key(i); before >= key || len(key) != keySize {
+				t.Fatalf("key %d of %d is %s, after %s", i, d.keys, key, before)
+			}
+		}
+	}
+}

@@ -38,14 +38,3 @@ func grow(t *trial) {
 	}
 	t.record(busiestCPU, 100*busiestPerPut(6)/busiestPerPut(3))
 }
-
-func stored(gibibytes int) func(*trial) {
-	const valueSize = 4096
-	return func(t *trial) {
-		c := t.start(cluster.Options{})
-		keys := gibibytes << 30 / valueSize
-		t.fill(keys, valueSize)
-		t.recordThroughput(t.drive(256, t.randomPuts(256)), 1)
-		t.measureRestart(c, keys)
-	}
-}

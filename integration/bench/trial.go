@@ -20,6 +20,7 @@ type trial struct {
 	settings
 	system  cluster.System
 	ctx     context.Context // has no deadline, since one would cost the server a timer for each call
+	limit   time.Duration
 	figures []figure
 
 	endpoints []string
@@ -49,7 +50,7 @@ const trialLimit = 30 * time.Minute
 
 func (t *trial) run(load func(*trial)) (ok bool) {
 	ctx, cancel := context.WithCancel(context.Background())
-	defer time.AfterFunc(trialLimit, cancel).Stop()
+	defer time.AfterFunc(t.limit, cancel).Stop()
 	t.ctx = ctx
 	untilFatal(func() { load(t) })
 	cancel()
@@ -136,6 +137,9 @@ func (t *trial) startRanges(ranges int) *cluster.Cluster {
 	}
 	return c
 }
+
+// scaled applies -scale to a count.
+func (t *trial) scaled(count int) int { return max(int(float64(count)*t.scale), 1) }
 
 func (t *trial) client(worker int) *clientv3.Client { return t.clients[worker%len(t.clients)] }
 

@@ -31,8 +31,9 @@ type Options struct {
 	Nodes     int            // default 3
 	Config    map[string]any // Flotilla settings by dotted name, such as "ranges.split_size"
 	EtcdFlags []string
-	Proxy     bool // put a proxy before each peer port, for PeerBytes and Isolate
-	TLS       bool // serve clients over TLS. Run and Etcdctl do not follow.
+	Env       []string // more environment variables for the servers and their restores, as NAME=value
+	Proxy     bool     // put a proxy before each peer port, for PeerBytes and Isolate
+	TLS       bool     // serve clients over TLS. Run and Etcdctl do not follow.
 }
 
 // Cluster is a set of nodes that share their seeds.
@@ -84,6 +85,12 @@ func (c *Cluster) makeCertificate() {
 	must.Succeed(c.t, err)
 	c.clientTLS, err = transport.TLSInfo{TrustedCAFile: c.certificate.CertFile}.ClientConfig()
 	must.Succeed(c.t, err)
+}
+
+func (c *Cluster) command(program string, args ...string) *exec.Cmd {
+	cmd := exec.Command(program, args...)
+	cmd.Env = append(cmd.Environ(), c.options.Env...)
+	return cmd
 }
 
 // TLS returns what a client needs to trust the nodes, or nil if they speak plain text.

@@ -4,7 +4,6 @@ import (
 	"context"
 	"maps"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -69,7 +68,7 @@ func (n *Node) Start() {
 	if n.Process != nil {
 		n.cleanUp()
 	}
-	cmd := exec.Command(c.System().Binary(c.t))
+	cmd := c.command(c.System().Binary(c.t))
 	if c.System() == Etcd {
 		cmd.Args = append(cmd.Args, n.etcdFlags()...)
 	} else {

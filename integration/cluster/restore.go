@@ -11,11 +11,11 @@ func (n *Node) RestoreCommand(snapshot string) *exec.Cmd {
 	c := n.cluster
 	c.t.Helper()
 	if c.System() == Flotilla {
-		return exec.Command(Flotilla.Binary(c.t), "restore", snapshot, "--config", n.writeConfig())
+		return c.command(Flotilla.Binary(c.t), "restore", snapshot, "--config", n.writeConfig())
 	}
 	args, own := []string{"snapshot", "restore", snapshot}, n.etcdFlags()
 	for _, flag := range []string{"--name", "--data-dir", "--initial-cluster", "--initial-advertise-peer-urls"} {
 		args = append(args, flag, own[slices.Index(own, flag)+1])
 	}
-	return exec.Command(Etcdutl(c.t), args...)
+	return c.command(Etcdutl(c.t), args...)
 }
