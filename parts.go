@@ -110,7 +110,7 @@ func (l *listeners) close() {
 
 func (p *Parts) buildCore() {
 	cfg, log := p.node.cfg, p.node.log
-	p.RaftStore = raftstore.New(p.Engine, p.Network, log)
+	p.RaftStore = raftstore.New(p.Engine, p.Network, p.node.budget.log, log)
 	p.Keyspace = keyspace.New(keyspace.Options{
 		Cluster:   func() wire.ClusterID { return wire.ClusterID(p.Engine.Identity().ClusterId) },
 		Store:     keyspace.Local(p.RaftStore),

@@ -1,10 +1,6 @@
 package placement
 
-import (
-	"slices"
-
-	"github.com/flotilla-kv/flotilla/wire"
-)
+import "slices"
 
 // The values of ranges.replicas and ranges.split_size while they are unset.
 const (

@@ -7,14 +7,11 @@ import (
 )
 
 const (
-	// A store retains at most storeRetainedBytes of applied log for followers, and
-	// at most absentRetainedBytes of one range's log for a follower that is down.
-	storeRetainedBytes  = 512 << 20
+	// A store retains at most absentRetainedBytes of one range's log for a follower that is down.
 	absentRetainedBytes = 64 << 20
 	// A follower stops appending at rangeBacklogBytes of unapplied log, or at its
-	// share of storeBacklogBytes while the store holds more than that.
+	// share of the store's maxBacklog while the store holds more than that.
 	rangeBacklogBytes = 256 << 20
-	storeBacklogBytes = 512 << 20
 	// A log of up to smallLog bytes is always cheaper to send than a pull.
 	smallLog = 1 << 20
 	// A pull is cheaper once the log is pullFactor times the size of the records to pull.
@@ -25,12 +22,12 @@ const (
 
 // logBudget divides a store's limits on Raft log among its ranges.
 type logBudget struct {
-	// maxBacklog limits the unapplied log of all ranges together.
-	maxBacklog uint64
+	// For all ranges together, maxRetained limits the applied log that is kept for followers, and maxBacklog the unapplied log.
+	maxRetained, maxBacklog uint64
 
 	// update sets the rest at every tick.
 	ranges int
-	// exceeded is true while the store retains more than storeRetainedBytes.
+	// exceeded is true while the store retains more than maxRetained.
 	exceeded bool
 	// backlogLimit is the most unapplied log that one range may have.
 	backlogLimit uint64
@@ -38,7 +35,7 @@ type logBudget struct {
 
 // update takes the size of all logs together, and of their unapplied parts.
 func (b *logBudget) update(ranges int, logBytes, unappliedBytes uint64) {
-	b.ranges, b.exceeded, b.backlogLimit = max(1, ranges), logBytes > unappliedBytes+storeRetainedBytes, rangeBacklogBytes
+	b.ranges, b.exceeded, b.backlogLimit = max(1, ranges), logBytes > unappliedBytes+b.maxRetained, rangeBacklogBytes
 	if unappliedBytes > b.maxBacklog {
 		b.backlogLimit = min(rangeBacklogBytes, b.maxBacklog/uint64(b.ranges))
 	}
@@ -50,7 +47,7 @@ func (b *logBudget) retentionLimit(responsive bool) int64 {
 	if responsive && !b.exceeded {
 		return rangeBacklogBytes
 	}
-	return min(absentRetainedBytes, storeRetainedBytes/int64(b.ranges))
+	return min(absentRetainedBytes, int64(b.maxRetained)/int64(b.ranges))
 }
 
 // worthRetaining reports whether a follower should catch up from the log, and not by a pull. A pull copies about

@@ -72,12 +72,12 @@ func TestLogOrDifference(t *testing.T) {
 		"a follower that is pulling":     {true, 100 * mib, 0, true},
 		"a follower that never keeps up": {true, 300 * mib, 300 * mib, false},
 	} {
-		if got := (&logBudget{ranges: 1}).worthRetaining(tc.responsive, tc.log, tc.grown); got != tc.want {
+		if got := (&logBudget{maxRetained: 512 * mib, ranges: 1}).worthRetaining(tc.responsive, tc.log, tc.grown); got != tc.want {
 			t.Errorf("%s: keeps the log: %v, want %v", name, got, tc.want)
 		}
 	}
 	for _, replicas := range []int{1, 20, 1000} {
-		if total := (&logBudget{ranges: replicas, exceeded: true}).retentionLimit(true) * int64(replicas); total > storeRetainedBytes {
+		if total := (&logBudget{maxRetained: 32 * mib, ranges: replicas, exceeded: true}).retentionLimit(true) * int64(replicas); total > 32*mib {
 			t.Errorf("%d ranges may keep %d bytes for a hung follower", replicas, total)
 		}
 	}

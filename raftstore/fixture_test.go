@@ -75,7 +75,7 @@ func newGroup(t *testing.T, size int, prepare ...func(*group)) *group {
 		}))
 		must.Succeed(t, n.disk.UpdateIdentity(func(id *wire.Identity) { id.Peers = peers }))
 		n.network = must.Get(peer.New(n.disk, peer.Options{Address: peers[i].Address, Room: ampleRoom, Log: log}))
-		n.Store = raftstore.New(n.disk, n, log.With("replica", n.replica))
+		n.Store = raftstore.New(n.disk, n, 512<<20, log.With("replica", n.replica))
 	}
 	for i, n := range g.nodes {
 		n.Start(noPuller{})

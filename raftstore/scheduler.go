@@ -107,7 +107,7 @@ type heldMessage struct {
 	*wire.RaftMessage
 }
 
-func newScheduler(store *Store) *scheduler {
+func newScheduler(store *Store, logBytes uint64) *scheduler {
 	return &scheduler{
 		mailbox:    mailbox{work: wait.NewBell()},
 		store:      store,
@@ -116,7 +116,7 @@ func newScheduler(store *Store) *scheduler {
 		outbox:     map[wire.StoreID][]*wire.RaftMessage{},
 		held:       map[wire.RangeID][]heldMessage{},
 		readRounds: readRounds{nonce: rand.Uint64()},
-		budget:     logBudget{maxBacklog: storeBacklogBytes},
+		budget:     logBudget{maxRetained: logBytes, maxBacklog: logBytes},
 	}
 }
 

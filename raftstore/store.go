@@ -55,8 +55,9 @@ type Store struct {
 
 const maxPulls = 4
 
-// New returns a store with no replica running. Start runs them.
-func New(disk *storage.Engine, peers Peers, log *slog.Logger) *Store {
+// New returns a store with no replica running. Start runs them. The log that they
+// keep for followers may take logBytes of memory, and their unapplied log as much again.
+func New(disk *storage.Engine, peers Peers, logBytes int64, log *slog.Logger) *Store {
 	s := &Store{
 		id:       wire.StoreID(disk.Identity().StoreId),
 		disk:     disk,
@@ -69,7 +70,7 @@ func New(disk *storage.Engine, peers Peers, log *slog.Logger) *Store {
 		replicas: map[wire.RangeID]*Replica{},
 	}
 	s.ctx, s.cancel = context.WithCancel(context.Background())
-	s.scheduler = newScheduler(s)
+	s.scheduler = newScheduler(s, uint64(logBytes))
 	return s
 }
 
