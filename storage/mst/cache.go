@@ -32,6 +32,8 @@ type Cache struct {
 	reads   atomic.Int64
 	dirtied atomic.Int64
 	retired atomic.Int64
+	// checkpointing means that some nodes are about to enter the cache.
+	checkpointing atomic.Bool
 
 	mu    sync.Mutex // never held across I/O
 	nodes []cached
@@ -67,7 +69,7 @@ func (c *Cache) Stats() Stats {
 }
 
 // What a node and a body take in memory, besides their keys and items.
-const nodeSize, bodySize = 176, 80
+const nodeSize, bodySize = 160, 80
 
 func (b *body) size() int64 {
 	size := nodeSize + bodySize + cap(b.items)
@@ -111,7 +113,10 @@ func (c *Cache) evict(n *node) {
 // retire notes that an edit has replaced n, whose contents are b. Few readers
 // will still want those, so they do not wait in the cache to be evicted.
 func (c *Cache) retire(n *node, b *body) {
-	if n.replaced.Store(true); n.page.Load() == 0 {
+	if c.checkpointing.Load() {
+		n.replaced.Store(true)
+	}
+	if n.page.Load() == 0 {
 		return
 	}
 	c.retired.Add(1)

@@ -26,7 +26,10 @@ func (c *Cache) NewCheckpoint(next PageID) *Checkpoint {
 func (cp *Checkpoint) Next() PageID { return cp.next }
 
 // Add makes a page of each node of t that has none.
-func (cp *Checkpoint) Add(t Tree) { cp.add(t.root) }
+func (cp *Checkpoint) Add(t Tree) {
+	cp.cache.checkpointing.Store(true)
+	cp.add(t.root)
+}
 
 func (cp *Checkpoint) add(n *node) {
 	if n == nil || n.page.Load() != 0 {
@@ -54,4 +57,5 @@ func (cp *Checkpoint) Stored() {
 		}
 	}
 	cp.pages, cp.nodes = nil, nil
+	cp.cache.checkpointing.Store(false)
 }

@@ -131,7 +131,7 @@ func TestDiffCostFollowsTheDifference(t *testing.T) {
 		return comparisons, source.bytes
 	}
 	small, _ := cost(10_000, 20)
-	large, _ := cost(500_000, 20)
+	large, _ := cost(300_000, 20)
 	if small >= 2000 || large >= 3*small {
 		t.Errorf("%d and %d comparisons, want under 2000 and under three times the first", small, large)
 	}

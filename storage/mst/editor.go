@@ -127,7 +127,7 @@ func (e *nodeEditor) store(root *node, edit *itemEdit, existed bool) *node {
 	}
 	rank := rankOf(e.seed, edit.key)
 	for level := root.level + 1; level <= rank; level++ {
-		edit.path[level] = 0
+		edit.path.children[level] = 0
 	}
 	return e.put(raise(root, rank), edit, rank)
 }
@@ -146,7 +146,7 @@ func (e *nodeEditor) own(n *node, room int) (*node, *body) {
 		old := b
 		b = allocBody(size)
 		b.children, b.shared, b.tail = append(b.children, old.children...), old.shared, old.tail
-		n.body.Store(b)
+		n.body.set(b)
 	}
 	return n, b
 }
@@ -154,11 +154,11 @@ func (e *nodeEditor) own(n *node, room int) (*node, *body) {
 // put replaces an item, or adds one whose key is above n.first. rank is that of a new key, and else 0.
 func (e *nodeEditor) put(n *node, edit *itemEdit, rank uint8) *node {
 	var b *body
-	switch i := int(edit.path[n.level]); n.level {
+	switch i := int(edit.path.children[n.level]); n.level {
 	case 0:
 		n, b = e.own(n, 0)
-		b = b.with(n.first, edit.Item)
-		n.body.Store(b)
+		b = b.with(n.first, edit.Item, edit.path)
+		n.body.set(b)
 	case rank:
 		n, b = e.own(n, 1)
 		left, right := e.split(e.put(b.children[i].node, edit, rank), edit.key)
@@ -192,7 +192,7 @@ func (e *nodeEditor) remove(n *node, edit *itemEdit) *node {
 		return newLeaf(slices.DeleteFunc(items, func(it Item) bool { return it.key == edit.key }))
 	}
 	n, b := e.own(n, 0)
-	i := int(edit.path[n.level])
+	i := int(edit.path.children[n.level])
 	wasFirst := b.children[i].first == edit.key
 	rest := e.remove(b.children[i].node, edit)
 	switch {

@@ -67,10 +67,7 @@ func (e *nodeEditor) settle(it *Item, inline []Version, before Totals) delta {
 	switch older := int64(it.inHistory()); {
 	case len(inline) > maxInline:
 		// Moving all at once leaves the history tree alone for the next several writes.
-		for _, v := range inline[:maxInline] {
-			it.history = e.setInHistory(it.history, v, true)
-		}
-		inline = inline[maxInline:]
+		it.history, inline = e.extendHistory(it.history, inline[:maxInline]), inline[maxInline:]
 	case older == 0:
 	case int(older)+len(inline) <= maxInline:
 		inline, it.history = append(e.versionsOf(it.history, 0, math.MaxInt64), inline...), nil
@@ -86,6 +83,19 @@ func (e *nodeEditor) settle(it *Item, inline []Version, before Totals) delta {
 		it.latest = inline[it.inline-1]
 	}
 	return deltaOf(before, it.totals())
+}
+
+// extendHistory returns the root of a history tree with versions added that follow all its others.
+func (e *nodeEditor) extendHistory(root *node, versions []Version) *node {
+	leaf := make([]Item, 0, maxInline)
+	for _, v := range versions {
+		key := historyKey(v.Rev, v.Op)
+		if rankOf(e.seed, key) > 0 {
+			root, leaf = e.join(e.seed, root, newLeaf(leaf)), leaf[:0]
+		}
+		leaf = append(leaf, Item{key: key, latest: v, inline: 1})
+	}
+	return e.join(e.seed, root, newLeaf(leaf))
 }
 
 // setInHistory returns the root of a history tree with or without v.

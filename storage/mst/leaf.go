@@ -150,16 +150,15 @@ func newLeaf(items []Item) *node {
 		n.totals.add(&one)
 	}
 	b.items = slices.Clone(data)
-	n.body.Store(b)
+	n.body.set(b)
 	return n
 }
 
-// with returns a copy of a leaf that has it. Its key must not be below first.
-func (b *body) with(first string, it *Item) *body {
-	c := cursor{leaf: b}
-	found := c.seek(first, it.key)
+// with returns a copy of a leaf that has it, at the place where p ends. Its key must not be below first.
+func (b *body) with(first string, it *Item, p *path) *body {
+	c := &p.leaf
 	end, historiesEnd := c.start, c.histories
-	if found {
+	if p.found {
 		end, historiesEnd = c.end, historiesEnd+int(c.flags/hasHistory)
 	}
 	packed := it.packTo(make([]byte, 0, 512), first)

@@ -5,6 +5,7 @@ import (
 	"math/bits"
 	"strings"
 	"sync/atomic"
+	"unsafe"
 
 	"github.com/zeebo/xxh3"
 )
@@ -23,19 +24,29 @@ func rankOf(seed uint64, key string) uint8 {
 
 // node is what a parent knows of a child without reading the child's page.
 type node struct {
-	body  atomic.Pointer[body] // nil if it has to be read
-	first string               // the lowest key below the node
-	owner *owner               // the editor that may still change the node
-	page  atomic.Uint64        // 0 until a checkpoint gives it one
+	body  bodyPointer   // nil if it has to be read
+	first string        // the lowest key below the node
+	owner *owner        // the editor that may still change the node
+	page  atomic.Uint64 // 0 until a checkpoint gives it one
 	level uint8
 
 	used     atomic.Bool // since the cache last looked
-	replaced atomic.Bool // an edit has made a copy, so only older trees need the body
+	replaced atomic.Bool // an edit has made a copy during its checkpoint, so only older trees need the body
 	slot     int32       // under Cache.mu: 1 + its place in Cache.nodes, or 0
 
 	totals Totals
 	hash   [2]atomic.Uint64 // not yet computed while hash[0] is zero; a node with a page has one
 }
+
+// bodyPointer is an atomic pointer that can also be set plainly. An atomic store waits
+// for all earlier writes, which for a node that was just copied are cache misses.
+type bodyPointer struct{ p unsafe.Pointer }
+
+func (p *bodyPointer) Load() *body   { return (*body)(atomic.LoadPointer(&p.p)) }
+func (p *bodyPointer) Store(b *body) { atomic.StorePointer(&p.p, unsafe.Pointer(b)) }
+
+// set is Store for a node that no other goroutine can reach yet.
+func (p *bodyPointer) set(b *body) { p.p = unsafe.Pointer(b) }
 
 // body is a node's contents.
 type body struct {
@@ -110,7 +121,7 @@ func newBranch(level uint8, parts ...[]child) *node {
 	}
 	b.abbreviate()
 	n := &node{level: level, first: b.children[0].first}
-	n.body.Store(b)
+	n.body.set(b)
 	n.recount(b)
 	return n
 }

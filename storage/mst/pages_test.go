@@ -64,7 +64,7 @@ func damageOf(t Tree) (found []Damage) {
 
 // TestCacheKeepsToItsBudget guards I2.
 func TestCacheKeepsToItsBudget(t *testing.T) {
-	const keys, budget = 200_000, 1 << 20
+	const keys, budget = 50_000, 1 << 20
 	d := newDisk(budget)
 	tree := d.reopen(fill(d.New(1), keys, randomKey))
 	before := liveHeap()

@@ -18,6 +18,9 @@ func (e *Editor) Prefetch(keys []string) {
 	if e.root == nil || len(keys) < 2 {
 		return
 	}
+	if e.log.on {
+		e.log.data = slices.Grow(e.log.data, len(keys)*(len(keys[0])+32))
+	}
 	var loaded uint64
 	for group := range slices.Chunk(keys, prefetchGroup) {
 		var nodes [prefetchGroup]*node

@@ -28,8 +28,12 @@ func (v View) Get(key string) (_ Item, err error) {
 	return v.pages.get(v.root, key, new(path)), nil
 }
 
-// path holds, for each level above the leaves, the child that leads to a key.
-type path [maxLevel + 1]int32
+// path is the way to a key, or to where it would be.
+type path struct {
+	children [maxLevel + 1]int32 // for each level above the leaves
+	leaf     cursor
+	found    bool
+}
 
 // get fills in p, unless the key is below all others.
 func (r *pageReader) get(n *node, key string, p *path) Item {
@@ -43,10 +47,11 @@ func (r *pageReader) get(n *node, key string, p *path) Item {
 		if i, _, known = b.step(key, known); i < 0 {
 			return it
 		}
-		p[n.level], n = int32(i), b.children[i].node
+		p.children[n.level], n = int32(i), b.children[i].node
 	}
-	if c := (cursor{leaf: r.load(n, lookup)}); c.seek(n.first, key) {
-		c.read(&it)
+	p.leaf = cursor{leaf: r.load(n, lookup)}
+	if p.found = p.leaf.seek(n.first, key); p.found {
+		p.leaf.read(&it)
 	}
 	return it
 }
