@@ -263,7 +263,7 @@ func (n *node) wantConsistent() {
 
 func (n *node) scrub() {
 	n.t.Helper()
-	must.Succeed(n.t, n.Scrub(ctx, func(int) error { return nil }))
+	must.Get(n.Scrub(ctx, func(int) error { return nil }))
 }
 
 // wantSound checks that every record can be read, and that the disk keeps no others.

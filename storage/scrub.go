@@ -73,29 +73,76 @@ func (f *file) scanPart(next *[]byte, to byte, visit func(key, value []byte)) (s
 }
 
 // Scrub checks every page of the store's file and of the indexes, which a start does not (I1), and
-// repairs what it can. It does not check the values of records. It calls pace, which may wait, with
-// the number of bytes that it has read since the last call.
-func (e *Engine) Scrub(ctx context.Context, pace func(bytes int) error) error {
-	if err := e.scanRows(ctx, 0, versionPrefix+1, pace, func(_, _ []byte) {}); err != nil {
-		return err
+// repairs what it can. It reads the records in file order, and returns the revisions at which some may
+// be damaged or missing. It calls pace, which may wait, with the number of bytes that it has read since the last call.
+func (e *Engine) Scrub(ctx context.Context, pace func(bytes int) error) (*Suspects, error) {
+	suspects := newSuspects(e.Replicas())
+	err := e.scanRows(ctx, 0, versionPrefix+1, pace, func(key, value []byte) {
+		if key[0] != versionPrefix {
+			return
+		}
+		// A value that the disk cannot read needs a repair of its record, and no salvage.
+		_ = guard(func() error {
+			if r := Record(value); r.intact() {
+				suspects.addSound(r.version())
+			}
+			return nil
+		})
+	})
+	if err == nil {
+		err = e.checkIndexes(ctx, pace)
 	}
-	const pagesAtOnce, typicalPage = 1024, 256
+	if err == nil {
+		err = e.addIndexed(suspects, pace)
+	}
+	if err != nil {
+		return nil, err
+	}
+	return suspects, nil
+}
+
+// paceEach returns a function to call for each thing read, which calls pace once for many.
+func paceEach(pace func(bytes int) error, typicalBytes int) func() error {
+	const bytesAtOnce = 256 << 10
+	read := 0
+	return func() error {
+		if read += typicalBytes; read < bytesAtOnce {
+			return nil
+		}
+		read = 0
+		return pace(bytesAtOnce)
+	}
+}
+
+func (e *Engine) checkIndexes(ctx context.Context, pace func(bytes int) error) error {
+	const typicalPage = 256
 	views, p := e.pinLatest()
 	defer e.unpin(p)
-	pages := 0
+	pacePage := paceEach(pace, typicalPage)
 	for _, v := range views {
 		for _, tree := range v.trees() {
-			err := tree.Check(func() error {
-				if pages++; pages%pagesAtOnce == 0 {
-					return pace(pagesAtOnce * typicalPage)
-				}
-				return nil
-			}, func(mst.Damage) error { return mst.ErrDamaged })
+			err := tree.Check(pacePage, func(mst.Damage) error { return mst.ErrDamaged })
 			if errors.Is(err, mst.ErrDamaged) {
 				return e.repairIndexes(ctx)
 			} else if err != nil {
 				return err
 			}
+		}
+	}
+	return nil
+}
+
+// addIndexed gives suspects every KV version that the replicas hold at one moment, so that a split hides none.
+func (e *Engine) addIndexed(suspects *Suspects, pace func(bytes int) error) error {
+	views, p := e.pinLatest()
+	defer e.unpin(p)
+	paceVersion := paceEach(pace, typicalVersionBytes)
+	for _, view := range views {
+		err := view.keys.Ascend(KVPrefix, kvEnd, func(it mst.Item) error {
+			return it.All(func(v mst.Version) error { suspects.addIndexed(v); return paceVersion() })
+		})
+		if err != nil {
+			return err
 		}
 	}
 	return nil
