@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"slices"
 	"time"
 
 	"github.com/flotilla-kv/flotilla/internal/wait"
@@ -51,7 +52,7 @@ func (p *Puller) Pull(ctx context.Context, target *storage.Replica, from wire.St
 	if err != nil {
 		return nil, err
 	}
-	stage.Resume()
+	resumed := stage.Resume()
 	if err = stage.Fits(source.offer.RecordBytes); err == nil {
 		err = source.diff(ctx, stage.Base(), func(batch []mst.Difference) error { return transfer{source, stage}.copyKeys(ctx, batch) })
 	}
@@ -65,17 +66,24 @@ func (p *Puller) Pull(ctx context.Context, target *storage.Replica, from wire.St
 	if err == nil {
 		err = stage.Seal(state, storage.RootOf(source.treeRoot, state))
 	}
-	if errors.Is(err, storage.ErrMismatch) || errors.Is(err, mst.ErrDamaged) || errors.Is(err, storage.ErrGone) {
-		stage.Discard() // The fault may lie in what was kept, and would stop the next pull too.
+	if !resumable(err) {
+		stage.Discard()
 	}
 	if err != nil {
 		stage.Abort()
 		return nil, err
 	}
-	if source.sentUnreadable {
+	if source.sentUnreadable || resumed { // An earlier source may have sent such records too.
 		p.scrubSoon.Ring()
 	}
 	return stage, nil
+}
+
+// resumable reports whether what a pull has copied is worth keeping after err. It is not if
+// the fault may lie in the copy, or if the store needs the room (K2).
+func resumable(err error) bool {
+	return !slices.ContainsFunc([]error{storage.ErrMismatch, mst.ErrDamaged, storage.ErrGone, storage.ErrNoRoom},
+		func(target error) bool { return errors.Is(err, target) })
 }
 
 // openFor pins a state on another store, and checks that target may take it.

@@ -33,7 +33,7 @@ func (c *collector) run() {
 		}
 		err := c.collect(e.alive, e.limits.grace, false)
 		if errors.Is(err, mst.ErrDamaged) {
-			err = e.repairIndexes(e.alive)
+			err = c.repair(e.alive)
 			c.wake.Ring()
 		}
 		if err != nil && e.alive.Err() == nil {
@@ -41,6 +41,19 @@ func (c *collector) run() {
 			wait.Sleep(e.alive, time.Minute)
 		}
 	}
+}
+
+// repair deals with a damaged page that a search has met.
+func (c *collector) repair(ctx context.Context) error {
+	e := c.engine
+	if err := e.repairIndexes(ctx); err != nil {
+		return err
+	}
+	// No repair covers a page that only the last checkpoint uses. The next one does without it.
+	e.flusher.mu.Lock()
+	e.flusher.requestIndexCheckpoint()
+	e.flusher.mu.Unlock()
+	return e.Flush(ctx)
 }
 
 // collect lists the records of the dropped trees and, if that is due or forced, starts a collection of pages.

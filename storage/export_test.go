@@ -123,3 +123,11 @@ func Formats(data []byte) (formats []uint64) {
 	}
 	return formats
 }
+
+// WakeCollector makes a collection of index pages due.
+func (e *Engine) WakeCollector() {
+	e.flusher.mu.Lock()
+	defer e.flusher.mu.Unlock()
+	e.flusher.sweeper.versionBytes = 0
+	e.collector.wake.Ring()
+}

@@ -17,6 +17,8 @@ type indexPages struct {
 	// collected is the newest collection, which tells a page that was purged from one that is lost.
 	collected atomic.Pointer[collection]
 	repair    sharedTask
+	// rebuilding is the replica whose whole index the repair is rebuilding, or nil.
+	rebuilding atomic.Pointer[Replica]
 }
 
 func pageKey(id mst.PageID) []byte { return diskKey(pagePrefix, uint64(id)) }

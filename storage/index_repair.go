@@ -14,6 +14,12 @@ import (
 // maxRepairs is how many damaged pages one scan of the records puts together again.
 const maxRepairs = 1024
 
+// CauseIndexRebuilt is the QuarantineCause of a replica whose whole index had to be rebuilt. Nothing
+// else is held against it, so Stage.SealRestored may bring it back.
+const CauseIndexRebuilt = "part of its index is damaged, and its records are not those that the index listed"
+
+var errRebuilding = fmt.Errorf("%w: its index is being rebuilt", ErrStale)
+
 var errEnoughDamage = errors.New("enough damaged pages for one scan")
 
 // pageRepair is a damaged page of a view's index, and what has been collected to replace it.
@@ -149,7 +155,13 @@ func (r *Replica) stillLacks(d mst.Damage) bool {
 
 // rebuildReplica quarantines a replica, and gives it an index of whatever records it has.
 func (e *Engine) rebuildReplica(ctx context.Context, r *Replica) error {
-	r.markQuarantined("part of its index is damaged, and its records are not those that the index listed")
+	// A pull skips what has the right hash. It would install the damaged page again, before the scan had ended.
+	e.pages.rebuilding.Store(r)
+	defer e.pages.rebuilding.Store(nil)
+	if r.Dispute() != nil {
+		r.markQuarantined(CauseIndexRebuilt + ", and its root was in dispute")
+	}
+	r.markQuarantined(CauseIndexRebuilt)
 	e.log.Warn("the replica needs repair", "range", r.rangeID, "reason", r.QuarantineCause())
 	// The scan must see the last writes. If they cannot be flushed, the next reader of the page tries again.
 	flushing, cancel := context.WithTimeout(ctx, time.Minute)
@@ -168,6 +180,7 @@ func (e *Engine) rebuildReplica(ctx context.Context, r *Replica) error {
 	if r.latest == old { // Otherwise a pull has replaced the state, or the replica is gone.
 		r.latest = r.newView(old.state, rebuilt[0], old.buckets)
 		r.latest.tally, r.latest.installs = old.tally, old.installs+1
+		e.dropPartial(r) // It may share the damaged page.
 		e.enqueueNewRoots(nil, r)
 		r.view.Store(r.latest)
 	}

@@ -69,7 +69,7 @@ func (r *Replica) reserve(d *wire.Descriptor) (*Stage, error) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	own := r.latest
-	if err := r.unchangedSince(own); err != nil {
+	if err := r.stageableFrom(own); err != nil {
 		return nil, err
 	}
 	// From an older descriptor the replica would replay a split or a merge whose other half is gone.
@@ -121,11 +121,13 @@ func (st *Stage) ownTree() (tree mst.Tree, err error) {
 
 // Resume, as a stage's first call, makes it go on from what an interrupted stage of the same span had
 // added, even before a restart. If this one ends in Abort, it is kept for the next in turn (I5).
-func (st *Stage) Resume() {
+// It reports whether there was anything to go on from.
+func (st *Stage) Resume() (resumed bool) {
 	r, e := st.replica, st.replica.engine
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	if t := r.partial; t != nil && sameSpan(t.resumable, st.desc) {
+	if resumed = r.partial != nil && sameSpan(r.partial.resumable, st.desc); resumed {
+		t := r.partial
 		st.stored, r.partial = t, nil
 		st.base, st.editor, st.pin.trees = t.tree, t.tree.Edit(), append(st.pin.trees, t.tree)
 	} else {
@@ -134,6 +136,7 @@ func (st *Stage) Resume() {
 		st.stored.resumable = st.desc
 		e.enqueue(nil)
 	}
+	return resumed
 }
 
 func sameSpan(a, b *wire.Descriptor) bool {
@@ -268,11 +271,19 @@ func (st *Stage) check() error {
 		return st.replica.rangeError(ErrStale)
 	}
 	for r, v := range st.sources {
-		if err := r.unchangedSince(v); err != nil {
+		if err := r.stageableFrom(v); err != nil {
 			return err
 		}
 	}
 	return nil
+}
+
+// stageableFrom returns an error unless v is the replica's state, and is not about to be replaced. The caller holds Engine.mu.
+func (r *Replica) stageableFrom(v *View) error {
+	if r.engine.pages.rebuilding.Load() == r {
+		return r.rangeError(errRebuilding)
+	}
+	return r.unchangedSince(v)
 }
 
 // Seal readies the stage for Install, if with state it has the given View.Root.
@@ -324,11 +335,12 @@ func (st *Stage) Install(ctx context.Context) (*View, error) {
 		return nil, err
 	}
 	x, err := e.indexOf(st.stored.tree, st.pin)
-	if err != nil {
-		return nil, err
+	var buckets []string
+	if err == nil {
+		buckets, err = bucketsOf(x.keys)
 	}
-	buckets, err := bucketsOf(x.keys)
 	if err != nil {
+		st.Discard() // No repair covers its own pages, so a stage that resumed it would fail too.
 		return nil, err
 	}
 	e.lifecycleMu.Lock()

@@ -107,6 +107,9 @@ func (t Tree) Has(d Damage) bool {
 
 // Collect adds a version of a key in the Span to e, if the node held it. e starts empty.
 func (d Damage) Collect(e *Editor, key string, v Version) {
+	if t := &d.node.totals; v.Rev < t.MinRev || v.Rev > t.MaxRev { // A stage may have stored newer ones.
+		return
+	}
 	if d.historyOf != nil {
 		if key = historyKey(v.Rev, v.Op); key < d.node.first || key >= d.keys.end {
 			return

@@ -1,7 +1,9 @@
 package mst
 
 import (
+	"cmp"
 	"context"
+	"errors"
 
 	"github.com/RoaringBitmap/roaring/v2/roaring64"
 )
@@ -10,13 +12,9 @@ import (
 // bytes a page. The zero value is empty. Has is safe for concurrent use, and Add is not.
 type Reachable struct{ pages roaring64.Bitmap }
 
-// Add adds the pages of t. It reads the branches that the set lacks, and leaves only if they have history trees.
-func (r *Reachable) Add(ctx context.Context, t Tree) (err error) {
-	if t.root == nil {
-		return nil
-	}
-	pages := &t.pages.cache.impatient
-	defer pages.catch(&err)
+// Add adds the pages of t. It reads the branches that the set lacks, and leaves only if they have history
+// trees. It goes on after a page that cannot be read, missing only what is below, and returns the first error.
+func (r *Reachable) Add(ctx context.Context, t Tree) (first error) {
 	var add func(n *node)
 	add = func(n *node) {
 		// A node may get its page at any time. Read once, the ID cannot enter the set without the node's children.
@@ -25,7 +23,12 @@ func (r *Reachable) Add(ctx context.Context, t Tree) (err error) {
 			return
 		}
 		if n.level > 0 || n.totals.Long > 0 {
-			for _, c := range pages.load(n, once).children {
+			children, err := t.pages.cache.impatient.childrenOf(n)
+			// A damaged page stays, so that its next reader has it repaired.
+			if first = cmp.Or(first, err); err != nil && !errors.Is(err, ErrDamaged) {
+				return
+			}
+			for _, c := range children {
 				add(c.node)
 			}
 		}
@@ -33,9 +36,16 @@ func (r *Reachable) Add(ctx context.Context, t Tree) (err error) {
 			r.pages.Add(page)
 		}
 	}
-	add(t.root)
-	return ctx.Err()
+	if t.root != nil {
+		add(t.root)
+	}
+	return cmp.Or(ctx.Err(), first)
 }
 
-// Has reports whether one of the trees uses a page. After an error of Add it means nothing.
+func (r *pageReader) childrenOf(n *node) (_ []child, err error) {
+	defer r.catch(&err)
+	return r.load(n, once).children, nil
+}
+
+// Has reports whether one of the trees uses a page.
 func (r *Reachable) Has(page PageID) bool { return r.pages.Contains(uint64(page)) }
