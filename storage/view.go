@@ -62,7 +62,7 @@ func (v *View) Root() mst.Hash { return RootOf(v.keys.Root(), v.state) }
 
 // RootOf returns the Root of a view whose tree has the given root.
 func RootOf(tree mst.Hash, state *wire.RangeState) mst.Hash {
-	sum := blake3.Sum256(append(tree[:], marshal(state)...))
+	sum := blake3.Sum256(append(tree[:], wire.Canonical(state)...))
 	return mst.Hash(sum[:])
 }
 
