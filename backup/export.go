@@ -44,14 +44,14 @@ func (s *Service) Export(ctx context.Context, r *wire.ExportRequest) Pages {
 		if state, err := awaitState(ctx, s.Store.Replica(r.Desc.ID()), r); err != nil {
 			yield(nil, err)
 		} else {
-			exportState(ctx, state, r)(yield)
+			s.exportState(ctx, state, r)(yield)
 		}
 	}
 }
 
-func exportState(ctx context.Context, state *statemachine.State, r *wire.ExportRequest) Pages {
+func (s *Service) exportState(ctx context.Context, state *statemachine.State, r *wire.ExportRequest) Pages {
 	return func(yield func(*wire.ExportPage, error) bool) {
-		err := sendPages(ctx, state, r, func(page *wire.ExportPage) error {
+		err := s.sendPages(ctx, state, r, func(page *wire.ExportPage) error {
 			if !yield(page, nil) {
 				return errReaderStopped
 			}
@@ -66,7 +66,7 @@ func exportState(ctx context.Context, state *statemachine.State, r *wire.ExportR
 	}
 }
 
-func sendPages(ctx context.Context, state *statemachine.State, r *wire.ExportRequest, send func(*wire.ExportPage) error) error {
+func (s *Service) sendPages(ctx context.Context, state *statemachine.State, r *wire.ExportRequest, send func(*wire.ExportPage) error) error {
 	defer state.View().Pin(maxPinTime)()
 	history, whole := state.History(r.Compacted, r.Revision)
 	if desc := state.Desc(); !whole || !bytes.Equal(desc.Start, r.Desc.Start) || !bytes.Equal(desc.End, r.Desc.End) {
@@ -83,7 +83,7 @@ func sendPages(ctx context.Context, state *statemachine.State, r *wire.ExportReq
 		return err
 	}
 	var rows []byte
-	err = history.Replay(ctx, func(c *wire.Change) (err error) {
+	err = history.Replay(ctx, s.shareOf(state), func(c *wire.Change) (err error) {
 		if rows, err = appendRow(rows, c); err != nil || int64(len(rows)) < r.PageBytes {
 			return err
 		}
@@ -95,6 +95,18 @@ func sendPages(ctx context.Context, state *statemachine.State, r *wire.ExportReq
 		return err
 	}
 	return send(&wire.ExportPage{Rows: rows})
+}
+
+// shareOf returns a range's part of the versions on this node. A backup reads all ranges side by side, so they divide its memory (I2).
+func (s *Service) shareOf(state *statemachine.State) float64 {
+	own := state.View().Tree().Totals().Versions + 1
+	all := own
+	for _, replica := range s.Store.Replicas() {
+		if view := replica.Storage().View(); view != nil && replica.RangeID() != state.Desc().ID() {
+			all += view.Tree().Totals().Versions
+		}
+	}
+	return float64(own) / float64(all)
 }
 
 func awaitState(ctx context.Context, replica *raftstore.Replica, r *wire.ExportRequest) (*statemachine.State, error) {

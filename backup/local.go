@@ -39,7 +39,7 @@ func (s *Service) openLocal(ctx context.Context) (streams rangeStreams, _ error)
 	}
 	for _, state := range states {
 		r := &wire.ExportRequest{Desc: state.Desc(), Revision: revision, Compacted: compacted, PageBytes: pageBytes(len(states))}
-		rs, err := openStream(ctx, s.Store.ID(), r, func(ctx context.Context) Pages { return exportState(ctx, state, r) })
+		rs, err := openStream(ctx, s.Store.ID(), r, func(ctx context.Context) Pages { return s.exportState(ctx, state, r) })
 		if err != nil {
 			streams.release()
 			return nil, err

@@ -147,6 +147,9 @@ func (s *kvService) RangeStream(ctx context.Context, r *pb.RangeRequest, send fu
 		if err := send(&pb.RangeStreamResponse{RangeResponse: &pb.RangeResponse{Kvs: chunk.Kvs}}); err != nil {
 			return err
 		}
+		if from.mode == localOnly {
+			from.states, _ = s.reader.localStates(keysOf(page)) // The client may have outwaited the old ones.
+		}
 		if chunk, err = readChunk(ctx, from, page); errors.Is(err, errViewCompacted) {
 			return rpctypes.ErrGRPCCompacted
 		} else if err != nil {

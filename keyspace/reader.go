@@ -44,7 +44,7 @@ func (r *reader) readLinearizable(ctx context.Context, accessEpoch uint64, run f
 		if err != nil {
 			return err
 		}
-		if err := v.runAs(accessEpoch, run); !errors.Is(err, errViewCompacted) {
+		if err := v.runAs(accessEpoch, run); !outdated(err) {
 			return err
 		}
 	}
@@ -57,7 +57,7 @@ func (r *reader) readSerializable(ctx context.Context, accessEpoch uint64, spans
 	}
 	served, err := r.readRecent(ctx, accessEpoch, spans, run)
 	// Only a current view can tell that a revision lies in the future.
-	if !served || errors.Is(err, rpctypes.ErrGRPCFutureRev) || errors.Is(err, errViewCompacted) {
+	if !served || errors.Is(err, rpctypes.ErrGRPCFutureRev) || outdated(err) {
 		return r.readLinearizable(ctx, accessEpoch, run)
 	}
 	return err
@@ -221,7 +221,7 @@ func (r *reader) LeaseKeys(ctx context.Context, id int64) ([][]byte, error) {
 		return nil, err
 	}
 	if v.mode == unsplit {
-		return v.state.LeaseKeys(id)
+		return v.state.LeaseKeys(ctx, id)
 	}
 	lease, _, err := r.records.Lease(ctx, id)
 	if lease == nil {
@@ -247,7 +247,7 @@ func (r *reader) HashKV(ctx context.Context, request *pb.HashKVRequest) (*pb.Has
 			return nil, rpctypes.ErrGRPCCompacted
 		}
 		answers, err := v.gather(ctx, statemachine.Span{}, &wire.ReadRequest{Revision: revision, Query: &wire.ReadRequest_Hash{Hash: v.compacted}})
-		if errors.Is(err, rpctypes.ErrGRPCCompacted) {
+		if outdated(viewError(err)) {
 			continue
 		}
 		if err != nil {

@@ -102,7 +102,9 @@ func (v *view) readRange(ctx context.Context, span statemachine.Span, query *wir
 				r.applied.Store(answer.Applied)
 			}
 		}
-		if err != nil {
+		if errors.Is(err, statemachine.ErrStateGone) {
+			return errRetry
+		} else if err != nil {
 			return err
 		}
 		return refusalError(answer.Refusal)
@@ -240,6 +242,11 @@ func viewError(err error) error {
 		return errViewCompacted
 	}
 	return err
+}
+
+// outdated reports whether err only says that a read needs a newer view.
+func outdated(err error) bool {
+	return errors.Is(err, errViewCompacted) || errors.Is(err, statemachine.ErrStateGone)
 }
 
 // stopsAtLimit reports whether r's reply holds only the first keys of its span.

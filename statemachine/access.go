@@ -88,11 +88,12 @@ func (w *accessWriter) save(e *accessEdit) wire.Failure {
 	if !e.changed {
 		return wire.Failure_NO_FAILURE
 	}
-	if size := proto.Size(e.Access); size > maxAccessSize && size > proto.Size(w.record) {
+	data := wire.Canonical(e.Access)
+	if len(data) > maxAccessSize && len(data) > len(wire.Canonical(w.record)) {
 		return wire.Failure_ACCESS_TOO_LARGE
 	}
 	w.record = e.Access
-	w.batch.SetRecord(accessRecord, encode(w.record))
+	w.batch.SetRecord(accessRecord, data)
 	return wire.Failure_NO_FAILURE
 }
 

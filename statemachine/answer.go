@@ -47,7 +47,7 @@ func (s *State) Answer(ctx context.Context, r *wire.ReadRequest) (_ *wire.ReadRe
 		}
 		answer.Hash, err = s.Hash(span, r.Revision, q.Hash)
 	case *wire.ReadRequest_LeaseKeys:
-		answer.LeaseKeys, err = s.leaseKeysIn(q.LeaseKeys, span)
+		answer.LeaseKeys, err = s.leaseKeysIn(ctx, q.LeaseKeys, span)
 	case *wire.ReadRequest_Heads:
 		answer.Part, err = s.At(r.Revision).heads(ctx, q.Heads.GetKeys())
 	case *wire.ReadRequest_Swept:

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"math"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"google.golang.org/protobuf/proto"
@@ -56,9 +57,12 @@ func (s *State) Begin(b *storage.Batch, neighbour func(context.Context, wire.Ran
 // are wanted. An error means that this replica could not read its own data: the
 // batch must be dropped, and the entry applied again.
 //
-// The batch remembers a failed read of its index, and Apply asks it after each
-// command. So the writers may drop such an error.
+// The batch remembers a failed read of its index. No later command runs, and the
+// batch cannot be committed, so the writers may drop such an error.
 func (a *Applier) Apply(ctx context.Context, term uint64, e *wire.Entry, wantResults bool) (*wire.Results, error) {
+	if err := a.batch.Err(); err != nil {
+		return nil, err
+	}
 	if refusal := admitEntry(a.header, e); refusal != wire.Failure_NO_FAILURE {
 		return &wire.Results{Refusal: refusal}, nil
 	}
@@ -111,7 +115,12 @@ func (a *Applier) applyCommand(ctx context.Context, term uint64, c *wire.Command
 			return a.evaluate(ctx, c, wantReply, res)
 		}
 		a.blindPut(op.Put, res)
-	case *wire.Command_DeleteRange, *wire.Command_Txn:
+	case *wire.Command_DeleteRange:
+		if d := op.DeleteRange; d.PrevKv || len(d.RangeEnd) == 0 || res.Revision < a.header.Compaction.GetPoint() {
+			return a.evaluate(ctx, c, wantReply, res)
+		}
+		a.blindDelete(op.DeleteRange, res)
+	case *wire.Command_Txn:
 		return a.evaluate(ctx, c, wantReply, res)
 	case *wire.Command_MarkLost:
 		a.kv.markLost(op.MarkLost)
@@ -151,6 +160,19 @@ func (a *Applier) blindPut(p *pb.PutRequest, res *wire.Result) {
 	}
 }
 
+// blindDelete deletes a span whose keys the reply does not need, and so never holds a list of them.
+func (a *Applier) blindDelete(d *pb.DeleteRangeRequest, res *wire.Result) {
+	deleted := 0
+	if span := SpanOf(d.Key, d.RangeEnd); !span.Empty() {
+		start, end := span.inTree()
+		deleted = a.kv.deleteListed(a.kv.liveKeysBelow(end), start, math.MaxInt, res.Revision+1, 0)
+	}
+	if deleted > 0 {
+		res.Revision++
+	}
+	res.DeleteRange = &pb.DeleteRangeResponse{Header: &pb.ResponseHeader{Revision: res.Revision}, Deleted: int64(deleted)}
+}
+
 // evaluate applies a Put, DeleteRange or Txn that reads before it writes.
 func (a *Applier) evaluate(ctx context.Context, c *wire.Command, wantReply bool, res *wire.Result) error {
 	values := &commandValues{batch: a.batch, command: c}
@@ -182,7 +204,7 @@ func (a *Applier) applyControl(ctx context.Context, term uint64, c *wire.Control
 		err = a.applyFirstRangeControl(ctx, term, c, reply)
 	}
 	reply.Control.Desc, reply.Control.Right = a.batch.State().Desc, a.SplitOff()
-	return reply, cmp.Or(err, a.batch.Err())
+	return reply, err
 }
 
 func (a *Applier) applyFirstRangeControl(ctx context.Context, term uint64, c *wire.Control, reply *wire.Results) error {
@@ -225,7 +247,7 @@ func (a *Applier) Close() {
 		// The later writes now have lower revisions than clients saw, so watchers must list again.
 		a.SkipRevisions()
 	}
-	a.batch.SetMachine(encode(a.header))
+	a.batch.SetMachine(wire.Canonical(a.header))
 }
 
 // State returns the state after the applied entries, given the committed batch's view.

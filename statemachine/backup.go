@@ -60,13 +60,13 @@ func (image Image) Restore(tokenKey []byte, set func(treeKey string, value []byt
 	if err != nil {
 		return nil, err
 	}
-	set(accessRecord, encode(access))
+	set(accessRecord, wire.Canonical(access))
 	for _, l := range image.Leases {
 		ttl := min(max(l.TTL, minTTL), maxTTL)
 		remaining := min(cmp.Or(max(l.Remaining, 0), ttl), ttl)
-		set(leaseRecord(l.ID), encode(&wire.Lease{Id: l.ID, Ttl: ttl, Deadline: remaining * 1000}))
+		set(leaseRecord(l.ID), wire.Canonical(&wire.Lease{Id: l.ID, Ttl: ttl, Deadline: remaining * 1000}))
 	}
-	return encode(&wire.Header{
+	return wire.Canonical(&wire.Header{
 		Revision:   max(image.Revision, image.Compacted, 1),
 		Compaction: &wire.Compaction{Point: image.Compacted, Target: image.Compacted, Swept: -1},
 	}), nil
@@ -82,14 +82,14 @@ func (image Image) access(tokenKey []byte) (*wire.Access, error) {
 	}
 	slices.SortFunc(access.Users, func(a, b *wire.User) int { return cmp.Compare(a.Name, b.Name) })
 	access.Roles = slices.SortedFunc(slices.Values(image.Roles), func(a, b *authpb.Role) int { return slices.Compare(a.Name, b.Name) })
-	// A name from a file may not be valid UTF-8, and encode would panic on it.
+	// A name from a file may not be valid UTF-8, and then the record could not be decoded.
 	if _, err := proto.Marshal(access); err != nil {
 		return nil, fmt.Errorf("users and roles: %w", err)
 	}
 	return access, nil
 }
 
-// History is the versions of a range, up to a revision, that a compaction keeps.
+// History is the versions of a range, up to a revision, that a compaction keeps. Its reader must pin the view.
 type History struct {
 	view                *storage.View
 	compacted, revision int64
@@ -111,7 +111,7 @@ type Outline struct {
 // Outlines visits every version in key order, and reads only the index.
 func (h History) Outlines(ctx context.Context, visit func(Outline)) error {
 	start, end := Span{}.inTree()
-	return h.view.Tree().Ascend(start, end, func(item mst.Item) error {
+	err := h.view.Tree().Ascend(start, end, func(item mst.Item) error {
 		from, to, err := kept(&item, h.compacted, h.revision)
 		if err = cmp.Or(err, ctx.Err()); err != nil {
 			return err
@@ -123,26 +123,19 @@ func (h History) Outlines(ctx context.Context, visit func(Outline)) error {
 			return nil
 		})
 	})
+	return readError(err)
 }
 
-// Replay passes every version to visit, in the order in which they were written.
-// The change and its bytes are overwritten for the next one.
-func (h History) Replay(ctx context.Context, visit func(*wire.Change) error) error {
+// Replay passes every version to visit, in the order in which they were written. The change
+// and its bytes are overwritten for the next one. For share see mst.Replay.
+func (h History) Replay(ctx context.Context, share float64, visit func(*wire.Change) error) error {
 	var scratch storage.Record
 	kv := &mvccpb.KeyValue{}
 	change := &wire.Change{Kv: kv}
 	start, end := Span{}.inTree()
-	return h.view.Tree().Replay(start, end, 0, h.revision, func(c mst.Change) (err error) {
+	skip := func(item *mst.Item) (int, error) { return obsolete(item, h.compacted) }
+	err := h.view.Tree().Replay(mst.Replay{Start: start, End: end, Through: h.revision, Skip: skip, Share: share}, func(c mst.Change) (err error) {
 		v, key := c.Version, c.Key
-		if v.Rev < h.compacted {
-			item, err := h.view.Tree().Get(key)
-			if err != nil {
-				return err
-			}
-			if at, _, err := item.At(h.compacted); err != nil || at != v || v.Kind == mst.Tombstone {
-				return err
-			}
-		}
 		change.Op, kv.Key, kv.Value = v.Op, append(kv.Key[:0], clientKey(key)...), nil
 		kv.CreateRevision, kv.ModRevision, kv.Version, kv.Lease = v.Create, v.Rev, v.Count, v.Lease
 		if v.Kind != mst.Tombstone {
@@ -152,4 +145,5 @@ func (h History) Replay(ctx context.Context, visit func(*wire.Change) error) err
 		}
 		return visit(change)
 	})
+	return readError(err)
 }

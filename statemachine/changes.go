@@ -32,6 +32,7 @@ func (s *State) Changes(ctx context.Context, r *wire.ChangesRequest) (*wire.Chan
 	if r.After+1 < s.header.Compaction.GetTarget() {
 		return nil, errCompacted
 	}
+	defer s.pin()()
 	start, end := span.inTree()
 	reply := &wire.Changes{Through: r.Through}
 	var size, earlierSize, revision int64

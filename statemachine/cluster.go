@@ -51,5 +51,5 @@ func (w *clusterWriter) edit(change func(*wire.Cluster)) {
 	old := w.record
 	w.record = &wire.Cluster{Members: slices.Clone(old.Members), Open: old.Open, DefaultReplicas: old.DefaultReplicas}
 	change(w.record)
-	w.batch.SetRecord(clusterRecord, encode(w.record))
+	w.batch.SetRecord(clusterRecord, wire.Canonical(w.record))
 }

@@ -119,7 +119,7 @@ func (w *commitApplier) saveDecision(term uint64, d *wire.Decision) wire.Failure
 	if d.Round.GetTerm() != term || !wellFormed(d) {
 		return wire.Failure_ABORTED
 	}
-	record := encode(d)
+	record := wire.Canonical(d)
 	w.batch.SetRecord(roundRecord(decisionBucket, d.Round), record)
 	if d.Merge {
 		w.batch.SetRecord(roundRecord(mergeBucket, d.Round), record)

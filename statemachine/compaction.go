@@ -29,6 +29,7 @@ func (s *State) NeedsSweep(point int64) bool {
 // the given point keeps. It does not depend on how far the sweep has come, and
 // the hashes of ranges add up to that of the store.
 func (s *State) Hash(span Span, revision, compacted int64) (sum uint64, _ error) {
+	defer s.pin()()
 	start, end := span.inTree()
 	tree := s.view.Tree()
 	if all, err := tree.SpanTotals(start, end); err != nil || all.MaxRev <= revision && s.Swept() >= compacted {
@@ -96,33 +97,49 @@ func (w *compactor) sweep(target int64) {
 	if len(c.Cursor) == 0 {
 		w.sweepStarted = true
 	}
-	type drop struct {
-		key string
-		n   int
+	drops, cursor, err := planSweep(w.batch.Index(), c.Cursor, c.Target)
+	if err != nil {
+		return // See Applier.Apply.
 	}
-	var (
-		drops          []drop
-		keys, versions int
-		finished       = true
-	)
-	start, end := Span{Start: c.Cursor}.inTree()
-	_ = w.batch.Index().Ascend(start, end, func(item mst.Item) error { // See Applier.Apply.
-		want, err := obsolete(&item, c.Target)
-		n := min(want, sweepVersions-versions)
-		if n > 0 {
+	for _, d := range drops {
+		w.batch.DropOldest(d.key, d.versions)
+	}
+	if c.Cursor = nil; cursor == "" {
+		c.Swept = c.Target
+	} else {
+		c.Cursor = []byte(clientKey(cursor))
+	}
+}
+
+// drop is how many of a key's oldest versions a sweep step removes.
+type drop struct {
+	key      string
+	versions int
+}
+
+// planSweep returns what the step that starts at from removes, and the tree key at which the next starts,
+// or "" if none follows. A step ends at its last key, or at the first that it cannot finish.
+func planSweep(index mst.View, from []byte, point int64) (drops []drop, next string, err error) {
+	start, end := Span{Start: from}.inTree()
+	if next, err = index.KeyAfter(start, end, sweepKeys-1); err != nil {
+		return nil, "", err
+	} else if next != "" {
+		end = next + "\x00"
+	}
+	// A key with a single live version has nothing to remove.
+	mayHaveObsolete := func(t *mst.Totals) bool { return t.Versions > t.Live && t.MinRev < point }
+	left := sweepVersions
+	err = index.Select(start, end, mayHaveObsolete, func(item mst.Item) error {
+		want, err := obsolete(&item, point)
+		n := min(want, left)
+		if left -= n; n > 0 {
 			drops = append(drops, drop{item.Key(), n})
 		}
-		keys, versions = keys+1, versions+n
-		if n < want || keys == sweepKeys {
-			c.Cursor, finished = []byte(clientKey(item.Key())), false
+		if n < want {
+			next = item.Key()
 			return mst.Stop
 		}
 		return err
 	})
-	for _, d := range drops {
-		w.batch.DropOldest(d.key, d.n)
-	}
-	if finished {
-		c.Swept, c.Cursor = c.Target, nil
-	}
+	return drops, next, err
 }

@@ -70,7 +70,7 @@ func publishRanges(ctx context.Context, batch *storage.Batch, publication *wire.
 		for _, old := range overlapped {
 			batch.DeleteRecord(directoryRecord(old.Start))
 		}
-		batch.SetRecord(directoryRecord(desc.Start), encode(desc))
+		batch.SetRecord(directoryRecord(desc.Start), wire.Canonical(desc))
 	}
 	return nil
 }

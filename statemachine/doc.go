@@ -10,6 +10,7 @@
 //     it writes does not depend on whether the caller wants results.
 //   - A command's outcome is a wire.Failure. A command that fails changes
 //     nothing, unless its Failure says otherwise.
+//   - A failed read of the index is never an outcome, and never reads as absence.
 //   - Everything in a State can be rebuilt from its storage view, by Open.
 //   - Messages that a State returns are shared, and must not be changed.
 package statemachine

@@ -26,7 +26,7 @@ func TestSweepIsBounded(t *testing.T) {
 		fill(r, keys+10_000, keys, "v")
 		point := r.State().Revision()
 		wantFailure(t, r.Do(compact(point)), wire.Failure_NO_FAILURE)
-		hash := r.State().Hash(statemachine.Span{}, point, point)
+		hash := must.Get(r.State().Hash(statemachine.Span{}, point, point))
 		history := &wire.ChangesRequest{After: 1, Through: 2}
 		if got := must.Get(r.State().Changes(t.Context(), history)); len(got.Changes) != 1 {
 			t.Fatalf("before the sweep a watcher got %v", got)
@@ -39,7 +39,7 @@ func TestSweepIsBounded(t *testing.T) {
 			if removed := before - versions(); removed > 4096 || steps > 5 {
 				t.Fatalf("step %d removed %d versions", steps, removed)
 			}
-			if got := r.State().Hash(statemachine.Span{}, point, point); got != hash {
+			if got := must.Get(r.State().Hash(statemachine.Span{}, point, point)); got != hash {
 				t.Fatalf("step %d changed the hash", steps)
 			}
 			if _, err := r.State().Changes(t.Context(), history); !errors.Is(err, rpctypes.ErrGRPCCompacted) {
@@ -54,7 +54,7 @@ func TestSweepIsBounded(t *testing.T) {
 
 func TestHashIsOfOneRevision(t *testing.T) {
 	r := machinetest.New(t)
-	hash := func(revision int64) uint64 { return r.State().Hash(statemachine.Span{}, revision, -1) }
+	hash := func(revision int64) uint64 { return must.Get(r.State().Hash(statemachine.Span{}, revision, -1)) }
 	r.Do(put("a", "1"))
 	before := hash(2)
 	r.Do(put("a", "2"))

@@ -61,7 +61,8 @@ func (w *kvWriter) write(changes []*wire.Change) {
 			if n := int(c.Following); n > 0 && c.RevokedLease != 0 {
 				w.deleteListed(w.attachedTo(c.RevokedLease), "", n, kv.ModRevision, c.Op+1)
 			} else if n > 0 {
-				w.deleteListed(w.liveKeys, key, n, kv.ModRevision, c.Op+1)
+				_, end := Span{}.inTree()
+				w.deleteListed(w.liveKeysBelow(end), key, n, kv.ModRevision, c.Op+1)
 			}
 		} else {
 			w.put(treeKey(kv.Key), kv.Value, kv.Lease, kv.ModRevision, c.Op)
@@ -72,10 +73,11 @@ func (w *kvWriter) write(changes []*wire.Change) {
 // keyList visits some of the live tree keys, in order, starting at from. See mst.Stop.
 type keyList func(from string, visit func(treeKey string) error) error
 
-func (w *kvWriter) liveKeys(from string, visit func(treeKey string) error) error {
-	_, end := Span{}.inTree()
+func (w *kvWriter) liveKeysBelow(end string) keyList {
 	anyLive := func(t *mst.Totals) bool { return t.Live > 0 }
-	return w.batch.Index().Select(from, end, anyLive, func(item mst.Item) error { return visit(item.Key()) })
+	return func(from string, visit func(string) error) error {
+		return w.batch.Index().Select(from, end, anyLive, func(item mst.Item) error { return visit(item.Key()) })
+	}
 }
 
 func (w *kvWriter) attachedTo(lease int64) keyList {

@@ -105,17 +105,25 @@ func registered(l *wire.Lease, key []byte) bool {
 	return slices.ContainsFunc(l.GetSpans(), func(span *wire.KeySpan) bool { return Span{span.Start, span.End}.Contains(key) })
 }
 
-// LeaseKeys returns the range's keys that are attached to a lease, in order.
-func (s *State) LeaseKeys(id int64) ([][]byte, error) { return s.leaseKeysIn(id, Span{}) }
+// LeaseKeys returns the range's keys that are attached to a lease, in order. It charges the meter in ctx for them.
+func (s *State) LeaseKeys(ctx context.Context, id int64) ([][]byte, error) {
+	return s.leaseKeysIn(ctx, id, Span{})
+}
 
-func (s *State) leaseKeysIn(id int64, span Span) (keys [][]byte, _ error) {
+func (s *State) leaseKeysIn(ctx context.Context, id int64, span Span) (keys [][]byte, _ error) {
+	const sliceBytes = 24
+	defer s.pin()()
+	var m meter
 	start, end := span.inTree()
 	err := s.view.LeaseKeys(id, start, func(key string) error {
 		if key >= end {
 			return mst.Stop
 		}
 		keys = append(keys, []byte(clientKey(key)))
-		return nil
+		return m.add(ctx, 2*sliceBytes+len(key))
 	})
-	return keys, readError(err)
+	if err != nil {
+		return nil, readError(err)
+	}
+	return keys, nil
 }

@@ -22,7 +22,7 @@ type leaseWriter struct {
 
 func (w *leaseWriter) save(l *wire.Lease) {
 	w.table.put(l)
-	w.batch.SetRecord(leaseRecord(l.Id), encode(l))
+	w.batch.SetRecord(leaseRecord(l.Id), wire.Canonical(l))
 }
 
 func (w *leaseWriter) drop(id int64) {

@@ -39,15 +39,15 @@ func TestLineage(t *testing.T) {
 			lineage := must.Get(statemachine.NewLineage(earlier.View().State(), later.View().State()))
 			for k := range keys {
 				key := storage.KVPrefix + fmt.Sprint(k)
-				before, after := earlier.View().Tree().Get(key), later.View().Tree().Get(key)
+				before, after := must.Get(earlier.View().Tree().Get(key)), must.Get(later.View().Tree().Get(key))
 				var versions []mst.Version
-				for j := range after.Through(lineage.Revision) {
-					versions = append(versions, after.Index(j))
+				for j := range must.Get(after.Through(lineage.Revision)) {
+					versions = append(versions, must.Get(after.Index(j)))
 				}
-				if !lineage.Allows(before, versions) {
+				if !must.Get(lineage.Allows(&before, versions)) {
 					t.Fatalf("key %d at revision %d contradicts revision %d", k, later.Revision(), earlier.Revision())
 				}
-				if n := len(versions); n > 0 && later.Swept() <= earlier.Revision() && lineage.Allows(before, versions[:n-1]) {
+				if n := len(versions); n > 0 && later.Swept() <= earlier.Revision() && must.Get(lineage.Allows(&before, versions[:n-1])) {
 					t.Fatalf("key %d at revision %d may lack a version of revision %d", k, later.Revision(), earlier.Revision())
 				}
 			}

@@ -145,9 +145,9 @@ func TestAgainstModel(t *testing.T) {
 			leader, follower := machinetest.New(t), machinetest.New(t)
 			for range 600 {
 				before := leader.State()
-				heldBefore := before.LeaseKeys(1)
+				heldBefore := must.Get(before.LeaseKeys(t.Context(), 1))
 				applyRandomEntry(t, d, leader, follower)
-				if !reflect.DeepEqual(before.LeaseKeys(1), heldBefore) {
+				if !reflect.DeepEqual(must.Get(before.LeaseKeys(t.Context(), 1)), heldBefore) {
 					t.Fatal("applying changed an earlier state")
 				}
 				if d.oneIn(20) {
@@ -186,7 +186,7 @@ func checkRandomReads(t *testing.T, d dice, s *statemachine.State) {
 		}
 	}
 	id := 1 + d.Int64N(leaseIDs)
-	if got, want := s.LeaseKeys(id), d.model.leaseKeys(id); !reflect.DeepEqual(got, want) {
+	if got, want := must.Get(s.LeaseKeys(t.Context(), id)), d.model.leaseKeys(id); !reflect.DeepEqual(got, want) {
 		t.Fatalf("lease %d holds %q, want %q", id, got, want)
 	}
 }

@@ -27,7 +27,7 @@ type Reader struct {
 	values    values
 	revision  int64
 	compacted int64
-	// state supplies the count cache. It is nil while applying.
+	// state supplies the count cache and pins. It is nil while applying.
 	state *State
 }
 
@@ -69,6 +69,9 @@ func (rd *Reader) manyKeys(ctx context.Context, r *pb.RangeRequest, revision int
 	if span.Empty() {
 		return resp, nil
 	}
+	if rd.state != nil {
+		defer rd.state.pin()()
+	}
 	start, end := span.inTree()
 	if resp.Count, err = rd.count(start, end, revision); err != nil || resp.Count == 0 || r.CountOnly {
 		return resp, err
@@ -97,6 +100,9 @@ func (rd *Reader) Size(_ context.Context, r *pb.RangeRequest) (keys, bytes int64
 	span := SpanOf(r.Key, r.RangeEnd)
 	if span.Empty() || r.CountOnly {
 		return 0, 0, nil
+	}
+	if rd.state != nil && len(r.RangeEnd) > 0 {
+		defer rd.state.pin()()
 	}
 	start, end := span.inTree()
 	candidates := rd.matching(start, end, r, revision)

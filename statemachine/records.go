@@ -67,12 +67,3 @@ func (s Span) inTree() (start, end string) {
 	}
 	return treeKey(s.Start), treeKey(s.End)
 }
-
-// encode marshals m deterministically. It cannot fail: every string in m came from a decoded message, and so is valid UTF-8.
-func encode(m proto.Message) []byte {
-	data, err := proto.MarshalOptions{Deterministic: true}.Marshal(m)
-	if err != nil {
-		panic(fmt.Sprintf("encode %T: %v", m, err))
-	}
-	return data
-}

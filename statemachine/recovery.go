@@ -58,7 +58,7 @@ func (s *State) Remembered(treeKey string) []byte {
 	default:
 		return nil
 	}
-	return encode(m)
+	return wire.Canonical(m)
 }
 
 // ReplaceUnreadable removes the unreadable records outside KV from stage, which is a copy of view, so that the
@@ -90,7 +90,7 @@ func ReplaceUnreadable(ctx context.Context, view *storage.View, stage *storage.S
 	if len(rootPassword) == 0 {
 		return fmt.Errorf("%w; run `flotilla recover --root-password PASSWORD` to go on with auth enabled and root as the only user", ErrAccessLost)
 	}
-	return stage.SetRecord(ctx, accessRecord, encode(rootOnly(rootPassword, view.Replica().HardState().GetTerm())))
+	return stage.SetRecord(ctx, accessRecord, wire.Canonical(rootOnly(rootPassword, view.Replica().HardState().GetTerm())))
 }
 
 // replaceRecord removes a record. Acknowledged writes in the log may still name a lost lease, so a lease is
@@ -113,7 +113,7 @@ func replaceRecord(ctx context.Context, state *wire.RangeState, stage *storage.S
 	} else if header.Sharding.GetSharded() {
 		lease.Spans = []*wire.KeySpan{{}}
 	}
-	return stage.SetRecord(ctx, item.Key(), encode(lease))
+	return stage.SetRecord(ctx, item.Key(), wire.Canonical(lease))
 }
 
 func rootOnly(password []byte, term uint64) *wire.Access {
@@ -142,7 +142,7 @@ func Revive(machine []byte, revival *wire.Revival) ([]byte, error) {
 		return nil, fmt.Errorf("decode range header: %w", err)
 	}
 	if revival.Desc.ID() != wire.FirstRange {
-		return encode(header), nil
+		return wire.Canonical(header), nil
 	}
 	// The survivor may have missed the first split.
 	if header.Sharding.GetSharded() || len(revival.Desc.End) > 0 {
@@ -152,7 +152,7 @@ func Revive(machine []byte, revival *wire.Revival) ([]byte, error) {
 		}
 	}
 	skipRevisions(header)
-	return encode(header), nil
+	return wire.Canonical(header), nil
 }
 
 func skipRevisions(header *wire.Header) {
@@ -182,5 +182,5 @@ func RebuildHeader(lost storage.LostRange) ([]byte, error) {
 		}
 	}
 	const unseenRanges = 1000
-	return Revive(encode(header), &wire.Revival{Desc: lost.Desc, LastRangeId: uint64(lost.LastRangeID) + unseenRanges})
+	return Revive(wire.Canonical(header), &wire.Revival{Desc: lost.Desc, LastRangeId: uint64(lost.LastRangeID) + unseenRanges})
 }

@@ -63,9 +63,9 @@ func (w *reshaper) split(s *wire.Split) wire.Failure {
 	}
 	leases := w.leases.split(left, right)
 	rightBatch := w.batch.Split(left, right)
-	rightBatch.SetMachine(encode(&wire.Header{Revision: header.Revision, Compaction: header.Compaction, Sharding: &wire.Sharding{Sharded: true}}))
+	rightBatch.SetMachine(wire.Canonical(&wire.Header{Revision: header.Revision, Compaction: header.Compaction, Sharding: &wire.Sharding{Sharded: true}}))
 	for _, l := range leases {
-		rightBatch.SetRecord(leaseRecord(l.Id), encode(l))
+		rightBatch.SetRecord(leaseRecord(l.Id), wire.Canonical(l))
 	}
 	w.splitOff = right
 	return wire.Failure_NO_FAILURE

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"sync/atomic"
+	"time"
 
 	"google.golang.org/protobuf/proto"
 
@@ -12,7 +13,13 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
+// maxReadTime is when a read's pin ends, should the read still go on.
+const maxReadTime = time.Hour
+
 // State is a snapshot of a range. It is immutable and safe for concurrent use.
+//
+// It stays readable for a few seconds after the range has moved on, and then reads may fail
+// with ErrStateGone. A read of many keys that begins in that time may take as long as it needs.
 type State struct {
 	view   *storage.View
 	header *wire.Header
@@ -29,7 +36,7 @@ type State struct {
 
 // Genesis returns the header of a new cluster's first range.
 func Genesis() []byte {
-	return encode(&wire.Header{Revision: 1, Compaction: neverCompacted()})
+	return wire.Canonical(&wire.Header{Revision: 1, Compaction: neverCompacted()})
 }
 
 func neverCompacted() *wire.Compaction { return &wire.Compaction{Point: -1, Target: -1, Swept: -1} }
@@ -62,6 +69,9 @@ func Open(ctx context.Context, view *storage.View) (*State, error) {
 
 // View returns the stored form of the state.
 func (s *State) View() *storage.View { return s.view }
+
+// pin keeps the state readable until release is called.
+func (s *State) pin() (release func()) { return s.view.Pin(maxReadTime) }
 
 // Revision returns the newest revision that the range has used.
 func (s *State) Revision() int64 { return s.header.Revision }

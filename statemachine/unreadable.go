@@ -39,6 +39,7 @@ func NeedsValues(c *wire.Command) bool { return len(neededSpans(c)) > 0 }
 
 // CheckValues reads the values that c needs, and sets its ValueCheck.
 func (s *State) CheckValues(ctx context.Context, c *wire.Command) error {
+	defer s.pin()()
 	check := &wire.ValueCheck{}
 	for _, span := range neededSpans(c) {
 		if span.Empty() {

@@ -45,8 +45,8 @@ func (s nodeStore) Access(_ context.Context, fresh bool) (*wire.Access, error) {
 	return s.known, nil
 }
 
-func (s nodeStore) LeaseKeys(_ context.Context, id int64) ([][]byte, error) {
-	return s.first.State().LeaseKeys(id), nil
+func (s nodeStore) LeaseKeys(ctx context.Context, id int64) ([][]byte, error) {
+	return s.first.State().LeaseKeys(ctx, id)
 }
 
 func (s nodeStore) Submit(_ context.Context, c *wire.Command) (*wire.Result, error) {

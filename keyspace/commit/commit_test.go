@@ -85,8 +85,8 @@ func (s *oneState) Part(ctx context.Context, r *pb.RangeRequest) (*pb.RangeRespo
 	return s.Source.Part(ctx, r)
 }
 
-func (s *oneState) LeaseKeys(_ context.Context, l *wire.Lease) ([][]byte, error) {
-	return s.state.LeaseKeys(l.Id), nil
+func (s *oneState) LeaseKeys(ctx context.Context, l *wire.Lease) ([][]byte, error) {
+	return s.state.LeaseKeys(ctx, l.Id)
 }
 
 func (s *oneState) Heads(ctx context.Context, keysByRange [][][]byte) ([]*mvccpb.KeyValue, error) {

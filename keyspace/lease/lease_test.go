@@ -78,11 +78,11 @@ func (c *cluster) Leases(context.Context) (ids []int64, _ error) {
 	return ids, nil
 }
 
-func (c *cluster) LeaseKeys(_ context.Context, id int64) ([][]byte, error) {
+func (c *cluster) LeaseKeys(ctx context.Context, id int64) ([][]byte, error) {
 	if c.beforeKeys != nil {
 		c.beforeKeys()
 	}
-	return c.State().LeaseKeys(id), nil
+	return c.State().LeaseKeys(ctx, id)
 }
 
 // SubmitAll gives each leader a clock that is an hour ahead of the last one's.

@@ -1,158 +1,189 @@
 package mst
 
 import (
-	"math"
+	"errors"
 	"slices"
-	"sort"
-	"strings"
 	"sync"
 	"sync/atomic"
-	"weak"
+	"time"
 )
 
 const (
 	// fewChanges is how many versions a reader sorts for itself.
 	fewChanges = 1024
-	// changeSize is what a Change takes in memory, besides its key.
-	changeSize = 72
+	// largeWindow is the size from which windows are filled one at a time.
+	largeWindow = 1 << 20
+	// idleWindowTime is how long a window is kept after its last use.
+	idleWindowTime = 30 * time.Second
 )
 
-// Change is one version of a key.
-type Change struct {
-	Key string
-	Version
-}
-
-// window is the versions of a span that come after one and up to another, in order.
-type window struct {
-	span
-	after, through Version
-	changes        []Change
-}
-
-func endOf(rev int64) Version { return Version{Rev: rev, Op: math.MaxUint32} }
-
-// fill finds the window's versions. The tree is in key order, so that takes a walk
-// over all that changed in between. If they take more than room bytes, it lowers
-// through until they do not (I2). It returns how many it looked at.
-func (w *window) fill(v View, room int) (visits int, err error) {
-	size, byVersion := 0, func(a, b Change) int { return a.Compare(b.Version) }
-	inWindow := func(t *Totals) bool {
-		return endOf(t.MaxRev).Compare(w.after) > 0 && t.MinRev <= w.through.Rev
-	}
-	err = v.Select(w.start, w.end, inWindow, func(it Item) error {
-		from, found, err := it.Search(w.after.Rev, w.after.Op)
-		if found {
-			from++
-		}
-		if err != nil {
-			return err
-		}
-		key := strings.Clone(it.key)
-		return it.Versions(from, math.MaxInt, func(version Version) error {
-			if visits++; version.Compare(w.through) > 0 {
-				return Stop
-			}
-			w.changes = append(w.changes, Change{key, version})
-			if size += changeSize + len(key); size > room && len(w.changes) > 1 {
-				slices.SortFunc(w.changes, byVersion)
-				for last := len(w.changes) - 1; size > room*2/3 && last > 0; last-- {
-					size -= changeSize + len(w.changes[last].Key)
-					w.changes[last], w.changes = Change{}, w.changes[:last]
-				}
-				w.through = w.changes[len(w.changes)-1].Version
-			}
-			return nil
-		})
-	})
-	slices.SortFunc(w.changes, byVersion)
-	return visits, err
-}
-
-// windowRoom is the memory that one window may take, besides the cache.
-func (v View) windowRoom() int { return max(int(v.pages.cache.budget/4), 16*fewChanges*changeSize) }
-
-// Replay visits every version of a span in (after, through], by revision and
-// operation. It walks the span once for each window's worth of them. See Stop.
-func (v View) Replay(start, end string, after, through int64, visit func(Change) error) error {
-	for w := (window{span: span{start, end}, through: endOf(max(after, 0))}); w.through.Compare(endOf(through)) < 0; {
-		w.after, w.through, w.changes = w.through, endOf(through), w.changes[:0]
-		if _, err := w.fill(v, v.windowRoom()); err != nil {
-			return err
-		}
-		for _, c := range w.changes {
-			if err := visit(c); err != nil {
-				return unlessStop(err)
-			}
-		}
-	}
-	return nil
-}
+var (
+	errManyChanges = errors.New("many changes")
+	errWindowKept  = errors.New("another reader has filled the window")
+)
 
 // Backlog is Replay for readers that take a few versions at a time from a growing
-// tree. Where many follow, it keeps the windows that it has filled for later calls.
+// tree. Where many follow, it keeps the windows that it fills for later calls, and
+// readers whose spans overlap share them. All the backlogs of a Cache have one budget (I2).
 //
 // The trees that it is given may differ only by versions above their highest
 // revision, and by versions that none of their readers asks for. The zero
 // Backlog is ready, and it is safe for concurrent use.
 type Backlog struct {
-	mu sync.Mutex
-	// windows are the last few that were filled, newest first.
-	windows [4]weak.Pointer[window]
-	// inUse keeps a window from the garbage collector for a cycle after each read.
-	inUse sync.Pool
 	// visits counts the versions looked at.
 	visits atomic.Int64
 }
 
 // Changes visits the versions above after of a span that has both bounds, by revision and operation. See Stop.
 func (b *Backlog) Changes(v View, start, end string, after int64, visit func(Change) error) error {
-	keys, newest := span{start, end}, endOf(v.Totals().MaxRev)
-	for at := endOf(max(after, 0)); at.Compare(newest) < 0; {
-		w, err := b.windowAfter(v, keys, at)
+	newest, visits := v.Totals().MaxRev, 0
+	defer func() { b.visits.Add(int64(visits)) }()
+	for at := endOf(max(after, 0)); at.compare(endOf(newest)) < 0; {
+		w, err := b.windowAfter(v, span{start, end}, at)
 		if err != nil {
 			return err
 		}
-		for _, c := range w.changes[sort.Search(len(w.changes), func(i int) bool { return w.changes[i].Compare(at) > 0 }):] {
-			if b.visits.Add(1); c.Rev > newest.Rev {
-				return nil
+		for _, e := range w.above(at) {
+			if visits++; e.rev > newest {
+				break
 			}
-			if start <= c.Key && c.Key < end {
-				if err := visit(c); err != nil {
+			if key, version := w.unpack(e); start <= string(key) && string(key) < end {
+				if err := visit(changeOf(key, version)); err != nil {
 					return unlessStop(err)
 				}
 			}
 		}
 		at = w.through
+		w.finished.Store(true)
 	}
 	return nil
 }
 
 // windowAfter returns a window that has the versions of keys that follow at, and perhaps others.
-func (b *Backlog) windowAfter(v View, keys span, at Version) (*window, error) {
-	if w := b.kept(keys, at); w != nil {
+func (b *Backlog) windowAfter(v View, keys span, at position) (*backlogWindow, error) {
+	kept, newest := &v.pages.cache.windows, endOf(v.Totals().MaxRev)
+	if w := kept.find(b, keys, at); w != nil && w.span == keys {
 		return w, nil
 	}
-	w := &window{span: keys, after: at, through: endOf(v.Totals().MaxRev)}
-	visits, err := w.fill(v, v.windowRoom()/len(b.windows))
-	if b.visits.Add(int64(visits)); err == nil && len(w.changes) > fewChanges {
-		b.mu.Lock()
-		defer b.mu.Unlock()
-		copy(b.windows[1:], b.windows[:])
-		b.windows[0] = weak.Make(w)
-		b.inUse.Put(w)
+	// A reader with few changes must not have to look for them in a wider window.
+	w := &backlogWindow{window: window{span: keys, after: at, through: newest}, owner: b}
+	err := b.fill(v, w, largeWindow, func() error {
+		if len(w.entries) > fewChanges || w.through != newest {
+			return errManyChanges
+		}
+		return nil
+	})
+	if !errors.Is(err, errManyChanges) {
+		return w, err
+	}
+	for {
+		if w := kept.find(b, keys, at); w != nil {
+			return w, nil
+		}
+		if w, err := b.fillAndKeep(v, keys, at); !errors.Is(err, errWindowKept) {
+			return w, err
+		}
+	}
+}
+
+func (b *Backlog) fillAndKeep(v View, keys span, at position) (*backlogWindow, error) {
+	kept, budget := &v.pages.cache.windows, v.pages.cache.windowBudget()
+	shared, room := kept.plan(b, keys, budget)
+	w, large := &backlogWindow{window: window{span: shared, after: at, through: endOf(v.Totals().MaxRev)}, owner: b}, false
+	defer func() {
+		if large {
+			<-kept.filling
+		}
+	}()
+	err := b.fill(v, w, room, func() error {
+		if !large && w.size() > largeWindow {
+			kept.filling <- struct{}{}
+			if large = true; kept.find(b, keys, at) != nil {
+				return errWindowKept
+			}
+		}
+		return nil
+	})
+	if err == nil {
+		kept.add(w, budget)
 	}
 	return w, err
 }
 
-func (b *Backlog) kept(keys span, at Version) *window {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	for _, kept := range b.windows {
-		if w := kept.Value(); w != nil && w.start <= keys.start && keys.end <= w.end && w.after.Compare(at) <= 0 && at.Compare(w.through) < 0 {
-			b.inUse.Put(w)
+func (b *Backlog) fill(v View, w *backlogWindow, room int, added func() error) error {
+	f := windowFiller{window: &w.window, room: room, added: added}
+	defer func() { b.visits.Add(int64(f.visits)) }()
+	return f.fill(v)
+}
+
+// backlogWindow is a window that does not change once it is filled.
+type backlogWindow struct {
+	window
+	owner *Backlog
+	// finished says that some reader has reached the end.
+	finished atomic.Bool
+	expiry   *time.Timer
+}
+
+// keptWindows holds the windows of all the backlogs of a cache.
+type keptWindows struct {
+	// filling is a semaphore for the one large window that may be under way.
+	filling chan struct{}
+
+	mu sync.Mutex
+	// list has the least recently used first.
+	list []*backlogWindow
+}
+
+// find returns a window that has the versions of keys that follow at, or nil.
+func (k *keptWindows) find(owner *Backlog, keys span, at position) *backlogWindow {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	for i, w := range slices.Backward(k.list) {
+		if w.owner == owner && w.start <= keys.start && keys.end <= w.end && w.after.compare(at) <= 0 && at.compare(w.through) < 0 {
+			k.list = append(slices.Delete(k.list, i, i+1), w)
+			w.expiry.Reset(idleWindowTime)
 			return w
 		}
 	}
 	return nil
+}
+
+// plan returns the span and the room of a new window for keys. It takes in the spans that overlap,
+// which costs less than a window for each. The more windows are being read, the less room it gets.
+func (k *keptWindows) plan(owner *Backlog, keys span, budget int) (_ span, room int) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	readers := 1
+	for _, w := range k.list {
+		if w.finished.Load() {
+			continue
+		}
+		if readers++; w.owner == owner && w.start < keys.end && keys.start < w.end {
+			keys = span{min(keys.start, w.start), max(keys.end, w.end)}
+		}
+	}
+	return keys, max(budget/(2*readers), minWindowRoom)
+}
+
+// add keeps w, in place of the windows that were used least recently if need be.
+func (k *keptWindows) add(w *backlogWindow, budget int) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	w.expiry = time.AfterFunc(idleWindowTime, func() { k.remove(w) })
+	k.list = append(k.list, w)
+	first, size := len(k.list)-1, w.size()
+	for ; first > 0 && size+k.list[first-1].size() <= budget; first-- {
+		size += k.list[first-1].size()
+	}
+	for _, old := range k.list[:first] {
+		old.expiry.Reset(0) // A stopped timer might hold on to the window.
+	}
+	k.list = slices.Delete(k.list, 0, first)
+}
+
+func (k *keptWindows) remove(w *backlogWindow) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	k.list = slices.DeleteFunc(k.list, func(kept *backlogWindow) bool { return kept == w })
 }

@@ -119,7 +119,7 @@ func BenchmarkChanges(b *testing.B) {
 	})
 	b.Run("replay", func(b *testing.B) {
 		for b.Loop() {
-			_ = tree.Replay("", "", 0, math.MaxInt64, skip)
+			_ = tree.Replay(Replay{Through: math.MaxInt64}, skip)
 		}
 	})
 }

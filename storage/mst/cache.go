@@ -35,6 +35,8 @@ type Cache struct {
 	// checkpointing means that some nodes are about to enter the cache.
 	checkpointing atomic.Bool
 
+	windows keptWindows
+
 	mu    sync.Mutex // never held across I/O
 	nodes []cached
 	hand  int // where the search for a node to evict goes on
@@ -47,7 +49,7 @@ type cached struct {
 
 // NewCache returns a cache that holds about budget bytes.
 func NewCache(pages Pages, budget int64) *Cache {
-	c := &Cache{pages: pages, budget: budget}
+	c := &Cache{pages: pages, budget: budget, windows: keptWindows{filling: make(chan struct{}, 1)}}
 	c.waiting, c.impatient = pageReader{cache: c, waits: true}, pageReader{cache: c}
 	return c
 }

@@ -60,6 +60,30 @@ func (r *pageReader) countAt(n *node, s span, rev int64) (count int64) {
 	return count
 }
 
+// KeyAfter returns the key that has n keys of a span below it, or "" if the span has no more than n.
+// It reads only the pages on the way to that key and to the span's edges.
+func (v View) KeyAfter(start, end string, n int64) (key string, err error) {
+	defer v.pages.catch(&err)
+	if n >= v.pages.totals(v.root, span{start, end}).Keys {
+		return "", nil
+	}
+	at, s := v.root, span{start, end}
+	for at.level > 0 {
+		b := v.pages.load(at, lookup)
+		lo, hi := b.clip(s)
+		i := lo
+		for ; i < hi-1; i++ {
+			keys := v.pages.totals(b.children[i].node, s.within(i, lo, hi)).Keys
+			if n < keys {
+				break
+			}
+			n -= keys
+		}
+		at, s = b.children[i].node, s.within(i, lo, hi)
+	}
+	return v.pages.load(at, lookup).unpack(nil, at.first, s, nil)[n].key, nil
+}
+
 // Middle returns the key that divides the bytes of a span most evenly into
 // the items below it and the rest. Neither part is empty; it returns "" for a
 // span of fewer than two keys.

@@ -254,7 +254,9 @@ func TestReplayIsInOrderOfWriting(t *testing.T) {
 		w.model[key] = append(w.model[key], v)
 	}
 	for _, through := range []int64{3, 4, 100, math.MaxInt64} {
-		got := collect(t, func(visit func(Change) error) error { return w.editor.Replay("", "", 3, through, visit) })
+		got := collect(t, func(visit func(Change) error) error {
+			return w.editor.Replay(Replay{After: 3, Through: through, Share: 0.1}, visit)
+		})
 		if want := w.model.changes("", "", 3, through); !slices.Equal(got, want) {
 			t.Errorf("through %d, Replay yields %d versions, which are not the %d wanted", through, len(got), len(want))
 		}
