@@ -70,15 +70,19 @@ func (h *history) applied(before, after *statemachine.State, entry *wire.Entry) 
 	start, end := storage.Span(after.Desc())
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	for c := range new(mst.Backlog).Changes(tree.View, start, end, from-1) {
-		v, key := c.Version(), strings.TrimPrefix(c.Item.Key(), storage.KVPrefix)
+	err := new(mst.Backlog).Changes(tree.View, start, end, from-1, func(c mst.Change) error {
+		v, key := c.Version, strings.TrimPrefix(c.Key, storage.KVPrefix)
 		if h.stored[version{v.Rev, key}] == nil {
-			value, err := after.View().Value(h.t.Context(), c.Item.Key(), v)
+			value, err := after.View().Value(h.t.Context(), c.Key, v)
 			if err != nil && v.Count > 0 {
 				h.t.Errorf("read %s at %d: %v", key, v.Rev, err)
 			}
 			h.stored[version{v.Rev, key}] = &mvccpb.KeyValue{Key: []byte(key), Value: value, ModRevision: v.Rev, Version: v.Count, Lease: v.Lease}
 		}
+		return nil
+	})
+	if err != nil {
+		h.t.Errorf("read the changes from %d: %v", from, err)
 	}
 }
 

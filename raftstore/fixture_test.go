@@ -218,7 +218,8 @@ func (n *node) put(key string) {
 }
 
 func holds(state *statemachine.State, key string) bool {
-	return state.View().Tree().Get(storage.Key(storage.KV, []byte(key))) != nil
+	item := must.Get(state.View().Tree().Get(storage.Key(storage.KV, []byte(key))))
+	return item.Len() > 0
 }
 
 // inject gives the node a Raft message as if another had sent it.

@@ -142,6 +142,8 @@ func metered(request any) bool {
 		return len(r.RangeEnd) > 0
 	case *pb.PutRequest:
 		return r.PrevKv
+	case *pb.LeaseTimeToLiveRequest:
+		return r.Keys
 	case *pb.DeleteRangeRequest, *pb.TxnRequest:
 		return true
 	}
