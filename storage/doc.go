@@ -1,5 +1,5 @@
 // Package storage keeps a node's replicas on disk: their Raft logs, their
-// records, the in-memory index of those records, and their life cycle.
+// records, the index of those records, and their life cycle.
 //
 // A data directory holds store.db, a bbolt file with the buckets raft and
 // state, and two journal files. Raft writes go to the journal, where all ranges
@@ -14,7 +14,8 @@
 //  3. Nothing is dropped from a log or the journal until what replaces it is
 //     one commit old (S4): bbolt opens the previous commit if the newest is damaged.
 //  4. Every byte read from disk is checked first (S5), and damage never looks like absence.
-//  5. A record on disk is live unless a delete list names it or no range owns it.
+//  5. A record is live if a replica's index has it. Every other record on disk is in a
+//     delete list or a detached tree, so an index can be rebuilt from the records.
 //  6. For each initialized replica, truncated <= applied <= commit <= last (L2).
 package storage
 
@@ -41,8 +42,8 @@ var (
 	ErrDamaged = errors.New("damaged record")
 	// ErrLost means that no replica can read the value at present.
 	ErrLost = errors.New("no replica can read the value")
-	// ErrGone means that the record was removed after the view was taken.
-	ErrGone = errors.New("the record has been removed")
+	// ErrGone means that a record or an index page was removed after the view was taken.
+	ErrGone = errors.New("it has been removed since")
 )
 
 // Errors of the life cycle. Each leaves the store unchanged.
