@@ -281,7 +281,7 @@ func (f *flusher) restorePage(d mst.Damage, collected mst.Tree) error {
 	}
 	unflushed := map[mst.PageID][]byte{}
 	for _, p := range f.index.checkpoint.Pages() {
-		unflushed[p.ID] = p.Data
+		unflushed[p.ID] = p.Data[checksumSize:]
 	}
 	f.engine.pages.unflushed.Store(&unflushed)
 	f.wake.Ring()

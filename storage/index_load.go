@@ -36,11 +36,10 @@ func (e *Engine) loadIndex(stored *wire.StoredRange, tail []indexEdits, check bo
 }
 
 func (e *Engine) loadTree(seed uint64, link []byte, logs [][]byte, check bool) (root, now mst.Tree, err error) {
-	if root, err = e.cache.Open(seed, link); err == nil && check {
-		err = root.Check(func() error { return nil }, func(mst.Damage) error { return mst.ErrDamaged })
-	}
-	if err != nil {
-		return root, now, err
+	if root = e.cache.Open(seed, link); check {
+		if err := root.Check(func() error { return nil }, func(mst.Damage) error { return mst.ErrDamaged }); err != nil {
+			return root, now, err
+		}
 	}
 	readAhead(root.Impatient(), logs)
 	editor := root.Impatient().Edit()

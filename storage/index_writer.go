@@ -125,7 +125,8 @@ func (w *indexWriter) plan(b stateBatch) (_ stateBatch, pageBytes int64) {
 	pages := w.checkpoint.Pages()
 	b = slices.Grow(b, len(pages))
 	for _, p := range pages {
-		row := checksummedRow(pageKey(p.ID), p.Data)
+		row := write{pageKey(p.ID), p.Data}
+		le.PutUint64(row.value, rowChecksum(row.key, row.value[checksumSize:]))
 		b, pageBytes = append(b, row), pageBytes+rowSize(row.key, row.value)
 	}
 	if w.checkpointed {

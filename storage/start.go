@@ -78,7 +78,7 @@ func (e *Engine) resume(inv *inventory) {
 	}
 	f.sweeper.versionBytes = typicalVersionBytes
 	f.index = indexWriter{
-		checkpoint: e.cache.NewCheckpoint(max(mst.PageID(inv.counters.GetNextPage()), inv.nextPage)),
+		checkpoint: e.cache.NewCheckpoint(max(mst.PageID(inv.counters.GetNextPage()), inv.nextPage), checksumSize),
 		roots:      map[wire.RangeID]index{}, behind: map[wire.RangeID]*Replica{},
 		serial: inv.counters.GetIndexCheckpoint(), tail: inv.tailSize, storedTail: inv.tailKeys, pageBytes: max(inv.counters.GetPageBytes(), inv.pageBytes),
 	}
@@ -86,7 +86,7 @@ func (e *Engine) resume(inv *inventory) {
 	e.pending.recent = inv.recent
 	e.pending.recent.before = max(inv.recent.before, int(inv.counters.GetLargestRecent()))
 	for id, stored := range inv.trees {
-		tree, _ := e.cache.Open(stored.TreeSeed, stored.Root) // The row has passed its checksum.
+		tree := e.cache.Open(stored.TreeSeed, stored.Root)
 		t := &detachedTree{id: id, owner: wire.RangeID(stored.RangeId), tree: tree, dropped: true, successor: wire.RangeID(stored.Successor)}
 		if r := e.replicas[t.owner]; r != nil && r.partial == nil && stored.Resumable != nil && inv.counters != nil {
 			r.partial, t.dropped, t.resumable = t, false, stored.Resumable

@@ -118,7 +118,7 @@ func (c *Cache) retire(n *node, b *body) {
 	if c.checkpointing.Load() {
 		n.replaced.Store(true)
 	}
-	if n.page.Load() == 0 {
+	if n.pageID() == 0 {
 		return
 	}
 	c.retired.Add(1)
@@ -133,14 +133,14 @@ func (c *Cache) retire(n *node, b *body) {
 // read returns the contents of n from its page, or ErrDamaged.
 func (c *Cache) read(n *node) (*body, error) {
 	c.reads.Add(1)
-	page, err := c.pages.ReadPage(PageID(n.page.Load()))
+	page, err := c.pages.ReadPage(n.pageID())
 	if err != nil {
 		return nil, err
 	}
 	if b := decodePage(n, page); b != nil {
 		return b, nil
 	}
-	return nil, fmt.Errorf("%w %d", ErrDamaged, n.page.Load())
+	return nil, fmt.Errorf("%w %d", ErrDamaged, n.pageID())
 }
 
 // pageReader is how one kind of caller reads nodes. Its methods panic with
@@ -189,7 +189,7 @@ func (r *pageReader) miss(n *node, how use) *body {
 	b, err := c.read(n)
 	// A repair that was under way may have passed this page before it went bad.
 	for tries := 0; tries < 2 && r.waits && errors.Is(err, ErrDamaged); tries++ {
-		if err = c.pages.AwaitRepair(PageID(n.page.Load())); err == nil {
+		if err = c.pages.AwaitRepair(n.pageID()); err == nil {
 			b, err = c.read(n)
 		}
 	}

@@ -1,10 +1,14 @@
 package mst
 
-import "slices"
+import (
+	"slices"
+	"sync/atomic"
+)
 
 // Page is the stored form of a node.
 type Page struct {
-	ID   PageID
+	ID PageID
+	// Data begins with the spare bytes that NewCheckpoint was asked for, which ReadPage must leave out.
 	Data []byte
 }
 
@@ -13,13 +17,15 @@ type Page struct {
 type Checkpoint struct {
 	cache *Cache
 	next  PageID
+	room  int
 	pages []Page
 	nodes []*node
 }
 
 // NewCheckpoint returns the cache's checkpoint. No stored page has the ID next, or a higher one.
-func (c *Cache) NewCheckpoint(next PageID) *Checkpoint {
-	return &Checkpoint{cache: c, next: max(next, 1)}
+// Each page gets room spare bytes, for the caller's checksum.
+func (c *Cache) NewCheckpoint(next PageID, room int) *Checkpoint {
+	return &Checkpoint{cache: c, next: max(next, 1), room: room}
 }
 
 // Next returns the ID that the next page gets.
@@ -32,15 +38,15 @@ func (cp *Checkpoint) Add(t Tree) {
 }
 
 func (cp *Checkpoint) add(n *node) {
-	if n == nil || n.page.Load() != 0 {
+	if n == nil || n.pageID() != 0 {
 		return
 	}
 	b := n.body.Load()
 	for _, c := range b.children {
 		cp.add(c.node)
 	}
-	cp.pages, cp.nodes = append(cp.pages, Page{cp.next, b.encode(n)}), append(cp.nodes, n)
-	n.page.Store(uint64(cp.next))
+	cp.pages, cp.nodes = append(cp.pages, Page{cp.next, b.encode(n, cp.room)}), append(cp.nodes, n)
+	atomic.StoreUint64(&n.page, uint64(cp.next))
 	cp.next++
 }
 

@@ -99,7 +99,7 @@ func (t Tree) Has(d Damage) bool {
 			t.root = t.pages.get(t.root, *d.historyOf, new(path)).history
 		}
 		n, _ := t.nodeAt(d.node.level, d.node.first)
-		found = n != nil && n.page.Load() == d.node.page.Load()
+		found = n != nil && n.pageID() == d.node.pageID()
 		return nil
 	}()
 	return found || err != nil
@@ -137,6 +137,6 @@ func (cp *Checkpoint) Restore(d Damage, collected Tree) (err error) {
 	for _, c := range b.children {
 		cp.add(c.node)
 	}
-	cp.pages = append(cp.pages, Page{PageID(d.node.page.Load()), b.encode(d.node)})
+	cp.pages = append(cp.pages, Page{d.node.pageID(), b.encode(d.node, cp.room)})
 	return nil
 }

@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"encoding/hex"
 	"runtime"
+	"sync/atomic"
 
 	"github.com/zeebo/blake3"
 )
@@ -27,9 +28,9 @@ func (t Tree) Root() Hash {
 func (n *node) digest() (h Hash) {
 	// The body comes first: it can be evicted only after the hash has been stored.
 	b := n.body.Load()
-	if low := n.hash[0].Load(); low != 0 || b == nil {
+	if low := atomic.LoadUint64(&n.hash[0]); low != 0 || b == nil {
 		le.PutUint64(h[:8], low)
-		le.PutUint64(h[8:], n.hash[1].Load())
+		le.PutUint64(h[8:], atomic.LoadUint64(&n.hash[1]))
 		return h
 	}
 	if n.level == 3 { // Some 4,000 keys. Unasked, Go would let others wait for 10 ms.
@@ -51,8 +52,8 @@ func (n *node) digest() (h Hash) {
 	}
 	h = hashOf(buf)
 	// Goroutines that race here store the same words, hash[0] last.
-	n.hash[1].Store(le.Uint64(h[8:]))
-	n.hash[0].Store(le.Uint64(h[:8]))
+	atomic.StoreUint64(&n.hash[1], le.Uint64(h[8:]))
+	atomic.StoreUint64(&n.hash[0], le.Uint64(h[:8]))
 	return h
 }
 

@@ -22,12 +22,13 @@ func rankOf(seed uint64, key string) uint8 {
 	return uint8(bits.TrailingZeros64(xxh3.HashStringSeed(key, seed)) / rankBits)
 }
 
-// node is what a parent knows of a child without reading the child's page.
+// node is what a parent knows of a child without reading the child's page. Once other
+// goroutines can reach it, its page and its hash are read and written atomically.
 type node struct {
-	body  bodyPointer   // nil if it has to be read
-	first string        // the lowest key below the node
-	owner *owner        // the editor that may still change the node
-	page  atomic.Uint64 // 0 until a checkpoint gives it one
+	body  bodyPointer // nil if it has to be read
+	first string      // the lowest key below the node
+	owner *owner      // the editor that may still change the node
+	page  uint64      // 0 until a checkpoint gives it one
 	level uint8
 
 	used     atomic.Bool // since the cache last looked
@@ -35,8 +36,10 @@ type node struct {
 	slot     int32       // under Cache.mu: 1 + its place in Cache.nodes, or 0
 
 	totals Totals
-	hash   [2]atomic.Uint64 // not yet computed while hash[0] is zero; a node with a page has one
+	hash   [2]uint64 // not yet computed while hash[0] is zero; a node with a page has one
 }
+
+func (n *node) pageID() PageID { return PageID(atomic.LoadUint64(&n.page)) }
 
 // bodyPointer is an atomic pointer that can also be set plainly. An atomic store waits
 // for all earlier writes, which for a node that was just copied are cache misses.

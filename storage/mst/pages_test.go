@@ -22,7 +22,7 @@ type disk struct {
 func newDisk(budget int64) *disk {
 	d := &disk{pages: map[PageID][]byte{}}
 	d.Cache = NewCache(d, budget)
-	d.checkpoint = d.NewCheckpoint(0)
+	d.checkpoint = d.NewCheckpoint(0, 0)
 	return d
 }
 
@@ -52,7 +52,7 @@ func (d *disk) store(trees ...Tree) {
 // reopen returns t as a start finds it.
 func (d *disk) reopen(t Tree) Tree {
 	d.store(t)
-	return must.Get(d.Open(t.seed, t.Link()))
+	return d.Open(t.seed, t.Link())
 }
 
 func damageOf(t Tree) (found []Damage) {
@@ -191,21 +191,6 @@ func TestLogRepeatsTheEdits(t *testing.T) {
 		again := w.disk.reopen(base).Edit()
 		again.Redo(log)
 		wantTree(t, again.tree(), w.model)
-	})
-}
-
-func FuzzDecodePage(f *testing.F) {
-	d := newDisk(0)
-	tree := d.reopen(fill(d.New(1), 200, randomKey))
-	f.Add(d.pages[PageID(tree.root.page.Load())])
-	f.Add(tree.Link())
-	f.Fuzz(func(t *testing.T, data []byte) {
-		if b := decodePage(tree.root, data); b != nil && len(b.children) == 0 {
-			t.Error("a branch has no children")
-		}
-		if _, err := d.Open(1, data); err != nil && !errors.Is(err, ErrDamaged) {
-			t.Errorf("error = %v, want ErrDamaged", err)
-		}
 	})
 }
 

@@ -18,7 +18,7 @@ func (r *Reachable) Add(ctx context.Context, t Tree) (first error) {
 	var add func(n *node)
 	add = func(n *node) {
 		// A node may get its page at any time. Read once, the ID cannot enter the set without the node's children.
-		page := n.page.Load()
+		page := uint64(n.pageID())
 		if r.pages.Contains(page) || n.level > 1 && ctx.Err() != nil {
 			return
 		}
