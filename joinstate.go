@@ -5,9 +5,9 @@ import (
 	"slices"
 	"strings"
 	"sync"
-	"sync/atomic"
 	"time"
 
+	"github.com/flotilla-kv/flotilla/internal/slicesx"
 	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/raftstore"
 	"github.com/flotilla-kv/flotilla/transport/etcdapi"
@@ -45,7 +45,7 @@ func (f joinFacts) state() (etcdapi.JoinState, peer.Wait) {
 	switch {
 	case f.outnumbered:
 		return etcdapi.Waiting, peer.Wait{
-			Cause: "this node's seeds belong to another cluster than it does: " + strings.Join(describeSeeds(f.foreign), ", "),
+			Cause: "this node's seeds belong to another cluster than it does: " + strings.Join(slicesx.Map(f.foreign, peer.ForeignSeed.String), ", "),
 			Remedy: "to join them, stop this node, move its directory away and start it again; " +
 				"to get at its own data, take them out of its cluster.seeds and restart it",
 		}
@@ -68,26 +68,15 @@ func (f joinFacts) state() (etcdapi.JoinState, peer.Wait) {
 	}
 }
 
-func describeSeeds(seeds []peer.ForeignSeed) (described []string) {
-	for _, seed := range seeds {
-		described = append(described, seed.String())
-	}
-	return described
-}
-
 // followJoinState tells the client port which clients to take, from when the store belongs to a cluster until ctx ends.
 func (p *Parts) followJoinState(ctx context.Context) {
-	var confirmed atomic.Bool
 	var confirming sync.WaitGroup
 	defer confirming.Wait()
-	confirmedNow := wait.NewBell()
-	confirming.Go(func() {
-		confirmed.Store(p.confirmOpen(ctx))
-		confirmedNow.Ring()
-	})
-	began, outnumbered := time.Now(), false
+	confirmation := make(chan bool, 1)
+	confirming.Go(func() { confirmation <- p.confirmOpen(ctx) })
+	began, confirmed, outnumbered := time.Now(), false, false
 	for pause := minPollPause; ; pause = min(pause*5/4, maxPollPause) {
-		facts := joinFacts{running: time.Since(began), confirmed: confirmed.Load(), seedsAsked: p.Network.SeedsAsked()}
+		facts := joinFacts{running: time.Since(began), confirmed: confirmed, seedsAsked: p.Network.SeedsAsked()}
 		facts.foreign, facts.outnumbered = p.Network.ForeignSeeds()
 		if !facts.confirmed {
 			facts.forming, facts.rescuable = p.forming(), p.rescuable()
@@ -102,7 +91,7 @@ func (p *Parts) followJoinState(ctx context.Context) {
 		outnumbered = facts.outnumbered
 		p.clients.SetJoinState(state)
 		select {
-		case <-confirmedNow:
+		case confirmed = <-confirmation:
 		case <-time.After(pause):
 		case <-ctx.Done():
 			return

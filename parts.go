@@ -154,7 +154,7 @@ func (p *Parts) buildPorts() {
 	cfg, log, ports := p.node.cfg, p.node.log, p.node.ports
 	peer.ServeForwarding(p.Network, p.Keyspace.Service())
 	peer.ServeReconcile(p.Network, p.Repair)
-	peer.ServePlacement(p.Network, p.Controller)
+	wire.RegisterPlacementServer(p.Network, p.Controller)
 	snapshots := backup.New(backup.Options{
 		Store: p.RaftStore, Cut: p.Keyspace.Cut, NodeAhead: p.Controller.NodeAhead, Remote: peer.Exporting(p.Network), Log: log,
 	})

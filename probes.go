@@ -13,10 +13,12 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 
 	"github.com/flotilla-kv/flotilla/health"
+	"github.com/flotilla-kv/flotilla/internal/slicesx"
 	"github.com/flotilla-kv/flotilla/storage"
 	"github.com/flotilla-kv/flotilla/transport/admin"
 	"github.com/flotilla-kv/flotilla/transport/etcdapi"
 	"github.com/flotilla-kv/flotilla/transport/metrics"
+	"github.com/flotilla-kv/flotilla/transport/peer"
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
@@ -32,8 +34,7 @@ func (p *Parts) probeChecks() etcdapi.Checks {
 		if wasVoting.Load() {
 			return nil
 		}
-		cluster, _ := p.Health.Shared()
-		err := cluster.CheckVoting(p.RaftStore.ID())
+		err := p.Health.Shared().CheckVoting(p.RaftStore.ID())
 		if err == nil {
 			wasVoting.Store(true)
 		}
@@ -56,11 +57,11 @@ func (p *Parts) checkLive(ctx context.Context) error {
 }
 
 func (p *Parts) checkCluster(context.Context) (alarms []pb.AlarmType, _ error) {
-	cluster, verdict := p.Health.Shared()
+	cluster := p.Health.Shared()
 	for _, n := range cluster.Nodes {
 		alarms = append(alarms, n.Report.GetAlarms()...)
 	}
-	return alarms, health.CheckReads(verdict)
+	return alarms, health.CheckReads(cluster.Verdict)
 }
 
 // condition is this node's part of the facts behind the health verdict (H1).
@@ -71,7 +72,7 @@ func (p *Parts) condition() *wire.NodeCondition {
 		Shortage:        p.headroom.Shortage().Reason,
 		RepairNeeds:     p.Engine.RepairNeeds(),
 		MissingFile:     p.Engine.MissingFile(),
-		ForeignSeeds:    describeSeeds(foreign),
+		ForeignSeeds:    slicesx.Map(foreign, peer.ForeignSeed.String),
 		Refusals:        p.Network.Refusals(),
 		BadCertificates: p.node.ports.Unusable(),
 	}
@@ -89,7 +90,7 @@ func (p *Parts) verdict() *wire.Verdict {
 	if p.clients.JoinState() == etcdapi.Waiting {
 		return p.node.notJoined()
 	}
-	return p.Health.Verdict()
+	return p.Health.Shared().Verdict
 }
 
 // waitingPages returns what the node answers over HTTP while it takes no clients. live may be nil.

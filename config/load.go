@@ -11,6 +11,8 @@ import (
 	"strings"
 
 	"github.com/spf13/viper"
+
+	"github.com/flotilla-kv/flotilla/internal/slicesx"
 )
 
 // Load returns the defaults, overridden by the file at path (if path is not
@@ -82,10 +84,7 @@ func readFile(settings *viper.Viper, path string) error {
 var serviceLink = regexp.MustCompile(`^\w+_(SERVICE_(HOST|PORT\w*)=|PORT_\d+_(TCP|UDP|SCTP)\w*=|PORT=(tcp|udp|sctp)://)`)
 
 func checkVariables(keys []key, environment []string) error {
-	var known []string
-	for _, k := range keys {
-		known = append(known, k.variable())
-	}
+	known := slicesx.Map(keys, key.variable)
 	for _, assignment := range environment {
 		name, _, _ := strings.Cut(assignment, "=")
 		if strings.HasPrefix(name, envPrefix) && !serviceLink.MatchString(assignment) && !slices.Contains(known, name) {

@@ -5,12 +5,14 @@ import (
 	"maps"
 	"slices"
 
+	"github.com/flotilla-kv/flotilla/internal/slicesx"
 	"github.com/flotilla-kv/flotilla/placement"
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// Cluster is the input to a verdict: an index of the reports of the nodes that answer.
+// Cluster is an index of the reports of the nodes that answer, and the verdict on them.
 type Cluster struct {
+	Verdict *wire.Verdict
 	// Ranges are in key order, and Nodes by name.
 	Ranges []*placement.Range
 	Nodes  []*Node
@@ -52,7 +54,7 @@ func (n *Node) Name() string { return cmp.Or(n.Member.GetName(), n.Store.String(
 
 func (n *Node) condition() *wire.NodeCondition { return n.Report.GetDetail().GetCondition() }
 
-// NewCluster takes detailed reports, and the ranges that they add up to.
+// NewCluster judges a cluster from detailed reports, and the ranges that they add up to.
 func NewCluster(reports []*wire.NodeReport, ranges []*placement.Range) *Cluster {
 	c := &Cluster{Ranges: ranges, byStore: map[wire.StoreID]*Node{}, refusals: placement.Refusals(reports)}
 	var newest *wire.ReplicaStatus
@@ -71,15 +73,14 @@ func NewCluster(reports []*wire.NodeReport, ranges []*placement.Range) *Cluster 
 		}
 	}
 	c.addMembers(c.Authority.GetMembers())
-	for _, r := range ranges {
-		for _, replica := range r.Desc.Replicas {
-			c.add(replica.Store())
-		}
+	for _, store := range placement.Stores(ranges) {
+		c.add(store)
 	}
 	c.findPartitioned()
 	c.Nodes = slices.SortedFunc(maps.Values(c.byStore), func(a, b *Node) int {
 		return cmp.Or(cmp.Compare(a.Name(), b.Name()), cmp.Compare(a.Store, b.Store))
 	})
+	c.Verdict = c.judge()
 	return c
 }
 
@@ -167,13 +168,8 @@ func linked(a, b *Node) bool {
 }
 
 // activeMembers counts the members that are not draining or replaced.
-func (c *Cluster) activeMembers() (count int) {
-	for _, n := range c.Nodes {
-		if n.Membership == Active || n.Membership == Joining {
-			count++
-		}
-	}
-	return count
+func (c *Cluster) activeMembers() int {
+	return slicesx.Count(c.Nodes, func(n *Node) bool { return n.Membership == Active || n.Membership == Joining })
 }
 
 // wantedVoters is how many voters a range should have with the present members.

@@ -3,11 +3,11 @@ package health
 import (
 	"context"
 	"log/slog"
-	"slices"
 	"time"
 
 	"golang.org/x/sync/singleflight"
 
+	"github.com/flotilla-kv/flotilla/internal/slicesx"
 	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/placement"
 	"github.com/flotilla-kv/flotilla/wire"
@@ -40,12 +40,11 @@ func NewMonitor(survey func(context.Context) ([]*wire.NodeReport, []*placement.R
 }
 
 // Look surveys the cluster and judges it. It wakes no range.
-func (m *Monitor) Look(ctx context.Context) (*Cluster, *wire.Verdict) {
+func (m *Monitor) Look(ctx context.Context) *Cluster {
 	for began := time.Now(); ; {
 		cluster := NewCluster(m.survey(ctx))
-		verdict := Judge(cluster)
-		if !mayBeTransient(verdict) || time.Since(began) > settleLimit || !wait.Sleep(ctx, settlePause) {
-			return cluster, verdict
+		if !mayBeTransient(cluster.Verdict) || time.Since(began) > settleLimit || !wait.Sleep(ctx, settlePause) {
+			return cluster
 		}
 	}
 }
@@ -55,33 +54,21 @@ func mayBeTransient(v *wire.Verdict) bool {
 }
 
 // Shared is Look for callers without credentials. Concurrent callers share one survey, which bounds their cost.
-func (m *Monitor) Shared() (*Cluster, *wire.Verdict) {
-	type result struct {
-		cluster *Cluster
-		verdict *wire.Verdict
-	}
-	r, _, _ := m.shared.Do("", func() (any, error) {
-		cluster, verdict := m.Look(context.Background())
-		return result{cluster, verdict}, nil
-	})
-	return r.(result).cluster, r.(result).verdict
-}
-
-// Verdict returns the verdict of Shared.
-func (m *Monitor) Verdict() *wire.Verdict {
-	_, verdict := m.Shared()
-	return verdict
+func (m *Monitor) Shared() *Cluster {
+	cluster, _, _ := m.shared.Do("", func() (any, error) { return m.Look(context.Background()), nil })
+	return cluster.(*Cluster)
 }
 
 // Run logs each problem when it has lasted for two surveys, repeats it while it lasts, and logs when no problem is left.
 func (m *Monitor) Run(ctx context.Context) {
 	var history problemLog
 	for pause := logPause; wait.Sleep(ctx, pause); {
-		cluster, verdict := m.Look(ctx)
+		cluster := m.Look(ctx)
 		if ctx.Err() != nil {
 			return
 		}
 		pause = logPause + time.Duration(len(cluster.Ranges))*logPausePerRange
+		verdict := cluster.Verdict
 		due, recovered := history.update(verdict, time.Now())
 		if recovered {
 			m.log.Info(verdict.State + ": " + Summary(verdict))
@@ -109,9 +96,9 @@ func (l *problemLog) update(v *wire.Verdict, now time.Time) (due []*wire.Problem
 	if !v.GetWrites() {
 		remind = remindOutage
 	}
-	due = slices.DeleteFunc(slices.Clone(v.Problems), func(p *wire.Problem) bool {
+	due = slicesx.Filter(v.Problems, func(p *wire.Problem) bool {
 		at, lasted := l.loggedAt[p.Kind]
-		return !lasted || now.Sub(at) < remind
+		return lasted && now.Sub(at) >= remind
 	})
 	next := map[string]time.Time{}
 	for _, p := range v.Problems {

@@ -57,7 +57,7 @@ func (c *Cluster) rangeFinding(r *placement.Range) finding {
 	voters := c.votersOf(r)
 	answering := voters.count(voter.answers)
 	first := func(kind *Kind, cause func(voter) string) finding {
-		for _, v := range voters.all {
+		for _, v := range voters {
 			if text := cause(v); text != "" {
 				return finding{kind, text}
 			}
@@ -70,7 +70,7 @@ func (c *Cluster) rangeFinding(r *placement.Range) finding {
 		}
 		return finding{}
 	}
-	answers := fmt.Sprintf("%d of %d voters answer", answering, len(voters.all))
+	answers := fmt.Sprintf("%d of %d voters answer", answering, len(voters))
 	damage := first(replicaDamaged, voter.damage)
 	missing := shortfall(r, c.possibleVoters())
 	return cmp.Or(
@@ -85,7 +85,7 @@ func (c *Cluster) rangeFinding(r *placement.Range) finding {
 		first(nodeStuck, voter.stuck),
 		first(replicaCopying, voter.copying),
 		when(missing != "", tooFewCopies, missing),
-		when(answering < len(voters.all), nodeDown, answers),
+		when(answering < len(voters), nodeDown, answers),
 	)
 }
 
@@ -108,7 +108,7 @@ func (c *Cluster) mayFail() int {
 		voters := c.votersOf(r)
 		// A voter counts only if all the others can reach it, since any of them may become the leader.
 		counts := func(v voter) bool {
-			return v.appends() && !slices.ContainsFunc(voters.all, func(other voter) bool { return other.answers() && !linked(v.node, other.node) })
+			return v.appends() && !slices.ContainsFunc(voters, func(other voter) bool { return other.answers() && !linked(v.node, other.node) })
 		}
 		least = min(least, voters.spare(counts), voters.count(func(v voter) bool { return counts(v) && v.applies() })-1)
 	}

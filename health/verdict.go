@@ -2,7 +2,7 @@
 // the status page, the metrics and the log all show that one verdict (H1).
 //
 // Invariants:
-//   - Judge does no I/O and has no clock.
+//   - NewCluster does no I/O and has no clock.
 //   - A verdict is Serving only if it lists no problem. Anything that makes a
 //     request fail, or leaves a range fewer copies than it could have, is a problem.
 package health
@@ -42,8 +42,7 @@ type finding struct {
 	cause string
 }
 
-// Judge returns the verdict on a cluster.
-func Judge(c *Cluster) *wire.Verdict {
+func (c *Cluster) judge() *wire.Verdict {
 	found := slices.Concat(c.clusterFindings(), c.rangeFindings(), c.nodeFindings())
 	slices.SortStableFunc(found, func(a, b finding) int { return cmp.Compare(slices.Index(Kinds, a.kind), slices.Index(Kinds, b.kind)) })
 	state, mayFail := Serving, 0

@@ -51,7 +51,7 @@ func (f facts) condition(node int) *wire.NodeCondition { return f[node-1].Detail
 
 func (f facts) judge() *wire.Verdict {
 	reports := slices.DeleteFunc(f, func(r *wire.NodeReport) bool { return r == nil })
-	return Judge(NewCluster(reports, placement.Ranges(reports, nil)))
+	return NewCluster(reports, placement.Ranges(reports, nil)).Verdict
 }
 
 func brief(v *wire.Verdict) string {

@@ -3,6 +3,7 @@ package health
 import (
 	"fmt"
 
+	"github.com/flotilla-kv/flotilla/internal/slicesx"
 	"github.com/flotilla-kv/flotilla/placement"
 	"github.com/flotilla-kv/flotilla/wire"
 )
@@ -10,6 +11,7 @@ import (
 // voter is a voting replica, as its node reports it.
 type voter struct {
 	node *Node
+	role wire.Replica_Role
 	// status is nil if the node does not answer, or has not created the replica.
 	status *wire.ReplicaStatus
 }
@@ -57,34 +59,22 @@ func (v voter) explain(what, why string) string {
 }
 
 // voters is the voters of one range.
-type voters struct {
-	desc *wire.Descriptor
-	all  []voter
-}
+type voters []voter
 
 func (c *Cluster) votersOf(r *placement.Range) voters {
-	vs := voters{desc: r.Desc}
-	for _, replica := range r.Desc.Voters() {
+	return slicesx.Map(r.Desc.Voters(), func(replica *wire.Replica) voter {
 		n := c.Node(replica.Store())
-		vs.all = append(vs.all, voter{n, n.Replicas[r.Desc.ID()]})
-	}
-	return vs
+		return voter{n, replica.Role, n.Replicas[r.Desc.ID()]}
+	})
 }
 
-func (vs voters) count(is func(voter) bool) (n int) {
-	for _, v := range vs.all {
-		if is(v) {
-			n++
-		}
-	}
-	return n
-}
+func (vs voters) count(is func(voter) bool) int { return slicesx.Count(vs, is) }
 
 // spare returns by how many the voters that satisfy counts exceed a quorum. It is negative if they are no quorum.
 // During a joint change both the old voters and the new need a majority.
 func (vs voters) spare(counts func(voter) bool) int {
 	without := func(absent wire.Replica_Role) int {
-		belongs := func(v voter) bool { return vs.desc.On(v.node.Store).Role != absent }
+		belongs := func(v voter) bool { return v.role != absent }
 		return vs.count(func(v voter) bool { return belongs(v) && counts(v) }) - vs.count(belongs)/2 - 1
 	}
 	return min(without(wire.Replica_INCOMING), without(wire.Replica_OUTGOING))

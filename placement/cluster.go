@@ -15,6 +15,7 @@ package placement
 import (
 	"slices"
 
+	"github.com/flotilla-kv/flotilla/internal/slicesx"
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
@@ -95,12 +96,7 @@ func (r *Range) voters() []wire.StoreID {
 }
 
 func (r *Range) learner() wire.StoreID {
-	for _, replica := range r.Desc.Replicas {
-		if replica.Role == wire.Replica_LEARNER {
-			return replica.Store()
-		}
-	}
-	return 0
+	return slicesx.Find(r.Desc.Replicas, func(replica *wire.Replica) bool { return replica.Role == wire.Replica_LEARNER }).Store()
 }
 
 // Cluster is all that a plan depends on.
@@ -185,11 +181,5 @@ func (m Move) after(voters []wire.StoreID) []wire.StoreID {
 }
 
 func majority(voters []wire.StoreID, has func(wire.StoreID) bool) bool {
-	n := 0
-	for _, store := range voters {
-		if has(store) {
-			n++
-		}
-	}
-	return 2*n > len(voters)
+	return 2*slicesx.Count(voters, has) > len(voters)
 }

@@ -1,8 +1,7 @@
 package placement
 
 import (
-	"slices"
-
+	"github.com/flotilla-kv/flotilla/internal/slicesx"
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
@@ -17,16 +16,16 @@ const (
 
 // DefaultReplicas returns the next default replica count, given the current one (K7).
 func DefaultReplicas(current int, c Cluster) int {
-	staying := slices.DeleteFunc(slices.Clone(c.Nodes), func(n Node) bool { return n.Leaving })
-	live := slices.DeleteFunc(slices.Clone(staying), func(n Node) bool { return n.Health != Live })
-	if len(staying) >= ManyReplicas && (current == ManyReplicas || withRoomForShare(live, c.Ranges) >= ManyReplicas) {
+	staying := slicesx.Count(c.Nodes, func(n Node) bool { return !n.Leaving })
+	live := slicesx.Filter(c.Nodes, Node.eligible)
+	if staying >= ManyReplicas && (current == ManyReplicas || withRoomForShare(live, c.Ranges) >= ManyReplicas) {
 		return ManyReplicas
 	}
 	return FewReplicas
 }
 
 // withRoomForShare counts the nodes that could take an equal share of ManyReplicas copies of the data.
-func withRoomForShare(nodes []Node, ranges []*Range) (count int) {
+func withRoomForShare(nodes []Node, ranges []*Range) int {
 	var disk, index, held, total float64
 	for _, n := range nodes {
 		disk, index = disk+float64(n.Capacity.GetDiskUsed()), index+float64(n.Capacity.GetIndexUsed())
@@ -41,12 +40,7 @@ func withRoomForShare(nodes []Node, ranges []*Range) (count int) {
 	}
 	// The cost of more copies is extrapolated from what the present ones use.
 	scale := ManyReplicas * total / held / float64(len(nodes))
-	for _, n := range nodes {
-		if !n.Full && fits(n.Capacity, scale*disk, scale*index) {
-			count++
-		}
-	}
-	return count
+	return slicesx.Count(nodes, func(n Node) bool { return !n.Full && fits(n.Capacity, scale*disk, scale*index) })
 }
 
 func fits(c *wire.Capacity, disk, index float64) bool {
@@ -68,6 +62,6 @@ func VotersToOpen(c Cluster, seeds int, restored bool) int {
 	if !restored {
 		return min(c.Replicas, seeds)
 	}
-	up := slices.DeleteFunc(slices.Clone(c.Nodes), func(n Node) bool { return !n.eligible() || n.Full })
-	return min(c.Replicas, seeds, max(len(up), seeds/2+1))
+	up := slicesx.Count(c.Nodes, func(n Node) bool { return n.eligible() && !n.Full })
+	return min(c.Replicas, seeds, max(up, seeds/2+1))
 }

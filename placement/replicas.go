@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"slices"
 
+	"github.com/flotilla-kv/flotilla/internal/slicesx"
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
@@ -55,7 +56,7 @@ func (p *planner) neededMove(r *Range) Move {
 // shrink removes a voter on a leaving node when no node can replace it now. A live
 // voter stays while some node that is silent or full could replace it later.
 func (p *planner) shrink(r *Range, voters []wire.StoreID) Move {
-	leaving := slices.DeleteFunc(slices.Clone(voters), func(store wire.StoreID) bool { return !p.loads[store].Leaving })
+	leaving := slicesx.Filter(voters, func(store wire.StoreID) bool { return p.loads[store].Leaving })
 	if len(leaving) == 0 {
 		return Move{}
 	}
@@ -88,9 +89,7 @@ func (p *planner) worstVoter(r *Range, voters []wire.StoreID) *nodeLoad {
 // target returns the best node to join the voters that stay, or zero.
 func (p *planner) target(r *Range, staying []wire.StoreID) wire.StoreID {
 	voters, learner := r.voters(), r.learner()
-	candidates := slices.DeleteFunc(slices.Clone(p.eligible), func(s *nodeLoad) bool {
-		return s.Full || slices.Contains(voters, s.Store)
-	})
+	candidates := slicesx.Filter(p.eligible, func(s *nodeLoad) bool { return !s.Full && !slices.Contains(voters, s.Store) })
 	if len(candidates) == 0 {
 		return 0
 	}
@@ -106,13 +105,7 @@ func (p *planner) target(r *Range, staying []wire.StoreID) wire.StoreID {
 
 // inZone counts the stores that lie in zone.
 func (p *planner) inZone(zone string, stores []wire.StoreID) int {
-	n := 0
-	for _, store := range stores {
-		if zone != "" && p.loads[store].Zone == zone {
-			n++
-		}
-	}
-	return n
+	return slicesx.Count(stores, func(store wire.StoreID) bool { return zone != "" && p.loads[store].Zone == zone })
 }
 
 // zoneConflicts counts the pairs of stores that share a zone.
@@ -145,7 +138,7 @@ func CanLose(c Cluster, store wire.StoreID) bool {
 		if !slices.Contains(voters, store) {
 			continue
 		}
-		after := slices.DeleteFunc(slices.Clone(voters), func(s wire.StoreID) bool { return s == store || loads[s].Leaving })
+		after := slicesx.Filter(voters, func(s wire.StoreID) bool { return s != store && !loads[s].Leaving })
 		for _, n := range c.Nodes {
 			if len(after) < c.Replicas && n.eligible() && !n.Full && !slices.Contains(voters, n.Store) {
 				after = append(after, n.Store)

@@ -6,6 +6,7 @@ import (
 	"maps"
 	"slices"
 
+	"github.com/flotilla-kv/flotilla/internal/slicesx"
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
@@ -110,6 +111,17 @@ func ByID(ranges []*Range) map[wire.RangeID]*Range {
 	return byID
 }
 
+// Stores lists, once each, the stores that hold a replica of any of the ranges.
+func Stores(ranges []*Range) []wire.StoreID {
+	stores := map[wire.StoreID]bool{}
+	for _, r := range ranges {
+		for _, replica := range r.Desc.Replicas {
+			stores[replica.Store()] = true
+		}
+	}
+	return slices.Sorted(maps.Keys(stores))
+}
+
 // Owner returns the range that owns key, or nil.
 func Owner(ranges []*Range, key []byte) *Range {
 	i, found := slices.BinarySearchFunc(ranges, key, func(r *Range, key []byte) int { return bytes.Compare(r.Desc.Start, key) })
@@ -201,8 +213,5 @@ func Ahead(reports []*wire.NodeReport, self wire.StoreID) *wire.NodeReport {
 
 // ReportFrom returns a store's report, or nil.
 func ReportFrom(reports []*wire.NodeReport, store wire.StoreID) *wire.NodeReport {
-	if i := slices.IndexFunc(reports, func(r *wire.NodeReport) bool { return r.StoreId == uint64(store) }); i >= 0 {
-		return reports[i]
-	}
-	return nil
+	return slicesx.Find(reports, func(r *wire.NodeReport) bool { return r.StoreId == uint64(store) })
 }

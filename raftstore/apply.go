@@ -50,7 +50,7 @@ func (a *applier) resume() {
 	ctx, cancel := context.WithCancel(a.replica.store.ctx)
 	paused := make(chan struct{})
 	a.cancel, a.paused = cancel, paused
-	if !a.replica.store.spawn(func() { defer close(paused); a.run(ctx) }) {
+	if !a.replica.store.tasks.Go(func() { defer close(paused); a.run(ctx) }) {
 		close(paused)
 	}
 }

@@ -68,6 +68,14 @@ func (f *fencing) lacksEntry(log *storage.Replica, index, term uint64) bool {
 	return err == nil && ours != term
 }
 
+// FenceOn calls Fence on any store, this one included.
+func (s *Store) FenceOn(ctx context.Context, store wire.StoreID, req *wire.FenceRequest) (*wire.FenceResponse, error) {
+	if store == s.id {
+		return s.Fence(ctx, req)
+	}
+	return s.peers.Fence(ctx, store, req)
+}
+
 // Fence answers a new leader. It describes a replica's log once the replica's durable term is the
 // request's, and no write of an older term is in flight (F1). A replica at a newer term
 // answers with that term alone (F3). Any error means that nothing was fenced.

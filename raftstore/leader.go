@@ -29,7 +29,8 @@ type leaderState struct {
 
 	followers followers
 	fencing   fencing
-	transfer  leaderTransfer
+	// rotation makes each leadership transfer try another target.
+	rotation uint64
 	// pendingChange is true from the proposal of a replica change until it is applied and no longer joint.
 	pendingChange bool
 }
@@ -97,10 +98,10 @@ func (g *group) updateLeadership() {
 func (g *group) becomeLeader(term uint64) {
 	l := &leaderState{
 		term:      term,
+		rotation:  term,
 		followers: followers{node: g.node, log: &g.log, peers: g.store.peers, self: g.id, byID: map[wire.ReplicaID]*follower{}},
 		fencing:   fencing{term: term, states: map[wire.ReplicaID]fenceState{}},
 	}
-	l.transfer = leaderTransfer{node: g.node, followers: &l.followers, own: &g.fitness.diagnosis, log: g.replica.log, rotation: term}
 	l.ctx, l.cancel = context.WithCancel(g.store.ctx)
 	g.leader, g.alarm = l, ""
 	g.wake()
@@ -131,8 +132,8 @@ func (g *group) tickLeader() {
 	mayTransfer := g.scheduler.draining || l.followers.ticks > lagTicks
 	switch {
 	case status.LeadTransferee != raft.None:
-		l.transfer.cancelIfLessFit(wire.ReplicaID(status.LeadTransferee))
-	case g.fitness.level != wire.Fitness_FITNESS_GOOD && mayTransfer && l.transfer.toFitter():
+		g.cancelTransferIfLessFit(wire.ReplicaID(status.LeadTransferee))
+	case g.fitness.level != wire.Fitness_FITNESS_GOOD && mayTransfer && g.transferToFitter():
 		g.wake()
 	case g.idleTicks >= quiesceTicks && l.fencing.complete && !g.log.desc.Joint() && g.idle() && l.followers.mayQuiesce():
 		g.quiesce()
@@ -147,16 +148,10 @@ func (g *group) requestFence(id wire.ReplicaID) {
 	}
 	store := g.storeOf(id)
 	req := &wire.FenceRequest{RangeId: uint64(g.rangeID), ReplicaId: uint64(id), Term: l.term}
-	g.store.spawn(func() {
+	g.store.tasks.Go(func() {
 		ctx, cancel := context.WithTimeout(l.ctx, fenceTimeout)
 		defer cancel()
-		var resp *wire.FenceResponse
-		var err error
-		if id == g.id {
-			resp, err = g.store.Fence(ctx, req)
-		} else {
-			resp, err = g.store.peers.Fence(ctx, store, req)
-		}
+		resp, err := g.store.FenceOn(ctx, store, req)
 		g.post(func() {
 			if g.updateLeadership(); g.leader == l {
 				g.receiveFence(id, resp, err)

@@ -52,7 +52,7 @@ func (l *rangeLocks) unlock(id wire.RangeID) {
 
 // withLock runs work under a range's lock. Work's context ends if another caller preempts it.
 func (s *Store) withLock(ctx context.Context, id wire.RangeID, mode lockMode, work func(context.Context) error) error {
-	if !s.beginTask() {
+	if !s.tasks.Add() {
 		return ErrUnavailable
 	}
 	defer s.tasks.Done()

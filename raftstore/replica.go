@@ -8,6 +8,7 @@ import (
 
 	pb "go.etcd.io/raft/v3/raftpb"
 
+	"github.com/flotilla-kv/flotilla/internal/slicesx"
 	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/statemachine"
 	"github.com/flotilla-kv/flotilla/storage"
@@ -158,13 +159,7 @@ func (r *Replica) Status() *wire.ReplicaStatus {
 // Statuses describes every replica at once, by range ID, and wakes none.
 func (s *Store) Statuses(ctx context.Context) ([]*wire.ReplicaStatus, error) {
 	replicas := s.Replicas()
-	return ask(ctx, s, func() []*wire.ReplicaStatus {
-		statuses := make([]*wire.ReplicaStatus, len(replicas))
-		for i, r := range replicas {
-			statuses[i] = r.status()
-		}
-		return statuses
-	})
+	return ask(ctx, s, func() []*wire.ReplicaStatus { return slicesx.Map(replicas, (*Replica).status) })
 }
 
 // status must run on the scheduler's goroutine.
@@ -176,7 +171,7 @@ func (r *Replica) status() *wire.ReplicaStatus {
 	status.Quiescent, status.Alarm, status.Stuck = g.quiescent, g.alarm, g.fitness.stuck()
 	if l := g.leader; l != nil {
 		for _, f := range l.followers.caughtUp() {
-			if l.transfer.fitnessOf(f) == wire.Fitness_FITNESS_GOOD {
+			if g.fitnessOf(f) == wire.Fitness_FITNESS_GOOD {
 				status.CaughtUpStores = append(status.CaughtUpStores, f.StoreId)
 			}
 		}

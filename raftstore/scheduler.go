@@ -221,7 +221,7 @@ func (s *scheduler) route(from wire.StoreID, m *wire.RaftMessage) {
 		if !createsReplica(m.Message.GetType()) || len(s.held) >= maxHeldRanges {
 			return
 		}
-		s.store.spawn(func() { s.store.create(id, to) })
+		s.store.tasks.Go(func() { s.store.create(id, to) })
 	}
 	if len(held) < maxHeldMessages {
 		s.held[id] = append(held, heldMessage{from, m})

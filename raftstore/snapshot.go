@@ -28,7 +28,7 @@ func (r *Replica) startCatchUp(from wire.StoreID, offer *pb.Message) {
 	if !r.pulling.CompareAndSwap(false, true) {
 		return
 	}
-	s.spawn(func() {
+	s.tasks.Go(func() {
 		defer r.pulling.Store(false)
 		if err := r.catchUp(from, offer); errors.Is(err, storage.ErrNoRoom) {
 			r.noRoom.Store(new(err.Error())) // The health verdict reports it.

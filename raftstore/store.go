@@ -39,7 +39,9 @@ type Store struct {
 	puller Puller
 	log    *slog.Logger
 
-	stopper
+	// ctx ends when the store closes.
+	ctx    context.Context
+	tasks  *wait.Tasks
 	failed chan error
 	// pulls is a semaphore that limits how many replicas catch up by a pull at once.
 	pulls chan struct{}
@@ -68,7 +70,7 @@ func New(disk *storage.Engine, peers Peers, log *slog.Logger) *Store {
 		changes:  rangeChanges{ranges: map[wire.RangeID]struct{}{}},
 		replicas: map[wire.RangeID]*Replica{},
 	}
-	s.ctx, s.cancel = context.WithCancel(context.Background())
+	s.tasks, s.ctx = wait.NewTasks(context.Background())
 	s.scheduler = newScheduler(s)
 	return s
 }
@@ -79,12 +81,12 @@ func (s *Store) Start(puller Puller) {
 	for _, stored := range s.disk.Replicas() {
 		s.startGroup(stored, nil)
 	}
-	s.spawn(s.scheduler.run)
+	s.tasks.Go(s.scheduler.run)
 }
 
 // Close stops every replica, and fails whatever waits on one.
 func (s *Store) Close() {
-	s.stopTasks()
+	s.tasks.Stop()
 	s.scheduler.shutDown()
 	for _, r := range s.Replicas() {
 		r.unload()
@@ -147,45 +149,6 @@ func (c *rangeChanges) take() []wire.RangeID {
 	ids := slices.Collect(maps.Keys(c.ranges))
 	c.ranges = map[wire.RangeID]struct{}{} // A cleared map would still cost its old size to iterate.
 	return ids
-}
-
-// stopper lets Close cancel a store's tasks and wait for them.
-type stopper struct {
-	ctx    context.Context
-	cancel context.CancelFunc
-	// stopping keeps a task from starting once stopTasks waits.
-	stopping sync.RWMutex
-	tasks    sync.WaitGroup
-}
-
-// beginTask returns false if the store is closing. Otherwise the caller must call tasks.Done.
-func (s *stopper) beginTask() bool {
-	s.stopping.RLock()
-	defer s.stopping.RUnlock()
-	if s.ctx.Err() != nil {
-		return false
-	}
-	s.tasks.Add(1)
-	return true
-}
-
-// spawn runs task in a goroutine, or returns false if the store is closing.
-func (s *stopper) spawn(task func()) bool {
-	if !s.beginTask() {
-		return false
-	}
-	go func() {
-		defer s.tasks.Done()
-		task()
-	}()
-	return true
-}
-
-func (s *stopper) stopTasks() {
-	s.stopping.Lock()
-	s.cancel()
-	s.stopping.Unlock()
-	s.tasks.Wait()
 }
 
 // ask runs call on the scheduler's goroutine, and returns its result.

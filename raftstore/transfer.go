@@ -4,10 +4,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"log/slog"
 	"slices"
-
-	"go.etcd.io/raft/v3"
 
 	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/wire"
@@ -21,60 +18,53 @@ const (
 	drainGrace = 2 * tickInterval
 )
 
-// leaderTransfer chooses and checks the targets of leadership transfers, by their fitness (K2).
-type leaderTransfer struct {
-	node      *raft.RawNode
-	followers *followers
-	// own is the leader's current fitness.
-	own *diagnosis
-	log *slog.Logger
-	// rotation makes each attempt try another target.
-	rotation uint64
-}
-
-func (t *leaderTransfer) fitnessOf(f *follower) wire.Fitness {
-	if f.ID() == t.followers.self {
-		return t.own.level
+// fitnessOf returns the fitness of one of a leader's replicas, which may be its own.
+func (g *group) fitnessOf(f *follower) wire.Fitness {
+	if f.ID() == g.id {
+		return g.fitness.level
 	}
 	return f.fitness
 }
 
-// toFitter starts a transfer to one of the fittest voters that have caught up, and reports whether it did.
-// The target must be fitter than the leader, or leadership would go in circles when all are unfit.
-func (t *leaderTransfer) toFitter() bool {
-	targets := slices.DeleteFunc(t.followers.caughtUp(), func(f *follower) bool {
-		return t.fitnessOf(f) >= t.own.level || f.Role == wire.Replica_LEARNER || f.Role == wire.Replica_OUTGOING
+// transferToFitter starts a transfer to one of the fittest voters that have caught up, and reports whether it did.
+// The target must be fitter than the leader, or leadership would go in circles when all are unfit (K2).
+func (g *group) transferToFitter() bool {
+	targets := slices.DeleteFunc(g.leader.followers.caughtUp(), func(f *follower) bool {
+		return g.fitnessOf(f) >= g.fitness.level || f.Role == wire.Replica_LEARNER || f.Role == wire.Replica_OUTGOING
 	})
 	if len(targets) == 0 {
 		return false
 	}
 	best := slices.MinFunc(targets, func(a, b *follower) int { return cmp.Compare(a.fitness, b.fitness) }).fitness
 	targets = slices.DeleteFunc(targets, func(f *follower) bool { return f.fitness > best })
-	target := targets[t.rotation%uint64(len(targets))]
-	t.rotation++
-	t.log.Info("transferring leadership", "to", target.Store(), "because", t.own.reason)
-	t.node.TransferLeader(target.ReplicaId)
+	target := targets[g.leader.rotation%uint64(len(targets))]
+	g.leader.rotation++
+	g.replica.log.Info("transferring leadership", "to", target.Store(), "because", g.fitness.reason)
+	g.node.TransferLeader(target.ReplicaId)
 	return true
 }
 
-// to starts a transfer to the voter on a store, unless that is less fit than the leader.
-func (t *leaderTransfer) to(store wire.StoreID) error {
-	desc := t.followers.log.desc
-	target := t.followers.get(desc.On(store).ID())
+// transferTo starts a transfer to the voter on a store, unless that is less fit than the leader.
+func (g *group) transferTo(store wire.StoreID) error {
+	if g.updateLeadership(); g.leader == nil {
+		return ErrNotLeader
+	}
+	target := g.leader.followers.get(g.log.desc.On(store).ID())
 	switch {
 	case target == nil || target.Role == wire.Replica_LEARNER:
-		return fmt.Errorf("%w: store %v has no voter of range %d", ErrChangeRefused, store, desc.RangeId)
-	case t.fitnessOf(target) > t.own.level:
-		return fmt.Errorf("%w: store %v is not fit to lead range %d; see flotilla status", ErrChangeRefused, store, desc.RangeId)
+		return fmt.Errorf("%w: store %v has no voter of range %d", ErrChangeRefused, store, g.rangeID)
+	case g.fitnessOf(target) > g.fitness.level:
+		return fmt.Errorf("%w: store %v is not fit to lead range %d; see flotilla status", ErrChangeRefused, store, g.rangeID)
 	}
-	t.node.TransferLeader(target.ReplicaId)
+	g.node.TransferLeader(target.ReplicaId)
+	g.wake()
 	return nil
 }
 
-// cancelIfLessFit cancels the transfer in progress if its target has turned out less fit than the leader.
-func (t *leaderTransfer) cancelIfLessFit(target wire.ReplicaID) {
-	if f := t.followers.get(target); f != nil && f.fitness > t.own.level {
-		t.node.TransferLeader(uint64(t.followers.self))
+// cancelTransferIfLessFit cancels the transfer in progress if its target has turned out less fit than the leader.
+func (g *group) cancelTransferIfLessFit(target wire.ReplicaID) {
+	if f := g.leader.followers.get(target); f != nil && f.fitness > g.fitness.level {
+		g.node.TransferLeader(uint64(g.id))
 	}
 }
 
@@ -82,17 +72,7 @@ func (t *leaderTransfer) cancelIfLessFit(target wire.ReplicaID) {
 func (r *Replica) TransferLeader(ctx context.Context, to wire.StoreID) error {
 	ctx, cancel := context.WithTimeout(ctx, transferTimeout)
 	defer cancel()
-	err := r.inGroup(ctx, func(g *group) error {
-		if g.updateLeadership(); g.leader == nil {
-			return ErrNotLeader
-		}
-		err := g.leader.transfer.to(to)
-		if err == nil {
-			g.wake()
-		}
-		return err
-	})
-	if err != nil {
+	if err := r.inGroup(ctx, func(g *group) error { return g.transferTo(to) }); err != nil {
 		return err
 	}
 	return r.waitUntil(ctx, func() bool { return r.Leadership().Leader == to })
@@ -105,7 +85,7 @@ func (s *Store) DrainLeaders(ctx context.Context) {
 		s.scheduler.draining = true
 		for _, g := range s.scheduler.groups {
 			g.fitness.diagnose(true)
-			if g.updateLeadership(); g.leader != nil && g.leader.transfer.toFitter() {
+			if g.updateLeadership(); g.leader != nil && g.transferToFitter() {
 				g.wake()
 				transferring = append(transferring, g.replica)
 			}

@@ -90,7 +90,7 @@ func (g *Gossip) Run(ctx context.Context) error {
 	config.TCPTimeout = streamTimeout
 	config.DisableTcpPings = true    // Packets travel on the same connection.
 	config.EnableCompression = false // Hashes do not compress.
-	defer context.AfterFunc(ctx, g.transport.cancel)()
+	defer context.AfterFunc(ctx, g.transport.tasks.Cancel)()
 	list, err := memberlist.Create(config)
 	if err != nil {
 		return fmt.Errorf("start gossip: %w", err)

@@ -11,6 +11,7 @@ import (
 
 	"github.com/hashicorp/memberlist"
 
+	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
@@ -50,10 +51,8 @@ type transport struct {
 	streams chan net.Conn
 	sending chan struct{}
 
-	ctx    context.Context
-	cancel context.CancelFunc
-	mu     sync.Mutex // keeps spawn from starting a task once Shutdown waits
-	tasks  sync.WaitGroup
+	ctx   context.Context
+	tasks *wait.Tasks
 }
 
 func newTransport(self wire.StoreID, network Network) *transport {
@@ -64,25 +63,19 @@ func newTransport(self wire.StoreID, network Network) *transport {
 		streams: make(chan net.Conn),
 		sending: make(chan struct{}, maxPackets),
 	}
-	t.ctx, t.cancel = context.WithCancel(context.Background())
+	t.tasks, t.ctx = wait.NewTasks(context.Background())
 	return t
 }
 
 func (t *transport) spawn(task func()) error {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if t.ctx.Err() != nil {
+	if !t.tasks.Go(task) {
 		return net.ErrClosed
 	}
-	t.tasks.Go(task)
 	return nil
 }
 
 func (t *transport) Shutdown() error {
-	t.mu.Lock()
-	t.cancel()
-	t.mu.Unlock()
-	t.tasks.Wait()
+	t.tasks.Stop()
 	return nil
 }
 

@@ -35,7 +35,7 @@ func TestCertificateThatAStartWouldRefuseIsAProblem(t *testing.T) {
 	dir := t.TempDir()
 	cfg, parts := startLoneNode(t, dir, io.Discard)
 	reported := func() bool {
-		return slices.ContainsFunc(parts.Health.Verdict().Problems, func(p *wire.Problem) bool {
+		return slices.ContainsFunc(parts.Health.Shared().Verdict.Problems, func(p *wire.Problem) bool {
 			return p.Kind == "bad-certificate" && strings.Contains(p.Cause, "peer.tls") && strings.Contains(p.Cause, "is not a node's")
 		})
 	}
@@ -45,7 +45,7 @@ func TestCertificateThatAStartWouldRefuseIsAProblem(t *testing.T) {
 	must.Succeed(t, os.Rename(filepath.Join(dir, "users", "root.crt"), cfg.Peer.TLS.Cert))
 	must.Succeed(t, os.Rename(filepath.Join(dir, "users", "root.key"), cfg.Peer.TLS.Key))
 	if !reported() {
-		t.Fatalf("the verdict is %v", parts.Health.Verdict())
+		t.Fatalf("the verdict is %v", parts.Health.Shared().Verdict)
 	}
 }
 

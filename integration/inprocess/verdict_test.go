@@ -29,7 +29,7 @@ func waitVerdict(t *testing.T, n *testcluster.Node, want string) {
 	t.Helper()
 	must.Eventually(t, func() error {
 		time.Sleep(100 * time.Millisecond)
-		verdict := n.Parts().Health.Verdict()
+		verdict := n.Parts().Health.Shared().Verdict
 		got := fmt.Sprint(verdict.State, " ", verdict.GetMayFail())
 		for _, p := range verdict.Problems {
 			got += " " + p.Kind

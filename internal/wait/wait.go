@@ -1,5 +1,6 @@
-// Package wait has the three ways in which the product's goroutines wait: for time
+// Package wait has the ways in which the product's goroutines wait: for time
 // to pass (Sleep), for work (Bell), and for a change of shared state (Signal).
+// Tasks waits for goroutines to end.
 //
 // Whoever wakes a waiter never blocks. A wake-up carries no value, so the waiter
 // looks again at the state that it cares about.

@@ -28,7 +28,7 @@ var (
 type AdminClient struct {
 	self wire.StoreID
 	// local takes the requests while this node is the leader.
-	local    func(context.Context, *wire.AdminRequest) error
+	local    wire.PlacementServer
 	peers    Peers
 	keyspace *keyspace.Keyspace
 }
@@ -70,7 +70,7 @@ func (c *AdminClient) register(ctx context.Context, self *wire.Member, log *slog
 func (c *AdminClient) send(ctx context.Context, req *wire.AdminRequest) error {
 	pause := backoff{next: 2 * time.Millisecond, limit: 100 * time.Millisecond}
 	for waited := time.Duration(0); waited < leaderTimeout; {
-		err := c.sendTo(ctx, c.keyspace.LocateLeader(), req)
+		_, err := c.sendTo(ctx, c.keyspace.LocateLeader(), req)
 		if status.Code(err) != codes.Unavailable {
 			return err
 		}
@@ -84,14 +84,13 @@ func (c *AdminClient) send(ctx context.Context, req *wire.AdminRequest) error {
 	return rpctypes.ErrGRPCNoLeader
 }
 
-func (c *AdminClient) sendTo(ctx context.Context, leader wire.StoreID, req *wire.AdminRequest) error {
+func (c *AdminClient) sendTo(ctx context.Context, leader wire.StoreID, req *wire.AdminRequest) (*wire.PlacementDone, error) {
 	if leader == c.self {
-		return c.local(ctx, req)
+		return c.local.Petition(ctx, req)
 	}
 	client, err := c.peers.Placement(leader)
 	if err != nil { // The leader is unknown or not connected.
-		return errNotLeader
+		return nil, errNotLeader
 	}
-	_, err = client.Petition(ctx, req)
-	return err
+	return client.Petition(ctx, req)
 }

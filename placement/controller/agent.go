@@ -115,8 +115,8 @@ func memberOf(opts Options) *wire.Member {
 	return &wire.Member{StoreId: uint64(opts.Store.ID()), Name: c.Name, PeerAddress: c.Peer.Advertise, ClientUrls: []string{c.Client.URL()}, Zone: c.Zone}
 }
 
-// HandleOrder executes an order from range 1's leader, or from a recovery.
-func (a *Agent) HandleOrder(ctx context.Context, order *wire.PlacementOrder) error {
+// Order executes an order from range 1's leader, or from a recovery.
+func (a *Agent) Order(ctx context.Context, order *wire.PlacementOrder) (*wire.PlacementDone, error) {
 	var failures []error
 	for _, store := range order.RemovedStores {
 		failures = append(failures, a.opts.Peers.Retire(wire.StoreID(store), false))
@@ -141,9 +141,9 @@ func (a *Agent) HandleOrder(ctx context.Context, order *wire.PlacementOrder) err
 		failures = append(failures, replica.TransferLeader(ctx, wire.StoreID(order.TransferTarget)))
 	}
 	if err := errors.Join(failures...); err != nil {
-		return status.Error(codes.Aborted, err.Error())
+		return nil, status.Error(codes.Aborted, err.Error())
 	}
-	return nil
+	return &wire.PlacementDone{}, nil
 }
 
 // rangeSettings returns ranges.replicas and ranges.split_size with their defaults applied. A split size

@@ -92,7 +92,7 @@ func (c *cleaner) send(store wire.StoreID, order *wire.PlacementOrder) {
 		return
 	}
 	c.progress[store] = cleanupProgress{inFlight: true}
-	c.leader.spawn(func() {
+	c.leader.tasks.Go(func() {
 		if err := c.nodes.sendOrder(c.leader.ctx, store, order); err != nil {
 			c.leader.log.Debug("a cleanup order failed", "store", store, "error", err)
 			retired = before.retired

@@ -43,7 +43,6 @@ type Peers interface {
 	Placement(wire.StoreID) (wire.PlacementClient, error)
 	// Changed returns a channel that is closed when a link next comes up or goes down.
 	Changed() <-chan struct{}
-	Fence(ctx context.Context, to wire.StoreID, req *wire.FenceRequest) (*wire.FenceResponse, error)
 	Retire(store wire.StoreID, replaced bool) error
 }
 
@@ -67,7 +66,9 @@ type Options struct {
 }
 
 // Controller puts one node's parts together. Its methods work on any node, and their errors are gRPC statuses.
+// It is the node's wire.PlacementServer.
 type Controller struct {
+	wire.UnsafePlacementServer
 	*Agent
 	*Surveyor
 	*AdminClient
@@ -82,8 +83,8 @@ func New(opts Options) *Controller {
 	c, self := &Controller{opts: opts}, opts.Store.ID()
 	c.Agent = &Agent{opts: opts, activity: c.activity}
 	c.Surveyor = &Surveyor{self: self, agent: c.Agent, peers: opts.Peers, keyspace: opts.Keyspace}
-	c.AdminClient = &AdminClient{self: self, local: c.HandleAdminRequest, peers: opts.Peers, keyspace: opts.Keyspace}
-	c.Recovery = &Recovery{store: opts.Store, nodes: c.Surveyor, peers: opts.Peers, keyspace: opts.Keyspace}
+	c.AdminClient = &AdminClient{self: self, local: c, peers: opts.Peers, keyspace: opts.Keyspace}
+	c.Recovery = &Recovery{store: opts.Store, nodes: c.Surveyor, keyspace: opts.Keyspace}
 	return c
 }
 
@@ -110,15 +111,16 @@ func (c *Controller) Run(ctx context.Context) {
 
 // lead runs the control loop and handles admin requests for one term of range 1.
 func (c *Controller) lead(ctx context.Context, term uint64) {
-	leader := newLeaderState(ctx, term, c.opts.Keyspace, c.opts.Log)
+	leader := &leaderState{term: term, keyspace: c.opts.Keyspace, log: c.opts.Log, wake: wait.NewBell()}
+	leader.tasks, leader.ctx = wait.NewTasks(ctx)
 	executor := newExecutor(leader, c.Surveyor)
 	observer := &observer{nodes: c.Surveyor, executor: executor, config: c.opts.Config.Ranges, liveness: map[wire.StoreID]liveness{}}
 	cleaner := &cleaner{leader: leader, nodes: c.Surveyor, removedAt: map[wire.StoreID]time.Time{}, progress: map[wire.StoreID]cleanupProgress{}}
 	loop := &controlLoop{leader: leader, observer: observer, executor: executor, cleaner: cleaner, opts: c.opts, began: time.Now()}
 	c.handler.Store(&adminHandler{leader: leader, nodes: c.Surveyor, observer: observer, executor: executor, membership: semaphore.NewWeighted(1)})
 	defer c.handler.Store(nil)
-	defer leader.stop()
-	leader.spawn(loop.run)
+	defer leader.tasks.Stop()
+	leader.tasks.Go(loop.run)
 	for changes := c.opts.Store.LeaderChanges(); leader.state() != nil; changes = c.opts.Store.LeaderChanges() {
 		select {
 		case <-changes:
@@ -128,12 +130,12 @@ func (c *Controller) lead(ctx context.Context, term uint64) {
 	}
 }
 
-// HandleAdminRequest carries out an admin request. The code Unavailable tells the caller to ask the next leader.
-func (c *Controller) HandleAdminRequest(ctx context.Context, req *wire.AdminRequest) error {
+// Petition carries out an admin request. The code Unavailable tells the caller to ask the next leader.
+func (c *Controller) Petition(ctx context.Context, req *wire.AdminRequest) (*wire.PlacementDone, error) {
 	if handler := c.handler.Load(); handler != nil {
-		return handler.handle(ctx, req)
+		return &wire.PlacementDone{}, handler.handle(ctx, req)
 	}
-	return errNotLeader
+	return nil, errNotLeader
 }
 
 func (c *Controller) activity() map[uint64]string {

@@ -66,7 +66,7 @@ func (e *executor) tryStart(action placement.Action, work func() error) <-chan e
 	defer e.mu.Unlock()
 	result := make(chan error, 1)
 	busy := slices.ContainsFunc(action.Ranges(), func(id wire.RangeID) bool { return e.running[id] != nil })
-	if busy || !e.leader.spawn(func() { result <- e.finish(action, work()) }) {
+	if busy || !e.leader.tasks.Go(func() { result <- e.finish(action, work()) }) {
 		return nil
 	}
 	for _, id := range action.Ranges() {

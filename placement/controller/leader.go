@@ -3,7 +3,6 @@ package controller
 import (
 	"context"
 	"log/slog"
-	"sync"
 
 	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/keyspace"
@@ -17,37 +16,10 @@ type leaderState struct {
 	keyspace *keyspace.Keyspace
 	log      *slog.Logger
 	// ctx ends with the term.
-	ctx    context.Context
-	cancel context.CancelFunc
+	ctx   context.Context
+	tasks *wait.Tasks
 	// wake makes the control loop start its next round early.
 	wake wait.Bell
-
-	// mu keeps spawn from adding a task once stop waits.
-	mu    sync.Mutex
-	tasks sync.WaitGroup
-}
-
-func newLeaderState(ctx context.Context, term uint64, keyspace *keyspace.Keyspace, log *slog.Logger) *leaderState {
-	ctx, cancel := context.WithCancel(ctx)
-	return &leaderState{term: term, keyspace: keyspace, log: log, ctx: ctx, cancel: cancel, wake: wait.NewBell()}
-}
-
-// spawn runs task in a goroutine that stop waits for. It reports false if the term is over.
-func (l *leaderState) spawn(task func()) bool {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if l.ctx.Err() != nil {
-		return false
-	}
-	l.tasks.Go(task)
-	return true
-}
-
-func (l *leaderState) stop() {
-	l.mu.Lock()
-	l.cancel()
-	l.mu.Unlock()
-	l.tasks.Wait()
 }
 
 // state returns range 1's state, or nil if the term is over.

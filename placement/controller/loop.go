@@ -34,7 +34,7 @@ type controlLoop struct {
 // run starts a round after each event, and then at growing intervals, because
 // the effects of an event, such as an election, take a while to show.
 func (l *controlLoop) run() {
-	defer l.leader.cancel()
+	defer l.leader.tasks.Cancel()
 	for pause := time.Duration(0); ; {
 		links := l.opts.Peers.Changed()
 		state := l.leader.state()

@@ -11,6 +11,7 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/flotilla-kv/flotilla/internal/slicesx"
 	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/placement"
 	"github.com/flotilla-kv/flotilla/statemachine"
@@ -29,10 +30,7 @@ const (
 type memberList []*wire.Member
 
 func (ms memberList) find(store wire.StoreID) *wire.Member {
-	if i := slices.IndexFunc(ms, func(m *wire.Member) bool { return m.StoreId == uint64(store) }); i >= 0 {
-		return ms[i]
-	}
-	return nil
+	return slicesx.Find(ms, func(m *wire.Member) bool { return m.StoreId == uint64(store) })
 }
 
 func (ms memberList) name(store wire.StoreID) string {
@@ -52,13 +50,8 @@ func (ms memberList) leaving(store wire.StoreID) bool {
 }
 
 // staying counts the members that are not leaving.
-func (ms memberList) staying() (count int) {
-	for _, m := range ms {
-		if !ms.leaving(wire.StoreID(m.StoreId)) {
-			count++
-		}
-	}
-	return count
+func (ms memberList) staying() int {
+	return slicesx.Count(ms, func(m *wire.Member) bool { return !ms.leaving(wire.StoreID(m.StoreId)) })
 }
 
 // changeMembers runs one change of the member list at a time, and gives it range 1's state.

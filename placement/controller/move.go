@@ -6,6 +6,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/flotilla-kv/flotilla/internal/slicesx"
 	"github.com/flotilla-kv/flotilla/placement"
 	"github.com/flotilla-kv/flotilla/wire"
 )
@@ -25,10 +26,7 @@ var (
 // move runs a move step by step. rng is the range as the plan saw it. A failure
 // may leave the range with a learner, which a later plan uses or removes.
 func (e *executor) move(move placement.Move, rng *placement.Range) error {
-	var stores []wire.StoreID
-	for _, replica := range rng.Desc.Replicas {
-		stores = append(stores, replica.Store())
-	}
+	stores := slicesx.Map(rng.Desc.Replicas, (*wire.Replica).Store)
 	if move.To != 0 && rng.Desc.On(move.To) == nil {
 		stores = append(stores, move.To)
 	}

@@ -2,7 +2,6 @@ package controller
 
 import (
 	"context"
-	"maps"
 	"slices"
 	"sync"
 	"time"
@@ -45,18 +44,14 @@ func (o *observer) observe(ctx context.Context, first *statemachine.State) (plac
 	cluster.Ranges = placement.Ranges(reports, nil)
 	o.executor.annotate(cluster.Ranges, running)
 
-	stores := map[wire.StoreID]bool{}
+	stores := placement.Stores(cluster.Ranges)
 	for _, m := range members {
-		if m.State != wire.Member_REMOVED {
-			stores[wire.StoreID(m.StoreId)] = true
+		if m.State != wire.Member_REMOVED && !slices.Contains(stores, wire.StoreID(m.StoreId)) {
+			stores = append(stores, wire.StoreID(m.StoreId))
 		}
 	}
-	for _, rng := range cluster.Ranges {
-		for _, replica := range rng.Desc.Replicas {
-			stores[replica.Store()] = true
-		}
-	}
-	for _, store := range slices.Sorted(maps.Keys(stores)) {
+	slices.Sort(stores)
+	for _, store := range stores {
 		cluster.Nodes = append(cluster.Nodes, o.describeNode(store, members, placement.ReportFrom(reports, store)))
 	}
 	return cluster, reports

@@ -26,7 +26,6 @@ const recoveryStepTimeout = time.Minute
 type Recovery struct {
 	store    *raftstore.Store
 	nodes    *Surveyor
-	peers    Peers
 	keyspace *keyspace.Keyspace
 }
 
@@ -54,13 +53,8 @@ func (r *Recovery) assess(ctx context.Context) (*assessment, error) {
 	names := map[wire.StoreID]string{}
 	ranges := placement.Ranges(reports, nil)
 	// A damaged range 1 lists no members, so peers and descriptors count too.
-	for _, store := range r.peers.Stores() {
+	for _, store := range slices.Concat(r.nodes.peers.Stores(), placement.Stores(ranges)) {
 		names[store] = ""
-	}
-	for _, rng := range ranges {
-		for _, replica := range rng.Desc.Replicas {
-			names[replica.Store()] = ""
-		}
 	}
 	for _, report := range reports {
 		store := wire.StoreID(report.StoreId)
@@ -122,16 +116,11 @@ func (a *assessment) addLostNodes(names map[wire.StoreID]string, refusals map[wi
 }
 
 // measureLog fences a survivor, to learn where its log ends.
-func (r *Recovery) measureLog(ctx context.Context, survivor *placement.Survivor) (err error) {
+func (r *Recovery) measureLog(ctx context.Context, survivor *placement.Survivor) error {
 	ctx, cancel := context.WithTimeout(ctx, reportTimeout)
 	defer cancel()
 	req := &wire.FenceRequest{RangeId: survivor.Status.RangeId, ReplicaId: survivor.Status.ReplicaId, Term: survivor.Status.Term}
-	var resp *wire.FenceResponse
-	if survivor.Store == r.store.ID() {
-		resp, err = r.store.Fence(ctx, req)
-	} else {
-		resp, err = r.peers.Fence(ctx, survivor.Store, req)
-	}
+	resp, err := r.store.FenceOn(ctx, survivor.Store, req)
 	if err != nil {
 		return err
 	}

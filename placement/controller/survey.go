@@ -81,7 +81,8 @@ func (s *Surveyor) reportOf(ctx context.Context, store wire.StoreID, req *wire.R
 
 func (s *Surveyor) sendOrder(ctx context.Context, store wire.StoreID, order *wire.PlacementOrder) error {
 	if store == s.self {
-		return s.agent.HandleOrder(ctx, order)
+		_, err := s.agent.Order(ctx, order)
+		return err
 	}
 	client, err := s.peers.Placement(store)
 	if err != nil {

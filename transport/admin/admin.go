@@ -46,11 +46,6 @@ type service struct {
 	opts Options
 }
 
-func (s *service) cluster(ctx context.Context) *health.Cluster {
-	cluster, _ := s.opts.Health.Look(ctx)
-	return cluster
-}
-
 func (s *service) Status(ctx context.Context, _ *wire.ClusterStatusRequest) (*wire.ClusterStatus, error) {
 	if err := s.opts.Auth.RequireRescuer(ctx); err != nil {
 		return nil, err
@@ -79,7 +74,7 @@ func (s *service) Move(ctx context.Context, req *wire.MoveRequest) (*wire.AdminD
 	if err := s.opts.Auth.ConfirmRoot(ctx); err != nil {
 		return nil, err
 	}
-	cluster := s.cluster(ctx)
+	cluster := s.opts.Health.Look(ctx)
 	from, err := findStore(cluster, req.From)
 	if err != nil {
 		return nil, err

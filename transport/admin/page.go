@@ -16,6 +16,7 @@ import (
 	"google.golang.org/protobuf/encoding/protojson"
 
 	"github.com/flotilla-kv/flotilla/health"
+	"github.com/flotilla-kv/flotilla/internal/slicesx"
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
@@ -30,12 +31,7 @@ var pageTemplate = template.Must(template.New("page").Funcs(template.FuncMap{
 	"count":   func(n uint64) string { return humanize.Comma(int64(n)) },
 	"ago":     func(unix int64) string { return humanize.Time(time.Unix(unix, 0)) },
 	"replicaOn": func(r *wire.RangeSummary, n *wire.NodeSummary) *wire.ReplicaSummary {
-		for _, replica := range r.Replicas {
-			if replica.NodeId == n.Id {
-				return replica
-			}
-		}
-		return nil
+		return slicesx.Find(r.Replicas, func(replica *wire.ReplicaSummary) bool { return replica.NodeId == n.Id })
 	},
 }).Parse(pageSource))
 

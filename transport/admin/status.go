@@ -42,9 +42,9 @@ func StateText(state string) string {
 }
 
 // statusOf describes the cluster to an operator.
-func statusOf(c *health.Cluster, verdict *wire.Verdict) *wire.ClusterStatus {
-	out := &wire.ClusterStatus{Verdict: verdict, Settings: settingsInForce(c.Authority), Repairs: repairsOf(c)}
-	for _, problem := range verdict.Problems {
+func statusOf(c *health.Cluster) *wire.ClusterStatus {
+	out := &wire.ClusterStatus{Verdict: c.Verdict, Settings: settingsInForce(c.Authority), Repairs: repairsOf(c)}
+	for _, problem := range c.Verdict.Problems {
 		out.Problems = append(out.Problems, problem.Cause)
 	}
 	summaries := map[wire.StoreID]*wire.NodeSummary{}

@@ -42,10 +42,10 @@ func (s *service) Verify(_ *wire.VerifyRequest, stream grpc.ServerStreamingServe
 		return err
 	}
 	v := &verification{verifier: s.opts.Verifier, stream: stream, seen: map[wire.RangeID]bool{}, progress: &wire.Verification{}}
-	cluster := s.cluster(ctx)
+	cluster := s.opts.Health.Look(ctx)
 	// A split or merge in progress can make the list of ranges incomplete.
 	for tries := 1; tries < verifyPasses && !placement.Whole(cluster.Ranges); tries++ {
-		cluster = s.cluster(ctx)
+		cluster = s.opts.Health.Look(ctx)
 	}
 	var problems []string
 	if !placement.Whole(cluster.Ranges) {
@@ -58,7 +58,7 @@ func (s *service) Verify(_ *wire.VerifyRequest, stream grpc.ServerStreamingServe
 			return err
 		}
 		if faults, todo = append(faults, found...), nil; pass < verifyPasses {
-			cluster = s.cluster(ctx)
+			cluster = s.opts.Health.Look(ctx)
 			faults, todo = v.dropStale(faults, cluster.Ranges)
 		}
 	}
