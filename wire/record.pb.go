@@ -26,7 +26,7 @@ type JournalOp_Kind int32
 const (
 	// Sets term, vote and commit, and appends entries starting at index.
 	JournalOp_APPEND JournalOp_Kind = 0
-	// Creates an uninitialized replica (step C1 in docs/architecture.md).
+	// Creates an uninitialized replica (step C1 in docs/replication.md).
 	JournalOp_CREATE JournalOp_Kind = 1
 	// Makes the log agree with a state that is applied through index and term (rule L1, step C3).
 	JournalOp_ALIGN JournalOp_Kind = 2
