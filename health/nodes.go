@@ -10,6 +10,8 @@ import (
 
 	"github.com/dustin/go-humanize"
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+
+	"github.com/flotilla-kv/flotilla/internal/slicesx"
 )
 
 // stalledDisk is how long a journal write may take before its node counts as stuck. A leader transfers leadership after the same time.
@@ -20,7 +22,7 @@ func (n *Node) diskStalled() bool {
 }
 
 func (c *Cluster) nodeFindings() (found []finding) {
-	for _, n := range c.Nodes {
+	for i, n := range c.Nodes {
 		note := func(kind *Kind, format string, args ...any) {
 			found = append(found, finding{kind, "node " + n.Name() + " " + fmt.Sprintf(format, args...)})
 		}
@@ -47,8 +49,9 @@ func (c *Cluster) nodeFindings() (found []finding) {
 			}
 			continue
 		}
-		if cutOff := c.cutOffFrom(n); len(cutOff) > 0 {
-			note(nodeCutOff, "has no link to %s", strings.Join(cutOff, ", "))
+		// Each broken link is named once, by the earlier of its nodes.
+		if cutOff := slicesx.Filter(c.Nodes[i+1:], func(other *Node) bool { return other.Report != nil && !linked(n, other) }); len(cutOff) > 0 {
+			note(nodeCutOff, "has no link to %s", strings.Join(slicesx.Map(cutOff, (*Node).Name), ", "))
 		}
 		inForce := c.Authority.GetSettings()
 		for _, key := range slices.Sorted(maps.Keys(inForce)) {
@@ -59,16 +62,6 @@ func (c *Cluster) nodeFindings() (found []finding) {
 		n.noteCondition(note)
 	}
 	return found
-}
-
-// cutOffFrom names the nodes that answer, follow n in the list, and have no link with it.
-func (c *Cluster) cutOffFrom(n *Node) (names []string) {
-	for _, other := range c.Nodes[slices.Index(c.Nodes, n)+1:] {
-		if other.Report != nil && !linked(n, other) {
-			names = append(names, other.Name())
-		}
-	}
-	return names
 }
 
 // noteCondition adds the problems that the node reports about itself.

@@ -75,12 +75,9 @@ func newVerdict(state State, mayFail int) *wire.Verdict {
 
 // Summary puts a verdict in one sentence, without its problems.
 func Summary(v *wire.Verdict) string {
-	margin := fmt.Sprintf("%d more nodes may fail", v.GetMayFail())
-	switch v.GetMayFail() {
-	case 0:
-		margin = "no node may fail"
-	case 1:
-		margin = "1 more node may fail"
+	margin := "no node may fail"
+	if n := int(v.GetMayFail()); n > 0 {
+		margin = english.Plural(n, "more node", "") + " may fail"
 	}
 	switch State(v.GetState()) {
 	case Serving:

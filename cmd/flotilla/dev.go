@@ -20,29 +20,25 @@ const (
 )
 
 func devCommand() *cobra.Command {
-	var (
-		size, basePort int
-		dir            string
-	)
 	cmd := &cobra.Command{
 		Use:   "dev",
 		Short: "Run a local cluster",
 		Long: "Run a cluster on loopback, one process a node. Kill any of them and the rest go on.\n" +
 			"Ctrl-C stops them all. The data stays in --dir for the next run.",
 		Args: cobra.NoArgs,
-		RunE: func(cmd *cobra.Command, _ []string) error {
-			if size < 1 || size > maxDevNodes {
-				return fmt.Errorf("--nodes: expected 1 to %d, got %d", maxDevNodes, size)
-			}
-			if highest := 65534 - (size-1)*devPortStep; basePort < 1 || basePort > highest {
-				return fmt.Errorf("--base-port: expected 1 to %d, got %d", highest, basePort)
-			}
-			return runDev(cmd.Context(), cmd.OutOrStdout(), planDevNodes(dir, size, basePort))
-		},
 	}
-	cmd.Flags().IntVar(&size, "nodes", 3, "number of nodes")
-	cmd.Flags().StringVar(&dir, "dir", "flotilla-dev", "`folder` for each node's config, log and data")
-	cmd.Flags().IntVar(&basePort, "base-port", 2379, "first node's client `port`; its peer port is the next, and each further node adds 100")
+	size := cmd.Flags().Int("nodes", 3, "number of nodes")
+	dir := cmd.Flags().String("dir", "flotilla-dev", "`folder` for each node's config, log and data")
+	basePort := cmd.Flags().Int("base-port", 2379, "first node's client `port`; its peer port is the next, and each further node adds 100")
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		if *size < 1 || *size > maxDevNodes {
+			return fmt.Errorf("--nodes: expected 1 to %d, got %d", maxDevNodes, *size)
+		}
+		if highest := 65534 - (*size-1)*devPortStep; *basePort < 1 || *basePort > highest {
+			return fmt.Errorf("--base-port: expected 1 to %d, got %d", highest, *basePort)
+		}
+		return runDev(cmd.Context(), cmd.OutOrStdout(), planDevNodes(*dir, *size, *basePort))
+	}
 	return cmd
 }
 
@@ -72,7 +68,7 @@ func runDev(ctx context.Context, out io.Writer, nodes []*devNode) error {
 		rows = append(rows, []string{n.name, fmt.Sprint(n.process.Process.Pid), n.client, n.peer, n.logPath()})
 		endpoints = append(endpoints, n.client)
 	}
-	if err := printTable(out, []string{"NODE", "PID", "CLIENT", "PEER", "LOG"}, rows); err != nil {
+	if err := printText(out, func(w io.Writer) { printTable(w, []string{"NODE", "PID", "CLIENT", "PEER", "LOG"}, rows) }); err != nil {
 		return err
 	}
 

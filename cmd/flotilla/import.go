@@ -3,6 +3,7 @@ package main
 import (
 	"errors"
 	"fmt"
+	"io"
 	"os"
 
 	"github.com/dustin/go-humanize"
@@ -68,11 +69,7 @@ func importCommand() *cobra.Command {
 		if partial {
 			fmt.Fprintln(cmd.ErrOrStderr(), "The input was cut off by --limit, so its source may have more keys.")
 		}
-		if flags.output == outputJSON {
-			return printJSON(cmd.OutOrStdout(), imported())
-		}
-		fmt.Fprintf(cmd.OutOrStdout(), "Imported %v.\n", imported())
-		return nil
+		return flags.printResult(cmd, imported(), func(w io.Writer) { fmt.Fprintf(w, "Imported %v.\n", imported()) })
 	}
 	return cmd
 }

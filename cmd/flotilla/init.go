@@ -25,12 +25,7 @@ written. So run it again to add a host or a user, or remove a certificate first
 to have it renewed.`
 
 func initCommand() *cobra.Command {
-	var (
-		setup                setupDir
-		users                []string
-		clientPort, peerPort uint16
-		lifetime             time.Duration
-	)
+	var setup setupDir
 	cmd := &cobra.Command{
 		Use:   "init [NAME=]HOST...",
 		Short: "Write configs and certificates for a list of hosts",
@@ -38,36 +33,36 @@ func initCommand() *cobra.Command {
 		Example: "  flotilla init db1.example.com db2.example.com db3.example.com\n" +
 			"  flotilla init n4=10.0.0.4\n" +
 			"  flotilla init --user web",
-		RunE: func(cmd *cobra.Command, args []string) error {
-			if len(args) == 0 && !cmd.Flags().Changed("user") {
-				return errors.New("expected the hosts, as in: flotilla init db1 db2 db3")
-			}
-			if clientPort == 0 || peerPort == 0 || clientPort == peerPort {
-				return errors.New("--client-port and --peer-port: expected two different ports above 0")
-			}
-			if lifetime <= 0 {
-				return errors.New("--valid-for: expected a positive duration")
-			}
-			hosts, err := parseHosts(args, clientPort, peerPort)
-			if err != nil {
-				return err
-			}
-			for _, name := range slices.Concat(users, setup.aliases) {
-				if !plainName.MatchString(name) && net.ParseIP(name) == nil {
-					return fmt.Errorf("--user and --san: expected %s, got %q", plainNameRule, name)
-				}
-			}
-			setup.out, setup.expires = cmd.OutOrStdout(), time.Now().Add(lifetime)
-			return setup.write(hosts, users)
-		},
 	}
 	flags := cmd.Flags()
 	flags.StringVar(&setup.dir, "dir", "flotilla-cluster", "`folder` to write to")
-	flags.StringSliceVar(&users, "user", []string{"root"}, "`names` to issue client certificates to")
+	users := flags.StringSlice("user", []string{"root"}, "`names` to issue client certificates to")
 	flags.StringSliceVar(&setup.aliases, "san", nil, "more `hosts` that clients dial the nodes by, such as a load balancer")
-	flags.Uint16Var(&clientPort, "client-port", 2379, "the hosts' client `port`")
-	flags.Uint16Var(&peerPort, "peer-port", 2380, "the hosts' peer `port`")
-	flags.DurationVar(&lifetime, "valid-for", 2*365*24*time.Hour, "lifetime of node and user certificates")
+	clientPort := flags.Uint16("client-port", 2379, "the hosts' client `port`")
+	peerPort := flags.Uint16("peer-port", 2380, "the hosts' peer `port`")
+	lifetime := flags.Duration("valid-for", 2*365*24*time.Hour, "lifetime of node and user certificates")
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		if len(args) == 0 && !cmd.Flags().Changed("user") {
+			return errors.New("expected the hosts, as in: flotilla init db1 db2 db3")
+		}
+		if *clientPort == 0 || *peerPort == 0 || *clientPort == *peerPort {
+			return errors.New("--client-port and --peer-port: expected two different ports above 0")
+		}
+		if *lifetime <= 0 {
+			return errors.New("--valid-for: expected a positive duration")
+		}
+		hosts, err := parseHosts(args, *clientPort, *peerPort)
+		if err != nil {
+			return err
+		}
+		for _, name := range slices.Concat(*users, setup.aliases) {
+			if !plainName.MatchString(name) && net.ParseIP(name) == nil {
+				return fmt.Errorf("--user and --san: expected %s, got %q", plainNameRule, name)
+			}
+		}
+		setup.out, setup.expires = cmd.OutOrStdout(), time.Now().Add(*lifetime)
+		return setup.write(hosts, *users)
+	}
 	return cmd
 }
 

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"bufio"
 	"context"
 	"encoding/json"
 	"errors"
@@ -10,6 +11,10 @@ import (
 	"text/tabwriter"
 	"time"
 	"unicode"
+
+	"github.com/spf13/cobra"
+
+	"github.com/flotilla-kv/flotilla/internal/slicesx"
 )
 
 // outputFormat is the value of --output.
@@ -31,22 +36,34 @@ func (o *outputFormat) Set(text string) error {
 	return nil
 }
 
-func printJSON[T any](w io.Writer, value T) error {
+func printJSON(w io.Writer, value any) error {
 	encoder := json.NewEncoder(w)
 	encoder.SetIndent("", "  ")
 	return encoder.Encode(value)
 }
 
+// printText calls text, and returns the first error of its writes.
+func printText(w io.Writer, text func(io.Writer)) error {
+	buffer := bufio.NewWriter(w)
+	text(buffer)
+	return buffer.Flush()
+}
+
+// printResult prints value if --output asks for JSON, and otherwise calls text.
+func (f *clusterFlags) printResult(cmd *cobra.Command, value any, text func(io.Writer)) error {
+	if f.output == outputJSON {
+		return printJSON(cmd.OutOrStdout(), value)
+	}
+	return printText(cmd.OutOrStdout(), text)
+}
+
 // printTable aligns rows under a heading.
-func printTable(w io.Writer, heading []string, rows [][]string) error {
+func printTable(w io.Writer, heading []string, rows [][]string) {
 	table := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
 	for _, row := range append([][]string{heading}, rows...) {
-		for i, cell := range row {
-			row[i] = printable(cell)
-		}
-		fmt.Fprintln(table, strings.Join(row, "\t"))
+		fmt.Fprintln(table, strings.Join(slicesx.Map(row, printable), "\t"))
 	}
-	return table.Flush()
+	_ = table.Flush() // printText reports a failed write.
 }
 
 // printable replaces whatever a terminal might take for a command.

@@ -13,6 +13,7 @@ import (
 	"github.com/spf13/cobra"
 	"google.golang.org/grpc"
 
+	"github.com/flotilla-kv/flotilla/internal/slicesx"
 	"github.com/flotilla-kv/flotilla/transport/admin"
 	"github.com/flotilla-kv/flotilla/wire"
 )
@@ -107,16 +108,13 @@ func listRanges(cmd *cobra.Command, flags *clusterFlags, client wire.AdminClient
 	if err != nil {
 		return err
 	}
-	ranges := slices.DeleteFunc(cluster.Ranges, func(r *wire.RangeSummary) bool { return !wanted(r) })
-	if flags.output == outputJSON {
-		return printJSON(cmd.OutOrStdout(), append([]*wire.RangeSummary{}, ranges...))
-	}
-	return printRanges(cmd.OutOrStdout(), ranges)
+	ranges := slicesx.Filter(cluster.Ranges, wanted)
+	return flags.printResult(cmd, append([]*wire.RangeSummary{}, ranges...), func(w io.Writer) { printRanges(w, ranges) })
 }
 
-func printRanges(w io.Writer, ranges []*wire.RangeSummary) error {
+func printRanges(w io.Writer, ranges []*wire.RangeSummary) {
 	if len(ranges) == 0 {
-		return nil
+		return
 	}
 	var rows [][]string
 	for _, r := range ranges {
@@ -130,22 +128,17 @@ func printRanges(w io.Writer, ranges []*wire.RangeSummary) error {
 		notes := slices.DeleteFunc([]string{r.Problem, r.Activity, boundary}, func(note string) bool { return note == "" })
 		rows = append(rows, []string{
 			fmt.Sprint(r.Id), admin.QuoteKey(r.Start), end, fmt.Sprint(r.Keys), humanize.IBytes(r.Bytes),
-			cmp.Or(r.Leader, "-"), describeReplicas(r.Replicas), cmp.Or(strings.Join(notes, "; "), "-"),
+			cmp.Or(r.Leader, "-"), strings.Join(slicesx.Map(r.Replicas, describeReplica), " "), cmp.Or(strings.Join(notes, "; "), "-"),
 		})
 	}
-	return printTable(w, []string{"RANGE", "START", "END", "KEYS", "SIZE", "LEADER", "REPLICAS", "NOTES"}, rows)
+	printTable(w, []string{"RANGE", "START", "END", "KEYS", "SIZE", "LEADER", "REPLICAS", "NOTES"}, rows)
 }
 
-// describeReplicas names the nodes, and says what is unusual about any: "n1 n2(down) n4(learner,copying)".
-func describeReplicas(replicas []*wire.ReplicaSummary) string {
-	var names []string
-	for _, r := range replicas {
-		name := r.Node
-		unusual := slices.DeleteFunc([]string{r.Role, admin.StateText(r.State)}, func(word string) bool { return word == "leader" || word == "voter" || word == "ok" })
-		if len(unusual) > 0 {
-			name += "(" + strings.Join(unusual, ",") + ")"
-		}
-		names = append(names, name)
+// describeReplica names its node, and says what is unusual about it: "n1", "n2(down)", "n4(learner,copying)".
+func describeReplica(r *wire.ReplicaSummary) string {
+	unusual := slices.DeleteFunc([]string{r.Role, admin.StateText(r.State)}, func(word string) bool { return word == "leader" || word == "voter" || word == "ok" })
+	if len(unusual) == 0 {
+		return r.Node
 	}
-	return strings.Join(names, " ")
+	return r.Node + "(" + strings.Join(unusual, ",") + ")"
 }

@@ -31,23 +31,6 @@ type recovery struct {
 	answers *bufio.Reader
 }
 
-// recoverer is a node's controller, in this process or behind the admin service.
-type recoverer interface {
-	PlanRecovery(context.Context) (*wire.RecoveryPlan, error)
-	Recover(ctx context.Context, approved *wire.RecoveryPlan) error
-}
-
-type remoteRecoverer struct{ client wire.AdminClient }
-
-func (r remoteRecoverer) PlanRecovery(ctx context.Context) (*wire.RecoveryPlan, error) {
-	return r.client.PlanRecovery(ctx, &wire.ClusterStatusRequest{})
-}
-
-func (r remoteRecoverer) Recover(ctx context.Context, approved *wire.RecoveryPlan) error {
-	_, err := r.client.Recover(ctx, approved)
-	return err
-}
-
 func recoverCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "recover",
@@ -74,17 +57,21 @@ func recoverCommand() *cobra.Command {
 			return r.recoverStopped(cmd, *path)
 		}
 		return r.callAdmin(cmd, func(ctx context.Context, client wire.AdminClient) error {
-			return r.run(ctx, cmd, remoteRecoverer{client})
+			plan, err := client.PlanRecovery(ctx, &wire.ClusterStatusRequest{})
+			if err != nil {
+				return err
+			}
+			return r.run(cmd, plan, func() error {
+				_, err := client.Recover(ctx, plan)
+				return err
+			})
 		})
 	}
 	return cmd
 }
 
-func (r *recovery) run(ctx context.Context, cmd *cobra.Command, node recoverer) error {
-	plan, err := node.PlanRecovery(ctx)
-	if err != nil {
-		return err
-	}
+// run shows the plan, adds the operator's choices to it, and calls carryOut if the operator agrees.
+func (r *recovery) run(cmd *cobra.Command, plan *wire.RecoveryPlan, carryOut func() error) error {
 	notes := cmd.OutOrStdout()
 	if r.output == outputJSON {
 		notes = cmd.ErrOrStderr()
@@ -103,7 +90,7 @@ func (r *recovery) run(ctx context.Context, cmd *cobra.Command, node recoverer) 
 	if !r.confirmed(cmd) {
 		return errDeclined
 	}
-	if err := node.Recover(ctx, plan); err != nil {
+	if err := carryOut(); err != nil {
 		return err
 	}
 	fmt.Fprintln(notes, "The ranges serve again. Restart clients that cache keys, and start empty nodes in place of any lost ones.")

@@ -33,7 +33,11 @@ func (r *recovery) recoverStopped(cmd *cobra.Command, path string) error {
 			return usedDamaged
 		},
 		Run: func(ctx context.Context, s *controller.Controller) error {
-			if err := r.run(ctx, cmd, s); err != nil || r.rootPassword == nil {
+			plan, err := s.PlanRecovery(ctx)
+			if err != nil {
+				return plainError(err)
+			}
+			if err := r.run(cmd, plan, func() error { return s.Recover(ctx, plan) }); err != nil || r.rootPassword == nil {
 				return plainError(err)
 			}
 			if err := s.SetRootPassword(ctx, r.rootPassword); err != nil {

@@ -21,10 +21,7 @@ import (
 )
 
 func restoreCommand() *cobra.Command {
-	var (
-		path    string
-		options backup.RestoreOptions
-	)
+	var options backup.RestoreOptions
 	cmd := &cobra.Command{
 		Use:   "restore FILE",
 		Short: "Build a new cluster from a snapshot file",
@@ -33,25 +30,25 @@ func restoreCommand() *cobra.Command {
 			"The new cluster serves once most of the seeds run.",
 		Example: "  flotilla restore backup.db --config /etc/flotilla/flotilla.yaml --bump-revision 1000000000",
 		Args:    cobra.ExactArgs(1),
-		RunE: func(cmd *cobra.Command, args []string) error {
-			cfg, err := loadConfig(cmd, path)
-			if err != nil {
-				return err
-			}
-			if cfg.DataDir, err = filepath.Abs(cfg.DataDir); err != nil {
-				return err
-			}
-			restored, err := restore(cmd.Context(), args[0], cfg.DataDir, options)
-			if err != nil {
-				return err
-			}
-			printRestored(cmd.OutOrStdout(), restored, cfg, path)
-			return nil
-		},
 	}
-	cmd.Flags().StringVarP(&path, "config", "c", "", "the node's YAML `file`, as for serve")
+	path := cmd.Flags().StringP("config", "c", "", "the node's YAML `file`, as for serve")
 	cmd.Flags().Int64Var(&options.Bump, "bump-revision", 0, "add this `amount` to the revision and compact to it, for clients that have seen newer ones")
 	cmd.Flags().BoolVar(&options.SkipDigest, "skip-hash-check", false, "take a file with no digest, such as member/snap/db of a stopped etcd")
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		cfg, err := loadConfig(cmd, *path)
+		if err != nil {
+			return err
+		}
+		if cfg.DataDir, err = filepath.Abs(cfg.DataDir); err != nil {
+			return err
+		}
+		restored, err := restore(cmd.Context(), args[0], cfg.DataDir, options)
+		if err != nil {
+			return err
+		}
+		printRestored(cmd.OutOrStdout(), restored, cfg, *path)
+		return nil
+	}
 	return cmd
 }
 

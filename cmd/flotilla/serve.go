@@ -22,10 +22,6 @@ import (
 const stopOnEOFFlag = "stop-on-eof"
 
 func serveCommand() *cobra.Command {
-	var (
-		path      string
-		stopOnEOF bool
-	)
 	cmd := &cobra.Command{
 		Use:   "serve",
 		Short: "Run a node",
@@ -33,25 +29,25 @@ func serveCommand() *cobra.Command {
 			"FLOTILLA_ variables override the file: FLOTILLA_LOG_LEVEL sets log.level.",
 		Example: "  flotilla serve --config /etc/flotilla/flotilla.yaml",
 		Args:    cobra.NoArgs,
-		RunE: func(cmd *cobra.Command, _ []string) error {
-			cfg, err := loadConfig(cmd, path)
-			if err != nil {
-				return err
-			}
-			ctx, stop := context.WithCancel(cmd.Context())
-			defer stop()
-			if stopOnEOF {
-				go func() {
-					_, _ = io.Copy(io.Discard, cmd.InOrStdin()) // a broken pipe means the same
-					stop()
-				}()
-			}
-			return serve(ctx, cfg, newLogger(cmd.ErrOrStderr(), cfg.Log))
-		},
 	}
-	cmd.Flags().StringVarP(&path, "config", "c", "", "YAML `file` (without it: a cluster of one on loopback)")
-	cmd.Flags().BoolVar(&stopOnEOF, stopOnEOFFlag, false, "stop when standard input closes")
+	path := cmd.Flags().StringP("config", "c", "", "YAML `file` (without it: a cluster of one on loopback)")
+	stopOnEOF := cmd.Flags().Bool(stopOnEOFFlag, false, "stop when standard input closes")
 	cmd.Flags().Lookup(stopOnEOFFlag).Hidden = true
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		cfg, err := loadConfig(cmd, *path)
+		if err != nil {
+			return err
+		}
+		ctx, stop := context.WithCancel(cmd.Context())
+		defer stop()
+		if *stopOnEOF {
+			go func() {
+				_, _ = io.Copy(io.Discard, cmd.InOrStdin()) // a broken pipe means the same
+				stop()
+			}()
+		}
+		return serve(ctx, cfg, newLogger(cmd.ErrOrStderr(), cfg.Log))
+	}
 	return cmd
 }
 

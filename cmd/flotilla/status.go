@@ -6,13 +6,13 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"slices"
 	"time"
 
 	"github.com/dustin/go-humanize"
 	"github.com/spf13/cobra"
 
 	"github.com/flotilla-kv/flotilla/health"
+	"github.com/flotilla-kv/flotilla/internal/slicesx"
 	"github.com/flotilla-kv/flotilla/transport/admin"
 	"github.com/flotilla-kv/flotilla/wire"
 )
@@ -47,44 +47,34 @@ func statusCommand() *cobra.Command {
 		if cluster.Verdict == nil {
 			return errors.New("the node runs an earlier version of Flotilla; ask it with that version's command")
 		}
-		if flags.output == outputJSON {
-			return printJSON(cmd.OutOrStdout(), cluster)
-		}
-		return printStatus(cmd.OutOrStdout(), cluster)
+		return flags.printResult(cmd, cluster, func(w io.Writer) { printStatus(w, cluster) })
 	}
 	return cmd
 }
 
-func printStatus(w io.Writer, cluster *wire.ClusterStatus) error {
+func printStatus(w io.Writer, cluster *wire.ClusterStatus) {
 	if printVerdict(w, cluster.Verdict); len(cluster.Nodes) == 0 {
-		return nil
+		return
 	}
 	fmt.Fprintln(w)
-	if err := printNodes(w, cluster.Nodes); err != nil {
-		return err
-	}
+	printNodes(w, cluster.Nodes)
 	fmt.Fprintln(w)
 	shown := cluster.Ranges
 	if len(shown) > statusRanges {
-		shown = slices.DeleteFunc(slices.Clone(shown), func(r *wire.RangeSummary) bool { return r.Problem == "" && r.Activity == "" })
+		shown = slicesx.Filter(shown, func(r *wire.RangeSummary) bool { return r.Problem != "" || r.Activity != "" })
 		shown = shown[:min(len(shown), statusRanges)]
 	}
-	if err := printRanges(w, shown); err != nil {
-		return err
-	}
+	printRanges(w, shown)
 	if len(shown) < len(cluster.Ranges) {
 		fmt.Fprintf(w, "%d ranges in all; `flotilla range list` shows every one.\n", len(cluster.Ranges))
 	}
-	if err := printRepairs(w, cluster.Repairs); err != nil {
-		return err
-	}
+	printRepairs(w, cluster.Repairs)
 	if len(cluster.LostKeys) > 0 {
 		fmt.Fprintln(w, "\nLost keys:")
 	}
 	for _, key := range cluster.LostKeys {
 		fmt.Fprintln(w, " ", admin.QuoteKey(key))
 	}
-	return nil
 }
 
 func printVerdict(w io.Writer, verdict *wire.Verdict) {
@@ -94,7 +84,7 @@ func printVerdict(w io.Writer, verdict *wire.Verdict) {
 	}
 }
 
-func printNodes(w io.Writer, nodes []*wire.NodeSummary) error {
+func printNodes(w io.Writer, nodes []*wire.NodeSummary) {
 	var rows [][]string
 	for _, n := range nodes {
 		state := "down"
@@ -112,12 +102,12 @@ func printNodes(w io.Writer, nodes []*wire.NodeSummary) error {
 			fmt.Sprint(n.Replicas), fmt.Sprint(n.Leaders), humanize.IBytes(n.Bytes), cmp.Or(n.Version, "-"),
 		})
 	}
-	return printTable(w, []string{"NODE", "ID", "STATE", "ZONE", "PEER", "REPLICAS", "LEADS", "SIZE", "VERSION"}, rows)
+	printTable(w, []string{"NODE", "ID", "STATE", "ZONE", "PEER", "REPLICAS", "LEADS", "SIZE", "VERSION"}, rows)
 }
 
-func printRepairs(w io.Writer, repairs []*wire.RepairSummary) error {
+func printRepairs(w io.Writer, repairs []*wire.RepairSummary) {
 	if len(repairs) == 0 {
-		return nil
+		return
 	}
 	var rows [][]string
 	for i, r := range repairs {
@@ -133,5 +123,5 @@ func printRepairs(w io.Writer, repairs []*wire.RepairSummary) error {
 		}
 	}
 	fmt.Fprintln(w)
-	return printTable(w, []string{"REPAIR", "WHEN", "NODE", "RANGE", "FROM", "RECORDS", "RECEIVED", "WHY"}, rows)
+	printTable(w, []string{"REPAIR", "WHEN", "NODE", "RANGE", "FROM", "RECORDS", "RECEIVED", "WHY"}, rows)
 }

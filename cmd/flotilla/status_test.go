@@ -74,20 +74,20 @@ func TestOperatorCommands(t *testing.T) {
 func TestStatusPrintsNoControlCharacters(t *testing.T) {
 	const hostile = "\x1b]0;title\a\u009b\r"
 	var out bytes.Buffer
-	err := printStatus(&out, &wire.ClusterStatus{
+	printStatus(&out, &wire.ClusterStatus{
 		Verdict:  &wire.Verdict{State: hostile, Problems: []*wire.Problem{{Kind: hostile, Cause: hostile, Effect: hostile, Remedy: hostile}}},
 		Nodes:    []*wire.NodeSummary{{Name: hostile, Zone: hostile}},
 		Ranges:   []*wire.RangeSummary{{Start: []byte(hostile), End: []byte(hostile), Problem: hostile}},
 		Repairs:  []*wire.RepairSummary{{Repair: &wire.Repair{Reason: hostile}}},
 		LostKeys: [][]byte{[]byte("lost" + hostile)},
 	})
-	if err != nil || strings.ContainsAny(out.String(), "\x1b\a\u009b\r") || !strings.Contains(out.String(), `"lost\x1b`) {
-		t.Errorf("printed %q, %v", out.String(), err)
+	if strings.ContainsAny(out.String(), "\x1b\a\u009b\r") || !strings.Contains(out.String(), `"lost\x1b`) {
+		t.Errorf("printed %q", out.String())
 	}
 }
 
 func TestQuarantinedReplicaIsNamedSoForPeople(t *testing.T) {
-	if got := describeReplicas([]*wire.ReplicaSummary{{Node: "n1", Role: "voter", State: "wrong"}}); got != "n1(quarantined)" {
+	if got := describeReplica(&wire.ReplicaSummary{Node: "n1", Role: "voter", State: "wrong"}); got != "n1(quarantined)" {
 		t.Errorf("got %q", got)
 	}
 }

@@ -44,11 +44,7 @@ func verifyCommand() *cobra.Command {
 				return err
 			}
 			result := verifyResult{len(v.Problems) == 0, v.Ranges, v.Records, v.Bytes, v.Mended, append([]string{}, v.Problems...)}
-			if flags.output == outputJSON {
-				err = printJSON(cmd.OutOrStdout(), result)
-			} else {
-				printVerification(cmd.OutOrStdout(), result)
-			}
+			err = flags.printResult(cmd, result, func(w io.Writer) { printVerification(w, result) })
 			if !result.OK {
 				return errors.New("verification failed")
 			}

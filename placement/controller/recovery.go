@@ -12,6 +12,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/flotilla-kv/flotilla/internal/slicesx"
 	"github.com/flotilla-kv/flotilla/keyspace"
 	"github.com/flotilla-kv/flotilla/placement"
 	"github.com/flotilla-kv/flotilla/raftstore"
@@ -71,9 +72,7 @@ func (r *Recovery) assess(ctx context.Context) (*assessment, error) {
 	}
 
 	found.disputes = disputesIn(reports)
-	for _, d := range found.disputes {
-		found.plan.Disputes = append(found.plan.Disputes, d.Dispute)
-	}
+	found.plan.Disputes = slicesx.Map(found.disputes, func(d *dispute) *wire.Dispute { return d.Dispute })
 
 	// The first pass finds the ranges to recover. The second picks their survivors, by the lengths of their logs.
 	rescues, err := placement.Rescues(ranges, found.survivors)

@@ -37,11 +37,7 @@ func (s *Surveyor) reports(ctx context.Context, timeout time.Duration, stores []
 	reports := make([]*wire.NodeReport, len(stores))
 	var calls sync.WaitGroup
 	for i, store := range stores {
-		calls.Go(func() {
-			if report, err := s.reportOf(ctx, store, req); err == nil {
-				reports[i] = report
-			}
-		})
+		calls.Go(func() { reports[i], _ = s.reportOf(ctx, store, req) }) // A failure leaves nil.
 	}
 	calls.Wait()
 	return slices.DeleteFunc(reports, func(r *wire.NodeReport) bool { return r == nil })
