@@ -185,7 +185,7 @@ func (a *applier) applyBatch(ctx context.Context, entries []*pb.Entry) (int, err
 	}
 
 	if last.kind == kindCheck {
-		r.checks.add(view)
+		r.addCheck(view)
 	} else if last.kind == kindChange && last.outcome.err == nil {
 		a.group.post(func() {
 			a.group.log.desc = view.State().Desc

@@ -3,7 +3,6 @@ package raftstore
 import (
 	"context"
 	"errors"
-	"sync/atomic"
 
 	"github.com/flotilla-kv/flotilla/storage"
 )
@@ -14,24 +13,15 @@ const keptChecks = 3
 // ErrNoCheck means that the replica did not apply a check entry at that index, or has forgotten it.
 var ErrNoCheck = errors.New("replica holds no check at that index")
 
-// checkViews holds a replica's views at its latest check entries (A3). It has one writer at a time.
-type checkViews struct {
-	views atomic.Pointer[[]*storage.View]
-}
+// checkViews holds a replica's views at its latest check entries (A3), the newest first. Unused places are nil.
+type checkViews [keptChecks]*storage.View
 
-func (c *checkViews) newestFirst() []*storage.View {
-	if views := c.views.Load(); views != nil {
-		return *views
-	}
-	return nil
+// addCheck has one caller at a time.
+func (r *Replica) addCheck(view *storage.View) {
+	views := checkViews{view}
+	copy(views[1:], r.checks.Load()[:])
+	r.checks.Store(&views)
 }
-
-func (c *checkViews) add(view *storage.View) {
-	older := c.newestFirst()
-	c.views.Store(new(append([]*storage.View{view}, older[:min(len(older), keptChecks-1)]...)))
-}
-
-func (c *checkViews) clear() { c.views.Store(nil) }
 
 // Check starts a consistency check. It logs an entry at which every replica keeps its view, and returns the entry's index.
 func (r *Replica) Check(ctx context.Context) (uint64, error) {
@@ -47,8 +37,8 @@ func (r *Replica) CheckedAt(ctx context.Context, index uint64) (*storage.View, e
 	if err != nil {
 		return nil, err
 	}
-	for _, view := range r.checks.newestFirst() {
-		if view.State().AppliedIndex == index {
+	for _, view := range r.checks.Load() {
+		if view != nil && view.State().AppliedIndex == index {
 			return view, nil
 		}
 	}
@@ -56,9 +46,4 @@ func (r *Replica) CheckedAt(ctx context.Context, index uint64) (*storage.View, e
 }
 
 // LastCheck returns the replica's view at its latest check entry, or nil.
-func (r *Replica) LastCheck() *storage.View {
-	if views := r.checks.newestFirst(); len(views) > 0 {
-		return views[0]
-	}
-	return nil
-}
+func (r *Replica) LastCheck() *storage.View { return r.checks.Load()[0] }

@@ -5,19 +5,13 @@ import (
 	"context"
 	"fmt"
 	"math/rand/v2"
-	"sync"
 
 	"github.com/flotilla-kv/flotilla/statemachine"
 	"github.com/flotilla-kv/flotilla/storage"
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// rangeLocks lets one goroutine at a time create, replace or delete a range's replica.
-type rangeLocks struct {
-	mu   sync.Mutex
-	held map[wire.RangeID]*rangeLock
-}
-
+// rangeLock lets one goroutine at a time create, replace or delete a range's replica.
 type rangeLock struct {
 	released chan struct{}
 	// preempt cancels the holder's context, which aborts a pull.
@@ -32,24 +26,6 @@ const (
 	preemptHolder
 )
 
-// tryLock returns nil if it took the lock, and otherwise the current holder.
-func (l *rangeLocks) tryLock(id wire.RangeID, mine *rangeLock) *rangeLock {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	holder := l.held[id]
-	if holder == nil {
-		l.held[id] = mine
-	}
-	return holder
-}
-
-func (l *rangeLocks) unlock(id wire.RangeID) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	close(l.held[id].released)
-	delete(l.held, id)
-}
-
 // withLock runs work under a range's lock. Work's context ends if another caller preempts it.
 func (s *Store) withLock(ctx context.Context, id wire.RangeID, mode lockMode, work func(context.Context) error) error {
 	if !s.tasks.Add() {
@@ -60,7 +36,12 @@ func (s *Store) withLock(ctx context.Context, id wire.RangeID, mode lockMode, wo
 	defer cancel()
 	defer context.AfterFunc(s.ctx, cancel)()
 	mine := &rangeLock{released: make(chan struct{}), preempt: cancel}
-	for holder := s.locks.tryLock(id, mine); holder != nil; holder = s.locks.tryLock(id, mine) {
+	for {
+		other, taken := s.locks.LoadOrStore(id, mine)
+		if !taken {
+			break
+		}
+		holder := other.(*rangeLock)
 		if mode == preemptHolder {
 			holder.preempt()
 		}
@@ -70,7 +51,8 @@ func (s *Store) withLock(ctx context.Context, id wire.RangeID, mode lockMode, wo
 	}
 	defer func() {
 		s.scheduler.post(func() { s.scheduler.deliverHeld(id) })
-		s.locks.unlock(id)
+		s.locks.Delete(id)
+		close(mine.released)
 	}()
 	return work(ctx)
 }
@@ -121,6 +103,7 @@ func (r *Replica) stopGroup() error {
 func (s *Store) startGroup(stored *storage.Replica, r *Replica) {
 	if r == nil {
 		r = &Replica{store: s, stored: stored, log: s.log.With("range", stored.RangeID())}
+		r.checks.Store(&checkViews{})
 		r.leadership.Store(&Leadership{Term: stored.HardState().GetTerm()})
 	}
 	g := newGroup(r)

@@ -27,7 +27,7 @@ type Replica struct {
 
 	proposals proposals
 	reads     readQueue
-	checks    checkViews
+	checks    atomic.Pointer[checkViews]
 
 	// pulling is true while the replica copies another's state.
 	pulling atomic.Bool
@@ -202,6 +202,6 @@ func (r *Replica) storedStatus() *wire.ReplicaStatus {
 func (r *Replica) unload() {
 	r.state.Store(nil)
 	r.proposals.abandon()
-	r.checks.clear()
+	r.checks.Store(&checkViews{})
 	r.changed.Raise()
 }

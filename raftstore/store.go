@@ -47,7 +47,8 @@ type Store struct {
 	pulls chan struct{}
 
 	scheduler *scheduler
-	locks     rangeLocks
+	// locks maps the ID of each locked range to its *rangeLock.
+	locks     sync.Map
 	changes   rangeChanges
 	watermark Watermark
 
@@ -66,7 +67,6 @@ func New(disk *storage.Engine, peers Peers, log *slog.Logger) *Store {
 		log:      log,
 		failed:   make(chan error, 1),
 		pulls:    make(chan struct{}, maxPulls),
-		locks:    rangeLocks{held: map[wire.RangeID]*rangeLock{}},
 		changes:  rangeChanges{ranges: map[wire.RangeID]struct{}{}},
 		replicas: map[wire.RangeID]*Replica{},
 	}
