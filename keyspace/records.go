@@ -86,7 +86,7 @@ func (c *recordCache) Leases(ctx context.Context) ([]int64, error) {
 }
 
 // Directory returns range 1's list of the ranges, in key order. It is a hint:
-// a change shows in it only once it has been published.
+// a range changes first, and Publish records that in range 1 afterwards.
 func (c *recordCache) Directory(ctx context.Context) ([]*wire.Descriptor, error) {
 	answer, err := c.fetch(ctx, &wire.RecordsRequest{Kind: wire.RecordsRequest_DIRECTORY, Linearizable: true})
 	return answer.GetDirectory(), err

@@ -30,7 +30,7 @@ func (w *leaseWriter) drop(id int64) {
 }
 
 // checkAttach returns a failure unless a put may give key this lease, which is zero for none.
-// Other ranges cannot know that a revocation has begun, so range 1 ignores that too.
+// A lease that is Revoking still passes: other ranges cannot see that flag, and a put must fare the same in every range.
 func (w *leaseWriter) checkAttach(id int64, key []byte) wire.Failure {
 	switch first := isFirstRange(w.batch); {
 	case id == 0:

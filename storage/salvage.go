@@ -97,7 +97,7 @@ func (sv *salvager) checkSuspect() error {
 			return damage
 		}
 	}
-	// Nothing is flushed during a search, and a client may keep asking for a record that is lost for good.
+	// A search blocks flushes, and a client that keeps reading a lost record would start one after another.
 	sv.nextSearch = time.Now().Add(max(recheckInterval, searchPauseFactor*time.Since(began)))
 	return nil
 }

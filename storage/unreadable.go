@@ -104,7 +104,7 @@ func (v *View) Rebuild(key string, version mst.Version, value []byte) Record {
 	return nil
 }
 
-// LostBucket reports whether a bucket may be empty only because the replica has lost records.
+// LostBucket reports whether a bucket is empty, but may have held records that the replica has lost.
 func (v *View) LostBucket(bucket string) bool {
 	if v.tally == tallyOf(v.tree.Totals()) || v.tree.SpanTotals(bucket+"\x00", bucket+"\x01").Keys > 0 {
 		return false

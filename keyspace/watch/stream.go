@@ -58,7 +58,7 @@ type Reply struct {
 	watcher *watcher
 	// continues says that the reply before was a fragment.
 	continues bool
-	// stream is set while that stream's account is charged for this reply.
+	// stream is set if this reply is large enough to count against that stream's memory, which Release gives back.
 	stream *Stream
 }
 
