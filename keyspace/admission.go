@@ -70,10 +70,7 @@ func (a *admission) admit(ctx context.Context, commands []*wire.Command) (int64,
 		if min(time.Since(arrived), time.Since(a.progressed)) > requestTimeout {
 			return 0, rpctypes.ErrGRPCRequestTooManyRequests
 		}
-		select {
-		case <-a.released:
-		case <-time.After(windowPoll):
-		case <-ctx.Done():
+		if !wait.AtMost(ctx, windowPoll, a.released) {
 			return 0, ctx.Err()
 		}
 	}

@@ -8,6 +8,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/flotilla-kv/flotilla/internal/quota"
+	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
@@ -58,12 +59,10 @@ func (p *proposal) cost() int64 { return int64(p.bytes + commandOverhead*max(len
 
 // wait returns once the proposal has been applied or refused, or its context ends.
 func (p *proposal) wait() (*wire.Results, error) {
-	select {
-	case <-p.done:
-		return &p.reply, p.err
-	case <-p.ctx.Done():
+	if !wait.For(p.ctx, p.done) {
 		return nil, p.ctx.Err()
 	}
+	return &p.reply, p.err
 }
 
 // readiness says whether a batcher's next batch has just become due. Whoever gets

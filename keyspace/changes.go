@@ -125,7 +125,7 @@ func (f *changeFeed) awaitRevision(ctx context.Context, after int64) error {
 	}
 	for {
 		changed := f.router.changed.Next()
-		_, err := ask(ctx, f.router.firstLeader(), Peer.AwaitRevision, &wire.AwaitRequest{After: after})
+		_, err := ask(ctx, f.router.firstLeader(), awaitRPC, &wire.AwaitRequest{After: after})
 		if !errors.Is(err, errRetry) {
 			return err
 		}

@@ -82,16 +82,22 @@ func (c *compactor) waitSwept(ctx context.Context, point int64) error {
 // sweep has the ranges that this node leads remove their compacted history once
 // watchers have passed it, one step at a time, so that clients' writes go in between (A1).
 func (c *compactor) sweep() {
-	swept, checked := int64(-1), time.Now()
-	queue := sweepQueue{newest: -1, due: -1}
-	for {
-		queue.add(c.revisions.knownCompaction(), time.Now())
+	// A compaction point waits until it is no longer held, or has been for too long. It is then due.
+	var waiting []revisionAt
+	var newest, due, swept int64 = -1, -1, -1
+	for checked := time.Now(); ; {
+		if point := c.revisions.knownCompaction(); point > newest {
+			waiting, newest = append(waiting, revisionAt{point, time.Now()}), point
+		}
 		if !wait.Sleep(c.node.ctx, sweepDelay) {
 			return
 		}
-		point := queue.next(c.holds.heldAfter(), time.Now())
-		if (point > swept || time.Since(checked) > sweepRecheck) && c.sweepTo(point) {
-			swept, checked = point, time.Now()
+		held := c.holds.heldAfter()
+		for len(waiting) > 0 && (waiting[0].revision <= held || time.Since(waiting[0].at) >= holdLimit) {
+			due, waiting = waiting[0].revision, waiting[1:]
+		}
+		if (due > swept || time.Since(checked) > sweepRecheck) && c.sweepTo(due) {
+			swept, checked = due, time.Now()
 		}
 	}
 }
@@ -134,25 +140,4 @@ func (c *compactor) compactByAge(retention time.Duration) {
 			c.node.log.Warn("cannot compact history by age", "revision", due, "error", err)
 		}
 	}
-}
-
-// sweepQueue is the compaction points that wait for watchers to pass them.
-type sweepQueue struct {
-	waiting []revisionAt
-	// newest is the last point added, and due the last that has left the queue.
-	newest, due int64
-}
-
-func (q *sweepQueue) add(point int64, now time.Time) {
-	if point > q.newest {
-		q.waiting, q.newest = append(q.waiting, revisionAt{point, now}), point
-	}
-}
-
-// next returns the newest point that is no longer held, or has been for too long.
-func (q *sweepQueue) next(held int64, now time.Time) int64 {
-	for len(q.waiting) > 0 && (q.waiting[0].revision <= held || now.Sub(q.waiting[0].at) >= holdLimit) {
-		q.due, q.waiting = q.waiting[0].revision, q.waiting[1:]
-	}
-	return q.due
 }

@@ -53,20 +53,14 @@ type commitRequest struct {
 	merge   []*wire.Descriptor
 	bytes   int
 
-	done chan struct{}
-	// result is set when done is closed. It is nil if the outcome is unknown.
-	result *wire.Result
-}
-
-func (r *commitRequest) finish(result *wire.Result) {
-	r.result = result
-	close(r.done)
+	// result gets one value, which is nil if the outcome is unknown.
+	result chan *wire.Result
 }
 
 // abort tells the requests that nothing was done, so that they may be sent again.
 func abort(requests ...*commitRequest) {
 	for _, r := range requests {
-		r.finish(&wire.Result{Failure: wire.Failure_ABORTED})
+		r.result <- &wire.Result{Failure: wire.Failure_ABORTED}
 	}
 }
 
@@ -90,7 +84,7 @@ func (c *coordinator) commit(ctx context.Context, commands []*wire.Command) (*wi
 	}
 	requests, bytes := make([]*commitRequest, len(commands)), 0
 	for i, command := range commands {
-		requests[i] = &commitRequest{ctx: ctx, command: command, bytes: proto.Size(command), done: make(chan struct{})}
+		requests[i] = &commitRequest{ctx: ctx, command: command, bytes: proto.Size(command), result: make(chan *wire.Result, 1)}
 		bytes += requests[i].bytes + commandOverhead
 	}
 	account := quota.Writes(ctx)
@@ -111,7 +105,7 @@ func (c *coordinator) commit(ctx context.Context, commands []*wire.Command) (*wi
 
 // merge queues the merge of two ranges, and waits for its result.
 func (c *coordinator) merge(ctx context.Context, ranges []*wire.Descriptor) (*wire.Results, error) {
-	r := &commitRequest{ctx: ctx, merge: ranges, done: make(chan struct{})}
+	r := &commitRequest{ctx: ctx, merge: ranges, result: make(chan *wire.Result, 1)}
 	enqueue(c.merges, r)
 	return c.awaitResults(ctx, r)
 }
@@ -127,19 +121,18 @@ func enqueue(queue chan<- *commitRequest, r *commitRequest) {
 func (c *coordinator) awaitResults(ctx context.Context, requests ...*commitRequest) (*wire.Results, error) {
 	reply := &wire.Results{}
 	for _, r := range requests {
+		result := &wire.Result{Failure: wire.Failure_ABORTED}
 		select {
-		case <-r.done:
+		case result = <-r.result:
 		case <-c.stopped:
+			if len(r.result) > 0 {
+				result = <-r.result
+			}
 		case <-ctx.Done():
 			return nil, ctx.Err()
 		}
-		result := &wire.Result{Failure: wire.Failure_ABORTED}
-		select {
-		case <-r.done:
-			if result = r.result; result == nil {
-				return nil, rpctypes.ErrGRPCLeaderChanged
-			}
-		default:
+		if result == nil {
+			return nil, rpctypes.ErrGRPCLeaderChanged
 		}
 		reply.Results = append(reply.Results, result)
 	}
@@ -322,7 +315,7 @@ func (c *coordinator) decide(d *wire.Decision, requests []*commitRequest, result
 	switch {
 	case err != nil:
 		for _, r := range requests {
-			r.finish(nil)
+			r.result <- nil
 		}
 		return c.findDecision(d.Round)
 	case reply.Refusal != wire.Failure_NO_FAILURE:
@@ -330,7 +323,7 @@ func (c *coordinator) decide(d *wire.Decision, requests []*commitRequest, result
 		return nil
 	}
 	for i, r := range requests {
-		r.finish(results[i])
+		r.result <- results[i]
 	}
 	return d
 }

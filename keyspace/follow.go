@@ -16,26 +16,18 @@ const (
 	floorInterval = time.Second
 )
 
-// oracleFollower keeps this node able to read all its replicas at the newest revision
-// that any has applied. Only the oracle's marks show that an idle range is final
-// there, and once the quorum is lost it is too late to ask for them.
-// It makes no calls while nothing is written and range 1 keeps its leader.
-type oracleFollower struct {
-	node    *node
-	router  *router
-	oracle  *oracleClient
-	records *recordCache
-}
-
-// followWrites asks the oracle whenever a replica has passed its last answer.
-func (f *oracleFollower) followWrites() {
-	ctx, applied := f.node.ctx, f.node.replicas.Watermark()
+// followWrites asks the oracle whenever a replica has passed its last answer, so that this
+// node can read all its replicas at the newest revision that any has applied. Only the oracle's
+// marks show that an idle range is final there, and once the quorum is lost it is too late to ask
+// for them. It makes no calls while nothing is written.
+func (c *oracleClient) followWrites(records *recordCache) {
+	ctx, applied := c.node.ctx, c.node.replicas.Watermark()
 	outdated := func() bool {
-		last, _ := f.oracle.last()
-		return applied.Revision() > last.revision && f.router.hasLeader()
+		last, _ := c.last()
+		return applied.Revision() > last.revision && c.router.hasLeader()
 	}
 	for wait.Sleep(ctx, followInterval) {
-		if raised, changed := applied.Raised(), f.router.changed.Next(); !outdated() {
+		if raised, changed := applied.Raised(), c.router.changed.Next(); !outdated() {
 			select {
 			case <-raised:
 			case <-changed:
@@ -44,8 +36,8 @@ func (f *oracleFollower) followWrites() {
 		}
 		if outdated() {
 			// Permissions must be as new as the writes. After a failure, the next pass tries again.
-			if _, err := f.oracle.now(ctx); err == nil {
-				_, _ = f.records.Access(ctx, false)
+			if _, err := c.now(ctx); err == nil {
+				_, _ = records.Access(ctx, false)
 			}
 		}
 	}
@@ -53,32 +45,28 @@ func (f *oracleFollower) followWrites() {
 
 // followElections has each range that this node leads log one empty entry under a
 // new oracle, which cannot tell whether its predecessor granted the range a block.
-func (f *oracleFollower) followElections() {
-	ctx := f.node.ctx
+func (c *oracleClient) followElections() {
+	ctx := c.node.ctx
 	for askedInTerm := uint64(0); wait.Sleep(ctx, followInterval); {
-		changed := f.router.changed.Next()
-		if leader, term := f.router.Leader(); leader != 0 && f.node.replicas.Watermark().Revision() > 0 {
+		changed := c.router.changed.Next()
+		if leader, term := c.router.Leader(); leader != 0 && c.node.replicas.Watermark().Revision() > 0 {
 			if term != askedInTerm {
-				if _, err := f.oracle.now(ctx); err == nil {
+				if _, err := c.now(ctx); err == nil {
 					askedInTerm = term
 				}
 			}
-			f.reachFloor()
+			c.reachFloor()
 		}
-		select {
-		case <-changed:
-		case <-time.After(floorInterval):
-		case <-ctx.Done():
-		}
+		wait.AtMost(ctx, floorInterval, changed)
 	}
 }
 
 // reachFloor logs the empty entries. A range that fails is left to the next call.
-func (f *oracleFollower) reachFloor() {
+func (c *oracleClient) reachFloor() {
 	var group errgroup.Group
 	group.SetLimit(maxParallelReads)
-	for l, state := range f.router.localLeaders {
-		if mark, granted := f.oracle.mark(l.rangeID); !granted && state.Revision() < mark && !state.Locked() {
+	for l, state := range c.router.localLeaders {
+		if mark, granted := c.mark(l.rangeID); !granted && state.Revision() < mark && !state.Locked() {
 			group.Go(func() error {
 				ctx, cancel := context.WithTimeout(l.ctx, floorInterval)
 				defer cancel()

@@ -40,9 +40,9 @@ func (h *historyHolds) HoldHistory(ctx context.Context, after int64) {
 	defer cancel()
 	var calls sync.WaitGroup
 	for _, store := range h.node.stores() {
-		if peer, err := h.node.peer(store); err == nil {
-			calls.Go(func() { _, _ = peer.Hold(ctx, &wire.HoldRequest{StoreId: uint64(h.node.id), After: after}) })
-		}
+		calls.Go(func() {
+			_, _ = holdRPC(ctx, h.node, store, &wire.HoldRequest{StoreId: uint64(h.node.id), After: after})
+		})
 	}
 	calls.Wait()
 }

@@ -63,15 +63,14 @@ func New(options Options) *Keyspace {
 		compactor:  &compactor{node: n, router: router, revisions: revisions, records: records, reader: reader, writer: writer, holds: holds},
 		rangeAdmin: &rangeAdmin{node: n, router: router, reader: reader},
 	}
-	k.kvService = &kvService{gate: auth.NewGate(k), revisions: revisions, records: records, reader: reader, writer: writer}
+	k.kvService = &kvService{gate: auth.NewGate(k), revisions: revisions, records: records, reader: reader}
 	roles := &roleManager{node: n, router: router, clients: clients}
 	n.self = &peerService{node: n, router: router, roles: roles, holds: holds, largeReads: semaphore.NewWeighted(maxLargeReads)}
-	follower := &oracleFollower{node: n, router: router, oracle: oracle, records: records}
 
 	n.spawn(router.followReplicas)
 	n.spawn(oracle.run)
-	n.spawn(follower.followWrites)
-	n.spawn(follower.followElections)
+	n.spawn(func() { oracle.followWrites(records) })
+	n.spawn(oracle.followElections)
 	n.spawn(reader.verifyState)
 	n.spawn(records.follow)
 	n.spawn(func() { resolveLocks(n.ctx, router, roles) })
@@ -90,7 +89,7 @@ func (k *Keyspace) Close() {
 }
 
 // Service returns what this node does for its peers.
-func (k *Keyspace) Service() Peer { return k.node.self }
+func (k *Keyspace) Service() wire.KeyspaceServer { return k.node.self }
 
 // Gate returns the permission check that clients' requests pass.
 func (k *Keyspace) Gate() *auth.Gate { return k.gate }

@@ -35,7 +35,6 @@ type kvService struct {
 	revisions *revisionTracker
 	records   *recordCache
 	reader    *reader
-	writer    *writer
 }
 
 // Put is etcd's call.
@@ -179,20 +178,12 @@ func (s *kvService) read(ctx context.Context, need auth.Need, serializable bool,
 	if err := s.records.WaitOpen(ctx); err != nil {
 		return err
 	}
-	for fresh := false; ; fresh = true {
-		epoch, err := s.gate.Authorize(ctx, need, fresh)
-		if err != nil {
-			return err
-		}
+	return s.gate.Do(ctx, need, func(epoch uint64) error {
 		if serializable {
-			err = s.reader.readSerializable(ctx, epoch, spans, run)
-		} else {
-			err = s.reader.readLinearizable(ctx, epoch, run)
+			return s.reader.readSerializable(ctx, epoch, spans, run)
 		}
-		if !errors.Is(err, statemachine.ErrStaleAccess) {
-			return err
-		}
-	}
+		return s.reader.readLinearizable(ctx, epoch, run)
+	})
 }
 
 // write runs a client's write. If the reply will hold keys, the caller's meter
@@ -203,14 +194,14 @@ func (s *kvService) write(ctx context.Context, need auth.Need, c *wire.Command) 
 		return nil, err
 	}
 	if !statemachine.ReadsForReply(c) {
-		return s.submit(ctx, need, c, 0)
+		return s.gate.Submit(ctx, need, c)
 	}
 	// Measuring c itself would move every put's command to the heap.
 	for paid, limit := int64(0), int64(usualReplyBytes+proto.Size(&wire.Command{Op: c.Op})); ; {
 		if err := statemachine.Charge(ctx, int(limit-paid)); err != nil {
 			return nil, err
 		}
-		result, err := s.submit(ctx, need, c, limit)
+		result, err := s.gate.Submit(ctx, need, &wire.Command{MaxReplyBytes: limit, Op: c.Op})
 		if result.GetFailure() != wire.Failure_LARGE_REPLY {
 			return result, err
 		}
@@ -220,19 +211,5 @@ func (s *kvService) write(ctx context.Context, need auth.Need, c *wire.Command) 
 		}
 		// Reserve an eighth extra, since the keys may grow before the next attempt.
 		paid, limit = limit, min(result.ReplyBytes+result.ReplyBytes/8, statemachine.MaxWriteReply)
-	}
-}
-
-// submit authorizes the caller and submits c, again if the permissions have changed meanwhile.
-func (s *kvService) submit(ctx context.Context, need auth.Need, c *wire.Command, maxReplyBytes int64) (*wire.Result, error) {
-	for fresh := false; ; fresh = true {
-		epoch, err := s.gate.Authorize(ctx, need, fresh)
-		if err != nil {
-			return nil, err
-		}
-		result, err := s.writer.Submit(ctx, &wire.Command{AccessEpoch: epoch, MaxReplyBytes: maxReplyBytes, Op: c.Op})
-		if !errors.Is(err, statemachine.ErrStaleAccess) {
-			return result, err
-		}
 	}
 }

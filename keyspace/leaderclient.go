@@ -179,7 +179,7 @@ func (l *leaderClient) dispatchOrdered(ready readiness) {
 			l.take(&l.ordered).refuse(wire.Failure_LOCKED)
 		}
 	case ready == readyLarge:
-		l.oracle.stamp(l)
+		l.oracle.join(l)
 	default:
 		l.sender.add(l)
 	}
@@ -191,7 +191,7 @@ func (l *leaderClient) stampWhenUnlocked() {
 		l.take(&l.ordered).refuse(wire.Failure_LOCKED)
 		return
 	}
-	l.oracle.stamp(l)
+	l.oracle.join(l)
 }
 
 // take closes q's due batch, which may be nil, and dispatches the one after it.
@@ -253,20 +253,19 @@ func refuseAll(batches []*batch, why wire.Failure) {
 
 // ask makes one call to a leader. It returns errRetry if no answer comes, so the call must be safe to repeat.
 func ask[Request any, Reply interface{ GetRefusal() wire.Failure }](
-	ctx context.Context, l *leaderClient, method func(Peer, context.Context, Request) (Reply, error), request Request,
+	ctx context.Context, l *leaderClient, call rpc[Request, Reply], request Request,
 ) (reply Reply, _ error) {
-	peer := l.peer()
-	if peer == nil {
+	if l == nil {
 		return reply, errRetry
 	}
 	limited, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()
 	defer context.AfterFunc(l.ctx, cancel)()
-	reply, err := method(peer, limited, request)
+	reply, err := call(limited, l.node, l.store, request)
 	switch code := status.Code(err); {
 	case err == nil:
 		return reply, refusalError(reply.GetRefusal())
-	case ctx.Err() != nil:
+	case ctx.Err() != nil && !errors.Is(err, errRetry):
 		return reply, ctx.Err()
 	case limited.Err() != nil || code == codes.Unavailable || code == codes.Canceled || code == codes.DeadlineExceeded:
 		return reply, errRetry
@@ -276,31 +275,22 @@ func ask[Request any, Reply interface{ GetRefusal() wire.Failure }](
 
 // commit calls the coordinator on range 1's leader. Unlike ask, it returns errRetry only after a definite refusal.
 func (l *leaderClient) commit(ctx context.Context, request *wire.CommitRequest) (*wire.Results, error) {
-	peer := l.peer()
-	if peer == nil {
+	if l == nil {
 		return nil, errRetry
 	}
 	limited, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()
 	defer l.whenDeposed(limited, cancel)()
-	reply, err := peer.Commit(limited, request)
+	reply, err := commitRPC(limited, l.node, l.store, request)
 	switch {
 	case err == nil:
 		return reply, refusalError(reply.Refusal)
+	case errors.Is(err, errRetry):
+		return nil, err
 	case ctx.Err() != nil:
 		return nil, ctx.Err()
 	}
 	return nil, unknownOutcome(errors.Is(limited.Err(), context.DeadlineExceeded))
-}
-
-// peer returns nil if the leader is unknown or cannot be reached.
-func (l *leaderClient) peer() Peer {
-	if l != nil {
-		if peer, err := l.node.peer(l.store); err == nil {
-			return peer
-		}
-	}
-	return nil
 }
 
 // whenDeposed calls giveUp once the leader has been gone for deposedGrace, unless ctx ends first.
@@ -321,7 +311,7 @@ func (l *leaderClient) resolveLock() {
 	}
 	l.node.spawn(func() {
 		defer l.resolving.Store(false)
-		answer, err := ask(l.ctx, l.first.client.Load(), Peer.Resolve, &wire.ResolveRequest{Round: state.Lock(), Desc: state.Desc()})
+		answer, err := ask(l.ctx, l.first.client.Load(), resolveRPC, &wire.ResolveRequest{Round: state.Lock(), Desc: state.Desc()})
 		if err == nil && answer.Outcome != nil {
 			_, _ = l.submit(l.ctx, nil, &wire.Control{Kind: &wire.Control_Outcome{Outcome: answer.Outcome}})
 		}

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"google.golang.org/grpc"
 
 	"github.com/flotilla-kv/flotilla/raftstore"
 	"github.com/flotilla-kv/flotilla/statemachine"
@@ -43,23 +44,41 @@ type Replica interface {
 type Peers interface {
 	// Stores lists the other nodes, reachable or not.
 	Stores() []wire.StoreID
-	// Peer fails at once while the store cannot be reached.
-	Peer(wire.StoreID) (Peer, error)
+	// Keyspace fails at once while the store cannot be reached.
+	Keyspace(wire.StoreID) (wire.KeyspaceClient, error)
 }
 
-// Peer is what one node does for another; wire's Keyspace service describes
-// it. Errors are gRPC statuses, and Unavailable means that no answer came.
-type Peer interface {
-	Locate(context.Context, *wire.KeySpan) (*wire.Locations, error)
-	Flush(context.Context, *wire.FlushRequest) (*wire.FlushResponse, error)
-	Hold(context.Context, *wire.HoldRequest) (*wire.HoldResponse, error)
-	Propose(context.Context, *wire.ProposeRequest, func(*wire.ProposeResponse) error) error
-	Read(context.Context, *wire.ReadRequest) (*wire.ReadResponse, error)
-	Records(context.Context, *wire.RecordsRequest) (*wire.RecordsResponse, error)
-	Clock(context.Context, *wire.ClockRequest) (*wire.ClockResponse, error)
-	AwaitRevision(context.Context, *wire.AwaitRequest) (*wire.AwaitResponse, error)
-	Commit(context.Context, *wire.CommitRequest) (*wire.Results, error)
-	Resolve(context.Context, *wire.ResolveRequest) (*wire.ResolveResponse, error)
+// rpc calls one method of a store's peerService. It returns errRetry if nothing was sent.
+// Other errors are gRPC statuses, and Unavailable means that no answer came.
+type rpc[Request, Reply any] func(context.Context, *node, wire.StoreID, Request) (Reply, error)
+
+var (
+	locateRPC  = newRPC(wire.KeyspaceServer.Locate, wire.KeyspaceClient.Locate)
+	flushRPC   = newRPC(wire.KeyspaceServer.Flush, wire.KeyspaceClient.Flush)
+	holdRPC    = newRPC(wire.KeyspaceServer.Hold, wire.KeyspaceClient.Hold)
+	readRPC    = newRPC(wire.KeyspaceServer.Read, wire.KeyspaceClient.Read)
+	recordsRPC = newRPC(wire.KeyspaceServer.Records, wire.KeyspaceClient.Records)
+	clockRPC   = newRPC(wire.KeyspaceServer.Clock, wire.KeyspaceClient.Clock)
+	awaitRPC   = newRPC(wire.KeyspaceServer.AwaitRevision, wire.KeyspaceClient.AwaitRevision)
+	commitRPC  = newRPC(wire.KeyspaceServer.Commit, wire.KeyspaceClient.Commit)
+	resolveRPC = newRPC(wire.KeyspaceServer.Resolve, wire.KeyspaceClient.Resolve)
+)
+
+// newRPC returns an rpc that calls this node directly, and any other through its client.
+func newRPC[Request, Reply any](
+	local func(wire.KeyspaceServer, context.Context, Request) (Reply, error),
+	remote func(wire.KeyspaceClient, context.Context, Request, ...grpc.CallOption) (Reply, error),
+) rpc[Request, Reply] {
+	return func(ctx context.Context, n *node, store wire.StoreID, request Request) (none Reply, _ error) {
+		if store == n.id {
+			return local(n.self, ctx, request)
+		}
+		client, err := n.peers.Keyspace(store)
+		if err != nil {
+			return none, errRetry
+		}
+		return remote(client, ctx, request)
+	}
 }
 
 // Local adapts s to LocalReplicas.
@@ -93,7 +112,7 @@ type node struct {
 	replicas LocalReplicas
 	peers    Peers
 	// self answers the calls that this node addresses to itself.
-	self    Peer
+	self    wire.KeyspaceServer
 	log     *slog.Logger
 	started time.Time
 
@@ -113,13 +132,6 @@ func (n *node) local(id wire.RangeID) (Replica, *statemachine.State) {
 		}
 	}
 	return nil, nil
-}
-
-func (n *node) peer(store wire.StoreID) (Peer, error) {
-	if store == n.id {
-		return n.self, nil
-	}
-	return n.peers.Peer(store)
 }
 
 // stores lists all nodes, including this one.

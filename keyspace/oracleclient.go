@@ -48,13 +48,16 @@ type oracleCall struct {
 	answered bool
 }
 
-// join returns the next call, which will stamp toStamp's batches. It returns nil after Close.
+// join returns the next call, which will also get revisions for each leader's
+// due batch, and propose it. After Close it refuses the batches, and returns nil.
 func (c *oracleClient) join(toStamp ...*leaderClient) *oracleCall {
 	c.mu.Lock()
-	defer c.mu.Unlock()
 	if c.stopped {
+		c.mu.Unlock()
+		refuseAll(takeOrdered(toStamp), wire.Failure_NOT_LEADER)
 		return nil
 	}
+	defer c.mu.Unlock()
 	if c.next == nil {
 		c.next = &oracleCall{done: make(chan struct{})}
 		c.work.Ring()
@@ -63,28 +66,15 @@ func (c *oracleClient) join(toStamp ...*leaderClient) *oracleCall {
 	return c.next
 }
 
-// stamp has the next call get revisions for each leader's due batch, and propose
-// it. It returns that call, or nil after Close.
-func (c *oracleClient) stamp(leaders ...*leaderClient) *oracleCall {
-	call := c.join(leaders...)
-	if call == nil {
-		refuseAll(takeOrdered(leaders), wire.Failure_NOT_LEADER)
-	}
-	return call
-}
-
-// stampAndWait is stamp, and returns once the batches are finished.
+// stampAndWait is join, and returns once the batches are finished.
 func (c *oracleClient) stampAndWait(leaders []*leaderClient) {
-	call := c.stamp(leaders...)
+	call := c.join(leaders...)
 	if call == nil {
 		return
 	}
 	<-call.done
 	for _, b := range call.batches {
-		select {
-		case <-b.proposals[0].done:
-		case <-c.node.ctx.Done():
-		}
+		wait.For(c.node.ctx, b.proposals[0].done)
 	}
 }
 
@@ -99,15 +89,11 @@ func (c *oracleClient) now(ctx context.Context) (at readRevision, err error) {
 
 // tryNow is one attempt at now, and may return errRetry.
 func (c *oracleClient) tryNow(ctx context.Context) (readRevision, error) {
-	if call := c.join(); call != nil {
-		select {
-		case <-call.done:
-		case <-ctx.Done():
-			return readRevision{}, ctx.Err()
-		}
-		if call.answered {
-			return call.answer, nil
-		}
+	switch call := c.join(); {
+	case call != nil && !wait.For(ctx, call.done):
+		return readRevision{}, ctx.Err()
+	case call != nil && call.answered:
+		return call.answer, nil
 	}
 	return readRevision{}, errRetry
 }
@@ -137,11 +123,7 @@ func (c *oracleClient) finalThrough(state *statemachine.State) int64 {
 
 func (c *oracleClient) run() {
 	for stopped := false; !stopped; {
-		select {
-		case <-c.work:
-		case <-c.node.ctx.Done():
-			stopped = true
-		}
+		stopped = !wait.For(c.node.ctx, c.work)
 		c.mu.Lock()
 		call, since := c.next, c.marks.Since()
 		c.next, c.stopped = nil, stopped
@@ -165,7 +147,7 @@ func (c *oracleClient) send(call *oracleCall, since int64) {
 	if replica := c.node.replicas.Replica(wire.FirstRange); replica != nil {
 		request.CallerTerm = replica.ReportTerm()
 	}
-	answer, err := ask(c.node.ctx, c.router.firstLeader(), Peer.Clock, request)
+	answer, err := ask(c.node.ctx, c.router.firstLeader(), clockRPC, request)
 	if err != nil {
 		c.router.discover(nil)
 		refuseAll(call.batches, wire.Failure_STALE_BLOCK)

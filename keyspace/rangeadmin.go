@@ -133,7 +133,7 @@ func (a *rangeAdmin) descriptors(ctx context.Context, span statemachine.Span) (r
 		}
 		desc := answer.Desc
 		// A replica change takes no revision, so the leader may know of a later one.
-		if fresh, err := ask(ctx, a.router.leaderOf(desc.ID()), Peer.Read, &wire.ReadRequest{RangeId: desc.RangeId, Span: &wire.KeySpan{Start: span.Start}}); err == nil && fresh.Desc.Generation > desc.Generation {
+		if fresh, err := ask(ctx, a.router.leaderOf(desc.ID()), readRPC, &wire.ReadRequest{RangeId: desc.RangeId, Span: &wire.KeySpan{Start: span.Start}}); err == nil && fresh.Desc.Generation > desc.Generation {
 			desc = fresh.Desc
 		}
 		ranges = append(ranges, desc)
@@ -150,11 +150,7 @@ func flushAll(ctx context.Context, n *node, left, right *wire.Descriptor, round 
 	var group errgroup.Group
 	for _, replica := range right.Replicas {
 		group.Go(func() error {
-			peer, err := n.peer(replica.Store())
-			if err != nil {
-				return err
-			}
-			answer, err := peer.Flush(ctx, &wire.FlushRequest{Left: left, Right: right, Round: round})
+			answer, err := flushRPC(ctx, n, replica.Store(), &wire.FlushRequest{Left: left, Right: right, Round: round})
 			return errors.Join(err, refusalError(answer.GetRefusal()))
 		})
 	}

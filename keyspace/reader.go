@@ -9,6 +9,7 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 
+	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/statemachine"
 	"github.com/flotilla-kv/flotilla/wire"
 )
@@ -187,10 +188,7 @@ func (r *reader) localStates(spans keySpans) (states []*statemachine.State, held
 // or no leader is found. A data directory that was rolled back must not show its old data.
 func (r *reader) verifyState() {
 	defer close(r.verified)
-	select {
-	case <-r.records.opened:
-	case <-r.node.ctx.Done():
-	}
+	wait.For(r.node.ctx, r.records.opened)
 	for r.node.ctx.Err() == nil {
 		ctx, cancel := context.WithTimeout(r.node.ctx, verifyTimeout)
 		_, err := r.now(ctx)

@@ -117,7 +117,7 @@ func (c *recordCache) fetch(ctx context.Context, request *wire.RecordsRequest) (
 	request.KnownAccessEpoch = c.access.Load().GetEpoch()
 	err = c.router.retry(ctx, nil, requestTimeout, func(ctx context.Context) (err error) {
 		if replica, _ := c.node.local(wire.FirstRange); replica == nil || replica.Leadership().Leader == 0 {
-			answer, err = ask(ctx, c.router.firstLeader(), Peer.Records, request)
+			answer, err = ask(ctx, c.router.firstLeader(), recordsRPC, request)
 		} else if answer, err = c.node.self.Records(ctx, request); err == nil {
 			err = refusalError(answer.Refusal)
 		}
@@ -182,7 +182,7 @@ func (c *recordCache) poll() {
 	ctx, cancel := context.WithTimeout(c.node.ctx, pollTimeout)
 	defer cancel()
 	l := c.router.firstLeader()
-	answer, err := ask(ctx, l, Peer.Records, &wire.RecordsRequest{KnownAccessEpoch: c.access.Load().GetEpoch()})
+	answer, err := ask(ctx, l, recordsRPC, &wire.RecordsRequest{KnownAccessEpoch: c.access.Load().GetEpoch()})
 	if err == nil {
 		c.update(answer)
 	} else {

@@ -7,6 +7,7 @@ import (
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 
+	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/statemachine"
 	"github.com/flotilla-kv/flotilla/wire"
 )
@@ -34,10 +35,7 @@ func (rt *router) retry(ctx context.Context, key []byte, limit time.Duration, at
 	defer cancel()
 	for backoff := firstBackoff; errors.Is(err, errRetry); backoff = min(2*backoff, maxBackoff) {
 		rt.discover(key)
-		select {
-		case <-changed:
-		case <-time.After(backoff):
-		case <-rt.node.ctx.Done():
+		if !wait.AtMost(rt.node.ctx, backoff, changed) {
 			return rpctypes.ErrGRPCStopped
 		}
 		if limited.Err() != nil {

@@ -69,11 +69,7 @@ func (m *roleManager) closeAfterTerm(first *leaderClient) {
 		if now := first.replica.Leadership(); now.Term != first.term || now.Leader != m.node.id || m.node.replicas.Replica(wire.FirstRange) == nil {
 			return
 		}
-		select {
-		case <-changed:
-		case <-time.After(upkeepInterval):
-		case <-m.node.ctx.Done():
-		}
+		wait.AtMost(m.node.ctx, upkeepInterval, changed)
 	}
 }
 

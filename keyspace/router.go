@@ -234,9 +234,7 @@ func (rt *router) followReplicas() {
 				rt.learnLocal(replica)
 			}
 		}
-		select {
-		case <-changed:
-		case <-rt.node.ctx.Done():
+		if !wait.For(rt.node.ctx, changed) {
 			return
 		}
 	}
@@ -356,10 +354,7 @@ func (rt *router) discover(key []byte) {
 func (rt *router) locate(q lookup, span *wire.KeySpan) {
 	ctx, cancel := context.WithTimeout(rt.node.ctx, locateTimeout)
 	defer cancel()
-	var answer *wire.Locations
-	if peer, err := rt.node.peer(q.store); err == nil {
-		answer, _ = peer.Locate(ctx, span) // After an error, the next retry asks again.
-	}
+	answer, _ := locateRPC(ctx, rt.node, q.store, span) // After an error, the next retry asks again.
 	rt.mu.Lock()
 	defer rt.mu.Unlock()
 	delete(rt.inFlight, q)

@@ -1,6 +1,7 @@
 package keyspace
 
 import (
+	"context"
 	"log/slog"
 	"testing"
 
@@ -54,10 +55,20 @@ func TestLeaderThatFailedItsOwnPollTakesForwardedWrites(t *testing.T) {
 		{RangeId: uint64(wire.FirstRange), Entry: &wire.Entry{Commands: putOf(nil)}},
 	}}
 	service := &peerService{node: n, router: rt}
-	must.Succeed(t, service.Propose(t.Context(), forwarded, func(reply *wire.ProposeResponse) error {
+	must.Succeed(t, service.Propose(forwarded, ReplyStream{Ctx: t.Context(), Deliver: func(reply *wire.ProposeResponse) error {
 		if results := reply.Answers[0].Results.GetResults(); len(results) != 1 || results[0].Failure != wire.Failure_NO_FAILURE {
 			t.Errorf("the forwarded write got %v", reply)
 		}
 		return nil
-	}))
+	}}))
 }
+
+// ReplyStream is the server's end of a Propose call.
+type ReplyStream struct {
+	wire.Keyspace_ProposeServer
+	Ctx     context.Context
+	Deliver func(*wire.ProposeResponse) error
+}
+
+func (s ReplyStream) Context() context.Context               { return s.Ctx }
+func (s ReplyStream) Send(reply *wire.ProposeResponse) error { return s.Deliver(reply) }

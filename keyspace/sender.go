@@ -70,7 +70,7 @@ func (s *sender) forward(batches []*batch) {
 	if len(batches) == 0 {
 		return
 	}
-	peer, err := s.node.peer(s.store)
+	peer, err := s.node.peers.Keyspace(s.store)
 	if err != nil {
 		refuseAll(batches, wire.Failure_NOT_LEADER)
 		return
@@ -82,20 +82,21 @@ func (s *sender) forward(batches []*batch) {
 		request.Proposals = append(request.Proposals, &wire.ProposeRequest_Proposal{RangeId: uint64(b.to.rangeID), Entry: b.entry})
 		defer b.to.whenDeposed(ctx, func() { b.finish(nil, rpctypes.ErrGRPCLeaderChanged) })()
 	}
-	// However the call ends, the batches that it has not answered have an unknown outcome.
-	_ = peer.Propose(ctx, request, func(reply *wire.ProposeResponse) error {
-		for _, answer := range reply.Answers {
+	for stream, err := peer.Propose(ctx, request); err == nil; {
+		var reply *wire.ProposeResponse
+		reply, err = stream.Recv()
+		for _, answer := range reply.GetAnswers() {
 			if int(answer.Index) >= len(batches) {
 				continue
 			}
-			var err error
 			if answer.Results == nil {
-				err = unknownOutcome(answer.TimedOut)
+				batches[answer.Index].finish(nil, unknownOutcome(answer.TimedOut))
+			} else {
+				batches[answer.Index].finish(answer.Results, nil)
 			}
-			batches[answer.Index].finish(answer.Results, err)
 		}
-		return nil
-	})
+	}
+	// However the call ends, the batches that it has not answered have an unknown outcome.
 	for _, b := range batches {
 		b.finish(nil, unknownOutcome(errors.Is(ctx.Err(), context.DeadlineExceeded)))
 	}

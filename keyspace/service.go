@@ -23,8 +23,9 @@ const (
 	maxLargeReads = 2
 )
 
-// peerService implements Peer. It answers other nodes, and this one when it calls itself.
+// peerService implements wire.KeyspaceServer. It answers other nodes, and this one when it calls itself.
 type peerService struct {
+	wire.UnsafeKeyspaceServer
 	node   *node
 	router *router
 	roles  *roleManager
@@ -34,7 +35,8 @@ type peerService struct {
 }
 
 // Propose answers in one message, unless a range takes longer than slowCallLimit.
-func (s *peerService) Propose(ctx context.Context, request *wire.ProposeRequest, send func(*wire.ProposeResponse) error) error {
+func (s *peerService) Propose(request *wire.ProposeRequest, stream wire.Keyspace_ProposeServer) error {
+	ctx := stream.Context()
 	propose := func(i int) *wire.ProposeResponse_Answer {
 		p := request.Proposals[i]
 		results, err := s.router.localLeader(ctx, wire.RangeID(p.RangeId)).submit(ctx, p.Entry.GetCommands(), p.Entry.GetControl())
@@ -44,7 +46,7 @@ func (s *peerService) Propose(ctx context.Context, request *wire.ProposeRequest,
 		return &wire.ProposeResponse_Answer{Index: uint32(i), Results: results}
 	}
 	if len(request.Proposals) == 1 {
-		return send(&wire.ProposeResponse{Answers: []*wire.ProposeResponse_Answer{propose(0)}})
+		return stream.Send(&wire.ProposeResponse{Answers: []*wire.ProposeResponse_Answer{propose(0)}})
 	}
 	answers := make(chan *wire.ProposeResponse_Answer, len(request.Proposals))
 	for i := range request.Proposals {
@@ -59,7 +61,7 @@ func (s *peerService) Propose(ctx context.Context, request *wire.ProposeRequest,
 			slow = nil
 		}
 		if len(reply.Answers) > 0 && (left == 0 || slow == nil && len(answers) == 0) {
-			if err := send(reply); err != nil {
+			if err := stream.Send(reply); err != nil {
 				return err
 			}
 			reply = &wire.ProposeResponse{}

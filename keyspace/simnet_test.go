@@ -2,7 +2,9 @@ package keyspace_test
 
 import (
 	"context"
+	"io"
 
+	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
@@ -28,7 +30,7 @@ func (p simPeers) Stores() (stores []wire.StoreID) {
 	return stores
 }
 
-func (p simPeers) Peer(store wire.StoreID) (keyspace.Peer, error) {
+func (p simPeers) Keyspace(store wire.StoreID) (wire.KeyspaceClient, error) {
 	to := p.from.sim.nodes[store-p.from.sim.nodes[0].id]
 	if link := (simLink{p, to, to.serving()}); link.up() {
 		return link, nil
@@ -48,7 +50,7 @@ func (l simLink) up() (up bool) {
 }
 
 // call may lose the request or the reply. A request can arrive after its caller has given up.
-func call[Request, Reply proto.Message](ctx context.Context, l simLink, method func(keyspace.Peer, context.Context, Request) (Reply, error), request Request) (none Reply, _ error) {
+func call[Request, Reply proto.Message](ctx context.Context, l simLink, method func(wire.KeyspaceServer, context.Context, Request) (Reply, error), request Request) (none Reply, _ error) {
 	s := l.from.sim
 	request = proto.CloneOf(request)
 	var reply Reply
@@ -71,50 +73,75 @@ func call[Request, Reply proto.Message](ctx context.Context, l simLink, method f
 	}
 }
 
-func (l simLink) Locate(ctx context.Context, r *wire.KeySpan) (*wire.Locations, error) {
-	return call(ctx, l, keyspace.Peer.Locate, r)
+func (l simLink) Locate(ctx context.Context, r *wire.KeySpan, _ ...grpc.CallOption) (*wire.Locations, error) {
+	return call(ctx, l, wire.KeyspaceServer.Locate, r)
 }
 
-func (l simLink) Flush(ctx context.Context, r *wire.FlushRequest) (*wire.FlushResponse, error) {
-	return call(ctx, l, keyspace.Peer.Flush, r)
+func (l simLink) Flush(ctx context.Context, r *wire.FlushRequest, _ ...grpc.CallOption) (*wire.FlushResponse, error) {
+	return call(ctx, l, wire.KeyspaceServer.Flush, r)
 }
 
-func (l simLink) Hold(ctx context.Context, r *wire.HoldRequest) (*wire.HoldResponse, error) {
-	return call(ctx, l, keyspace.Peer.Hold, r)
+func (l simLink) Hold(ctx context.Context, r *wire.HoldRequest, _ ...grpc.CallOption) (*wire.HoldResponse, error) {
+	return call(ctx, l, wire.KeyspaceServer.Hold, r)
 }
 
-func (l simLink) Propose(ctx context.Context, r *wire.ProposeRequest, deliver func(*wire.ProposeResponse) error) error {
-	_, err := call(ctx, l, func(p keyspace.Peer, served context.Context, r *wire.ProposeRequest) (*wire.ProposeResponse, error) {
-		return nil, p.Propose(served, r, func(reply *wire.ProposeResponse) error {
-			if l.from.sim.travel(); l.from.sim.unlucky(150) || !l.up() || ctx.Err() != nil {
-				return errNoAnswer
-			}
-			return deliver(proto.CloneOf(reply))
-		})
-	}, r)
-	return err
+func (l simLink) Propose(ctx context.Context, r *wire.ProposeRequest, _ ...grpc.CallOption) (wire.Keyspace_ProposeClient, error) {
+	stream := simReplies{replies: make(chan *wire.ProposeResponse, len(r.Proposals)), ended: make(chan struct{})}
+	deliver := func(reply *wire.ProposeResponse) error {
+		if l.from.sim.travel(); l.from.sim.unlucky(150) || !l.up() || ctx.Err() != nil {
+			return errNoAnswer
+		}
+		stream.replies <- proto.CloneOf(reply)
+		return nil
+	}
+	go func() {
+		defer close(stream.ended)
+		_, _ = call(ctx, l, func(p wire.KeyspaceServer, served context.Context, r *wire.ProposeRequest) (*wire.ProposeResponse, error) {
+			return nil, p.Propose(r, keyspace.ReplyStream{Ctx: served, Deliver: deliver})
+		}, r)
+	}()
+	return stream, nil
 }
 
-func (l simLink) Read(ctx context.Context, r *wire.ReadRequest) (*wire.ReadResponse, error) {
-	return call(ctx, l, keyspace.Peer.Read, r)
+// simReplies is the caller's end of a Propose call.
+type simReplies struct {
+	wire.Keyspace_ProposeClient
+	replies chan *wire.ProposeResponse
+	ended   chan struct{}
 }
 
-func (l simLink) Records(ctx context.Context, r *wire.RecordsRequest) (*wire.RecordsResponse, error) {
-	return call(ctx, l, keyspace.Peer.Records, r)
+func (s simReplies) Recv() (*wire.ProposeResponse, error) {
+	select {
+	case reply := <-s.replies:
+		return reply, nil
+	case <-s.ended:
+	}
+	if len(s.replies) > 0 {
+		return <-s.replies, nil
+	}
+	return nil, io.EOF
 }
 
-func (l simLink) Clock(ctx context.Context, r *wire.ClockRequest) (*wire.ClockResponse, error) {
-	return call(ctx, l, keyspace.Peer.Clock, r)
+func (l simLink) Read(ctx context.Context, r *wire.ReadRequest, _ ...grpc.CallOption) (*wire.ReadResponse, error) {
+	return call(ctx, l, wire.KeyspaceServer.Read, r)
 }
 
-func (l simLink) AwaitRevision(ctx context.Context, r *wire.AwaitRequest) (*wire.AwaitResponse, error) {
-	return call(ctx, l, keyspace.Peer.AwaitRevision, r)
+func (l simLink) Records(ctx context.Context, r *wire.RecordsRequest, _ ...grpc.CallOption) (*wire.RecordsResponse, error) {
+	return call(ctx, l, wire.KeyspaceServer.Records, r)
 }
 
-func (l simLink) Commit(ctx context.Context, r *wire.CommitRequest) (*wire.Results, error) {
-	return call(ctx, l, keyspace.Peer.Commit, r)
+func (l simLink) Clock(ctx context.Context, r *wire.ClockRequest, _ ...grpc.CallOption) (*wire.ClockResponse, error) {
+	return call(ctx, l, wire.KeyspaceServer.Clock, r)
 }
 
-func (l simLink) Resolve(ctx context.Context, r *wire.ResolveRequest) (*wire.ResolveResponse, error) {
-	return call(ctx, l, keyspace.Peer.Resolve, r)
+func (l simLink) AwaitRevision(ctx context.Context, r *wire.AwaitRequest, _ ...grpc.CallOption) (*wire.AwaitResponse, error) {
+	return call(ctx, l, wire.KeyspaceServer.AwaitRevision, r)
+}
+
+func (l simLink) Commit(ctx context.Context, r *wire.CommitRequest, _ ...grpc.CallOption) (*wire.Results, error) {
+	return call(ctx, l, wire.KeyspaceServer.Commit, r)
+}
+
+func (l simLink) Resolve(ctx context.Context, r *wire.ResolveRequest, _ ...grpc.CallOption) (*wire.ResolveResponse, error) {
+	return call(ctx, l, wire.KeyspaceServer.Resolve, r)
 }

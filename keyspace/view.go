@@ -136,7 +136,7 @@ func (v *view) finalState(ctx context.Context, request *wire.ReadRequest, expect
 // readAtLeader asks the range's leader, which can also bring the range up to its mark.
 // If the reply is large, the leader first says how large, and the caller's meter pays for it.
 func readAtLeader(ctx context.Context, l *leaderClient, request *wire.ReadRequest) (*wire.ReadResponse, error) {
-	answer, err := ask(ctx, l, Peer.Read, request)
+	answer, err := ask(ctx, l, readRPC, request)
 	if !errors.Is(err, errLargeReply) {
 		return answer, err
 	}
@@ -145,7 +145,7 @@ func readAtLeader(ctx context.Context, l *leaderClient, request *wire.ReadReques
 		return nil, err
 	}
 	request.Large = true
-	if answer, err = ask(ctx, l, Peer.Read, request); err != nil {
+	if answer, err = ask(ctx, l, readRPC, request); err != nil {
 		return answer, err
 	}
 	return answer, statemachine.Charge(ctx, max(proto.Size(answer)-paid, 0))

@@ -13,13 +13,27 @@ import (
 )
 
 // Sleep reports whether d passed before ctx ended.
-func Sleep(ctx context.Context, d time.Duration) bool {
+func Sleep(ctx context.Context, d time.Duration) bool { return For(ctx, time.After(d)) }
+
+// For reports whether it received from ready before ctx ended.
+func For[T any](ctx context.Context, ready <-chan T) bool {
 	select {
-	case <-time.After(d):
+	case <-ready:
 		return true
 	case <-ctx.Done():
 		return false
 	}
+}
+
+// AtMost is Sleep, except that a receive from wake cuts it short.
+func AtMost(ctx context.Context, d time.Duration, wake <-chan struct{}) bool {
+	select {
+	case <-wake:
+	case <-time.After(d):
+	case <-ctx.Done():
+		return false
+	}
+	return true
 }
 
 // Bell wakes the one goroutine that receives from it, now or when it next does.
@@ -56,4 +70,23 @@ func (s *Signal) Raise() {
 	if next := s.next.Swap(nil); next != nil {
 		close(*next)
 	}
+}
+
+// EndingWith returns a child of ctx that also ends when other does, with its cause.
+func EndingWith(ctx, other context.Context) (context.Context, context.CancelFunc) {
+	ctx, cancel := context.WithCancelCause(ctx)
+	disarm := context.AfterFunc(other, func() { cancel(context.Cause(other)) })
+	return ctx, func() {
+		disarm()
+		cancel(nil)
+	}
+}
+
+// CauseOr replaces an error with the cause of ctx, if that has ended.
+// Clients reconnect after "server stopped", but not after "canceled".
+func CauseOr(ctx context.Context, err error) error {
+	if err != nil && ctx.Err() != nil {
+		return context.Cause(ctx)
+	}
+	return err
 }

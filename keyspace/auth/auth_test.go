@@ -113,7 +113,7 @@ func TestKeySetCoversWhatItsSpansDo(t *testing.T) {
 		for _, k := range keys {
 			covered = covered && (granted[k] || !statemachine.SpanOf(key, end).Contains([]byte(k)))
 		}
-		if got := newKeySet(spans).covers(key, end); got != covered {
+		if got := statemachine.NewSpanSet(spans).Covers(key, end); got != covered {
 			t.Fatalf("%q covers %q to %q: got %v", spans, key, end, got)
 		}
 	}

@@ -44,13 +44,6 @@ func (g *Gate) newPassword(ctx context.Context, password string) ([]byte, error)
 	return g.passwords.hash(ctx, password)
 }
 
-func reply[R any](r *R, err error) (*R, error) {
-	if err != nil {
-		return nil, err
-	}
-	return r, nil
-}
-
 // Authenticate trades a password for a token.
 func (g *Gate) Authenticate(ctx context.Context, r *pb.AuthenticateRequest) (*pb.AuthenticateResponse, error) {
 	p, err := g.policy(ctx, true)
@@ -78,7 +71,7 @@ func (g *Gate) Authenticate(ctx context.Context, r *pb.AuthenticateRequest) (*pb
 // AuthEnable turns auth on, with a new key, so that no earlier token works.
 func (g *Gate) AuthEnable(ctx context.Context, _ *pb.AuthEnableRequest) (*pb.AuthEnableResponse, error) {
 	header, err := g.change(ctx, &wire.AuthChange{Change: &wire.AuthChange_Enable{Enable: []byte(rand.Text())}})
-	return reply(&pb.AuthEnableResponse{Header: header}, err)
+	return &pb.AuthEnableResponse{Header: header}, err
 }
 
 // AuthStatus says whether auth is on, to anybody.
@@ -99,7 +92,7 @@ func (g *Gate) UserAdd(ctx context.Context, r *pb.AuthUserAddRequest) (_ *pb.Aut
 		}
 	}
 	header, err := g.change(ctx, &wire.AuthChange{Change: &wire.AuthChange_AddUser{AddUser: user}})
-	return reply(&pb.AuthUserAddResponse{Header: header}, err)
+	return &pb.AuthUserAddResponse{Header: header}, err
 }
 
 // UserChangePassword sets a password or its hash, and ends the user's tokens.
@@ -113,7 +106,7 @@ func (g *Gate) UserChangePassword(ctx context.Context, r *pb.AuthUserChangePassw
 		return nil, errNoPasswordUser
 	}
 	header, err := g.change(ctx, &wire.AuthChange{Change: &wire.AuthChange_ChangePassword{ChangePassword: user}})
-	return reply(&pb.AuthUserChangePasswordResponse{Header: header}, err)
+	return &pb.AuthUserChangePasswordResponse{Header: header}, err
 }
 
 // UserGet returns a user's roles, to root and to that user.
@@ -185,47 +178,47 @@ func (g *Gate) RoleList(ctx context.Context, _ *pb.AuthRoleListRequest) (*pb.Aut
 // AuthDisable turns auth off.
 func (g *Gate) AuthDisable(ctx context.Context, r *pb.AuthDisableRequest) (*pb.AuthDisableResponse, error) {
 	header, err := g.change(ctx, &wire.AuthChange{Change: &wire.AuthChange_Disable{Disable: r}})
-	return reply(&pb.AuthDisableResponse{Header: header}, err)
+	return &pb.AuthDisableResponse{Header: header}, err
 }
 
 // UserDelete deletes a user, and ends the user's tokens.
 func (g *Gate) UserDelete(ctx context.Context, r *pb.AuthUserDeleteRequest) (*pb.AuthUserDeleteResponse, error) {
 	header, err := g.change(ctx, &wire.AuthChange{Change: &wire.AuthChange_DeleteUser{DeleteUser: r}})
-	return reply(&pb.AuthUserDeleteResponse{Header: header}, err)
+	return &pb.AuthUserDeleteResponse{Header: header}, err
 }
 
 // UserGrantRole gives a user a role.
 func (g *Gate) UserGrantRole(ctx context.Context, r *pb.AuthUserGrantRoleRequest) (*pb.AuthUserGrantRoleResponse, error) {
 	header, err := g.change(ctx, &wire.AuthChange{Change: &wire.AuthChange_GrantRole{GrantRole: r}})
-	return reply(&pb.AuthUserGrantRoleResponse{Header: header}, err)
+	return &pb.AuthUserGrantRoleResponse{Header: header}, err
 }
 
 // UserRevokeRole takes a role from a user.
 func (g *Gate) UserRevokeRole(ctx context.Context, r *pb.AuthUserRevokeRoleRequest) (*pb.AuthUserRevokeRoleResponse, error) {
 	header, err := g.change(ctx, &wire.AuthChange{Change: &wire.AuthChange_RevokeRole{RevokeRole: r}})
-	return reply(&pb.AuthUserRevokeRoleResponse{Header: header}, err)
+	return &pb.AuthUserRevokeRoleResponse{Header: header}, err
 }
 
 // RoleAdd adds a role.
 func (g *Gate) RoleAdd(ctx context.Context, r *pb.AuthRoleAddRequest) (*pb.AuthRoleAddResponse, error) {
 	header, err := g.change(ctx, &wire.AuthChange{Change: &wire.AuthChange_AddRole{AddRole: r}})
-	return reply(&pb.AuthRoleAddResponse{Header: header}, err)
+	return &pb.AuthRoleAddResponse{Header: header}, err
 }
 
 // RoleDelete deletes a role, and takes it from its users.
 func (g *Gate) RoleDelete(ctx context.Context, r *pb.AuthRoleDeleteRequest) (*pb.AuthRoleDeleteResponse, error) {
 	header, err := g.change(ctx, &wire.AuthChange{Change: &wire.AuthChange_DeleteRole{DeleteRole: r}})
-	return reply(&pb.AuthRoleDeleteResponse{Header: header}, err)
+	return &pb.AuthRoleDeleteResponse{Header: header}, err
 }
 
 // RoleGrantPermission gives a role a permission.
 func (g *Gate) RoleGrantPermission(ctx context.Context, r *pb.AuthRoleGrantPermissionRequest) (*pb.AuthRoleGrantPermissionResponse, error) {
 	header, err := g.change(ctx, &wire.AuthChange{Change: &wire.AuthChange_GrantPermission{GrantPermission: r}})
-	return reply(&pb.AuthRoleGrantPermissionResponse{Header: header}, err)
+	return &pb.AuthRoleGrantPermissionResponse{Header: header}, err
 }
 
 // RoleRevokePermission takes a permission from a role.
 func (g *Gate) RoleRevokePermission(ctx context.Context, r *pb.AuthRoleRevokePermissionRequest) (*pb.AuthRoleRevokePermissionResponse, error) {
 	header, err := g.change(ctx, &wire.AuthChange{Change: &wire.AuthChange_RevokePermission{RevokePermission: r}})
-	return reply(&pb.AuthRoleRevokePermissionResponse{Header: header}, err)
+	return &pb.AuthRoleRevokePermissionResponse{Header: header}, err
 }

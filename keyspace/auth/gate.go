@@ -18,6 +18,7 @@ import (
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"google.golang.org/protobuf/proto"
 
 	"github.com/flotilla-kv/flotilla/statemachine"
 	"github.com/flotilla-kv/flotilla/wire"
@@ -53,10 +54,21 @@ func NewGate(backend Backend) *Gate {
 	return &Gate{backend: backend, sessions: newSessions(), passwords: newHasher()}
 }
 
-// Authorize checks that the caller has what is needed, and returns the epoch that its
-// request must carry. If the request then fails with statemachine.ErrStaleAccess, call
-// Authorize again with fresh set, which makes it read the newest record.
-func (g *Gate) Authorize(ctx context.Context, need Need, fresh bool) (epoch uint64, _ error) {
+// Do checks that the caller has what is needed, and calls request with the epoch that it must
+// carry. If that fails with statemachine.ErrStaleAccess, Do starts again from the newest record.
+func (g *Gate) Do(ctx context.Context, need Need, request func(epoch uint64) error) error {
+	for fresh := false; ; fresh = true {
+		epoch, err := g.authorize(ctx, need, fresh)
+		if err != nil {
+			return err
+		}
+		if err := request(epoch); !errors.Is(err, statemachine.ErrStaleAccess) {
+			return err
+		}
+	}
+}
+
+func (g *Gate) authorize(ctx context.Context, need Need, fresh bool) (epoch uint64, _ error) {
 	p, err := g.policy(ctx, fresh)
 	if err != nil {
 		return 0, err
@@ -67,7 +79,7 @@ func (g *Gate) Authorize(ctx context.Context, need Need, fresh bool) (epoch uint
 	case fresh || !g.hasLeader():
 		return 0, err
 	}
-	return g.Authorize(ctx, need, true)
+	return g.authorize(ctx, need, true)
 }
 
 type asNodeKey struct{}
@@ -81,37 +93,28 @@ func (g *Gate) exempt(ctx context.Context, p *policy, need Need) bool {
 }
 
 // Submit authorizes the caller and submits c, again if the permissions have changed meanwhile.
-func (g *Gate) Submit(ctx context.Context, need Need, c *wire.Command) (*wire.Result, error) {
-	for fresh := false; ; fresh = true {
-		epoch, err := g.Authorize(ctx, need, fresh)
-		if err != nil {
-			return nil, err
-		}
-		if res, err := g.backend.Submit(ctx, &wire.Command{AccessEpoch: epoch, Op: c.Op}); !errors.Is(err, statemachine.ErrStaleAccess) {
-			return res, err
-		}
-	}
+func (g *Gate) Submit(ctx context.Context, need Need, c *wire.Command) (res *wire.Result, err error) {
+	err = g.Do(ctx, need, func(epoch uint64) (err error) {
+		res, err = g.backend.Submit(ctx, &wire.Command{AccessEpoch: epoch, MaxReplyBytes: c.MaxReplyBytes, Op: c.Op})
+		return err
+	})
+	return res, err
 }
 
 // RevokeLease submits a revocation that can delete only keys which the caller may write.
-func (g *Gate) RevokeLease(ctx context.Context, id int64) (*wire.Result, error) {
-	for fresh := false; ; fresh = true {
-		revoke := &wire.RevokeLease{Id: id}
-		epoch, err := g.Authorize(ctx, toRevokeLease(revoke), fresh)
-		if err != nil {
-			return nil, err
-		}
-		res, err := g.backend.Submit(ctx, &wire.Command{AccessEpoch: epoch, Op: &wire.Command_RevokeLease{RevokeLease: revoke}})
-		if !errors.Is(err, statemachine.ErrStaleAccess) {
-			return res, err
-		}
-	}
+func (g *Gate) RevokeLease(ctx context.Context, id int64) (res *wire.Result, err error) {
+	revoke := &wire.RevokeLease{Id: id}
+	err = g.Do(ctx, toRevokeLease(revoke), func(epoch uint64) (err error) {
+		res, err = g.backend.Submit(ctx, &wire.Command{AccessEpoch: epoch, Op: &wire.Command_RevokeLease{RevokeLease: proto.CloneOf(revoke)}})
+		return err
+	})
+	return res, err
 }
 
 // Check authorizes a call that has just made a linearizable read, after which
 // the node's record is as new as that read.
 func (g *Gate) Check(ctx context.Context, need Need) error {
-	_, err := g.Authorize(ctx, need, false)
+	_, err := g.authorize(ctx, need, false)
 	return err
 }
 
@@ -147,7 +150,7 @@ func (g *Gate) require(ctx context.Context, need Need) error {
 // the watch may go on, and costs next to nothing until auth changes.
 func (g *Gate) PermitWatch(ctx context.Context, key, rangeEnd []byte) (func(context.Context) error, error) {
 	need := ToRange(&pb.RangeRequest{Key: key, RangeEnd: rangeEnd})
-	epoch, err := g.Authorize(ctx, need, false)
+	epoch, err := g.authorize(ctx, need, false)
 	if err != nil {
 		return nil, err
 	}

@@ -146,11 +146,11 @@ func (c caller) alarmed(addsData bool) (err error) {
 }
 
 func (c caller) read(key, rangeEnd []byte) error {
-	return c.granted(func(g *grants) bool { return g.read.covers(key, rangeEnd) })
+	return c.granted(func(g *grants) bool { return g.read.Covers(key, rangeEnd) })
 }
 
 func (c caller) write(key, rangeEnd []byte) error {
-	return c.granted(func(g *grants) bool { return g.write.covers(key, rangeEnd) })
+	return c.granted(func(g *grants) bool { return g.write.Covers(key, rangeEnd) })
 }
 
 // writable returns nil for a caller who may write every key.

@@ -1,9 +1,6 @@
 package auth
 
 import (
-	"bytes"
-	"slices"
-	"sort"
 	"sync"
 
 	"go.etcd.io/etcd/api/v3/authpb"
@@ -19,7 +16,7 @@ type policy struct {
 }
 
 // grants are the permissions of all of a user's roles.
-type grants struct{ read, write keySet }
+type grants struct{ read, write statemachine.SpanSet }
 
 func (p *policy) grantsOf(user *wire.User) *grants {
 	if g, ok := p.merged.Load(user); ok {
@@ -37,38 +34,7 @@ func (p *policy) grantsOf(user *wire.User) *grants {
 			}
 		}
 	}
-	g := &grants{read: newKeySet(read), write: newKeySet(write)}
+	g := &grants{read: statemachine.NewSpanSet(read), write: statemachine.NewSpanSet(write)}
 	p.merged.Store(user, g)
 	return g
-}
-
-// keySet is sorted spans that neither touch nor overlap.
-type keySet []statemachine.Span
-
-func newKeySet(spans []statemachine.Span) (set keySet) {
-	slices.SortFunc(spans, func(a, b statemachine.Span) int { return bytes.Compare(a.Start, b.Start) })
-	for _, s := range spans {
-		last := len(set) - 1
-		switch {
-		case last < 0 || !set[last].Contains(s.Start) && !bytes.Equal(set[last].End, s.Start):
-			set = append(set, s)
-		case !reaches(set[last], s.End):
-			set[last].End = s.End
-		}
-	}
-	return set
-}
-
-// covers reports whether the set holds every key that key and rangeEnd stand for.
-func (set keySet) covers(key, rangeEnd []byte) bool {
-	i := sort.Search(len(set), func(i int) bool { return bytes.Compare(set[i].Start, key) > 0 }) - 1
-	if i < 0 || !set[i].Contains(key) {
-		return false
-	}
-	return len(rangeEnd) == 0 || reaches(set[i], statemachine.SpanOf(key, rangeEnd).End)
-}
-
-// reaches reports whether s ends no sooner than end, which is unbounded if empty.
-func reaches(s statemachine.Span, end []byte) bool {
-	return len(s.End) == 0 || len(end) > 0 && bytes.Compare(end, s.End) <= 0
 }

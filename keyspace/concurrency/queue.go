@@ -5,6 +5,7 @@
 package concurrency
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -14,11 +15,13 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/peer"
 	"google.golang.org/grpc/status"
 
 	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/keyspace/auth"
 	"github.com/flotilla-kv/flotilla/keyspace/watch"
+	"github.com/flotilla-kv/flotilla/wire/electionpb"
 )
 
 const (
@@ -32,36 +35,15 @@ const (
 	leavePause   = 50 * time.Millisecond
 )
 
-// These texts are etcd's, and some clients match them.
-var (
-	errSessionExpired = errors.New("mutex: session is expired")
-	errNotLeader      = errors.New("election: not leader")
-	errNoLeader       = errors.New("election: no leader")
-)
-
-// Queues works with the caller's permissions, except when it removes a failed waiter.
-type Queues struct {
-	KV         pb.KVServer
-	GrantLease func(context.Context, *pb.LeaseGrantRequest) (*pb.LeaseGrantResponse, error)
-	Watches    *watch.Hub
-	Auth       watch.Authorizer
-}
-
-// Entry is a caller's key in a queue.
-type Entry struct {
-	Key      []byte
-	Revision int64 // the key's create revision
-	Lease    int64
-	// Joined is the header of the write that queued the key, or found it queued.
-	Joined *pb.ResponseHeader
-}
+// entry is a caller's key in a queue, with its create revision and its lease.
+type entry = electionpb.LeaderKey
 
 // exists compares true while the entry's key is the one that was queued.
-func (e Entry) exists() []*pb.Compare {
-	return []*pb.Compare{{Key: e.Key, Target: pb.Compare_CREATE, TargetUnion: &pb.Compare_CreateRevision{CreateRevision: e.Revision}}}
+func exists(e *entry) []*pb.Compare {
+	return []*pb.Compare{{Key: e.Key, Target: pb.Compare_CREATE, TargetUnion: &pb.Compare_CreateRevision{CreateRevision: e.Rev}}}
 }
 
-func (e Entry) put(value []byte) *pb.RequestOp {
+func putOp(e *entry, value []byte) *pb.RequestOp {
 	return &pb.RequestOp{Request: &pb.RequestOp_RequestPut{RequestPut: &pb.PutRequest{Key: e.Key, Value: value, Lease: e.Lease}}}
 }
 
@@ -77,21 +59,21 @@ func firstOf(name []byte, order pb.RangeRequest_SortOrder) *pb.RangeRequest {
 	}
 }
 
-// Acquire joins a queue, or finds the lease's place in it, and waits to be
-// first. The header is that of the reply which showed that it is.
-func (q *Queues) Acquire(ctx context.Context, name []byte, lease int64, value []byte) (Entry, *pb.ResponseHeader, error) {
+// acquire joins the queue that e names, or finds e's lease in it, fills in e, and waits to be
+// first. It returns the headers of the write that joined, and of the reply which showed that it is first.
+func (s *Service) acquire(ctx context.Context, e *entry, value []byte) (joined, turn *pb.ResponseHeader, err error) {
+	ctx, release := wait.EndingWith(ctx, s.Stopping)
+	defer release()
 	// This write ignores cancellation, or nobody would know whether the key was queued.
 	joining, cancel := context.WithTimeout(context.WithoutCancel(ctx), joinTimeout)
-	e, first, err := q.join(joining, name, lease, value)
+	joined, first, err := s.join(joining, e, value)
 	cancel()
-	if err != nil || first {
-		return e, e.Joined, err
+	if turn = joined; err == nil && !first {
+		if turn, err = s.awaitTurn(ctx, e); err != nil {
+			s.abandon(ctx, e)
+		}
 	}
-	header, err := q.awaitTurn(ctx, name, e)
-	if err != nil {
-		q.abandon(ctx, e)
-	}
-	return e, header, err
+	return joined, turn, withoutCode(wait.CauseOr(ctx, err))
 }
 
 // abandon removes a waiter that has failed, which would otherwise come to hold
@@ -99,54 +81,53 @@ func (q *Queues) Acquire(ctx context.Context, name []byte, lease int64, value []
 //
 // It gives up after leaveTimeout: later, the caller may have reused the same key through
 // another node, and hold the lock. The key then ends with its lease.
-func (q *Queues) abandon(ctx context.Context, e Entry) {
+func (s *Service) abandon(ctx context.Context, e *entry) {
 	ctx, cancel := context.WithTimeout(auth.AsNode(context.WithoutCancel(ctx)), leaveTimeout)
 	defer cancel()
 	for {
-		if _, err := q.Leave(ctx, e); status.Code(err) != codes.Unavailable || !wait.Sleep(ctx, leavePause) {
+		if _, err := s.Resign(ctx, &electionpb.ResignRequest{Leader: e}); status.Code(err) != codes.Unavailable || !wait.Sleep(ctx, leavePause) {
 			return
 		}
 	}
 }
 
-func (q *Queues) join(ctx context.Context, name []byte, lease int64, value []byte) (e Entry, first bool, err error) {
-	if lease == 0 {
-		granted, err := q.GrantLease(ctx, &pb.LeaseGrantRequest{TTL: sessionTTL})
+func (s *Service) join(ctx context.Context, e *entry, value []byte) (_ *pb.ResponseHeader, first bool, err error) {
+	if e.Lease == 0 {
+		granted, err := s.GrantLease(ctx, &pb.LeaseGrantRequest{TTL: sessionTTL})
 		if err != nil {
-			return e, false, err
+			return nil, false, err
 		}
-		lease = granted.ID
+		e.Lease = granted.ID
 	}
-	e = Entry{Key: fmt.Appendf(nil, "%s/%x", name, lease), Lease: lease}
-	head := rangeOp(firstOf(name, pb.RangeRequest_ASCEND))
-	joined, err := q.KV.Txn(ctx, &pb.TxnRequest{
-		Compare: e.exists(), // with no revision yet: the key does not exist
-		Success: []*pb.RequestOp{head, e.put(value)},
+	e.Key = fmt.Appendf(nil, "%s/%x", e.Name, e.Lease)
+	head := rangeOp(firstOf(e.Name, pb.RangeRequest_ASCEND))
+	joined, err := s.KV.Txn(ctx, &pb.TxnRequest{
+		Compare: exists(e), // with no revision yet: the key does not exist
+		Success: []*pb.RequestOp{head, putOp(e, value)},
 		Failure: []*pb.RequestOp{head, rangeOp(&pb.RangeRequest{Key: e.Key})},
 	})
 	if err != nil {
-		return e, false, err
+		return nil, false, err
 	}
-	e.Joined = joined.Header
 	ahead := joined.Responses[0].GetResponseRange().Kvs
 	if joined.Succeeded {
-		e.Revision = joined.Header.Revision
-		return e, len(ahead) == 0, nil
+		e.Rev = joined.Header.Revision
+		return joined.Header, len(ahead) == 0, nil
 	}
 	own := joined.Responses[1].GetResponseRange().Kvs[0]
-	e.Revision = own.CreateRevision
+	e.Rev = own.CreateRevision
 	if !slices.Equal(own.Value, value) {
-		_, err = q.Proclaim(ctx, e, value)
+		_, err = s.Proclaim(ctx, &electionpb.ProclaimRequest{Leader: e, Value: value})
 	}
-	return e, ahead[0].CreateRevision == e.Revision, err
+	return joined.Header, ahead[0].CreateRevision == e.Rev, err
 }
 
 // awaitTurn watches only the key just ahead, so that a release wakes one waiter.
-func (q *Queues) awaitTurn(ctx context.Context, name []byte, e Entry) (*pb.ResponseHeader, error) {
-	previous := firstOf(name, pb.RangeRequest_DESCEND)
-	previous.MaxCreateRevision, previous.KeysOnly = e.Revision-1, true
+func (s *Service) awaitTurn(ctx context.Context, e *entry) (*pb.ResponseHeader, error) {
+	previous := firstOf(e.Name, pb.RangeRequest_DESCEND)
+	previous.MaxCreateRevision, previous.KeysOnly = e.Rev-1, true
 	for {
-		look, err := q.KV.Txn(ctx, &pb.TxnRequest{Compare: e.exists(), Success: []*pb.RequestOp{rangeOp(previous)}})
+		look, err := s.KV.Txn(ctx, &pb.TxnRequest{Compare: exists(e), Success: []*pb.RequestOp{rangeOp(previous)}})
 		if err != nil {
 			return nil, err
 		}
@@ -157,7 +138,7 @@ func (q *Queues) awaitTurn(ctx context.Context, name []byte, e Entry) (*pb.Respo
 		if len(ahead) == 0 {
 			return look.Header, nil
 		}
-		err = q.follow(ctx, &pb.WatchCreateRequest{Key: ahead[0].Key, StartRevision: look.Header.Revision + 1}, untilDeleted)
+		err = s.follow(ctx, &pb.WatchCreateRequest{Key: ahead[0].Key, StartRevision: look.Header.Revision + 1}, untilDeleted)
 		if err != nil {
 			return nil, err
 		}
@@ -171,18 +152,42 @@ func untilDeleted(event *mvccpb.Event) error {
 	return nil
 }
 
-// Proclaim changes the value of an entry that is still queued.
-func (q *Queues) Proclaim(ctx context.Context, e Entry, value []byte) (*pb.ResponseHeader, error) {
-	changed, err := q.KV.Txn(ctx, &pb.TxnRequest{Compare: e.exists(), Success: []*pb.RequestOp{e.put(value)}})
-	if err == nil && !changed.Succeeded {
-		err = errNotLeader
+// errStop makes follow return nil.
+var errStop = errors.New("stop following")
+
+// follow passes each event of a watch to handle, until that returns an error. It also
+// returns nil when compaction overtakes the watch, so that the caller reads the keys again.
+func (s *Service) follow(ctx context.Context, r *pb.WatchCreateRequest, handle eventHandler) error {
+	ctx, fail := context.WithCancelCause(ctx)
+	defer fail(nil)
+	caller, _ := peer.FromContext(ctx)
+	stream := s.Watches.Open(caller.Addr.String(), watch.Client{})
+	if err := stream.Create(ctx, r, s.Auth); err != nil {
+		fail(err)
 	}
-	return changed.GetHeader(), err
+	if err := stream.Run(ctx, handle); !errors.Is(err, errStop) {
+		return err
+	}
+	return nil
 }
 
-// Leave removes an entry, if it is still queued.
-func (q *Queues) Leave(ctx context.Context, e Entry) (*pb.ResponseHeader, error) {
-	remove := &pb.RequestOp{Request: &pb.RequestOp_RequestDeleteRange{RequestDeleteRange: &pb.DeleteRangeRequest{Key: e.Key}}}
-	left, err := q.KV.Txn(ctx, &pb.TxnRequest{Compare: e.exists(), Success: []*pb.RequestOp{remove}})
-	return left.GetHeader(), err
+// eventHandler is a watch.Sender that keeps no copy of a reply, and so needs no memory.
+type eventHandler func(*mvccpb.Event) error
+
+func (eventHandler) ReserveMessage(int64) bool                 { return true }
+func (eventHandler) AwaitMessage(context.Context, int64) error { return nil }
+
+func (handle eventHandler) Send(reply *watch.Reply) error {
+	switch {
+	case reply.CompactRevision != 0:
+		return errStop
+	case reply.Canceled:
+		return cmp.Or(reply.Cause, errors.New(reply.CancelReason))
+	}
+	for _, event := range reply.Events {
+		if err := handle(&event.Event); err != nil {
+			return err
+		}
+	}
+	return nil
 }

@@ -6,6 +6,8 @@ import (
 	"testing/synctest"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+
+	"github.com/flotilla-kv/flotilla/wire/lockpb"
 )
 
 // deadDisk is a store whose writes never end.
@@ -19,8 +21,8 @@ func (deadDisk) Txn(ctx context.Context, _ *pb.TxnRequest) (*pb.TxnResponse, err
 // A stop waits for every call, and joining a queue ignores its caller's leaving.
 func TestLockEndsThoughItsWriteHangs(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		q := &Queues{KV: deadDisk{}}
-		if _, _, err := q.Acquire(t.Context(), []byte("lock"), 1, nil); err == nil {
+		s := &Service{KV: deadDisk{}, Stopping: t.Context()}
+		if _, err := s.Lock(t.Context(), &lockpb.LockRequest{Name: []byte("lock"), Lease: 1}); err == nil {
 			t.Fatal("the lock was granted")
 		}
 	})

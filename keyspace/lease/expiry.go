@@ -5,6 +5,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/statemachine"
 	"github.com/flotilla-kv/flotilla/wire"
 )
@@ -38,10 +39,7 @@ func (s *Service) everyTick(ctx context.Context, step func(context.Context, *sta
 		if state, term, ok := s.keyspace.Leading(); ok && state.LeaseCount() > 0 && step(ctx, state, term) {
 			continue
 		}
-		select {
-		case <-ticker.C:
-		case <-ctx.Done():
-		}
+		wait.For(ctx, ticker.C)
 	}
 }
 

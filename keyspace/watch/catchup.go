@@ -117,10 +117,7 @@ func (s *Stream) awaitWork(ctx context.Context) bool {
 		if due {
 			return true
 		}
-		select {
-		case <-s.mayCatchUp:
-		case <-ctx.Done():
-		}
+		wait.For(ctx, s.mayCatchUp)
 	}
 	return false
 }

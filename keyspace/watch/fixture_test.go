@@ -208,14 +208,14 @@ func connectThrough(t *testing.T, hub *Hub, connection string, kind Client, room
 
 // room is the half of a Sender that limits memory.
 type room interface {
-	Reserve(bytes int) bool
-	Await(ctx context.Context, bytes int) error
+	ReserveMessage(bytes int64) bool
+	AwaitMessage(ctx context.Context, bytes int64) error
 }
 
 type unlimited struct{}
 
-func (unlimited) Reserve(int) bool                 { return true }
-func (unlimited) Await(context.Context, int) error { return nil }
+func (unlimited) ReserveMessage(int64) bool                 { return true }
+func (unlimited) AwaitMessage(context.Context, int64) error { return nil }
 
 type sender struct {
 	room

@@ -31,12 +31,7 @@ type historyHold struct {
 
 // run renews the hold for as long as needed returns a revision.
 func (h *historyHold) run(ctx context.Context, needed func() int64) {
-	for {
-		select {
-		case <-h.watcherAdded:
-		case <-ctx.Done():
-			return
-		}
+	for wait.For(ctx, h.watcherAdded) {
 		for after := needed(); after != NothingNeeded && ctx.Err() == nil; after = needed() {
 			h.source.HoldHistory(ctx, after)
 			h.active.Store(true)
@@ -54,11 +49,7 @@ func (h *historyHold) run(ctx context.Context, needed func() int64) {
 // await returns once the hold is active, or after holdTimeout.
 func (h *historyHold) await(ctx context.Context) {
 	if renewed := h.renewed.Next(); !h.active.Load() {
-		select {
-		case <-renewed:
-		case <-time.After(holdTimeout):
-		case <-ctx.Done():
-		}
+		wait.AtMost(ctx, holdTimeout, renewed)
 	}
 }
 

@@ -70,7 +70,7 @@ func TestStalledStreamsShareBoundedMemory(t *testing.T) {
 // laterRoom has none until it is closed.
 type laterRoom chan struct{}
 
-func (r laterRoom) Reserve(int) bool {
+func (r laterRoom) ReserveMessage(int64) bool {
 	select {
 	case <-r:
 		return true
@@ -79,7 +79,7 @@ func (r laterRoom) Reserve(int) bool {
 	}
 }
 
-func (r laterRoom) Await(ctx context.Context, _ int) error {
+func (r laterRoom) AwaitMessage(ctx context.Context, _ int64) error {
 	select {
 	case <-r:
 		return nil

@@ -120,7 +120,7 @@ scan:
 			b.events, reply.Revision, size = append(b.events, event), c.revision(), size+event.size()
 		}
 	}
-	if size > 0 && memory > batchMemory && !sender.Reserve(size) {
+	if size > 0 && memory > batchMemory && !sender.ReserveMessage(int64(size)) {
 		b.events, b.blockedBytes = slices.Delete(b.events, first, len(b.events)), size
 		return false
 	}

@@ -17,10 +17,10 @@ var errStalled = status.Error(codes.Unavailable, "flotilla: the client stopped r
 type Sender interface {
 	// Send may block indefinitely, and must not keep the reply.
 	Send(*Reply) error
-	// Reserve sets aside about that much memory for the next reply, if it can without waiting.
-	Reserve(bytes int) bool
-	// Await is Reserve, but waits for the memory.
-	Await(ctx context.Context, bytes int) error
+	// ReserveMessage sets aside about that much memory for the next reply, if it can without waiting.
+	ReserveMessage(bytes int64) bool
+	// AwaitMessage is ReserveMessage, but waits for the memory.
+	AwaitMessage(ctx context.Context, bytes int64) error
 }
 
 // sendLoop is the state of the goroutine that writes a stream's replies to its client.
@@ -94,7 +94,7 @@ func (l *sendLoop) sendPending(ctx context.Context, periodic bool) error {
 			return err
 		}
 		if b.blockedBytes > 0 {
-			if err := l.sender.Await(ctx, b.blockedBytes); err != nil {
+			if err := l.sender.AwaitMessage(ctx, int64(b.blockedBytes)); err != nil {
 				return err
 			}
 		}

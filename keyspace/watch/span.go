@@ -3,6 +3,8 @@ package watch
 import (
 	"cmp"
 	"strings"
+
+	"github.com/flotilla-kv/flotilla/statemachine"
 )
 
 // span is the keys in [start, end). An empty end is unbounded.
@@ -10,14 +12,8 @@ type span struct{ start, end string }
 
 // spanOf converts etcd's key and range_end, and reports whether they cover any key.
 func spanOf(key, rangeEnd []byte) (span, bool) {
-	switch start, end := string(key), string(rangeEnd); end {
-	case "":
-		return oneKey(key), true
-	case "\x00":
-		return span{start, ""}, true
-	default:
-		return span{start, end}, start < end
-	}
+	s := statemachine.SpanOf(key, rangeEnd)
+	return span{string(s.Start), string(s.End)}, !s.Empty()
 }
 
 func oneKey(key []byte) span {

@@ -30,10 +30,7 @@ func (s clusterService) MemberList(ctx context.Context, r *pb.MemberListRequest)
 		return nil, err
 	}
 	members, err := s.members(ctx, r.Linearizable)
-	if err != nil {
-		return nil, err
-	}
-	return &pb.MemberListResponse{Header: headerAt(s.Store, 0), Members: members}, nil
+	return &pb.MemberListResponse{Header: headerAt(s.Store, 0), Members: members}, err
 }
 
 func (s clusterService) MemberRemove(ctx context.Context, r *pb.MemberRemoveRequest) (*pb.MemberRemoveResponse, error) {
@@ -44,10 +41,7 @@ func (s clusterService) MemberRemove(ctx context.Context, r *pb.MemberRemoveRequ
 		return nil, err
 	}
 	members, err := s.members(ctx, true)
-	if err != nil {
-		return nil, err
-	}
-	return &pb.MemberRemoveResponse{Header: headerAt(s.Store, 0), Members: members}, nil
+	return &pb.MemberRemoveResponse{Header: headerAt(s.Store, 0), Members: members}, err
 }
 
 func (s clusterService) members(ctx context.Context, fresh bool) ([]*pb.Member, error) {

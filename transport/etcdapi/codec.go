@@ -4,7 +4,6 @@ import (
 	"sync/atomic"
 
 	"google.golang.org/grpc/encoding"
-	protocodec "google.golang.org/grpc/encoding/proto"
 	"google.golang.org/grpc/mem"
 	"google.golang.org/protobuf/proto"
 
@@ -26,8 +25,6 @@ var buffers = func() mem.BufferPool {
 
 // codec decodes requests as gRPC's protobuf codec does, and passes on replies that encode has already encoded.
 type codec struct{ encoding.CodecV2 }
-
-func newCodec() codec { return codec{encoding.GetCodecV2(protocodec.Name)} }
 
 func (codec) Marshal(reply any) (mem.BufferSlice, error) { return reply.(encoded).pieces(), nil }
 

@@ -8,6 +8,7 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/encoding"
+	protocodec "google.golang.org/grpc/encoding/proto"
 	"google.golang.org/grpc/keepalive"
 	"google.golang.org/grpc/tap"
 	"google.golang.org/protobuf/proto"
@@ -35,7 +36,7 @@ func newGRPCServer(calls *interceptor, limits Limits) grpcServer {
 		grpc.InTapHandle(admitCall),
 		grpc.UnaryInterceptor(calls.unary(protobufCost)),
 		grpc.StreamInterceptor(calls.grpcStream),
-		grpc.ForceServerCodecV2(newCodec()),
+		grpc.ForceServerCodecV2(codec{encoding.GetCodecV2(protocodec.Name)}),
 		grpc.NumStreamWorkers(streamWorkers),
 		grpc.ReadBufferSize(0), // frameReader has one
 		grpc.StaticStreamWindowSize(clientmem.StreamWindow),

@@ -16,6 +16,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/flotilla-kv/flotilla/internal/quota/clientmem"
+	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/keyspace"
 	"github.com/flotilla-kv/flotilla/statemachine"
 	"github.com/flotilla-kv/flotilla/wire/electionpb"
@@ -68,15 +69,15 @@ func (i *interceptor) stream(impl any, stream serverStream, info *grpc.StreamSer
 		return err
 	}
 	defer i.auth.KeepToken(stream.Context())()
-	ctx, release := endingWith(stream.Context(), i.stopping)
+	ctx, release := wait.EndingWith(stream.Context(), i.stopping)
 	defer release()
-	ctx, release = endingWith(ctx, gateClosed)
+	ctx, release = wait.EndingWith(ctx, gateClosed)
 	defer release()
 	if requiresLeader(ctx) {
-		ctx, release = endingWith(ctx, i.leader.lost.next())
+		ctx, release = wait.EndingWith(ctx, i.leader.lost.next())
 		defer release()
 	}
-	return causeOr(ctx, handler(impl, streamWithContext{stream, ctx}))
+	return wait.CauseOr(ctx, handler(impl, streamWithContext{stream, ctx}))
 }
 
 func (i *interceptor) check(ctx context.Context, method string, request any) error {

@@ -116,20 +116,14 @@ func (s maintenanceService) HashKV(ctx context.Context, r *pb.HashKVRequest) (*p
 // Hash is HashKV of the current revision, since the nodes' files differ even when their contents agree.
 func (s maintenanceService) Hash(ctx context.Context, _ *pb.HashRequest) (*pb.HashResponse, error) {
 	keys, err := s.HashKV(ctx, &pb.HashKVRequest{})
-	if err != nil {
-		return nil, err
-	}
-	return &pb.HashResponse{Header: keys.Header, Hash: keys.Hash}, nil
+	return &pb.HashResponse{Header: keys.GetHeader(), Hash: keys.GetHash()}, err
 }
 
 func (s maintenanceService) Defragment(ctx context.Context, _ *pb.DefragmentRequest) (*pb.DefragmentResponse, error) {
 	if err := s.Auth.RequireRoot(ctx); err != nil {
 		return nil, err
 	}
-	if err := s.Node.Defragment(ctx); err != nil {
-		return nil, err
-	}
-	return &pb.DefragmentResponse{}, nil
+	return &pb.DefragmentResponse{}, s.Node.Defragment(ctx)
 }
 
 func (s maintenanceService) MoveLeader(ctx context.Context, r *pb.MoveLeaderRequest) (*pb.MoveLeaderResponse, error) {
@@ -139,10 +133,7 @@ func (s maintenanceService) MoveLeader(ctx context.Context, r *pb.MoveLeaderRequ
 	if leader, _ := s.Store.Leader(); uint64(leader) != s.Store.Header(0).MemberId {
 		return nil, rpctypes.ErrGRPCNotLeader
 	}
-	if err := s.Controller.MoveLeader(ctx, wire.StoreID(r.TargetID)); err != nil {
-		return nil, err
-	}
-	return &pb.MoveLeaderResponse{}, nil
+	return &pb.MoveLeaderResponse{}, s.Controller.MoveLeader(ctx, wire.StoreID(r.TargetID))
 }
 
 func (s maintenanceService) Snapshot(_ *pb.SnapshotRequest, client pb.Maintenance_SnapshotServer) error {

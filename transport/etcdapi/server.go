@@ -129,8 +129,7 @@ func New(options Options) *Server {
 func (s *Server) registerServices(options Options, registrars ...grpc.ServiceRegistrar) {
 	kv := &kvService{store: options.Store, auth: options.Auth}
 	watches := &watchService{store: options.Store, auth: options.Auth, hub: s.hub}
-	queues := &concurrency.Queues{KV: kv, GrantLease: options.Leases.LeaseGrant, Watches: s.hub, Auth: options.Auth}
-	locks := concurrencyService{queues: queues, store: options.Store, stopping: s.stopping}
+	locks := &concurrency.Service{KV: kv, GrantLease: options.Leases.LeaseGrant, Header: options.Store.Header, Watches: s.hub, Auth: options.Auth, Stopping: s.stopping}
 	for _, r := range registrars {
 		pb.RegisterKVServer(r, kv)
 		pb.RegisterWatchServer(r, watches)

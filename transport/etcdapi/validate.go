@@ -1,15 +1,17 @@
 package etcdapi
 
 import (
+	"maps"
 	"slices"
-	"sort"
-	"strings"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
+
+	"github.com/flotilla-kv/flotilla/keyspace"
+	"github.com/flotilla-kv/flotilla/statemachine"
 )
 
 var (
@@ -37,7 +39,7 @@ func checkRangeStream(r *pb.RangeRequest) error {
 	switch {
 	case r.SortOrder != pb.RangeRequest_NONE && !byKey:
 		return errStreamSort
-	case r.MinModRevision != 0 || r.MaxModRevision != 0 || r.MinCreateRevision != 0 || r.MaxCreateRevision != 0:
+	case statemachine.Filtered(r):
 		return errStreamFilter
 	}
 	return nil
@@ -73,7 +75,6 @@ func checkTxn(r *pb.TxnRequest) error {
 	if err := checkTxnShape(r, maxTxnOps, 1); err != nil {
 		return err
 	}
-	readOnly := true
 	for _, branch := range [][]*pb.RequestOp{r.Success, r.Failure} {
 		// One plain operation cannot conflict, and is what most Txns hold.
 		if len(branch) > 1 || len(branch) == 1 && branch[0].GetRequestTxn() != nil {
@@ -81,9 +82,8 @@ func checkTxn(r *pb.TxnRequest) error {
 				return err
 			}
 		}
-		readOnly = readOnly && !slices.ContainsFunc(branch, func(op *pb.RequestOp) bool { return op.GetRequestRange() == nil })
 	}
-	if readOnly {
+	if keyspace.ReadOnly(r) {
 		return nil
 	}
 	return checkWriteSize(r)
@@ -131,7 +131,7 @@ func checkOp(op *pb.RequestOp, allowance, depth int) error {
 // writes is everything that a branch of a Txn might put or delete.
 type writes struct {
 	puts    map[string]struct{}
-	deletes []deletions
+	deletes []statemachine.SpanSet
 }
 
 // writesOf refuses a branch that puts a key twice, or puts a key that it
@@ -139,13 +139,13 @@ type writes struct {
 // is not compared with the puts of nested Txns before it, and one that runs to
 // the end of the key space counts for nothing.
 func writesOf(branch []*pb.RequestOp) (writes, error) {
-	var direct deletions
+	var direct []statemachine.Span
 	for _, op := range branch {
 		if r := op.GetRequestDeleteRange(); r != nil {
 			direct = append(direct, deletionOf(r))
 		}
 	}
-	all := writes{puts: map[string]struct{}{}, deletes: []deletions{direct.merged()}}
+	all := writes{puts: map[string]struct{}{}, deletes: []statemachine.SpanSet{statemachine.NewSpanSet(direct)}}
 	for _, op := range branch {
 		if nested := op.GetRequestTxn(); nested != nil {
 			if err := all.addNested(nested); err != nil {
@@ -173,55 +173,29 @@ func (w *writes) addNested(txn *pb.TxnRequest) error {
 	if err != nil {
 		return err
 	}
-	for key := range failure.puts {
-		success.puts[key] = struct{}{}
-	}
+	maps.Copy(success.puts, failure.puts)
 	for key := range success.puts {
 		if err := w.addPut(key); err != nil {
 			return err
 		}
 	}
-	w.deletes = append(w.deletes, slices.Concat(append(success.deletes, failure.deletes...)...).merged())
+	w.deletes = append(w.deletes, statemachine.NewSpanSet(slices.Concat(append(success.deletes, failure.deletes...)...)))
 	return nil
 }
 
 func (w *writes) addPut(key string) error {
 	_, taken := w.puts[key]
-	if taken || slices.ContainsFunc(w.deletes, func(d deletions) bool { return d.contain(key) }) {
+	if taken || slices.ContainsFunc(w.deletes, func(d statemachine.SpanSet) bool { return d.Covers([]byte(key), nil) }) {
 		return rpctypes.ErrGRPCDuplicateKey
 	}
 	w.puts[key] = struct{}{}
 	return nil
 }
 
-// deletion is the keys in [start, end), which may be none.
-type deletion struct{ start, end string }
-
-type deletions []deletion
-
-func deletionOf(r *pb.DeleteRangeRequest) deletion {
+// deletionOf takes a range_end literally, so that "to the end of the key space" is an empty span.
+func deletionOf(r *pb.DeleteRangeRequest) statemachine.Span {
 	if len(r.RangeEnd) == 0 {
-		return deletion{string(r.Key), string(r.Key) + "\x00"}
+		return statemachine.SpanOf(r.Key, nil)
 	}
-	return deletion{string(r.Key), string(r.RangeEnd)}
-}
-
-// merged sorts d and joins its overlaps, in place.
-func (d deletions) merged() deletions {
-	slices.SortFunc(d, func(a, b deletion) int { return strings.Compare(a.start, b.start) })
-	merged := d[:0]
-	for _, next := range d {
-		if last := len(merged) - 1; last >= 0 && next.start <= merged[last].end {
-			merged[last].end = max(merged[last].end, next.end)
-		} else {
-			merged = append(merged, next)
-		}
-	}
-	return merged
-}
-
-// contain needs d to be merged.
-func (d deletions) contain(key string) bool {
-	after := sort.Search(len(d), func(i int) bool { return d[i].start > key })
-	return after > 0 && key < d[after-1].end
+	return statemachine.Span{Start: r.Key, End: r.RangeEnd}
 }

@@ -34,13 +34,13 @@ func (s *watchService) Watch(client pb.Watch_WatchServer) error {
 			fail(err)
 		}
 	}()
-	return stream.Run(ctx, &watchSender{client: client, call: clientmem.CallOf(ctx), store: s.store})
+	return stream.Run(ctx, &watchSender{client: client, Call: clientmem.CallOf(ctx), store: s.store})
 }
 
 // watchSender implements watch.Sender on a gRPC or JSON stream.
 type watchSender struct {
+	*clientmem.Call
 	client pb.Watch_WatchServer
-	call   *clientmem.Call
 	store  Keyspace
 	reply  watchReply // reused
 }
@@ -48,14 +48,6 @@ type watchSender struct {
 func (s *watchSender) Send(r *watch.Reply) error {
 	s.reply.set(headerAt(s.store, r.Revision), r)
 	return s.client.SendMsg(&s.reply)
-}
-
-func (s *watchSender) Reserve(bytes int) bool {
-	return s.call.ReserveMessage(int64(bytes))
-}
-
-func (s *watchSender) Await(ctx context.Context, bytes int) error {
-	return s.call.AwaitMessage(ctx, int64(bytes))
 }
 
 // isClientV3 looks for a header that only clientv3 sends.

@@ -60,17 +60,14 @@ func (s gossipServer) Stream(stream wire.Gossip_StreamServer) error {
 	return s.gossip.ServeStream(stream.Context(), stream)
 }
 
-// Gossiping returns the network through which gossip reaches other members.
-func Gossiping(n *Network) gossip.Network { return gossipClient{n} }
-
-type gossipClient struct{ network *Network }
-
-func (c gossipClient) Reachable() []wire.StoreID {
-	return slices.DeleteFunc(c.network.Stores(), func(store wire.StoreID) bool { return !c.network.Up(store) })
+// Reachable implements gossip.Network.
+func (n *Network) Reachable() []wire.StoreID {
+	return slices.DeleteFunc(n.Stores(), func(store wire.StoreID) bool { return !n.Up(store) })
 }
 
-func (c gossipClient) SendPacket(ctx context.Context, to wire.StoreID, data []byte) error {
-	conn, err := c.network.Conn(to)
+// SendPacket implements gossip.Network.
+func (n *Network) SendPacket(ctx context.Context, to wire.StoreID, data []byte) error {
+	conn, err := n.Conn(to)
 	if err != nil {
 		return err
 	}
@@ -78,8 +75,9 @@ func (c gossipClient) SendPacket(ctx context.Context, to wire.StoreID, data []by
 	return err
 }
 
-func (c gossipClient) OpenStream(ctx context.Context, to wire.StoreID) (gossip.Stream, error) {
-	conn, err := c.network.Conn(to)
+// OpenStream implements gossip.Network.
+func (n *Network) OpenStream(ctx context.Context, to wire.StoreID) (gossip.Stream, error) {
+	conn, err := n.Conn(to)
 	if err != nil {
 		return nil, err
 	}

@@ -246,3 +246,9 @@ func (n *Network) Refusals() (refusals []*wire.Refusal) {
 	}
 	return refusals
 }
+
+// Keyspace returns a client of another store's keyspace, or fails at once if the store is down.
+func (n *Network) Keyspace(store wire.StoreID) (wire.KeyspaceClient, error) {
+	conn, err := n.Conn(store)
+	return wire.NewKeyspaceClient(conn), err
+}

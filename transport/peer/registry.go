@@ -121,15 +121,8 @@ func (r *registry) retire(store wire.StoreID, replaced bool) error {
 // run stores the peers periodically, and a last time when ctx ends. It also stores them
 // as soon as one comes or goes, because a directory is rolled back while its node is down.
 func (r *registry) run(log *slog.Logger) {
-	ticker := time.NewTicker(saveInterval)
-	defer ticker.Stop()
-	for last := false; !last; {
-		select {
-		case <-ticker.C:
-		case <-r.unsaved:
-		case <-r.ctx.Done():
-			last = true
-		}
+	for running := true; running; {
+		running = wait.AtMost(r.ctx, saveInterval, r.unsaved)
 		peers := r.peers()
 		if slices.EqualFunc(peers, r.disk.Identity().Peers, func(a, b *wire.Peer) bool { return proto.Equal(a, b) }) {
 			continue

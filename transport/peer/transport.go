@@ -51,11 +51,7 @@ func (t *transport) keepConnected(l *link) {
 			reported = err.Error()
 			t.opts.Log.Warn("cannot reach peer", "name", l.peer().Name, "address", address, "error", err)
 		}
-		select {
-		case <-time.After(pause):
-		case <-l.redial:
-		case <-l.ctx.Done():
-		}
+		wait.AtMost(l.ctx, pause, l.redial)
 		pause = min(2*pause, maxRedial)
 	}
 }
@@ -106,12 +102,7 @@ func (t *transport) connect(l *link, address string) error {
 		envelope := &wire.Envelope{Sequence: t.disk.Sequence(), Messages: messages}
 		envelope.Full, envelope.WriteWindow = t.opts.Room()
 		t.announceWindow(envelope.WriteWindow)
-		if stream.Send(envelope) != nil {
-			return nil
-		}
-		select {
-		case <-l.queue.ready:
-		case <-ctx.Done():
+		if stream.Send(envelope) != nil || !wait.For(ctx, l.queue.ready) {
 			return nil
 		}
 	}

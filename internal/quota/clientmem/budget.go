@@ -98,15 +98,13 @@ func (b *Budget) await(ctx context.Context, c *Call, bytes int64) error {
 	b.short.Store(true)
 	b.mu.Unlock()
 	b.changed.Ring()
-	select {
-	case <-w.granted:
+	if wait.For(ctx, w.granted) {
 		return nil
-	case <-ctx.Done():
-		b.mu.Lock()
-		defer b.mu.Unlock()
-		b.waiting.Remove(place)
-		return context.Cause(ctx)
 	}
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.waiting.Remove(place)
+	return context.Cause(ctx)
 }
 
 // Run grants freed memory to waiting calls, until ctx ends. It sleeps while there is no shortage.

@@ -29,22 +29,3 @@ func (t *trigger) fire(cause error) {
 		t.cancel(cause)
 	}
 }
-
-// endingWith returns a child of ctx that also ends when other does, with its cause.
-func endingWith(ctx, other context.Context) (context.Context, context.CancelFunc) {
-	ctx, cancel := context.WithCancelCause(ctx)
-	disarm := context.AfterFunc(other, func() { cancel(context.Cause(other)) })
-	return ctx, func() {
-		disarm()
-		cancel(nil)
-	}
-}
-
-// causeOr replaces an error with the cause of ctx, if that has ended.
-// Clients reconnect after "server stopped", but not after "canceled".
-func causeOr(ctx context.Context, err error) error {
-	if err != nil && ctx.Err() != nil {
-		return context.Cause(ctx)
-	}
-	return err
-}
