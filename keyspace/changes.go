@@ -8,6 +8,7 @@ import (
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 
+	"github.com/flotilla-kv/flotilla/internal/slicesx"
 	"github.com/flotilla-kv/flotilla/statemachine"
 	"github.com/flotilla-kv/flotilla/wire"
 )
@@ -43,10 +44,7 @@ func (f *changeFeed) Changes(ctx context.Context, r *wire.ChangesRequest) (*wire
 		if err != nil {
 			return nil, err
 		}
-		parts := make([]*wire.Changes, len(answers))
-		for i, answer := range answers {
-			parts[i] = answer.Changes
-		}
+		parts := slicesx.Map(answers, (*wire.ReadResponse).GetChanges)
 		page := statemachine.MergeChanges(through, parts)
 		dense, othersThrough := densest(parts, page.Through, through)
 		if dense == 0 || dense > busy/4 || othersThrough == page.Through {

@@ -11,6 +11,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/flotilla-kv/flotilla/internal/quota"
+	"github.com/flotilla-kv/flotilla/internal/slicesx"
 	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/keyspace/commit"
 	"github.com/flotilla-kv/flotilla/keyspace/oracle"
@@ -299,10 +300,7 @@ func (c *coordinator) mergeRound(r *commitRequest) {
 
 // takeRevisions gets count revisions, and makes the last the mark of every range that the round holds.
 func (c *coordinator) takeRevisions(round *commit.Round, count int) (last int64, ok bool) {
-	var ids []wire.RangeID
-	for _, desc := range round.Held() {
-		ids = append(ids, desc.ID())
-	}
+	ids := slicesx.Map(round.Held(), (*wire.Descriptor).ID)
 	ok = count > 0 && c.oracle.allocate(c.first.ctx, int64(count), func(a *oracle.Allocator) { last = a.Grant(int64(count), ids...) })
 	return last, ok
 }
@@ -357,7 +355,7 @@ func (c *coordinator) endRound(round *commit.Round, d *wire.Decision, ranges []*
 	for _, r := range ranges {
 		if outcome := commit.Outcome(round.ID, d, r.id); outcome != nil && outcome.Commit == nil {
 			// If this abort is lost, the range asks for it in resolveLock.
-			c.router.node.spawn(func() { _ = c.deliverer.unlock(r.desc, outcome) })
+			c.router.node.tasks.Go(func() { _ = c.deliverer.unlock(r.desc, outcome) })
 		}
 	}
 }

@@ -44,7 +44,7 @@ type Keyspace struct {
 // New builds the parts and starts their background work.
 func New(options Options) *Keyspace {
 	n := &node{id: options.Store.ID(), replicas: options.Store, peers: options.Peers, log: options.Log, started: time.Now()}
-	n.ctx, n.cancel = context.WithCancel(context.Background())
+	n.tasks, n.ctx = wait.NewTasks(context.Background())
 	clients := &leaderClientFactory{node: n, keyBudget: quota.Pool{Size: budgetBytes}, recordBudget: quota.Pool{Size: budgetBytes}}
 	router := newRouter(n, clients)
 	oracle := &oracleClient{node: n, router: router, work: wait.NewBell(), latest: readRevision{compacted: -1}}
@@ -67,25 +67,25 @@ func New(options Options) *Keyspace {
 	roles := &roleManager{node: n, router: router, clients: clients}
 	n.self = &peerService{node: n, router: router, roles: roles, holds: holds, largeReads: semaphore.NewWeighted(maxLargeReads)}
 
-	n.spawn(router.followReplicas)
-	n.spawn(oracle.run)
-	n.spawn(func() { oracle.followWrites(records) })
-	n.spawn(oracle.followElections)
-	n.spawn(reader.verifyState)
-	n.spawn(records.follow)
-	n.spawn(func() { resolveLocks(n.ctx, router, roles) })
-	n.spawn(k.sweep)
+	n.tasks.Go(router.followReplicas)
+	n.tasks.Go(oracle.run)
+	n.tasks.Go(func() { oracle.followWrites(records) })
+	n.tasks.Go(oracle.followElections)
+	n.tasks.Go(reader.verifyState)
+	n.tasks.Go(records.follow)
+	n.tasks.Go(func() { resolveLocks(n.ctx, router, roles) })
+	n.tasks.Go(k.sweep)
 	if options.Retention > 0 {
-		n.spawn(func() { k.compactByAge(options.Retention) })
+		n.tasks.Go(func() { k.compactByAge(options.Retention) })
 	}
 	return k
 }
 
 // Close fails the requests in progress, and waits for all background work to end.
 func (k *Keyspace) Close() {
-	k.node.stop()
+	k.node.tasks.Cancel()
 	k.closeLeaderClients()
-	k.node.tasks.Wait()
+	k.node.tasks.Stop()
 }
 
 // Service returns what this node does for its peers.

@@ -97,20 +97,24 @@ func classify(txn *pb.TxnRequest) (readOnly, serializable bool) {
 }
 
 // Range is etcd's call.
-func (s *kvService) Range(ctx context.Context, r *pb.RangeRequest) (resp *pb.RangeResponse, err error) {
-	err = s.read(ctx, auth.ToRange(r), r.Serializable, keysOf(r), func(v *view) (err error) {
-		resp, err = statemachine.Range(ctx, v, r)
+func (s *kvService) Range(ctx context.Context, r *pb.RangeRequest) (*pb.RangeResponse, error) {
+	resp, _, err := s.readPage(ctx, r, r)
+	return resp, err
+}
+
+// readPage reads page, which is r or its first keys, and also returns the view that it came from.
+func (s *kvService) readPage(ctx context.Context, r, page *pb.RangeRequest) (resp *pb.RangeResponse, from *view, err error) {
+	keys := func(yield func(key, rangeEnd []byte) bool) { yield(r.Key, r.RangeEnd) }
+	err = s.read(ctx, auth.ToRange(r), r.Serializable, keys, func(v *view) (err error) {
+		from = v
+		resp, err = statemachine.Range(ctx, v, page)
 		return err
 	})
 	if err != nil {
-		return nil, err
+		return nil, nil, err
 	}
 	s.revisions.fillHeader(resp.Header)
-	return resp, nil
-}
-
-func keysOf(r *pb.RangeRequest) keySpans {
-	return func(yield func(key, rangeEnd []byte) bool) { yield(r.Key, r.RangeEnd) }
+	return resp, from, nil
 }
 
 // RangeStream is etcd's call, for a request with no sort and no filter. All
@@ -120,17 +124,11 @@ func (s *kvService) RangeStream(ctx context.Context, r *pb.RangeRequest, send fu
 	if page.Limit = firstChunkKeys; r.Limit > 0 {
 		page.Limit = min(page.Limit, r.Limit)
 	}
-	var from *view
-	var chunk *pb.RangeResponse
-	err := s.read(ctx, auth.ToRange(r), r.Serializable, keysOf(r), func(v *view) (err error) {
-		from = v
-		chunk, err = statemachine.Range(ctx, v, page)
-		return err
-	})
+	chunk, from, err := s.readPage(ctx, r, page)
 	if err != nil {
 		return err
 	}
-	header, count, left := s.revisions.fillHeader(chunk.Header), chunk.Count, chunk.Count
+	header, count, left := chunk.Header, chunk.Count, chunk.Count
 	if r.Limit > 0 {
 		left = min(left, r.Limit)
 	}

@@ -160,7 +160,7 @@ func (l *leaderClient) dispatch(q *batcher, ready readiness) {
 	case q == &l.ordered && ready == readySmall:
 		l.sender.add(l)
 	default:
-		if b := l.take(q); b != nil && !l.node.spawn(func() { l.sender.forward([]*batch{b}) }) {
+		if b := l.take(q); b != nil && !l.node.tasks.Go(func() { l.sender.forward([]*batch{b}) }) {
 			b.refuse(wire.Failure_NOT_LEADER)
 		}
 	}
@@ -175,7 +175,7 @@ func (l *leaderClient) dispatchOrdered(ready readiness) {
 	case !state.Sharded():
 		l.propose(l.take(&l.ordered))
 	case state.Locked():
-		if !l.node.spawn(l.stampWhenUnlocked) {
+		if !l.node.tasks.Go(l.stampWhenUnlocked) {
 			l.take(&l.ordered).refuse(wire.Failure_LOCKED)
 		}
 	case ready == readyLarge:
@@ -309,7 +309,7 @@ func (l *leaderClient) resolveLock() {
 	if err != nil || !state.Locked() || l.resolving.Swap(true) {
 		return
 	}
-	l.node.spawn(func() {
+	l.node.tasks.Go(func() {
 		defer l.resolving.Store(false)
 		answer, err := ask(l.ctx, l.first.client.Load(), resolveRPC, &wire.ResolveRequest{Round: state.Lock(), Desc: state.Desc()})
 		if err == nil && answer.Outcome != nil {

@@ -100,7 +100,7 @@ type deliverer struct {
 
 // start takes over the decisions of earlier terms, and starts the clean-up of delivered ones.
 func (dl *deliverer) start() {
-	dl.router.node.spawn(dl.forgetDelivered)
+	dl.router.node.tasks.Go(dl.forgetDelivered)
 	for ctx := dl.first.ctx; ctx.Err() == nil; wait.Sleep(ctx, upkeepInterval) {
 		state, err := dl.first.replica.State()
 		if err != nil {
@@ -120,7 +120,7 @@ func (dl *deliverer) start() {
 
 // deliver has every participant apply a decision, in the background, however long that takes.
 func (dl *deliverer) deliver(d *wire.Decision) {
-	dl.router.node.spawn(func() {
+	dl.router.node.tasks.Go(func() {
 		ctx := dl.first.ctx
 		var all sync.WaitGroup
 		for _, desc := range d.Participants {

@@ -3,12 +3,13 @@ package keyspace
 import (
 	"context"
 	"log/slog"
-	"sync"
 	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc"
 
+	"github.com/flotilla-kv/flotilla/internal/slicesx"
+	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/raftstore"
 	"github.com/flotilla-kv/flotilla/statemachine"
 	"github.com/flotilla-kv/flotilla/wire"
@@ -96,11 +97,8 @@ func (s localStore) Replica(id wire.RangeID) Replica {
 	return nil
 }
 
-func (s localStore) Replicas() (replicas []Replica) {
-	for _, r := range s.Store.Replicas() {
-		replicas = append(replicas, localReplica{r})
-	}
-	return replicas
+func (s localStore) Replicas() []Replica {
+	return slicesx.Map(s.Store.Replicas(), func(r *raftstore.Replica) Replica { return localReplica{r} })
 }
 
 func (r localReplica) Flush(ctx context.Context) error { return r.Storage().Flush(ctx) }
@@ -117,11 +115,8 @@ type node struct {
 	started time.Time
 
 	// ctx ends when the Keyspace closes.
-	ctx    context.Context
-	cancel context.CancelFunc
-	tasks  sync.WaitGroup
-	// stopping keeps a task from starting once Close waits for the tasks.
-	stopping sync.RWMutex
+	ctx   context.Context
+	tasks *wait.Tasks
 }
 
 // local returns this node's replica of a range and its state, or nils if it has none that serves.
@@ -136,23 +131,6 @@ func (n *node) local(id wire.RangeID) (Replica, *statemachine.State) {
 
 // stores lists all nodes, including this one.
 func (n *node) stores() []wire.StoreID { return append(n.peers.Stores(), n.id) }
-
-// spawn runs task in a goroutine that Close waits for, and reports whether it did.
-func (n *node) spawn(task func()) bool {
-	n.stopping.RLock()
-	defer n.stopping.RUnlock()
-	if n.ctx.Err() != nil {
-		return false
-	}
-	n.tasks.Go(task)
-	return true
-}
-
-func (n *node) stop() {
-	n.stopping.Lock()
-	defer n.stopping.Unlock()
-	n.cancel()
-}
 
 // waitFor returns nil once ready is closed, or an error after requestTimeout.
 func (n *node) waitFor(ctx context.Context, ready <-chan struct{}) error {

@@ -55,9 +55,9 @@ func (m *roleManager) start(l *leaderClient) {
 		return
 	}
 	o := &oracleServer{first: first, allocator: oracle.NewAllocator(state.Ceiling())}
-	if c := newCoordinator(m.router, first, o, &m.clients.keyBudget); m.node.spawn(c.run) {
+	if c := newCoordinator(m.router, first, o, &m.clients.keyBudget); m.node.tasks.Go(c.run) {
 		m.term, m.oracle, m.coordinator = l.term, o, c
-		m.node.spawn(func() { m.closeAfterTerm(first) })
+		m.node.tasks.Go(func() { m.closeAfterTerm(first) })
 	}
 }
 

@@ -10,6 +10,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/flotilla-kv/flotilla/internal/slicesx"
 	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/raftstore"
 	"github.com/flotilla-kv/flotilla/statemachine"
@@ -121,11 +122,8 @@ func (rt *router) Leading() (_ *statemachine.State, term uint64, ok bool) {
 }
 
 // RangeStarts returns, in order, the keys at which ranges are thought to start.
-func (rt *router) RangeStarts() (starts []string) {
-	for _, r := range *rt.table.Load() {
-		starts = append(starts, string(r.desc.Start))
-	}
-	return starts
+func (rt *router) RangeStarts() []string {
+	return slicesx.Map(*rt.table.Load(), func(r *route) string { return string(r.desc.Start) })
 }
 
 // firstLeader returns the client for range 1's leader, or nil.
@@ -346,7 +344,7 @@ func (rt *router) discover(key []byte) {
 	defer rt.mu.Unlock()
 	for _, store := range stores {
 		if q := (lookup{store, string(span.Start)}); !rt.inFlight[q] {
-			rt.inFlight[q] = rt.node.spawn(func() { rt.locate(q, span) })
+			rt.inFlight[q] = rt.node.tasks.Go(func() { rt.locate(q, span) })
 		}
 	}
 }

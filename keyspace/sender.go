@@ -41,7 +41,7 @@ func (s *sender) add(l *leaderClient) {
 }
 
 // start does nothing after Close, when the batchers refuse their proposals themselves.
-func (s *sender) start() { s.node.spawn(s.run) }
+func (s *sender) start() { s.node.tasks.Go(s.run) }
 
 // run sends until nothing waits, or until a call is so slow that a new goroutine takes over.
 func (s *sender) run() {

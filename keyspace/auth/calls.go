@@ -12,6 +12,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/flotilla-kv/flotilla/internal/slicesx"
 	"github.com/flotilla-kv/flotilla/statemachine"
 	"github.com/flotilla-kv/flotilla/wire"
 )
@@ -133,11 +134,7 @@ func (g *Gate) UserList(ctx context.Context, _ *pb.AuthUserListRequest) (*pb.Aut
 	if err != nil {
 		return nil, err
 	}
-	resp := &pb.AuthUserListResponse{Header: g.backend.Header(0)}
-	for _, user := range p.Users {
-		resp.Users = append(resp.Users, user.Name)
-	}
-	return resp, nil
+	return &pb.AuthUserListResponse{Header: g.backend.Header(0), Users: slicesx.Map(p.Users, (*wire.User).GetName)}, nil
 }
 
 // RoleGet returns a role's permissions, to root and to those who have the role.
@@ -168,11 +165,8 @@ func (g *Gate) RoleList(ctx context.Context, _ *pb.AuthRoleListRequest) (*pb.Aut
 	if err != nil {
 		return nil, err
 	}
-	resp := &pb.AuthRoleListResponse{Header: g.backend.Header(0)}
-	for _, role := range p.Roles {
-		resp.Roles = append(resp.Roles, string(role.Name))
-	}
-	return resp, nil
+	names := slicesx.Map(p.Roles, func(role *authpb.Role) string { return string(role.Name) })
+	return &pb.AuthRoleListResponse{Header: g.backend.Header(0), Roles: names}, nil
 }
 
 // AuthDisable turns auth off.

@@ -5,6 +5,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/flotilla-kv/flotilla/internal/slicesx"
 	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/statemachine"
 	"github.com/flotilla-kv/flotilla/wire"
@@ -33,13 +34,10 @@ func (s *Service) Run(ctx context.Context) {
 
 // everyTick calls step on the leader, and again at once if it says there is more.
 func (s *Service) everyTick(ctx context.Context, step func(context.Context, *statemachine.State, uint64) (more bool)) {
-	ticker := time.NewTicker(tick)
-	defer ticker.Stop()
-	for ctx.Err() == nil {
-		if state, term, ok := s.keyspace.Leading(); ok && state.LeaseCount() > 0 && step(ctx, state, term) {
-			continue
+	for ticks := time.Tick(tick); ctx.Err() == nil; {
+		if state, term, ok := s.keyspace.Leading(); !ok || state.LeaseCount() == 0 || !step(ctx, state, term) {
+			wait.For(ctx, ticks)
 		}
-		wait.For(ctx, ticker.C)
 	}
 }
 
@@ -62,12 +60,7 @@ func (e *expirer) step(ctx context.Context, state *statemachine.State, term uint
 	commands := due(state, term, e.spanning, e.stuck)
 	if len(commands) > 0 {
 		results, _ := e.keyspace.SubmitAll(ctx, commands)
-		e.stuck += len(commands)
-		for _, res := range results {
-			if res != nil && res.Failure == wire.Failure_NO_FAILURE {
-				e.stuck--
-			}
-		}
+		e.stuck += len(commands) - slicesx.Count(results, func(res *wire.Result) bool { return res != nil && res.Failure == wire.Failure_NO_FAILURE })
 	}
 	if more = len(commands) == expiryBatch; !more {
 		e.stuck = 0

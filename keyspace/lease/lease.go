@@ -19,6 +19,7 @@ import (
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 
+	"github.com/flotilla-kv/flotilla/internal/slicesx"
 	"github.com/flotilla-kv/flotilla/keyspace/auth"
 	"github.com/flotilla-kv/flotilla/statemachine"
 	"github.com/flotilla-kv/flotilla/wire"
@@ -126,11 +127,8 @@ func (s *Service) LeaseLeases(ctx context.Context, _ *pb.LeaseLeasesRequest) (*p
 	if err := s.gate.Check(ctx, auth.ToListLeases(ids)); err != nil {
 		return nil, err
 	}
-	resp := &pb.LeaseLeasesResponse{Header: s.keyspace.Header(0), Leases: make([]*pb.LeaseStatus, len(ids))}
-	for i, id := range ids {
-		resp.Leases[i] = &pb.LeaseStatus{ID: id}
-	}
-	return resp, nil
+	leases := slicesx.Map(ids, func(id int64) *pb.LeaseStatus { return &pb.LeaseStatus{ID: id} })
+	return &pb.LeaseLeasesResponse{Header: s.keyspace.Header(0), Leases: leases}, nil
 }
 
 func renew(ids []int64) *wire.Command {

@@ -81,8 +81,7 @@ type Options struct {
 type Hub struct {
 	source  Source
 	options Options
-	stop    context.CancelFunc
-	tasks   sync.WaitGroup
+	tasks   *wait.Tasks
 	started time.Time
 	hold    historyHold
 
@@ -112,11 +111,11 @@ type Stats struct {
 
 // NewHub starts a hub. It reads nothing while nobody watches.
 func NewHub(source Source, options Options) *Hub {
-	ctx, stop := context.WithCancel(context.Background())
+	tasks, ctx := wait.NewTasks(context.Background())
 	h := &Hub{
 		source:       source,
 		options:      options,
-		stop:         stop,
+		tasks:        tasks,
 		started:      time.Now(),
 		hold:         historyHold{source: source, watcherAdded: wait.NewBell()},
 		synced:       syncedSet{index: index{groups: map[span]*group{}}},
@@ -132,10 +131,7 @@ func NewHub(source Source, options Options) *Hub {
 }
 
 // Close stops the hub. Streams end with their own contexts.
-func (h *Hub) Close() {
-	h.stop()
-	h.tasks.Wait()
-}
+func (h *Hub) Close() { h.tasks.Stop() }
 
 // age is a monotonic time that fits in an atomic and is never zero.
 func (h *Hub) age() time.Duration { return time.Since(h.started) + 1 }

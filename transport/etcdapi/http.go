@@ -64,17 +64,6 @@ func (h httpHandler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	h.pages.ServeHTTP(w, r)
 }
 
-// countPage charges a request for a page that is built whole before it is sent.
-func countPage(page http.Handler) http.Handler {
-	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		if err := clientmem.CallOf(r.Context()).Receive(pageBytes); err != nil {
-			writeError(w, err)
-			return
-		}
-		page.ServeHTTP(w, r)
-	})
-}
-
 // NewStorelessPort returns the client port of a node that has no usable store, and the listener
 // to serve it on. It speaks HTTP/1 only, so no gRPC connection completes (K5). config may be nil.
 func NewStorelessPort(listener net.Listener, config *tls.Config, pages http.Handler, log *slog.Logger) (*http.Server, net.Listener) {

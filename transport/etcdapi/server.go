@@ -33,6 +33,7 @@ import (
 
 	"github.com/flotilla-kv/flotilla/internal/quota"
 	"github.com/flotilla-kv/flotilla/internal/quota/clientmem"
+	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/keyspace/concurrency"
 	"github.com/flotilla-kv/flotilla/keyspace/watch"
 	"github.com/flotilla-kv/flotilla/placement/controller"
@@ -81,12 +82,8 @@ type Server struct {
 	// stopping ends, with etcd's "server stopped", when Shutdown begins.
 	stopping context.Context
 	stop     context.CancelCauseFunc
-	// serving counts the calls of Serve. starting orders its Add before Shutdown's Wait.
-	serving  sync.WaitGroup
-	starting sync.Mutex
-	// background counts the goroutines that run until the connections have been drained.
-	background     sync.WaitGroup
-	stopBackground context.CancelFunc
+	// serving holds the calls of Serve, and background the goroutines that run until the connections have been drained.
+	serving, background *wait.Tasks
 }
 
 // New returns a server that serves nothing yet. It must be shut down.
@@ -102,12 +99,13 @@ func New(options Options) *Server {
 		}),
 	}
 	s.stopping, s.stop = context.WithCancelCause(context.Background())
+	s.serving, _ = wait.NewTasks(s.stopping)
 	log := quota.Throttle(options.Log)
 	budget := clientmem.NewBudget(options.Limits.ReplyBytes, options.Limits.RequestBytes, log)
 	leader := &leaderMonitor{store: options.Store}
-	background, stopBackground := context.WithCancel(context.Background())
-	s.stopBackground = stopBackground
-	s.background.Go(func() { budget.Run(background) })
+	background, undrained := wait.NewTasks(context.Background())
+	s.background = background
+	s.background.Go(func() { budget.Run(undrained) })
 	s.background.Go(func() { leader.run(s.stopping) })
 
 	calls := &interceptor{admit: options.Admit, observe: options.Observe, auth: options.Auth, leader: leader, gate: &s.gate, stopping: s.stopping}
@@ -147,9 +145,16 @@ func (s *Server) RegisterService(service *grpc.ServiceDesc, impl any) {
 	s.grpc.RegisterService(service, impl)
 }
 
-// Handle adds an HTTP handler. Its requests' contexts name the caller as those of gRPC calls do.
-func (s *Server) Handle(pattern string, handler http.Handler) {
-	s.pages.Handle(pattern, countPage(handler))
+// Handle adds a page that is built whole before it is sent, and charges each request for
+// that. The requests' contexts name the caller as those of gRPC calls do.
+func (s *Server) Handle(pattern string, page http.Handler) {
+	s.pages.HandleFunc(pattern, func(w http.ResponseWriter, r *http.Request) {
+		if err := clientmem.CallOf(r.Context()).Receive(pageBytes); err != nil {
+			writeError(w, err)
+			return
+		}
+		page.ServeHTTP(w, r)
+	})
 }
 
 // Probes serves /health, /livez, /readyz and /version, for use on another listener too.
@@ -166,13 +171,9 @@ func (s *Server) WatchStats() watch.Stats { return s.hub.Stats() }
 
 // Serve takes over the listener, and returns nil once Shutdown has closed it.
 func (s *Server) Serve(listener net.Listener) error {
-	s.starting.Lock()
-	if s.stopping.Err() != nil {
-		s.starting.Unlock()
+	if !s.serving.Add() {
 		return listener.Close()
 	}
-	s.serving.Add(1)
-	s.starting.Unlock()
 	defer s.serving.Done()
 
 	servers := map[protocol]*handoff{protocolGRPC: newHandoff(listener), protocolHTTP: newHandoff(listener)}
@@ -187,13 +188,10 @@ func (s *Server) Serve(listener net.Listener) error {
 // it closes the connections that remain, and returns ctx's error.
 func (s *Server) Shutdown(ctx context.Context) error {
 	s.health.Shutdown()
-	s.starting.Lock()
 	s.stop(rpctypes.ErrGRPCStopped)
-	s.starting.Unlock()
-	s.serving.Wait()
+	s.serving.Stop()
 	defer s.hub.Close()
-	defer s.background.Wait()
-	defer s.stopBackground()
+	defer s.background.Stop()
 
 	var draining sync.WaitGroup
 	draining.Go(s.grpc.GracefulStop)

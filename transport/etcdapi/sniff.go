@@ -11,6 +11,8 @@ import (
 
 	"golang.org/x/net/http2"
 	"golang.org/x/net/http2/hpack"
+
+	"github.com/flotilla-kv/flotilla/internal/slicesx"
 )
 
 type protocol int
@@ -95,10 +97,6 @@ func sniff(hold context.Context, conn io.ReadWriter) (protocol, []byte, error) {
 }
 
 func isGRPC(request *http2.MetaHeadersFrame) bool {
-	for _, field := range request.RegularFields() {
-		if field.Name == "content-type" {
-			return strings.HasPrefix(field.Value, "application/grpc")
-		}
-	}
-	return false
+	contentType := slicesx.Find(request.RegularFields(), func(f hpack.HeaderField) bool { return f.Name == "content-type" })
+	return strings.HasPrefix(contentType.Value, "application/grpc")
 }

@@ -9,6 +9,7 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 
 	"github.com/flotilla-kv/flotilla/health"
+	"github.com/flotilla-kv/flotilla/internal/slicesx"
 	"github.com/flotilla-kv/flotilla/keyspace/watch"
 	"github.com/flotilla-kv/flotilla/raftstore"
 	"github.com/flotilla-kv/flotilla/storage"
@@ -96,13 +97,9 @@ func (n Node) collectMembership(out scrape) {
 	out.gauge("etcd_server_has_leader", "1 if this node knows a leader of range 1.", oneIf(n.HasLeader()))
 	out.gauge("etcd_server_is_leader", "1 if this node leads range 1.", oneIf(first != nil && first.Leadership().Leader == n.Replicas.ID()))
 
-	var down int64
 	peers := n.Peers.Stores()
-	for _, store := range peers {
-		down += oneIf(!n.Peers.Up(store))
-	}
 	out.gauge("flotilla_peers", "Other members that this node knows.", int64(len(peers)))
-	out.gauge("flotilla_peers_unreachable", "Other members that this node cannot reach.", down)
+	out.gauge("flotilla_peers_unreachable", "Other members that this node cannot reach.", int64(len(peers)-slicesx.Count(peers, n.Peers.Up)))
 }
 
 func (n Node) collectWatches(out scrape) {
@@ -131,11 +128,7 @@ func collectRepairs(out scrape, report *wire.RepairReport) {
 
 func collectReplicas(out scrape, statuses []*wire.ReplicaStatus) {
 	count := func(name, help string, is func(*wire.ReplicaStatus) bool) {
-		var n int64
-		for _, s := range statuses {
-			n += oneIf(is(s))
-		}
-		out.gauge(name, help, n)
+		out.gauge(name, help, int64(slicesx.Count(statuses, is)))
 	}
 	type status = *wire.ReplicaStatus
 	out.gauge("flotilla_replicas", "Replicas on this node.", int64(len(statuses)))

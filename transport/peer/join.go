@@ -11,6 +11,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/flotilla-kv/flotilla/internal/slicesx"
 	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/wire"
 )
@@ -35,6 +36,9 @@ type answer struct {
 }
 
 func (a answer) store() wire.StoreID { return wire.StoreID(a.GetSelf().GetStoreId()) }
+
+// isMember reports whether the seed belongs to a cluster.
+func (a answer) isMember() bool { return a.GetClusterId() != 0 }
 
 func askSeeds(ctx context.Context, opts Options, seeds []string, req *wire.HelloRequest) []answer {
 	timeout := helloTimeout
@@ -191,10 +195,6 @@ func AwaitRejoin(ctx context.Context, listener net.Listener, opts Options) error
 
 // RunningMember returns one of the addresses at which a member of some cluster answers, or "".
 func RunningMember(ctx context.Context, opts Options, addresses []string) string {
-	for _, a := range askSeeds(ctx, opts, addresses, &wire.HelloRequest{}) {
-		if a.GetClusterId() != 0 || isIncompatible(a.err) {
-			return a.seed
-		}
-	}
-	return ""
+	answers := askSeeds(ctx, opts, addresses, &wire.HelloRequest{})
+	return slicesx.Find(answers, func(a answer) bool { return a.isMember() || isIncompatible(a.err) }).seed
 }

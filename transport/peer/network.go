@@ -16,10 +16,10 @@ import (
 	"log/slog"
 	"math"
 	"net"
-	"sync"
 
 	"google.golang.org/grpc"
 
+	"github.com/flotilla-kv/flotilla/internal/slicesx"
 	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/wire"
 )
@@ -99,8 +99,7 @@ type Network struct {
 	seeds     *seedMonitor
 
 	ctx    context.Context
-	cancel context.CancelFunc
-	tasks  sync.WaitGroup
+	tasks  *wait.Tasks
 	failed chan error
 }
 
@@ -110,7 +109,7 @@ func New(disk Disk, opts Options) (*Network, error) {
 		return nil, err
 	}
 	n := &Network{opts: opts, disk: disk, id: wire.StoreID(disk.Identity().StoreId), failed: make(chan error, 1)}
-	n.ctx, n.cancel = context.WithCancel(context.Background())
+	n.tasks, n.ctx = wait.NewTasks(context.Background())
 	n.registry = &registry{
 		self: n.id, disk: disk, ctx: n.ctx, unsaved: wait.NewBell(), links: map[wire.StoreID]*link{},
 		start: func(l *link) { n.tasks.Go(func() { n.transport.keepConnected(l) }) },
@@ -152,11 +151,9 @@ func (n *Network) Connect() {
 
 // Close ends all calls and links, and stores the peer registry.
 func (n *Network) Close() {
-	n.registry.mu.Lock()
-	n.cancel()
-	n.registry.mu.Unlock()
+	n.tasks.Cancel()
 	n.server.Stop()
-	n.tasks.Wait()
+	n.tasks.Stop()
 }
 
 // Failed delivers the error after which this store must not take part, such as ErrRolledBack.
@@ -170,11 +167,8 @@ func (n *Network) fail(err error) {
 }
 
 // Stores returns every other member that this store knows, reachable or not.
-func (n *Network) Stores() (stores []wire.StoreID) {
-	for _, l := range n.registry.all() {
-		stores = append(stores, l.store)
-	}
-	return stores
+func (n *Network) Stores() []wire.StoreID {
+	return slicesx.Map(n.registry.all(), func(l *link) wire.StoreID { return l.store })
 }
 
 // Up reports whether a store is linked and has been heard from lately. This store is always up.

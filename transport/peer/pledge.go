@@ -8,6 +8,7 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
+	"github.com/flotilla-kv/flotilla/internal/slicesx"
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
@@ -119,12 +120,7 @@ func countSeeds(self *wire.HelloResponse, answers []answer) (counted []answer, r
 }
 
 func foreignMajority(answers []answer, need int) bool {
-	for _, a := range answers {
-		if a.GetClusterId() != 0 {
-			need--
-		}
-	}
-	return need <= 0
+	return slicesx.Count(answers, answer.isMember) >= need
 }
 
 // withdrawn reports whether the founder has given way to another, or an emptied node has taken its place.

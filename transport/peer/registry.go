@@ -13,6 +13,7 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
+	"github.com/flotilla-kv/flotilla/internal/slicesx"
 	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/wire"
 )
@@ -25,7 +26,7 @@ const saveInterval = 10 * time.Second
 type registry struct {
 	self wire.StoreID
 	disk Disk
-	// ctx is the parent of every link's. Cancelling it under mu ensures that no link starts afterwards.
+	// ctx is the parent of every link's.
 	ctx context.Context
 	// start is called for each new link, under mu.
 	start func(*link)
@@ -56,12 +57,7 @@ func (r *registry) up(store wire.StoreID) bool {
 	return store == r.self || l != nil && l.up.Load()
 }
 
-func (r *registry) peers() (peers []*wire.Peer) {
-	for _, l := range r.all() {
-		peers = append(peers, l.peer())
-	}
-	return peers
-}
+func (r *registry) peers() []*wire.Peer { return slicesx.Map(r.all(), (*link).peer) }
 
 // learn adds or updates a store, and returns its link. It returns nil for a store that can have none.
 func (r *registry) learn(p *wire.Peer) *link {
