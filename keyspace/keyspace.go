@@ -64,7 +64,7 @@ func New(options Options) *Keyspace {
 		rangeAdmin: &rangeAdmin{node: n, router: router, reader: reader},
 	}
 	k.kvService = &kvService{gate: auth.NewGate(k), revisions: revisions, records: records, reader: reader}
-	roles := &roleManager{node: n, router: router, clients: clients}
+	roles := &roleManager{node: n, router: router}
 	n.self = &peerService{node: n, router: router, roles: roles, holds: holds, largeReads: semaphore.NewWeighted(maxLargeReads)}
 
 	n.tasks.Go(router.followReplicas)

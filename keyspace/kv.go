@@ -58,7 +58,7 @@ func (s *kvService) DeleteRange(ctx context.Context, r *pb.DeleteRangeRequest) (
 
 // Txn is etcd's call.
 func (s *kvService) Txn(ctx context.Context, r *pb.TxnRequest) (resp *pb.TxnResponse, err error) {
-	if readOnly, serializable := classify(r); readOnly {
+	if readOnly, serializable := Classify(r); readOnly {
 		err = s.read(ctx, auth.ToTxn(r), serializable, statemachine.TxnSpans(r), func(v *view) (err error) {
 			resp, err = statemachine.ReadTxn(ctx, v, r)
 			return err
@@ -75,14 +75,8 @@ func (s *kvService) Txn(ctx context.Context, r *pb.TxnRequest) (resp *pb.TxnResp
 	return resp, nil
 }
 
-// ReadOnly reports whether Txn answers txn without a write.
-func ReadOnly(txn *pb.TxnRequest) bool {
-	readOnly, _ := classify(txn)
-	return readOnly
-}
-
-// classify reports whether txn holds only Range operations, and if so whether all are serializable.
-func classify(txn *pb.TxnRequest) (readOnly, serializable bool) {
+// Classify reports whether txn holds only Range operations, and so needs no write, and if so whether all are serializable.
+func Classify(txn *pb.TxnRequest) (readOnly, serializable bool) {
 	serializable = true
 	for _, branch := range [][]*pb.RequestOp{txn.Success, txn.Failure} {
 		for _, op := range branch {

@@ -16,9 +16,8 @@ const upkeepInterval = 250 * time.Millisecond
 // roleManager runs the two roles of range 1's leader in a split store, the revision
 // oracle and the commit coordinator. Each term gets new ones, and only once.
 type roleManager struct {
-	node    *node
-	router  *router
-	clients *leaderClientFactory
+	node   *node
+	router *router
 
 	mu sync.Mutex
 	// These belong to the last term in which this node led range 1 of a split store.
@@ -50,12 +49,12 @@ func (m *roleManager) start(l *leaderClient) {
 		return
 	}
 	// The router may replace l within a term, so the roles get a client that lasts exactly as long as the term.
-	first := m.clients.open(wire.FirstRange, m.node.id, l.term)
+	first := m.router.clients.open(wire.FirstRange, m.node.id, l.term)
 	if first == nil {
 		return
 	}
 	o := &oracleServer{first: first, allocator: oracle.NewAllocator(state.Ceiling())}
-	if c := newCoordinator(m.router, first, o, &m.clients.keyBudget); m.node.tasks.Go(c.run) {
+	if c := newCoordinator(m.router, first, o, &m.router.clients.keyBudget); m.node.tasks.Go(c.run) {
 		m.term, m.oracle, m.coordinator = l.term, o, c
 		m.node.tasks.Go(func() { m.closeAfterTerm(first) })
 	}

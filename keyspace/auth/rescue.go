@@ -46,9 +46,10 @@ func (r *Rescue) RequireRescuer(ctx context.Context) error {
 		p = r.confirmedPolicy(ctx, freshWait)
 	}
 	if p == nil {
-		if p = r.unconfirmedPolicy(ctx); p == nil {
-			return errNoPermissions
-		}
+		p = &policy{Access: r.newestCopy(ctx)}
+	}
+	if p.Access == nil {
+		return errNoPermissions
 	}
 	err := r.check(ctx, p, rootRole)
 	if errors.Is(err, rpctypes.ErrGRPCInvalidAuthToken) {
@@ -69,8 +70,8 @@ func (r *Rescue) Authenticate(ctx context.Context, login *pb.AuthenticateRequest
 	if wait > 0 && r.confirmedPolicy(ctx, wait) != nil {
 		return r.Gate.Authenticate(ctx, login)
 	}
-	p := r.unconfirmedPolicy(ctx)
-	if p == nil {
+	p := &policy{Access: r.newestCopy(ctx)}
+	if p.Access == nil {
 		return nil, errNoPermissions
 	}
 	if !p.AuthEnabled {
@@ -85,13 +86,6 @@ func (r *Rescue) Authenticate(ctx context.Context, login *pb.AuthenticateRequest
 		return nil, rpctypes.ErrGRPCNoLeader
 	}
 	return &pb.AuthenticateResponse{Header: r.backend.Header(0), Token: issueToken(rescueKey(p), user, time.Now().Add(tokenTTL))}, nil
-}
-
-func (r *Rescue) unconfirmedPolicy(ctx context.Context) *policy {
-	if access := r.newestCopy(ctx); access != nil {
-		return &policy{Access: access}
-	}
-	return nil
 }
 
 // rescueKey signs rescue tokens. The text signed here is too short to be a token's claims, so no token reveals the key.

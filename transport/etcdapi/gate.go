@@ -2,7 +2,6 @@ package etcdapi
 
 import (
 	"context"
-	"slices"
 	"strings"
 	"sync/atomic"
 	"time"
@@ -10,6 +9,8 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
+
+	"github.com/flotilla-kv/flotilla/keyspace"
 )
 
 // JoinState says how far a node has joined its cluster, and so which clients it takes (K5).
@@ -82,9 +83,8 @@ func needsNoQuorum(method string, request any) bool {
 	case *pb.RangeRequest:
 		return r.Serializable
 	case *pb.TxnRequest:
-		return !slices.ContainsFunc(slices.Concat(r.Success, r.Failure), func(op *pb.RequestOp) bool {
-			return !op.GetRequestRange().GetSerializable()
-		})
+		_, serializable := keyspace.Classify(r)
+		return serializable
 	case *pb.MemberListRequest:
 		return !r.Linearizable
 	case *pb.AuthenticateRequest, *pb.StatusRequest, *pb.DefragmentRequest:

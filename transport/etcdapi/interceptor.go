@@ -153,7 +153,8 @@ func metered(request any) bool {
 func repeatable(request any) bool {
 	switch r := request.(type) {
 	case *pb.TxnRequest:
-		return keyspace.ReadOnly(r)
+		readOnly, _ := keyspace.Classify(r)
+		return readOnly
 	case *pb.RangeRequest, *pb.LeaseTimeToLiveRequest, *pb.LeaseLeasesRequest, *electionpb.LeaderRequest,
 		*pb.AuthUserGetRequest, *pb.AuthUserListRequest, *pb.AuthRoleGetRequest, *pb.AuthRoleListRequest:
 		return true

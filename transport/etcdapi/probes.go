@@ -146,13 +146,9 @@ func (p probes) read(ctx context.Context, linearizable bool) error {
 }
 
 func (p probes) checkCorruption(ctx context.Context) error {
-	if p.state() == Waiting {
-		return nil
-	}
-	for _, alarm := range localAlarms(ctx, p.store, p.node) {
-		if alarm.Alarm == pb.AlarmType_CORRUPT {
-			return errors.New("alarm activated: CORRUPT")
-		}
+	corrupt := func(alarm *pb.AlarmMember) bool { return alarm.Alarm == pb.AlarmType_CORRUPT }
+	if p.state() != Waiting && slices.ContainsFunc(localAlarms(ctx, p.store, p.node), corrupt) {
+		return errors.New("alarm activated: CORRUPT")
 	}
 	return nil
 }

@@ -83,7 +83,7 @@ func checkTxn(r *pb.TxnRequest) error {
 			}
 		}
 	}
-	if keyspace.ReadOnly(r) {
+	if readOnly, _ := keyspace.Classify(r); readOnly {
 		return nil
 	}
 	return checkWriteSize(r)

@@ -9,6 +9,7 @@ package metrics
 import (
 	"context"
 	"net/http"
+	"sync"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/collectors"
@@ -26,10 +27,13 @@ const maxScrapes = 8
 // Metrics counts what a node does. It is safe for concurrent use.
 type Metrics struct {
 	registry      *prometheus.Registry
-	calls         *calls
+	calls         *prometheus.CounterVec
+	callDurations *prometheus.HistogramVec
 	journalSyncs  prometheus.Histogram
 	storeCommits  prometheus.Histogram
 	leaderChanges prometheus.Counter
+	// methods caches the series of each method, so that a call need not hash its labels.
+	methods sync.Map // full name to *method
 }
 
 // New returns metrics with nothing counted.
@@ -39,7 +43,15 @@ func New() *Metrics {
 	with := promauto.With(registry)
 	return &Metrics{
 		registry: registry,
-		calls:    newCalls(with),
+		calls: with.NewCounterVec(prometheus.CounterOpts{
+			Name: "grpc_server_handled_total",
+			Help: "Client calls that have ended, over gRPC or JSON.",
+		}, []string{"grpc_type", "grpc_service", "grpc_method", "grpc_code"}),
+		callDurations: with.NewHistogramVec(prometheus.HistogramOpts{
+			Name:    "grpc_server_handling_seconds",
+			Help:    "Time from a client call's arrival to its end.",
+			Buckets: latencyBuckets(),
+		}, []string{"grpc_type", "grpc_service", "grpc_method"}),
 		journalSyncs: with.NewHistogram(prometheus.HistogramOpts{
 			Name:    "etcd_disk_wal_fsync_duration_seconds",
 			Help:    "Time to sync the journal. Every write waits for this.",

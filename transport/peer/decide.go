@@ -36,7 +36,7 @@ func decideJoin(self *wire.HelloResponse, answers []answer, unused wire.ClusterI
 	restore := self.Restore
 	var members []answer
 	for _, a := range answers {
-		if a.GetClusterId() != 0 {
+		if a.isMember() {
 			members = append(members, a)
 		} else if restore == nil {
 			restore = a.GetRestore()

@@ -18,6 +18,8 @@ import (
 	"net"
 
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 
 	"github.com/flotilla-kv/flotilla/internal/slicesx"
 	"github.com/flotilla-kv/flotilla/internal/wait"
@@ -245,4 +247,13 @@ func (n *Network) Refusals() (refusals []*wire.Refusal) {
 func (n *Network) Keyspace(store wire.StoreID) (wire.KeyspaceClient, error) {
 	conn, err := n.Conn(store)
 	return wire.NewKeyspaceClient(conn), err
+}
+
+// Placement returns a client of another store's placement service.
+func (n *Network) Placement(store wire.StoreID) (wire.PlacementClient, error) {
+	conn, err := n.Conn(store)
+	if err != nil {
+		return nil, status.Error(codes.Unavailable, err.Error())
+	}
+	return wire.NewPlacementClient(conn), nil
 }
