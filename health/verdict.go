@@ -2,7 +2,7 @@
 // the status page, the metrics and the log all show that one verdict (H1).
 //
 // Invariants:
-//   - Judge does no I/O and has no clock.
+//   - NewCluster does no I/O and has no clock.
 //   - A verdict is Serving only if it lists no problem. Anything that makes a
 //     request fail, or leaves a range fewer copies than it could have, is a problem.
 package health
@@ -42,8 +42,7 @@ type finding struct {
 	cause string
 }
 
-// Judge returns the verdict on a cluster.
-func Judge(c *Cluster) *wire.Verdict {
+func (c *Cluster) judge() *wire.Verdict {
 	found := slices.Concat(c.clusterFindings(), c.rangeFindings(), c.nodeFindings())
 	slices.SortStableFunc(found, func(a, b finding) int { return cmp.Compare(slices.Index(Kinds, a.kind), slices.Index(Kinds, b.kind)) })
 	state, mayFail := Serving, 0
@@ -76,12 +75,9 @@ func newVerdict(state State, mayFail int) *wire.Verdict {
 
 // Summary puts a verdict in one sentence, without its problems.
 func Summary(v *wire.Verdict) string {
-	margin := fmt.Sprintf("%d more nodes may fail", v.GetMayFail())
-	switch v.GetMayFail() {
-	case 0:
-		margin = "no node may fail"
-	case 1:
-		margin = "1 more node may fail"
+	margin := "no node may fail"
+	if n := int(v.GetMayFail()); n > 0 {
+		margin = english.Plural(n, "more node", "") + " may fail"
 	}
 	switch State(v.GetState()) {
 	case Serving:

@@ -11,6 +11,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/flotilla-kv/flotilla/internal/quota"
+	"github.com/flotilla-kv/flotilla/internal/slicesx"
 	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/keyspace/commit"
 	"github.com/flotilla-kv/flotilla/keyspace/oracle"
@@ -53,20 +54,14 @@ type commitRequest struct {
 	merge   []*wire.Descriptor
 	bytes   int
 
-	done chan struct{}
-	// result is set when done is closed. It is nil if the outcome is unknown.
-	result *wire.Result
-}
-
-func (r *commitRequest) finish(result *wire.Result) {
-	r.result = result
-	close(r.done)
+	// result gets one value, which is nil if the outcome is unknown.
+	result chan *wire.Result
 }
 
 // abort tells the requests that nothing was done, so that they may be sent again.
 func abort(requests ...*commitRequest) {
 	for _, r := range requests {
-		r.finish(&wire.Result{Failure: wire.Failure_ABORTED})
+		r.result <- &wire.Result{Failure: wire.Failure_ABORTED}
 	}
 }
 
@@ -90,7 +85,7 @@ func (c *coordinator) commit(ctx context.Context, commands []*wire.Command) (*wi
 	}
 	requests, bytes := make([]*commitRequest, len(commands)), 0
 	for i, command := range commands {
-		requests[i] = &commitRequest{ctx: ctx, command: command, bytes: proto.Size(command), done: make(chan struct{})}
+		requests[i] = &commitRequest{ctx: ctx, command: command, bytes: proto.Size(command), result: make(chan *wire.Result, 1)}
 		bytes += requests[i].bytes + commandOverhead
 	}
 	account := quota.Writes(ctx)
@@ -111,7 +106,7 @@ func (c *coordinator) commit(ctx context.Context, commands []*wire.Command) (*wi
 
 // merge queues the merge of two ranges, and waits for its result.
 func (c *coordinator) merge(ctx context.Context, ranges []*wire.Descriptor) (*wire.Results, error) {
-	r := &commitRequest{ctx: ctx, merge: ranges, done: make(chan struct{})}
+	r := &commitRequest{ctx: ctx, merge: ranges, result: make(chan *wire.Result, 1)}
 	enqueue(c.merges, r)
 	return c.awaitResults(ctx, r)
 }
@@ -127,19 +122,18 @@ func enqueue(queue chan<- *commitRequest, r *commitRequest) {
 func (c *coordinator) awaitResults(ctx context.Context, requests ...*commitRequest) (*wire.Results, error) {
 	reply := &wire.Results{}
 	for _, r := range requests {
+		result := &wire.Result{Failure: wire.Failure_ABORTED}
 		select {
-		case <-r.done:
+		case result = <-r.result:
 		case <-c.stopped:
+			if len(r.result) > 0 {
+				result = <-r.result
+			}
 		case <-ctx.Done():
 			return nil, ctx.Err()
 		}
-		result := &wire.Result{Failure: wire.Failure_ABORTED}
-		select {
-		case <-r.done:
-			if result = r.result; result == nil {
-				return nil, rpctypes.ErrGRPCLeaderChanged
-			}
-		default:
+		if result == nil {
+			return nil, rpctypes.ErrGRPCLeaderChanged
 		}
 		reply.Results = append(reply.Results, result)
 	}
@@ -306,10 +300,7 @@ func (c *coordinator) mergeRound(r *commitRequest) {
 
 // takeRevisions gets count revisions, and makes the last the mark of every range that the round holds.
 func (c *coordinator) takeRevisions(round *commit.Round, count int) (last int64, ok bool) {
-	var ids []wire.RangeID
-	for _, desc := range round.Held() {
-		ids = append(ids, desc.ID())
-	}
+	ids := slicesx.Map(round.Held(), (*wire.Descriptor).ID)
 	ok = count > 0 && c.oracle.allocate(c.first.ctx, int64(count), func(a *oracle.Allocator) { last = a.Grant(int64(count), ids...) })
 	return last, ok
 }
@@ -322,7 +313,7 @@ func (c *coordinator) decide(d *wire.Decision, requests []*commitRequest, result
 	switch {
 	case err != nil:
 		for _, r := range requests {
-			r.finish(nil)
+			r.result <- nil
 		}
 		return c.findDecision(d.Round)
 	case reply.Refusal != wire.Failure_NO_FAILURE:
@@ -330,7 +321,7 @@ func (c *coordinator) decide(d *wire.Decision, requests []*commitRequest, result
 		return nil
 	}
 	for i, r := range requests {
-		r.finish(results[i])
+		r.result <- results[i]
 	}
 	return d
 }
@@ -364,7 +355,7 @@ func (c *coordinator) endRound(round *commit.Round, d *wire.Decision, ranges []*
 	for _, r := range ranges {
 		if outcome := commit.Outcome(round.ID, d, r.id); outcome != nil && outcome.Commit == nil {
 			// If this abort is lost, the range asks for it in resolveLock.
-			c.router.node.spawn(func() { _ = c.deliverer.unlock(r.desc, outcome) })
+			c.router.node.tasks.Go(func() { _ = c.deliverer.unlock(r.desc, outcome) })
 		}
 	}
 }

@@ -44,7 +44,7 @@ type Keyspace struct {
 // New builds the parts and starts their background work.
 func New(options Options) *Keyspace {
 	n := &node{id: options.Store.ID(), replicas: options.Store, peers: options.Peers, log: options.Log, started: time.Now()}
-	n.ctx, n.cancel = context.WithCancel(context.Background())
+	n.tasks, n.ctx = wait.NewTasks(context.Background())
 	clients := &leaderClientFactory{node: n, keyBudget: quota.Pool{Size: budgetBytes}, recordBudget: quota.Pool{Size: budgetBytes}}
 	router := newRouter(n, clients)
 	oracle := &oracleClient{node: n, router: router, work: wait.NewBell(), latest: readRevision{compacted: -1}}
@@ -63,34 +63,33 @@ func New(options Options) *Keyspace {
 		compactor:  &compactor{node: n, router: router, revisions: revisions, records: records, reader: reader, writer: writer, holds: holds},
 		rangeAdmin: &rangeAdmin{node: n, router: router, reader: reader},
 	}
-	k.kvService = &kvService{gate: auth.NewGate(k), revisions: revisions, records: records, reader: reader, writer: writer}
-	roles := &roleManager{node: n, router: router, clients: clients}
+	k.kvService = &kvService{gate: auth.NewGate(k), revisions: revisions, records: records, reader: reader}
+	roles := &roleManager{node: n, router: router}
 	n.self = &peerService{node: n, router: router, roles: roles, holds: holds, largeReads: semaphore.NewWeighted(maxLargeReads)}
-	follower := &oracleFollower{node: n, router: router, oracle: oracle, records: records}
 
-	n.spawn(router.followReplicas)
-	n.spawn(oracle.run)
-	n.spawn(follower.followWrites)
-	n.spawn(follower.followElections)
-	n.spawn(reader.verifyState)
-	n.spawn(records.follow)
-	n.spawn(func() { resolveLocks(n.ctx, router, roles) })
-	n.spawn(k.sweep)
+	n.tasks.Go(router.followReplicas)
+	n.tasks.Go(oracle.run)
+	n.tasks.Go(func() { oracle.followWrites(records) })
+	n.tasks.Go(oracle.followElections)
+	n.tasks.Go(reader.verifyState)
+	n.tasks.Go(records.follow)
+	n.tasks.Go(func() { resolveLocks(n.ctx, router, roles) })
+	n.tasks.Go(k.sweep)
 	if options.Retention > 0 {
-		n.spawn(func() { k.compactByAge(options.Retention) })
+		n.tasks.Go(func() { k.compactByAge(options.Retention) })
 	}
 	return k
 }
 
 // Close fails the requests in progress, and waits for all background work to end.
 func (k *Keyspace) Close() {
-	k.node.stop()
+	k.node.tasks.Cancel()
 	k.closeLeaderClients()
-	k.node.tasks.Wait()
+	k.node.tasks.Stop()
 }
 
 // Service returns what this node does for its peers.
-func (k *Keyspace) Service() Peer { return k.node.self }
+func (k *Keyspace) Service() wire.KeyspaceServer { return k.node.self }
 
 // Gate returns the permission check that clients' requests pass.
 func (k *Keyspace) Gate() *auth.Gate { return k.gate }

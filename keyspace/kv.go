@@ -35,7 +35,6 @@ type kvService struct {
 	revisions *revisionTracker
 	records   *recordCache
 	reader    *reader
-	writer    *writer
 }
 
 // Put is etcd's call.
@@ -59,7 +58,7 @@ func (s *kvService) DeleteRange(ctx context.Context, r *pb.DeleteRangeRequest) (
 
 // Txn is etcd's call.
 func (s *kvService) Txn(ctx context.Context, r *pb.TxnRequest) (resp *pb.TxnResponse, err error) {
-	if readOnly, serializable := classify(r); readOnly {
+	if readOnly, serializable := Classify(r); readOnly {
 		err = s.read(ctx, auth.ToTxn(r), serializable, statemachine.TxnSpans(r), func(v *view) (err error) {
 			resp, err = statemachine.ReadTxn(ctx, v, r)
 			return err
@@ -76,14 +75,8 @@ func (s *kvService) Txn(ctx context.Context, r *pb.TxnRequest) (resp *pb.TxnResp
 	return resp, nil
 }
 
-// ReadOnly reports whether Txn answers txn without a write.
-func ReadOnly(txn *pb.TxnRequest) bool {
-	readOnly, _ := classify(txn)
-	return readOnly
-}
-
-// classify reports whether txn holds only Range operations, and if so whether all are serializable.
-func classify(txn *pb.TxnRequest) (readOnly, serializable bool) {
+// Classify reports whether txn holds only Range operations, and so needs no write, and if so whether all are serializable.
+func Classify(txn *pb.TxnRequest) (readOnly, serializable bool) {
 	serializable = true
 	for _, branch := range [][]*pb.RequestOp{txn.Success, txn.Failure} {
 		for _, op := range branch {
@@ -98,20 +91,24 @@ func classify(txn *pb.TxnRequest) (readOnly, serializable bool) {
 }
 
 // Range is etcd's call.
-func (s *kvService) Range(ctx context.Context, r *pb.RangeRequest) (resp *pb.RangeResponse, err error) {
-	err = s.read(ctx, auth.ToRange(r), r.Serializable, keysOf(r), func(v *view) (err error) {
-		resp, err = statemachine.Range(ctx, v, r)
+func (s *kvService) Range(ctx context.Context, r *pb.RangeRequest) (*pb.RangeResponse, error) {
+	resp, _, err := s.readPage(ctx, r, r)
+	return resp, err
+}
+
+// readPage reads page, which is r or its first keys, and also returns the view that it came from.
+func (s *kvService) readPage(ctx context.Context, r, page *pb.RangeRequest) (resp *pb.RangeResponse, from *view, err error) {
+	keys := func(yield func(key, rangeEnd []byte) bool) { yield(r.Key, r.RangeEnd) }
+	err = s.read(ctx, auth.ToRange(r), r.Serializable, keys, func(v *view) (err error) {
+		from = v
+		resp, err = statemachine.Range(ctx, v, page)
 		return err
 	})
 	if err != nil {
-		return nil, err
+		return nil, nil, err
 	}
 	s.revisions.fillHeader(resp.Header)
-	return resp, nil
-}
-
-func keysOf(r *pb.RangeRequest) keySpans {
-	return func(yield func(key, rangeEnd []byte) bool) { yield(r.Key, r.RangeEnd) }
+	return resp, from, nil
 }
 
 // RangeStream is etcd's call, for a request with no sort and no filter. All
@@ -121,17 +118,11 @@ func (s *kvService) RangeStream(ctx context.Context, r *pb.RangeRequest, send fu
 	if page.Limit = firstChunkKeys; r.Limit > 0 {
 		page.Limit = min(page.Limit, r.Limit)
 	}
-	var from *view
-	var chunk *pb.RangeResponse
-	err := s.read(ctx, auth.ToRange(r), r.Serializable, keysOf(r), func(v *view) (err error) {
-		from = v
-		chunk, err = statemachine.Range(ctx, v, page)
-		return err
-	})
+	chunk, from, err := s.readPage(ctx, r, page)
 	if err != nil {
 		return err
 	}
-	header, count, left := s.revisions.fillHeader(chunk.Header), chunk.Count, chunk.Count
+	header, count, left := chunk.Header, chunk.Count, chunk.Count
 	if r.Limit > 0 {
 		left = min(left, r.Limit)
 	}
@@ -182,20 +173,12 @@ func (s *kvService) read(ctx context.Context, need auth.Need, serializable bool,
 	if err := s.records.WaitOpen(ctx); err != nil {
 		return err
 	}
-	for fresh := false; ; fresh = true {
-		epoch, err := s.gate.Authorize(ctx, need, fresh)
-		if err != nil {
-			return err
-		}
+	return s.gate.Do(ctx, need, func(epoch uint64) error {
 		if serializable {
-			err = s.reader.readSerializable(ctx, epoch, spans, run)
-		} else {
-			err = s.reader.readLinearizable(ctx, epoch, run)
+			return s.reader.readSerializable(ctx, epoch, spans, run)
 		}
-		if !errors.Is(err, statemachine.ErrStaleAccess) {
-			return err
-		}
-	}
+		return s.reader.readLinearizable(ctx, epoch, run)
+	})
 }
 
 // write runs a client's write. If the reply will hold keys, the caller's meter
@@ -206,14 +189,14 @@ func (s *kvService) write(ctx context.Context, need auth.Need, c *wire.Command) 
 		return nil, err
 	}
 	if !statemachine.ReadsForReply(c) {
-		return s.submit(ctx, need, c, 0)
+		return s.gate.Submit(ctx, need, c)
 	}
 	// Measuring c itself would move every put's command to the heap.
 	for paid, limit := int64(0), int64(usualReplyBytes+proto.Size(&wire.Command{Op: c.Op})); ; {
 		if err := statemachine.Charge(ctx, int(limit-paid)); err != nil {
 			return nil, err
 		}
-		result, err := s.submit(ctx, need, c, limit)
+		result, err := s.gate.Submit(ctx, need, &wire.Command{MaxReplyBytes: limit, Op: c.Op})
 		if result.GetFailure() != wire.Failure_LARGE_REPLY {
 			return result, err
 		}
@@ -223,19 +206,5 @@ func (s *kvService) write(ctx context.Context, need auth.Need, c *wire.Command) 
 		}
 		// Reserve an eighth extra, since the keys may grow before the next attempt.
 		paid, limit = limit, min(result.ReplyBytes+result.ReplyBytes/8, statemachine.MaxWriteReply)
-	}
-}
-
-// submit authorizes the caller and submits c, again if the permissions have changed meanwhile.
-func (s *kvService) submit(ctx context.Context, need auth.Need, c *wire.Command, maxReplyBytes int64) (*wire.Result, error) {
-	for fresh := false; ; fresh = true {
-		epoch, err := s.gate.Authorize(ctx, need, fresh)
-		if err != nil {
-			return nil, err
-		}
-		result, err := s.writer.Submit(ctx, &wire.Command{AccessEpoch: epoch, MaxReplyBytes: maxReplyBytes, Op: c.Op})
-		if !errors.Is(err, statemachine.ErrStaleAccess) {
-			return result, err
-		}
 	}
 }

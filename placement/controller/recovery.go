@@ -12,6 +12,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/flotilla-kv/flotilla/internal/slicesx"
 	"github.com/flotilla-kv/flotilla/keyspace"
 	"github.com/flotilla-kv/flotilla/placement"
 	"github.com/flotilla-kv/flotilla/raftstore"
@@ -26,7 +27,6 @@ const recoveryStepTimeout = time.Minute
 type Recovery struct {
 	store    *raftstore.Store
 	nodes    *Surveyor
-	peers    Peers
 	keyspace *keyspace.Keyspace
 }
 
@@ -54,13 +54,8 @@ func (r *Recovery) assess(ctx context.Context) (*assessment, error) {
 	names := map[wire.StoreID]string{}
 	ranges := placement.Ranges(reports, nil)
 	// A damaged range 1 lists no members, so peers and descriptors count too.
-	for _, store := range r.peers.Stores() {
+	for _, store := range slices.Concat(r.nodes.peers.Stores(), placement.Stores(ranges)) {
 		names[store] = ""
-	}
-	for _, rng := range ranges {
-		for _, replica := range rng.Desc.Replicas {
-			names[replica.Store()] = ""
-		}
 	}
 	for _, report := range reports {
 		store := wire.StoreID(report.StoreId)
@@ -77,9 +72,7 @@ func (r *Recovery) assess(ctx context.Context) (*assessment, error) {
 	}
 
 	found.disputes = disputesIn(reports)
-	for _, d := range found.disputes {
-		found.plan.Disputes = append(found.plan.Disputes, d.Dispute)
-	}
+	found.plan.Disputes = slicesx.Map(found.disputes, func(d *dispute) *wire.Dispute { return d.Dispute })
 
 	// The first pass finds the ranges to recover. The second picks their survivors, by the lengths of their logs.
 	rescues, err := placement.Rescues(ranges, found.survivors)
@@ -122,16 +115,11 @@ func (a *assessment) addLostNodes(names map[wire.StoreID]string, refusals map[wi
 }
 
 // measureLog fences a survivor, to learn where its log ends.
-func (r *Recovery) measureLog(ctx context.Context, survivor *placement.Survivor) (err error) {
+func (r *Recovery) measureLog(ctx context.Context, survivor *placement.Survivor) error {
 	ctx, cancel := context.WithTimeout(ctx, reportTimeout)
 	defer cancel()
 	req := &wire.FenceRequest{RangeId: survivor.Status.RangeId, ReplicaId: survivor.Status.ReplicaId, Term: survivor.Status.Term}
-	var resp *wire.FenceResponse
-	if survivor.Store == r.store.ID() {
-		resp, err = r.store.Fence(ctx, req)
-	} else {
-		resp, err = r.peers.Fence(ctx, survivor.Store, req)
-	}
+	resp, err := r.store.FenceOn(ctx, survivor.Store, req)
 	if err != nil {
 		return err
 	}

@@ -37,11 +37,7 @@ func (s *Surveyor) reports(ctx context.Context, timeout time.Duration, stores []
 	reports := make([]*wire.NodeReport, len(stores))
 	var calls sync.WaitGroup
 	for i, store := range stores {
-		calls.Go(func() {
-			if report, err := s.reportOf(ctx, store, req); err == nil {
-				reports[i] = report
-			}
-		})
+		calls.Go(func() { reports[i], _ = s.reportOf(ctx, store, req) }) // A failure leaves nil.
 	}
 	calls.Wait()
 	return slices.DeleteFunc(reports, func(r *wire.NodeReport) bool { return r == nil })
@@ -81,7 +77,8 @@ func (s *Surveyor) reportOf(ctx context.Context, store wire.StoreID, req *wire.R
 
 func (s *Surveyor) sendOrder(ctx context.Context, store wire.StoreID, order *wire.PlacementOrder) error {
 	if store == s.self {
-		return s.agent.HandleOrder(ctx, order)
+		_, err := s.agent.Order(ctx, order)
+		return err
 	}
 	client, err := s.peers.Placement(store)
 	if err != nil {
