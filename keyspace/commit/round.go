@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"slices"
+	"sort"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
@@ -52,11 +53,7 @@ func (r *Round) Hold(desc *wire.Descriptor) {
 }
 
 func (r *Round) after(key []byte) int {
-	i, found := slices.BinarySearchFunc(r.held, key, func(d *wire.Descriptor, key []byte) int { return bytes.Compare(d.Start, key) })
-	if found {
-		i++
-	}
-	return i
+	return sort.Search(len(r.held), func(i int) bool { return bytes.Compare(r.held[i].Start, key) > 0 })
 }
 
 // Held returns the ranges that the round holds, in key order.

@@ -43,15 +43,14 @@ func (s backupServer) Export(stream wire.Backup_ExportServer) error {
 func Exporting(n *Network) func(context.Context, wire.StoreID, *wire.ExportRequest) backup.Pages {
 	return func(ctx context.Context, store wire.StoreID, request *wire.ExportRequest) backup.Pages {
 		return func(yield func(*wire.ExportPage, error) bool) {
-			err := n.export(ctx, store, request, func(page *wire.ExportPage) bool { return yield(page, nil) })
-			if err != nil && !errors.Is(err, io.EOF) {
+			if err := n.export(ctx, store, request, yield); err != nil && !errors.Is(err, io.EOF) {
 				yield(nil, err)
 			}
 		}
 	}
 }
 
-func (n *Network) export(ctx context.Context, store wire.StoreID, request *wire.ExportRequest, visit func(*wire.ExportPage) bool) error {
+func (n *Network) export(ctx context.Context, store wire.StoreID, request *wire.ExportRequest, yield func(*wire.ExportPage, error) bool) error {
 	conn, err := n.Conn(store)
 	if err != nil {
 		return err
@@ -75,7 +74,7 @@ func (n *Network) export(ctx context.Context, store wire.StoreID, request *wire.
 		if ahead {
 			ask(&wire.ExportRequest{})
 		}
-		if !visit(page) {
+		if !yield(page, nil) {
 			return nil
 		}
 		if !ahead {
