@@ -12,6 +12,7 @@ import (
 
 	"github.com/flotilla-kv/flotilla/antientropy"
 	"github.com/flotilla-kv/flotilla/health"
+	"github.com/flotilla-kv/flotilla/internal/slicesx"
 	"github.com/flotilla-kv/flotilla/placement"
 	"github.com/flotilla-kv/flotilla/wire"
 )
@@ -76,20 +77,14 @@ func (v *verification) dropStale(faults []fault, ranges []*placement.Range) (cur
 	if !placement.Whole(ranges) {
 		return faults, nil
 	}
-	var stale []fault
-	for _, f := range faults {
-		if placement.Owner(ranges, f.desc.Start).Desc.Generation > f.desc.Generation {
-			stale = append(stale, f)
-		} else {
-			current = append(current, f)
-		}
-	}
+	isStale := func(f fault) bool { return placement.Owner(ranges, f.desc.Start).Desc.Generation > f.desc.Generation }
+	stale := slicesx.Filter(faults, isStale)
 	for _, r := range ranges {
 		if !v.seen[r.Desc.ID()] || slices.ContainsFunc(stale, func(f fault) bool { return f.desc.Overlaps(r.Desc) }) {
 			again = append(again, r)
 		}
 	}
-	return current, again
+	return slices.DeleteFunc(faults, isStale), again
 }
 
 // run verifies ranges, and sends its progress at the start and after each.

@@ -7,6 +7,7 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
+	"github.com/flotilla-kv/flotilla/internal/slicesx"
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
@@ -80,15 +81,10 @@ func belongsWith(self *wire.HelloResponse, restore *wire.Restore, m answer, answ
 		return true
 	}
 	// Where there is another cluster to choose, or may soon be, m's must have most of the seeds.
-	seeds, rival := 0, restore != nil || self.Pledge != nil && !withdrawn(self.Pledge, answers)
-	for _, other := range answers {
-		if other.GetClusterId() == m.ClusterId {
-			seeds++
-		} else if other.GetJoinable() {
-			rival = true
-		}
-	}
-	return !rival || seeds >= majority(self.Seeds)
+	ofCluster := func(a answer) bool { return a.GetClusterId() == m.ClusterId }
+	rival := restore != nil || self.Pledge != nil && !withdrawn(self.Pledge, answers) ||
+		slices.ContainsFunc(answers, func(a answer) bool { return !ofCluster(a) && a.GetJoinable() })
+	return !rival || slicesx.Count(answers, ofCluster) >= majority(self.Seeds)
 }
 
 func majority(seeds []string) int { return len(seeds)/2 + 1 }

@@ -1,7 +1,6 @@
 package peer
 
 import (
-	"github.com/flotilla-kv/flotilla/antientropy/gossip"
 	"github.com/flotilla-kv/flotilla/keyspace"
 	"github.com/flotilla-kv/flotilla/wire"
 )
@@ -13,6 +12,3 @@ func ServeForwarding(n *Network, service wire.KeyspaceServer) {
 
 // Forwarding returns the other nodes' keyspaces.
 func Forwarding(n *Network) keyspace.Peers { return n }
-
-// Gossiping returns the network through which gossip reaches other members.
-func Gossiping(n *Network) gossip.Network { return n }
