@@ -139,7 +139,8 @@ func (s *kvService) RangeStream(ctx context.Context, r *pb.RangeRequest, send fu
 			return err
 		}
 		if from.mode == localOnly {
-			from.states, _ = s.reader.localStates(keysOf(page)) // The client may have outwaited the old ones.
+			// The old states may be gone by the time that a slow client asks for more.
+			from.states, _ = s.reader.localStates(func(yield func(key, rangeEnd []byte) bool) { yield(page.Key, page.RangeEnd) })
 		}
 		if chunk, err = readChunk(ctx, from, page); errors.Is(err, errViewCompacted) {
 			return rpctypes.ErrGRPCCompacted
