@@ -8,6 +8,9 @@ import (
 	"math/rand/v2"
 	"os"
 	"path/filepath"
+	"slices"
+
+	"github.com/flotilla-kv/flotilla/storage/storagetest"
 )
 
 const storeFile = "store.db"
@@ -16,6 +19,34 @@ const storeFile = "store.db"
 func Rot(random *rand.Rand, dir string) (file string, _ error) {
 	file = Pick(random, []string{storeFile, storeFile, storeFile, "journal.0", "journal.1"})
 	return file, edit(filepath.Join(dir, file), func(data []byte) map[int]byte { return someBits(random, data) })
+}
+
+// RotIndex damages a few index pages or rows of the tail, by a bit or beyond correction, and nothing else.
+// The store's file must be sound, and nothing may write to it meanwhile. It returns how many rows it hit.
+func RotIndex(random *rand.Rand, dir string) (rows int, _ error) {
+	places, err := storagetest.FindPlaces(dir)
+	if err != nil {
+		return 0, err
+	}
+	kinds := slices.DeleteFunc([]string{"index page", "index tail"}, func(kind string) bool { return len(places[kind]) == 0 })
+	if len(kinds) == 0 {
+		return 0, nil
+	}
+	rows = 1 + random.IntN(8)
+	return rows, edit(filepath.Join(dir, storeFile), func(data []byte) map[int]byte {
+		flips := map[int]byte{}
+		for range rows {
+			const keySize = 9
+			if row := Pick(random, places[Pick(random, kinds)]); random.IntN(2) == 0 {
+				flips[row.Start+random.IntN(row.End-row.Start)] = 1 << random.IntN(8)
+			} else {
+				for at := row.Start + keySize; at < row.End; at++ {
+					flips[at] = data[at]
+				}
+			}
+		}
+		return flips
+	})
 }
 
 // Misread is Rot in the store's file, with a way back. Nothing may write to the file in between.

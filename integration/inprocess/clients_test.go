@@ -10,6 +10,7 @@ import (
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -82,7 +83,7 @@ func TestStalledRangeStreamsHoldUpNobody(t *testing.T) {
 	})
 }
 
-// K4: leases outlive their connections, so they are bounded as keys are.
+// K4: leases outlive their connections, and are held in memory, so their number is bounded.
 func TestLeasesCountAgainstMemory(t *testing.T) {
 	testcluster.Simulate(t, func(t *testing.T) {
 		c := testcluster.New(t, testcluster.Options{Nodes: 1})
@@ -90,12 +91,39 @@ func TestLeasesCountAgainstMemory(t *testing.T) {
 		c.Nodes[0].Start()
 		c.WaitReady()
 		client := c.Client()
-		for range 120 {
-			if _, err := client.Grant(t.Context(), 3600); errors.Is(err, rpctypes.ErrNoSpace) {
-				return
+		var granted []clientv3.LeaseID
+		for {
+			lease, err := client.Grant(t.Context(), 3600)
+			if errors.Is(err, rpctypes.ErrNoSpace) {
+				break
+			}
+			must.Succeed(t, err)
+			if granted = append(granted, lease.ID); len(granted) > 50 {
+				t.Fatal("leases were granted without end")
 			}
 			time.Sleep(100 * time.Millisecond)
 		}
-		t.Error("leases were granted without end")
+		for _, id := range granted[:len(granted)/4] {
+			must.Get(client.Revoke(t.Context(), id))
+		}
+		must.Eventually(t, func() error {
+			_, err := client.Grant(t.Context(), 3600)
+			return err
+		})
+	})
+}
+
+// I2: keys are on disk, so a node takes far more of them than would fit in its memory.
+func TestKeysDoNotCountAgainstMemory(t *testing.T) {
+	testcluster.Simulate(t, func(t *testing.T) {
+		c := testcluster.New(t, testcluster.Options{Nodes: 1})
+		c.Nodes[0].Memory = 100 << 10
+		c.Nodes[0].Start()
+		c.WaitReady()
+		client := c.Client()
+		for i := range 200 {
+			mustPut(t, client, fmt.Sprintf("%d%01000d", i, 0))
+			time.Sleep(10 * time.Millisecond)
+		}
 	})
 }

@@ -26,9 +26,11 @@ const (
 var largeValue = strings.Repeat("v", 1<<20)
 
 // startOnSmallDisk starts a node, and fails the test if it ever takes more than smallDisk.
-func startOnSmallDisk(t *testing.T, n *testcluster.Node) {
+func startOnSmallDisk(t *testing.T, n *testcluster.Node) { startOnDiskOf(t, n, smallDisk) }
+
+func startOnDiskOf(t *testing.T, n *testcluster.Node, capacity int64) {
 	disk, overrun := &storagetest.Disk{}, sync.Once{}
-	disk.SetCapacity(smallDisk)
+	disk.SetCapacity(capacity)
 	disk.Latency = func() time.Duration {
 		if free := must.Get(disk.Free(n.Config.DataDir)); free < 0 {
 			overrun.Do(func() { t.Errorf("%s has written more than its disk holds", n.Config.Name) })

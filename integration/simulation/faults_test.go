@@ -34,6 +34,7 @@ var nodeFaults = []fault{
 	{"fail the disk", 1, func(_ *world, h *host) { h.Disk.Fail(syscall.EIO) }},
 	{"stall the disk", 3, func(_ *world, h *host) { h.resume(); h.resume = h.Disk.Stall() }},
 	{"fill the disk", 1, func(_ *world, h *host) { h.Disk.SetFull(true) }},
+	{"rot in the index", 3, (*world).rotIndex},
 	{"storm", 4, (*world).storm},
 }
 
@@ -227,10 +228,31 @@ func (w *world) rot(h *host) {
 	must.Succeed(w.t, err)
 	w.logf("rot in %s of %s, running %v", file, h.Config.Name, running)
 	if running {
-		// Only a start reads all of the files, and there is no knowing that they are sound until then.
+		// Only a start reads the journal, and there is no knowing that it is sound until then.
 		w.pause(2 * faultPause)
 		w.stop(h)
 	}
+	w.start(h)
+}
+
+// rotIndex guards I3. Only a running or crashed store has a tail.
+func (w *world) rotIndex(h *host) {
+	w.settle()
+	if !w.mayDamage(h) {
+		return
+	}
+	w.tampered = append(w.tampered, h.Config.Name)
+	state := faults.Pick(w.random, []string{"running", "crashed", "stopped"})
+	if state == "crashed" {
+		h.CutPower()
+	}
+	if state != "running" {
+		w.stop(h)
+	}
+	synctest.Wait()
+	rows, err := faults.RotIndex(w.random, h.Config.DataDir)
+	must.Succeed(w.t, err)
+	w.logf("rot in %d index rows of %s, which is %s", rows, h.Config.Name, state)
 	w.start(h)
 }
 

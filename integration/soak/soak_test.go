@@ -27,6 +27,8 @@ var (
 const (
 	faultsPerRound = 6
 	faultPause     = time.Second
+	// smallCache holds a few index pages, so that all are evicted all the time.
+	smallCache = "8KiB"
 )
 
 // rig is a cluster of processes with its workload.
@@ -102,7 +104,7 @@ func (r *rig) pause(mean time.Duration) {
 func TestSoak(t *testing.T) {
 	s := &soak{backups: map[*cluster.Node]string{}}
 	s.rig = newRig(t, cluster.New(t, cluster.Options{System: cluster.Flotilla, Nodes: 4, Proxy: true, Config: map[string]any{
-		"ranges.dead_after": "5s", "repair.check_interval": "2s",
+		"ranges.dead_after": "5s", "repair.check_interval": "2s", "storage.cache_size": smallCache,
 	}}))
 	var samples []usage
 	for began := time.Now(); time.Since(began) < *duration; {
@@ -167,7 +169,7 @@ func (s *soak) heal() {
 }
 
 func (s *soak) damage(n *cluster.Node) {
-	switch choice := s.random.IntN(6); {
+	switch choice := s.random.IntN(7); {
 	case choice == 0:
 		s.logf("wipe %s", n.Name)
 		n.Kill()
@@ -196,6 +198,12 @@ func (s *soak) damage(n *cluster.Node) {
 		file, err := faults.Rot(s.random, n.DataDir)
 		must.Succeed(s.t, err)
 		s.logf("rot in %s of %s", file, n.Name)
+		s.tampered = n
+	case choice == 4:
+		n.Kill() // A clean stop would leave no tail.
+		rows, err := faults.RotIndex(s.random, n.DataDir)
+		must.Succeed(s.t, err)
+		s.logf("rot in %d index rows of %s", rows, n.Name)
 		s.tampered = n
 	}
 	s.Start()
