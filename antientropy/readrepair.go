@@ -59,6 +59,10 @@ func (rr *ReadRepairer) Repair(ctx context.Context, view *storage.View, key stri
 		if !wait.Sleep(ctx, fetchRetry) {
 			return nil, ctx.Err()
 		}
+		if record, err := view.Record(key, v); err == nil { // A salvage has found it.
+			rr.unreadable.forget(v)
+			return record, nil
+		}
 	}
 }
 
@@ -109,6 +113,14 @@ func (rr *ReadRepairer) fetchOnce(ctx context.Context, view *storage.View, key s
 		err = storage.ErrLost
 	}
 	lost := errors.Is(err, storage.ErrLost)
+	if lost && !rr.unreadable.overdue(v) {
+		search, cancel := context.WithTimeout(ctx, fetchTimeout)
+		defer cancel()
+		if record, err := view.AwaitSalvage(search, key, v); err == nil {
+			rr.unreadable.forget(v)
+			return record, nil
+		}
+	}
 	before, known := rr.unreadable.note(unreadableRecord{replica: view.Replica(), key: key, version: v, since: time.Now(), lost: lost})
 	if !known {
 		rr.scrubSoon.Ring()

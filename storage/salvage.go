@@ -1,6 +1,7 @@
 package storage
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -9,6 +10,9 @@ import (
 	"time"
 
 	"github.com/dustin/go-humanize"
+
+	"github.com/flotilla-kv/flotilla/internal/wait"
+	"github.com/flotilla-kv/flotilla/storage/mst"
 )
 
 const (
@@ -25,14 +29,15 @@ const (
 var errSalvaging = fmt.Errorf("%w: the file is being salvaged", errBadPage)
 
 // salvager replaces a damaged file with a copy of its readable rows (K1). Until there is room for
-// the copy it writes nothing, and reads are served from the salvageResult (K2). Except for report,
-// only the goroutine that commits may call its methods.
+// the copy it writes nothing, and reads are served from the salvageResult (K2). Except for report and
+// AwaitSalvage, only the goroutine that commits may call its methods.
 type salvager struct {
 	engine *Engine
 
 	running atomic.Bool
 	needs   atomic.Int64             // how much more free disk it waits for
 	suspect atomic.Pointer[location] // the live record that a read last failed to find
+	checked wait.Signal              // raised when a suspect has been dealt with
 
 	nextSearch time.Time // checkSuspect does not search before this
 	examined   time.Time // when the file was last scanned
@@ -88,11 +93,35 @@ func (sv *salvager) report(at location) {
 	sv.engine.flusher.wake.Ring()
 }
 
+// AwaitSalvage is Record after a search of the file. A start checks no pages (I1), so a read may be
+// the first to meet a damaged one, whose records a salvage can still find (K1).
+func (v *View) AwaitSalvage(ctx context.Context, key string, version mst.Version) (Record, error) {
+	e := v.replica.engine
+	// The first check to end may be of another record.
+	for range 2 {
+		checked := e.salvager.checked.Next()
+		if r, err := v.Record(key, version); !errors.Is(err, ErrDamaged) {
+			return r, err
+		}
+		e.flusher.urgent.Ring()
+		select {
+		case <-checked:
+		case <-e.alive.Done():
+		case <-ctx.Done():
+		}
+	}
+	return v.Record(key, version)
+}
+
 // checkSuspect returns errBadPage if a salvage would bring back the record last
 // reported. If it would not, the file is left alone: the fault may pass (K1).
 func (sv *salvager) checkSuspect() error {
 	f, at := sv.engine.file, sv.suspect.Swap(nil)
-	if at == nil || time.Now().Before(sv.nextSearch) {
+	if at == nil {
+		return nil
+	}
+	defer sv.checked.Raise()
+	if time.Now().Before(sv.nextSearch) {
 		return nil
 	}
 	if guard(func() error {
