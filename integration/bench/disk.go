@@ -2,7 +2,7 @@ package main
 
 import (
 	"fmt"
-	"io/fs"
+	"os"
 	"path/filepath"
 
 	"github.com/flotilla-kv/flotilla/integration/cluster"
@@ -29,12 +29,12 @@ func diskLoad(name string, valueSize int, most float64) load {
 }
 
 // databaseSize leaves out the journal and etcd's log, which do not grow with the store.
-func (t *trial) databaseSize(n *cluster.Node) (size int64) {
-	_ = filepath.Walk(n.DataDir, func(_ string, info fs.FileInfo, err error) error { // A node that has just started may have no files.
-		if err == nil && (info.Name() == "store.db" || info.Name() == "db") {
-			size += info.Size()
-		}
-		return nil
-	})
-	return size
+func (t *trial) databaseSize(n *cluster.Node) int64 {
+	path := filepath.Join(n.DataDir, "store.db")
+	if t.system == cluster.Etcd {
+		path = filepath.Join(n.DataDir, "member", "snap", "db")
+	}
+	info, err := os.Stat(path)
+	t.must(err)
+	return info.Size()
 }

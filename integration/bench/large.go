@@ -3,6 +3,7 @@ package main
 import (
 	"cmp"
 	"context"
+	"net/http"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -25,8 +26,8 @@ var (
 	warmRestart = measure{"restart", "s"}
 	coldRestart = measure{"cold restart", "s"}
 	peakMemory  = measure{"peak memory", "MiB"}
-	// secondHalf is the traffic after a source is killed, for each byte before. A pull that began again would make it 2.
-	secondHalf = measure{"second half", ""}
+	// resent is the traffic of an interrupted pull, for each byte of a whole one. One that began again would make it 1.5.
+	resent = measure{"interrupted", "x"}
 )
 
 const largeLimit = 4 * time.Hour
@@ -46,9 +47,9 @@ var largeLoads = []load{
 		run: stored(10), slow: true, flotillaOnly: true, optional: true, limit: largeLimit,
 		targets: targets{coldRestart: {Below: 2}},
 	}, {
-		name: "large-heal", about: "three nodes with 10,000,000 keys under 1 GiB heal a wiped one, whose source is killed half-way",
+		name: "large-heal", about: "three nodes with 10,000,000 keys under 1 GiB heal a wiped one; then again, with its source killed half-way",
 		run: healInterrupted, slow: true, flotillaOnly: true, optional: true, limit: largeLimit,
-		targets: targets{secondHalf: {Below: 1.5}, peakMemory: {Below: 1024}},
+		targets: targets{resent: {Below: 1.25}, peakMemory: {Below: 1024}},
 	},
 }
 
@@ -203,44 +204,61 @@ func (t *trial) await(n *cluster.Node, what string, done func() bool) {
 func healInterrupted(t *trial) {
 	c, d := t.start(cluster.Options{Proxy: true, Env: withOneGiB}), dataset{t.scaled(10_000_000), 100}
 	t.load(d)
-	leader, wiped := c.Leader(), c.Followers()[0]
-	index := t.status(leader).RaftAppliedIndex
-	t.must(wiped.Stop())
-	size := t.databaseSize(wiped)
-	t.must(os.RemoveAll(wiped.DataDir))
-	before := map[*cluster.Node]int64{}
-	for _, n := range c.Nodes {
-		before[n] = n.PeerBytes()
-	}
-	moved := func(n *cluster.Node) int64 { return n.PeerBytes() - before[n] }
-
 	var peak memoryPeak
-	var firstHalf int64
+	peak.watch(c.Nodes...)
+	var whole int64
 	t.timed(healWipe, func() {
-		wiped.Start()
-		peak.watch(c.Nodes...)
-		// The file lags behind the traffic, so the latter says when half has come.
-		t.await(wiped, "to pull half", func() bool { return moved(wiped) >= int64(d.keys*(recordOverhead+keySize+d.valueSize))/2 })
-		others := slices.DeleteFunc(slices.Clone(c.Nodes), func(n *cluster.Node) bool { return n == wiped })
-		source := slices.MaxFunc(others, func(a, b *cluster.Node) int { return cmp.Compare(moved(a), moved(b)) })
-		source.Kill()
-		firstHalf = moved(wiped)
-		t.verbosef("killed %s when %s had %d of %d bytes", source.Name, wiped.Name, t.databaseSize(wiped), size)
-		// The wiped node has no vote yet, so there is no quorum without the source.
-		time.Sleep(t.duration)
-		source.Start()
-		peak.watch(source)
-		t.await(wiped, "to catch up", func() bool { return t.status(wiped).RaftAppliedIndex >= index })
+		h := t.wipeFollower(c, &peak)
+		h.finish()
+		whole = h.traffic(h.wiped)
 	})
-	t.record(secondHalf, float64(moved(wiped)-firstHalf)/float64(firstHalf))
-	c.WaitReady()
-	t.readAll(c.Client(wiped), d.keys, d.holds)
+	t.finish(t.flotilla("verify"))
+
+	h := t.wipeFollower(c, &peak)
+	t.await(h.wiped, "to pull half", func() bool { return h.traffic(h.wiped) >= whole/2 })
+	others := slices.DeleteFunc(slices.Clone(c.Nodes), func(n *cluster.Node) bool { return n == h.wiped })
+	source := slices.MaxFunc(others, func(a, b *cluster.Node) int { return cmp.Compare(h.traffic(a), h.traffic(b)) })
+	source.Kill()
+	// The wiped node has no vote yet, so there is no quorum until the source is back.
+	time.Sleep(t.duration)
+	source.Start()
+	peak.watch(source)
+	h.finish()
+	t.record(resent, float64(h.traffic(h.wiped))/float64(whole))
+	t.readAll(c.Client(h.wiped), d.keys, d.holds)
 	t.timed(verifying, func() { t.finish(t.flotilla("verify")) })
 	t.record(peakMemory, peak.mib())
 }
 
-// recordOverhead is about what a pull sends for a key besides it and its value.
-const recordOverhead = 64
+// healing is a node that has started again with an empty directory.
+type healing struct {
+	t      *trial
+	wiped  *cluster.Node
+	index  uint64                  // of the log, when it was wiped
+	before map[*cluster.Node]int64 // each node's peer traffic then
+}
+
+func (t *trial) wipeFollower(c *cluster.Cluster, peak *memoryPeak) healing {
+	h := healing{t: t, wiped: c.Followers()[0], index: t.status(c.Leader()).RaftAppliedIndex, before: map[*cluster.Node]int64{}}
+	h.wiped.Kill()
+	t.must(os.RemoveAll(h.wiped.DataDir))
+	for _, n := range c.Nodes {
+		h.before[n] = n.PeerBytes()
+	}
+	h.wiped.Start()
+	peak.watch(h.wiped)
+	return h
+}
+
+func (h healing) traffic(n *cluster.Node) int64 { return n.PeerBytes() - h.before[n] }
+
+// finish waits until the node has caught up, and votes.
+func (h healing) finish() {
+	h.t.await(h.wiped, "to catch up", func() bool {
+		reply, err := http.Get(h.wiped.URL("/readyz"))
+		return err == nil && reply.Body.Close() == nil && reply.StatusCode == http.StatusOK && h.t.status(h.wiped).RaftAppliedIndex >= h.index
+	})
+}
 
 // memoryPeak is the most anonymous memory that any of some processes has had.
 type memoryPeak struct{ kib atomic.Int64 }

@@ -99,7 +99,7 @@ func TestMigrationSurvivesAPowerCutAtEveryStep(t *testing.T) {
 					must.Succeed(t, os.CopyFS(n.Config.DataDir, must.Get(fs.Sub(archive, kind))))
 					disk.CutPowerAfter(steps)
 					if err := n.StartOn(disk); err == nil {
-						time.Sleep(time.Second) // The index is stored after the start.
+						time.Sleep(300 * time.Millisecond) // The index is stored after the start.
 					} else if !disk.Failed() {
 						t.Fatal(err)
 					}
@@ -108,17 +108,20 @@ func TestMigrationSurvivesAPowerCutAtEveryStep(t *testing.T) {
 					if len(places["counters"]) > 0 && storedFormat(n.Config.DataDir, places) != 2 {
 						t.Error("the released code would open a directory that has an index")
 					}
-					done = disk.Steps() <= steps
+					if done = disk.Steps() <= steps; done && len(places["index page"]) == 0 {
+						t.Error("the steps that store the index were not reached")
+					}
 					n.Start()
 					n.WaitReady()
-					if got := describeStore(t, c); got != want {
+					client := rootClient(c)
+					if got := describeStore(t, c, client); got != want {
 						t.Errorf("the node answers\n%s\nand the released one answered\n%s", got, want)
 					}
 					if built := c.Logged("built the index"); !built || c.Logged("level=ERROR") {
 						t.Errorf("the log has an error, or does not tell of the migration (%v)", built)
 					}
-					must.Get(rootClient(c).Revoke(t.Context(), 7))
-					if left := must.Get(rootClient(c).Get(t.Context(), "", clientv3.WithFromKey())); slices.ContainsFunc(left.Kvs, isLeased) {
+					must.Get(client.Revoke(t.Context(), 7))
+					if left := must.Get(client.Get(t.Context(), "", clientv3.WithFromKey())); slices.ContainsFunc(left.Kvs, isLeased) {
 						t.Error("a key outlives its lease")
 					}
 				})
@@ -134,9 +137,9 @@ func storedFormat(dir string, places storagetest.Places) uint64 {
 }
 
 // describeStore reads everything at every seventh revision back from the newest, and the leases and users.
-func describeStore(t *testing.T, c *testcluster.Cluster) string {
+func describeStore(t *testing.T, c *testcluster.Cluster, client *clientv3.Client) string {
 	var text strings.Builder
-	client, ctx := rootClient(c), t.Context()
+	ctx := t.Context()
 	for revision := must.Get(client.Get(ctx, "z-last")).Kvs[0].ModRevision; revision > 0; revision -= 7 {
 		resp, err := client.Get(ctx, "", clientv3.WithFromKey(), clientv3.WithRev(revision))
 		if err != nil {
@@ -164,7 +167,7 @@ func TestFixtureStoresSurviveARestart(t *testing.T) {
 			c := testcluster.Start(t, testcluster.Options{Nodes: 1, JournalBytes: 256 << 10})
 			n := c.Nodes[0]
 			fillStore(t, c, strings.HasPrefix(kind, "split"))
-			answers := describeStore(t, c)
+			answers := describeStore(t, c, rootClient(c))
 			if strings.HasSuffix(kind, "crashed") {
 				n.Crash()
 			}
@@ -172,7 +175,7 @@ func TestFixtureStoresSurviveARestart(t *testing.T) {
 			must.Succeed(t, os.CopyFS(filepath.Join(dir, kind), os.DirFS(n.Config.DataDir)))
 			must.Succeed(t, os.WriteFile(filepath.Join(dir, kind+".txt"), []byte(answers), 0o600))
 			n.Start()
-			if n.WaitReady(); describeStore(t, c) != answers {
+			if n.WaitReady(); describeStore(t, c, rootClient(c)) != answers {
 				t.Errorf("%s has changed", kind)
 			}
 		})

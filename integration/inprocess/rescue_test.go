@@ -28,6 +28,7 @@ import (
 	"github.com/flotilla-kv/flotilla/placement/controller"
 	"github.com/flotilla-kv/flotilla/statemachine"
 	"github.com/flotilla-kv/flotilla/storage"
+	"github.com/flotilla-kv/flotilla/storage/storagetest"
 	"github.com/flotilla-kv/flotilla/transport/peer"
 	"github.com/flotilla-kv/flotilla/wire"
 )
@@ -163,15 +164,24 @@ func TestRescueGoesByTheNewestCopy(t *testing.T) {
 	})
 }
 
-// destroyRecord overwrites, on a stopped node, the header and the key of the record that has a value.
-func destroyRecord(t *testing.T, n *testcluster.Node, value string) {
-	const headerAndKey = 61
+// destroy overwrites, on a stopped node, the header of each record that holds a text, and every place of some kinds.
+func destroy(t *testing.T, n *testcluster.Node, text string, kinds ...string) {
 	path := filepath.Join(n.Config.DataDir, "store.db")
-	data := must.Get(os.ReadFile(path))
-	for from := 0; bytes.Contains(data[from:], []byte(value)); {
-		at := from + bytes.Index(data[from:], []byte(value))
-		copy(data[at-headerAndKey:], bytes.Repeat([]byte{0xA5}, headerAndKey))
-		from = at + len(value)
+	data, places := must.Get(os.ReadFile(path)), must.Get(storagetest.FindPlaces(n.Config.DataDir))
+	var doomed []storagetest.Place
+	for _, header := range places["record header"] {
+		if rest := data[header.End:]; bytes.Contains(rest[:min(len(rest), len(text)+8)], []byte(text)) {
+			doomed = append(doomed, header)
+		}
+	}
+	if len(doomed) == 0 {
+		t.Fatalf("no record of %s holds %q", n.Config.Name, text)
+	}
+	for _, kind := range kinds {
+		doomed = append(doomed, places[kind]...)
+	}
+	for _, p := range doomed {
+		copy(data[p.Start+1:p.End], bytes.Repeat([]byte{0xA5}, p.End-p.Start))
 	}
 	must.Succeed(t, os.WriteFile(path, data, 0o600))
 }
@@ -197,7 +207,8 @@ func TestRescueWithFirstRangeDamaged(t *testing.T) {
 				time.Sleep(5 * time.Second)
 				for _, n := range c.Nodes {
 					n.Stop()
-					destroyRecord(t, n, doomed)
+					// With its index, a replica would know which record it lacks, and serve the others.
+					destroy(t, n, doomed, "index page")
 				}
 				for _, n := range c.Nodes {
 					n.Start()
@@ -259,7 +270,7 @@ func TestDirectoryIsEnoughToRecover(t *testing.T) {
 		time.Sleep(5 * time.Second)
 		for _, n := range c.Nodes {
 			n.Stop()
-			destroyRecord(t, n, "auth\x00")
+			destroy(t, n, "auth\x00")
 		}
 		for _, n := range c.Nodes {
 			n.Start()
