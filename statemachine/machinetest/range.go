@@ -16,6 +16,8 @@ import (
 // Range is a cluster's first range. It is safe for concurrent use.
 type Range struct {
 	t       testing.TB
+	dir     string
+	store   *storage.Engine
 	replica *storage.Replica
 
 	mu    sync.Mutex
@@ -29,19 +31,32 @@ func New(t testing.TB) *Range {
 
 // Load returns a range with the records that fill adds, and the header that it returns.
 func Load(t testing.TB, fill func(*storage.Loader) []byte) *Range {
-	r, dir := &Range{t: t}, t.TempDir()
-	loader, err := storage.NewLoader(dir)
+	r := &Range{t: t, dir: t.TempDir()}
+	loader, err := storage.NewLoader(r.dir)
 	r.check(err)
 	r.check(loader.Finish(nil, 1, &wire.RangeState{
 		Desc: wire.FirstDescriptor(loader.StoreID()), AppliedIndex: wire.InitialIndex, AppliedTerm: wire.InitialTerm, Machine: fill(loader),
 	}))
-	store, err := storage.Open(dir, storage.Options{Log: slog.New(slog.DiscardHandler)})
-	r.check(err)
-	t.Cleanup(func() { r.check(store.Close()) })
-	r.replica = store.Replica(wire.FirstRange)
-	r.Reopen()
+	r.open(0)
+	t.Cleanup(func() { r.check(r.store.Close()) })
 	return r
 }
+
+func (r *Range) open(cacheBytes int64) {
+	store, err := storage.Open(r.dir, storage.Options{Log: slog.New(slog.DiscardHandler), CacheBytes: cacheBytes})
+	r.check(err)
+	r.store, r.replica = store, store.Replica(wire.FirstRange)
+	r.Reopen()
+}
+
+// Restart closes the store, and opens it with a cache of the given size. No other call may be under way.
+func (r *Range) Restart(cacheBytes int64) {
+	r.check(r.store.Close())
+	r.open(cacheBytes)
+}
+
+// Store returns the range's store.
+func (r *Range) Store() *storage.Engine { return r.store }
 
 // State returns the newest state.
 func (r *Range) State() *statemachine.State {
