@@ -109,6 +109,7 @@ func (c *compactor) sweepTo(point int64) (done bool) {
 		stepped, done = false, true
 		for l, state := range c.router.localLeaders {
 			if state.NeedsSweep(point) {
+				state.PrefetchSweep(point)
 				_, err := l.apply(l.ctx, step, nil)
 				stepped, done = stepped || err == nil, false
 			}

@@ -2,6 +2,7 @@ package statemachine_test
 
 import (
 	"fmt"
+	"runtime"
 	"slices"
 	"testing"
 	"time"
@@ -35,12 +36,17 @@ func BenchmarkPaging(b *testing.B) {
 	scatter(r, keys/100, keys, 256)
 	must.Succeed(b, r.Store().Flush(b.Context()))
 	b.ReportAllocs()
+	var times []time.Duration
 	for b.Loop() {
+		began := time.Now()
 		resp := must.Get(statemachine.Range(b.Context(), latest(r.State()), page))
+		times = append(times, time.Since(began))
 		if page.Key = []byte{0}; resp.More {
 			page.Key = statemachine.SpanOf(resp.Kvs[len(resp.Kvs)-1].Key, nil).End
 		}
 	}
+	slices.Sort(times)
+	b.ReportMetric(float64(times[len(times)/2].Microseconds()), "µs/median-page")
 }
 
 // BenchmarkSweep reports how long the steps of a sweep keep writes waiting, from an empty cache.
@@ -65,5 +71,26 @@ func BenchmarkSweep(b *testing.B) {
 			b.ReportMetric(steps[len(steps)/2].Seconds()*1000, "ms/median-step")
 			b.ReportMetric(steps[len(steps)-1].Seconds()*1000, "ms/longest-step")
 		})
+	}
+}
+
+// BenchmarkDeleteAll reports what one entry that deletes many keys costs for each.
+func BenchmarkDeleteAll(b *testing.B) {
+	const keys = 200_000
+	heap := func() float64 {
+		var stats runtime.MemStats
+		runtime.GC()
+		runtime.ReadMemStats(&stats)
+		return float64(stats.HeapAlloc)
+	}
+	for range b.N {
+		r := machinetest.New(b)
+		scatter(r, keys, keys, 10)
+		r.Restart(1 << 20)
+		before, batch, began := heap(), r.State().View().Replica().Begin(), time.Now()
+		must.Get(r.State().Begin(batch, nil).Apply(b.Context(), 1, &wire.Entry{Commands: []*wire.Command{deleteAll()}}, true))
+		b.ReportMetric(float64(time.Since(began))/keys, "ns/key")
+		b.ReportMetric((heap()-before)/keys, "B/key")
+		runtime.KeepAlive(batch)
 	}
 }

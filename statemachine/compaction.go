@@ -25,6 +25,21 @@ func (s *State) NeedsSweep(point int64) bool {
 	return c.GetSwept() < point && (c.GetSwept() < c.GetTarget() || s.view.Tree().Totals().MaxRev >= max(c.GetSwept(), 1))
 }
 
+// PrefetchSweep reads the pages that the next step of a sweep to point will read. Writes wait while a step
+// is applied, so the leader calls this first, and they need not also wait for its disk.
+func (s *State) PrefetchSweep(point int64) {
+	c := s.header.Compaction
+	_, _, _ = planSweep(s.view.Tree().Impatient().View, c.GetCursor(), sweepTarget(c, point)) // The step meets any error itself.
+}
+
+// sweepTarget returns the target of the sweep in progress, or else that of a new sweep to point.
+func sweepTarget(c *wire.Compaction, point int64) int64 {
+	if c.GetTarget() != c.GetSwept() {
+		return c.GetTarget()
+	}
+	return max(c.GetSwept(), min(point, c.GetPoint()))
+}
+
 // Hash sums the digests of the versions up to revision that a compaction at
 // the given point keeps. It does not depend on how far the sweep has come, and
 // the hashes of ranges add up to that of the store.
@@ -88,10 +103,7 @@ func (w *compactor) compact(revision, current int64) wire.Failure {
 // sweep removes a bounded amount of compacted history (A1).
 func (w *compactor) sweep(target int64) {
 	c := w.header.Compaction
-	if c.Target == c.Swept {
-		c.Target = max(c.Swept, min(target, c.Point))
-	}
-	if c.Target == c.Swept {
+	if c.Target = sweepTarget(c, target); c.Target == c.Swept {
 		return
 	}
 	if len(c.Cursor) == 0 {

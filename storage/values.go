@@ -19,12 +19,16 @@ const GroupSize = 32
 const cacheLine = 64
 
 // StoredValues returns the values of count versions, which at names. It leaves nil for any that is
-// unflushed or damaged: the caller asks Value for those.
+// unflushed or damaged: the caller asks Value for those. The values share one allocation.
 func (v *View) StoredValues(count int, at func(i int) (key string, _ mst.Version)) (values [GroupSize][]byte) {
 	var lookups [GroupSize]lookup
 	for i := range count {
 		key, version := at(i)
-		locate(v.replica.rangeID, key, version).appendTo(lookups[i].key[:0])
+		row := locate(v.replica.rangeID, key, version).appendTo(make([]byte, 0, locationSize))
+		lookups[i] = lookup{high: binary.BigEndian.Uint64(row), low: binary.BigEndian.Uint64(row[8:]), digest: version.Digest}
+		if version.Kind != mst.Lost {
+			lookups[i].size = version.Size
+		}
 	}
 	f := v.replica.engine.file
 	f.mu.RLock()
@@ -33,13 +37,19 @@ func (v *View) StoredValues(count int, at func(i int) (key string, _ mst.Version
 		if err := s.findAll(lookups[:count]); err != nil {
 			return true
 		}
+		var records [GroupSize][]byte
 		for i, l := range lookups[:count] {
-			_, version := at(i)
-			if stored := l.page.Value(l.element); version.Kind != mst.Lost && len(stored) == int(version.Size) {
-				if r := Record(bytes.Clone(stored)); r.is(version.Digest) {
-					values[i] = r.Value()
-				}
+			if stored := l.page.Value(l.element); len(stored) == int(l.size) {
+				records[i] = stored
 			}
+		}
+		copies := bytes.Join(records[:count], nil) // One allocation, which is not cleared first.
+		for i, l := range lookups[:count] {
+			n := len(records[i])
+			if r := Record(copies[:n:n]); r.is(l.digest) {
+				values[i] = r.Value()
+			}
+			copies = copies[n:]
 		}
 		return true
 	})
@@ -53,9 +63,12 @@ func (b *Batch) StoredValues(count int, at func(i int) (key string, _ mst.Versio
 
 // lookup is a search of the state bucket that has reached an element of a page.
 type lookup struct {
-	key     [locationSize]byte
-	page    page
-	element int
+	// high and low are the first 16 bytes of the location. Should two rows share them, the digest tells.
+	high, low uint64
+	digest    uint64
+	size      uint32
+	page      page
+	element   int
 }
 
 // findAll takes each lookup to where its key would be, and loads the start of the value there.
@@ -91,42 +104,29 @@ func (s snapshot) findAll(lookups []lookup) error {
 	return nil
 }
 
-// searchAll does Page.Search for every lookup, a halving at a time.
+// searchAll does Page.Search for every lookup, a halving at a time. It takes no branch
+// that depends on a comparison, which a processor would guess wrong half the time.
 func searchAll(lookups []lookup) {
 	var left [GroupSize]int
-	var probes [GroupSize][]byte
 	rounds := 0
 	for i := range lookups {
 		lookups[i].element, left[i] = 0, lookups[i].page.Count()
-		rounds = max(rounds, bits.Len(uint(left[i])))
+		rounds = max(rounds, bits.Len(uint(max(left[i]-1, 0))))
 	}
-	var loaded byte
+	var heads [GroupSize]*[16]byte
+	var highs [GroupSize]uint64
 	for range rounds {
 		for i := range lookups {
-			probes[i] = lookups[i].page.Key(lookups[i].element + left[i]/2)
+			heads[i] = lookups[i].page.Head(lookups[i].element + left[i]>>1)
 		}
-		for _, probe := range probes[:len(lookups)] {
-			if len(probe) > 0 {
-				loaded += probe[0]
-			}
+		for i, head := range heads[:len(lookups)] { // The shorter this loop, the more misses overlap.
+			highs[i] = binary.BigEndian.Uint64(head[:])
 		}
 		for i := range lookups {
-			lookups[i].element += left[i] / 2 * atMost(probes[i], lookups[i].key[:])
-			left[i] -= left[i] / 2
+			l, half := &lookups[i], left[i]>>1
+			_, borrow := bits.Sub64(l.low, binary.BigEndian.Uint64(heads[i][8:]), 0)
+			_, above := bits.Sub64(l.high, highs[i], borrow)
+			l.element, left[i] = l.element+half&(int(above)-1), left[i]-half
 		}
 	}
-	runtime.KeepAlive(loaded)
-}
-
-// atMost returns 1 if a is at most b, and else 0. For locations it takes no branch
-// that depends on the answer, which a processor would guess wrong half the time.
-func atMost(a, b []byte) int {
-	if len(a) >= 16 && len(b) >= 16 {
-		be := binary.BigEndian
-		low, borrow := bits.Sub64(be.Uint64(b[8:]), be.Uint64(a[8:]), 0)
-		if high, above := bits.Sub64(be.Uint64(b), be.Uint64(a), borrow); high|low != 0 {
-			return 1 - int(above)
-		}
-	}
-	return min(1, 1-bytes.Compare(a, b))
 }

@@ -68,6 +68,22 @@ func (p Page) Key(i int) []byte {
 	return p.slice(elementAt(i)+e.field(0), e.field(4))
 }
 
+// Head returns the 16 bytes at which an element's key starts, or zeros if the page ends before them.
+// It is faster than Key, and orders keys as far as those bytes are theirs and differ.
+func (p Page) Head(i int) *[16]byte {
+	field := 0
+	if p.IsLeaf() {
+		field = 4
+	}
+	start := elementAt(i) + p.element(i).field(field)
+	if start+16 > len(p) {
+		return &noHead
+	}
+	return (*[16]byte)(p[start:])
+}
+
+var noHead [16]byte
+
 // Value returns the value of an element of a leaf.
 func (p Page) Value(i int) []byte {
 	e := p.element(i)
