@@ -118,7 +118,7 @@ func (p *Parts) buildCore() {
 	p.Keyspace = keyspace.New(keyspace.Options{
 		Cluster:   func() wire.ClusterID { return wire.ClusterID(p.Engine.Identity().ClusterId) },
 		Store:     keyspace.Local(p.RaftStore),
-		Peers:     peer.Forwarding(p.Network),
+		Peers:     p.Network,
 		Room:      p.Network.Room,
 		Retention: cfg.History.Retention,
 		Log:       log,
@@ -127,7 +127,7 @@ func (p *Parts) buildCore() {
 	p.Repair = antientropy.New(antientropy.Options{
 		Store:  p.RaftStore,
 		Peers:  peer.Reconciling(p.Network),
-		Gossip: peer.Gossiping(p.Network),
+		Gossip: p.Network,
 		Config: cfg.Repair,
 		Log:    log,
 	})
@@ -152,7 +152,7 @@ func (p *Parts) buildCore() {
 
 func (p *Parts) buildPorts() {
 	cfg, log, ports := p.node.cfg, p.node.log, p.node.ports
-	peer.ServeForwarding(p.Network, p.Keyspace.Service())
+	wire.RegisterKeyspaceServer(p.Network, p.Keyspace.Service())
 	peer.ServeReconcile(p.Network, p.Repair)
 	wire.RegisterPlacementServer(p.Network, p.Controller)
 	snapshots := backup.New(backup.Options{
@@ -167,7 +167,7 @@ func (p *Parts) buildPorts() {
 		Auth:             gate,
 		Leases:           p.leases,
 		Controller:       p.Controller,
-		Node:             localNode{p},
+		Node:             localNode{p.Engine, p},
 		Checks:           checks,
 		Waiting:          p.node.waitingPages(checks.Live),
 		Backup:           snapshots.Save,
@@ -223,7 +223,10 @@ func (p *Parts) alarms() (alarms []pb.AlarmType) {
 }
 
 // localNode is what the client port may ask about this node alone.
-type localNode struct{ parts *Parts }
+type localNode struct {
+	*storage.Engine
+	parts *Parts
+}
 
 func (l localNode) FirstRange() *wire.ReplicaStatus {
 	if r := l.parts.RaftStore.Replica(wire.FirstRange); r != nil {
@@ -232,10 +235,4 @@ func (l localNode) FirstRange() *wire.ReplicaStatus {
 	return nil
 }
 
-func (l localNode) Usage() (fileBytes, usedBytes, freeDiskBytes int64) {
-	usage := l.parts.Engine.Usage()
-	return usage.FileSize, usage.InUse, usage.DiskFree
-}
-
-func (l localNode) Defragment(ctx context.Context) error { return l.parts.Engine.Defragment(ctx) }
-func (l localNode) Alarms() []pb.AlarmType               { return l.parts.alarms() }
+func (l localNode) Alarms() []pb.AlarmType { return l.parts.alarms() }

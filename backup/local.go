@@ -10,6 +10,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/flotilla-kv/flotilla/internal/slicesx"
 	"github.com/flotilla-kv/flotilla/placement"
 	"github.com/flotilla-kv/flotilla/raftstore"
 	"github.com/flotilla-kv/flotilla/statemachine"
@@ -79,10 +80,7 @@ func openQuarantined(ctx context.Context, view *storage.View) (*statemachine.Sta
 // checkComplete returns an error unless the states, which are in key order, cover every key.
 // It also fails if they have applied only part of a known cross-range write.
 func checkComplete(ctx context.Context, states []*statemachine.State) error {
-	var ranges []*placement.Range
-	for _, state := range states {
-		ranges = append(ranges, &placement.Range{Desc: state.Desc()})
-	}
+	ranges := slicesx.Map(states, func(s *statemachine.State) *placement.Range { return &placement.Range{Desc: s.Desc()} })
 	if !placement.Whole(ranges) {
 		return errMissingRanges
 	}

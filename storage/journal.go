@@ -11,6 +11,7 @@ import (
 
 	pb "go.etcd.io/raft/v3/raftpb"
 
+	"github.com/flotilla-kv/flotilla/internal/slicesx"
 	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/wire"
 )
@@ -149,10 +150,7 @@ func (j *journal) do(ops ...*wire.JournalOp) error { return j.doWithin(context.B
 // doWithin is do, but stops waiting when ctx ends. The ops are written all the same.
 func (j *journal) doWithin(ctx context.Context, ops ...*wire.JournalOp) error {
 	done := make(chan struct{})
-	var requests []request
-	for _, op := range ops {
-		requests = append(requests, request{op: op, sync: true})
-	}
+	requests := slicesx.Map(ops, func(op *wire.JournalOp) request { return request{op: op, sync: true} })
 	j.submit(append(requests, request{done: func() { close(done) }})...)
 	select {
 	case <-done:

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 
+	"github.com/flotilla-kv/flotilla/internal/slicesx"
 	"github.com/flotilla-kv/flotilla/storage/mst"
 	"github.com/flotilla-kv/flotilla/wire"
 )
@@ -120,10 +121,7 @@ func (e *Engine) finishStep(serial uint64, views []*View, absorbed []*Replica) e
 	if err := e.Flush(context.Background()); err != nil {
 		return err
 	}
-	var ops []*wire.JournalOp
-	for _, v := range views {
-		ops = append(ops, alignOp(v.replica.ID(), v.state))
-	}
+	ops := slicesx.Map(views, func(v *View) *wire.JournalOp { return alignOp(v.replica.ID(), v.state) })
 	for _, r := range absorbed {
 		ops = append(ops, logOp(wire.JournalOp_ABSORB, r.rangeID, r.ID()))
 	}

@@ -6,6 +6,7 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 
 	"github.com/flotilla-kv/flotilla/keyspace/watch"
+	"github.com/flotilla-kv/flotilla/storage"
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
@@ -48,7 +49,7 @@ type Auth interface {
 type Node interface {
 	// FirstRange describes the node's replica of range 1, and is nil if it has none.
 	FirstRange() *wire.ReplicaStatus
-	Usage() (fileBytes, usedBytes, freeDiskBytes int64)
+	Usage() storage.Usage
 	Defragment(context.Context) error
 	// Alarms returns those that the node has raised by itself.
 	Alarms() []pb.AlarmType

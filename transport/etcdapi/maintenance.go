@@ -33,8 +33,7 @@ func (s maintenanceService) Status(ctx context.Context, _ *pb.StatusRequest) (*p
 		return nil, err
 	}
 	leader, term := s.Store.Leader()
-	replica := s.Node.FirstRange()
-	file, used, free := s.Node.Usage()
+	replica, usage := s.Node.FirstRange(), s.Node.Usage()
 	reply := &pb.StatusResponse{
 		Header:           s.Store.Header(0),
 		Version:          etcdVersion,
@@ -43,9 +42,9 @@ func (s maintenanceService) Status(ctx context.Context, _ *pb.StatusRequest) (*p
 		RaftTerm:         term,
 		RaftIndex:        replica.GetCommitIndex(),
 		RaftAppliedIndex: replica.GetAppliedIndex(),
-		DbSize:           file,
-		DbSizeInUse:      used,
-		DbSizeQuota:      file + free,
+		DbSize:           usage.FileSize,
+		DbSizeInUse:      usage.InUse,
+		DbSizeQuota:      usage.FileSize + usage.DiskFree,
 		DowngradeInfo:    &pb.DowngradeInfo{},
 	}
 	if leader == 0 {

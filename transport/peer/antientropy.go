@@ -60,9 +60,6 @@ func (s gossipServer) Stream(stream wire.Gossip_StreamServer) error {
 	return s.gossip.ServeStream(stream.Context(), stream)
 }
 
-// Gossiping returns the network through which gossip reaches other members.
-func Gossiping(n *Network) gossip.Network { return n }
-
 // Reachable implements gossip.Network.
 func (n *Network) Reachable() []wire.StoreID {
 	return slices.DeleteFunc(n.Stores(), func(store wire.StoreID) bool { return !n.Up(store) })
