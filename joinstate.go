@@ -116,14 +116,9 @@ func (p *Parts) confirmOpen(ctx context.Context) bool {
 // Joined reports whether the node takes every call.
 func (p *Parts) Joined() bool { return p.clients.JoinState() == etcdapi.Joined }
 
-func (p *Parts) hasLeader() bool {
-	leader, _ := p.Keyspace.Leader()
-	return leader != 0
-}
-
 func (p *Parts) forming() bool {
 	first := p.RaftStore.Replica(wire.FirstRange)
-	if first == nil || !p.hasLeader() {
+	if first == nil || !p.Keyspace.HasLeader() {
 		return false
 	}
 	state, err := first.State()

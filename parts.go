@@ -185,7 +185,7 @@ func (p *Parts) buildPorts() {
 		Disk:         p.Engine,
 		Replicas:     p.RaftStore,
 		Peers:        p.Network,
-		HasLeader:    p.hasLeader,
+		HasLeader:    p.Keyspace.HasLeader,
 		Watches:      p.clients.WatchStats,
 		Alarms:       p.alarms,
 		Repairs:      p.Repair.Report,

@@ -30,7 +30,7 @@ func (p *Parts) run(ctx context.Context) (fault error) {
 		})
 	}
 	p.RaftStore.Start(p.Repair.Puller)
-	p.Network.Serve(p.listeners.peer, p.node.env.InterceptRaft(p.RaftStore), peer.Cluster{HasLeader: p.hasLeader, CanSpareAbsent: p.canSpareAbsent})
+	p.Network.Serve(p.listeners.peer, p.node.env.InterceptRaft(p.RaftStore), peer.Cluster{HasLeader: p.Keyspace.HasLeader, CanSpareAbsent: p.canSpareAbsent})
 	serve("client.listen", func() error { return p.clients.Serve(p.listeners.client) })
 	if p.listeners.probes != nil {
 		serve("metrics.listen", func() error { return p.probes.Serve(p.listeners.probes) })

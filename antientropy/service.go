@@ -127,9 +127,6 @@ func (s *Service) Report() *wire.RepairReport {
 	report := s.repairs.report()
 	report.RangeAlarms = s.repairer.alarms()
 	report.LostKeys, report.LostKeyCount, report.LostKeysByRange = s.unreadable.lostKeys()
-	for _, store := range s.gossip.Alive() {
-		report.AliveStores = append(report.AliveStores, uint64(store))
-	}
 	return report
 }
 

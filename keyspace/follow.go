@@ -24,7 +24,7 @@ func (c *oracleClient) followWrites(records *recordCache) {
 	ctx, applied := c.node.ctx, c.node.replicas.Watermark()
 	outdated := func() bool {
 		last, _ := c.last()
-		return applied.Revision() > last.revision && c.router.hasLeader()
+		return applied.Revision() > last.revision && c.router.HasLeader()
 	}
 	for wait.Sleep(ctx, followInterval) {
 		if raised, changed := applied.Raised(), c.router.changed.Next(); !outdated() {

@@ -69,14 +69,14 @@ func (r *reader) readSerializable(ctx context.Context, accessEpoch uint64, spans
 func (r *reader) readRecent(ctx context.Context, accessEpoch uint64, spans keySpans, run func(*view) error) (served bool, _ error) {
 	shown := r.revisions.shown.Load()
 	replica, state := r.node.local(wire.FirstRange)
-	if state != nil && !state.Sharded() && state.Revision() < shown && r.router.hasLeader() {
+	if state != nil && !state.Sharded() && state.Revision() < shown && r.router.HasLeader() {
 		awaitState(ctx, replica, serializableTimeout, func(s *statemachine.State) bool { return s.Revision() >= shown })
 		_, state = r.node.local(wire.FirstRange)
 	}
 	if state != nil && !state.Sharded() {
 		return true, r.unsplitView(state).runAs(accessEpoch, run)
 	}
-	if r.router.hasLeader() {
+	if r.router.HasLeader() {
 		v, err := r.recentView(ctx, spans)
 		if err == nil {
 			err = v.runAs(accessEpoch, run)
@@ -193,7 +193,7 @@ func (r *reader) verifyState() {
 		ctx, cancel := context.WithTimeout(r.node.ctx, verifyTimeout)
 		_, err := r.now(ctx)
 		cancel()
-		if err == nil || !r.router.hasLeader() {
+		if err == nil || !r.router.HasLeader() {
 			return
 		}
 	}

@@ -58,7 +58,7 @@ func (c *recordCache) Access(ctx context.Context, fresh bool) (*wire.Access, err
 	if state != nil {
 		access = state.Access()
 	}
-	if !fresh && access.Epoch < c.oracle.accessEpoch.Load() && c.router.hasLeader() {
+	if !fresh && access.Epoch < c.oracle.accessEpoch.Load() && c.router.HasLeader() {
 		return c.Access(ctx, true)
 	}
 	return access, nil

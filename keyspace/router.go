@@ -103,7 +103,7 @@ func (rt *router) LocateLeader() wire.StoreID {
 
 // Leaderless returns for how long this node has known no leader of range 1.
 func (rt *router) Leaderless() time.Duration {
-	if rt.hasLeader() {
+	if rt.HasLeader() {
 		return 0
 	}
 	return time.Since(*rt.leaderLost.Load())
@@ -129,7 +129,8 @@ func (rt *router) RangeStarts() []string {
 // firstLeader returns the client for range 1's leader, or nil.
 func (rt *router) firstLeader() *leaderClient { return rt.first.client.Load() }
 
-func (rt *router) hasLeader() bool { return rt.firstLeader() != nil }
+// HasLeader reports whether this node knows a leader of range 1.
+func (rt *router) HasLeader() bool { return rt.firstLeader() != nil }
 
 // leaderOf returns the client for a range's leader, or nil.
 func (rt *router) leaderOf(id wire.RangeID) *leaderClient {

@@ -1222,8 +1222,6 @@ type RepairReport struct {
 	LostKeysByRange map[uint64]uint64 `protobuf:"bytes,11,rep,name=lost_keys_by_range,json=lostKeysByRange,proto3" json:"lost_keys_by_range,omitempty" protobuf_key:"varint,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
 	// Damage that the store cannot repair, by range.
 	RangeAlarms map[uint64]*RangeAlarm `protobuf:"bytes,10,rep,name=range_alarms,json=rangeAlarms,proto3" json:"range_alarms,omitempty" protobuf_key:"varint,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
-	// The stores that gossip considers alive.
-	AliveStores []uint64 `protobuf:"varint,6,rep,packed,name=alive_stores,json=aliveStores,proto3" json:"alive_stores,omitempty"`
 	// When every record was last reread, in Unix seconds. Zero if not since the start.
 	ScrubbedAt int64 `protobuf:"varint,7,opt,name=scrubbed_at,json=scrubbedAt,proto3" json:"scrubbed_at,omitempty"`
 	// Counts since the start: quarantined replicas replaced, and damaged records repaired.
@@ -1301,13 +1299,6 @@ func (x *RepairReport) GetLostKeysByRange() map[uint64]uint64 {
 func (x *RepairReport) GetRangeAlarms() map[uint64]*RangeAlarm {
 	if x != nil {
 		return x.RangeAlarms
-	}
-	return nil
-}
-
-func (x *RepairReport) GetAliveStores() []uint64 {
-	if x != nil {
-		return x.AliveStores
 	}
 	return nil
 }
@@ -1583,7 +1574,7 @@ const file_flotilla_reconcile_proto_rawDesc = "" +
 	"\arecords\x18\x03 \x01(\x04R\arecords\x12\x14\n" +
 	"\x05bytes\x18\x04 \x01(\x04R\x05bytes\x12\x1a\n" +
 	"\brepaired\x18\x05 \x01(\x04R\brepaired\x12\x18\n" +
-	"\aproblem\x18\x06 \x01(\tR\aproblem\"\x98\x05\n" +
+	"\aproblem\x18\x06 \x01(\tR\aproblem\"\xfb\x04\n" +
 	"\fRepairReport\x12-\n" +
 	"\arunning\x18\x01 \x03(\v2\x13.flotilla.v1.RepairR\arunning\x12+\n" +
 	"\x06recent\x18\x02 \x03(\v2\x13.flotilla.v1.RepairR\x06recent\x12\x1b\n" +
@@ -1591,8 +1582,7 @@ const file_flotilla_reconcile_proto_rawDesc = "" +
 	"\x0elost_key_count\x18\x04 \x01(\x04R\flostKeyCount\x12[\n" +
 	"\x12lost_keys_by_range\x18\v \x03(\v2..flotilla.v1.RepairReport.LostKeysByRangeEntryR\x0flostKeysByRange\x12M\n" +
 	"\frange_alarms\x18\n" +
-	" \x03(\v2*.flotilla.v1.RepairReport.RangeAlarmsEntryR\vrangeAlarms\x12!\n" +
-	"\falive_stores\x18\x06 \x03(\x04R\valiveStores\x12\x1f\n" +
+	" \x03(\v2*.flotilla.v1.RepairReport.RangeAlarmsEntryR\vrangeAlarms\x12\x1f\n" +
 	"\vscrubbed_at\x18\a \x01(\x03R\n" +
 	"scrubbedAt\x12+\n" +
 	"\x11replaced_replicas\x18\b \x01(\x04R\x10replacedReplicas\x12)\n" +
@@ -1602,7 +1592,7 @@ const file_flotilla_reconcile_proto_rawDesc = "" +
 	"\x05value\x18\x02 \x01(\x04R\x05value:\x028\x01\x1aW\n" +
 	"\x10RangeAlarmsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\x04R\x03key\x12-\n" +
-	"\x05value\x18\x02 \x01(\v2\x17.flotilla.v1.RangeAlarmR\x05value:\x028\x01J\x04\b\x05\x10\x06\"\x8f\x01\n" +
+	"\x05value\x18\x02 \x01(\v2\x17.flotilla.v1.RangeAlarmR\x05value:\x028\x01J\x04\b\x05\x10\x06J\x04\b\x06\x10\a\"\x8f\x01\n" +
 	"\n" +
 	"RangeAlarm\x120\n" +
 	"\x04kind\x18\x01 \x01(\x0e2\x1c.flotilla.v1.RangeAlarm.KindR\x04kind\x12\x14\n" +

@@ -56,12 +56,7 @@ func (s nodeStore) Submit(_ context.Context, c *wire.Command) (*wire.Result, err
 
 func (nodeStore) Header(int64) *pb.ResponseHeader { return &pb.ResponseHeader{} }
 
-func (s nodeStore) Leader() (wire.StoreID, uint64) {
-	if s.leaderless {
-		return 0, 1
-	}
-	return 1, 1
-}
+func (s nodeStore) HasLeader() bool { return !s.leaderless }
 
 // secured returns a node with auth on, and the credentials of root and of
 // "ann", whose role "dev" has no permissions yet.

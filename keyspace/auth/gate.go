@@ -35,8 +35,8 @@ type Backend interface {
 	Submit(context.Context, *wire.Command) (*wire.Result, error)
 	// Header uses the newest revision known if revision is zero.
 	Header(revision int64) *pb.ResponseHeader
-	// Leader returns range 1's leader, or zero.
-	Leader() (_ wire.StoreID, term uint64)
+	// HasLeader reports whether this node knows a leader of range 1.
+	HasLeader() bool
 }
 
 // Gate is one node's check on its clients. It takes a caller's token and
@@ -76,7 +76,7 @@ func (g *Gate) authorize(ctx context.Context, need Need, fresh bool) (epoch uint
 	switch err := g.check(ctx, p, need); {
 	case err == nil || g.exempt(ctx, p, need):
 		return p.Epoch, nil
-	case fresh || !g.hasLeader():
+	case fresh || !g.backend.HasLeader():
 		return 0, err
 	}
 	return g.authorize(ctx, need, true)
@@ -134,7 +134,7 @@ func (g *Gate) ConfirmRoot(ctx context.Context) error {
 // require falls back on this node's own record if there is no quorum, since that
 // is when operators most need calls such as Status.
 func (g *Gate) require(ctx context.Context, need Need) error {
-	if g.hasLeader() {
+	if g.backend.HasLeader() {
 		if p := g.confirmedPolicy(ctx, freshWait); p != nil {
 			return g.check(ctx, p, need)
 		}
@@ -174,11 +174,6 @@ func (g *Gate) PermitWatch(ctx context.Context, key, rangeEnd []byte) (func(cont
 	}, nil
 }
 
-func (g *Gate) hasLeader() bool {
-	leader, _ := g.backend.Leader()
-	return leader != 0
-}
-
 // policy returns the newest policy known. It goes back to an older record only if a
 // linearizable read returns that, which means that `flotilla recover` has lost the newer one.
 func (g *Gate) policy(ctx context.Context, fresh bool) (*policy, error) {
@@ -190,7 +185,7 @@ func (g *Gate) policy(ctx context.Context, fresh bool) (*policy, error) {
 	if known != nil && access.Epoch < known.Epoch {
 		if fresh {
 			g.newest.CompareAndSwap(known, &policy{Access: access})
-		} else if g.hasLeader() {
+		} else if g.backend.HasLeader() {
 			return g.policy(ctx, true)
 		}
 	}

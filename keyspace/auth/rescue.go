@@ -42,7 +42,7 @@ func NewRescue(gate *Gate, leaderless func() time.Duration, newestCopy func(cont
 // RequireRescuer is RequireRoot, and also takes a rescue token.
 func (r *Rescue) RequireRescuer(ctx context.Context) error {
 	var p *policy
-	if r.hasLeader() {
+	if r.backend.HasLeader() {
 		p = r.confirmedPolicy(ctx, freshWait)
 	}
 	if p == nil {

@@ -56,6 +56,7 @@ func simulate(t *testing.T, test func(*testing.T, *cluster)) {
 
 func (c *cluster) Gate() *auth.Gate               { return c.gate }
 func (c *cluster) Leader() (wire.StoreID, uint64) { return 1, c.term.Load() }
+func (c *cluster) HasLeader() bool                { return true }
 
 func (c *cluster) Access(context.Context, bool) (*wire.Access, error) { return c.State().Access(), nil }
 

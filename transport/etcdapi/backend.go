@@ -29,6 +29,7 @@ type Keyspace interface {
 	Cluster(ctx context.Context, fresh bool) (*wire.Cluster, error)
 	Access(ctx context.Context, fresh bool) (*wire.Access, error)
 	Submit(context.Context, *wire.Command) (*wire.Result, error)
+	HasLeader() bool
 }
 
 // Auth is the Auth service, and the checks for calls that the store does not check itself.
@@ -53,11 +54,6 @@ type Node interface {
 	Defragment(context.Context) error
 	// Alarms returns those that the node has raised by itself.
 	Alarms() []pb.AlarmType
-}
-
-func hasLeader(store Keyspace) bool {
-	leader, _ := store.Leader()
-	return leader != 0
 }
 
 // headerAt is Keyspace.Header, except that a revision of zero stays zero.

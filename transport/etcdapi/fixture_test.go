@@ -71,6 +71,8 @@ func (m *fakeNode) Leader() (wire.StoreID, uint64) {
 	return 1, 1
 }
 
+func (m *fakeNode) HasLeader() bool { return !m.leaderless.Load() }
+
 func (m *fakeNode) Revision(_ context.Context, linearizable bool) (int64, int64, error) {
 	if linearizable && m.leaderless.Load() {
 		return 0, 0, rpctypes.ErrGRPCNoLeader

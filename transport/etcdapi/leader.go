@@ -31,12 +31,12 @@ type leaderMonitor struct {
 }
 
 func (m *leaderMonitor) missing() bool {
-	return m.misses.Load() >= checksToRefuse && !hasLeader(m.store)
+	return m.misses.Load() >= checksToRefuse && !m.store.HasLeader()
 }
 
 func (m *leaderMonitor) run(ctx context.Context) {
 	for wait.Sleep(ctx, leaderCheckInterval) {
-		if hasLeader(m.store) {
+		if m.store.HasLeader() {
 			m.misses.Store(0)
 		} else if m.misses.Add(1) >= checksToEnd {
 			m.lost.fire(rpctypes.ErrGRPCNoLeader)

@@ -109,7 +109,7 @@ func (p probes) whyUnhealthy(ctx context.Context, excluded []string, linearizabl
 			return "ALARM " + alarm.String()
 		}
 	}
-	if linearizable && !hasLeader(p.store) {
+	if linearizable && !p.store.HasLeader() {
 		return "RAFT NO LEADER"
 	}
 	if err := cmp.Or(p.read(ctx, linearizable), unserved); err != nil {
