@@ -6,6 +6,7 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 
 	"github.com/flotilla-kv/flotilla/keyspace/watch"
+	"github.com/flotilla-kv/flotilla/storage"
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
@@ -28,6 +29,7 @@ type Keyspace interface {
 	Cluster(ctx context.Context, fresh bool) (*wire.Cluster, error)
 	Access(ctx context.Context, fresh bool) (*wire.Access, error)
 	Submit(context.Context, *wire.Command) (*wire.Result, error)
+	HasLeader() bool
 }
 
 // Auth is the Auth service, and the checks for calls that the store does not check itself.
@@ -48,15 +50,10 @@ type Auth interface {
 type Node interface {
 	// FirstRange describes the node's replica of range 1, and is nil if it has none.
 	FirstRange() *wire.ReplicaStatus
-	Usage() (fileBytes, usedBytes, freeDiskBytes int64)
+	Usage() storage.Usage
 	Defragment(context.Context) error
 	// Alarms returns those that the node has raised by itself.
 	Alarms() []pb.AlarmType
-}
-
-func hasLeader(store Keyspace) bool {
-	leader, _ := store.Leader()
-	return leader != 0
 }
 
 // headerAt is Keyspace.Header, except that a revision of zero stays zero.
