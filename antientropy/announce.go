@@ -14,7 +14,11 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-const announceInterval = time.Second
+const (
+	announceInterval = time.Second
+	// checkPinTTL is long enough for a mismatch at a check entry to be heard, and for the keys in dispute to be named.
+	checkPinTTL = 15 * time.Second
+)
 
 // announcer is the store's gossip.Listener. It supplies the roots that this
 // store announces, and tells the comparer when another store announces a different one.
@@ -49,6 +53,9 @@ func (a *announcer) run(ctx context.Context) {
 			}
 			check := r.LastCheck()
 			if check != nil {
+				if cached[check] == nil && len(check.State().Desc.Replicas) > 1 {
+					check.PinIndex(checkPinTTL)
+				}
 				add(id, check)
 			}
 			if applied[id] = view.State().AppliedIndex; applied[id] == lastApplied[id] && view != check {

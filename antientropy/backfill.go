@@ -14,8 +14,8 @@ import (
 )
 
 const (
-	// maxCandidates bounds the versions that a backfill considers.
-	maxCandidates = 1 << 20
+	// A backfill considers versions until they take maxCandidateBytes, at candidateBytes each besides the key (I2).
+	maxCandidateBytes, candidateBytes = 64 << 20, 256
 	// maxUndated is the most records without a revision for which every subset is tried.
 	maxUndated = 8
 )
@@ -26,7 +26,19 @@ var errNoBackfill = errors.New("the other replicas do not hold what this one has
 type candidate struct {
 	key     string
 	version mst.Version
-	source  *remote
+	source  wire.StoreID
+}
+
+// candidates holds the first candidates that are found, by digest.
+type candidates struct {
+	byDigest map[uint64]candidate
+	bytes    int
+}
+
+func (cs *candidates) add(c candidate) {
+	if _, known := cs.byDigest[c.version.Digest]; !known && cs.bytes < maxCandidateBytes {
+		cs.byDigest[c.version.Digest], cs.bytes = c, cs.bytes+candidateBytes+len(c.key)
+	}
 }
 
 // deficit returns the count and the digest sum of the records that a view has lost.
@@ -43,22 +55,24 @@ func (p *Puller) backfill(ctx context.Context, target *storage.Replica) (sealed 
 	progress := p.repairs.begin(target, 0)
 	defer func() { p.repairs.end(progress, err == nil) }()
 
-	candidates := map[uint64]candidate{}
+	// A source is pinned only while it is read. Another's diff could outlast a pin.
+	req := &wire.PullOpen{RangeId: uint64(target.RangeID()), AnyState: true}
+	found := candidates{byDigest: map[uint64]candidate{}}
 	for _, member := range p.peers.others(view.State().Desc) {
-		source, err := p.peers.open(ctx, member.Store(), &wire.PullOpen{RangeId: uint64(target.RangeID()), AnyState: true}, progress)
+		source, err := p.peers.open(ctx, member.Store(), req, progress)
 		if err != nil {
 			continue // The rest may be enough.
 		}
-		defer source.close(ctx)
-		if err := source.collect(ctx, view, candidates); err != nil {
+		err = source.eachGap(ctx, view, func(key string, v mst.Version) { found.add(candidate{key, v, member.Store()}) })
+		if source.close(ctx); err != nil {
 			return nil, fmt.Errorf("backfill from store %v: %w", member.Store(), err)
 		}
 	}
-	lost := choose(slices.Collect(maps.Values(candidates)), deficit(view))
+	lost := choose(slices.Collect(maps.Values(found.byDigest)), deficit(view))
 	if lost == nil {
 		return nil, errNoBackfill
 	}
-	wants := map[*remote][]*wire.PullWant{}
+	wants := map[wire.StoreID][]*wire.PullWant{}
 	for _, c := range lost {
 		wants[c.source] = append(wants[c.source], &wire.PullWant{Key: []byte(c.key), After: refBefore(c.version), Limit: 1})
 	}
@@ -66,8 +80,13 @@ func (p *Puller) backfill(ctx context.Context, target *storage.Replica) (sealed 
 	if err != nil {
 		return nil, err
 	}
-	for source, wanted := range wants {
-		err = errors.Join(err, source.copyTo(ctx, stage, wanted))
+	for store, wanted := range wants {
+		source, copyErr := p.peers.open(ctx, store, req, progress)
+		if copyErr == nil {
+			copyErr = source.copyTo(ctx, stage, wanted)
+			source.close(ctx)
+		}
+		err = errors.Join(err, copyErr)
 	}
 	if err == nil {
 		err = stage.SealRestored()
@@ -79,8 +98,8 @@ func (p *Puller) backfill(ctx context.Context, target *storage.Replica) (sealed 
 	return stage, nil
 }
 
-// collect adds to candidates, by digest, the remote's versions for which view has a gap.
-func (r *remote) collect(ctx context.Context, view *storage.View, candidates map[uint64]candidate) error {
+// eachGap visits the remote's versions for which view has a gap.
+func (r *remote) eachGap(ctx context.Context, view *storage.View, visit func(key string, v mst.Version)) error {
 	start, end := storage.Span(view.State().Desc)
 	return r.diff(ctx, view.Tree(), func(keys []mst.Difference) error {
 		// The remote may be on the other side of a split or a merge.
@@ -88,8 +107,8 @@ func (r *remote) collect(ctx context.Context, view *storage.View, candidates map
 		return r.list(ctx, wholeHistories(keys), func(i int, v mst.Version) error {
 			// A record outside KV has one version, so holding any leaves no gap.
 			_, held, err := keys[i].Local.Find(v.Rev, v.Op)
-			if gap := !held && (isKV(keys[i].Key) || keys[i].Local.Len() == 0); gap && len(candidates) < maxCandidates {
-				candidates[v.Digest] = candidate{key: keys[i].Key, version: v, source: r}
+			if err == nil && !held && (isKV(keys[i].Key) || keys[i].Local.Len() == 0) {
+				visit(keys[i].Key, v)
 			}
 			return err
 		})

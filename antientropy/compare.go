@@ -69,6 +69,7 @@ func judge(desc *wire.Descriptor, self wire.StoreID, roots map[wire.StoreID]mst.
 func (c *comparer) compare(ctx context.Context, view *storage.View) error {
 	ctx, cancel := context.WithTimeout(ctx, askTimeout)
 	defer cancel()
+	view.PinIndex(askTimeout) // for describeDispute
 	state, self := view.State(), c.store.ID()
 	id, req := state.Desc.ID(), &wire.RootRequest{RangeId: state.Desc.RangeId, Index: state.AppliedIndex}
 	roots := map[wire.StoreID]mst.Hash{self: view.Root()}

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"slices"
+	"strings"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -152,4 +153,27 @@ func TestPinsExpire(t *testing.T) {
 			t.Errorf("of %d pins %d are left, and an idle one gives %v", len(ids), len(p.held), err)
 		}
 	})
+}
+
+// TestBackfillAndUnreadableRecordsAreBounded guards I2.
+func TestBackfillAndUnreadableRecordsAreBounded(t *testing.T) {
+	key := strings.Repeat("k", 1<<20)
+	set, found := unreadableSet{records: map[uint64]unreadableRecord{}}, candidates{byDigest: map[uint64]candidate{}}
+	var v mst.Version
+	for v.Digest = range 1000 {
+		set.note(unreadableRecord{key: key, version: v})
+		found.add(candidate{key: key, version: v})
+	}
+	if len(set.records) != maxUnreadableBytes/len(key) || len(found.byDigest) != maxCandidateBytes/len(key) {
+		t.Errorf("%d unreadable records and %d candidates are held", len(set.records), len(found.byDigest))
+	}
+	if _, known := set.note(unreadableRecord{key: key, version: v}); !known {
+		t.Error("the newest record was forgotten")
+	}
+	for _, u := range set.list() {
+		set.forget(u.version)
+	}
+	if set.bytes != 0 {
+		t.Errorf("the empty set counts %d bytes", set.bytes)
+	}
 }

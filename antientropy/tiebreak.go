@@ -15,8 +15,11 @@ import (
 // tieBreakPause separates attempts that decide nothing, since each walks two trees.
 const tieBreakPause = 30 * time.Second
 
-// errStopDiff ends a diff once its answer is known.
-var errStopDiff = errors.New("the diff was stopped early")
+var (
+	// errStopDiff ends a diff once its answer is known.
+	errStopDiff  = errors.New("the diff was stopped early")
+	errNoDispute = errors.New("the replica's root is not in dispute")
+)
 
 // breakTie lets a replica that is behind the log decide a dispute among the others.
 // Copying either side would only repeat that side's vote, but the replica's own older
@@ -26,23 +29,29 @@ func (p *Puller) breakTie(ctx context.Context, own *storage.View) (winner wire.S
 	if !time.Now().After(p.nextTieBreak.get(id)) {
 		return 0, false
 	}
-	sides := map[wire.StoreID]*remote{}
-	for _, member := range p.peers.others(own.State().Desc) {
-		if side, err := p.peers.open(ctx, member.Store(), &wire.PullOpen{RangeId: uint64(id), AnyState: true}, &progress{}); err == nil {
-			defer side.close(ctx)
-			if side.offer.Disputed {
-				sides[member.Store()] = side
-			}
+	// A side is pinned only while it is read. The other's walk could outlast a pin.
+	withSide := func(store wire.StoreID, read func(*remote) error) error {
+		side, err := p.peers.open(ctx, store, &wire.PullOpen{RangeId: uint64(id), AnyState: true}, &progress{})
+		if err != nil {
+			return err
 		}
+		defer side.close(ctx)
+		if !side.offer.Disputed {
+			return errNoDispute
+		}
+		return read(side)
 	}
+	sides := slices.DeleteFunc(p.peers.others(own.State().Desc), func(member *wire.Replica) bool {
+		return withSide(member.Store(), func(*remote) error { return nil }) != nil
+	})
 	if len(sides) < 2 {
 		return 0, false
 	}
 	var agreeing []wire.StoreID
-	for store, side := range sides {
-		switch err := side.descendsFrom(ctx, own); {
+	for _, member := range sides {
+		switch err := withSide(member.Store(), func(side *remote) error { return side.descendsFrom(ctx, own) }); {
 		case err == nil:
-			agreeing = append(agreeing, store)
+			agreeing = append(agreeing, member.Store())
 		case !errors.Is(err, errStopDiff):
 			return 0, false
 		}
@@ -66,18 +75,15 @@ func (r *remote) descendsFrom(ctx context.Context, earlier *storage.View) error 
 		keys = slices.DeleteFunc(keys, func(d mst.Difference) bool {
 			return !isKV(d.Key) || !earlier.State().Desc.Contains(clientKey(d.Key)) || !r.offer.State.Desc.Contains(clientKey(d.Key))
 		})
-		later := make([][]mst.Version, len(keys))
-		err := r.list(ctx, wholeHistories(keys), func(i int, v mst.Version) error {
-			if v.Rev <= lineage.Revision {
-				later[i] = append(later[i], v)
+		checks := make([]statemachine.KeyLineage, len(keys))
+		for i, d := range keys {
+			if checks[i], err = lineage.Key(d.Local); err != nil {
+				return err
 			}
-			return nil
-		})
-		for i := 0; err == nil && i < len(keys); i++ {
-			var allowed bool
-			if allowed, err = lineage.Allows(&keys[i].Local, later[i]); err == nil && !allowed {
-				return errStopDiff
-			}
+		}
+		err := r.list(ctx, wholeHistories(keys), func(i int, v mst.Version) error { return checks[i].See(v) })
+		if err == nil && slices.ContainsFunc(checks, func(k statemachine.KeyLineage) bool { return !k.Holds() }) {
+			return errStopDiff
 		}
 		return err
 	})

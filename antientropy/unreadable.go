@@ -15,8 +15,12 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// namedLostKeys is the most lost keys that a report names.
-const namedLostKeys = 100
+const (
+	// namedLostKeys is the most lost keys that a report names.
+	namedLostKeys = 100
+	// The set takes at most maxUnreadableBytes, at unreadableBytes for a record besides its key (I2).
+	maxUnreadableBytes, unreadableBytes = 16 << 20, 192
+)
 
 // unreadableRecord is a damaged record that no other replica has supplied.
 type unreadableRecord struct {
@@ -29,12 +33,14 @@ type unreadableRecord struct {
 	lost bool
 }
 
-// unreadableSet holds the known unreadable records. It is only in memory, and no larger than the index (K1).
+// unreadableSet holds the known unreadable records. It is only in memory (K1). When it is
+// full it forgets some, which the next read or scrub finds again.
 type unreadableSet struct {
 	store *raftstore.Store
 
 	mu      sync.Mutex
 	records map[uint64]unreadableRecord // by digest
+	bytes   int
 }
 
 // note adds a record, and returns what was known of it before.
@@ -44,7 +50,14 @@ func (s *unreadableSet) note(u unreadableRecord) (before unreadableRecord, known
 	if before, known = s.records[u.version.Digest]; known {
 		u.since, u.lost = before.since, u.lost || before.lost
 	}
-	s.records[u.version.Digest] = u
+	s.remove(u.version.Digest)
+	for digest := range s.records {
+		if s.bytes < maxUnreadableBytes {
+			break
+		}
+		s.remove(digest)
+	}
+	s.records[u.version.Digest], s.bytes = u, s.bytes+unreadableBytes+len(u.key)
 	return before, known
 }
 
@@ -59,7 +72,15 @@ func (s *unreadableSet) overdue(v mst.Version) bool {
 func (s *unreadableSet) forget(v mst.Version) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	delete(s.records, v.Digest)
+	s.remove(v.Digest)
+}
+
+// remove needs s.mu.
+func (s *unreadableSet) remove(digest uint64) {
+	if u, known := s.records[digest]; known {
+		delete(s.records, digest)
+		s.bytes -= unreadableBytes + len(u.key)
+	}
 }
 
 // list returns the records in random order, so that retries reach them all.

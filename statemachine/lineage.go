@@ -2,7 +2,6 @@ package statemachine
 
 import (
 	"fmt"
-	"slices"
 
 	"google.golang.org/protobuf/proto"
 
@@ -32,27 +31,41 @@ func NewLineage(earlier, later *wire.RangeState) (Lineage, error) {
 	return Lineage{Revision: before.Revision, sweptTo: after.Compaction.GetTarget()}, err
 }
 
-// Allows reports whether a key with the earlier versions can later have exactly the given ones. Those must be in
-// order, and at or below Revision.
-func (l Lineage) Allows(earlier *mst.Item, later []mst.Version) (bool, error) {
-	for _, v := range later {
-		if held, found, err := earlier.Find(v.Rev, v.Op); !found || held.Digest != v.Digest {
-			return false, err
-		}
-	}
-	if l.sweptTo > l.Revision {
-		return true, nil // A write that the earlier state never saw may have let the sweep take everything.
-	}
-	from, err := obsolete(earlier, l.sweptTo)
-	if err != nil {
-		return false, err
-	}
-	found := true
-	err = earlier.Versions(from, earlier.Len(), func(v mst.Version) error {
-		if _, found = slices.BinarySearchFunc(later, v, mst.Version.Compare); !found {
-			return mst.Stop
-		}
-		return nil
-	})
-	return found && err == nil, err
+// KeyLineage checks that a key's later versions can descend from its earlier ones, without holding either in memory (I2).
+type KeyLineage struct {
+	earlier  mst.Item
+	revision int64
+	// No sweep can have taken the earlier versions from number kept on. unseen counts those that the later key has yet to show.
+	kept, unseen int
+	contradicted bool
 }
+
+// Key starts the check of one key, given as the earlier state has it.
+func (l Lineage) Key(earlier mst.Item) (k KeyLineage, err error) {
+	k = KeyLineage{earlier: earlier, revision: l.Revision, kept: earlier.Len()}
+	// Otherwise a write that the earlier state never saw may have let the sweep take everything.
+	if l.sweptTo <= l.Revision {
+		k.kept, err = obsolete(&earlier, l.sweptTo)
+	}
+	k.unseen = earlier.Len() - k.kept
+	return k, err
+}
+
+// See takes one of the later versions. Each must be given once.
+func (k *KeyLineage) See(later mst.Version) error {
+	if later.Rev > k.revision {
+		return nil
+	}
+	i, found, err := k.earlier.Search(later.Rev, later.Op)
+	var held mst.Version
+	if found {
+		held, err = k.earlier.Index(i)
+	}
+	if k.contradicted = k.contradicted || !found || held.Digest != later.Digest; i >= k.kept {
+		k.unseen--
+	}
+	return err
+}
+
+// Holds reports whether the key can later have exactly the versions that were seen.
+func (k *KeyLineage) Holds() bool { return !k.contradicted && k.unseen == 0 }

@@ -44,10 +44,17 @@ func TestLineage(t *testing.T) {
 				for j := range must.Get(after.Through(lineage.Revision)) {
 					versions = append(versions, must.Get(after.Index(j)))
 				}
-				if !must.Get(lineage.Allows(&before, versions)) {
+				allows := func(versions []mst.Version) bool {
+					check := must.Get(lineage.Key(before))
+					for _, v := range versions {
+						must.Succeed(t, check.See(v))
+					}
+					return check.Holds()
+				}
+				if !allows(versions) {
 					t.Fatalf("key %d at revision %d contradicts revision %d", k, later.Revision(), earlier.Revision())
 				}
-				if n := len(versions); n > 0 && later.Swept() <= earlier.Revision() && must.Get(lineage.Allows(&before, versions[:n-1])) {
+				if n := len(versions); n > 0 && later.Swept() <= earlier.Revision() && allows(versions[:n-1]) {
 					t.Fatalf("key %d at revision %d may lack a version of revision %d", k, later.Revision(), earlier.Revision())
 				}
 			}

@@ -49,6 +49,15 @@ func (v *View) Pin(ttl time.Duration) (release func()) {
 	return func() { e.unpin(p) }
 }
 
+// PinIndex keeps the view's index readable for ttl, but not its records.
+func (v *View) PinIndex(ttl time.Duration) {
+	e := v.replica.engine
+	p := e.newPin(ttl)
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	p.trees = v.trees()
+}
+
 // pinLatest returns the state of every initialized replica, and a pin of their indexes.
 func (e *Engine) pinLatest() ([]*View, *pin) {
 	p := e.newPin(0)
