@@ -121,6 +121,9 @@ func (rr *replicaRepairer) resume(ctx context.Context, r *raftstore.Replica, wan
 
 // replace pulls from the first source that works. If none does, it tries a backfill from all of them.
 func (rr *replicaRepairer) replace(ctx context.Context, r *raftstore.Replica) error {
+	if stored := r.Storage(); stored.QuarantineCause() == storage.CauseIndexRebuilt && addsUp(stored.View()) {
+		return rr.restore(ctx, r)
+	}
 	var failures []string
 	for _, from := range rr.sources(r) {
 		err := r.Replace(ctx, func(ctx context.Context) (*storage.Stage, error) {
@@ -144,6 +147,27 @@ func (rr *replicaRepairer) replace(ctx context.Context, r *raftstore.Replica) er
 		failures = append(failures, err.Error())
 	}
 	return errors.New(strings.Join(failures, "; "))
+}
+
+func addsUp(view *storage.View) bool { return deficit(view) == storage.Tally{} }
+
+// restore brings back a replica whose rebuilt index lists what the old one did. That takes no other replica (I3).
+func (rr *replicaRepairer) restore(ctx context.Context, r *raftstore.Replica) error {
+	err := r.Replace(ctx, func(context.Context) (*storage.Stage, error) {
+		stage, err := r.Storage().Stage(r.Storage().View().State().Desc)
+		if err != nil {
+			return nil, err
+		}
+		if err := stage.SealRestored(); err != nil {
+			stage.Abort()
+			return nil, err
+		}
+		return stage, nil
+	})
+	if err == nil {
+		rr.log.Info("the replica's records add up, and it serves again", "range", r.RangeID())
+	}
+	return err
 }
 
 // sources returns the stores to repair from, the best first.

@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"log/slog"
-	"math"
 	"time"
 
 	"golang.org/x/time/rate"
@@ -19,8 +18,8 @@ import (
 )
 
 const (
-	// scrubBytes is how much a scrub reads from one view.
-	scrubBytes = 256 << 10
+	// scrubBytes is how much a scrub reads from one view. A version that it passes over counts as indexBytes.
+	scrubBytes, indexBytes = 256 << 10, 40
 	// The background scrub reads at the repair rate divided by backgroundShare.
 	backgroundShare = 8
 	// scrubPause separates scrubs that damage has brought forward, and precedes the first.
@@ -29,7 +28,8 @@ const (
 	scrubRetry = time.Minute
 )
 
-// scrubber rereads records, to find damage in those that no client reads (A7).
+// scrubber finds damage in the pages and records that no client reads (A7). It scans
+// the whole store in file order, and then rereads each replica's suspect records.
 type scrubber struct {
 	store    *raftstore.Store
 	reads    *ReadRepairer
@@ -45,17 +45,15 @@ type scrubber struct {
 // run scrubs every replica after the start, and then at the set interval.
 func (s *scrubber) run(ctx context.Context) {
 	limiter := rate.NewLimiter(s.limiter.Limit()/backgroundShare, scrubBytes)
-	// The first scrub covers only what was on disk while the node was down.
-	var through int64
-	for _, r := range s.store.Replicas() {
-		if view := r.Storage().View(); view != nil {
-			through = max(through, view.Tree().Totals().MaxRev)
-		}
-	}
-	for ; wait.Sleep(ctx, jitter(scrubPause)); through = math.MaxInt64 {
+	for wait.Sleep(ctx, jitter(scrubPause)) {
 		pause := s.interval
+		suspects, err := s.scan(ctx, limiter)
+		if err != nil && ctx.Err() == nil {
+			s.log.Warn("the scrub cannot check every page, and rereads every record", "error", err)
+			pause = min(pause, scrubRetry)
+		}
 		for _, r := range s.store.Replicas() {
-			err := s.scrub(ctx, r.Storage(), through, limiter, &wire.ReplicaVerdict{})
+			err := s.reread(ctx, r.Storage(), suspects, limiter, &wire.ReplicaVerdict{})
 			if ctx.Err() != nil {
 				return
 			}
@@ -74,28 +72,41 @@ func (s *scrubber) run(ctx context.Context) {
 	}
 }
 
-// scrubCursor is the last version that a scrub has read.
+// scan checks the store's pages and records. After an error every record is suspect.
+func (s *scrubber) scan(ctx context.Context, limiter *rate.Limiter) (*storage.Suspects, error) {
+	return s.store.Storage().Scrub(ctx, func(bytes int) error { return cmp.Or(ctx.Err(), throttle(ctx, limiter, bytes)) })
+}
+
+// scrubCursor is a version that a scrub has reached.
 type scrubCursor struct {
 	key     string
 	version mst.Version
 }
 
-// scrub rereads a replica's records through a revision, and repairs the damaged ones. It
-// adds its counts to tally, and returns the first damage that it could not repair. Each
-// batch is read from the newest view, so that a slow scrub pins nothing.
-func (s *scrubber) scrub(ctx context.Context, r *storage.Replica, through int64, limiter *rate.Limiter, tally *wire.ReplicaVerdict) (unrepaired error) {
-	for at := (scrubCursor{}); ; {
+// scrubBatch is the suspect versions up to last, and the bytes that finding and reading them takes.
+type scrubBatch struct {
+	suspect []scrubCursor
+	last    scrubCursor
+	bytes   int
+}
+
+// reread reads a replica's suspect records, and repairs the damaged ones. It sets the
+// counts of tally, and returns the first damage that it could not repair. Each batch
+// is read from the newest view, so that a slow scrub pins nothing.
+func (s *scrubber) reread(ctx context.Context, r *storage.Replica, suspects *storage.Suspects, limiter *rate.Limiter, tally *wire.ReplicaVerdict) (unrepaired error) {
+	for at, lastRev := (scrubCursor{}), suspects.Last(); ; {
 		view := soundView(r)
 		if view == nil || r.Phase() == storage.Deleted {
 			return raftstore.ErrUnavailable
 		}
-		batch, size, err := versionsAfter(view.Tree(), at, through)
+		tally.Records, tally.Bytes = uint64(view.Tree().Totals().Versions), uint64(view.Tree().Totals().Bytes)
+		batch, err := suspectsAfter(view.Tree(), at, lastRev, suspects)
 		if errors.Is(err, storage.ErrGone) && view != r.View() {
 			continue
-		} else if err != nil || len(batch) == 0 {
+		} else if err != nil || batch.bytes == 0 {
 			return cmp.Or(unrepaired, err)
 		}
-		for _, at = range batch {
+		for _, at := range batch.suspect {
 			repaired, err := s.reads.reread(ctx, view, at.key, at.version)
 			if repaired {
 				tally.Repaired++
@@ -106,17 +117,16 @@ func (s *scrubber) scrub(ctx context.Context, r *storage.Replica, through int64,
 				unrepaired = cmp.Or(unrepaired, err)
 			}
 		}
-		tally.Records += uint64(len(batch))
-		tally.Bytes += uint64(size)
-		if err := throttle(ctx, limiter, size); err != nil {
+		at = batch.last
+		if err := throttle(ctx, limiter, batch.bytes); err != nil {
 			return err
 		}
 	}
 }
 
-// versionsAfter returns the next batch of a scrub, and its bytes.
-func versionsAfter(tree mst.Tree, at scrubCursor, through int64) (batch []scrubCursor, size int, _ error) {
-	err := tree.Ascend(at.key, "", func(item mst.Item) (err error) {
+// suspectsAfter returns the next batch of a scrub. No revision above lastRev is suspect.
+func suspectsAfter(tree mst.Tree, at scrubCursor, lastRev int64, suspects *storage.Suspects) (b scrubBatch, _ error) {
+	err := tree.Select(at.key, "", func(t *mst.Totals) bool { return t.MinRev <= lastRev }, func(item mst.Item) (err error) {
 		from := 0
 		if item.Key() == at.key {
 			if from, err = indexAfter(&item, at.version); err != nil {
@@ -124,18 +134,20 @@ func versionsAfter(tree mst.Tree, at scrubCursor, through int64) (batch []scrubC
 			}
 		}
 		err = item.Versions(from, item.Len(), func(v mst.Version) error {
-			if v.Rev > through || size >= scrubBytes {
+			if v.Rev > lastRev || b.bytes >= scrubBytes {
 				return mst.Stop
 			}
-			batch, size = append(batch, scrubCursor{item.Key(), v}), size+int(v.Size)
+			if b.last, b.bytes = (scrubCursor{item.Key(), v}), b.bytes+indexBytes; suspects.Has(v.Rev) {
+				b.suspect, b.bytes = append(b.suspect, b.last), b.bytes+int(v.Size)
+			}
 			return nil
 		})
-		if err == nil && size >= scrubBytes {
+		if err == nil && b.bytes >= scrubBytes {
 			return mst.Stop
 		}
 		return err
 	})
-	return batch, size, err
+	return b, err
 }
 
 // indexAfter returns the index of the item's first version that follows v.

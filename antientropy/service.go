@@ -86,7 +86,7 @@ func New(opts Options) *Service {
 	comparer := &comparer{store: store, peers: peers, repairer: repairer, log: log}
 	checker := &checker{store: store, interval: opts.Config.CheckInterval, log: log}
 	announcer := &announcer{store: store, comparer: comparer}
-	verifier := &Verifier{store: store, peers: peers, checker: checker, comparer: comparer, scrubber: scrubber, unreadable: unreadable}
+	verifier := &Verifier{store: store, peers: peers, checker: checker, comparer: comparer, scrubber: scrubber, unreadable: unreadable, scanning: make(chan struct{}, 1)}
 	return &Service{
 		Reads: reads, Puller: puller, Verifier: verifier,
 		Server:    server{pullSource: source, ReadRepairer: reads, comparer: comparer, checker: checker, Verifier: verifier},

@@ -6,17 +6,22 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"math"
+	"math/rand/v2"
 	"slices"
 	"time"
 
 	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/raftstore"
+	"github.com/flotilla-kv/flotilla/storage"
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// leaderTimeout is how long Verify waits for a range to have a leader.
-const leaderTimeout = 7 * time.Second
+const (
+	// leaderTimeout is how long Verify waits for a range to have a leader.
+	leaderTimeout = 7 * time.Second
+	// keptScans is how many verifications can run at once without scanning a store twice.
+	keptScans = 4
+)
 
 // Verifier carries out `flotilla verify`: Verify runs on the node that was asked, and calls Inspect on every voter.
 type Verifier struct {
@@ -26,12 +31,32 @@ type Verifier struct {
 	comparer   *comparer
 	scrubber   *scrubber
 	unreadable *unreadableSet
+
+	scanning chan struct{} // a lock that is held during a scan
+	scans    []storeScan   // newest first
 }
+
+// storeScan is what the scan for a verification has found.
+type storeScan struct {
+	verification uint64
+	suspects     *storage.Suspects
+	err          error
+}
+
+// Verification is one run of `flotilla verify`. It finds the damage that was there when it began.
+type Verification struct {
+	verifier *Verifier
+	id       uint64
+}
+
+// Begin starts a verification.
+func (v *Verifier) Begin() Verification { return Verification{v, rand.Uint64()} }
 
 // Verify has every voter of a range, wherever it lives, compare its root with
 // the others' and reread its records. That starts any repair. The
 // descriptor may be out of date, provided that it names the leader's store.
-func (v *Verifier) Verify(ctx context.Context, desc *wire.Descriptor) *wire.RangeVerdict {
+func (run Verification) Verify(ctx context.Context, desc *wire.Descriptor) *wire.RangeVerdict {
+	v := run.verifier
 	verdict := &wire.RangeVerdict{RangeId: desc.RangeId}
 	check, err := v.checkAnywhere(ctx, desc)
 	if err != nil {
@@ -39,7 +64,7 @@ func (v *Verifier) Verify(ctx context.Context, desc *wire.Descriptor) *wire.Rang
 		return verdict
 	}
 	verdict.Index = check.Index
-	req := &wire.RootRequest{RangeId: desc.RangeId, Index: check.Index}
+	req := &wire.InspectRequest{RangeId: desc.RangeId, Index: check.Index, Verification: run.id}
 	for a := range askAll(ctx, check.Desc.Voters(), func(ctx context.Context, store wire.StoreID) (*wire.ReplicaVerdict, error) {
 		if store == v.peers.self {
 			return v.Inspect(ctx, req)
@@ -92,7 +117,7 @@ func (v *Verifier) checkAnywhere(ctx context.Context, desc *wire.Descriptor) (*w
 }
 
 // Inspect has a replica compare itself with the others at a check entry, and reread its records.
-func (v *Verifier) Inspect(ctx context.Context, req *wire.RootRequest) (*wire.ReplicaVerdict, error) {
+func (v *Verifier) Inspect(ctx context.Context, req *wire.InspectRequest) (*wire.ReplicaVerdict, error) {
 	r := v.store.Replica(wire.RangeID(req.RangeId))
 	view, err := viewAt(ctx, r, req.Index)
 	if err != nil {
@@ -103,7 +128,11 @@ func (v *Verifier) Inspect(ctx context.Context, req *wire.RootRequest) (*wire.Re
 	}
 	root := view.Root()
 	verdict := &wire.ReplicaVerdict{StoreId: uint64(v.store.ID()), Root: root[:]}
-	err = v.scrubber.scrub(ctx, r.Storage(), math.MaxInt64, v.scrubber.limiter, verdict)
+	suspects, err := v.scanOnce(ctx, req.Verification)
+	if ctx.Err() != nil {
+		return nil, ctx.Err()
+	}
+	err = cmp.Or(v.scrubber.reread(ctx, r.Storage(), suspects, v.scrubber.limiter, verdict), err)
 	_, _, lostKeys := v.unreadable.lostKeys()
 	switch cause, lost := r.Storage().QuarantineCause(), lostKeys[req.RangeId]; {
 	case cause != "":
@@ -114,4 +143,22 @@ func (v *Verifier) Inspect(ctx context.Context, req *wire.RootRequest) (*wire.Re
 		verdict.Problem = fmt.Sprintf("keys whose value no replica can read: %d", lost)
 	}
 	return verdict, nil
+}
+
+// scanOnce scans the store for the first range of a verification, and gives the others the same result.
+func (v *Verifier) scanOnce(ctx context.Context, verification uint64) (*storage.Suspects, error) {
+	select {
+	case v.scanning <- struct{}{}:
+		defer func() { <-v.scanning }()
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	}
+	if i := slices.IndexFunc(v.scans, func(s storeScan) bool { return s.verification == verification }); i >= 0 {
+		return v.scans[i].suspects, v.scans[i].err
+	}
+	suspects, err := v.scrubber.scan(ctx, v.scrubber.limiter)
+	if ctx.Err() == nil {
+		v.scans = slices.Insert(v.scans[:min(len(v.scans), keptScans-1)], 0, storeScan{verification, suspects, err})
+	}
+	return suspects, err
 }

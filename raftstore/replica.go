@@ -55,6 +55,9 @@ type Leadership struct {
 // RangeID returns the range that the replica belongs to.
 func (r *Replica) RangeID() wire.RangeID { return r.stored.RangeID() }
 
+// Storage returns the engine that holds the store's replicas.
+func (s *Store) Storage() *storage.Engine { return s.disk }
+
 // Storage returns the replica's handle in storage.
 func (r *Replica) Storage() *storage.Replica { return r.stored }
 

@@ -34,7 +34,7 @@ func TestScrubSuspectsOnlyWhatIsUnsound(t *testing.T) {
 		t.Errorf("in a sound store, the revisions %v are suspect", got)
 	}
 	n.flip("<value of k00250 at", 5)
-	n.spoil(kv("k00750<value of k00750 at"), -20) // The salvage drops this one.
+	n.spoil(kv("k00750<value of k00750 at"), -20) // This one cannot even be identified.
 	if got, want := suspected(), []int64{300, 800}; !slices.Equal(got, want) {
 		t.Errorf("the revisions %v are suspect, want %v", got, want)
 	}

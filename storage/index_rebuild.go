@@ -31,7 +31,7 @@ func (r foundRecord) belongsTo(d *wire.Descriptor) bool {
 // wanted must not block. progress, which is told how many bytes have been read, may.
 func (e *Engine) scanLiveRecords(ctx context.Context, wanted func(Record) bool, visit func(foundRecord) error, progress func(bytes int)) error {
 	var listed []location
-	err := e.scanRows(ctx, deleteListPrefix, deleteListPrefix+1, nil, func(_, value []byte) {
+	err := e.scanRows(ctx, deleteListPrefix, deleteListPrefix+1, checkStoredRow, nil, func(_, value []byte) {
 		listed = appendLocations(listed, value[checksumSize:])
 	})
 	if err != nil {
@@ -48,7 +48,7 @@ func (e *Engine) scanLiveRecords(ctx context.Context, wanted func(Record) bool, 
 		part, size = part[:0], 0
 		return err
 	}
-	err = e.scanRows(ctx, recordPrefix, versionPrefix+1, func(bytes int) error {
+	err = e.scanRows(ctx, recordPrefix, versionPrefix+1, checkStoredRow, func(bytes int) error {
 		if progress(bytes); size < partSize {
 			return nil
 		}

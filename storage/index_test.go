@@ -99,7 +99,7 @@ func TestStartReadsLittle(t *testing.T) {
 	must.Succeed(t, errors.Join(n.put(n.Replica(1), 2, "k00001", "k19999"), n.Flush(ctx)))
 	want := n.world()
 	n.crash()
-	n.spoil(kv("k10000<value of k10000 at 1>"), -20)
+	n.flip(kv("k10000<value of k10000 at 1>"), -20)
 	before := n.storeFile()
 	n.restart()
 	if reads := n.IndexStats().Reads; reads > 20 || !os.SameFile(before, n.storeFile()) {

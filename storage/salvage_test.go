@@ -111,6 +111,9 @@ func TestUnreadableBytesAreSetAside(t *testing.T) {
 		} else {
 			n.restart()
 			n.scrub()
+			wantEqual(t, "pages set aside though a salvage gains nothing", len(n.setAside("store.db.pages")), 0)
+			n.flip(kv("k00141<value of k00141 at 2>"), -20)
+			n.scrub()
 		}
 		wantEqual(t, "damaged", readAll(t, n.Replica(1).View()), 1)
 		kept := n.setAside("store.db.pages")

@@ -13,11 +13,11 @@ import (
 const scanPartBytes = 1 << 20
 
 // scanRows checks and visits the rows whose prefix is at least from and below to, while the store
-// runs. If it meets damage it has the file salvaged, and goes on. visit must neither block nor keep
-// its arguments. between, which may be nil, is called after each part with the part's size, and may do both.
-func (e *Engine) scanRows(ctx context.Context, from, to byte, between func(bytes int) error, visit func(key, value []byte)) error {
+// runs. If it meets a damaged page, or a row that fails check, it has the file salvaged, and goes on. visit must neither
+// block nor keep its arguments. between, which may be nil, is called after each part with the part's size, and may do both.
+func (e *Engine) scanRows(ctx context.Context, from, to byte, check visitor, between func(bytes int) error, visit func(key, value []byte)) error {
 	for next, failures := diskKey(from), 0; next != nil; {
-		size, err := e.file.scanPart(&next, to, visit)
+		size, err := e.file.scanPart(&next, to, check, visit)
 		if errors.Is(err, errBadPage) && failures < readAttempts {
 			err, failures = e.flusher.salvageNow(err), failures+1
 		} else if failures = 0; err == nil && between != nil {
@@ -31,7 +31,7 @@ func (e *Engine) scanRows(ctx context.Context, from, to byte, between func(bytes
 }
 
 // scanPart visits some rows, starting at *next. It leaves there the key to go on from, even after an error, or nil at the end.
-func (f *file) scanPart(next *[]byte, to byte, visit func(key, value []byte)) (size int, err error) {
+func (f *file) scanPart(next *[]byte, to byte, check visitor, visit func(key, value []byte)) (size int, err error) {
 	f.commitMu.RLock()
 	defer f.commitMu.RUnlock()
 	f.mu.RLock()
@@ -44,7 +44,7 @@ func (f *file) scanPart(next *[]byte, to byte, visit func(key, value []byte)) (s
 		if finished = key[0] >= to; finished || size >= scanPartBytes {
 			return errStop
 		}
-		if err := checkStoredRow(key, value); err != nil {
+		if err := check(key, value); err != nil {
 			return err
 		}
 		visit(key, value)
@@ -76,15 +76,15 @@ func (f *file) scanPart(next *[]byte, to byte, visit func(key, value []byte)) (s
 // repairs what it can. It reads the records in file order, and returns the revisions at which some may
 // be damaged or missing. It calls pace, which may wait, with the number of bytes that it has read since the last call.
 func (e *Engine) Scrub(ctx context.Context, pace func(bytes int) error) (*Suspects, error) {
-	suspects := newSuspects(e.Replicas())
-	err := e.scanRows(ctx, 0, versionPrefix+1, pace, func(key, value []byte) {
+	sums := newRevisionSums(e.Replicas())
+	err := e.scanRows(ctx, 0, versionPrefix+1, newCorrector().checkScrubbedRow, pace, func(key, value []byte) {
 		if key[0] != versionPrefix {
 			return
 		}
 		// A value that the disk cannot read needs a repair of its record, and no salvage.
 		_ = guard(func() error {
 			if r := Record(value); r.intact() {
-				suspects.addSound(r.version())
+				sums.addSound(r.version())
 			}
 			return nil
 		})
@@ -93,12 +93,24 @@ func (e *Engine) Scrub(ctx context.Context, pace func(bytes int) error) (*Suspec
 		err = e.checkIndexes(ctx, pace)
 	}
 	if err == nil {
-		err = e.addIndexed(suspects, pace)
+		err = e.addIndexed(sums, pace)
 	}
 	if err != nil {
 		return nil, err
 	}
-	return suspects, nil
+	return sums.suspects(), nil
+}
+
+// checkScrubbedRow is checkStoredRow, but passes a record that a salvage could only drop. It
+// may be the only copy, and the fault may pass (K1). The index shows it to be missing.
+func (c *corrector) checkScrubbedRow(key, value []byte) error {
+	err := checkStoredRow(key, value)
+	if err != nil && len(key) == locationSize && holdsRecord(key) {
+		if _, correctable := c.correctRow(key, value); !correctable {
+			return nil
+		}
+	}
+	return err
 }
 
 // paceEach returns a function to call for each thing read, which calls pace once for many.
@@ -132,14 +144,14 @@ func (e *Engine) checkIndexes(ctx context.Context, pace func(bytes int) error) e
 	return nil
 }
 
-// addIndexed gives suspects every KV version that the replicas hold at one moment, so that a split hides none.
-func (e *Engine) addIndexed(suspects *Suspects, pace func(bytes int) error) error {
+// addIndexed gives sums every KV version that the replicas hold at one moment, so that a split hides none.
+func (e *Engine) addIndexed(sums *revisionSums, pace func(bytes int) error) error {
 	views, p := e.pinLatest()
 	defer e.unpin(p)
 	paceVersion := paceEach(pace, typicalVersionBytes)
 	for _, view := range views {
 		err := view.keys.Ascend(KVPrefix, kvEnd, func(it mst.Item) error {
-			return it.All(func(v mst.Version) error { suspects.addIndexed(v); return paceVersion() })
+			return it.All(func(v mst.Version) error { sums.addIndexed(v); return paceVersion() })
 		})
 		if err != nil {
 			return err

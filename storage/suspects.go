@@ -2,7 +2,6 @@ package storage
 
 import (
 	"math"
-	"slices"
 
 	"github.com/flotilla-kv/flotilla/storage/mst"
 )
@@ -14,57 +13,62 @@ const (
 	maxGroups = 1 << 20
 )
 
-// Suspects is the revisions whose records a scrub could not vouch for. They include every one
-// with a damaged or missing record, and also those that were written or compacted while it ran.
-//
-// The file is in revision order and the index in key order, so looking each up in the other would take a
-// random read for each record. Instead both are summed up in groups of revisions, and the sums compared.
-// A nil Suspects has every revision.
-type Suspects struct {
+// revisionSums compares the KV versions in the indexes with the sound records in the file. The one is in
+// key order and the other in revision order, so looking each up would take a random read for each record.
+type revisionSums struct {
 	through int64
 	// sums has for each group the digests of its indexed versions, less those of its sound records.
 	sums []uint64
 }
 
-func newSuspects(replicas []*Replica) *Suspects {
+func newRevisionSums(replicas []*Replica) *revisionSums {
 	var through, versions int64
 	for _, r := range replicas {
 		if v := r.View(); v != nil {
 			through, versions = max(through, v.keys.Totals().MaxRev), versions+v.keys.Totals().Versions
 		}
 	}
-	return &Suspects{through: through, sums: make([]uint64, min(versions+1, maxGroups))}
+	return &revisionSums{through: through, sums: make([]uint64, min(versions+1, maxGroups))}
 }
 
-func (s *Suspects) sum(rev int64) *uint64 {
-	return &s.sums[uint64(rev)/revisionsInRun%uint64(len(s.sums))]
-}
+func groupOf(rev int64, groups int) int { return int(uint64(rev) / revisionsInRun % uint64(groups)) }
 
-func (s *Suspects) addIndexed(v mst.Version) {
-	if v.Rev <= s.through {
-		*s.sum(v.Rev) += v.Digest
+func (s *revisionSums) addIndexed(v mst.Version) { s.add(v.Rev, v.Digest) }
+func (s *revisionSums) addSound(v mst.Version)   { s.add(v.Rev, -v.Digest) }
+
+func (s *revisionSums) add(rev int64, digest uint64) {
+	if rev <= s.through {
+		s.sums[groupOf(rev, len(s.sums))] += digest
 	}
 }
 
-func (s *Suspects) addSound(v mst.Version) {
-	if v.Rev <= s.through {
-		*s.sum(v.Rev) -= v.Digest
+func (s *revisionSums) suspects() *Suspects {
+	found := &Suspects{groups: make([]bool, len(s.sums))}
+	for i, sum := range s.sums {
+		if sum != 0 {
+			found.groups[i], found.last = true, s.through
+		}
 	}
+	return found
+}
+
+// Suspects is the revisions whose records a scrub could not vouch for. They include every one with a damaged
+// or missing record, and some that were written or compacted while it ran. A nil Suspects has every revision.
+type Suspects struct {
+	last   int64
+	groups []bool
 }
 
 // Has reports whether the records of a revision must be read one by one. That is so for all
 // records outside KV, which have revision 0, and for none that is newer than the scrub.
 func (s *Suspects) Has(rev int64) bool {
-	return s == nil || rev == 0 || rev <= s.through && *s.sum(rev) != 0
+	return s == nil || rev == 0 || rev <= s.last && s.groups[groupOf(rev, len(s.groups))]
 }
 
 // Last returns a revision above which Has is false.
 func (s *Suspects) Last() int64 {
-	switch {
-	case s == nil:
+	if s == nil {
 		return math.MaxInt64
-	case slices.ContainsFunc(s.sums, func(sum uint64) bool { return sum != 0 }):
-		return s.through
 	}
-	return 0
+	return s.last
 }

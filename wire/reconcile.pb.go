@@ -69,7 +69,7 @@ func (x RangeAlarm_Kind) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use RangeAlarm_Kind.Descriptor instead.
 func (RangeAlarm_Kind) EnumDescriptor() ([]byte, []int) {
-	return file_flotilla_reconcile_proto_rawDescGZIP(), []int{19, 0}
+	return file_flotilla_reconcile_proto_rawDescGZIP(), []int{20, 0}
 }
 
 type Repair_Kind int32
@@ -121,7 +121,7 @@ func (x Repair_Kind) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use Repair_Kind.Descriptor instead.
 func (Repair_Kind) EnumDescriptor() ([]byte, []int) {
-	return file_flotilla_reconcile_proto_rawDescGZIP(), []int{20, 0}
+	return file_flotilla_reconcile_proto_rawDescGZIP(), []int{21, 0}
 }
 
 type ReconcileDone struct {
@@ -899,6 +899,67 @@ func (x *RootRequest) GetIndex() uint64 {
 	return 0
 }
 
+type InspectRequest struct {
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	RangeId uint64                 `protobuf:"varint,1,opt,name=range_id,json=rangeId,proto3" json:"range_id,omitempty"`
+	Index   uint64                 `protobuf:"varint,2,opt,name=index,proto3" json:"index,omitempty"`
+	// The same for all ranges of one `flotilla verify`, which then share one scan of each store's file.
+	Verification  uint64 `protobuf:"varint,3,opt,name=verification,proto3" json:"verification,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *InspectRequest) Reset() {
+	*x = InspectRequest{}
+	mi := &file_flotilla_reconcile_proto_msgTypes[13]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *InspectRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*InspectRequest) ProtoMessage() {}
+
+func (x *InspectRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_flotilla_reconcile_proto_msgTypes[13]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use InspectRequest.ProtoReflect.Descriptor instead.
+func (*InspectRequest) Descriptor() ([]byte, []int) {
+	return file_flotilla_reconcile_proto_rawDescGZIP(), []int{13}
+}
+
+func (x *InspectRequest) GetRangeId() uint64 {
+	if x != nil {
+		return x.RangeId
+	}
+	return 0
+}
+
+func (x *InspectRequest) GetIndex() uint64 {
+	if x != nil {
+		return x.Index
+	}
+	return 0
+}
+
+func (x *InspectRequest) GetVerification() uint64 {
+	if x != nil {
+		return x.Verification
+	}
+	return 0
+}
+
 type RootResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Empty if the replica is sound, but has no state at that index.
@@ -911,7 +972,7 @@ type RootResponse struct {
 
 func (x *RootResponse) Reset() {
 	*x = RootResponse{}
-	mi := &file_flotilla_reconcile_proto_msgTypes[13]
+	mi := &file_flotilla_reconcile_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -923,7 +984,7 @@ func (x *RootResponse) String() string {
 func (*RootResponse) ProtoMessage() {}
 
 func (x *RootResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_reconcile_proto_msgTypes[13]
+	mi := &file_flotilla_reconcile_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -936,7 +997,7 @@ func (x *RootResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RootResponse.ProtoReflect.Descriptor instead.
 func (*RootResponse) Descriptor() ([]byte, []int) {
-	return file_flotilla_reconcile_proto_rawDescGZIP(), []int{13}
+	return file_flotilla_reconcile_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *RootResponse) GetRoot() []byte {
@@ -962,7 +1023,7 @@ type CheckRequest struct {
 
 func (x *CheckRequest) Reset() {
 	*x = CheckRequest{}
-	mi := &file_flotilla_reconcile_proto_msgTypes[14]
+	mi := &file_flotilla_reconcile_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -974,7 +1035,7 @@ func (x *CheckRequest) String() string {
 func (*CheckRequest) ProtoMessage() {}
 
 func (x *CheckRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_reconcile_proto_msgTypes[14]
+	mi := &file_flotilla_reconcile_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -987,7 +1048,7 @@ func (x *CheckRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CheckRequest.ProtoReflect.Descriptor instead.
 func (*CheckRequest) Descriptor() ([]byte, []int) {
-	return file_flotilla_reconcile_proto_rawDescGZIP(), []int{14}
+	return file_flotilla_reconcile_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *CheckRequest) GetRangeId() uint64 {
@@ -1008,7 +1069,7 @@ type CheckResponse struct {
 
 func (x *CheckResponse) Reset() {
 	*x = CheckResponse{}
-	mi := &file_flotilla_reconcile_proto_msgTypes[15]
+	mi := &file_flotilla_reconcile_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1020,7 +1081,7 @@ func (x *CheckResponse) String() string {
 func (*CheckResponse) ProtoMessage() {}
 
 func (x *CheckResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_reconcile_proto_msgTypes[15]
+	mi := &file_flotilla_reconcile_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1033,7 +1094,7 @@ func (x *CheckResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CheckResponse.ProtoReflect.Descriptor instead.
 func (*CheckResponse) Descriptor() ([]byte, []int) {
-	return file_flotilla_reconcile_proto_rawDescGZIP(), []int{15}
+	return file_flotilla_reconcile_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *CheckResponse) GetIndex() uint64 {
@@ -1065,7 +1126,7 @@ type RangeVerdict struct {
 
 func (x *RangeVerdict) Reset() {
 	*x = RangeVerdict{}
-	mi := &file_flotilla_reconcile_proto_msgTypes[16]
+	mi := &file_flotilla_reconcile_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1077,7 +1138,7 @@ func (x *RangeVerdict) String() string {
 func (*RangeVerdict) ProtoMessage() {}
 
 func (x *RangeVerdict) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_reconcile_proto_msgTypes[16]
+	mi := &file_flotilla_reconcile_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1090,7 +1151,7 @@ func (x *RangeVerdict) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RangeVerdict.ProtoReflect.Descriptor instead.
 func (*RangeVerdict) Descriptor() ([]byte, []int) {
-	return file_flotilla_reconcile_proto_rawDescGZIP(), []int{16}
+	return file_flotilla_reconcile_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *RangeVerdict) GetRangeId() uint64 {
@@ -1138,7 +1199,7 @@ type ReplicaVerdict struct {
 
 func (x *ReplicaVerdict) Reset() {
 	*x = ReplicaVerdict{}
-	mi := &file_flotilla_reconcile_proto_msgTypes[17]
+	mi := &file_flotilla_reconcile_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1150,7 +1211,7 @@ func (x *ReplicaVerdict) String() string {
 func (*ReplicaVerdict) ProtoMessage() {}
 
 func (x *ReplicaVerdict) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_reconcile_proto_msgTypes[17]
+	mi := &file_flotilla_reconcile_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1163,7 +1224,7 @@ func (x *ReplicaVerdict) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReplicaVerdict.ProtoReflect.Descriptor instead.
 func (*ReplicaVerdict) Descriptor() ([]byte, []int) {
-	return file_flotilla_reconcile_proto_rawDescGZIP(), []int{17}
+	return file_flotilla_reconcile_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *ReplicaVerdict) GetStoreId() uint64 {
@@ -1233,7 +1294,7 @@ type RepairReport struct {
 
 func (x *RepairReport) Reset() {
 	*x = RepairReport{}
-	mi := &file_flotilla_reconcile_proto_msgTypes[18]
+	mi := &file_flotilla_reconcile_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1245,7 +1306,7 @@ func (x *RepairReport) String() string {
 func (*RepairReport) ProtoMessage() {}
 
 func (x *RepairReport) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_reconcile_proto_msgTypes[18]
+	mi := &file_flotilla_reconcile_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1258,7 +1319,7 @@ func (x *RepairReport) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RepairReport.ProtoReflect.Descriptor instead.
 func (*RepairReport) Descriptor() ([]byte, []int) {
-	return file_flotilla_reconcile_proto_rawDescGZIP(), []int{18}
+	return file_flotilla_reconcile_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *RepairReport) GetRunning() []*Repair {
@@ -1335,7 +1396,7 @@ type RangeAlarm struct {
 
 func (x *RangeAlarm) Reset() {
 	*x = RangeAlarm{}
-	mi := &file_flotilla_reconcile_proto_msgTypes[19]
+	mi := &file_flotilla_reconcile_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1347,7 +1408,7 @@ func (x *RangeAlarm) String() string {
 func (*RangeAlarm) ProtoMessage() {}
 
 func (x *RangeAlarm) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_reconcile_proto_msgTypes[19]
+	mi := &file_flotilla_reconcile_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1360,7 +1421,7 @@ func (x *RangeAlarm) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RangeAlarm.ProtoReflect.Descriptor instead.
 func (*RangeAlarm) Descriptor() ([]byte, []int) {
-	return file_flotilla_reconcile_proto_rawDescGZIP(), []int{19}
+	return file_flotilla_reconcile_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *RangeAlarm) GetKind() RangeAlarm_Kind {
@@ -1400,7 +1461,7 @@ type Repair struct {
 
 func (x *Repair) Reset() {
 	*x = Repair{}
-	mi := &file_flotilla_reconcile_proto_msgTypes[20]
+	mi := &file_flotilla_reconcile_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1412,7 +1473,7 @@ func (x *Repair) String() string {
 func (*Repair) ProtoMessage() {}
 
 func (x *Repair) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_reconcile_proto_msgTypes[20]
+	mi := &file_flotilla_reconcile_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1425,7 +1486,7 @@ func (x *Repair) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Repair.ProtoReflect.Descriptor instead.
 func (*Repair) Descriptor() ([]byte, []int) {
-	return file_flotilla_reconcile_proto_rawDescGZIP(), []int{20}
+	return file_flotilla_reconcile_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *Repair) GetKind() Repair_Kind {
@@ -1554,7 +1615,11 @@ const file_flotilla_reconcile_proto_rawDesc = "" +
 	"\astalled\x18\x04 \x01(\bR\astalled\">\n" +
 	"\vRootRequest\x12\x19\n" +
 	"\brange_id\x18\x01 \x01(\x04R\arangeId\x12\x14\n" +
-	"\x05index\x18\x02 \x01(\x04R\x05index\"D\n" +
+	"\x05index\x18\x02 \x01(\x04R\x05index\"e\n" +
+	"\x0eInspectRequest\x12\x19\n" +
+	"\brange_id\x18\x01 \x01(\x04R\arangeId\x12\x14\n" +
+	"\x05index\x18\x02 \x01(\x04R\x05index\x12\"\n" +
+	"\fverification\x18\x03 \x01(\x04R\fverification\"D\n" +
 	"\fRootResponse\x12\x12\n" +
 	"\x04root\x18\x01 \x01(\fR\x04root\x12 \n" +
 	"\vquarantined\x18\x02 \x01(\bR\vquarantined\")\n" +
@@ -1618,7 +1683,7 @@ const file_flotilla_reconcile_proto_rawDesc = "" +
 	"\x04Kind\x12\f\n" +
 	"\bCATCH_UP\x10\x00\x12\v\n" +
 	"\aREPLACE\x10\x01\x12\b\n" +
-	"\x04MEND\x10\x022\xfb\x03\n" +
+	"\x04MEND\x10\x022\xfe\x03\n" +
 	"\tReconcile\x125\n" +
 	"\x04Open\x12\x15.flotilla.v1.PullOpen\x1a\x16.flotilla.v1.PullOffer\x127\n" +
 	"\x05Nodes\x12\x16.flotilla.v1.PullNodes\x1a\x16.flotilla.v1.PullNodes\x12>\n" +
@@ -1626,8 +1691,8 @@ const file_flotilla_reconcile_proto_rawDesc = "" +
 	"\aRelease\x12\x18.flotilla.v1.PullRelease\x1a\x1a.flotilla.v1.ReconcileDone\x12>\n" +
 	"\x05Fetch\x12\x19.flotilla.v1.FetchRequest\x1a\x1a.flotilla.v1.FetchResponse\x12;\n" +
 	"\x04Root\x12\x18.flotilla.v1.RootRequest\x1a\x19.flotilla.v1.RootResponse\x12>\n" +
-	"\x05Check\x12\x19.flotilla.v1.CheckRequest\x1a\x1a.flotilla.v1.CheckResponse\x12@\n" +
-	"\aInspect\x12\x18.flotilla.v1.RootRequest\x1a\x1b.flotilla.v1.ReplicaVerdictB&Z$github.com/flotilla-kv/flotilla/wireb\x06proto3"
+	"\x05Check\x12\x19.flotilla.v1.CheckRequest\x1a\x1a.flotilla.v1.CheckResponse\x12C\n" +
+	"\aInspect\x12\x1b.flotilla.v1.InspectRequest\x1a\x1b.flotilla.v1.ReplicaVerdictB&Z$github.com/flotilla-kv/flotilla/wireb\x06proto3"
 
 var (
 	file_flotilla_reconcile_proto_rawDescOnce sync.Once
@@ -1642,7 +1707,7 @@ func file_flotilla_reconcile_proto_rawDescGZIP() []byte {
 }
 
 var file_flotilla_reconcile_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_flotilla_reconcile_proto_msgTypes = make([]protoimpl.MessageInfo, 23)
+var file_flotilla_reconcile_proto_msgTypes = make([]protoimpl.MessageInfo, 24)
 var file_flotilla_reconcile_proto_goTypes = []any{
 	(RangeAlarm_Kind)(0),   // 0: flotilla.v1.RangeAlarm.Kind
 	(Repair_Kind)(0),       // 1: flotilla.v1.Repair.Kind
@@ -1659,51 +1724,52 @@ var file_flotilla_reconcile_proto_goTypes = []any{
 	(*FetchRequest)(nil),   // 12: flotilla.v1.FetchRequest
 	(*FetchResponse)(nil),  // 13: flotilla.v1.FetchResponse
 	(*RootRequest)(nil),    // 14: flotilla.v1.RootRequest
-	(*RootResponse)(nil),   // 15: flotilla.v1.RootResponse
-	(*CheckRequest)(nil),   // 16: flotilla.v1.CheckRequest
-	(*CheckResponse)(nil),  // 17: flotilla.v1.CheckResponse
-	(*RangeVerdict)(nil),   // 18: flotilla.v1.RangeVerdict
-	(*ReplicaVerdict)(nil), // 19: flotilla.v1.ReplicaVerdict
-	(*RepairReport)(nil),   // 20: flotilla.v1.RepairReport
-	(*RangeAlarm)(nil),     // 21: flotilla.v1.RangeAlarm
-	(*Repair)(nil),         // 22: flotilla.v1.Repair
-	nil,                    // 23: flotilla.v1.RepairReport.LostKeysByRangeEntry
-	nil,                    // 24: flotilla.v1.RepairReport.RangeAlarmsEntry
-	(*RangeState)(nil),     // 25: flotilla.v1.RangeState
-	(*Descriptor)(nil),     // 26: flotilla.v1.Descriptor
+	(*InspectRequest)(nil), // 15: flotilla.v1.InspectRequest
+	(*RootResponse)(nil),   // 16: flotilla.v1.RootResponse
+	(*CheckRequest)(nil),   // 17: flotilla.v1.CheckRequest
+	(*CheckResponse)(nil),  // 18: flotilla.v1.CheckResponse
+	(*RangeVerdict)(nil),   // 19: flotilla.v1.RangeVerdict
+	(*ReplicaVerdict)(nil), // 20: flotilla.v1.ReplicaVerdict
+	(*RepairReport)(nil),   // 21: flotilla.v1.RepairReport
+	(*RangeAlarm)(nil),     // 22: flotilla.v1.RangeAlarm
+	(*Repair)(nil),         // 23: flotilla.v1.Repair
+	nil,                    // 24: flotilla.v1.RepairReport.LostKeysByRangeEntry
+	nil,                    // 25: flotilla.v1.RepairReport.RangeAlarmsEntry
+	(*RangeState)(nil),     // 26: flotilla.v1.RangeState
+	(*Descriptor)(nil),     // 27: flotilla.v1.Descriptor
 }
 var file_flotilla_reconcile_proto_depIdxs = []int32{
-	25, // 0: flotilla.v1.PullOffer.state:type_name -> flotilla.v1.RangeState
+	26, // 0: flotilla.v1.PullOffer.state:type_name -> flotilla.v1.RangeState
 	8,  // 1: flotilla.v1.PullWants.wants:type_name -> flotilla.v1.PullWant
 	6,  // 2: flotilla.v1.PullWant.after:type_name -> flotilla.v1.VersionRef
 	10, // 3: flotilla.v1.PullHistories.histories:type_name -> flotilla.v1.PullHistory
 	6,  // 4: flotilla.v1.PullHistory.listed:type_name -> flotilla.v1.VersionRef
 	6,  // 5: flotilla.v1.FetchRequest.version:type_name -> flotilla.v1.VersionRef
-	26, // 6: flotilla.v1.CheckResponse.desc:type_name -> flotilla.v1.Descriptor
-	19, // 7: flotilla.v1.RangeVerdict.replicas:type_name -> flotilla.v1.ReplicaVerdict
-	22, // 8: flotilla.v1.RepairReport.running:type_name -> flotilla.v1.Repair
-	22, // 9: flotilla.v1.RepairReport.recent:type_name -> flotilla.v1.Repair
-	23, // 10: flotilla.v1.RepairReport.lost_keys_by_range:type_name -> flotilla.v1.RepairReport.LostKeysByRangeEntry
-	24, // 11: flotilla.v1.RepairReport.range_alarms:type_name -> flotilla.v1.RepairReport.RangeAlarmsEntry
+	27, // 6: flotilla.v1.CheckResponse.desc:type_name -> flotilla.v1.Descriptor
+	20, // 7: flotilla.v1.RangeVerdict.replicas:type_name -> flotilla.v1.ReplicaVerdict
+	23, // 8: flotilla.v1.RepairReport.running:type_name -> flotilla.v1.Repair
+	23, // 9: flotilla.v1.RepairReport.recent:type_name -> flotilla.v1.Repair
+	24, // 10: flotilla.v1.RepairReport.lost_keys_by_range:type_name -> flotilla.v1.RepairReport.LostKeysByRangeEntry
+	25, // 11: flotilla.v1.RepairReport.range_alarms:type_name -> flotilla.v1.RepairReport.RangeAlarmsEntry
 	0,  // 12: flotilla.v1.RangeAlarm.kind:type_name -> flotilla.v1.RangeAlarm.Kind
 	1,  // 13: flotilla.v1.Repair.kind:type_name -> flotilla.v1.Repair.Kind
-	21, // 14: flotilla.v1.RepairReport.RangeAlarmsEntry.value:type_name -> flotilla.v1.RangeAlarm
+	22, // 14: flotilla.v1.RepairReport.RangeAlarmsEntry.value:type_name -> flotilla.v1.RangeAlarm
 	3,  // 15: flotilla.v1.Reconcile.Open:input_type -> flotilla.v1.PullOpen
 	5,  // 16: flotilla.v1.Reconcile.Nodes:input_type -> flotilla.v1.PullNodes
 	7,  // 17: flotilla.v1.Reconcile.Versions:input_type -> flotilla.v1.PullWants
 	11, // 18: flotilla.v1.Reconcile.Release:input_type -> flotilla.v1.PullRelease
 	12, // 19: flotilla.v1.Reconcile.Fetch:input_type -> flotilla.v1.FetchRequest
 	14, // 20: flotilla.v1.Reconcile.Root:input_type -> flotilla.v1.RootRequest
-	16, // 21: flotilla.v1.Reconcile.Check:input_type -> flotilla.v1.CheckRequest
-	14, // 22: flotilla.v1.Reconcile.Inspect:input_type -> flotilla.v1.RootRequest
+	17, // 21: flotilla.v1.Reconcile.Check:input_type -> flotilla.v1.CheckRequest
+	15, // 22: flotilla.v1.Reconcile.Inspect:input_type -> flotilla.v1.InspectRequest
 	4,  // 23: flotilla.v1.Reconcile.Open:output_type -> flotilla.v1.PullOffer
 	5,  // 24: flotilla.v1.Reconcile.Nodes:output_type -> flotilla.v1.PullNodes
 	9,  // 25: flotilla.v1.Reconcile.Versions:output_type -> flotilla.v1.PullHistories
 	2,  // 26: flotilla.v1.Reconcile.Release:output_type -> flotilla.v1.ReconcileDone
 	13, // 27: flotilla.v1.Reconcile.Fetch:output_type -> flotilla.v1.FetchResponse
-	15, // 28: flotilla.v1.Reconcile.Root:output_type -> flotilla.v1.RootResponse
-	17, // 29: flotilla.v1.Reconcile.Check:output_type -> flotilla.v1.CheckResponse
-	19, // 30: flotilla.v1.Reconcile.Inspect:output_type -> flotilla.v1.ReplicaVerdict
+	16, // 28: flotilla.v1.Reconcile.Root:output_type -> flotilla.v1.RootResponse
+	18, // 29: flotilla.v1.Reconcile.Check:output_type -> flotilla.v1.CheckResponse
+	20, // 30: flotilla.v1.Reconcile.Inspect:output_type -> flotilla.v1.ReplicaVerdict
 	23, // [23:31] is the sub-list for method output_type
 	15, // [15:23] is the sub-list for method input_type
 	15, // [15:15] is the sub-list for extension type_name
@@ -1723,7 +1789,7 @@ func file_flotilla_reconcile_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_flotilla_reconcile_proto_rawDesc), len(file_flotilla_reconcile_proto_rawDesc)),
 			NumEnums:      2,
-			NumMessages:   23,
+			NumMessages:   24,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

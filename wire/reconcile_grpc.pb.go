@@ -50,7 +50,7 @@ type ReconcileClient interface {
 	// Check has a range's leader log a check entry.
 	Check(ctx context.Context, in *CheckRequest, opts ...grpc.CallOption) (*CheckResponse, error)
 	// Inspect has a replica compare itself with the others at a check entry, and reread its records.
-	Inspect(ctx context.Context, in *RootRequest, opts ...grpc.CallOption) (*ReplicaVerdict, error)
+	Inspect(ctx context.Context, in *InspectRequest, opts ...grpc.CallOption) (*ReplicaVerdict, error)
 }
 
 type reconcileClient struct {
@@ -131,7 +131,7 @@ func (c *reconcileClient) Check(ctx context.Context, in *CheckRequest, opts ...g
 	return out, nil
 }
 
-func (c *reconcileClient) Inspect(ctx context.Context, in *RootRequest, opts ...grpc.CallOption) (*ReplicaVerdict, error) {
+func (c *reconcileClient) Inspect(ctx context.Context, in *InspectRequest, opts ...grpc.CallOption) (*ReplicaVerdict, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(ReplicaVerdict)
 	err := c.cc.Invoke(ctx, Reconcile_Inspect_FullMethodName, in, out, cOpts...)
@@ -162,7 +162,7 @@ type ReconcileServer interface {
 	// Check has a range's leader log a check entry.
 	Check(context.Context, *CheckRequest) (*CheckResponse, error)
 	// Inspect has a replica compare itself with the others at a check entry, and reread its records.
-	Inspect(context.Context, *RootRequest) (*ReplicaVerdict, error)
+	Inspect(context.Context, *InspectRequest) (*ReplicaVerdict, error)
 	mustEmbedUnimplementedReconcileServer()
 }
 
@@ -194,7 +194,7 @@ func (UnimplementedReconcileServer) Root(context.Context, *RootRequest) (*RootRe
 func (UnimplementedReconcileServer) Check(context.Context, *CheckRequest) (*CheckResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method Check not implemented")
 }
-func (UnimplementedReconcileServer) Inspect(context.Context, *RootRequest) (*ReplicaVerdict, error) {
+func (UnimplementedReconcileServer) Inspect(context.Context, *InspectRequest) (*ReplicaVerdict, error) {
 	return nil, status.Error(codes.Unimplemented, "method Inspect not implemented")
 }
 func (UnimplementedReconcileServer) mustEmbedUnimplementedReconcileServer() {}
@@ -345,7 +345,7 @@ func _Reconcile_Check_Handler(srv interface{}, ctx context.Context, dec func(int
 }
 
 func _Reconcile_Inspect_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
-	in := new(RootRequest)
+	in := new(InspectRequest)
 	if err := dec(in); err != nil {
 		return nil, err
 	}
@@ -357,7 +357,7 @@ func _Reconcile_Inspect_Handler(srv interface{}, ctx context.Context, dec func(i
 		FullMethod: Reconcile_Inspect_FullMethodName,
 	}
 	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
-		return srv.(ReconcileServer).Inspect(ctx, req.(*RootRequest))
+		return srv.(ReconcileServer).Inspect(ctx, req.(*InspectRequest))
 	}
 	return interceptor(ctx, in, info, handler)
 }

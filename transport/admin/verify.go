@@ -31,7 +31,7 @@ type fault struct {
 
 // verification is one run of Verify.
 type verification struct {
-	verifier *antientropy.Verifier
+	verifier antientropy.Verification
 	stream   grpc.ServerStreamingServer[wire.Verification]
 	seen     map[wire.RangeID]bool
 	progress *wire.Verification
@@ -42,7 +42,7 @@ func (s *service) Verify(_ *wire.VerifyRequest, stream grpc.ServerStreamingServe
 	if err := s.opts.Auth.RequireRoot(ctx); err != nil {
 		return err
 	}
-	v := &verification{verifier: s.opts.Verifier, stream: stream, seen: map[wire.RangeID]bool{}, progress: &wire.Verification{}}
+	v := &verification{verifier: s.opts.Verifier.Begin(), stream: stream, seen: map[wire.RangeID]bool{}, progress: &wire.Verification{}}
 	cluster := s.opts.Health.Look(ctx)
 	// A split or merge in progress can make the list of ranges incomplete.
 	for tries := 1; tries < verifyPasses && !placement.Whole(cluster.Ranges); tries++ {
