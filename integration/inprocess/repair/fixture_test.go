@@ -21,6 +21,7 @@ import (
 	"github.com/flotilla-kv/flotilla/raftstore"
 	"github.com/flotilla-kv/flotilla/storage"
 	"github.com/flotilla-kv/flotilla/storage/mst"
+	"github.com/flotilla-kv/flotilla/storage/storagetest"
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
@@ -54,11 +55,18 @@ func aloneAndReplicated(t *testing.T, keys int, test func(*testing.T, *cluster))
 }
 
 func simulateNodes(t *testing.T, nodes, keys int, test func(*testing.T, *cluster)) {
+	simulateWith(t, nodes, keys, func(*config.Config) {}, test)
+}
+
+func simulateWith(t *testing.T, nodes, keys int, configure func(*config.Config), test func(*testing.T, *cluster)) {
 	t.Parallel()
 	testcluster.Simulate(t, func(t *testing.T) {
 		c := &cluster{t: t, Cluster: testcluster.Start(t, testcluster.Options{
-			Nodes:     nodes,
-			Configure: func(cfg *config.Config) { cfg.Repair.CheckInterval, cfg.Ranges.DeadAfter = 3*time.Second, deadAfter },
+			Nodes: nodes,
+			Configure: func(cfg *config.Config) {
+				cfg.Repair.CheckInterval, cfg.Ranges.DeadAfter = 3*time.Second, deadAfter
+				configure(cfg)
+			},
 		})}
 		for _, n := range c.Nodes {
 			c.nodes = append(c.nodes, &node{n, t, c.Client(n)})
@@ -221,6 +229,12 @@ func (n *node) spoil(text string) {
 // spoilEnd is spoil for only so many of text's last bytes.
 func (n *node) spoilEnd(text string, count int) {
 	n.t.Helper()
+	n.spoilPart(text, len(text)-count, len(text))
+}
+
+// spoilPart is spoil for only the bytes of text[from:to].
+func (n *node) spoilPart(text string, from, to int) {
+	n.t.Helper()
 	if p := n.Parts(); p != nil {
 		must.Succeed(n.t, p.Engine.Flush(n.t.Context()))
 	}
@@ -231,7 +245,7 @@ func (n *node) spoilEnd(text string, count int) {
 		n.t.Fatalf("%s does not hold %q", path, text)
 	}
 	for at := bytes.Index(data, []byte(text)); at >= 0; at = bytes.Index(data, []byte(text)) {
-		for i := len(text) - count; i < len(text); i++ {
+		for i := from; i < to; i++ {
 			data[at+i] ^= 0xff
 		}
 		must.Get(file.WriteAt(data[at:at+len(text)], int64(at)))
@@ -273,12 +287,37 @@ func (n *node) awaitAlarm(kind wire.RangeAlarm_Kind) (cause string) {
 	return cause
 }
 
-// spoilValue leaves key i in the index, and spoilRecord does not once the node restarts.
-func (n *node) spoilValue(i int)  { n.spoil(valueOf(i)) }
-func (n *node) spoilRecord(i int) { n.spoil(treeKey(keyName(i))) }
+// spoilValue leaves the record of key i recognizable, and spoilRecord does not.
+func (n *node) spoilValue(i int) { n.spoil(valueOf(i)) }
+
+func (n *node) spoilRecord(i int) {
+	n.t.Helper()
+	key := treeKey(keyName(i))
+	n.spoilPart(key+valueOf(i), 0, len(key))
+}
+
+// headerOf returns the part of a record that identifies it. Other rows may hold its key too.
+func (n *node) headerOf(key string) string {
+	record := must.Get(n.view().Record(key, itemOf(n.view().Tree(), key).Latest()))
+	return string(record[:len(record)-len(record.Value())])
+}
+
+// The index is rebuilt at the next start after the loss of its counters, and once it is read after that of its pages.
+const indexCounters, indexPages = "counters", "index page"
+
+// spoilRows damages every row of a kind in a stopped node's file.
+func (n *node) spoilRows(kind string) {
+	n.t.Helper()
+	rows := must.Get(storagetest.FindPlaces(n.Config.DataDir))[kind]
+	file := must.Get(os.OpenFile(filepath.Join(n.Config.DataDir, rows[0].File), os.O_WRONLY, 0))
+	defer file.Close()
+	for _, row := range rows {
+		must.Get(file.WriteAt([]byte("spoiled!"), int64(row.End-8)))
+	}
+}
 
 func (n *node) verify() *wire.RangeVerdict {
-	return n.service().Verifier.Verify(n.t.Context(), n.view().State().Desc)
+	return n.service().Verifier.Begin().Verify(n.t.Context(), n.view().State().Desc)
 }
 
 // wantHealed waits until every range passes verify and no alarm is left. It then
@@ -287,7 +326,7 @@ func (c *cluster) wantHealed(keys int) {
 	c.t.Helper()
 	for _, r := range c.nodes[0].Parts().RaftStore.Replicas() {
 		must.Eventually(c.t, func() error {
-			if verdict := c.nodes[0].service().Verifier.Verify(c.t.Context(), r.Storage().View().State().Desc); verdict.Problem != "" {
+			if verdict := c.nodes[0].service().Verifier.Begin().Verify(c.t.Context(), r.Storage().View().State().Desc); verdict.Problem != "" {
 				return fmt.Errorf("verify: %v", verdict)
 			}
 			return nil

@@ -5,9 +5,11 @@ import (
 	"errors"
 	"log/slog"
 	"math/rand/v2"
+	"slices"
 	"strings"
 	"testing"
 
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"google.golang.org/grpc"
 
 	"github.com/flotilla-kv/flotilla/antientropy"
@@ -99,6 +101,36 @@ func TestPullLevelsAnyHistories(t *testing.T) {
 	})
 }
 
+// TestPullAlignsALongHistory guards I2 and A2: the gaps are too many for one batch, and no page stays cached.
+func TestPullAlignsALongHistory(t *testing.T) {
+	simulate(t, 0, func(t *testing.T, c *cluster) {
+		const versions = 10_000
+		leader, follower, _ := c.roles()
+		put := &wire.Command{Op: &wire.Command_Put{Put: &pb.PutRequest{Key: []byte("k"), Value: []byte("v")}}}
+		done := make(chan error, 1)
+		leader.first().Propose(leader.first().Leadership().Term, &wire.Entry{Commands: slices.Repeat([]*wire.Command{put}, versions)},
+			func(_ *wire.Results, err error) { done <- err })
+		must.Succeed(t, <-done)
+		c.settle()
+		follower.diverge(wire.FirstRange, func(stage *storage.Stage) {
+			eachVersion(t, stage.Base(), treeKey("k"), treeKey("l"), func(key string, v mst.Version) {
+				if v.Rev%2 == 0 {
+					must.Succeed(t, stage.Remove(t.Context(), key, v))
+				}
+			})
+		})
+		repair, err := follower.pullFrom(leader, faultySource{versions: func(h *wire.PullHistories) error {
+			if len(h.Histories) > 4096 {
+				t.Errorf("%d gaps were held at once", len(h.Histories))
+			}
+			return nil
+		}})
+		if must.Succeed(t, err); repair.Records != versions/2 || repair.Removed != 0 {
+			t.Errorf("repair = %v, want every other version", repair)
+		}
+	})
+}
+
 // lacking counts the versions of other that tree does not have.
 func lacking(t *testing.T, tree, other mst.Tree) (count uint64) {
 	eachVersion(t, other, "", "", func(key string, v mst.Version) {
@@ -175,6 +207,9 @@ func TestPullRefusesWhatItCannotProve(t *testing.T) {
 			if follower.view().Tree().Root() != before {
 				t.Fatalf("%s: the replica has changed", name)
 			}
+			stage := must.Get(follower.first().Storage().Stage(follower.view().State().Desc))
+			stage.Resume()
+			stage.Discard() // The next pull must need the record again.
 		}
 		must.Get(follower.pullFrom(leader, faultySource{}))
 	})
@@ -202,6 +237,7 @@ func TestPullOutlastsAnElection(t *testing.T) {
 		if _, err := follower.pullFrom(source, stale); !errors.Is(err, antientropy.ErrStaleTerm) || follower.holds(7) {
 			t.Fatalf("error = %v, want a source that missed the election to be refused", err)
 		}
+		follower.diverge(wire.FirstRange, dropping(8)) // The refused pull has kept key 7.
 		must.Get(follower.pullFrom(source, faultySource{versions: elect}))
 		c.wantHealed(100)
 	})

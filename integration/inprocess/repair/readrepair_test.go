@@ -3,10 +3,13 @@ package repair_test
 import (
 	"strings"
 	"testing"
+	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 
+	"github.com/flotilla-kv/flotilla/antientropy"
 	"github.com/flotilla-kv/flotilla/internal/must"
+	"github.com/flotilla-kv/flotilla/storage"
 )
 
 // TestReadsRepairDamagedRecords guards A4: no replica is whole, and no read notices.
@@ -59,6 +62,29 @@ func TestVerifyRepairsAndCounts(t *testing.T) {
 		other.Stop()
 		if problem := leader.verify().Problem; !strings.Contains(problem, missing) {
 			t.Errorf("problem = %q, want it to name the missing store %v", problem, missing)
+		}
+	})
+}
+
+// TestVerifyScansAStoreOnce guards I1: its time must not grow with the number of ranges.
+func TestVerifyScansAStoreOnce(t *testing.T) {
+	simulateWith(t, 1, 0, slowRepair, func(t *testing.T, c *cluster) {
+		n := c.nodes[0]
+		c.fill(4 << 20)
+		c.Split("large010", "large020", "large030")
+		timed := func(run antientropy.Verification, replicas ...*storage.Replica) time.Duration {
+			began := time.Now()
+			for _, r := range replicas {
+				if verdict := run.Verify(t.Context(), r.View().State().Desc); verdict.Problem != "" {
+					t.Fatal(verdict)
+				}
+			}
+			return time.Since(began)
+		}
+		must.Succeed(t, n.Parts().Engine.Flush(t.Context()))
+		run, replicas := n.service().Verifier.Begin(), n.Parts().Engine.Replicas()
+		if first, others := timed(run, replicas[0]), timed(run, replicas[1:]...); first < 2*time.Second || others > time.Second/2 {
+			t.Errorf("the first range took %v, and the others %v", first, others)
 		}
 	})
 }

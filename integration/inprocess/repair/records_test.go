@@ -48,8 +48,8 @@ var ownRecords = map[string]func(*cluster) string{
 	},
 }
 
-// restartSpoiled spoils text on every node while it is stopped, and waits for the alarm.
-func (c *cluster) restartSpoiled(text string) {
+// restartSpoiled spoils text on every node while it is stopped, and the rows of some kinds, and waits for the alarm.
+func (c *cluster) restartSpoiled(text string, rowKinds ...string) {
 	c.t.Helper()
 	c.settle()
 	// The leader goes last: a successor would deliver a decision, and remove it.
@@ -57,7 +57,12 @@ func (c *cluster) restartSpoiled(text string) {
 	for _, n := range []*node{follower, other, leader} {
 		n.Stop()
 	}
-	c.each(func(n *node) { n.spoil(text) })
+	c.each(func(n *node) {
+		for _, kind := range rowKinds {
+			n.spoilRows(kind)
+		}
+		n.spoil(text)
+	})
 	c.each((*node).Start)
 	c.each(func(n *node) { n.awaitAlarm(wire.RangeAlarm_UNREPAIRED) })
 }
@@ -103,12 +108,20 @@ func TestOwnRecordsAreRebuiltFromMemory(t *testing.T) {
 
 // TestRecoverNeverTurnsAuthOff guards K1 and K3.
 func TestRecoverNeverTurnsAuthOff(t *testing.T) {
-	for name, text := range map[string]string{"unreadable": inAccess, "missing": "auth\x00"} {
+	for _, name := range []string{"unreadable", "missing", "missing from the index"} {
 		t.Run(name, func(t *testing.T) {
 			aloneAndReplicated(t, 3, func(t *testing.T, c *cluster) {
 				n, ctx := c.nodes[0], t.Context()
 				ownRecords["access"](c)
-				c.restartSpoiled(text)
+				c.settle()
+				switch header := n.headerOf(storage.Key("auth", nil)); name {
+				case "unreadable":
+					c.restartSpoiled(inAccess)
+				case "missing":
+					c.restartSpoiled(header)
+				default:
+					c.restartSpoiled(header, indexCounters)
+				}
 				if _, err := statemachine.StoredAccess(ctx, n.view()); !errors.Is(err, statemachine.ErrAccessLost) {
 					t.Errorf("error = %v, want the record to be known as lost", err)
 				}
@@ -132,7 +145,7 @@ func TestRecoverNeverTurnsAuthOff(t *testing.T) {
 
 func TestRecoverLeavesAuthOffIfThereNeverWasAny(t *testing.T) {
 	simulateNodes(t, 1, 3, func(t *testing.T, c *cluster) {
-		c.restartSpoiled(treeKey(keyName(2)))
+		c.restartSpoiled(c.nodes[0].headerOf(treeKey(keyName(2))), indexCounters)
 		must.Succeed(t, c.nodes[0].recover(nil))
 		c.wantServing()
 	})

@@ -9,6 +9,7 @@ import (
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 
+	"github.com/flotilla-kv/flotilla/config"
 	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/raftstore"
 	"github.com/flotilla-kv/flotilla/storage"
@@ -83,11 +84,77 @@ func TestNothingIsOverwrittenWithoutAMajority(t *testing.T) {
 	})
 }
 
-// TestLostRecordsAreRepaired guards A5 and A7.
+// TestMissingRecordsAreFetched guards A7 and I1: the start does not notice, the index still lists them, and nobody reads them.
+func TestMissingRecordsAreFetched(t *testing.T) {
+	simulate(t, 1000, func(t *testing.T, c *cluster) {
+		c.each((*node).Stop)
+		for i, n := range c.nodes {
+			n.spoilRecord(100 + 300*i)
+		}
+		c.each((*node).Start)
+		for i, n := range c.nodes {
+			must.Await(t, "the scrub", func() bool { return n.service().Report().RepairedRecords == 1 && n.holds(100+300*i) })
+			if report := n.service().Report(); report.ReplacedReplicas > 0 {
+				t.Errorf("report = %v, want no pull", report)
+			}
+		}
+		c.wantHealed(1000)
+	})
+}
+
+// TestVerifyChecksIndexPages guards I1 and I3. The pages are cached, so no read finds their damage.
+func TestVerifyChecksIndexPages(t *testing.T) {
+	simulateWith(t, 1, 1000, func(cfg *config.Config) { cfg.Storage.CacheSize = 64 << 20 }, func(t *testing.T, c *cluster) {
+		n := c.nodes[0]
+		n.Stop()
+		n.Start()
+		must.Await(t, "the scrub", func() bool { return n.service().Report().ScrubbedAt != 0 })
+		must.Succeed(t, n.Parts().Engine.Flush(t.Context()))
+		n.spoilRows(indexPages)
+		if problem := n.verify().Problem; problem != "" || !c.Logged("rebuilding damaged pages") {
+			t.Errorf("verify has not repaired the pages, and says %q", problem)
+		}
+		c.wantHealed(1000)
+	})
+}
+
+// TestIndexThatCannotBeRebuiltIsPulled guards I3 and A5: a record that a damaged page listed is missing too.
+func TestIndexThatCannotBeRebuiltIsPulled(t *testing.T) {
+	simulate(t, 1000, func(t *testing.T, c *cluster) {
+		_, follower, _ := c.roles()
+		follower.Stop()
+		follower.spoilRows(indexPages)
+		follower.spoilRecord(500)
+		follower.Start()
+		must.Await(t, "a pull", func() bool { return follower.service().Report().ReplacedReplicas == 1 })
+		if repair := follower.service().Report().Recent[0]; repair.Records == 0 || repair.Records > 100 {
+			t.Errorf("repair = %v, want only what was lost", repair)
+		}
+		c.wantHealed(1000)
+	})
+}
+
+// TestLoneReplicaComesBackIfItsRecordsAddUp guards I3 and A4. An index that adds up says nothing about any other cause.
+func TestLoneReplicaComesBackIfItsRecordsAddUp(t *testing.T) {
+	simulateNodes(t, 1, 100, func(t *testing.T, c *cluster) {
+		n := c.nodes[0]
+		must.Succeed(t, n.first().Storage().Quarantine(storage.CauseIndexRebuilt))
+		n.Stop()
+		n.Start()
+		c.wantServing()
+		c.wantHealed(100)
+
+		must.Succeed(t, n.first().Storage().Quarantine("it was outvoted"))
+		n.awaitAlarm(wire.RangeAlarm_UNREPAIRED)
+	})
+}
+
+// TestLostRecordsAreRepaired guards A5 and A7. The index is lost too.
 func TestLostRecordsAreRepaired(t *testing.T) {
 	simulate(t, 1000, func(t *testing.T, c *cluster) {
 		leader, follower, other := c.roles()
 		c.each((*node).Stop)
+		leader.spoilRows(indexCounters)
 		leader.spoilRecord(500)
 		leader.Start()
 		must.Await(t, "the alarm", leader.service().Alarmed)
@@ -104,7 +171,7 @@ func TestLostRecordsAreRepaired(t *testing.T) {
 	})
 }
 
-// TestAllReplicasLoseDifferentRecords guards A7. They also stop at different indexes.
+// TestAllReplicasLoseDifferentRecords guards A7. They have lost their indexes too, and stop at different indexes.
 func TestAllReplicasLoseDifferentRecords(t *testing.T) {
 	simulate(t, 1000, func(t *testing.T, c *cluster) {
 		_, follower, _ := c.roles()
@@ -113,6 +180,7 @@ func TestAllReplicasLoseDifferentRecords(t *testing.T) {
 		c.apply(clientv3.OpPut("later", "y"))
 		c.each((*node).Stop)
 		for i, n := range c.nodes {
+			n.spoilRows(indexCounters)
 			n.spoilRecord(100 + 300*i)
 			n.spoilRecord(200 + 300*i)
 		}
@@ -135,16 +203,22 @@ func TestBackfillIgnoresRewrittenRecords(t *testing.T) {
 		}
 		time.Sleep(2 * time.Second) // so that a renewal changes the record
 		c.settle()
+		leaseKey := func(id clientv3.LeaseID) string {
+			return storage.Key("lease", binary.BigEndian.AppendUint64(nil, uint64(id)))
+		}
+		first := follower.headerOf(leaseKey(leases[0]))
 		follower.Stop()
 		for _, id := range leases[1:] {
 			must.Get(leader.client.KeepAliveOnce(t.Context(), id))
 		}
 		c.settle()
+		renewed := leader.headerOf(leaseKey(leases[1]))
 		c.each((*node).Stop)
-		follower.spoil(storage.Key("lease", binary.BigEndian.AppendUint64(nil, uint64(leases[0]))))
+		c.each(func(n *node) { n.spoilRows(indexCounters) })
+		follower.spoil(first)
 		// No replica holds this version, so these two can only pull from the follower.
 		for _, n := range []*node{leader, other} {
-			n.spoil(storage.Key("lease", binary.BigEndian.AppendUint64(nil, uint64(leases[1]))))
+			n.spoil(renewed)
 		}
 		c.each((*node).Start)
 		c.wantHealed(300)

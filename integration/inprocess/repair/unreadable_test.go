@@ -88,6 +88,19 @@ func TestPassingFaultCostsNothing(t *testing.T) {
 	})
 }
 
+// TestScrubKeepsARecordThatItCannotIdentify guards K1: a salvage would drop the only copy, though the fault may pass.
+func TestScrubKeepsARecordThatItCannotIdentify(t *testing.T) {
+	simulateNodes(t, 1, 1000, func(t *testing.T, c *cluster) {
+		n := c.nodes[0]
+		n.spoilRecord(500)
+		if n.verify().Problem == "" {
+			t.Error("verify passes")
+		}
+		n.unspoil(treeKey(keyName(500)))
+		c.wantHealed(1000)
+	})
+}
+
 func TestLostKeysAreCountedUntilReplaced(t *testing.T) {
 	simulateNodes(t, 1, 150, func(t *testing.T, c *cluster) {
 		n := c.nodes[0]
