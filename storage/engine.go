@@ -69,6 +69,7 @@ type Engine struct {
 	pages     indexPages
 	cache     *mst.Cache
 	collector collector
+	chunks    *ChunkStore
 	recovered uint64
 
 	journalFiles [2]fs.FileInfo // as they were opened
@@ -135,6 +136,7 @@ func open(dir string, opts Options, limits limits) (*Engine, error) {
 	e.collector = collector{engine: e, wake: wait.NewBell(), mu: make(ioMutex, 1)}
 	cacheBytes := cmp.Or(opts.CacheBytes, 256<<20)
 	e.cache, e.limits.dirtyIndex = mst.NewCache(&e.pages, cacheBytes), min(cacheBytes/4, 128<<20)
+	e.chunks = newChunkStore(e)
 	e.allowance.Store(unlimited)
 	if err := e.init(); err != nil {
 		return nil, errors.Join(fmt.Errorf("open %s: %w", dir, err), e.release())

@@ -131,3 +131,6 @@ func (e *Engine) WakeCollector() {
 	e.flusher.sweeper.versionBytes = 0
 	e.collector.wake.Ring()
 }
+
+// PurgeChunks does one round of the background purge.
+func (e *Engine) PurgeChunks() { e.chunks.purge() }

@@ -180,7 +180,7 @@ func (f *flusher) requestIndexCheckpoint() {
 func (f *flusher) checkpoint() error {
 	var entryBytes uint64
 	for _, r := range f.engine.Replicas() {
-		entryBytes += r.LogBytes(0)
+		entryBytes += r.log.ownBytes()
 	}
 	b, sequence, err := f.engine.raft.checkpoint(f.engine.file.snapshot)
 	if err == nil {

@@ -71,6 +71,9 @@ func (e *Engine) init() error {
 	if err := e.journal.do(ops...); err != nil {
 		return err
 	}
+	if err := e.chunks.open(); err != nil {
+		return err
+	}
 	return e.startReplicas(inv)
 }
 

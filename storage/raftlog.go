@@ -17,15 +17,23 @@ type position struct{ index, term uint64 }
 
 type slot struct {
 	entry *pb.Entry
-	start uint64 // the sizes of all earlier entries, from an arbitrary origin
+	// start is the sizes of all earlier entries, from an arbitrary origin, and chunkStart the part of that in chunks.
+	start, chunkStart uint64
 }
 
-func entrySize(e *pb.Entry) uint64 {
+// EntrySize includes the entry's chunk, so that every limit on a log also bounds its chunks.
+func EntrySize(e *pb.Entry) uint64 {
 	const framing = 24
-	return uint64(len(e.Data)) + framing
+	return uint64(len(e.Data)) + chunkSize(e) + framing
 }
 
-func (s slot) end() uint64 { return s.start + entrySize(s.entry) }
+func chunkSize(e *pb.Entry) uint64 {
+	c, _ := ChunkOf(e)
+	return uint64(c.Size)
+}
+
+func (s slot) end() uint64      { return s.start + EntrySize(s.entry) }
+func (s slot) chunkEnd() uint64 { return s.chunkStart + chunkSize(s.entry) }
 
 // raftLog is one replica's Raft state. Only its commit index and its truncation
 // run ahead of the journal, since losing either in a crash is harmless.
@@ -90,9 +98,20 @@ func (l *raftLog) append(hard hardState, entries []*pb.Entry) error {
 func (l *raftLog) push(e *pb.Entry) {
 	s := slot{entry: e}
 	if n := len(l.slots); n > 0 {
-		s.start = l.slots[n-1].end()
+		s.start, s.chunkStart = l.slots[n-1].end(), l.slots[n-1].chunkEnd()
 	}
 	l.slots = append(l.slots, s)
+}
+
+// ownBytes returns the size of the entries without their chunks, which is what a checkpoint stores.
+func (l *raftLog) ownBytes() uint64 {
+	l.mu.RLock()
+	defer l.mu.RUnlock()
+	if len(l.slots) == 0 {
+		return 0
+	}
+	first, last := l.slots[0], l.slots[len(l.slots)-1]
+	return last.end() - first.start - (last.chunkEnd() - first.chunkStart)
 }
 
 // align makes the log agree with a state that is applied through p. It keeps a

@@ -127,7 +127,7 @@ func (r *Replica) Entries(lo, hi, maxSize uint64) ([]*pb.Entry, error) {
 	return entries, nil
 }
 
-// LogBytes returns the size of the entries after an index, in constant time.
+// LogBytes returns the size of the entries after an index and of their chunks, in constant time.
 func (r *Replica) LogBytes(after uint64) uint64 {
 	l := r.log
 	l.mu.RLock()
@@ -146,7 +146,7 @@ func (r *Replica) LogBytes(after uint64) uint64 {
 func (r *Replica) Append(hard *pb.HardState, entries []*pb.Entry, done func()) {
 	r.appendMu.Lock()
 	defer r.appendMu.Unlock()
-	q := request{entries: entries, sync: len(entries) > 0, done: done}
+	q := request{entries: entries, sync: len(entries) > 0, done: r.engine.chunks.pinUntil(entries, done)}
 	if hard != nil {
 		q.sync = q.sync || hard.GetTerm() != r.queued.term || hard.GetVote() != r.queued.vote
 		r.queued = hardState{hard.GetTerm(), hard.GetVote(), hard.GetCommit()}

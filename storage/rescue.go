@@ -329,7 +329,7 @@ func (rs *rescuer) write(disk Disk, d directory) (folder string, err error) {
 		return "", err
 	}
 	folder, err = d.setAside(damagedPrefix, func(folder string) error {
-		return d.transfer(linkOrCopy, folder, storeName, journalNames[0], journalNames[1])
+		return d.transferStore(linkOrCopy, folder)
 	})
 	if err != nil {
 		return "", err

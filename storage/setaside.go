@@ -39,6 +39,15 @@ func (d directory) transfer(how func(from, to string) error, folder string, name
 	return nil
 }
 
+// transferStore transfers all of a store's files. The chunks go last: a log must not outlive them.
+func (d directory) transferStore(how func(from, to string) error, folder string) error {
+	chunks, err := d.chunkFiles()
+	if err != nil {
+		return err
+	}
+	return d.transfer(how, folder, append([]string{journalNames[0], journalNames[1], storeName}, chunks...)...)
+}
+
 // keepDamaged sets aside what a salvage could not read, before the file is
 // replaced: the damaged pages, or the whole file if it is not known which they are.
 func (d directory) keepDamaged(found *salvageResult) (folder string, err error) {
@@ -103,7 +112,7 @@ func SetAside(dir string) (folder string, err error) {
 	}
 	defer func() { err = errors.Join(err, d.unlock()) }()
 	return d.setAside("", func(folder string) error {
-		return d.transfer(os.Rename, folder, journalNames[0], journalNames[1], storeName)
+		return d.transferStore(os.Rename, folder)
 	})
 }
 

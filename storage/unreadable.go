@@ -38,6 +38,9 @@ type Suspension struct {
 	Key     string
 	Version mst.Version
 	Need    Need
+	// Chunk, if it exists, is what the replica waits for instead. Index is that of its entry.
+	Chunk Chunk
+	Index uint64
 
 	reason string
 }
@@ -46,7 +49,7 @@ type Suspension struct {
 // Quarantine it stores nothing, since the fault may be transient. It returns an ErrQuarantined.
 func (e *UnreadableError) Suspend(need Need) error {
 	reason := "it cannot read " + Describe(e.Key, e.Version)
-	e.replica.suspended.CompareAndSwap(nil, &Suspension{e.Key, e.Version, need, reason})
+	e.replica.suspended.CompareAndSwap(nil, &Suspension{Key: e.Key, Version: e.Version, Need: need, reason: reason})
 	return fmt.Errorf("%w: %s", ErrQuarantined, reason)
 }
 

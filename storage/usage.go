@@ -28,6 +28,8 @@ type Usage struct {
 
 	// Log is the entries that a checkpoint would store now, and Checkpointed those that the last one did.
 	Log, Checkpointed int64
+	// Chunks is the size of the staged chunks, which go when the logs are truncated.
+	Chunks int64
 	// Pending is what has been logged or applied, and has yet to reach the state bucket.
 	Pending int64
 	// DirtyPages is what the next index checkpoint will store. On an idle store it need not come.
@@ -60,7 +62,7 @@ func (e *Engine) Usage() Usage {
 		if v == nil {
 			continue
 		}
-		u.Log += int64(r.LogBytes(0))
+		u.Log += int64(r.log.ownBytes())
 		u.Pending += int64(r.LogBytes(v.state.AppliedIndex))
 		u.Tombstones += v.index.deletionCost()
 	}
@@ -70,7 +72,7 @@ func (e *Engine) Usage() Usage {
 	u.Cache = e.cache.Stats()
 	u.IndexBytes = u.Cache.Size + e.dirtyIndex()
 	e.mu.RUnlock()
-	u.Checkpointed = e.flusher.checkpointed.Load()
+	u.Checkpointed, u.Chunks = e.flusher.checkpointed.Load(), e.chunks.bytes()
 	u.FileSize, u.InUse = e.file.sizes()
 	// Leaves hold two records, if those are large.
 	u.LongRuns, u.FittingRuns = e.file.freeRuns(longRun), e.file.freeRuns(2*e.pending.largestRecent()+pageSize/8)

@@ -60,7 +60,7 @@ func roomOf(u storage.Usage) room {
 	unowed := unused - base/2 - storage.RecordCost*u.Pending - u.Log - u.DirtyPages
 	return room{
 		// Free pages inside the file count, so compacting is enough without a Defragment.
-		free:    unused + u.Copy + u.FileSize - u.InUse + u.Checkpointed - u.Pending - u.DirtyPages,
+		free:    unused + u.Copy + u.FileSize - u.InUse + u.Checkpointed + u.Chunks - u.Pending - u.DirtyPages,
 		reserve: base + u.Tombstones,
 		spare:   unowed + u.FittingRuns,
 		sure:    unowed + u.LongRuns,

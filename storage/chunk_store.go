@@ -1,0 +1,256 @@
+package storage
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"maps"
+	"os"
+	"slices"
+	"sync"
+	"syscall"
+
+	pb "go.etcd.io/raft/v3/raftpb"
+
+	"github.com/flotilla-kv/flotilla/internal/wait"
+)
+
+// ErrNoChunk means that a chunk's file is missing or damaged.
+var ErrNoChunk = errors.New("the staged chunk is missing or damaged")
+
+// ChunkStore keeps each chunk in a file of the data directory. A chunk stays while it is pinned or
+// a log holds its entry, and is then purged. So it lasts as long as a replay or a follower can need the entry (S4).
+type ChunkStore struct {
+	engine *Engine
+	wake   wait.Bell
+	// fileLocks keep a chunk's file from being written and purged at once. They come before mu.
+	fileLocks [64]ioMutex
+
+	mu    sync.Mutex
+	files map[Chunk]*chunkFile
+}
+
+// chunkFile is a chunk's file that has been synced.
+type chunkFile struct {
+	pins int
+	// doomed is set while a purge reads the logs. A pin clears it, since an append may follow.
+	doomed bool
+}
+
+func newChunkStore(e *Engine) *ChunkStore {
+	s := &ChunkStore{engine: e, wake: wait.NewBell(), files: map[Chunk]*chunkFile{}}
+	for i := range s.fileLocks {
+		s.fileLocks[i] = make(ioMutex, 1)
+	}
+	return s
+}
+
+// Chunks returns the store's staged chunks.
+func (e *Engine) Chunks() *ChunkStore { return e.chunks }
+
+// open takes over the files that are there. It purges at once those that no log names, since a crash may have torn them.
+func (s *ChunkStore) open() error {
+	files, err := s.engine.dir.chunkFiles()
+	if err != nil {
+		return err
+	}
+	for _, file := range files {
+		s.files[chunkOfFile(file)] = &chunkFile{}
+	}
+	s.purge()
+	s.engine.running.Go(s.run)
+	return nil
+}
+
+func (d directory) chunkFiles() (files []string, _ error) {
+	entries, err := os.ReadDir(d.handle.Name())
+	for _, entry := range entries {
+		if chunkOfFile(entry.Name()).Exists() {
+			files = append(files, entry.Name())
+		}
+	}
+	return files, err
+}
+
+func (s *ChunkStore) lockFile(c Chunk) (unlock func()) {
+	lock := s.fileLocks[c.ID%uint64(len(s.fileLocks))]
+	lock.Lock()
+	return lock.Unlock
+}
+
+// Stage makes a chunk durable, and pins it. It returns ErrNoChunk if data is not the chunk's.
+func (s *ChunkStore) Stage(c Chunk, data []byte) (unpin func(), _ error) {
+	if !c.matches(data) {
+		return nil, fmt.Errorf("%v: %w", c, ErrNoChunk)
+	}
+	if err := s.engine.err(); err != nil {
+		return nil, err
+	}
+	defer s.lockFile(c)()
+	err := s.write(c, data)
+	s.mu.Lock()
+	known := s.files[c] != nil
+	if err == nil && !known {
+		s.files[c] = &chunkFile{}
+	}
+	s.mu.Unlock()
+	if err == nil {
+		s.wake.Ring()
+		return s.Pin(c), nil
+	}
+	if !known {
+		_ = s.engine.dir.remove(c.String()) // Or else the next start does.
+	}
+	return nil, fmt.Errorf("stage %v: %w", c, err)
+}
+
+// write overwrites a file in place. The bytes are the same, so a crash cannot spoil a sound one.
+func (s *ChunkStore) write(c Chunk, data []byte) error {
+	e := s.engine
+	f, err := e.disk.Open(e.dir.path(c.String()))
+	if err != nil {
+		return err
+	}
+	if _, err = f.WriteAt(data, 0); err == nil {
+		if err = errors.Join(f.Sync(), e.dir.handle.Sync()); err != nil {
+			e.fail(fmt.Errorf("sync %v: %w", c, err))
+		}
+	}
+	return errors.Join(err, f.Close())
+}
+
+// Pin keeps a chunk until unpin is called. It returns nil if the store lacks the chunk, and never waits for the disk.
+func (s *ChunkStore) Pin(c Chunk) (unpin func()) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	file := s.files[c]
+	if file == nil {
+		return nil
+	}
+	file.pins, file.doomed = file.pins+1, false
+	return sync.OnceFunc(func() {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		file.pins--
+	})
+}
+
+// pinUntil pins the chunks of entries that are on their way to a log. It returns done, extended to unpin them.
+func (s *ChunkStore) pinUntil(entries []*pb.Entry, done func()) func() {
+	for _, e := range entries {
+		c, _ := ChunkOf(e)
+		if !c.Exists() {
+			continue
+		}
+		if unpin, next := s.Pin(c), done; unpin != nil {
+			done = func() {
+				if unpin(); next != nil {
+					next()
+				}
+			}
+		}
+	}
+	return done
+}
+
+// Read returns a chunk's data, checked (S5). Only ErrNoChunk says that it is not to be had here.
+func (s *ChunkStore) Read(c Chunk) ([]byte, error) {
+	data, err := readFile(s.engine.dir.path(c.String()))
+	data = data[:min(len(data), int(c.Size))]
+	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.EIO) || err == nil && !c.matches(data) {
+		return nil, fmt.Errorf("%v: %w", c, ErrNoChunk)
+	}
+	return data, err
+}
+
+// SetAside keeps what is left of a damaged chunk whose loss an operator has accepted (K1).
+func (s *ChunkStore) SetAside(c Chunk) error {
+	d := s.engine.dir
+	if size, err := d.size(c.String()); size < 0 || err != nil {
+		return err
+	}
+	_, err := d.setAside(damagedPrefix, func(folder string) error { return d.transfer(os.Rename, folder, c.String()) })
+	return err
+}
+
+// bytes returns the size of all chunks.
+func (s *ChunkStore) bytes() (bytes int64) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for c := range s.files {
+		bytes += int64(c.Size)
+	}
+	return bytes
+}
+
+// run purges as often as the flusher releases entries, and sleeps while there are no chunks.
+func (s *ChunkStore) run() {
+	e := s.engine
+	for {
+		for s.bytes() > 0 && wait.Sleep(e.alive, e.limits.flushDelay) {
+			s.purge()
+		}
+		select {
+		case <-s.wake:
+		case <-e.alive.Done():
+			return
+		}
+	}
+}
+
+// purge removes the chunks that are neither pinned nor in a log.
+func (s *ChunkStore) purge() {
+	unused := map[Chunk]bool{}
+	s.mu.Lock()
+	for c, file := range s.files {
+		if file.doomed = file.pins == 0; file.doomed {
+			unused[c] = true
+		}
+	}
+	s.mu.Unlock()
+	// The logs are read second: a chunk is pinned until its entry is in one.
+	s.engine.raft.eachChunk(func(c Chunk) { delete(unused, c) })
+	for c := range unused {
+		s.removeIfDoomed(c)
+	}
+}
+
+func (s *ChunkStore) removeIfDoomed(c Chunk) {
+	defer s.lockFile(c)()
+	s.mu.Lock()
+	file := s.files[c]
+	doomed := file != nil && file.doomed
+	if doomed {
+		delete(s.files, c)
+	}
+	s.mu.Unlock()
+	if !doomed {
+		return
+	}
+	if err := s.engine.dir.remove(c.String()); err != nil {
+		s.engine.log.Warn("cannot remove a staged chunk; the next start tries again", "error", err)
+	}
+}
+
+// eachChunk visits the chunks of the entries in all logs.
+func (r *raftState) eachChunk(visit func(Chunk)) {
+	r.mu.Lock()
+	logs := slices.Collect(maps.Values(r.logs))
+	r.mu.Unlock()
+	for _, l := range logs {
+		l.mu.RLock()
+		for i := 0; i < len(l.slots) && l.slots[i].chunkStart < l.slots[len(l.slots)-1].chunkEnd(); i++ {
+			if c, _ := ChunkOf(l.slots[i].entry); c.Exists() {
+				visit(c)
+			}
+		}
+		l.mu.RUnlock()
+	}
+}
+
+// SuspendForChunk is UnreadableError.Suspend for a replica that lacks the chunk of the entry at index.
+func (r *Replica) SuspendForChunk(c Chunk, index uint64) error {
+	reason := fmt.Sprintf("it cannot apply entry %d, because the imported keys in its file %v are missing or damaged", index, c)
+	r.suspended.CompareAndSwap(nil, &Suspension{Need: ToApply, Chunk: c, Index: index, reason: reason})
+	return fmt.Errorf("%w: %s", ErrQuarantined, reason)
+}
