@@ -51,7 +51,9 @@ func (rr *replicaRepairer) quarantine(stored *storage.Replica, reason string, ma
 // repair makes one attempt to repair a quarantined replica.
 func (rr *replicaRepairer) repair(ctx context.Context, r *raftstore.Replica) {
 	var err error
-	if wanted := r.Storage().Suspended(); wanted != nil {
+	if wanted := r.Storage().Suspended(); wanted != nil && wanted.Chunk.Exists() {
+		err = rr.restoreChunk(ctx, r, wanted)
+	} else if wanted != nil {
 		err = rr.resume(ctx, r, wanted)
 	} else {
 		err = rr.replace(ctx, r)
@@ -117,6 +119,18 @@ func (rr *replicaRepairer) resume(ctx context.Context, r *raftstore.Replica, wan
 	rr.log.Info("the replica has resumed", "range", r.RangeID(), "after", stored.QuarantineCause())
 	r.Resume()
 	return nil
+}
+
+// restoreChunk ends a suspension for a chunk if any replica has that, and else pulls the state after its entry (I6).
+func (rr *replicaRepairer) restoreChunk(ctx context.Context, r *raftstore.Replica, wanted *storage.Suspension) error {
+	r.Wake() // If it leads, it must transfer leadership.
+	err := r.RestoreChunk(ctx, wanted.Chunk, wanted.Index)
+	if errors.Is(err, storage.ErrQuarantined) {
+		return rr.replace(ctx, r)
+	} else if err == nil {
+		r.Resume()
+	}
+	return err
 }
 
 // replace pulls from the first source that works. If none does, it tries a backfill from all of them.

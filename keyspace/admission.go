@@ -106,6 +106,11 @@ func (a *admission) measure(commands []*wire.Command) (bytes, window int64, full
 	for _, c := range commands {
 		if txn := c.GetTxn(); txn != nil {
 			statemachine.AnyPut(txn, func(put *pb.PutRequest) bool { add(put.Key, put.Value); return false })
+		} else if c.GetIngest() != nil {
+			for key, value := range statemachine.IngestedPuts(c).All {
+				bytes += int64(recordOverhead + len(key) + len(value))
+			}
+			add(statemachine.FirstKey(c), nil) // One range takes them all.
 		} else if c.GetPut() != nil || c.GetGrantLease() != nil {
 			add(statemachine.FirstKey(c), c.GetPut().GetValue())
 		}

@@ -2,6 +2,7 @@ package keyspace
 
 import (
 	"context"
+	"slices"
 	"sync"
 	"sync/atomic"
 
@@ -9,6 +10,7 @@ import (
 
 	"github.com/flotilla-kv/flotilla/internal/quota"
 	"github.com/flotilla-kv/flotilla/internal/wait"
+	"github.com/flotilla-kv/flotilla/raftstore"
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
@@ -90,6 +92,7 @@ type batcher struct {
 }
 
 // batch is the proposals of one log entry. A control travels alone, except that a lock may end a batch.
+// A large ingest ends one too.
 type batch struct {
 	proposals []*proposal
 	entry     *wire.Entry
@@ -135,6 +138,9 @@ func (q *batcher) take() (_ *batch, next readiness) {
 		}
 		b.proposals, bytes, replyBytes = append(b.proposals, p), bytes+p.bytes, replyBytes+p.replyBytes
 		e.Commands, e.Control = append(e.Commands, p.commands...), p.control
+		if slices.ContainsFunc(p.commands, raftstore.NeedsChunk) {
+			break
+		}
 	}
 	if len(b.proposals) == 0 {
 		return nil, notReady

@@ -3,6 +3,7 @@ package keyspace
 import (
 	"context"
 	"errors"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -118,6 +119,11 @@ func (l *leaderClient) submit(ctx context.Context, commands []*wire.Command, con
 		q = &l.ordered
 	default:
 		q = &l.unordered
+	}
+	// Only the leader stages a large ingest, of which a batch has at most one (I6).
+	if i := slices.IndexFunc(commands, raftstore.NeedsChunk); i >= 0 && l.isLocal() {
+		unpin := l.replica.Stage(commands[i])
+		defer unpin()
 	}
 	p := newProposal(ctx, commands, control)
 	l.dispatch(q, q.add(p))

@@ -34,6 +34,7 @@ type Replica interface {
 	Leadership() raftstore.Leadership
 	Wake()
 	Propose(term uint64, entry *wire.Entry, done func(*wire.Results, error))
+	Stage(*wire.Command) (unpin func())
 	ReadIndex(context.Context) (*statemachine.State, error)
 	ReportTerm() *wire.TermReport
 	ConfirmLeadership(ctx context.Context, term uint64, caller *wire.TermReport) error

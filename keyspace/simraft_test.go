@@ -486,6 +486,8 @@ func (r simHandle) ReadIndex(ctx context.Context) (*statemachine.State, error) {
 	return r.State()
 }
 
+func (simHandle) Stage(*wire.Command) func() { return func() {} }
+
 func (simHandle) ReportTerm() *wire.TermReport { return nil }
 
 func (r simHandle) ConfirmLeadership(ctx context.Context, term uint64, _ *wire.TermReport) error {

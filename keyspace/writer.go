@@ -63,7 +63,7 @@ func (w *writer) SubmitAll(ctx context.Context, commands []*wire.Command) ([]*wi
 	// Read this before the write: at a later revision, a renewed lease may already be revoked.
 	shown := w.revisions.shown.Load()
 	results, err := w.writeInRange(ctx, commands)
-	if errors.Is(err, errCrossRange) {
+	if errors.Is(err, errCrossRange) && commands[0].GetIngest() == nil { // Ingest cuts its puts instead.
 		results, err = make([]*wire.Result, len(commands)), nil
 	}
 	if err == nil && slices.ContainsFunc(results, needsCoordinator) {

@@ -155,6 +155,11 @@ func (a *applier) applyBatch(ctx context.Context, entries []*pb.Entry) (int, err
 		}
 		batch.Advance(e.GetIndex(), e.GetTerm())
 		e.outcome.index = e.GetIndex()
+		if e.chunk.Exists() {
+			if err := a.loadChunk(ctx, batch, e); err != nil {
+				return i, err
+			}
+		}
 		switch e.kind {
 		case kindCommands:
 			r.store.watermark.noteAccessEpoch(e.commands.GetStamp().GetAccessEpoch())

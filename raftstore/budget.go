@@ -59,7 +59,7 @@ func (b *logBudget) worthRetaining(responsive bool, logBytes, grownBytes int64) 
 // diskCost returns the most disk space that entries will take.
 func diskCost(entries []*pb.Entry) (bytes int64) {
 	for _, e := range entries {
-		bytes += storage.LogCost * int64(len(e.Data))
+		bytes += storage.LogCost * int64(storage.EntrySize(e))
 	}
 	return bytes
 }

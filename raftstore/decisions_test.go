@@ -12,6 +12,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/flotilla-kv/flotilla/internal/must"
+	"github.com/flotilla-kv/flotilla/storage"
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
@@ -88,7 +89,7 @@ func TestLogOrDifference(t *testing.T) {
 func TestAnotherLeadersEntryIsNotOurProposal(t *testing.T) {
 	pending, waiting := new(proposals), &proposal{term: 5}
 	pending.add(waiting)
-	data := must.Get(encodeEntry(kindCommands, waiting.id, &wire.Entry{Commands: []*wire.Command{{}}}))
+	data := must.Get(encodeEntry(kindCommands, waiting.id, storage.Chunk{}, &wire.Entry{Commands: []*wire.Command{{}}}))
 	e, err := decodeEntry(&pb.Entry{Term: &waiting.term, Data: data}, pending)
 	if err != nil || e.proposal != nil || len(e.commands.GetCommands()) != 1 {
 		t.Fatalf("decoded as %+v, %v", e, err)
@@ -97,7 +98,7 @@ func TestAnotherLeadersEntryIsNotOurProposal(t *testing.T) {
 
 func FuzzLogEntry(f *testing.F) {
 	for _, kind := range []entryKind{kindCommands, kindCheck, kindChange} {
-		data := must.Get(encodeEntry(kind, 7, &wire.ReplicaChange{Generation: 3}))
+		data := must.Get(encodeEntry(kind, 7, storage.Chunk{}, &wire.ReplicaChange{Generation: 3}))
 		f.Add(data, false)
 		conf := must.Get(proto.Marshal(&pb.ConfChangeV2{Context: data}))
 		f.Add(conf, true)

@@ -8,10 +8,12 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/flotilla-kv/flotilla/statemachine"
+	"github.com/flotilla-kv/flotilla/storage"
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
 // A log entry's data is one byte of entryKind, eight bytes of proposal ID, and the kind's message.
+// If the entry has a chunk, storage's prefix for that comes first.
 const entryHeaderBytes = 9
 
 type entryKind byte
@@ -25,9 +27,12 @@ const (
 
 var errMalformedEntry = errors.New("malformed log entry")
 
-func encodeEntry(kind entryKind, id uint64, body proto.Message) ([]byte, error) {
-	data := make([]byte, 1, entryHeaderBytes+proto.Size(body))
-	data[0] = byte(kind)
+func encodeEntry(kind entryKind, id uint64, chunk storage.Chunk, body proto.Message) ([]byte, error) {
+	data := make([]byte, 0, entryHeaderBytes+proto.Size(body))
+	if chunk.Exists() {
+		data = append(data, chunk.EntryPrefix()...)
+	}
+	data = append(data, byte(kind))
 	return proto.MarshalOptions{UseCachedSize: true}.MarshalAppend(binary.BigEndian.AppendUint64(data, id), body)
 }
 
@@ -37,7 +42,8 @@ func SkipEntry() []byte { return binary.BigEndian.AppendUint64([]byte{byte(kindS
 // logEntry is a committed entry, decoded. A new leader's empty entry has kind zero.
 type logEntry struct {
 	*pb.Entry
-	kind entryKind
+	kind  entryKind
+	chunk storage.Chunk
 	// proposal is nil unless a caller on this node waits for the entry.
 	proposal *proposal
 	commands *wire.Entry
@@ -48,7 +54,8 @@ type logEntry struct {
 }
 
 func decodeEntry(raw *pb.Entry, pending *proposals) (e *logEntry, err error) {
-	e, data := &logEntry{Entry: raw}, raw.Data
+	chunk, data := storage.ChunkOf(raw)
+	e = &logEntry{Entry: raw, chunk: chunk}
 	if raw.GetType() == pb.EntryConfChangeV2 {
 		e.kind, e.conf = kindChange, &pb.ConfChangeV2{}
 		if err := proto.Unmarshal(data, e.conf); err != nil {
@@ -77,6 +84,7 @@ func decodeEntry(raw *pb.Entry, pending *proposals) (e *logEntry, err error) {
 	return e, err
 }
 
+// needsOwnBatch includes an entry with a chunk, so that a batch stays small.
 func (e *logEntry) needsOwnBatch() bool {
-	return e.kind == kindCheck || e.kind == kindChange || e.kind == kindCommands && statemachine.Reshapes(e.commands)
+	return e.chunk.Exists() || e.kind == kindCheck || e.kind == kindChange || e.kind == kindCommands && statemachine.Reshapes(e.commands)
 }

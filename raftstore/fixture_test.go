@@ -7,6 +7,7 @@ import (
 	"math"
 	"net"
 	"sync"
+	"sync/atomic"
 	"testing"
 
 	etcd "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -33,6 +34,9 @@ type group struct {
 	// drop and fence, if set, interfere with what stores send.
 	drop  func(from, to *node, m *pb.Message) bool
 	fence fenceFunc
+
+	withholdChunks atomic.Bool
+	refusedFetches atomic.Int64
 }
 
 type node struct {
@@ -103,6 +107,14 @@ func (noPuller) Pull(context.Context, *storage.Replica, wire.StoreID) (*storage.
 func (n *node) Up(store wire.StoreID) bool { return n.network.Up(store) }
 
 func (n *node) Room(store wire.StoreID) (bool, int64) { return n.network.Room(store) }
+
+func (n *node) FetchChunk(_ context.Context, from wire.StoreID, req *wire.ChunkRequest) (*wire.ChunkResponse, error) {
+	if g := n.group; g.withholdChunks.Load() {
+		g.refusedFetches.Add(1)
+		return nil, errors.New("the test withholds chunks")
+	}
+	return n.group.node(from).ServeChunk(req)
+}
 
 func (n *node) Send(to wire.StoreID, messages []*wire.RaftMessage) {
 	g := n.group

@@ -40,6 +40,7 @@ type group struct {
 	log     raftLog
 	reads   pendingReads
 	fitness fitnessTracker
+	appends heldAppends
 	// leader is nil unless the RawNode leads.
 	leader *leaderState
 	// alarm is set when fencing finds that committed entries were lost (F4).
@@ -71,6 +72,7 @@ func newGroup(r *Replica) *group {
 	}
 	g.applier = &applier{group: g, replica: r, work: wait.NewBell()}
 	g.fitness = fitnessTracker{replica: r, applier: g.applier}
+	g.appends.group = g
 	return g
 }
 
@@ -131,6 +133,7 @@ func (g *group) stop() {
 		g.scheduler.held[g.rangeID] = nil
 	}
 	g.reads.fail(ErrUnavailable)
+	g.appends.drop(len(g.appends.queue))
 	g.replica.publish(Leadership{Term: g.term()})
 	g.node = nil
 }
@@ -319,7 +322,7 @@ func (g *group) receive(from wire.StoreID, rm *wire.RaftMessage) {
 		}
 	case pb.MsgApp:
 		if !g.backlogged && g.replica.hasRoomFor(m, g.fitness.stuck() != "") {
-			g.step(m)
+			g.appends.receive(from, m)
 		}
 	case pb.MsgAppResp, pb.MsgHeartbeatResp:
 		if l := g.leader; l != nil && m.GetTerm() == l.term {

@@ -10,6 +10,7 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
+	"github.com/flotilla-kv/flotilla/storage"
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
@@ -29,6 +30,8 @@ type proposal struct {
 	ours atomic.Bool
 	// commands saves the proposer from decoding its own entry.
 	commands *wire.Entry
+	// chunk exists if the logged entry leaves out an ingest's puts.
+	chunk storage.Chunk
 	// change is set if the entry is a replica change.
 	change   *wire.ReplicaChange
 	deadline time.Time
@@ -110,7 +113,8 @@ func (ps *proposals) abandon() {
 // block. After ErrNotLeader or ErrBusy the entry will never be applied. After
 // ErrUnknownOutcome it still might.
 func (r *Replica) Propose(term uint64, entry *wire.Entry, done func(*wire.Results, error)) {
-	r.propose(&proposal{term: term, commands: entry, done: func(o outcome) { done(o.results, o.err) }}, kindCommands, entry)
+	logged, chunk := withoutChunk(entry)
+	r.propose(&proposal{term: term, commands: entry, chunk: chunk, done: func(o outcome) { done(o.results, o.err) }}, kindCommands, logged)
 }
 
 func (r *Replica) propose(p *proposal, kind entryKind, body proto.Message) {
@@ -119,14 +123,16 @@ func (r *Replica) propose(p *proposal, kind entryKind, body proto.Message) {
 		p.done(outcome{err: ErrBusy})
 		return
 	}
-	data, err := encodeEntry(kind, p.id, body)
+	data, err := encodeEntry(kind, p.id, p.chunk, body)
 	if err != nil {
 		r.proposals.finish(p, outcome{err: fmt.Errorf("encode proposal: %w", err)})
 		return
 	}
 	posted := r.store.scheduler.post(func() {
 		err := ErrNotLeader
-		if g := r.group(); g != nil {
+		if g := r.group(); g != nil && p.chunk.Exists() {
+			err = g.proposeWithChunk(p, data)
+		} else if g != nil {
 			err = g.propose(p, data)
 		}
 		if err != nil {

@@ -22,6 +22,8 @@ type Peers interface {
 	// Room returns whether a store says that it is full, and its write window: the bytes that may be in flight to it.
 	Room(wire.StoreID) (full bool, window int64)
 	Fence(ctx context.Context, to wire.StoreID, req *wire.FenceRequest) (*wire.FenceResponse, error)
+	// FetchChunk calls another store's ServeChunk.
+	FetchChunk(ctx context.Context, from wire.StoreID, req *wire.ChunkRequest) (*wire.ChunkResponse, error)
 }
 
 // Puller fetches another replica's state for a follower that is behind the log.
@@ -45,6 +47,8 @@ type Store struct {
 	failed chan error
 	// pulls is a semaphore that limits how many replicas catch up by a pull at once.
 	pulls chan struct{}
+	// fetches does the same for chunks.
+	fetches chan struct{}
 
 	scheduler *scheduler
 	// locks maps the ID of each locked range to its *rangeLock.
@@ -68,6 +72,7 @@ func New(disk *storage.Engine, peers Peers, logBytes int64, log *slog.Logger) *S
 		log:      log,
 		failed:   make(chan error, 1),
 		pulls:    make(chan struct{}, maxPulls),
+		fetches:  make(chan struct{}, maxFetches),
 		changes:  rangeChanges{ranges: map[wire.RangeID]struct{}{}},
 		replicas: map[wire.RangeID]*Replica{},
 	}

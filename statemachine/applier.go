@@ -122,6 +122,8 @@ func (a *Applier) applyCommand(ctx context.Context, term uint64, c *wire.Command
 		a.blindDelete(op.DeleteRange, res)
 	case *wire.Command_Txn:
 		return a.evaluate(ctx, c, wantReply, res)
+	case *wire.Command_Ingest:
+		a.ingest(op.Ingest.Puts, res)
 	case *wire.Command_MarkLost:
 		a.kv.markLost(op.MarkLost)
 	case *wire.Command_Compact:

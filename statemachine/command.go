@@ -22,6 +22,8 @@ func yieldSpans(c *wire.Command, yield func(key, rangeEnd []byte) bool) bool {
 		return yield(op.DeleteRange.Key, op.DeleteRange.RangeEnd)
 	case *wire.Command_MarkLost:
 		return yield(op.MarkLost.Key, nil)
+	case *wire.Command_Ingest:
+		return len(op.Ingest.Puts) == 0 || yield(IngestedPuts(c).Span())
 	}
 	return yieldTxnSpans(c.GetTxn(), yield)
 }
@@ -59,7 +61,7 @@ func FirstKey(c *wire.Command) []byte {
 // Owns reports whether the range may apply c. Commands that are not about keys belong in range 1.
 func Owns(desc *wire.Descriptor, c *wire.Command) bool {
 	switch c.Op.(type) {
-	case *wire.Command_Put, *wire.Command_DeleteRange, *wire.Command_Txn, *wire.Command_MarkLost, *wire.Command_Sweep:
+	case *wire.Command_Put, *wire.Command_DeleteRange, *wire.Command_Txn, *wire.Command_Ingest, *wire.Command_MarkLost, *wire.Command_Sweep:
 		return yieldSpans(c, func(key, rangeEnd []byte) bool {
 			if len(rangeEnd) == 0 {
 				return desc.Contains(key)
@@ -79,7 +81,7 @@ func TouchesKeys(c *wire.Command) bool {
 
 func takesRevision(c *wire.Command) bool {
 	switch c.Op.(type) {
-	case *wire.Command_Put, *wire.Command_DeleteRange, *wire.Command_Txn, *wire.Command_RevokeLease:
+	case *wire.Command_Put, *wire.Command_DeleteRange, *wire.Command_Txn, *wire.Command_Ingest, *wire.Command_RevokeLease:
 		return true
 	}
 	return false

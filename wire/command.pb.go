@@ -358,6 +358,7 @@ type Command struct {
 	//	*Command_Compact
 	//	*Command_Sweep
 	//	*Command_MarkLost
+	//	*Command_Ingest
 	//	*Command_GrantLease
 	//	*Command_RenewLeases
 	//	*Command_RevokeLease
@@ -484,6 +485,15 @@ func (x *Command) GetMarkLost() *MarkLost {
 	return nil
 }
 
+func (x *Command) GetIngest() *Ingest {
+	if x != nil {
+		if x, ok := x.Op.(*Command_Ingest); ok {
+			return x.Ingest
+		}
+	}
+	return nil
+}
+
 func (x *Command) GetGrantLease() *etcdserverpb.LeaseGrantRequest {
 	if x != nil {
 		if x, ok := x.Op.(*Command_GrantLease); ok {
@@ -594,6 +604,10 @@ type Command_MarkLost struct {
 	MarkLost *MarkLost `protobuf:"bytes,7,opt,name=mark_lost,json=markLost,proto3,oneof"`
 }
 
+type Command_Ingest struct {
+	Ingest *Ingest `protobuf:"bytes,21,opt,name=ingest,proto3,oneof"`
+}
+
 type Command_GrantLease struct {
 	// These go to range 1.
 	GrantLease *etcdserverpb.LeaseGrantRequest `protobuf:"bytes,8,opt,name=grant_lease,json=grantLease,proto3,oneof"`
@@ -646,6 +660,8 @@ func (*Command_Sweep) isCommand_Op() {}
 
 func (*Command_MarkLost) isCommand_Op() {}
 
+func (*Command_Ingest) isCommand_Op() {}
+
 func (*Command_GrantLease) isCommand_Op() {}
 
 func (*Command_RenewLeases) isCommand_Op() {}
@@ -664,6 +680,61 @@ func (*Command_OpenCluster) isCommand_Op() {}
 
 func (*Command_DefaultReplicas) isCommand_Op() {}
 
+// Ingest puts many keys of one range at one revision, with no leases (I6).
+type Ingest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// As in IngestRequest. Empty in the log if they are staged as the entry's chunk.
+	Puts []byte `protobuf:"bytes,1,opt,name=puts,proto3" json:"puts,omitempty"`
+	// Set by the leader to the name of the chunk in which it has staged the puts.
+	Chunk         []byte `protobuf:"bytes,2,opt,name=chunk,proto3" json:"chunk,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Ingest) Reset() {
+	*x = Ingest{}
+	mi := &file_flotilla_command_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Ingest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Ingest) ProtoMessage() {}
+
+func (x *Ingest) ProtoReflect() protoreflect.Message {
+	mi := &file_flotilla_command_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Ingest.ProtoReflect.Descriptor instead.
+func (*Ingest) Descriptor() ([]byte, []int) {
+	return file_flotilla_command_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *Ingest) GetPuts() []byte {
+	if x != nil {
+		return x.Puts
+	}
+	return nil
+}
+
+func (x *Ingest) GetChunk() []byte {
+	if x != nil {
+		return x.Chunk
+	}
+	return nil
+}
+
 // Sweep takes one bounded step in removing compacted history.
 type Sweep struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -676,7 +747,7 @@ type Sweep struct {
 
 func (x *Sweep) Reset() {
 	*x = Sweep{}
-	mi := &file_flotilla_command_proto_msgTypes[3]
+	mi := &file_flotilla_command_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -688,7 +759,7 @@ func (x *Sweep) String() string {
 func (*Sweep) ProtoMessage() {}
 
 func (x *Sweep) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_command_proto_msgTypes[3]
+	mi := &file_flotilla_command_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -701,7 +772,7 @@ func (x *Sweep) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Sweep.ProtoReflect.Descriptor instead.
 func (*Sweep) Descriptor() ([]byte, []int) {
-	return file_flotilla_command_proto_rawDescGZIP(), []int{3}
+	return file_flotilla_command_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *Sweep) GetTarget() int64 {
@@ -723,7 +794,7 @@ type ValueCheck struct {
 
 func (x *ValueCheck) Reset() {
 	*x = ValueCheck{}
-	mi := &file_flotilla_command_proto_msgTypes[4]
+	mi := &file_flotilla_command_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -735,7 +806,7 @@ func (x *ValueCheck) String() string {
 func (*ValueCheck) ProtoMessage() {}
 
 func (x *ValueCheck) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_command_proto_msgTypes[4]
+	mi := &file_flotilla_command_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -748,7 +819,7 @@ func (x *ValueCheck) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ValueCheck.ProtoReflect.Descriptor instead.
 func (*ValueCheck) Descriptor() ([]byte, []int) {
-	return file_flotilla_command_proto_rawDescGZIP(), []int{4}
+	return file_flotilla_command_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *ValueCheck) GetUnreadable() []uint64 {
@@ -770,7 +841,7 @@ type MarkLost struct {
 
 func (x *MarkLost) Reset() {
 	*x = MarkLost{}
-	mi := &file_flotilla_command_proto_msgTypes[5]
+	mi := &file_flotilla_command_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -782,7 +853,7 @@ func (x *MarkLost) String() string {
 func (*MarkLost) ProtoMessage() {}
 
 func (x *MarkLost) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_command_proto_msgTypes[5]
+	mi := &file_flotilla_command_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -795,7 +866,7 @@ func (x *MarkLost) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MarkLost.ProtoReflect.Descriptor instead.
 func (*MarkLost) Descriptor() ([]byte, []int) {
-	return file_flotilla_command_proto_rawDescGZIP(), []int{5}
+	return file_flotilla_command_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *MarkLost) GetKey() []byte {
@@ -829,7 +900,7 @@ type RenewLeases struct {
 
 func (x *RenewLeases) Reset() {
 	*x = RenewLeases{}
-	mi := &file_flotilla_command_proto_msgTypes[6]
+	mi := &file_flotilla_command_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -841,7 +912,7 @@ func (x *RenewLeases) String() string {
 func (*RenewLeases) ProtoMessage() {}
 
 func (x *RenewLeases) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_command_proto_msgTypes[6]
+	mi := &file_flotilla_command_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -854,7 +925,7 @@ func (x *RenewLeases) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RenewLeases.ProtoReflect.Descriptor instead.
 func (*RenewLeases) Descriptor() ([]byte, []int) {
-	return file_flotilla_command_proto_rawDescGZIP(), []int{6}
+	return file_flotilla_command_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *RenewLeases) GetIds() []int64 {
@@ -879,7 +950,7 @@ type RevokeLease struct {
 
 func (x *RevokeLease) Reset() {
 	*x = RevokeLease{}
-	mi := &file_flotilla_command_proto_msgTypes[7]
+	mi := &file_flotilla_command_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -891,7 +962,7 @@ func (x *RevokeLease) String() string {
 func (*RevokeLease) ProtoMessage() {}
 
 func (x *RevokeLease) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_command_proto_msgTypes[7]
+	mi := &file_flotilla_command_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -904,7 +975,7 @@ func (x *RevokeLease) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RevokeLease.ProtoReflect.Descriptor instead.
 func (*RevokeLease) Descriptor() ([]byte, []int) {
-	return file_flotilla_command_proto_rawDescGZIP(), []int{7}
+	return file_flotilla_command_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *RevokeLease) GetId() int64 {
@@ -939,7 +1010,7 @@ type Writable struct {
 
 func (x *Writable) Reset() {
 	*x = Writable{}
-	mi := &file_flotilla_command_proto_msgTypes[8]
+	mi := &file_flotilla_command_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -951,7 +1022,7 @@ func (x *Writable) String() string {
 func (*Writable) ProtoMessage() {}
 
 func (x *Writable) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_command_proto_msgTypes[8]
+	mi := &file_flotilla_command_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -964,7 +1035,7 @@ func (x *Writable) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Writable.ProtoReflect.Descriptor instead.
 func (*Writable) Descriptor() ([]byte, []int) {
-	return file_flotilla_command_proto_rawDescGZIP(), []int{8}
+	return file_flotilla_command_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Writable) GetSpans() []*KeySpan {
@@ -997,7 +1068,7 @@ type AuthChange struct {
 
 func (x *AuthChange) Reset() {
 	*x = AuthChange{}
-	mi := &file_flotilla_command_proto_msgTypes[9]
+	mi := &file_flotilla_command_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1009,7 +1080,7 @@ func (x *AuthChange) String() string {
 func (*AuthChange) ProtoMessage() {}
 
 func (x *AuthChange) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_command_proto_msgTypes[9]
+	mi := &file_flotilla_command_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1022,7 +1093,7 @@ func (x *AuthChange) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AuthChange.ProtoReflect.Descriptor instead.
 func (*AuthChange) Descriptor() ([]byte, []int) {
-	return file_flotilla_command_proto_rawDescGZIP(), []int{9}
+	return file_flotilla_command_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *AuthChange) GetChange() isAuthChange_Change {
@@ -1214,7 +1285,7 @@ type SetMemberState struct {
 
 func (x *SetMemberState) Reset() {
 	*x = SetMemberState{}
-	mi := &file_flotilla_command_proto_msgTypes[10]
+	mi := &file_flotilla_command_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1226,7 +1297,7 @@ func (x *SetMemberState) String() string {
 func (*SetMemberState) ProtoMessage() {}
 
 func (x *SetMemberState) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_command_proto_msgTypes[10]
+	mi := &file_flotilla_command_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1239,7 +1310,7 @@ func (x *SetMemberState) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetMemberState.ProtoReflect.Descriptor instead.
 func (*SetMemberState) Descriptor() ([]byte, []int) {
-	return file_flotilla_command_proto_rawDescGZIP(), []int{10}
+	return file_flotilla_command_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *SetMemberState) GetStoreId() uint64 {
@@ -1265,7 +1336,7 @@ type OpenCluster struct {
 
 func (x *OpenCluster) Reset() {
 	*x = OpenCluster{}
-	mi := &file_flotilla_command_proto_msgTypes[11]
+	mi := &file_flotilla_command_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1277,7 +1348,7 @@ func (x *OpenCluster) String() string {
 func (*OpenCluster) ProtoMessage() {}
 
 func (x *OpenCluster) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_command_proto_msgTypes[11]
+	mi := &file_flotilla_command_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1290,7 +1361,7 @@ func (x *OpenCluster) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OpenCluster.ProtoReflect.Descriptor instead.
 func (*OpenCluster) Descriptor() ([]byte, []int) {
-	return file_flotilla_command_proto_rawDescGZIP(), []int{11}
+	return file_flotilla_command_proto_rawDescGZIP(), []int{12}
 }
 
 type Results struct {
@@ -1306,7 +1377,7 @@ type Results struct {
 
 func (x *Results) Reset() {
 	*x = Results{}
-	mi := &file_flotilla_command_proto_msgTypes[12]
+	mi := &file_flotilla_command_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1318,7 +1389,7 @@ func (x *Results) String() string {
 func (*Results) ProtoMessage() {}
 
 func (x *Results) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_command_proto_msgTypes[12]
+	mi := &file_flotilla_command_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1331,7 +1402,7 @@ func (x *Results) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Results.ProtoReflect.Descriptor instead.
 func (*Results) Descriptor() ([]byte, []int) {
-	return file_flotilla_command_proto_rawDescGZIP(), []int{12}
+	return file_flotilla_command_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *Results) GetRefusal() Failure {
@@ -1379,7 +1450,7 @@ type Result struct {
 
 func (x *Result) Reset() {
 	*x = Result{}
-	mi := &file_flotilla_command_proto_msgTypes[13]
+	mi := &file_flotilla_command_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1391,7 +1462,7 @@ func (x *Result) String() string {
 func (*Result) ProtoMessage() {}
 
 func (x *Result) ProtoReflect() protoreflect.Message {
-	mi := &file_flotilla_command_proto_msgTypes[13]
+	mi := &file_flotilla_command_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1404,7 +1475,7 @@ func (x *Result) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Result.ProtoReflect.Descriptor instead.
 func (*Result) Descriptor() ([]byte, []int) {
-	return file_flotilla_command_proto_rawDescGZIP(), []int{13}
+	return file_flotilla_command_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Result) GetFailure() Failure {
@@ -1488,7 +1559,7 @@ const file_flotilla_command_proto_rawDesc = "" +
 	"\vleader_time\x18\x02 \x01(\x03R\n" +
 	"leaderTime\x12(\n" +
 	"\x05stamp\x18\x10 \x01(\v2\x12.flotilla.v1.StampR\x05stamp\x12.\n" +
-	"\acontrol\x18\x11 \x01(\v2\x14.flotilla.v1.ControlR\acontrol\"\xf0\a\n" +
+	"\acontrol\x18\x11 \x01(\v2\x14.flotilla.v1.ControlR\acontrol\"\x9f\b\n" +
 	"\aCommand\x12!\n" +
 	"\faccess_epoch\x18\x01 \x01(\x04R\vaccessEpoch\x128\n" +
 	"\vvalue_check\x18  \x01(\v2\x17.flotilla.v1.ValueCheckR\n" +
@@ -1499,7 +1570,8 @@ const file_flotilla_command_proto_rawDesc = "" +
 	"\x03txn\x18\x04 \x01(\v2\x18.etcdserverpb.TxnRequestH\x00R\x03txn\x12;\n" +
 	"\acompact\x18\x05 \x01(\v2\x1f.etcdserverpb.CompactionRequestH\x00R\acompact\x12*\n" +
 	"\x05sweep\x18\x06 \x01(\v2\x12.flotilla.v1.SweepH\x00R\x05sweep\x124\n" +
-	"\tmark_lost\x18\a \x01(\v2\x15.flotilla.v1.MarkLostH\x00R\bmarkLost\x12B\n" +
+	"\tmark_lost\x18\a \x01(\v2\x15.flotilla.v1.MarkLostH\x00R\bmarkLost\x12-\n" +
+	"\x06ingest\x18\x15 \x01(\v2\x13.flotilla.v1.IngestH\x00R\x06ingest\x12B\n" +
 	"\vgrant_lease\x18\b \x01(\v2\x1f.etcdserverpb.LeaseGrantRequestH\x00R\n" +
 	"grantLease\x12=\n" +
 	"\frenew_leases\x18\t \x01(\v2\x18.flotilla.v1.RenewLeasesH\x00R\vrenewLeases\x12=\n" +
@@ -1511,7 +1583,10 @@ const file_flotilla_command_proto_rawDesc = "" +
 	"\x10set_member_state\x18\x0e \x01(\v2\x1b.flotilla.v1.SetMemberStateH\x00R\x0esetMemberState\x12=\n" +
 	"\fopen_cluster\x18\x0f \x01(\v2\x18.flotilla.v1.OpenClusterH\x00R\vopenCluster\x12+\n" +
 	"\x10default_replicas\x18\x14 \x01(\rH\x00R\x0fdefaultReplicasB\x04\n" +
-	"\x02op\"\x1f\n" +
+	"\x02op\"2\n" +
+	"\x06Ingest\x12\x12\n" +
+	"\x04puts\x18\x01 \x01(\fR\x04puts\x12\x14\n" +
+	"\x05chunk\x18\x02 \x01(\fR\x05chunk\"\x1f\n" +
 	"\x05Sweep\x12\x16\n" +
 	"\x06target\x18\x01 \x01(\x03R\x06target\",\n" +
 	"\n" +
@@ -1630,100 +1705,102 @@ func file_flotilla_command_proto_rawDescGZIP() []byte {
 }
 
 var file_flotilla_command_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_flotilla_command_proto_msgTypes = make([]protoimpl.MessageInfo, 14)
+var file_flotilla_command_proto_msgTypes = make([]protoimpl.MessageInfo, 15)
 var file_flotilla_command_proto_goTypes = []any{
 	(Failure)(0),                                         // 0: flotilla.v1.Failure
 	(*Header)(nil),                                       // 1: flotilla.v1.Header
 	(*Entry)(nil),                                        // 2: flotilla.v1.Entry
 	(*Command)(nil),                                      // 3: flotilla.v1.Command
-	(*Sweep)(nil),                                        // 4: flotilla.v1.Sweep
-	(*ValueCheck)(nil),                                   // 5: flotilla.v1.ValueCheck
-	(*MarkLost)(nil),                                     // 6: flotilla.v1.MarkLost
-	(*RenewLeases)(nil),                                  // 7: flotilla.v1.RenewLeases
-	(*RevokeLease)(nil),                                  // 8: flotilla.v1.RevokeLease
-	(*Writable)(nil),                                     // 9: flotilla.v1.Writable
-	(*AuthChange)(nil),                                   // 10: flotilla.v1.AuthChange
-	(*SetMemberState)(nil),                               // 11: flotilla.v1.SetMemberState
-	(*OpenCluster)(nil),                                  // 12: flotilla.v1.OpenCluster
-	(*Results)(nil),                                      // 13: flotilla.v1.Results
-	(*Result)(nil),                                       // 14: flotilla.v1.Result
-	(*Compaction)(nil),                                   // 15: flotilla.v1.Compaction
-	(*LeaseClock)(nil),                                   // 16: flotilla.v1.LeaseClock
-	(*Sharding)(nil),                                     // 17: flotilla.v1.Sharding
-	(*Stamp)(nil),                                        // 18: flotilla.v1.Stamp
-	(*Control)(nil),                                      // 19: flotilla.v1.Control
-	(*etcdserverpb.PutRequest)(nil),                      // 20: etcdserverpb.PutRequest
-	(*etcdserverpb.DeleteRangeRequest)(nil),              // 21: etcdserverpb.DeleteRangeRequest
-	(*etcdserverpb.TxnRequest)(nil),                      // 22: etcdserverpb.TxnRequest
-	(*etcdserverpb.CompactionRequest)(nil),               // 23: etcdserverpb.CompactionRequest
-	(*etcdserverpb.LeaseGrantRequest)(nil),               // 24: etcdserverpb.LeaseGrantRequest
-	(*etcdserverpb.AlarmRequest)(nil),                    // 25: etcdserverpb.AlarmRequest
-	(*Member)(nil),                                       // 26: flotilla.v1.Member
-	(*KeySpan)(nil),                                      // 27: flotilla.v1.KeySpan
-	(*etcdserverpb.AuthDisableRequest)(nil),              // 28: etcdserverpb.AuthDisableRequest
-	(*User)(nil),                                         // 29: flotilla.v1.User
-	(*etcdserverpb.AuthUserDeleteRequest)(nil),           // 30: etcdserverpb.AuthUserDeleteRequest
-	(*etcdserverpb.AuthUserGrantRoleRequest)(nil),        // 31: etcdserverpb.AuthUserGrantRoleRequest
-	(*etcdserverpb.AuthUserRevokeRoleRequest)(nil),       // 32: etcdserverpb.AuthUserRevokeRoleRequest
-	(*etcdserverpb.AuthRoleAddRequest)(nil),              // 33: etcdserverpb.AuthRoleAddRequest
-	(*etcdserverpb.AuthRoleDeleteRequest)(nil),           // 34: etcdserverpb.AuthRoleDeleteRequest
-	(*etcdserverpb.AuthRoleGrantPermissionRequest)(nil),  // 35: etcdserverpb.AuthRoleGrantPermissionRequest
-	(*etcdserverpb.AuthRoleRevokePermissionRequest)(nil), // 36: etcdserverpb.AuthRoleRevokePermissionRequest
-	(Member_State)(0),                                    // 37: flotilla.v1.Member.State
-	(*ControlResult)(nil),                                // 38: flotilla.v1.ControlResult
-	(*mvccpb.KeyValue)(nil),                              // 39: mvccpb.KeyValue
-	(*etcdserverpb.DeleteRangeResponse)(nil),             // 40: etcdserverpb.DeleteRangeResponse
-	(*etcdserverpb.TxnResponse)(nil),                     // 41: etcdserverpb.TxnResponse
-	(*etcdserverpb.AlarmMember)(nil),                     // 42: etcdserverpb.AlarmMember
+	(*Ingest)(nil),                                       // 4: flotilla.v1.Ingest
+	(*Sweep)(nil),                                        // 5: flotilla.v1.Sweep
+	(*ValueCheck)(nil),                                   // 6: flotilla.v1.ValueCheck
+	(*MarkLost)(nil),                                     // 7: flotilla.v1.MarkLost
+	(*RenewLeases)(nil),                                  // 8: flotilla.v1.RenewLeases
+	(*RevokeLease)(nil),                                  // 9: flotilla.v1.RevokeLease
+	(*Writable)(nil),                                     // 10: flotilla.v1.Writable
+	(*AuthChange)(nil),                                   // 11: flotilla.v1.AuthChange
+	(*SetMemberState)(nil),                               // 12: flotilla.v1.SetMemberState
+	(*OpenCluster)(nil),                                  // 13: flotilla.v1.OpenCluster
+	(*Results)(nil),                                      // 14: flotilla.v1.Results
+	(*Result)(nil),                                       // 15: flotilla.v1.Result
+	(*Compaction)(nil),                                   // 16: flotilla.v1.Compaction
+	(*LeaseClock)(nil),                                   // 17: flotilla.v1.LeaseClock
+	(*Sharding)(nil),                                     // 18: flotilla.v1.Sharding
+	(*Stamp)(nil),                                        // 19: flotilla.v1.Stamp
+	(*Control)(nil),                                      // 20: flotilla.v1.Control
+	(*etcdserverpb.PutRequest)(nil),                      // 21: etcdserverpb.PutRequest
+	(*etcdserverpb.DeleteRangeRequest)(nil),              // 22: etcdserverpb.DeleteRangeRequest
+	(*etcdserverpb.TxnRequest)(nil),                      // 23: etcdserverpb.TxnRequest
+	(*etcdserverpb.CompactionRequest)(nil),               // 24: etcdserverpb.CompactionRequest
+	(*etcdserverpb.LeaseGrantRequest)(nil),               // 25: etcdserverpb.LeaseGrantRequest
+	(*etcdserverpb.AlarmRequest)(nil),                    // 26: etcdserverpb.AlarmRequest
+	(*Member)(nil),                                       // 27: flotilla.v1.Member
+	(*KeySpan)(nil),                                      // 28: flotilla.v1.KeySpan
+	(*etcdserverpb.AuthDisableRequest)(nil),              // 29: etcdserverpb.AuthDisableRequest
+	(*User)(nil),                                         // 30: flotilla.v1.User
+	(*etcdserverpb.AuthUserDeleteRequest)(nil),           // 31: etcdserverpb.AuthUserDeleteRequest
+	(*etcdserverpb.AuthUserGrantRoleRequest)(nil),        // 32: etcdserverpb.AuthUserGrantRoleRequest
+	(*etcdserverpb.AuthUserRevokeRoleRequest)(nil),       // 33: etcdserverpb.AuthUserRevokeRoleRequest
+	(*etcdserverpb.AuthRoleAddRequest)(nil),              // 34: etcdserverpb.AuthRoleAddRequest
+	(*etcdserverpb.AuthRoleDeleteRequest)(nil),           // 35: etcdserverpb.AuthRoleDeleteRequest
+	(*etcdserverpb.AuthRoleGrantPermissionRequest)(nil),  // 36: etcdserverpb.AuthRoleGrantPermissionRequest
+	(*etcdserverpb.AuthRoleRevokePermissionRequest)(nil), // 37: etcdserverpb.AuthRoleRevokePermissionRequest
+	(Member_State)(0),                                    // 38: flotilla.v1.Member.State
+	(*ControlResult)(nil),                                // 39: flotilla.v1.ControlResult
+	(*mvccpb.KeyValue)(nil),                              // 40: mvccpb.KeyValue
+	(*etcdserverpb.DeleteRangeResponse)(nil),             // 41: etcdserverpb.DeleteRangeResponse
+	(*etcdserverpb.TxnResponse)(nil),                     // 42: etcdserverpb.TxnResponse
+	(*etcdserverpb.AlarmMember)(nil),                     // 43: etcdserverpb.AlarmMember
 }
 var file_flotilla_command_proto_depIdxs = []int32{
-	15, // 0: flotilla.v1.Header.compaction:type_name -> flotilla.v1.Compaction
-	16, // 1: flotilla.v1.Header.lease_clock:type_name -> flotilla.v1.LeaseClock
-	17, // 2: flotilla.v1.Header.sharding:type_name -> flotilla.v1.Sharding
+	16, // 0: flotilla.v1.Header.compaction:type_name -> flotilla.v1.Compaction
+	17, // 1: flotilla.v1.Header.lease_clock:type_name -> flotilla.v1.LeaseClock
+	18, // 2: flotilla.v1.Header.sharding:type_name -> flotilla.v1.Sharding
 	3,  // 3: flotilla.v1.Entry.commands:type_name -> flotilla.v1.Command
-	18, // 4: flotilla.v1.Entry.stamp:type_name -> flotilla.v1.Stamp
-	19, // 5: flotilla.v1.Entry.control:type_name -> flotilla.v1.Control
-	5,  // 6: flotilla.v1.Command.value_check:type_name -> flotilla.v1.ValueCheck
-	20, // 7: flotilla.v1.Command.put:type_name -> etcdserverpb.PutRequest
-	21, // 8: flotilla.v1.Command.delete_range:type_name -> etcdserverpb.DeleteRangeRequest
-	22, // 9: flotilla.v1.Command.txn:type_name -> etcdserverpb.TxnRequest
-	23, // 10: flotilla.v1.Command.compact:type_name -> etcdserverpb.CompactionRequest
-	4,  // 11: flotilla.v1.Command.sweep:type_name -> flotilla.v1.Sweep
-	6,  // 12: flotilla.v1.Command.mark_lost:type_name -> flotilla.v1.MarkLost
-	24, // 13: flotilla.v1.Command.grant_lease:type_name -> etcdserverpb.LeaseGrantRequest
-	7,  // 14: flotilla.v1.Command.renew_leases:type_name -> flotilla.v1.RenewLeases
-	8,  // 15: flotilla.v1.Command.revoke_lease:type_name -> flotilla.v1.RevokeLease
-	10, // 16: flotilla.v1.Command.auth:type_name -> flotilla.v1.AuthChange
-	25, // 17: flotilla.v1.Command.alarm:type_name -> etcdserverpb.AlarmRequest
-	26, // 18: flotilla.v1.Command.register_member:type_name -> flotilla.v1.Member
-	11, // 19: flotilla.v1.Command.set_member_state:type_name -> flotilla.v1.SetMemberState
-	12, // 20: flotilla.v1.Command.open_cluster:type_name -> flotilla.v1.OpenCluster
-	9,  // 21: flotilla.v1.RevokeLease.writable:type_name -> flotilla.v1.Writable
-	27, // 22: flotilla.v1.Writable.spans:type_name -> flotilla.v1.KeySpan
-	28, // 23: flotilla.v1.AuthChange.disable:type_name -> etcdserverpb.AuthDisableRequest
-	29, // 24: flotilla.v1.AuthChange.add_user:type_name -> flotilla.v1.User
-	29, // 25: flotilla.v1.AuthChange.change_password:type_name -> flotilla.v1.User
-	30, // 26: flotilla.v1.AuthChange.delete_user:type_name -> etcdserverpb.AuthUserDeleteRequest
-	31, // 27: flotilla.v1.AuthChange.grant_role:type_name -> etcdserverpb.AuthUserGrantRoleRequest
-	32, // 28: flotilla.v1.AuthChange.revoke_role:type_name -> etcdserverpb.AuthUserRevokeRoleRequest
-	33, // 29: flotilla.v1.AuthChange.add_role:type_name -> etcdserverpb.AuthRoleAddRequest
-	34, // 30: flotilla.v1.AuthChange.delete_role:type_name -> etcdserverpb.AuthRoleDeleteRequest
-	35, // 31: flotilla.v1.AuthChange.grant_permission:type_name -> etcdserverpb.AuthRoleGrantPermissionRequest
-	36, // 32: flotilla.v1.AuthChange.revoke_permission:type_name -> etcdserverpb.AuthRoleRevokePermissionRequest
-	37, // 33: flotilla.v1.SetMemberState.state:type_name -> flotilla.v1.Member.State
-	0,  // 34: flotilla.v1.Results.refusal:type_name -> flotilla.v1.Failure
-	14, // 35: flotilla.v1.Results.results:type_name -> flotilla.v1.Result
-	38, // 36: flotilla.v1.Results.control:type_name -> flotilla.v1.ControlResult
-	0,  // 37: flotilla.v1.Result.failure:type_name -> flotilla.v1.Failure
-	39, // 38: flotilla.v1.Result.prev_kv:type_name -> mvccpb.KeyValue
-	40, // 39: flotilla.v1.Result.delete_range:type_name -> etcdserverpb.DeleteRangeResponse
-	41, // 40: flotilla.v1.Result.txn:type_name -> etcdserverpb.TxnResponse
-	42, // 41: flotilla.v1.Result.alarm:type_name -> etcdserverpb.AlarmMember
-	42, // [42:42] is the sub-list for method output_type
-	42, // [42:42] is the sub-list for method input_type
-	42, // [42:42] is the sub-list for extension type_name
-	42, // [42:42] is the sub-list for extension extendee
-	0,  // [0:42] is the sub-list for field type_name
+	19, // 4: flotilla.v1.Entry.stamp:type_name -> flotilla.v1.Stamp
+	20, // 5: flotilla.v1.Entry.control:type_name -> flotilla.v1.Control
+	6,  // 6: flotilla.v1.Command.value_check:type_name -> flotilla.v1.ValueCheck
+	21, // 7: flotilla.v1.Command.put:type_name -> etcdserverpb.PutRequest
+	22, // 8: flotilla.v1.Command.delete_range:type_name -> etcdserverpb.DeleteRangeRequest
+	23, // 9: flotilla.v1.Command.txn:type_name -> etcdserverpb.TxnRequest
+	24, // 10: flotilla.v1.Command.compact:type_name -> etcdserverpb.CompactionRequest
+	5,  // 11: flotilla.v1.Command.sweep:type_name -> flotilla.v1.Sweep
+	7,  // 12: flotilla.v1.Command.mark_lost:type_name -> flotilla.v1.MarkLost
+	4,  // 13: flotilla.v1.Command.ingest:type_name -> flotilla.v1.Ingest
+	25, // 14: flotilla.v1.Command.grant_lease:type_name -> etcdserverpb.LeaseGrantRequest
+	8,  // 15: flotilla.v1.Command.renew_leases:type_name -> flotilla.v1.RenewLeases
+	9,  // 16: flotilla.v1.Command.revoke_lease:type_name -> flotilla.v1.RevokeLease
+	11, // 17: flotilla.v1.Command.auth:type_name -> flotilla.v1.AuthChange
+	26, // 18: flotilla.v1.Command.alarm:type_name -> etcdserverpb.AlarmRequest
+	27, // 19: flotilla.v1.Command.register_member:type_name -> flotilla.v1.Member
+	12, // 20: flotilla.v1.Command.set_member_state:type_name -> flotilla.v1.SetMemberState
+	13, // 21: flotilla.v1.Command.open_cluster:type_name -> flotilla.v1.OpenCluster
+	10, // 22: flotilla.v1.RevokeLease.writable:type_name -> flotilla.v1.Writable
+	28, // 23: flotilla.v1.Writable.spans:type_name -> flotilla.v1.KeySpan
+	29, // 24: flotilla.v1.AuthChange.disable:type_name -> etcdserverpb.AuthDisableRequest
+	30, // 25: flotilla.v1.AuthChange.add_user:type_name -> flotilla.v1.User
+	30, // 26: flotilla.v1.AuthChange.change_password:type_name -> flotilla.v1.User
+	31, // 27: flotilla.v1.AuthChange.delete_user:type_name -> etcdserverpb.AuthUserDeleteRequest
+	32, // 28: flotilla.v1.AuthChange.grant_role:type_name -> etcdserverpb.AuthUserGrantRoleRequest
+	33, // 29: flotilla.v1.AuthChange.revoke_role:type_name -> etcdserverpb.AuthUserRevokeRoleRequest
+	34, // 30: flotilla.v1.AuthChange.add_role:type_name -> etcdserverpb.AuthRoleAddRequest
+	35, // 31: flotilla.v1.AuthChange.delete_role:type_name -> etcdserverpb.AuthRoleDeleteRequest
+	36, // 32: flotilla.v1.AuthChange.grant_permission:type_name -> etcdserverpb.AuthRoleGrantPermissionRequest
+	37, // 33: flotilla.v1.AuthChange.revoke_permission:type_name -> etcdserverpb.AuthRoleRevokePermissionRequest
+	38, // 34: flotilla.v1.SetMemberState.state:type_name -> flotilla.v1.Member.State
+	0,  // 35: flotilla.v1.Results.refusal:type_name -> flotilla.v1.Failure
+	15, // 36: flotilla.v1.Results.results:type_name -> flotilla.v1.Result
+	39, // 37: flotilla.v1.Results.control:type_name -> flotilla.v1.ControlResult
+	0,  // 38: flotilla.v1.Result.failure:type_name -> flotilla.v1.Failure
+	40, // 39: flotilla.v1.Result.prev_kv:type_name -> mvccpb.KeyValue
+	41, // 40: flotilla.v1.Result.delete_range:type_name -> etcdserverpb.DeleteRangeResponse
+	42, // 41: flotilla.v1.Result.txn:type_name -> etcdserverpb.TxnResponse
+	43, // 42: flotilla.v1.Result.alarm:type_name -> etcdserverpb.AlarmMember
+	43, // [43:43] is the sub-list for method output_type
+	43, // [43:43] is the sub-list for method input_type
+	43, // [43:43] is the sub-list for extension type_name
+	43, // [43:43] is the sub-list for extension extendee
+	0,  // [0:43] is the sub-list for field type_name
 }
 
 func init() { file_flotilla_command_proto_init() }
@@ -1740,6 +1817,7 @@ func file_flotilla_command_proto_init() {
 		(*Command_Compact)(nil),
 		(*Command_Sweep)(nil),
 		(*Command_MarkLost)(nil),
+		(*Command_Ingest)(nil),
 		(*Command_GrantLease)(nil),
 		(*Command_RenewLeases)(nil),
 		(*Command_RevokeLease)(nil),
@@ -1750,7 +1828,7 @@ func file_flotilla_command_proto_init() {
 		(*Command_OpenCluster)(nil),
 		(*Command_DefaultReplicas)(nil),
 	}
-	file_flotilla_command_proto_msgTypes[9].OneofWrappers = []any{
+	file_flotilla_command_proto_msgTypes[10].OneofWrappers = []any{
 		(*AuthChange_Enable)(nil),
 		(*AuthChange_Disable)(nil),
 		(*AuthChange_AddUser)(nil),
@@ -1769,7 +1847,7 @@ func file_flotilla_command_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_flotilla_command_proto_rawDesc), len(file_flotilla_command_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   14,
+			NumMessages:   15,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -20,6 +20,7 @@ type Keyspace interface {
 	Put(context.Context, *pb.PutRequest) (*pb.PutResponse, error)
 	DeleteRange(context.Context, *pb.DeleteRangeRequest) (*pb.DeleteRangeResponse, error)
 	Txn(context.Context, *pb.TxnRequest) (*pb.TxnResponse, error)
+	Ingest(context.Context, wire.Puts) error
 
 	// The rest check no permissions.
 	Compact(context.Context, *pb.CompactionRequest) (*pb.CompactionResponse, error)

@@ -11,6 +11,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/flotilla-kv/flotilla/keyspace"
+	"github.com/flotilla-kv/flotilla/wire"
 )
 
 // JoinState says how far a node has joined its cluster, and so which clients it takes (K5).
@@ -85,6 +86,8 @@ func needsNoQuorum(method string, request any) bool {
 	case *pb.TxnRequest:
 		_, serializable := keyspace.Classify(r)
 		return serializable
+	case *wire.IngestRequest:
+		return false
 	case *pb.MemberListRequest:
 		return !r.Linearizable
 	case *pb.AuthenticateRequest, *pb.StatusRequest, *pb.DefragmentRequest:

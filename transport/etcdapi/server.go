@@ -37,6 +37,7 @@ import (
 	"github.com/flotilla-kv/flotilla/keyspace/concurrency"
 	"github.com/flotilla-kv/flotilla/keyspace/watch"
 	"github.com/flotilla-kv/flotilla/placement/controller"
+	"github.com/flotilla-kv/flotilla/wire"
 	"github.com/flotilla-kv/flotilla/wire/electionpb"
 	"github.com/flotilla-kv/flotilla/wire/lockpb"
 )
@@ -115,6 +116,7 @@ func New(options Options) *Server {
 
 	json := &gateway{calls: calls, routes: map[string]http.HandlerFunc{}}
 	s.registerServices(options, s.grpc, json)
+	wire.RegisterBulkServer(s.grpc, bulkService{store: options.Store})
 	healthpb.RegisterHealthServer(s.grpc, s.health)
 	registerReflection(s.grpc)
 	s.probes = probes{options.Store, options.Node, options.Checks, s.gate.get}.routes()

@@ -78,6 +78,7 @@ type Raft interface {
 	// PeerClosed says that the connection from a store has ended.
 	PeerClosed(wire.StoreID)
 	Fence(context.Context, *wire.FenceRequest) (*wire.FenceResponse, error)
+	ServeChunk(*wire.ChunkRequest) (*wire.ChunkResponse, error)
 }
 
 // Cluster answers the questions of nodes that want to join.
@@ -133,6 +134,7 @@ func (n *Network) Serve(listener net.Listener, raft Raft, cluster Cluster) {
 	n.transport.raft, n.cluster = raft, cluster
 	wire.RegisterMeetingServer(n.server, meetingServer{transport: n.transport, network: n})
 	wire.RegisterFencingServer(n.server, fencingServer{raft: raft})
+	wire.RegisterChunksServer(n.server, chunksServer{raft: raft})
 	n.tasks.Go(func() {
 		if err := n.server.Serve(listener); err != nil {
 			n.fail(err)

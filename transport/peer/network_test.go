@@ -69,6 +69,10 @@ func (testRaft) Fence(_ context.Context, req *wire.FenceRequest) (*wire.FenceRes
 	return &wire.FenceResponse{Term: req.Term}, nil
 }
 
+func (testRaft) ServeChunk(*wire.ChunkRequest) (*wire.ChunkResponse, error) {
+	return &wire.ChunkResponse{}, nil
+}
+
 // startNode starts a node on a new port, and joins it to its seeds' cluster or founds one.
 func startNode(t *testing.T, disk *memoryDisk, seeds ...*testNode) *testNode {
 	t.Helper()
