@@ -9,7 +9,6 @@ import (
 	"testing"
 
 	"go.etcd.io/etcd/api/v3/authpb"
-	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	"google.golang.org/protobuf/proto"
 
@@ -21,8 +20,8 @@ import (
 const oneKey = `{"header":{"cluster_id":14841639068965178418,"revision":2},"kvs":[{"key":"YQ==","create_revision":2,"value":"Yg=="}],"count":1}`
 
 func listed(input string) (keys string, partial bool, err error) {
-	partial, err = readListing(strings.NewReader(input), func(put *pb.PutRequest) error {
-		keys += string(put.Key) + "=" + string(put.Value) + ";"
+	partial, err = readListing(strings.NewReader(input), func(e entry) error {
+		keys += string(e.key) + "=" + string(e.value) + ";"
 		return nil
 	})
 	return keys, partial, err
@@ -59,8 +58,8 @@ func TestListings(t *testing.T) {
 func FuzzListing(f *testing.F) {
 	f.Add(oneKey + oneKey)
 	f.Fuzz(func(t *testing.T, input string) {
-		_, _ = readListing(strings.NewReader(input), func(put *pb.PutRequest) error { // Most inputs are errors.
-			if len(put.Key) == 0 {
+		_, _ = readListing(strings.NewReader(input), func(e entry) error { // Most inputs are errors.
+			if len(e.key) == 0 {
 				t.Error("an empty key")
 			}
 			return nil

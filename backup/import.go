@@ -1,29 +1,33 @@
 package backup
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io"
-	"sync"
+	"slices"
 	"sync/atomic"
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"golang.org/x/sync/errgroup"
+	"golang.org/x/sync/semaphore"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
 	"github.com/flotilla-kv/flotilla/internal/wait"
+	"github.com/flotilla-kv/flotilla/wire"
 )
 
 const (
-	// A batch is one Txn. Nodes join those that arrive together into one log entry.
-	batchKeys, batchBytes = 128, 512 << 10
-	batchesInFlight       = 24
-	// A batch is sent again for importTimeout while the cluster is unavailable or overloaded.
+	batchesInFlight = 8
+	// Nodes join the Txns that arrive together into one log entry.
+	txnKeys, txnBytes = 128, 512 << 10
+	txnsInFlight      = 24
+	// A request is sent again for importTimeout while the cluster is unavailable or overloaded.
 	importTimeout = time.Minute
 	importPause   = 200 * time.Millisecond
 )
@@ -34,7 +38,8 @@ var ErrUnknownLease = errors.New("the cluster has no such lease")
 // ErrNoValues refuses a listing that would only empty the keys.
 var ErrNoValues = errors.New("the input has no values, like the output of --keys-only")
 
-// Importer puts the keys of a listing into a running cluster, as any client could.
+// Importer puts the keys of a listing into a running cluster. A listing of more than one batch goes
+// by Ingest. A smaller one, keys with leases, and all that is sent to a server without that call go by Txn.
 type Importer struct {
 	Conn grpc.ClientConnInterface
 	// DropLeases imports keys without their leases.
@@ -44,10 +49,16 @@ type Importer struct {
 	// Keys and Bytes count what has been acknowledged, and may be read at any time.
 	Keys, Bytes atomic.Int64
 
-	mu sync.Mutex
-	// pending has the keys of the batches that are not acknowledged yet.
-	pending map[string]bool
-	sending sync.WaitGroup
+	// txns limits the Txns of all batches.
+	txns *semaphore.Weighted
+	// noIngest is set once the server has shown that it lacks the call.
+	noIngest atomic.Bool
+}
+
+// sentBatch is a batch that may be in flight. done is closed when it has been put.
+type sentBatch struct {
+	*batch
+	done <-chan struct{}
 }
 
 // Import reads the output of `etcdctl get --write-out json`. Of two entries with
@@ -55,58 +66,113 @@ type Importer struct {
 // After an error some of the keys may have been put.
 func (im *Importer) Import(ctx context.Context, in io.Reader) (partial bool, _ error) {
 	group, ctx := errgroup.WithContext(ctx)
-	group.SetLimit(batchesInFlight)
-	im.pending = map[string]bool{}
-	var batch []*pb.PutRequest
-	var size int
-	mayEmpty := im.EmptyValues
+	im.txns = semaphore.NewWeighted(txnsInFlight)
+	var sent []sentBatch
+	next, large, mayEmpty := &batch{}, false, im.EmptyValues
 	flush := func() {
-		if puts, mayEmpty := batch, mayEmpty; len(puts) > 0 {
-			im.sending.Add(1)
-			group.Go(func() error {
-				defer im.sending.Done()
-				if !mayEmpty {
-					if err := im.checkEmpty(ctx, puts); err != nil {
-						return err
-					}
+		b, large, mayEmpty := next, large, mayEmpty
+		b.sort()
+		for i, earlier := range sent {
+			if i == 0 && len(sent) == batchesInFlight || b.sharesKey(earlier.batch) {
+				select {
+				case <-earlier.done:
+				case <-ctx.Done():
+					return
 				}
-				return im.put(ctx, puts)
-			})
+			}
 		}
-		batch, size = nil, 0
+		done := make(chan struct{})
+		next, sent = &batch{}, append(slices.Delete(sent, 0, len(sent)/batchesInFlight), sentBatch{b, done})
+		group.Go(func() error {
+			err := im.putBatch(ctx, b, large, mayEmpty)
+			if err == nil {
+				close(done)
+			}
+			return err
+		})
 	}
-	partial, readErr := readListing(in, func(put *pb.PutRequest) error {
+	partial, readErr := readListing(in, func(e entry) error {
 		if im.DropLeases {
-			put.Lease = 0
+			e.lease = 0
 		}
-		if len(batch) == batchKeys || size+len(put.Key)+len(put.Value) > batchBytes {
+		if !next.fits(e) {
+			large = true
 			flush()
 		}
-		if !im.claim(put.Key) {
-			flush()
-			im.sending.Wait()
-			im.claim(put.Key)
-		}
-		batch, size = append(batch, put), size+len(put.Key)+len(put.Value)
-		mayEmpty = mayEmpty || len(put.Value) > 0
+		next.add(e)
+		mayEmpty = mayEmpty || len(e.value) > 0
 		return ctx.Err()
 	})
 	if readErr == nil {
 		flush()
+		readErr = ctx.Err()
 	}
-	if err := group.Wait(); err != nil {
-		return partial, err
-	}
-	return partial, readErr
+	return partial, cmp.Or(group.Wait(), readErr)
 }
 
-// claim marks a key as pending. It reports false if an earlier put of the key still is.
-func (im *Importer) claim(key []byte) bool {
-	im.mu.Lock()
-	defer im.mu.Unlock()
-	free := !im.pending[string(key)]
-	im.pending[string(key)] = true
-	return free
+// putBatch puts a sorted batch. The entries of one key go one after another.
+func (im *Importer) putBatch(ctx context.Context, b *batch, large, mayEmpty bool) (err error) {
+	for rest := b.entries; len(rest) > 0 && err == nil; {
+		var entries []entry
+		if entries, rest = firstOfEachKey(rest); large && mayEmpty && !im.noIngest.Load() {
+			entries, err = im.ingest(ctx, entries)
+		}
+		if err == nil {
+			err = im.putByTxns(ctx, entries, mayEmpty)
+		}
+	}
+	return err
+}
+
+// ingest puts the entries that Ingest takes, and returns the others.
+func (im *Importer) ingest(ctx context.Context, entries []entry) (left []entry, _ error) {
+	puts, leased := pack(entries)
+	if len(puts) == 0 {
+		return leased, nil
+	}
+	err := retry(ctx, func() error {
+		_, err := wire.NewBulkClient(im.Conn).Ingest(ctx, &wire.IngestRequest{Puts: puts})
+		return err
+	})
+	if status.Code(err) == codes.Unimplemented {
+		im.noIngest.Store(true)
+		return entries, nil
+	} else if err != nil {
+		return nil, batchError(entries[0].key, err)
+	}
+	im.Keys.Add(int64(len(entries) - len(leased)))
+	im.Bytes.Add(int64(sizeOf(entries) - sizeOf(leased)))
+	return leased, nil
+}
+
+func (im *Importer) putByTxns(ctx context.Context, entries []entry, mayEmpty bool) error {
+	group, ctx := errgroup.WithContext(ctx)
+	for len(entries) > 0 {
+		var puts []*pb.PutRequest
+		size := 0
+		for ; len(entries) > 0 && len(puts) < txnKeys && (size == 0 || size+entries[0].size() <= txnBytes); entries = entries[1:] {
+			e := entries[0]
+			puts, size = append(puts, &pb.PutRequest{Key: e.key, Value: e.value, Lease: e.lease}), size+e.size()
+		}
+		if err := im.txns.Acquire(ctx, 1); err != nil {
+			return cmp.Or(group.Wait(), err)
+		}
+		group.Go(func() error {
+			defer im.txns.Release(1)
+			if !mayEmpty {
+				if err := im.checkEmpty(ctx, puts); err != nil {
+					return err
+				}
+			}
+			if err := retry(ctx, func() error { return im.send(ctx, puts) }); err != nil {
+				return im.explain(ctx, puts, err)
+			}
+			im.Keys.Add(int64(len(puts)))
+			im.Bytes.Add(int64(size))
+			return nil
+		})
+	}
+	return group.Wait()
 }
 
 // checkEmpty returns ErrNoValues if any of the keys has a value now, or the caller may not see whether it has.
@@ -127,24 +193,15 @@ func (im *Importer) checkEmpty(ctx context.Context, puts []*pb.PutRequest) error
 	return nil
 }
 
-func (im *Importer) put(ctx context.Context, puts []*pb.PutRequest) error {
-	err := im.send(ctx, puts)
-	for began := time.Now(); transient(err) && time.Since(began) < importTimeout; err = im.send(ctx, puts) {
+// retry repeats a request for as long as its error is transient, up to importTimeout.
+func retry(ctx context.Context, send func() error) error {
+	err := send()
+	for began := time.Now(); transient(err) && time.Since(began) < importTimeout; err = send() {
 		if !wait.Sleep(ctx, importPause) {
 			return ctx.Err()
 		}
 	}
-	if err != nil {
-		return im.explain(ctx, puts, err)
-	}
-	im.mu.Lock()
-	defer im.mu.Unlock()
-	for _, put := range puts {
-		delete(im.pending, string(put.Key))
-		im.Bytes.Add(int64(len(put.Key) + len(put.Value)))
-	}
-	im.Keys.Add(int64(len(puts)))
-	return nil
+	return err
 }
 
 func (im *Importer) send(ctx context.Context, puts []*pb.PutRequest) (err error) {
@@ -176,5 +233,9 @@ func (im *Importer) explain(ctx context.Context, puts []*pb.PutRequest, err erro
 			return fmt.Errorf("key %.200q has lease %016x: %w", put.Key, put.Lease, ErrUnknownLease)
 		}
 	}
-	return fmt.Errorf("the batch that starts at key %.200q: %w", puts[0].Key, rpctypes.Error(err))
+	return batchError(puts[0].Key, err)
+}
+
+func batchError(firstKey []byte, err error) error {
+	return fmt.Errorf("the batch that starts at key %.200q: %w", firstKey, rpctypes.Error(err))
 }

@@ -9,7 +9,6 @@ import (
 
 	"github.com/go-json-experiment/json"
 	"github.com/go-json-experiment/json/jsontext"
-	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
 )
@@ -24,13 +23,13 @@ type listing struct {
 	*jsontext.Decoder
 	// budget is how much more may be read for the current entry.
 	budget io.LimitedReader
-	visit  func(*pb.PutRequest) error
+	visit  func(entry) error
 	// partial says that some output was cut off by --limit.
 	partial bool
 }
 
-// readListing passes each key to visit, in the order of the input.
-func readListing(in io.Reader, visit func(*pb.PutRequest) error) (partial bool, err error) {
+// readListing passes each key to visit, in the order of the input. The entry is valid until visit returns.
+func readListing(in io.Reader, visit func(entry) error) (partial bool, err error) {
 	l := &listing{visit: visit}
 	text := transform.NewReader(bufio.NewReaderSize(in, 1<<20), unicode.BOMOverride(transform.Nop))
 	l.budget = io.LimitedReader{R: text, N: maxEntryBytes}
@@ -89,17 +88,18 @@ func (l *listing) document() error {
 
 func (l *listing) entries() error {
 	err := l.expect('[')
+	var kv struct {
+		Key   []byte `json:"key"`
+		Value []byte `json:"value"`
+		Lease int64  `json:"lease"`
+	}
 	for err == nil && l.PeekKind() != ']' {
-		var entry struct {
-			Key   []byte `json:"key"`
-			Value []byte `json:"value"`
-			Lease int64  `json:"lease"`
-		}
-		if err = json.UnmarshalDecode(l.Decoder, &entry); err != nil || len(entry.Key) == 0 {
+		kv.Key, kv.Value, kv.Lease = kv.Key[:0], kv.Value[:0], 0
+		if err = json.UnmarshalDecode(l.Decoder, &kv); err != nil || len(kv.Key) == 0 {
 			return cmp.Or(err, errors.New("an entry has no key"))
 		}
 		l.budget.N = maxEntryBytes
-		err = l.visit(&pb.PutRequest{Key: entry.Key, Value: entry.Value, Lease: entry.Lease})
+		err = l.visit(entry{kv.Key, kv.Value, kv.Lease})
 	}
 	if err != nil {
 		return err
