@@ -11,8 +11,8 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// openStore opens the data directory. An unreadable store that shares no range with
-// another cannot break any quorum's promise, so it is rebuilt from what is left of it (K1).
+// openStore opens the data directory. If the store is unreadable but shares no range with another store, it is rebuilt
+// from what is left (K1). That is safe because no other replica relies on its votes or its log.
 func (n *Node) openStore(opts storage.Options) (*storage.Engine, error) {
 	engine, damage := storage.Open(n.cfg.DataDir, opts)
 	if !errors.Is(damage, storage.ErrUnreadable) {
@@ -24,7 +24,7 @@ func (n *Node) openStore(opts storage.Options) (*storage.Engine, error) {
 	switch {
 	case errors.Is(err, storage.ErrUnreadable):
 		return nil, damage
-	case errors.Is(err, storage.ErrReadable): // The fault has passed.
+	case errors.Is(err, storage.ErrReadable): // The store is readable again, so just reopen it.
 	case err != nil:
 		return nil, fmt.Errorf("rebuild the damaged store in %s: %w", n.cfg.DataDir, err)
 	default:
@@ -40,7 +40,7 @@ func rescueOptions(disk storage.Disk) storage.RescueOptions {
 
 var errDisqualified = errors.New("this store must not vote again")
 
-// checkMayVote fails if recordFault has marked the store.
+// checkMayVote fails if the store is marked on disk as removed or disqualified; see recordFault.
 func (n *Node) checkMayVote(id *wire.Identity) error {
 	switch {
 	case id.Removed:
@@ -57,8 +57,8 @@ func (n *Node) errRemoved() error {
 		"to read them, run `flotilla recover --config FILE` with no cluster.seeds, and start it by itself", peer.ErrRemoved, n.cfg.DataDir)
 }
 
-// recordFault marks the store on disk if the fault means that it must not vote again: the peer that
-// reported the fault may be down at the next start. It returns nil if the node can recover by itself.
+// recordFault marks the store on disk if fault means that it must not vote again. The mark is needed because the peer
+// that reported the fault may be down at the next start. It returns nil if the node can recover by itself.
 func (n *Node) recordFault(engine *storage.Engine, fault error) error {
 	switch {
 	case errors.Is(fault, peer.ErrRemoved):

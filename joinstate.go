@@ -35,12 +35,12 @@ type joinFacts struct {
 	confirmed bool
 	// forming is true if the cluster has a leader, and has never been open.
 	forming bool
-	// rescuable is true if the node holds a replica, or reaches a member that may.
+	// rescuable is true if the node holds an initialized replica, or reaches another member, which may hold one.
 	rescuable bool
 }
 
-// state applies K5, and says why if the node waits. A member that has only lost its
-// quorum must not wait: it may hold the only copy, and rescue needs gRPC (K3).
+// state decides which clients the node takes (K5), and says why if it takes none. A member that has only lost its quorum
+// still takes calls: it may hold the only copy, and `flotilla recover` and snapshots need gRPC (K3).
 func (f joinFacts) state() (etcdapi.JoinState, peer.Wait) {
 	switch {
 	case f.outnumbered:

@@ -12,8 +12,8 @@ import (
 	"github.com/flotilla-kv/flotilla/transport/peer"
 )
 
-// A phase is a period in which the node either serves from its store, or waits
-// to replace it. Its ports are open already. It returns nil to start the next phase.
+// A phase is a period in which the node either serves from its store, or waits to replace the store.
+// The node's ports are open before the function is called. It returns nil to start the next phase.
 type phase func(ctx context.Context) error
 
 // runPhases runs phases until the node is stopped or cannot go on.
@@ -62,9 +62,8 @@ func (n *Node) nextPhase() (phase, error) {
 	}, nil
 }
 
-// awaitRejoin is the phase of a node whose store must not vote (A8). Once a seed confirms
-// that every range works without it, its files are set aside, and the next
-// phase joins under a new store ID.
+// awaitRejoin returns the phase of a node whose store must not vote (A8). Once a seed confirms that every range
+// works without that store, its files are set aside, and the next phase joins under a new store ID.
 func (n *Node) awaitRejoin(cause error) (phase, error) {
 	var ports listeners
 	if err := ports.open(n); err != nil {

@@ -115,7 +115,7 @@ func (n *Node) start() error {
 // not opened. It is for tests of whole clusters, and is not a stable API.
 func (n *Node) Parts() *Parts { return n.parts.Load() }
 
-// Failed delivers the error that has stopped the node by itself.
+// Failed delivers the error if the node stops without a call to Stop.
 func (n *Node) Failed() <-chan error { return n.failed }
 
 // Stop transfers leadership, lets accepted requests finish, and closes the data directory.

@@ -131,7 +131,7 @@ func (p *Parts) buildCore() {
 		Config: cfg.Repair,
 		Log:    log,
 	})
-	// The engine calls upwards here, so this cannot be one of its options. No value has been read yet.
+	// Repair is built on the engine, so this callback cannot be an engine option. It is in time: no value has been read yet.
 	p.Engine.SetReadRepair(p.Repair.Reads.Repair)
 	p.Controller = controller.New(controller.Options{
 		Config:     cfg,
@@ -204,8 +204,8 @@ func (p *Parts) authEnabled() bool {
 	return err == nil && access.GetAuthEnabled()
 }
 
-// canSpareAbsent answers a node that waits to rejoin. That node is absent from the
-// survey, so an empty recovery plan means that no range needs its old store.
+// canSpareAbsent reports whether every range works without the stores that do not answer. A node that waits to rejoin
+// asks this before it sets its files aside; its old store is one of those that do not answer.
 func (p *Parts) canSpareAbsent(ctx context.Context) bool {
 	plan, err := p.Controller.PlanRecovery(ctx)
 	return err == nil && len(plan.Ranges) == 0

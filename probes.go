@@ -27,7 +27,7 @@ const schedulerTimeout = 3 * time.Second
 
 // probeChecks returns what /livez, /readyz and /health check besides a read (K5).
 func (p *Parts) probeChecks() etcdapi.Checks {
-	// A node that has been ready stays so. Otherwise a raised replica
+	// Once the voting check has passed, it always passes. Otherwise raising the replica
 	// count would make every node of a split store unready at once.
 	var wasVoting atomic.Bool
 	voting := func(context.Context) error {
@@ -43,7 +43,7 @@ func (p *Parts) probeChecks() etcdapi.Checks {
 	return etcdapi.Checks{Live: p.checkLive, Voting: voting, Cluster: p.checkCluster, WaitingFor: p.node.waitingFor}
 }
 
-// checkLive passes on a full disk and during a repair: a restart would help with neither.
+// checkLive fails if the disk or the Raft scheduler hangs. A full disk or a repair passes, since a restart would not help.
 func (p *Parts) checkLive(ctx context.Context) error {
 	if trouble := p.Engine.Trouble(); trouble.Kind == storage.DiskHung {
 		return errors.New(trouble.Reason)
@@ -64,7 +64,7 @@ func (p *Parts) checkCluster(context.Context) (alarms []pb.AlarmType, _ error) {
 	return alarms, health.CheckReads(cluster.Verdict)
 }
 
-// condition is this node's part of the facts behind the health verdict (H1).
+// condition returns what this node reports about itself for the health verdict (H1).
 func (p *Parts) condition() *wire.NodeCondition {
 	foreign, _ := p.Network.ForeignSeeds()
 	return &wire.NodeCondition{

@@ -16,12 +16,12 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// peerWait is how long a recovery waits for connections to peers. The others count as lost.
+// peerWait is how long a recovery waits for connections to peers. A peer that has not connected by then counts as lost.
 const peerWait = 3 * time.Second
 
 // Recovery holds the operator's decisions for Recover. Access to the data directory is enough: there is no login (K3).
 type Recovery struct {
-	// UseDamaged is asked whether a store that must not vote again is to go on alone.
+	// UseDamaged asks the operator whether to use a store that must not vote again. If so, the store refuses all its former peers.
 	UseDamaged func(damage error) bool
 	// Run plans the recovery and carries it out.
 	Run func(context.Context, *controller.Controller) error
@@ -77,7 +77,7 @@ func (n *Node) makeUsable(ctx context.Context, approve func(damage error) bool) 
 	case !errors.Is(damage, storage.ErrUnreadable) && !errors.Is(damage, errDisqualified) && !errors.Is(damage, peer.ErrRemoved):
 		return damage
 	}
-	// No former peer may be running: once refused, it would conclude that it was removed, and stop for good.
+	// No former peer may be running: once this store refused it, the peer would conclude that it was removed, and stop for good.
 	checkNoneRuns := func(addresses []string) error {
 		if member := peer.RunningMember(ctx, n.peerOptions(), addresses); member != "" {
 			return fmt.Errorf("this node cannot use its data (%w), and %s is running: recover through that node, or stop it first if it lacks the data", damage, member)
@@ -101,8 +101,8 @@ func (n *Node) makeUsable(ctx context.Context, approve func(damage error) bool) 
 	if err != nil {
 		return err
 	}
-	// Members that are not seeds are known only now that the store opens. A removed store
-	// need not check them, since they ignore it.
+	// Check the members that are not seeds too; their addresses are readable only now. A removed store
+	// skips the check, since its former peers ignore it.
 	var addresses []string
 	if id := engine.Identity(); !id.Removed {
 		for _, other := range id.Peers {

@@ -77,8 +77,8 @@ func (p *Parts) run(ctx context.Context) (fault error) {
 	return fault
 }
 
-// stop ends the parts from the outside in. After a fault it waits for nothing:
-// the store must not answer anyone again.
+// stop transfers leadership, drains the clients, and closes the parts. Unless graceful is set it waits for neither
+// transfers nor clients, because a store that has failed must not answer anyone again.
 func (p *Parts) stop(graceful bool) {
 	within := func(limit time.Duration, step func(context.Context)) {
 		if !graceful {

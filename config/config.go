@@ -58,7 +58,7 @@ type Cluster struct {
 	Seeds []string // peer addresses; without any, the node runs alone
 }
 
-// Ranges steers placement. Range 1's leader's values hold for the cluster (J3).
+// Ranges configures placement. The values on range 1's leader apply to the whole cluster (J3).
 type Ranges struct {
 	Replicas  int           // zero adapts to the number of members (K7)
 	SplitSize int64         // bytes; zero adapts to the store's size and the number of members (K8)

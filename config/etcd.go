@@ -26,13 +26,13 @@ var etcdCounterparts = map[string]string{
 	"ETCD_LISTEN_METRICS_URLS":         "metrics.listen",
 }
 
-// etcdSetting matches the server's other variables, and not those that scripts
-// and clients use to find etcd, such as ETCD_ENDPOINTS or ETCD_VERSION.
+// etcdSetting matches the variables of etcd's server that are not in etcdCounterparts. It leaves out those that
+// scripts and clients use to find etcd, such as ETCD_ENDPOINTS or ETCD_VERSION.
 var etcdSetting = regexp.MustCompile(`^ETCD_(CONFIG_FILE|WAL_DIR|ROOT_PASSWORD|FORCE_NEW_CLUSTER|HEARTBEAT_INTERVAL|ELECTION_TIMEOUT|` +
 	`(INITIAL|DISCOVERY|LISTEN|PEER|AUTO|AUTH|QUOTA|SNAPSHOT|MAX|LOG|ENABLE|EXPERIMENTAL)(_\w+)?)$`)
 
-// checkEtcdVariables is for a node with no config file. If the environment configures
-// etcd, starting with the defaults would silently serve an empty store, so it fails (K6).
+// checkEtcdVariables fails if the environment configures an etcd server (K6). A node with no config file
+// would otherwise ignore those variables, and silently serve an empty store.
 func checkEtcdVariables(environment []string) error {
 	var set, ignored []string
 	for _, assignment := range environment {

@@ -74,7 +74,7 @@ func isWildcard(address string) bool {
 	return host == "" || net.ParseIP(host).IsUnspecified()
 }
 
-// isLoopback resolves no names: what one points to can change after the check.
+// isLoopback accepts only localhost and loopback IPs. It looks up no name, since DNS could change after the check.
 func isLoopback(address string) bool {
 	host := hostOf(address)
 	return strings.EqualFold(host, "localhost") || net.ParseIP(host).IsLoopback()

@@ -15,13 +15,13 @@ import (
 	"github.com/dustin/go-humanize"
 )
 
-// value turns text, from the file or the environment alike, into one field.
+// value parses the text of one setting, from the file or the environment, into its field of Config.
 type value struct {
 	expected string
 	// set reports whether the text was acceptable. If not, the field is undefined.
 	set    func(text string) bool
-	isPath bool // relative to the file that sets it
-	isList bool // may be a YAML sequence, which set gets with commas between
+	isPath bool // a relative path in the config file is resolved against that file's directory
+	isList bool // may be a YAML sequence, whose items are joined with commas for set
 }
 
 // optional lets empty text leave the field unset.
@@ -45,7 +45,7 @@ func label(field *string) value {
 func filePath(field *string) value {
 	return value{expected: "a path (~ and $VARIABLES are not expanded)", isPath: true, set: func(text string) bool {
 		*field = text
-		return isPrintable(text) && !strings.ContainsAny(text[:1], "~$") // or data would go to a folder named "~"
+		return isPrintable(text) && !strings.ContainsAny(text[:1], "~$") // unexpanded, ~/data would make a folder named "~"
 	}}
 }
 
@@ -75,7 +75,7 @@ func size(field *int64) value {
 	return value{expected: "a size of at least 1KiB, such as 64MiB or 1.5GB", set: func(text string) bool {
 		n, err := humanize.ParseBytes(text)
 		*field = int64(n)
-		// ParseBytes drops commas, which would make 1,5GB fifteen.
+		// Commas are refused because ParseBytes drops them, and would read 1,5GB as 15GB.
 		return err == nil && !strings.Contains(text, ",") && 1<<10 <= n && n <= math.MaxInt64
 	}}
 }

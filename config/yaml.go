@@ -14,12 +14,12 @@ import (
 
 const (
 	maxFileSize   = 256 << 10
-	maxListLength = 256 // aliases let a short list repeat a long value
+	maxListLength = 256 // with YAML aliases, a small file could otherwise expand to a huge list
 )
 
-// yamlFile is viper's decoder for the config file. The stock one would turn
-// `name: 007` into 7, let `Name` silently replace `name`, drop unknown keys
-// that are empty, and forget line numbers. This one yields each value as typed.
+// yamlFile is viper's decoder for the config file. The stock decoder would turn `name: 007` into 7,
+// let `Name` silently replace `name`, drop unknown keys that are empty, and forget line numbers.
+// yamlFile yields each value as the text that the user wrote.
 type yamlFile struct {
 	keys  []key
 	lines map[string]int // where each key or section was set

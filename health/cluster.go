@@ -16,8 +16,8 @@ type Cluster struct {
 	// Ranges are in key order, and Nodes by name.
 	Ranges []*placement.Range
 	Nodes  []*Node
-	// Authority is the report from which the member list and settings are taken: that of range 1's
-	// leader, or else of the node that has applied most of that range, or else of any node.
+	// Authority is the report from which the member list and settings are taken. It comes from the most up-to-date replica
+	// of range 1 (by term, then leadership, then applied index), or from any node if no such replica answers.
 	Authority *wire.NodeDetail
 
 	byStore  map[wire.StoreID]*Node

@@ -5,7 +5,7 @@ import "github.com/flotilla-kv/flotilla/wire"
 // Kind is one sort of problem. docs/troubleshooting.md has a row for each.
 type Kind struct {
 	Name string
-	// state is the state of a cluster that has no worse problem.
+	// state is the cluster's State when this is its worst problem.
 	state          State
 	effect, remedy string
 }

@@ -17,12 +17,12 @@ const (
 	// A survey costs time for each range, so Run pauses longer when there are more ranges.
 	logPause         = 3 * time.Second
 	logPausePerRange = 30 * time.Millisecond
-	// A problem is logged again after this long: the first while writes fail, and otherwise the second.
+	// A lasting problem is logged again after remindOutage while writes fail, and otherwise after remindDegraded.
 	remindOutage   = time.Minute
 	remindDegraded = 15 * time.Minute
 
 	// Nodes do not report at one instant, so an election or a split can look like an outage.
-	// Look surveys again, for up to settleLimit, before it reports one.
+	// Look surveys again, for up to settleLimit, before it reports an outage.
 	settleLimit = 500 * time.Millisecond
 	settlePause = 50 * time.Millisecond
 )

@@ -49,7 +49,7 @@ func (c *Cluster) nodeFindings() (found []finding) {
 			}
 			continue
 		}
-		// Each broken link is named once, by the earlier of its nodes.
+		// Each broken link is reported once, under the node that sorts first.
 		if cutOff := slicesx.Filter(c.Nodes[i+1:], func(other *Node) bool { return other.Report != nil && !linked(n, other) }); len(cutOff) > 0 {
 			note(nodeCutOff, "has no link to %s", strings.Join(slicesx.Map(cutOff, (*Node).Name), ", "))
 		}

@@ -18,7 +18,7 @@ const maxNamedRanges = 8
 func (c *Cluster) rangeFindings() (found []finding) {
 	affected := map[finding][]string{}
 	for _, r := range c.Ranges {
-		// A node that is down is named once, and not again with each of its ranges.
+		// nodeFindings names a node that is down, so it is not repeated here for each of its ranges.
 		if f := c.rangeFinding(r); f.kind != nil && f.kind != nodeDown {
 			affected[f] = append(affected[f], fmt.Sprint(r.Desc.ID()))
 		}

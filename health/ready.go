@@ -42,7 +42,7 @@ func (c *Cluster) replacedBy(self *Node, store wire.StoreID) bool {
 	return old.Membership == Replaced && old.Name() == self.Name()
 }
 
-// CheckReads fails if some read would fail. Probes show its error to anyone, so it leaves out the cause, which may name a key.
+// CheckReads fails if some read would fail. The error omits the problem's cause, which may name a key, since probes need no login.
 func CheckReads(v *wire.Verdict) error {
 	for _, p := range v.Problems {
 		if !v.GetReads() || p.Kind == lostKeys.Name {

@@ -23,7 +23,7 @@ func (v voter) runs() bool { return v.answers() || v.node.partitioned }
 // sound reports whether the replica has a state that may be served.
 func (v voter) sound() bool { return v.status.GetDesc() != nil && v.status.QuarantineCause == "" }
 
-// appends reports whether the replica helps to commit. A quarantined one does, but not one that is behind the log.
+// appends reports whether the replica can acknowledge new entries. A quarantined one can; one that is still being copied cannot.
 func (v voter) appends() bool { return v.answers() && !v.node.diskStalled() && v.copying() == "" }
 
 // applies reports whether the replica could serve as leader.
@@ -70,7 +70,7 @@ func (c *Cluster) votersOf(r *placement.Range) voters {
 
 func (vs voters) count(is func(voter) bool) int { return slicesx.Count(vs, is) }
 
-// spare returns by how many the voters that satisfy counts exceed a quorum. It is negative if they are no quorum.
+// spare returns how many more voters satisfy counts than a quorum needs. It is negative if they make no quorum.
 // During a joint change both the old voters and the new need a majority.
 func (vs voters) spare(counts func(voter) bool) int {
 	without := func(absent wire.Replica_Role) int {

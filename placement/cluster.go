@@ -61,8 +61,8 @@ type Range struct {
 	Ready []wire.StoreID
 	// Bytes counts history too; Keys counts live keys only.
 	Bytes, Keys uint64
-	// SplitKey divides the bytes as evenly as the keys allow, and leaves
-	// BytesBelow to its left. It is empty if unknown, or if there is only one key.
+	// SplitKey is the key that divides the range's bytes most evenly, and BytesBelow is the size of the part before it.
+	// SplitKey is empty if it is unknown, or if the range has only one key.
 	SplitKey   []byte
 	BytesBelow uint64
 	// UnreadableKeys says that some key's value is damaged on the replicas that answer.

@@ -24,7 +24,7 @@ func DefaultReplicas(current int, c Cluster) int {
 	return FewReplicas
 }
 
-// withRoomForShare counts the nodes that could take an equal share of ManyReplicas copies of the data.
+// withRoomForShare counts the nodes that would have room if ManyReplicas copies of the data were spread evenly over nodes.
 func withRoomForShare(nodes []Node, ranges []*Range) int {
 	var disk, index, held, total float64
 	for _, n := range nodes {
@@ -47,8 +47,8 @@ func fits(c *wire.Capacity, disk, index float64) bool {
 	return disk <= float64(c.GetDiskUsed()+c.GetDiskRoom()) && index <= float64(c.GetIndexUsed()+c.GetIndexRoom())
 }
 
-// DefaultSplitSize returns the size above which a range splits, or zero if none does (K8). While
-// every member holds everything a split spreads nothing, and it ends consecutive revisions for good.
+// DefaultSplitSize returns the size above which a range splits, or zero if none does (K8). The first split is put off:
+// it spreads no data while every member holds a full copy, and after it revisions are never consecutive again.
 func DefaultSplitSize(everSplit bool, storeBytes uint64, members, replicas int) uint64 {
 	if everSplit || storeBytes > firstSplitSize && members > replicas {
 		return defaultSplitSize

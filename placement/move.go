@@ -45,7 +45,7 @@ func (m Move) Next(r *Range) (step Step, done bool) {
 		}
 		change.PromoteStore = uint64(m.To)
 	}
-	// A leader with no transfer target stays until the new replica is a voter and can take over.
+	// If From still leads, no other voter was ready to take over. It is removed later, once the new voter can take over.
 	if from != nil && m.From != r.Leader {
 		change.RemoveStore = uint64(m.From)
 	}

@@ -9,8 +9,8 @@ import (
 )
 
 const (
-	// maxActions ranges may change at once, or one in rangesPerAction if that is more.
-	// Each plan takes longer in a large cluster, so replacing a node must not also take more plans.
+	// At most maxActions ranges change at once, or one in rangesPerAction if that is more. The limit grows because
+	// each round of planning is slower in a large cluster, and replacing a node must not also take more rounds.
 	maxActions      = 32
 	rangesPerAction = 16
 	// maxIncoming bounds the replicas that one node is receiving at once, not
@@ -153,7 +153,7 @@ func (p *planner) mergeNeighbors() {
 				p.start(right, action)
 			}
 		}
-		// Rebalancing would separate the pair again.
+		// Claim both even if nothing was started, or balanceBytes could move them apart again.
 		p.claimed[left], p.claimed[right] = true, true
 		i++
 	}
@@ -196,16 +196,16 @@ func ColocationMoves(left, right *Range) []Move {
 	return moves
 }
 
-// balanceBytes moves replicas from heavy nodes to light ones while any is more
-// than a twentieth off the mean. Each move narrows the gap between its two
-// nodes by a margin, so that a little growth does not reverse it.
+// balanceBytes moves replicas from heavy nodes to light ones while any node is more than 5% off the mean.
+// A move needs a gap between its two nodes of a quarter more than the range's size, so that a
+// little growth does not reverse it.
 func (p *planner) balanceBytes() {
 	var total int64
 	for _, s := range p.eligible {
 		total += s.weight
 	}
 	mean := total / int64(max(len(p.eligible), 1))
-	for p.running < maxActions { // The limit does not grow with the cluster, since each move searches all ranges.
+	for p.running < maxActions { // A fixed limit, unlike that in start, since each move searches all ranges.
 		r, move := p.bestRebalance(mean-mean/20, mean+mean/20)
 		if r == nil {
 			return
@@ -237,7 +237,7 @@ func (p *planner) bestRebalance(low, high int64) (best *Range, move Move) {
 				if gap < r.weight()+r.weight()/4 || from.weight <= high && to.weight >= low {
 					continue
 				}
-				// The fall in the sum of squared weights, halved.
+				// gain is half of the amount by which the move lowers the sum of the nodes' squared weights.
 				gain := float64(r.weight()) * float64(gap-r.weight())
 				candidate := Move{Range: r.Desc.ID(), From: store, To: to.Store, Reason: BalanceBytes}
 				if gain > bestGain && p.zoneConflicts(candidate.after(voters)) <= p.zoneConflicts(voters) {
@@ -259,7 +259,7 @@ func (p *planner) balanceLeaders() {
 		}
 		targets := slices.DeleteFunc(r.voters(), func(store wire.StoreID) bool {
 			s := p.loads[store]
-			// A transfer to a node that cannot reach a quorum would leave the range leaderless, again in every round.
+			// The target must reach a quorum. Otherwise the transfer would leave the range leaderless, and every round would repeat it.
 			reaches := func(voter *wire.Replica) bool { return !slices.Contains(s.Unreachable, voter.StoreId) }
 			return !s.eligible() || s.RecentlyUp || !r.ready(store) || !r.Desc.Quorum(reaches) || s.leaders+slack >= p.loads[r.Leader].leaders
 		})

@@ -9,7 +9,7 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// lostMargin is added to terms, generations and IDs, to pass any that only lost replicas have used.
+// lostMargin is added to the survivors' highest terms, generations and IDs, to exceed any that only the lost replicas have seen.
 const lostMargin = 1000
 
 // errFirstRangeLost means that recovery has nothing to start from.
@@ -19,7 +19,7 @@ var errFirstRangeLost = errors.New("no node that answers holds range 1, which ha
 type Survivor struct {
 	Store  wire.StoreID
 	Status *wire.ReplicaStatus
-	// LastIndex and LastTerm are the end of its log, as a fence measured it.
+	// LastIndex and LastTerm are those of the last entry in the replica's log, as its answer to Fence gave them.
 	LastIndex, LastTerm uint64
 }
 
@@ -75,7 +75,7 @@ func rescueOf(desc *wire.Descriptor, survivors []Survivor) *wire.RangeRescue {
 	}
 }
 
-// Revival returns the order that carries out a REVIVE or a RECREATE, whose range and store must be set.
+// Revival returns the order that carries out a REVIVE or a RECREATE. rescue.RangeId and rescue.StoreId must be set.
 // The other survivors stay as learners, so that they need only pull the difference.
 func Revival(rescue *wire.RangeRescue, survivors map[wire.RangeID][]Survivor) *wire.Revival {
 	desc := &wire.Descriptor{RangeId: rescue.RangeId, Start: rescue.Start, End: rescue.End}

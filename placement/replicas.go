@@ -17,7 +17,7 @@ func (p *planner) fixReplicas(r *Range) {
 	if move.risksOnlyCopy(r) || !majority(move.after(r.voters()), func(store wire.StoreID) bool { return store == move.To || r.ready(store) }) {
 		move = Move{}
 	}
-	// A learner that got stuck is removed first, even if the next plan can only choose its node again.
+	// Remove a learner that the move does not need. Remove a stuck one too, even if the next plan adds it on the same node again.
 	if learner := r.learner(); learner != 0 && (learner != move.To || learner == r.FailedTarget) {
 		move = Move{From: learner, Reason: StrayLearner}
 	}
@@ -69,7 +69,7 @@ func (p *planner) shrink(r *Range, voters []wire.StoreID) Move {
 	return Move{From: worst.Store, Reason: NodeLeaving}
 }
 
-// worstVoter returns the best voter to remove from r.
+// worstVoter returns the one of voters that r should give up first.
 func (p *planner) worstVoter(r *Range, voters []wire.StoreID) *nodeLoad {
 	return p.loads[slices.MaxFunc(voters, func(x, y wire.StoreID) int {
 		a, b := p.loads[x], p.loads[y]
@@ -79,14 +79,14 @@ func (p *planner) worstVoter(r *Range, voters []wire.StoreID) *nodeLoad {
 			compareBools(a.Leaving, b.Leaving),
 			compareBools(!r.ready(x), !r.ready(y)),
 			cmp.Compare(p.inZone(a.Zone, voters), p.inZone(b.Zone, voters)),
-			// Two leaving nodes would otherwise transfer leadership to each other forever.
+			// Prefer a follower. Otherwise two leaving nodes could pass leadership back and forth forever.
 			compareBools(x != r.Leader, y != r.Leader),
 			cmp.Compare(a.weight, b.weight),
 		)
 	})]
 }
 
-// target returns the best node to join the voters that stay, or zero.
+// target returns the best node for a new voter of r, or zero if there is none. staying are the voters that r keeps.
 func (p *planner) target(r *Range, staying []wire.StoreID) wire.StoreID {
 	voters, learner := r.voters(), r.learner()
 	candidates := slicesx.Filter(p.eligible, func(s *nodeLoad) bool { return !s.Full && !slices.Contains(voters, s.Store) })

@@ -80,8 +80,8 @@ func addReports(byID map[wire.RangeID]*Range, reports []*wire.NodeReport) {
 	}
 }
 
-// leaderTerm returns the replica's term, or zero if it knows no leader. A candidate whose
-// disk hangs has a higher term than the real leader, but cannot tell anyone.
+// leaderTerm returns the replica's term, or zero if it knows no leader. A plain term would mislead: a candidate
+// whose disk hangs has a higher term than the real leader, but never sends its vote requests.
 func leaderTerm(status *wire.ReplicaStatus) uint64 {
 	if status.LeaderStore == 0 && !status.Serving {
 		return 0
@@ -151,9 +151,9 @@ func Unpublished(ranges []*Range, directory []*wire.Descriptor) (newer []*wire.D
 	return newer
 }
 
-// Garbage lists, by store, the reported replicas that were removed from their
-// range or merged away, each with the descriptor that proves it. An uninitialized
-// replica has no descriptor, so it is looked up in merged, the last descriptors of merged ranges.
+// Garbage lists, by store, the reported replicas that were removed from their range or merged away, each with
+// the descriptor that proves it. An uninitialized replica reports no descriptor, so its range is looked up
+// in the result of merged, which has the last descriptor of each range that was merged away.
 func Garbage(reports []*wire.NodeReport, ranges []*Range, merged func() map[wire.RangeID]*wire.Descriptor) map[wire.StoreID][]*wire.Garbage {
 	byID := ByID(ranges)
 	garbage := map[wire.StoreID][]*wire.Garbage{}
@@ -192,8 +192,8 @@ func Refusals(reports []*wire.NodeReport) map[wire.StoreID]*wire.Refusal {
 	return refusals
 }
 
-// Ahead returns the report of a node that has a newer copy of the whole store than self, or nil. None of
-// its replicas is quarantined or behind self's, and at least one is ahead.
+// Ahead returns the report of a node that has a newer copy of all keys than self, or nil. Such a node holds every range,
+// none of its replicas is quarantined or behind self's, and at least one is ahead.
 func Ahead(reports []*wire.NodeReport, self wire.StoreID) *wire.NodeReport {
 	own := map[uint64]uint64{}
 	for _, replica := range ReportFrom(reports, self).GetReplicas() {

@@ -30,7 +30,7 @@ type applier struct {
 	// lastError says why the last attempt failed. It is nil after a success.
 	lastError atomic.Pointer[string]
 
-	// cancel and paused belong to the holder of the range lock.
+	// Only the holder of the range lock uses cancel and paused.
 	cancel context.CancelFunc
 	paused chan struct{}
 
@@ -100,7 +100,7 @@ func (a *applier) drain(ctx context.Context) error {
 	for _, m := range messages[1:] {
 		entries = append(entries, m.Entries...)
 	}
-	// An earlier attempt may have applied some of them.
+	// Skip the entries that an earlier call applied before it failed or was paused.
 	entries = entries[r.stored.View().State().AppliedIndex+1-entries[0].GetIndex():]
 	for len(entries) > 0 {
 		count, err := a.applyBatch(ctx, entries)
@@ -137,8 +137,8 @@ func (a *applier) openState(ctx context.Context) error {
 	return nil
 }
 
-// applyBatch applies some leading entries as one batch and returns how many.
-// On an error it has applied none, and returns the position of the one at fault.
+// applyBatch applies a prefix of entries as one batch, and returns the prefix's length.
+// On an error it has applied nothing, and returns the position of the entry that failed.
 func (a *applier) applyBatch(ctx context.Context, entries []*pb.Entry) (int, error) {
 	r := a.replica
 	before := r.state.Load()
@@ -173,8 +173,8 @@ func (a *applier) applyBatch(ctx context.Context, entries []*pb.Entry) (int, err
 	machine.Close()
 	last := applied[len(applied)-1]
 	if last.kind == kindChange {
-		// Once the change is visible, a removed replica may be deleted. If a crash then
-		// set the commit index back, this replica would wait for that one's vote for ever.
+		// Sync the commit index first. Once the change is visible, a removed replica may be deleted. If a crash then
+		// set the commit index back, this replica would wait for ever for the deleted replica's vote.
 		if err := r.stored.SyncCommit(ctx, last.GetIndex()); err != nil {
 			return 0, err
 		}
@@ -208,7 +208,7 @@ func (a *applier) applyBatch(ctx context.Context, entries []*pb.Entry) (int, err
 	return len(applied), nil
 }
 
-// applyChange changes the descriptor, or returns why not. Every replica decides alike.
+// applyChange changes the descriptor, or returns why not. It is deterministic. A nil change leaves a joint configuration.
 func applyChange(batch *storage.Batch, before *statemachine.State, change *wire.ReplicaChange) error {
 	desc := before.View().State().Desc
 	if change == nil {
@@ -256,12 +256,12 @@ func (a *applier) commit(ctx context.Context, batch *storage.Batch, machine *sta
 	return view, err
 }
 
-// mergeSource returns the state of the local replica that a merge is about to absorb. If that
-// has been lost, this replica cannot merge, and must pull the merged range from a peer.
+// mergeSource returns the state of the local replica that a merge is about to absorb. If that replica is missing or
+// quarantined, this one quarantines itself too, so that it pulls the merged range from a peer.
 func (a *applier) mergeSource(ctx context.Context, id wire.RangeID) (*statemachine.State, error) {
 	right := a.replica.store.Replica(id)
 	if right != nil && right.stored.Suspended() != nil {
-		return nil, ErrUnavailable // The read error that suspended it may be transient.
+		return nil, ErrUnavailable // Retry without a quarantine: the read error that suspended right may be transient.
 	}
 	if right == nil || right.stored.View() == nil || right.quarantined() {
 		reason := fmt.Sprintf("range %d, which it must absorb, is missing or quarantined on this node", id)

@@ -19,7 +19,7 @@ const (
 	smallLog = 1 << 20
 	// A pull is cheaper once the log is pullFactor times the size of the records to pull.
 	pullFactor = 4
-	// smallAppend is what a replica appends even on a full disk, so that deletes reach it.
+	// A replica accepts an append of up to smallAppend bytes even on a full disk, so that deletes still reach it.
 	smallAppend = 64 << 10
 )
 
@@ -28,7 +28,7 @@ type logBudget struct {
 	// maxBacklog limits the unapplied log of all ranges together.
 	maxBacklog uint64
 
-	// update sets the rest at every tick.
+	// update sets the fields below at every tick.
 	ranges int
 	// exceeded is true while the store retains more than storeRetainedBytes.
 	exceeded bool
@@ -36,7 +36,7 @@ type logBudget struct {
 	backlogLimit uint64
 }
 
-// update takes the size of all logs together, and of their unapplied parts.
+// update recomputes the limits from the size of all logs together, and of their unapplied parts.
 func (b *logBudget) update(ranges int, logBytes, unappliedBytes uint64) {
 	b.ranges, b.exceeded, b.backlogLimit = max(1, ranges), logBytes > unappliedBytes+storeRetainedBytes, rangeBacklogBytes
 	if unappliedBytes > b.maxBacklog {
@@ -44,8 +44,8 @@ func (b *logBudget) update(ranges int, logBytes, unappliedBytes uint64) {
 	}
 }
 
-// retentionLimit is the most log that one range retains for a follower. A responsive follower may
-// exceed the range's share, but only within the store's budget: one with a hung disk responds too.
+// retentionLimit is the most log that one range retains for a follower. A responsive follower gets more than the range's
+// share, but only while the store is within its budget, because a follower with a hung disk also responds.
 func (b *logBudget) retentionLimit(responsive bool) int64 {
 	if responsive && !b.exceeded {
 		return rangeBacklogBytes
@@ -53,8 +53,8 @@ func (b *logBudget) retentionLimit(responsive bool) int64 {
 	return min(absentRetainedBytes, storeRetainedBytes/int64(b.ranges))
 }
 
-// worthRetaining reports whether a follower should catch up from the log, and not by a pull. A pull copies about
-// what the range has grown by, which is far less than the log once overwritten versions are compacted.
+// worthRetaining reports whether a follower should catch up from the log, and not by a pull. A pull copies about grownBytes,
+// the range's growth since the follower fell behind. That is far less than logBytes once overwritten versions are compacted.
 func (b *logBudget) worthRetaining(responsive bool, logBytes, grownBytes int64) bool {
 	return logBytes <= b.retentionLimit(responsive) && (responsive || logBytes <= smallLog || logBytes <= pullFactor*grownBytes)
 }
@@ -67,9 +67,9 @@ func diskCost(entries []*pb.Entry) (bytes int64) {
 	return bytes
 }
 
-// hasRoomFor reports whether a follower has the disk space to accept an append (K2). Nodes admit
-// only writes that fit on it, but that does not cover entries which it missed, or which pile
-// up while it is stuck. It drops those, and catches up by a pull later.
+// hasRoomFor reports whether a follower has the disk space to accept an append (K2). Writes are admitted only if they fit
+// on every replica, so it normally has. But admission did not allow for entries that the follower missed, or that pile up
+// while it is stuck. If those do not fit, the follower drops them, and later catches up by a pull.
 func (r *Replica) hasRoomFor(m *pb.Message, stuck bool) bool {
 	cost := diskCost(m.Entries)
 	missed := cost > storage.LogCost*smallAppend && m.GetCommit() > r.stored.LastIndex()

@@ -7,7 +7,7 @@ import (
 	"github.com/flotilla-kv/flotilla/storage"
 )
 
-// keptChecks lets a comparison finish though a few later ones have begun.
+// keptChecks is how many check entries' views a replica keeps, so that a comparison can finish after later ones have begun.
 const keptChecks = 3
 
 // ErrNoCheck means that the replica did not apply a check entry at that index, or has forgotten it.
@@ -16,7 +16,7 @@ var ErrNoCheck = errors.New("replica holds no check at that index")
 // checkViews holds a replica's views at its latest check entries (A3), the newest first. Unused places are nil.
 type checkViews [keptChecks]*storage.View
 
-// addCheck has one caller at a time.
+// addCheck keeps view as the newest check, and drops the oldest. It must not be called concurrently.
 func (r *Replica) addCheck(view *storage.View) {
 	views := checkViews{view}
 	copy(views[1:], r.checks.Load()[:])

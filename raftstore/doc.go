@@ -24,18 +24,18 @@ var (
 	// ErrNotLeader means that this replica does not serve as leader in the
 	// caller's term. A proposal that gets it will never be applied.
 	ErrNotLeader = errors.New("replica is not the leader")
-	// ErrBusy means that a queue is full. A proposal that gets it will never be applied.
+	// ErrBusy means that the replica cannot take more work now. A proposal that gets it will never be applied.
 	ErrBusy = errors.New("replica is overloaded")
 	// ErrUnknownOutcome means that a proposal may or may not be applied.
 	ErrUnknownOutcome = errors.New("outcome of proposal is unknown")
 	// ErrNoLeader means that no leader confirmed a read in time.
 	ErrNoLeader = errors.New("range has no leader")
-	// ErrUnavailable means that the replica is uninitialized, quarantined, removed or stopped.
+	// ErrUnavailable means that the replica is uninitialized, quarantined, unfit, removed or stopped.
 	ErrUnavailable = errors.New("replica is unavailable")
 	// ErrChangeRefused means that a replica change does not fit the range as it is now.
 	ErrChangeRefused = errors.New("replica change refused")
 	// ErrTermAhead means that the replica has not reached the caller's term (F1).
 	ErrTermAhead = errors.New("replica has not reached the term")
-	// ErrLostWrites means that a leader has shown this store to have lost part of its log (A8).
+	// ErrLostWrites means that this store's log ends before an index that it once acknowledged to a leader (A8).
 	ErrLostWrites = errors.New("store has lost writes that it acknowledged")
 )

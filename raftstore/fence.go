@@ -18,14 +18,14 @@ const (
 	maxHeldReads = 64
 )
 
-// fencing is a new leader's progress towards serving. It must first hear from a quorum that
-// no older leader can change their logs, and that they committed nothing which it lacks (F4).
+// fencing is a new leader's progress towards serving. First a quorum must confirm that no older leader can
+// change their logs, and that they have committed no entry which the new leader lacks (F4).
 type fencing struct {
 	term   uint64
 	states map[wire.ReplicaID]fenceState
 	// complete is set once a quorum is fenced and an entry of the term is applied.
 	complete bool
-	// heldReads are followers' ReadIndex requests that wait for complete.
+	// heldReads are followers' ReadIndex requests that wait until fencing is complete.
 	heldReads []*pb.Message
 }
 
@@ -37,7 +37,7 @@ const (
 	fenceDone
 )
 
-// begin reports whether a replica needs a request, and records that one is in flight.
+// begin reports whether a Fence request should be sent to a replica. If so, it records the request as in flight.
 func (f *fencing) begin(id wire.ReplicaID) bool {
 	if f.states[id] != fenceAbsent {
 		return false
@@ -57,7 +57,7 @@ func (f *fencing) tryComplete(log *raftLog) bool {
 
 // lacksEntry reports whether the leader's log contradicts an entry that a replica knows to be committed.
 func (f *fencing) lacksEntry(log *storage.Replica, index, term uint64) bool {
-	// The leader's own entries may be committed before they reach its storage.
+	// Term zero means unknown. An entry of the leader's own term may be committed before it reaches the leader's storage.
 	if term == 0 || term == f.term {
 		return false
 	}
@@ -89,7 +89,7 @@ func (s *Store) Fence(ctx context.Context, req *wire.FenceRequest) (*wire.FenceR
 		if term := g.term(); term < req.Term {
 			return fmt.Errorf("%w: range %d is at term %d, not %d", ErrTermAhead, g.rangeID, term, req.Term)
 		}
-		// The empty append is a barrier. The term and all earlier writes go to the journal ahead of it.
+		// The empty append is a barrier: its callback runs after the journal has synced the term and all earlier writes.
 		g.handleReady()
 		r.stored.Append(nil, nil, func() { answer <- describeLog(r.stored, req.Term) })
 		return nil

@@ -32,7 +32,7 @@ type diagnosis struct {
 	reason string
 }
 
-// diagnose never calls a replica unfit for being busy: one that applies at all is not stalled (K2).
+// diagnose turns symptoms into a fitness. A replica that is merely busy stays fit, as long as it applies some entries (K2).
 func (s symptoms) diagnose() diagnosis {
 	stalled := s.stalledTicks >= stuckTicks
 	switch {
@@ -73,9 +73,9 @@ type fitnessTracker struct {
 	// lastApplied is the applied index at the previous tick.
 	lastApplied  uint64
 	stalledTicks int
-	// leaderLevel came with the last heartbeat.
+	// leaderLevel is the fitness that the leader reported in its last heartbeat.
 	leaderLevel wire.Fitness
-	// leaderlessTicks counts from when a leader was last known.
+	// leaderlessTicks counts the ticks since a leader was last known.
 	leaderlessTicks int
 }
 
@@ -99,7 +99,7 @@ func (f *fitnessTracker) tick(status raft.BasicStatus, leads, draining bool) {
 	bypassed := status.Lead != raft.None && !leads && f.leaderLevel < f.level && !draining
 	r.setBypassed(bypassed)
 	if bypassed && f.stuck() != "" {
-		r.proposals.abandon() // It will not apply in time what it proposed as leader.
+		r.proposals.abandon() // A stuck former leader will not apply its own proposals in time.
 	}
 }
 
@@ -118,14 +118,14 @@ func (f *fitnessTracker) diagnose(draining bool) {
 	f.diagnosis = s.diagnose()
 }
 
-// reset is for a group that quiesces, since no tick would end its unfitness.
+// reset marks the replica as fit when its group quiesces. With no more ticks, an old diagnosis would never be cleared.
 func (f *fitnessTracker) reset() {
 	f.diagnosis = diagnosis{}
 	f.replica.setBypassed(false)
 }
 
-// withholds reports whether m is a pre-vote to drop, so that a fitter replica wins the election.
-// Once this replica has had to reject a candidate, it may be the only one that can win.
+// withholds reports whether the outgoing message m is an unfit replica's pre-vote, which is dropped so that a fitter replica wins.
+// Once this replica has rejected a candidate it stops withholding, since its own log may be the only one that can win.
 func (f *fitnessTracker) withholds(m *pb.Message) bool {
 	if m.GetType() == pb.MsgPreVoteResp && m.GetReject() {
 		f.leaderlessTicks = yieldTicks

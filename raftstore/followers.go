@@ -9,7 +9,7 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// lagTicks is how far behind a follower may be, and how long silent, and still count as caught up.
+// lagTicks is for how many ticks a follower may trail the commit index, or be silent, and still count as caught up.
 const lagTicks = 5
 
 // followers is what a leader tracks about its range's replicas, itself included, beyond raft's Progress.
@@ -19,7 +19,7 @@ type followers struct {
 	peers Peers
 	self  wire.ReplicaID
 	byID  map[wire.ReplicaID]*follower
-	// ticks counts from the election.
+	// ticks counts the ticks since this leader was elected.
 	ticks int
 	// commits holds the commit index at each of the last lagTicks ticks.
 	commits [lagTicks]uint64
@@ -27,13 +27,13 @@ type followers struct {
 
 type follower struct {
 	*wire.Replica
-	// fitness came with its last response.
+	// fitness is what the follower reported in its last response.
 	fitness wire.Fitness
-	// silentTicks counts from its last response, and offerTicks from the last snapshot offered to it.
+	// silentTicks counts the ticks since the follower's last response, and offerTicks since it was last offered a snapshot.
 	silentTicks, offerTicks int
-	// retainAfter is the index that it is known, or assumed, to hold. It needs the log after that.
+	// retainAfter is the last index that the follower is known, or assumed, to hold. It needs the entries after that index.
 	retainAfter uint64
-	// rangeBytes is the size of the range when it last made progress.
+	// rangeBytes is the size that the range had when the follower last made progress.
 	rangeBytes int64
 }
 
@@ -79,7 +79,7 @@ func (fs *followers) tick(commit uint64) {
 	for f, progress := range fs.all {
 		f.silentTicks++
 		f.offerTicks++
-		// An offer may be lost or its pull may fail. Reporting a failure makes raft offer again.
+		// A snapshot offer may be lost, or the follower's pull may fail. Reporting a failure makes raft offer again.
 		if progress.State == tracker.StateSnapshot && f.offerTicks > lagTicks {
 			fs.node.ReportSnapshot(f.ReplicaId, raft.SnapshotFailure)
 		}
@@ -98,8 +98,8 @@ func (fs *followers) caughtUp() (found []*follower) {
 	return found
 }
 
-// mayQuiesce reports whether a quorum is up, and every follower that is up is fit and has
-// the whole log. Store.PeerChanged wakes the leader when another comes up or goes down.
+// mayQuiesce reports whether a quorum is up, and every follower that is up is fit and has the whole log.
+// A follower that is down can be ignored, because Store.PeerChanged wakes the leader when it comes back.
 func (fs *followers) mayQuiesce() bool {
 	for f, progress := range fs.all {
 		upToDate := progress.Match == fs.log.applied && f.silentTicks < lagTicks && f.fitness == wire.Fitness_FITNESS_GOOD
@@ -110,11 +110,11 @@ func (fs *followers) mayQuiesce() bool {
 	return fs.log.desc.Quorum(func(r *wire.Replica) bool { return r.ID() == fs.self || fs.peers.Up(r.Store()) })
 }
 
-// exceedWriteWindow reports whether proposals must wait for a voter whose disk is nearly full. A quorum
-// could otherwise commit more than that voter can hold, before it had seen enough to say so (K2).
+// exceedWriteWindow reports whether some voter lags by more bytes than its write window, so that proposals must wait.
+// Otherwise a quorum could commit more than a nearly full voter can hold, before that voter reports that it is full (K2).
 func (fs *followers) exceedWriteWindow() bool {
 	for f, progress := range fs.all {
-		// The longer silence includes followers that a new leader has not heard from yet.
+		// A follower's silentTicks start at lagTicks, so twice that limit includes those that a new leader has not heard from yet.
 		replicating := f.fitness == wire.Fitness_FITNESS_GOOD && f.silentTicks < 2*lagTicks && progress.State != tracker.StateSnapshot
 		if lag := int64(fs.log.stored.LogBytes(progress.Match)); lag > smallLog && replicating && f.Role != wire.Replica_LEARNER {
 			if _, window := fs.peers.Room(f.Store()); lag > window {
@@ -125,11 +125,11 @@ func (fs *followers) exceedWriteWindow() bool {
 	return false
 }
 
-// truncatableIndex returns the index through which no follower is worth keeping the log for.
+// truncatableIndex returns the index through which the log may be dropped. A follower that still needs those entries must pull.
 func (fs *followers) truncatableIndex(budget *logBudget) uint64 {
 	index, base, rangeBytes := fs.log.applied, fs.log.base(), fs.log.rangeBytes()
 	for f, progress := range fs.all {
-		// A follower with no room for the log may still have room for a pull.
+		// No log is kept for a follower that has no room to append it. Such a follower may still have room for a pull.
 		if f.ID() == fs.self || f.fitness == wire.Fitness_FITNESS_NO_ROOM {
 			continue
 		}
@@ -138,7 +138,7 @@ func (fs *followers) truncatableIndex(budget *logBudget) uint64 {
 		}
 		responsive := f.silentTicks <= lagTicks
 		if responsive {
-			// If it is behind the log, it is pulling, and will then need the log that exists now.
+			// A responsive follower that is behind the log's start is pulling. Afterwards it will need the entries that the log has now.
 			f.retainAfter = max(f.retainAfter, base)
 		}
 		if f.retainAfter >= base && budget.worthRetaining(responsive, int64(fs.log.stored.LogBytes(f.retainAfter)), rangeBytes-f.rangeBytes) {

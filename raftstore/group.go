@@ -45,7 +45,7 @@ type group struct {
 	// alarm is set when fencing finds that committed entries were lost (F4).
 	alarm string
 
-	// unlisted has the stores of replicas that sent messages but are not in the descriptor yet.
+	// unlisted maps replicas that have sent messages but are not in the descriptor yet to their stores, so that replies reach them.
 	unlisted map[wire.ReplicaID]wire.StoreID
 	// lastAck is the last append that this group acknowledged.
 	lastAck logPosition
@@ -111,7 +111,7 @@ func (g *group) start() {
 	if voters := g.log.desc.Voters(); len(voters) == 1 && voters[0].ID() == g.id {
 		g.campaign()
 	}
-	// A pull or a split may have brought the replica up to the snapshot that its leader offered.
+	// Answer the leader's snapshot offer if a pull or a split has brought the replica up to the offered index.
 	if offer := g.replica.snapshotOffer; offer != nil && snapshotIndex(offer) <= g.log.applied {
 		g.step(offer)
 	}
@@ -124,7 +124,7 @@ func (g *group) stop() {
 	if !g.running() {
 		return
 	}
-	g.dropLeaderState() // This goes first because it may put the group back in scheduler.ticking.
+	g.dropLeaderState() // Before the deletes: it wakes the group, which may add it to scheduler.ticking.
 	delete(g.scheduler.groups, g.rangeID)
 	delete(g.scheduler.ticking, g)
 	if _, holding := g.scheduler.held[g.rangeID]; !holding {
@@ -173,7 +173,7 @@ func (g *group) wake() {
 	}
 }
 
-// quiesce stops the ticks. The heartbeats of a leader's last tick tell its followers to do the same.
+// quiesce stops the group's ticks. On a leader, the heartbeats of the last tick tell the followers to quiesce too.
 func (g *group) quiesce() {
 	g.quiescent = true
 	g.fitness.reset()
@@ -191,7 +191,7 @@ func (g *group) tick() {
 	status := g.node.BasicStatus()
 	g.fitness.tick(status, g.leader != nil, g.scheduler.draining)
 	g.reads.tick(g.replica)
-	// Appends never stop while all that is committed is applied: only an append can commit or replace the rest.
+	// Refuse appends only while committed entries wait to be applied. An uncommitted backlog needs an append to commit or replace it.
 	g.backlogged = g.log.unappliedBytes() > g.scheduler.budget.backlogLimit && g.log.applied < status.GetCommit()
 	g.idleTicks++
 	if g.leader != nil {
@@ -228,8 +228,8 @@ func (g *group) dispatch(messages []*pb.Message) {
 		case pb.MsgStorageApply:
 			g.applier.push(m)
 		case pb.MsgVote:
-			// A candidate that won before its term was durable could crash and win
-			// the same term again. The append that stores its own vote always follows.
+			// Hold vote requests until the next append, which stores the candidate's own vote, has synced.
+			// A candidate that won before its term was durable could crash and win the same term again.
 			voteRequests = append(voteRequests, m)
 		default:
 			g.send(m)
@@ -250,8 +250,8 @@ func (g *group) append(m *pb.Message, voteRequests []*pb.Message) {
 	afterSync := voteRequests
 	for _, response := range m.Responses {
 		if response.GetType() == pb.MsgAppResp && !response.GetReject() {
-			// An append that only raises the commit index needs no repeat of the last ack. A leader
-			// that missed that ack sends another append, which changes no hard state and is answered.
+			// Skip a repeat of the last ack if the append only raised the commit index. If the first ack was lost,
+			// the leader sends another append. That one changes no hard state, so it is acknowledged.
 			ack := logPosition{response.GetTerm(), response.GetIndex()}
 			if ack == g.lastAck && hard != nil {
 				continue
@@ -265,7 +265,7 @@ func (g *group) append(m *pb.Message, voteRequests []*pb.Message) {
 		return
 	}
 	g.log.stored.Append(hard, m.Entries, func() {
-		// A vote is sent even if the group has stopped: a split restarts the new range's group in mid-election.
+		// A vote is sent even if the group has stopped, because a split may restart the new range's group during its first election.
 		g.scheduler.post(func() {
 			for _, response := range afterSync {
 				switch own := wire.ReplicaID(response.GetTo()) == g.id; {
@@ -308,8 +308,8 @@ func (g *group) receive(from wire.StoreID, rm *wire.RaftMessage) {
 	case pb.MsgReadIndex:
 		g.receiveReadIndex(m)
 	case pb.MsgSnap:
-		// The RawNode sees a snapshot offer only once the replica has caught up with it (A6).
-		// It then answers with its commit index, which is all that the leader waits for.
+		// A snapshot offer carries no data, so the RawNode gets it only once the replica has reached the offered index (A6).
+		// The RawNode then just answers with its commit index, and the leader goes back to sending entries.
 		switch status := g.node.BasicStatus(); {
 		case m.GetTerm() < status.GetTerm():
 		case snapshotIndex(m) <= status.GetCommit():
@@ -328,7 +328,7 @@ func (g *group) receive(from wire.StoreID, rm *wire.RaftMessage) {
 		}
 		g.step(m)
 	case pb.MsgTimeoutNow:
-		// A replica refuses leadership from a fitter one, which cancels the transfer when it learns of that.
+		// Ignore a transfer from a fitter leader. The leader cancels the transfer once it learns this replica's fitness.
 		if g.fitness.level <= rm.Fitness {
 			g.step(m)
 		}
@@ -339,7 +339,8 @@ func (g *group) receive(from wire.StoreID, rm *wire.RaftMessage) {
 
 func (g *group) receiveHeartbeat(rm *wire.RaftMessage) {
 	m := rm.Message
-	// A heartbeat commits no more than this replica has acknowledged, so it has lost writes (A8). Raft would panic.
+	// A heartbeat's commit index never exceeds what this replica has acknowledged. If the log is shorter, the store
+	// has lost writes (A8). Fail the store here, because raft would panic.
 	if last := g.log.stored.LastIndex(); m.GetCommit() > last {
 		g.store.fail(fmt.Errorf("%w: range %d ends at index %d, but its leader saw it reach %d",
 			ErrLostWrites, g.rangeID, last, m.GetCommit()))
@@ -367,7 +368,7 @@ func (g *group) send(m *pb.Message) {
 	case pb.MsgHeartbeat:
 		rm.TruncatedIndex, rm.Quiesce = g.log.truncated, g.quiescent
 	case pb.MsgReadIndex:
-		m.Term = new(g.term()) // See quorumWith.
+		m.Term = new(g.term()) // The term may spare the leader a round of heartbeats; see quorumWith.
 	case pb.MsgSnap:
 		if g.leader != nil {
 			g.leader.followers.offeredSnapshot(to)

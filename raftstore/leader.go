@@ -13,7 +13,7 @@ import (
 )
 
 const (
-	// firstCampaignDelay lets the other followers see the same connection close.
+	// firstCampaignDelay gives the other followers time to notice too that the leader's connection has closed.
 	firstCampaignDelay = 3 * time.Millisecond
 	// campaignStagger separates the candidates, so that they do not split the vote.
 	campaignStagger = 25 * time.Millisecond
@@ -29,7 +29,7 @@ type leaderState struct {
 
 	followers followers
 	fencing   fencing
-	// rotation makes each leadership transfer try another target.
+	// rotation indexes the candidates for a leadership transfer. It rises with each transfer, so that a retry picks another.
 	rotation uint64
 	// pendingChange is true from the proposal of a replica change until it is applied and no longer joint.
 	pendingChange bool
@@ -40,7 +40,8 @@ func (g *group) campaign() {
 	g.wake()
 }
 
-// campaignStaggered gives each voter, except the one on failed, its own time slot, and campaigns in this replica's.
+// campaignStaggered schedules this replica's campaign. Each voter has its own time slot, so that they do not split the vote.
+// The voter on the store failed, if there is one, gets no slot.
 func (g *group) campaignStaggered(delay time.Duration, failed wire.StoreID) {
 	voters := slices.DeleteFunc(g.log.desc.Voters(), func(r *wire.Replica) bool { return r.Store() == failed })
 	if slot := slices.IndexFunc(voters, func(r *wire.Replica) bool { return r.ID() == g.id }); slot >= 0 {
@@ -66,8 +67,8 @@ func (g *group) campaignAfter(delay, period time.Duration, rounds int) {
 	})
 }
 
-// updateLeadership makes g.leader and the replica's Leadership match the RawNode. Any
-// step may have changed the RawNode's role, so call it before relying on either.
+// updateLeadership makes g.leader and the replica's Leadership match the RawNode. Any step may
+// change the RawNode's role, so call it before reading g.leader or Leadership.
 func (g *group) updateLeadership() {
 	status := g.node.BasicStatus()
 	term, leads := status.GetTerm(), status.RaftState == raft.StateLeader
@@ -128,7 +129,7 @@ func (g *group) tickLeader() {
 	g.requestFence(g.id)
 	l.followers.tick(status.GetCommit())
 	g.log.truncate(l.followers.truncatableIndex(&g.scheduler.budget))
-	// A new leader waits to hear every follower's fitness. That also limits transfers when fitness flaps.
+	// A new leader waits lagTicks to learn its followers' fitness. The wait also limits transfers when fitness flaps.
 	mayTransfer := g.scheduler.draining || l.followers.ticks > lagTicks
 	switch {
 	case status.LeadTransferee != raft.None:
@@ -213,16 +214,16 @@ func (g *group) propose(p *proposal, data []byte) error {
 	return nil
 }
 
-// mayReadIndex is false on a leader that has not completed fencing (F4). Raft alone
-// would let a single voter answer from a commit index that a crash has set back.
+// mayReadIndex is false on a leader that has not completed fencing (F4). Raft alone would let a range's
+// only voter answer reads at once, from a commit index that a crash may have set back.
 func (g *group) mayReadIndex() bool {
 	g.updateLeadership()
 	return g.leader == nil || g.leader.fencing.complete && g.alarm == ""
 }
 
-// quorumWith reports whether this replica leads in term, and makes a quorum with replica id,
-// as two of three do. If id was in that term after a read began, no later leader had been
-// elected by then, and the read needs no round of heartbeats.
+// quorumWith reports whether this replica leads in term, and makes a quorum with replica id, as two of three do.
+// If replica id was still in that term after a read began, no later leader can have been elected
+// before the read, so the read needs no round of heartbeats.
 func (g *group) quorumWith(id wire.ReplicaID, term uint64) bool {
 	return g.mayReadIndex() && g.leader != nil && g.leader.term == term &&
 		g.log.desc.Quorum(func(r *wire.Replica) bool { return r.ID() == g.id || r.ID() == id })

@@ -26,7 +26,7 @@ const (
 	preemptHolder
 )
 
-// withLock runs work under a range's lock. Work's context ends if another caller preempts it.
+// withLock runs work under a range's lock. The context passed to work ends if another caller preempts the lock.
 func (s *Store) withLock(ctx context.Context, id wire.RangeID, mode lockMode, work func(context.Context) error) error {
 	if !s.tasks.Add() {
 		return ErrUnavailable
@@ -116,8 +116,8 @@ func (s *Store) startGroup(stored *storage.Replica, r *Replica) {
 	s.changes.add(g.rangeID)
 }
 
-// create makes an uninitialized replica (C1) because a peer has sent it a message.
-// A replica of the range with a lower ID must have been removed from it, and is deleted first.
+// create makes an uninitialized replica (C1 in docs/replication.md), as when a peer has sent it a message.
+// A local replica of the same range with a lower ID must have been removed from the range, and is deleted first.
 func (s *Store) create(id wire.RangeID, replica wire.ReplicaID) {
 	err := s.withLock(s.ctx, id, waitForHolder, func(context.Context) error {
 		old := s.Replica(id)
@@ -139,7 +139,7 @@ func (s *Store) create(id wire.RangeID, replica wire.ReplicaID) {
 	}
 }
 
-// Collect garbage-collects a replica (D1 to D3) if evidence, a committed descriptor,
+// Collect garbage-collects a replica (D1 to D3 in docs/replication.md) if evidence, a committed descriptor,
 // proves that it was removed from its range or that its range was merged away.
 // It returns nil if the replica is gone, and ErrChangeRefused if it must stay for now.
 func (s *Store) Collect(ctx context.Context, id wire.RangeID, replica wire.ReplicaID, evidence *wire.Descriptor) error {
@@ -170,11 +170,11 @@ func (s *Store) mayCollect(ctx context.Context, stored *storage.Replica, evidenc
 	if evidence.GetGeneration() <= desc.Generation || !evidence.Contains(desc.Start) {
 		return false
 	}
-	// The range was merged away, but the local left neighbour may not have applied the merge yet (L8).
+	// The range was merged away. But its local left neighbour needs this replica until it has applied the merge (L8).
 	for _, other := range s.Replicas() {
 		if view := other.stored.View(); view != nil {
 			if left := view.State().Desc; bytes.Equal(left.End, desc.Start) && left.Generation < evidence.Generation && !other.quarantined() {
-				// After a new split at the same key, a neighbour that has applied the merge looks the same.
+				// The neighbour may have applied the merge and then a new split at the same key. If it is up to date, that is the case.
 				return bytes.Equal(evidence.Start, desc.Start) && other.provesUpToDate(ctx)
 			}
 		}

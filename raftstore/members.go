@@ -26,7 +26,7 @@ func (r *Replica) ChangeReplicas(ctx context.Context, change *wire.ReplicaChange
 	})
 }
 
-// changeReplicas returns the descriptor after a change, and the same change in raft's terms.
+// changeReplicas returns the descriptor after a change, and the steps of the matching raft ConfChange.
 func changeReplicas(desc *wire.Descriptor, change *wire.ReplicaChange) (*wire.Descriptor, []*pb.ConfChangeSingle, error) {
 	next := proto.CloneOf(desc)
 	next.Generation++
@@ -87,7 +87,7 @@ func leaveJoint(desc *wire.Descriptor) *wire.Descriptor {
 	return next
 }
 
-// confState derives raft's configuration from the descriptor, so that it is stored only once.
+// confState derives raft's configuration from the descriptor, so the configuration need not be stored separately.
 func confState(desc *wire.Descriptor) *pb.ConfState {
 	joint := desc.Joint()
 	conf := &pb.ConfState{AutoLeave: &joint}

@@ -21,11 +21,11 @@ type outcome struct {
 	err     error
 }
 
-// proposal is an entry whose proposer waits. A term has one leader, so term and id identify it.
+// proposal is a log entry whose proposer waits for the outcome. A term has one leader, so term and id identify the entry.
 type proposal struct {
 	term, id uint64
-	// ours is set once this replica is known to lead in term. Until then an entry
-	// with the same term and id is another leader's.
+	// ours is set once the scheduler has checked that this replica leads in term. Until then a log entry
+	// with the same term and id comes from another leader, and must not finish this proposal.
 	ours atomic.Bool
 	// commands saves the proposer from decoding its own entry.
 	commands *wire.Entry
@@ -35,7 +35,7 @@ type proposal struct {
 	done     func(outcome)
 }
 
-// proposals holds a replica's pending proposals. Whoever removes one calls its done, so that runs once.
+// proposals holds a replica's pending proposals. Only the goroutine that removes a proposal calls its done, so done runs once.
 type proposals struct {
 	mu      sync.Mutex
 	lastID  uint64
@@ -91,7 +91,7 @@ func (ps *proposals) finish(p *proposal, result outcome) {
 	ps.finishIf(result, func(other *proposal) bool { return other == p })
 }
 
-// rejectBefore fails the proposals of terms before an applied one. Terms only rise along the log, so they can never commit.
+// rejectBefore fails the proposals of terms before appliedTerm. Terms only rise along the log, so those can no longer commit.
 func (ps *proposals) rejectBefore(appliedTerm uint64) {
 	ps.finishIf(outcome{err: ErrNotLeader}, func(p *proposal) bool { return p.term < appliedTerm })
 }

@@ -18,8 +18,8 @@ type raftLog struct {
 	desc *wire.Descriptor
 	// applied and appliedTerm are of the last entry that the RawNode knows to be applied.
 	applied, appliedTerm uint64
-	// truncated is the index through which the log is no longer needed. Storage keeps those
-	// entries a little longer (S4), but they are hidden at once, so that a follower behind them pulls.
+	// truncated is the index through which the log is no longer needed. Storage keeps those entries a little
+	// longer (S4), but raft stops seeing them at once, so a follower that needs them pulls instead.
 	truncated uint64
 }
 

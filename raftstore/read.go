@@ -13,7 +13,7 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// readResendTicks is how long a ReadIndex may go unanswered before it is sent again. Raft drops them silently.
+// readResendTicks is how long a ReadIndex may go unanswered before it is sent again. Raft may drop the request silently.
 const readResendTicks = 3
 
 // ReadIndex returns a state that holds every write acknowledged before the
@@ -25,15 +25,15 @@ func (r *Replica) ReadIndex(ctx context.Context) (*statemachine.State, error) {
 	return r.awaitRead(ctx, r.enqueueRead())
 }
 
-// ReportTerm returns the replica's term, for a leader's ConfirmLeadership. The term
-// rises before any vote is cast, so the replica has not helped to elect a later leader.
+// ReportTerm returns the replica's term, for a leader's ConfirmLeadership. Leadership shows a new term before
+// the replica votes in it, so the report proves that the replica has not voted in any later term.
 func (r *Replica) ReportTerm() *wire.TermReport {
 	return &wire.TermReport{ReplicaId: uint64(r.stored.ID()), Term: r.Leadership().Term}
 }
 
-// ConfirmLeadership returns nil if this replica leads in term, no later leader had been elected when
-// the request began, and all that it committed before the call is applied. The requester's
-// report is optional. It must be taken after the request began, and may save a round of heartbeats.
+// ConfirmLeadership returns nil if this replica leads in term, no later leader had been elected when the request began,
+// and every entry committed before the call is applied. report is optional, and may save a round of heartbeats.
+// It must come from a ReportTerm that was called after the request began.
 func (r *Replica) ConfirmLeadership(ctx context.Context, term uint64, report *wire.TermReport) error {
 	// Leadership is never regained within a term. If the replica leads both
 	// before and after, its ReadIndex was not forwarded to a successor.
@@ -65,7 +65,7 @@ func (r *Replica) ConfirmLeadership(ctx context.Context, term uint64, report *wi
 	return err
 }
 
-// enqueueRead joins the batch that the next ReadIndex will serve. Its first reader wakes the group.
+// enqueueRead joins the batch that the next ReadIndex will serve. The batch's first reader wakes the group.
 func (r *Replica) enqueueRead() *readBatch {
 	batch, first := r.reads.join()
 	if first && !r.store.scheduler.post(r.wakeForRead) {
@@ -91,7 +91,7 @@ func (r *Replica) awaitRead(ctx context.Context, batch *readBatch) (*statemachin
 	if batch.err != nil {
 		return nil, batch.err
 	}
-	// A repair may since have installed an older state.
+	// Check the applied index again: a repair may have installed an older state since the batch finished.
 	state, err := r.State()
 	if err == nil && state.View().State().AppliedIndex < batch.index {
 		return nil, ErrUnavailable
@@ -99,10 +99,10 @@ func (r *Replica) awaitRead(ctx context.Context, batch *readBatch) (*statemachin
 	return state, err
 }
 
-// readBatch is the readers that share one ReadIndex. No reader joins once that is sent.
+// readBatch is a set of readers that share one ReadIndex. No reader joins after the ReadIndex is sent.
 type readBatch struct {
 	deadline time.Time
-	// round is the first ReadIndex sent for this batch. The answer to any later one serves it too.
+	// round numbers the first ReadIndex sent for this batch. The answer to any later round also serves the batch.
 	round uint64
 	// index is zero until a leader has confirmed it.
 	index uint64
@@ -147,9 +147,9 @@ func (q *readQueue) fail(err error) {
 	}
 }
 
-// readRounds numbers the ReadIndex requests of all of a store's groups, past and present.
+// readRounds numbers the ReadIndex requests of a whole store, so that a restarted group never reuses a number.
 type readRounds struct {
-	// nonce keeps an answer to an earlier process from confirming a read of this one.
+	// nonce is random for each process, so that a late answer to a request from before a restart confirms no read.
 	nonce, last uint64
 }
 

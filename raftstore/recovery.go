@@ -15,12 +15,12 @@ import (
 // The methods in this file bypass consensus, for `flotilla recover`. They are
 // safe only once the missing stores can never come back.
 
-// indexJump takes a revived range past every index that its lost replicas reached.
+// indexJump is added to a revived range's applied index, to put it above any index that the lost replicas reached.
 const indexJump = 1 << 32
 
-// Settle lifts a replica's quarantine without a repair, and replaces the records that it needs but
-// cannot read. With CommitLog it also commits its whole log, and waits until it has applied all that
-// it can. With Prevail or Concede it only ends a dispute, for or against this replica.
+// Settle lifts a replica's quarantine without a repair, and replaces the unreadable records that it needs to open its state.
+// With how.CommitLog it also commits the whole log, and waits until that is applied or the replica is quarantined again.
+// With how.Prevail or how.Concede it only ends a dispute, for or against this replica.
 func (r *Replica) Settle(ctx context.Context, how *wire.Settlement) error {
 	if how.Prevail {
 		return r.stored.SetDispute(ctx, nil)
@@ -61,7 +61,7 @@ func (s *Store) Revive(ctx context.Context, revival *wire.Revival) error {
 	}
 	r.log.Warn("reviving the range from this replica alone", "term", revival.Term)
 	return r.rewrite(ctx, nil, func(state *wire.RangeState) (err error) {
-		// No log holds this index and term, so every survivor drops its own (C3).
+		// No log has an entry with this index and term, so every survivor that installs this state discards its own log.
 		state.Desc, state.AppliedIndex, state.AppliedTerm = revival.Desc, state.AppliedIndex+indexJump, revival.Term
 		state.Terms = append(slices.Clip(state.Terms), &wire.TermStart{Term: state.AppliedTerm, Index: state.AppliedIndex})
 		state.Machine, err = statemachine.Revive(state.Machine, revival)
@@ -69,8 +69,8 @@ func (s *Store) Revive(ctx context.Context, revival *wire.Revival) error {
 	})
 }
 
-// rewrite installs the replica's own records under a state that edit may change.
-// For rootPassword see statemachine.ReplaceUnreadable.
+// rewrite reinstalls the replica's own records, with the unreadable ones outside KV replaced, after edit has changed its RangeState.
+// rootPassword is the hash that root gets if the access record is lost.
 func (r *Replica) rewrite(ctx context.Context, rootPassword []byte, edit func(*wire.RangeState) error) error {
 	return r.replace(ctx, preemptHolder, func(ctx context.Context) (*storage.Stage, error) {
 		view, state := r.stored.View(), &wire.RangeState{}

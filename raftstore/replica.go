@@ -33,13 +33,13 @@ type Replica struct {
 	pulling atomic.Bool
 	// noRoom says why the disk could not take an append or a pull. Applying any entry clears it.
 	noRoom atomic.Pointer[string]
-	// bypassed is true while the replica is unfit and its leader is fitter (K2). State then
-	// fails, so the node sends its requests to the leader, as if it had no replica.
+	// bypassed is true while the replica is unfit and its leader is fitter (K2). The State method then
+	// fails, so the node sends requests to the leader, as if it had no replica.
 	bypassed atomic.Bool
 
 	// snapshotOffer is the last MsgSnap that is still unanswered. Only the scheduler uses it.
 	snapshotOffer *pb.Message
-	// applier is the current group's. Only the holder of the range lock uses it.
+	// applier belongs to the replica's current group. Only the holder of the range lock uses this field.
 	applier *applier
 }
 
@@ -75,7 +75,7 @@ func (r *Replica) Changed() <-chan struct{} { return r.changed.Next() }
 // Leadership returns who leads the range, as far as this replica knows.
 func (r *Replica) Leadership() Leadership { return *r.leadership.Load() }
 
-// publish sets the replica's Leadership and returns the one before.
+// publish sets the replica's Leadership, wakes the waiters if it has changed, and returns the previous value.
 func (r *Replica) publish(now Leadership) Leadership {
 	before := r.Leadership()
 	if now != before {
@@ -134,7 +134,7 @@ func (r *Replica) inGroup(ctx context.Context, call func(*group) error) error {
 	return cmp.Or(err, result)
 }
 
-// waitUntil waits for done to return true. It calls it again whenever the replica changes.
+// waitUntil waits for done to return true. It calls done again whenever the replica changes.
 func (r *Replica) waitUntil(ctx context.Context, done func() bool) error {
 	for {
 		changed := r.Changed()
@@ -147,7 +147,7 @@ func (r *Replica) waitUntil(ctx context.Context, done func() bool) error {
 	}
 }
 
-// Status describes the replica without waking it.
+// Status describes the replica. A quiescent replica stays quiescent.
 func (r *Replica) Status() *wire.ReplicaStatus {
 	status, err := ask(r.store.ctx, r.store, r.status)
 	if err != nil {
@@ -156,7 +156,7 @@ func (r *Replica) Status() *wire.ReplicaStatus {
 	return status
 }
 
-// Statuses describes every replica at once, by range ID, and wakes none.
+// Statuses describes every replica in one call to the scheduler, in order of range ID. Quiescent replicas stay quiescent.
 func (s *Store) Statuses(ctx context.Context) ([]*wire.ReplicaStatus, error) {
 	replicas := s.Replicas()
 	return ask(ctx, s, func() []*wire.ReplicaStatus { return slicesx.Map(replicas, (*Replica).status) })

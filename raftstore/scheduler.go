@@ -31,7 +31,7 @@ type mailbox struct {
 	work wait.Bell
 
 	mu sync.Mutex
-	// calls is bounded by its sources: proposals, appends and applies each have a quota.
+	// calls needs no limit of its own: the proposals, appends and applies that fill it are each bounded.
 	calls      []func()
 	deliveries []delivery
 	closed     bool
@@ -65,7 +65,7 @@ func (m *mailbox) post(call func()) bool {
 	return open
 }
 
-// swap returns all that is waiting, and reuses the slices that it is given.
+// swap returns all that is waiting, and keeps the given slices as the mailbox's next buffers.
 func (m *mailbox) swap(calls []func(), deliveries []delivery) ([]func(), []delivery) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
@@ -94,7 +94,7 @@ type scheduler struct {
 	// dirty has the groups that may have a Ready.
 	dirty  []*group
 	outbox map[wire.StoreID][]*wire.RaftMessage
-	// held has an entry for each range whose group is being created or restarted.
+	// held keeps the messages for each range whose group is being created or restarted. The key is present even with no message.
 	held       map[wire.RangeID][]heldMessage
 	readRounds readRounds
 	budget     logBudget
@@ -148,7 +148,7 @@ func (s *scheduler) run() {
 		}
 		clear(calls)
 		clear(deliveries)
-		// Ticks come after messages, so that a turn that was merely late starts no election.
+		// Handle messages before the tick, so that a heartbeat that waited in the mailbox still prevents an election.
 		if tick {
 			s.tick()
 		}
@@ -157,7 +157,7 @@ func (s *scheduler) run() {
 }
 
 func (s *scheduler) tick() {
-	// With no disk space left to checkpoint them, the logs retained for followers are dropped.
+	// When the disk has no room to checkpoint the logs, drop the entries that are retained only for followers.
 	if s.store.disk.Allowance() <= 0 {
 		for _, g := range s.groups {
 			if g.log.bytes() > g.log.unappliedBytes()+smallLog {
@@ -165,7 +165,7 @@ func (s *scheduler) tick() {
 			}
 		}
 	}
-	// Quiescent ranges are left out. A range keeps ticking while a responsive follower lags.
+	// Only ticking ranges count against the budget. A range cannot quiesce while a responsive follower still needs its log.
 	var logBytes, unappliedBytes uint64
 	for g := range s.ticking {
 		logBytes += g.log.bytes()
@@ -183,7 +183,7 @@ func (s *scheduler) flush() {
 		if g.running() {
 			g.handleReady()
 		}
-		g.dirty = false // Only now, or handleReady would queue the group again for nothing.
+		g.dirty = false // Cleared last, or handleReady would queue the group again for nothing.
 	}
 	clear(s.dirty)
 	s.dirty = s.dirty[:0]
@@ -204,7 +204,7 @@ func (s *scheduler) shutDown() {
 	}
 }
 
-// route gives a peer's message to its group. If that must first be created, it holds the message.
+// route gives a peer's message to its group. If the group is yet to be created or restarted, the message is held until then.
 func (s *scheduler) route(from wire.StoreID, m *wire.RaftMessage) {
 	if !validFromPeer(m.GetMessage()) {
 		return
@@ -276,10 +276,10 @@ func (s *Store) Receive(from wire.StoreID, messages []*wire.RaftMessage) {
 	s.scheduler.deliver(delivery{from: from, messages: messages})
 }
 
-// PeerClosed starts elections at once in the ranges led by a store whose
-// connection has closed. If the store is in fact alive, they end at the pre-vote.
+// PeerClosed starts elections at once in the ranges led by a store whose connection has closed.
+// If that store is in fact alive, the other voters reject the pre-vote, and it stays the leader.
 func (s *Store) PeerClosed(peer wire.StoreID) {
-	// This must queue behind the store's last messages, which would otherwise restore it as leader.
+	// Queue the notice behind the peer's last messages. If those were handled later, they would make the peer leader again.
 	s.scheduler.deliver(delivery{from: peer, closed: true})
 }
 
@@ -288,7 +288,7 @@ func (s *Store) PeerClosed(peer wire.StoreID) {
 func (s *Store) PeerChanged(peer wire.StoreID) {
 	s.scheduler.post(func() {
 		for _, g := range s.scheduler.groups {
-			// Followers of a third store stay quiescent. They would time out on their quiescent leader.
+			// A follower whose leader is on another store is not woken: that leader stays quiescent, so the follower would time out.
 			switch leader, shared := g.replica.Leadership().Leader, g.log.desc.On(peer) != nil; {
 			case leader == peer || g.leader != nil && shared:
 				g.wake()

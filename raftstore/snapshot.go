@@ -42,7 +42,7 @@ func (r *Replica) startCatchUp(from wire.StoreID, offer *pb.Message) {
 // catchUp pulls the state that a leader has offered.
 func (r *Replica) catchUp(from wire.StoreID, offer *pb.Message) error {
 	s := r.store
-	// Waiting for a slot is much faster than waiting for the next offer. A replica has at most one waiter.
+	// Wait for a free pull slot: giving up until the leader's next offer is much slower. Each replica has at most one such waiter.
 	select {
 	case s.pulls <- struct{}{}:
 		defer func() { <-s.pulls }()
@@ -50,7 +50,7 @@ func (r *Replica) catchUp(from wire.StoreID, offer *pb.Message) error {
 		return ErrUnavailable
 	}
 	return r.replace(s.ctx, waitForHolder, func(ctx context.Context) (*storage.Stage, error) {
-		// The wait may have been long. A needless pull could even set the replica back.
+		// The offer may have gone stale during the wait for the slot and the lock. A needless pull could install an older state.
 		view := r.stored.View()
 		if r.Leadership().Term > offer.GetTerm() || view != nil && view.State().AppliedIndex >= snapshotIndex(offer) {
 			return nil, errStaleOffer
@@ -89,14 +89,14 @@ func (r *Replica) replace(ctx context.Context, mode lockMode, pull func(context.
 		}
 		defer stage.Abort()
 		return s.restart(id, func() error {
-			// Installing lifts a quarantine, so the old state must be gone before that.
+			// Installing lifts a quarantine, so unload first, or a reader could be served from the old, damaged state.
 			r.unload()
 			return s.install(ctx, stage, stage.Absorbed())
 		})
 	})
 }
 
-// install installs a stage while the groups of the replicas that it absorbs are stopped.
+// install installs a stage while the groups of absorbed are stopped. Those are local replicas whose ranges were merged away.
 func (s *Store) install(ctx context.Context, stage *storage.Stage, absorbed []*storage.Replica) error {
 	if len(absorbed) == 0 {
 		_, err := stage.Install(ctx)

@@ -19,14 +19,14 @@ type Peers interface {
 	Send(to wire.StoreID, messages []*wire.RaftMessage)
 	// Up reports whether the store has been heard from lately.
 	Up(wire.StoreID) bool
-	// Room returns whether a store says that it is full, and its write window: the bytes that may be in flight to it.
+	// Room returns whether a store has reported that it is full, and its write window: the bytes that may be in flight to it.
 	Room(wire.StoreID) (full bool, window int64)
 	Fence(ctx context.Context, to wire.StoreID, req *wire.FenceRequest) (*wire.FenceResponse, error)
 }
 
 // Puller fetches another replica's state for a follower that is behind the log.
 type Puller interface {
-	// Pull returns a sealed stage that makes target equal to the replica on from.
+	// Pull copies the state of the replica on store from into a sealed stage, which the caller installs in target.
 	// It refuses a source whose term is older than the target's (F6).
 	Pull(ctx context.Context, target *storage.Replica, from wire.StoreID) (*storage.Stage, error)
 }
@@ -126,7 +126,7 @@ func (s *Store) Replicas() []*Replica {
 // descriptor next changes, or a replica starts or is deleted.
 func (s *Store) LeaderChanges() <-chan struct{} { return s.changes.signal.Next() }
 
-// TakeChanged returns the ranges that caused LeaderChanges since the last call. Only one caller may use it.
+// TakeChanged returns the ranges that have signalled LeaderChanges, and clears that list. So it can have only one consumer.
 func (s *Store) TakeChanged() []wire.RangeID { return s.changes.take() }
 
 // rangeChanges collects the ranges whose routing has changed.

@@ -13,12 +13,12 @@ import (
 const (
 	// transferTimeout outlasts raft's own attempt, which ends after one election timeout.
 	transferTimeout = 2 * electionTicks * tickInterval
-	// drainGrace lets other nodes learn of the new leaders, and get the replies to what they forwarded
-	// here meanwhile. If this node stopped first, they could not know those outcomes (R6).
+	// drainGrace is a stopping node's wait after its transfers. Other nodes need it to learn the new leaders, and to get
+	// replies to the writes that they forwarded here. Without a reply they cannot tell whether a retry is safe (R6).
 	drainGrace = 2 * tickInterval
 )
 
-// fitnessOf returns the fitness of one of a leader's replicas, which may be its own.
+// fitnessOf returns the fitness of a replica in the range that g leads. f may be the leader itself.
 func (g *group) fitnessOf(f *follower) wire.Fitness {
 	if f.ID() == g.id {
 		return g.fitness.level
@@ -78,8 +78,8 @@ func (r *Replica) TransferLeader(ctx context.Context, to wire.StoreID) error {
 	return r.waitUntil(ctx, func() bool { return r.Leadership().Leader == to })
 }
 
-// DrainLeaders transfers every leadership that another replica can take, and any that
-// the store wins later. It waits until the first transfers have finished or ctx ends.
+// DrainLeaders transfers every leadership that another replica can take, and waits until those transfers
+// finish or ctx ends. From then on the store also hands over any leadership that it wins.
 func (s *Store) DrainLeaders(ctx context.Context) {
 	transferring, _ := ask(ctx, s, func() (transferring []*Replica) {
 		s.scheduler.draining = true
@@ -93,7 +93,7 @@ func (s *Store) DrainLeaders(ctx context.Context) {
 		return transferring
 	})
 	for _, r := range transferring {
-		// Pending proposals get a definite answer once the new leader's first entry is applied.
+		// Wait for pending proposals too. They get a definite answer once the new leader's first entry is applied.
 		_ = r.waitUntil(ctx, func() bool {
 			leader := r.Leadership().Leader
 			return leader != 0 && leader != s.id && r.proposals.empty()

@@ -51,7 +51,7 @@ func planDevNodes(dir string, size, basePort int) []*devNode {
 func (n *devNode) configPath() string { return filepath.Join(n.dir, "flotilla.yaml") }
 func (n *devNode) logPath() string    { return filepath.Join(n.dir, "flotilla.log") }
 
-// checkPortsFree keeps the other nodes from joining whatever holds the ports.
+// checkPortsFree fails if a port of the node is in use. The other nodes might otherwise join the process that has the port.
 func (n *devNode) checkPortsFree() error {
 	for _, address := range []string{n.client, n.peer} {
 		listener, err := net.Listen("tcp", address)
@@ -63,8 +63,7 @@ func (n *devNode) checkPortsFree() error {
 	return nil
 }
 
-// start runs the node until ctx ends or this process does, and sends it to
-// exits once it has ended.
+// start runs the node as a child process until ctx ends or this process exits. It sends n to exits once the child has ended.
 func (n *devNode) start(ctx context.Context, exits chan<- *devNode) error {
 	self, err := os.Executable()
 	if err != nil {
@@ -90,7 +89,7 @@ func (n *devNode) start(ctx context.Context, exits chan<- *devNode) error {
 		return err
 	}
 	n.process.Cancel = stdin.Close
-	n.process.WaitDelay = 15 * time.Second // then it is killed
+	n.process.WaitDelay = 15 * time.Second // A child that takes longer to stop is killed.
 	if err := n.process.Start(); err != nil {
 		return err
 	}

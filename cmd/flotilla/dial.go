@@ -32,7 +32,7 @@ import (
 )
 
 // clusterFlags are the flags of every command that calls a running cluster.
-// They have etcdctl's names, and its variables are their defaults.
+// They have etcdctl's names, and default to its environment variables.
 type clusterFlags struct {
 	endpoints         []string
 	caFile, cert, key string
@@ -50,7 +50,7 @@ func addClusterFlags(cmd *cobra.Command) *clusterFlags {
 	flags.StringVar(&f.caFile, "cacert", os.Getenv("ETCDCTL_CACERT"), "verify the nodes with this CA `file` [$ETCDCTL_CACERT]")
 	flags.StringVar(&f.cert, "cert", os.Getenv("ETCDCTL_CERT"), "client certificate `file` [$ETCDCTL_CERT]")
 	flags.StringVar(&f.key, "key", os.Getenv("ETCDCTL_KEY"), "private key `file` of --cert [$ETCDCTL_KEY]")
-	// These two variables are read later: as defaults, --help would print them.
+	// login reads the variables for --user and --password. If they were the flags' defaults, --help would print the password.
 	flags.StringVar(&f.user, "user", "", "`name[:password]`; asks for a missing password [$ETCDCTL_USER]")
 	flags.StringVar(&f.password, "password", "", "password of --user [$ETCDCTL_PASSWORD]")
 	flags.DurationVar(&f.dialTimeout, "dial-timeout", 5*time.Second, "how long to wait for a node to answer")
@@ -133,7 +133,7 @@ func (f *clusterFlags) reach(ctx context.Context, conn *grpc.ClientConn, address
 	check := func(timeout time.Duration) error {
 		ctx, cancel := context.WithTimeout(ctx, timeout)
 		defer cancel()
-		// Any answer will do, a refusal too: the command's own call reports those.
+		// Even an error shows that a node answers. If the error matters, the command's own call reports it.
 		_, err := grpc_health_v1.NewHealthClient(conn).Check(ctx, &grpc_health_v1.HealthCheckRequest{})
 		if code := status.Code(err); code == codes.Unavailable || code == codes.DeadlineExceeded {
 			return fmt.Errorf("no answer from %s (check --endpoints, and for TLS --cacert, --cert and --key): %s",

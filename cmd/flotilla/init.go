@@ -66,7 +66,7 @@ func initCommand() *cobra.Command {
 	return cmd
 }
 
-// plainName is safe in a path, in quoted YAML and as a certificate's name.
+// plainName matches the names that are safe in a path, in quoted YAML and in a certificate.
 var plainName = regexp.MustCompile(`^[A-Za-z0-9_][A-Za-z0-9_.@-]{0,252}$`)
 
 const plainNameRule = "letters, digits and any of _.@-"
@@ -108,7 +108,7 @@ func (h host) isLocal() bool { return h.Host == "localhost" || net.ParseIP(h.Hos
 
 func (h host) Address(port uint16) string { return net.JoinHostPort(h.Host, strconv.Itoa(int(port))) }
 
-// Listen uses every interface, since behind NAT a host's public address is on none of them.
+// Listen returns the address to listen on. A remote host uses every interface, since behind NAT none has its public address.
 func (h host) Listen(port uint16) string {
 	if h.isLocal() {
 		return h.Address(port)

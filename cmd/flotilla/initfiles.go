@@ -116,8 +116,8 @@ type keyPair struct {
 	parsed    tls.Certificate
 }
 
-// ensurePair provides base.key and base.crt. A certificate is renewed for the
-// key that is there, so a running node needs only one file replaced.
+// ensurePair loads base.key and base.crt, and creates whichever is missing. A new certificate is issued for
+// the existing key, so that a renewal replaces only one file on a running node.
 func (s *setupDir) ensurePair(base string, issue func(key []byte) ([]byte, error)) (pair keyPair, err error) {
 	certPath := filepath.Join(s.dir, base+".crt")
 	pair.key, err = s.ensure(base+".key", func() ([]byte, error) {
@@ -160,7 +160,7 @@ func (s *setupDir) ensure(name string, produce func() ([]byte, error)) ([]byte, 
 	return content, nil
 }
 
-// createFile fails if the file exists, and leaves none behind if it fails later.
+// createFile writes a new file, and fails if one exists. If the write fails, it removes the partial file.
 func createFile(path string, content []byte) error {
 	if err := os.MkdirAll(filepath.Dir(path), 0o755); err != nil {
 		return err

@@ -66,7 +66,7 @@ func printTable(w io.Writer, heading []string, rows [][]string) {
 	_ = table.Flush() // printText reports a failed write.
 }
 
-// printable replaces whatever a terminal might take for a command.
+// printable replaces unprintable characters, so that text from a server cannot send escape sequences to the terminal.
 func printable(text string) string {
 	return strings.Map(func(r rune) rune {
 		if unicode.IsPrint(r) {
@@ -78,8 +78,8 @@ func printable(text string) string {
 
 const progressInterval = time.Second
 
-// withProgress runs job, and prints describe now and then while it takes long.
-// It does not wait for job once ctx has ended, since a read of a pipe cannot be interrupted.
+// withProgress runs job, and prints the result of describe every progressInterval until job ends.
+// It does not wait for job once ctx has ended, since job may be reading a pipe, which cannot be interrupted.
 func withProgress(ctx context.Context, w io.Writer, describe func() string, job func() error) error {
 	done := make(chan error, 1)
 	go func() { done <- job() }()

@@ -102,7 +102,7 @@ func (r *recovery) confirmed(cmd *cobra.Command) bool {
 		return true
 	}
 	fmt.Fprint(cmd.ErrOrStderr(), "Type yes to go on: ")
-	answer, _ := r.answers.ReadString('\n') // No answer is a no.
+	answer, _ := r.answers.ReadString('\n') // End of input counts as no.
 	return strings.EqualFold(strings.TrimSpace(answer), "yes")
 }
 

@@ -55,7 +55,7 @@ func (r *recovery) recoverStopped(cmd *cobra.Command, path string) error {
 	return err
 }
 
-// becomeOwner keeps root from leaving files in dir that the node's own user cannot read.
+// becomeOwner switches a root process to the user who owns dir, so that it leaves no files that the node cannot read.
 func becomeOwner(dir string) error {
 	info, err := os.Stat(dir)
 	if err != nil || os.Geteuid() != 0 {

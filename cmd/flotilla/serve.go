@@ -17,8 +17,8 @@ import (
 	"github.com/flotilla-kv/flotilla/config"
 )
 
-// stopOnEOFFlag ties a node's life to a pipe from its parent, which closes
-// however the parent ends.
+// stopOnEOFFlag makes a node stop when its standard input closes. `flotilla dev` uses it so that
+// no node outlives it, even if it is killed.
 const stopOnEOFFlag = "stop-on-eof"
 
 func serveCommand() *cobra.Command {
@@ -42,7 +42,7 @@ func serveCommand() *cobra.Command {
 		defer stop()
 		if *stopOnEOF {
 			go func() {
-				_, _ = io.Copy(io.Discard, cmd.InOrStdin()) // a broken pipe means the same
+				_, _ = io.Copy(io.Discard, cmd.InOrStdin()) // A read error counts as end of input.
 				stop()
 			}()
 		}
@@ -82,8 +82,8 @@ func newLogger(w io.Writer, cfg config.Log) *slog.Logger {
 	return slog.New(slog.NewTextHandler(w, options))
 }
 
-// gRPC's own pool has no size between 32 KiB and 1 MiB, and clears all of a
-// buffer that it hands out. Most batches and large replies fall in that gap.
+// Give gRPC a buffer pool with a size for each power of two. Its default pool has no size between 32 KiB and 1 MiB,
+// where most batches and large replies fall, so it would clear a whole 1 MiB buffer for each.
 func init() {
 	var sizes []int
 	for size := 256; size <= 4<<20; size *= 2 {
@@ -92,10 +92,9 @@ func init() {
 	experimental.SetDefaultBufferPool(mem.NewTieredBufferPool(sizes...))
 }
 
-// tuneCollector makes collections rare on a small heap and keeps a large one
-// tight, unless the user has tuned the runtime. Go has no minimum heap size, so
-// the ballast, which the caller must keep alive, stands in for one. It is never
-// touched, and so takes no physical memory.
+// tuneCollector makes garbage collections rare on a small heap and limits the overhead on a large one, unless the user
+// has set GOGC or GOMEMLIMIT. Go has no setting for a minimum heap size, so the ballast, which the caller must
+// keep alive, stands in for one. The ballast is never touched, and so takes no physical memory.
 func tuneCollector() (ballast []byte) {
 	if os.Getenv("GOGC") != "" || os.Getenv("GOMEMLIMIT") != "" {
 		return nil

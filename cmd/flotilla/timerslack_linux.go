@@ -13,12 +13,10 @@ const (
 	nodeTimerSlack   = time.Millisecond
 )
 
-// While goroutines enter system calls, the Go runtime's monitor thread wakes
-// every 20 µs, which is two in five of a busy node's context switches. Timer
-// slack lets the kernel wake it less often. That thread exists before any Go
-// code runs, so the slack is set here, on the main thread, and the program starts
-// again to pass it on. Slack that an operator has chosen is left alone, and if
-// a step fails the node merely runs without.
+// While goroutines enter system calls, the Go runtime's monitor thread wakes every 20 µs, which causes 40% of a
+// busy node's context switches. More timer slack lets the kernel wake that thread less often. The thread exists
+// before any Go code runs, so init sets the slack on the main thread and re-executes the program, whose threads
+// all inherit it. Slack that an operator has set is left alone. If a step fails, the node runs with the default.
 func init() {
 	hasSlack := func(want time.Duration) bool {
 		slack, err := unix.PrctlRetInt(unix.PR_GET_TIMERSLACK, 0, 0, 0, 0)

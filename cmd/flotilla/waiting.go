@@ -17,7 +17,7 @@ import (
 )
 
 const (
-	// firstDialTimeout is longer than a restarted member keeps clients waiting while it looks for its cluster.
+	// firstDialTimeout outlasts the time for which a restarted member refuses clients while it looks for its cluster.
 	firstDialTimeout = 2 * time.Second
 	waitingTimeout   = time.Second
 	maxWaitingBytes  = 1 << 20
@@ -34,7 +34,7 @@ func (e *waitingError) Error() string {
 	return fmt.Sprintf("%s takes no clients: %s; %s", e.address, printable(problem.Cause), printable(problem.Remedy))
 }
 
-// findWaiting returns a *waitingError if one of the nodes says over HTTP that it waits, and otherwise nil.
+// findWaiting asks the nodes over HTTP, and returns a *waitingError if one of them is waiting to join, and otherwise nil.
 func findWaiting(ctx context.Context, addresses []resolver.Address, settings *tls.Config) error {
 	client := &http.Client{
 		Timeout:       waitingTimeout,

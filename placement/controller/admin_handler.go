@@ -117,7 +117,7 @@ func (h *adminHandler) runWhenIdle(ctx context.Context, prepare func(placement.C
 			}
 			ranges := slices.DeleteFunc(cluster.Ranges, func(r *placement.Range) bool { return !slices.Contains(action.Ranges(), r.Desc.ID()) })
 			if slices.ContainsFunc(ranges, func(r *placement.Range) bool { return r.Running != nil }) {
-				waitingSince = time.Now() // The other action has its own timeout.
+				waitingSince = time.Now() // Time spent behind a running action does not count; that action has its own timeout.
 			} else if !slices.ContainsFunc(ranges, unstable) {
 				if result := h.executor.tryStart(action, work); result != nil {
 					return h.await(ctx, action, result)

@@ -30,7 +30,7 @@ type Agent struct {
 // Report describes this node and its replicas.
 func (a *Agent) Report(ctx context.Context, req *wire.ReportRequest) (*wire.NodeReport, error) {
 	report := &wire.NodeReport{StoreId: uint64(a.opts.Store.ID()), Stopping: a.stopping.Load()}
-	if req.RangeId == 0 { // A move polls one range often, and Alarms visits every range.
+	if req.RangeId == 0 { // Skipped for a report on one range: a move asks for those often, and Alarms visits every range.
 		report.Alarms = a.opts.Alarms()
 		for _, store := range a.opts.Peers.Stores() {
 			if !a.opts.Peers.Up(store) {
@@ -99,7 +99,7 @@ func (a *Agent) detail() *wire.NodeDetail {
 	}
 	var first *statemachine.State
 	if replica := a.opts.Store.Replica(wire.FirstRange); replica != nil {
-		first, _ = replica.State() // The replica's status says why it has none.
+		first, _ = replica.State() // The error is dropped, since the replica's status reports the cause.
 	}
 	if first != nil {
 		detail.Members, detail.Forming, detail.OperatorAlarms = first.Members(), !first.IsOpen(), first.Access().Alarms

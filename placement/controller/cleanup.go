@@ -31,8 +31,8 @@ type cleanupProgress struct {
 	retired int
 }
 
-// finishRemovals marks the leaving members that hold nothing as removed. Only a
-// range's leader is sure to know its descriptor, so every range must have one.
+// finishRemovals marks the leaving members that hold no replica as removed. It does nothing while any range
+// lacks a leader, because only a leader is sure to report the range's current descriptor.
 func (c *cleaner) finishRemovals(members memberList, cluster placement.Cluster) {
 	for _, node := range cluster.Nodes {
 		if !node.Leaving || members.find(node.Store).GetState() == wire.Member_REMOVED || !placement.Whole(cluster.Ranges) {
@@ -48,7 +48,7 @@ func (c *cleaner) finishRemovals(members memberList, cluster placement.Cluster) 
 	}
 }
 
-// sendOrders tells each node which replicas to delete, and which stores to retire: to refuse connections from.
+// sendOrders tells each node which replicas to delete, and which stores to retire. A node refuses connections from a retired store.
 func (c *cleaner) sendOrders(members memberList, reports []*wire.NodeReport, ranges []*placement.Range) {
 	var removed, replaced []uint64
 	for _, m := range members {

@@ -103,7 +103,7 @@ func (c *Controller) Run(ctx context.Context) {
 		}
 		select {
 		case <-changes:
-		case <-time.After(idlePause): // The end of a leader's repair is not a change of leader.
+		case <-time.After(idlePause): // Poll too: LeaderChanges may not fire when a leader's repair ends.
 		case <-ctx.Done():
 		}
 	}

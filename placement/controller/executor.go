@@ -15,7 +15,7 @@ import (
 
 const (
 	minBackoff, maxBackoff = 50 * time.Millisecond, 30 * time.Second
-	// failureMemory is how long a failure counts toward the backoff, and its target is avoided.
+	// failureMemory is how long a failure counts toward the backoff, and how long plans avoid the store that a move got stuck on.
 	failureMemory = 5 * time.Minute
 	// pinnedFor is how long rebalancing leaves a range where an operator put it.
 	pinnedFor = 10 * time.Minute
@@ -108,7 +108,7 @@ func (e *executor) finish(action placement.Action, err error) error {
 				f.target = move.To
 			}
 			e.failures[id] = f
-		case move.Reason != placement.StrayLearner: // Removing a stuck learner does not clear the failure that left it.
+		case move.Reason != placement.StrayLearner: // Removing a stuck learner must not reset the backoff of the move that added it.
 			delete(e.failures, id)
 		}
 	}

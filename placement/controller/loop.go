@@ -11,7 +11,7 @@ import (
 )
 
 const (
-	// A round costs time for each range, so the pause grows with their number.
+	// The pause between rounds grows with the number of ranges, as the cost of a round does.
 	// An idle cluster then spends the same small share of a core at any size.
 	idlePause         = time.Second
 	idlePausePerRange = 5 * time.Millisecond
@@ -89,7 +89,7 @@ func (l *controlLoop) updateReplicaCount(ctx context.Context, cluster placement.
 	return next
 }
 
-// awaitsSeeds reports whether more seeds may soon raise the replica count. Five nodes should not open with three copies.
+// awaitsSeeds reports whether a new cluster should wait for more seeds to register, since they would raise the replica count.
 func (l *controlLoop) awaitsSeeds(members memberList) bool {
 	c := l.opts.Config
 	return c.Ranges.Replicas == 0 && len(c.Cluster.Seeds) >= placement.ManyReplicas &&

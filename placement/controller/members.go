@@ -66,9 +66,9 @@ func (h *adminHandler) changeMembers(ctx context.Context, change func(*statemach
 	return errDeposed
 }
 
-// register adds a member, or updates its name and addresses. Whether a new store
-// replaces a member of the same name is decided only here. If that member is alive
-// now, it must not be replaced later just because it restarts.
+// register adds a member, or updates its name and addresses. A new store replaces any member of the same name
+// that does not answer. That is decided once, at the first registration, so that a member that is alive
+// now is not replaced later just because it restarts.
 func (h *adminHandler) register(ctx context.Context, first *statemachine.State, member *wire.Member) error {
 	members := memberList(first.Members())
 	member = proto.CloneOf(member)
@@ -127,7 +127,7 @@ func (h *adminHandler) removeMember(ctx context.Context, store wire.StoreID, ret
 		case members.find(store).GetState() == wire.Member_REMOVED:
 			return nil
 		case !pause.wait(ctx):
-			// etcd's client would retry DeadlineExceeded, and never show this message.
+			// Not DeadlineExceeded: etcd's client would retry that, and never show this message.
 			return status.Errorf(codes.Aborted,
 				"member %v is still handing its replicas over, and will be removed when that is done; `flotilla status` shows the progress", store)
 		}

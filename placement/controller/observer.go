@@ -38,7 +38,7 @@ func (o *observer) observe(ctx context.Context, first *statemachine.State) (plac
 	members := memberList(first.Members())
 	var cluster placement.Cluster
 	cluster.Replicas, cluster.SplitSize = rangeSettings(o.config, first)
-	// Read first: an action that ends during the survey may not show in it, and must not be planned again.
+	// List the running actions before the survey. One that ends meanwhile may not show in the reports, and would be planned again.
 	running := o.executor.runningActions()
 	reports := o.nodes.reports(ctx, reportTimeout, o.nodes.allStores(), &wire.ReportRequest{AllRanges: true, SplitSize: cluster.SplitSize})
 	cluster.Ranges = placement.Ranges(reports, nil)
@@ -57,7 +57,7 @@ func (o *observer) observe(ctx context.Context, first *statemachine.State) (plac
 	return cluster, reports
 }
 
-// describeNode takes a nil report for a node that did not answer.
+// describeNode updates a store's liveness, and returns the node as Plan sees it. report is nil if the node did not answer.
 func (o *observer) describeNode(store wire.StoreID, members memberList, report *wire.NodeReport) placement.Node {
 	o.mu.Lock()
 	defer o.mu.Unlock()

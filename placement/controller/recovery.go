@@ -53,7 +53,7 @@ func (r *Recovery) assess(ctx context.Context) (*assessment, error) {
 	found := &assessment{plan: &wire.RecoveryPlan{}, survivors: map[wire.RangeID][]placement.Survivor{}}
 	names := map[wire.StoreID]string{}
 	ranges := placement.Ranges(reports, nil)
-	// A damaged range 1 lists no members, so peers and descriptors count too.
+	// A damaged range 1 lists no members, so also collect the stores that are known as peers or named in descriptors.
 	for _, store := range slices.Concat(r.nodes.peers.Stores(), placement.Stores(ranges)) {
 		names[store] = ""
 	}
@@ -74,7 +74,7 @@ func (r *Recovery) assess(ctx context.Context) (*assessment, error) {
 	found.disputes = disputesIn(reports)
 	found.plan.Disputes = slicesx.Map(found.disputes, func(d *dispute) *wire.Dispute { return d.Dispute })
 
-	// The first pass finds the ranges to recover. The second picks their survivors, by the lengths of their logs.
+	// Rescues runs twice: first to find the ranges to recover, and again, once their logs are measured, to pick the best survivors.
 	rescues, err := placement.Rescues(ranges, found.survivors)
 	if err != nil {
 		return nil, status.Error(codes.FailedPrecondition, err.Error())
@@ -87,7 +87,7 @@ func (r *Recovery) assess(ctx context.Context) (*assessment, error) {
 			}
 		}
 	}
-	found.plan.Ranges, _ = placement.Rescues(ranges, found.survivors) // Measurements cannot make it fail.
+	found.plan.Ranges, _ = placement.Rescues(ranges, found.survivors) // It succeeded above, and the log ends do not affect its error.
 	for _, rescue := range found.plan.Ranges {
 		rescue.Node = names[wire.StoreID(rescue.StoreId)]
 	}
@@ -176,7 +176,7 @@ func (r *Recovery) Recover(ctx context.Context, approved *wire.RecoveryPlan) err
 		}
 	}
 	for _, store := range lost {
-		// The control loop finishes the removal. A refusal is no error: the store may never have become a member.
+		// The control loop finishes the removal. An applied command that fails is ignored: the store may never have been a member.
 		change := &wire.SetMemberState{StoreId: store, State: wire.Member_DRAINING}
 		if result, err := r.keyspace.Submit(ctx, &wire.Command{Op: &wire.Command_SetMemberState{SetMemberState: change}}); result == nil {
 			return err
@@ -185,8 +185,8 @@ func (r *Recovery) Recover(ctx context.Context, approved *wire.RecoveryPlan) err
 	return nil
 }
 
-// applyLogs has each chosen survivor apply its whole log. That may split off more
-// ranges with no quorum, so it goes on until no new one appears.
+// applyLogs has each chosen survivor apply its whole log. A log may hold a split that creates another
+// range with no quorum, so applyLogs assesses the cluster again until no new range appears.
 func (r *Recovery) applyLogs(ctx context.Context, found *assessment, approved *wire.RecoveryPlan) (*assessment, error) {
 	applied := map[uint64]bool{0: true}
 	for {
@@ -251,7 +251,7 @@ func (r *Recovery) SetRootPassword(ctx context.Context, hash []byte) error {
 // dispute is a range whose replicas disagree with no majority, and the stores that report it.
 type dispute struct {
 	*wire.Dispute
-	// stores is in the order of Nodes.
+	// stores[i] is the store of Dispute.Nodes[i].
 	stores []wire.StoreID
 }
 

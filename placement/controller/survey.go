@@ -16,7 +16,7 @@ import (
 const (
 	// reportTimeout bounds the wait for a node that is connected but stuck.
 	reportTimeout = 2 * time.Second
-	// alarmTimeout is shorter, because health checks ask for alarms.
+	// alarmTimeout is short, because health checks wait for the alarms.
 	alarmTimeout = 300 * time.Millisecond
 	// accessTimeout leaves time for a login within the 2 s that etcdctl allows.
 	accessTimeout = 600 * time.Millisecond
@@ -47,7 +47,7 @@ func (s *Surveyor) detailedReports(ctx context.Context) []*wire.NodeReport {
 	return s.reports(ctx, reportTimeout, s.allStores(), &wire.ReportRequest{AllRanges: true, Detail: true})
 }
 
-// allStores lists this store and all that it knows.
+// allStores lists this store and all its known peers, reachable or not.
 func (s *Surveyor) allStores() []wire.StoreID { return append(s.peers.Stores(), s.self) }
 
 // inspectRange returns one range as these stores see it, or nil, with their reports.
@@ -68,7 +68,8 @@ func (s *Surveyor) reportOf(ctx context.Context, store wire.StoreID, req *wire.R
 		return nil, err
 	}
 	report, err := client.Report(ctx, req)
-	// This node refuses writes until its connection also says that the store has room, and the verdict must agree (H1).
+	// This node refuses writes until the peer's link, which may lag the report, says that the peer has room again.
+	// Keep the alarm until then, so that the verdict matches what clients see (H1).
 	if full, _ := s.peers.Room(store); full && err == nil && req.Detail && !slices.Contains(report.Alarms, pb.AlarmType_NOSPACE) {
 		report.Alarms = append(report.Alarms, pb.AlarmType_NOSPACE)
 	}
