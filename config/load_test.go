@@ -1,6 +1,7 @@
 package config
 
 import (
+	"fmt"
 	"log/slog"
 	"os"
 	"path/filepath"
@@ -216,4 +217,14 @@ func FuzzLoad(f *testing.F) {
 			t.Errorf("accepted %+v", c)
 		}
 	})
+}
+
+func TestSeedsInOneStringAreLimitedToo(t *testing.T) {
+	seeds := "a:1"
+	for port := range maxListLength {
+		seeds += fmt.Sprint(",a:", port+2)
+	}
+	if _, err := Load(writeFile(t, "cluster.seeds: "+seeds)); err == nil || !strings.Contains(err.Error(), "up to 256") {
+		t.Errorf("got %v, want the limit", err)
+	}
 }

@@ -136,7 +136,7 @@ func dialAddresses(field *[]string) value {
 	return value{expected: expected, isList: true, set: func(text string) bool {
 		for item := range strings.SplitSeq(text, ",") {
 			var address string
-			if !dialAddress(&address).set(strings.TrimSpace(item)) || slices.Contains(*field, address) {
+			if !dialAddress(&address).set(strings.TrimSpace(item)) || slices.Contains(*field, address) || len(*field) == maxListLength {
 				return false
 			}
 			*field = append(*field, address)

@@ -17,7 +17,7 @@ type Cluster struct {
 	Ranges []*placement.Range
 	Nodes  []*Node
 	// Authority is the report from which the member list and settings are taken. It comes from the most up-to-date replica
-	// of range 1 (by term, then leadership, then applied index), or from any node if no such replica answers.
+	// of range 1 (by its leader's term, then leadership, then applied index), or from any node if no such replica answers.
 	Authority *wire.NodeDetail
 
 	byStore  map[wire.StoreID]*Node
@@ -86,7 +86,8 @@ func NewCluster(reports []*wire.NodeReport, ranges []*placement.Range) *Cluster 
 
 // newer reports whether a is a more up-to-date replica than b. Either may be nil.
 func newer(a, b *wire.ReplicaStatus) bool {
-	if a.GetTerm() != b.GetTerm() {
+	// Only the terms of leaders count: a candidate whose disk hangs has a higher one, and knows less.
+	if a.GetLeaderStore() != 0 && b.GetLeaderStore() != 0 && a.GetTerm() != b.GetTerm() {
 		return a.GetTerm() > b.GetTerm()
 	}
 	return a.GetServing() || !b.GetServing() && a.GetAppliedIndex() > b.GetAppliedIndex()

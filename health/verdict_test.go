@@ -209,3 +209,12 @@ func TestEveryKindIsInTheManual(t *testing.T) {
 		}
 	}
 }
+
+// H1: a candidate whose disk hangs has the highest term, and an old list of members.
+func TestStuckCandidateIsNoAuthority(t *testing.T) {
+	leader := &wire.ReplicaStatus{Term: 5, LeaderStore: 1, Serving: true, AppliedIndex: 20}
+	candidate, successor := &wire.ReplicaStatus{Term: 6, AppliedIndex: 10}, &wire.ReplicaStatus{Term: 6, LeaderStore: 2}
+	if newer(candidate, leader) || !newer(leader, candidate) || !newer(successor, leader) {
+		t.Error("the replicas are in the wrong order")
+	}
+}
