@@ -18,18 +18,18 @@ import (
 const (
 	// recordOverhead is roughly what a record takes besides its key and value.
 	recordOverhead = 128
-	// windowPoll is how soon a waiting write notices that the window has grown.
+	// windowPoll is how often a waiting write checks whether the write window has grown.
 	windowPoll = 10 * time.Millisecond
 )
 
 // Room says whether a store is full and, if not, its write window: how many bytes of new data one node may have in flight to it.
 type Room func(wire.StoreID) (full bool, window int64)
 
-// admission limits the new data in flight, so that a store can report being full before writes overrun its reserve (K2).
+// admission limits the new data in flight, so that a store can report being full before writes use up its reserve of disk (K2).
 type admission struct {
 	router *router
 	room   Room
-	// inFlight and waiting count the bytes that have been admitted, and those that have not.
+	// inFlight counts the bytes of admitted writes that have not finished, and waiting those of writes not yet admitted.
 	inFlight, waiting atomic.Int64
 	// turn is held by the write that has waited longest, and released wakes that write.
 	turn     *semaphore.Weighted
@@ -42,7 +42,7 @@ func newAdmission(router *router, room Room) *admission {
 	return &admission{router: router, room: room, turn: semaphore.NewWeighted(1), released: wait.NewBell()}
 }
 
-// admit waits until there is room for commands. The caller must release the bytes that it returns.
+// admit waits until there is room for commands. It returns their size, which the caller must pass to release.
 func (a *admission) admit(ctx context.Context, commands []*wire.Command) (int64, error) {
 	bytes, window, full := a.measure(commands)
 	switch {
@@ -66,7 +66,7 @@ func (a *admission) admit(ctx context.Context, commands []*wire.Command) (int64,
 			a.progressed = time.Now()
 			return bytes, nil
 		}
-		// Keep waiting while the queue advances: success or NOSPACE tells the client more than a timeout.
+		// Time out only if the whole queue is stuck: success or NOSPACE tells the client more than a timeout would.
 		if min(time.Since(arrived), time.Since(a.progressed)) > requestTimeout {
 			return 0, rpctypes.ErrGRPCRequestTooManyRequests
 		}

@@ -17,8 +17,7 @@ const (
 	maxBatchCommands   = 1024
 	maxBatchBytes      = 1 << 20
 	maxBatchReplyBytes = 32 << 20
-	// While one batch is in flight the next only grows, unless it is already
-	// so large that its fixed costs do not matter.
+	// While a batch is in flight the next one waits and grows, unless it is already so large that batching more would gain little.
 	largeBatchCommands = 128
 	largeBatchBytes    = 256 << 10
 	maxInFlight        = 4
@@ -65,8 +64,8 @@ func (p *proposal) wait() (*wire.Results, error) {
 	return &p.reply, p.err
 }
 
-// readiness says whether a batcher's next batch has just become due. Whoever gets
-// anything but notReady must see that take is called once. The batch grows until then.
+// readiness says whether a batcher's next batch has just become due. A caller that gets anything but
+// notReady must make sure that take is called exactly once. The batch keeps growing until then.
 type readiness int
 
 const (
@@ -89,7 +88,7 @@ type batcher struct {
 	due, closed bool
 }
 
-// batch is the proposals of one log entry. A control travels alone, except that a lock may end a batch.
+// batch is the proposals of one log entry. A control gets a batch to itself, except that a lock may follow a batch's commands.
 type batch struct {
 	proposals []*proposal
 	entry     *wire.Entry
@@ -115,8 +114,8 @@ func (q *batcher) add(p *proposal) readiness {
 	return q.checkReady()
 }
 
-// take closes the batch that is due, which the caller must finish. The batch is
-// nil if all its callers have given up. next is about the batch after it.
+// take removes the batch that is due, which the caller must finish. The batch is nil if all its
+// callers have given up. next says whether the following batch is due as well.
 func (q *batcher) take() (_ *batch, next readiness) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
@@ -169,7 +168,7 @@ func (q *batcher) close() {
 	}
 }
 
-// checkReady reports each due batch once. The caller holds q.mu.
+// checkReady reports whether a batch has become due. It reports each batch only once. The caller holds q.mu.
 func (q *batcher) checkReady() readiness {
 	large := q.commands >= largeBatchCommands || q.bytes >= largeBatchBytes
 	switch {

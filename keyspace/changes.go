@@ -13,7 +13,7 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// minChangesBytes is the least that one range is asked for when many share a limit.
+// minChangesBytes is the smallest byte limit that one range gets when a request's limit is divided among many.
 const minChangesBytes = 16 << 10
 
 // changeFeed gives watchers the changes of all ranges in revision order.
@@ -50,8 +50,8 @@ func (f *changeFeed) Changes(ctx context.Context, r *wire.ChangesRequest) (*wire
 		if dense == 0 || dense > busy/4 || othersThrough == page.Through {
 			return page, nil
 		}
-		// A few dense ranges have cut the page short. Give them the whole byte limit, or
-		// the other ranges' changes would be read and thrown away page after page.
+		// A few ranges with many changes ("dense") have cut the page short. Ask again with the byte limit
+		// divided among only those, or the other ranges' changes would be read and thrown away page after page.
 		busy, through = dense, othersThrough
 	}
 }
@@ -64,8 +64,8 @@ func changesQuery(r *wire.ChangesRequest, through int64, ranges int) *wire.ReadR
 	}}}
 }
 
-// densest counts the parts that ended before through and lie mostly in the
-// page. It also returns the revision up to which the others are complete.
+// densest counts the parts that cut the page short: they ended before through, and most of their changes
+// are at or below pageThrough. It also returns the revision up to which all other parts are complete.
 func densest(parts []*wire.Changes, pageThrough, through int64) (dense int, othersThrough int64) {
 	othersThrough = through
 	for _, part := range parts {
@@ -78,7 +78,7 @@ func densest(parts []*wire.Changes, pageThrough, through int64) (dense int, othe
 	return dense, othersThrough
 }
 
-// knownView returns the newest view that needs no call.
+// knownView returns the newest view that this node can build without calling another node.
 func (f *changeFeed) knownView() *view {
 	at, _ := f.oracle.last()
 	if _, state := f.node.local(wire.FirstRange); state != nil && !state.Sharded() && state.Revision() >= at.revision {
@@ -87,7 +87,7 @@ func (f *changeFeed) knownView() *view {
 	return f.reader.oracleView(at, requestTimeout)
 }
 
-// viewReaching returns a view at or above revision, or else a fresh one.
+// viewReaching returns the known view if that is at or above revision. Otherwise it gets a current view, which may still be below.
 func (f *changeFeed) viewReaching(ctx context.Context, revision int64) (*view, error) {
 	if v := f.knownView(); v.revision >= revision {
 		return v, nil
@@ -112,7 +112,7 @@ func (f *changeFeed) WaitRevision(ctx context.Context, after int64) (int64, erro
 	return 0, ctx.Err()
 }
 
-// awaitRevision waits for a sign that the revision has passed after. It does not wake range 1.
+// awaitRevision waits until the store's revision seems to be above after. It does not wake range 1 if that is quiescent.
 func (f *changeFeed) awaitRevision(ctx context.Context, after int64) error {
 	replica, state := f.node.local(wire.FirstRange)
 	if state != nil && !state.Sharded() && replica.Leadership().Leader != 0 && f.node.ctx.Err() == nil {

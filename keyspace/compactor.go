@@ -15,13 +15,13 @@ import (
 )
 
 const (
-	// sweepDelay lets reads that have begun finish before their history goes.
+	// sweepDelay is the pause between a compaction and its sweep, which lets reads in progress finish before their history is removed.
 	sweepDelay = 500 * time.Millisecond
 	// physicalHoldWait is how long a physical compaction waits for watchers that hold its history.
 	physicalHoldWait = 1500 * time.Millisecond
-	// sweepRecheck is how soon a finished sweep is repeated, for a range that this node has come to lead or a late write.
+	// sweepRecheck is how often a finished sweep is repeated. This node may since have come to lead a range, or a write may have come late.
 	sweepRecheck = 3 * time.Second
-	// History is compacted by age retentionSteps times in a retention period, within these limits on a step.
+	// compactByAge runs retentionSteps times per retention period, at an interval that is kept within these limits.
 	retentionSteps   = 10
 	minRetentionStep = 250 * time.Millisecond
 	maxRetentionStep = time.Hour
@@ -82,7 +82,7 @@ func (c *compactor) waitSwept(ctx context.Context, point int64) error {
 // sweep has the ranges that this node leads remove their compacted history once
 // watchers have passed it, one step at a time, so that clients' writes go in between (A1).
 func (c *compactor) sweep() {
-	// A compaction point waits until it is no longer held, or has been for too long. It is then due.
+	// waiting holds compaction points until watchers have passed them or holdLimit is up. due is the last point to have left it.
 	var waiting []revisionAt
 	var newest, due, swept int64 = -1, -1, -1
 	for checked := time.Now(); ; {

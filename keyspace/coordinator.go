@@ -23,7 +23,7 @@ const (
 	maxWaitingRequests = 8192
 	maxRoundRequests   = 256
 	maxRoundBytes      = 4 << 20
-	// hotFor is how long after a busy round its clients are expected back with more.
+	// hotFor is how long after a busy round the next round also locks its ranges, because the same clients will probably write again.
 	hotFor = 10 * time.Millisecond
 )
 
@@ -197,7 +197,7 @@ func (c *coordinator) run() {
 	}
 }
 
-// fill adds queued requests until the round is full.
+// fill appends requests from the queue until the round is full or the queue is empty.
 func (c *coordinator) fill(requests []*commitRequest) []*commitRequest {
 	bytes := 0
 	for _, r := range requests {
@@ -212,8 +212,8 @@ func (c *coordinator) fill(requests []*commitRequest) []*commitRequest {
 	return requests
 }
 
-// commandRound finishes the requests and any others that can share their
-// round. It returns those that it took from the queue but could not serve.
+// commandRound runs one round for the requests, and for queued ones that can share it. It returns the
+// requests that it took from the queue but must leave to the next round.
 func (c *coordinator) commandRound(requests []*commitRequest) (later []*commitRequest) {
 	requests = c.fill(requests)
 	first, err := c.first.replica.State()
@@ -226,8 +226,8 @@ func (c *coordinator) commandRound(requests []*commitRequest) (later []*commitRe
 	var decision *wire.Decision
 	defer func() { c.endRound(round, decision, ranges) }()
 
-	// Read range 1 after the last request has joined, so that it holds every
-	// lease and permission that was acknowledged before any of them.
+	// Take the requests that arrived during locking, and only then read range 1's state. It then holds
+	// every lease and permission that was acknowledged before any of the requests.
 	planned := len(requests)
 	requests = c.fill(requests)
 	if first, err = c.first.replica.State(); err != nil {
@@ -265,8 +265,8 @@ func (c *coordinator) commandRound(requests []*commitRequest) (later []*commitRe
 	return later
 }
 
-// withHotRanges adds the ranges of a round that has just served many requests. Most of the next
-// requests arrive while the locks are taken, and can join only if their ranges are among them.
+// withHotRanges adds the ranges of the previous round, if that was busy and has just ended. Most requests
+// arrive while a round takes its locks, and can join that round only if it has locked their ranges.
 func (c *coordinator) withHotRanges(ranges []*route) []*route {
 	hot := c.hot
 	if c.hot = nil; time.Now().After(c.hotUntil) {
@@ -277,7 +277,7 @@ func (c *coordinator) withHotRanges(ranges []*route) []*route {
 	return slices.CompactFunc(ranges, func(a, b *route) bool { return a.id == b.id })
 }
 
-// mergeRound merges two ranges once every store has the right one locked and flushed (L8).
+// mergeRound merges two adjacent ranges, once every replica of the right-hand range is locked and flushed to disk (L8).
 func (c *coordinator) mergeRound(r *commitRequest) {
 	left, right := c.router.learn(r.merge[0]), c.router.learn(r.merge[1])
 	if left == nil || right == nil || r.ctx.Err() != nil {
@@ -305,10 +305,10 @@ func (c *coordinator) takeRevisions(round *commit.Round, count int) (last int64,
 	return last, ok
 }
 
-// decide logs a decision and only then replies, even if nothing is written, because a
-// reply shows the round's revisions. It returns nil unless the decision was committed.
+// decide logs a decision in range 1, and then replies to the requests. It logs even a decision that writes
+// nothing, because the replies reveal the round's revisions. It returns nil unless the decision was committed.
 func (c *coordinator) decide(d *wire.Decision, requests []*commitRequest, results []*wire.Result) *wire.Decision {
-	// Wait beyond the term: after a leadership transfer, a definite answer still comes.
+	// Use the node's context, not the term's: after a leadership transfer, the proposal still gets a definite answer.
 	reply, err := c.first.submit(c.router.node.ctx, nil, &wire.Control{Kind: &wire.Control_Decision{Decision: d}})
 	switch {
 	case err != nil:
@@ -345,7 +345,7 @@ func (c *coordinator) findDecision(round *wire.Round) *wire.Decision {
 // endRound ends a round, and unlocks in the background all the ranges that it tried to lock.
 func (c *coordinator) endRound(round *commit.Round, d *wire.Decision, ranges []*route) {
 	if c.first.ctx.Err() != nil {
-		// After the term, a nil decision may mean unknown rather than aborted.
+		// The term is over, so a nil decision may mean unknown rather than aborted. The next coordinator unlocks the ranges.
 		return
 	}
 	c.ledger.End(round)

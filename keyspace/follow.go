@@ -10,16 +10,15 @@ import (
 )
 
 const (
-	// followInterval is the least time between two calls that only keep a node's marks up to date.
+	// followInterval is the least time between two calls to the oracle that only keep this node's marks up to date.
 	followInterval = 10 * time.Millisecond
-	// floorInterval is how soon a range that failed to reach a new oracle's floor tries again.
+	// floorInterval is how soon a range retries the empty entry that brings it up to a new oracle's floor.
 	floorInterval = time.Second
 )
 
-// followWrites asks the oracle whenever a replica has passed its last answer, so that this
-// node can read all its replicas at the newest revision that any has applied. Only the oracle's
-// marks show that an idle range is final there, and once the quorum is lost it is too late to ask
-// for them. It makes no calls while nothing is written.
+// followWrites calls the oracle whenever a local replica has applied a revision above the oracle's last answer. The node
+// can then read all its replicas at that revision, even without a quorum: only the oracle's marks show that an idle range
+// is final there, and once the quorum is lost it is too late to ask for them. It makes no calls while nothing is written.
 func (c *oracleClient) followWrites(records *recordCache) {
 	ctx, applied := c.node.ctx, c.node.replicas.Watermark()
 	outdated := func() bool {
@@ -35,7 +34,7 @@ func (c *oracleClient) followWrites(records *recordCache) {
 			}
 		}
 		if outdated() {
-			// Permissions must be as new as the writes. After a failure, the next pass tries again.
+			// Also refresh the cached permissions, which must be as new as the writes. After a failure, the next pass tries again.
 			if _, err := c.now(ctx); err == nil {
 				_, _ = records.Access(ctx, false)
 			}
@@ -43,8 +42,8 @@ func (c *oracleClient) followWrites(records *recordCache) {
 	}
 }
 
-// followElections has each range that this node leads log one empty entry under a
-// new oracle, which cannot tell whether its predecessor granted the range a block.
+// followElections has each range that this node leads log one empty entry when range 1 has a new oracle. That oracle cannot
+// tell whether its predecessor granted the range a block, so no replica is final until it has applied through the new floor.
 func (c *oracleClient) followElections() {
 	ctx := c.node.ctx
 	for askedInTerm := uint64(0); wait.Sleep(ctx, followInterval); {
@@ -61,7 +60,7 @@ func (c *oracleClient) followElections() {
 	}
 }
 
-// reachFloor logs the empty entries. A range that fails is left to the next call.
+// reachFloor logs an empty entry in each range that this node leads and that is below the oracle's floor. The next call retries failures.
 func (c *oracleClient) reachFloor() {
 	var group errgroup.Group
 	group.SetLimit(maxParallelReads)

@@ -17,7 +17,7 @@ const (
 	holdCallTimeout = time.Second
 )
 
-// historyHolds records how far each node's watchers have read, so that sweeps leave the rest (R9).
+// historyHolds records how far each node's watchers have read, so that sweeps keep the history that they have yet to read (R9).
 type historyHolds struct {
 	node *node
 	room Room
@@ -53,8 +53,8 @@ func (h *historyHolds) set(store wire.StoreID, after int64) {
 	h.byStore[store] = revisionAt{after, time.Now()}
 }
 
-// heldAfter returns the highest compaction point that may be swept. A watcher that has yet to
-// read the point itself would lose its previous values. Nothing is held while any store is full.
+// heldAfter returns the highest compaction point that may be swept: the last revision that all nodes' watchers have read.
+// Sweeping one further would remove the previous values of their next events. Holds are ignored while any store is full.
 func (h *historyHolds) heldAfter() int64 {
 	lowest := int64(math.MaxInt64)
 	for _, store := range h.node.stores() {

@@ -15,7 +15,7 @@ import (
 
 // Options are what a Keyspace works with.
 type Options struct {
-	// Cluster returns zero until the node has joined one.
+	// Cluster returns the cluster's ID, or zero until the node has joined.
 	Cluster func() wire.ClusterID
 	Store   LocalReplicas
 	Peers   Peers
@@ -25,8 +25,8 @@ type Options struct {
 	Log       *slog.Logger
 }
 
-// Keyspace is the whole store as one node serves it. Its methods are those of
-// its parts, each of which uses only the parts above it. It is safe for concurrent use.
+// Keyspace is the whole store as one node serves it. Its methods are those of the parts embedded here,
+// each of which uses only the parts listed before it. It is safe for concurrent use.
 type Keyspace struct {
 	node *node
 	*router
@@ -48,7 +48,7 @@ func New(options Options) *Keyspace {
 	clients := &leaderClientFactory{node: n, keyBudget: quota.Pool{Size: budgetBytes}, recordBudget: quota.Pool{Size: budgetBytes}}
 	router := newRouter(n, clients)
 	oracle := &oracleClient{node: n, router: router, work: wait.NewBell(), latest: readRevision{compacted: -1}}
-	// A range's leader needs range 1's, which the router finds like any other.
+	// These are set late because of a cycle: the router needs clients, and clients need the oracle and the router's leader of range 1.
 	clients.oracle, clients.first = oracle, router.first
 
 	revisions := &revisionTracker{node: n, router: router, oracle: oracle, cluster: options.Cluster}

@@ -21,7 +21,7 @@ const (
 	firstChunkKeys = 10
 	maxChunkKeys   = 4096
 	chunkBytes     = 1 << 20
-	// MaxChunkBytes bounds each chunk but the first, which is metered like any read.
+	// MaxChunkBytes bounds each chunk of a RangeStream but the first, whose memory is charged to the caller like that of any read.
 	MaxChunkBytes = 4 << 20
 
 	// usualReplyBytes plus the size of the request is what a write first reserves for its reply.
@@ -128,7 +128,7 @@ func (s *kvService) RangeStream(ctx context.Context, r *pb.RangeRequest, send fu
 	}
 	more := left < count && !r.CountOnly
 	if from.mode == unsplit {
-		// A slow client must not keep an old state in memory.
+		// An unsplit view pins a whole state, which a slow client would keep in memory. Read later chunks by revision instead.
 		from = &view{mode: atRevision, readRevision: from.readRevision, router: from.router, timeout: requestTimeout}
 	}
 	for left -= int64(len(chunk.Kvs)); left > 0 && chunk.More; left -= int64(len(chunk.Kvs)) {
@@ -149,7 +149,7 @@ func (s *kvService) RangeStream(ctx context.Context, r *pb.RangeRequest, send fu
 
 var errChunkTooLarge = errors.New("the chunk is too large")
 
-// readChunk lowers the page's limit until its values fit: they may be far larger than the last chunk's.
+// readChunk reads page, and lowers its limit until the chunk fits in MaxChunkBytes: values may be far larger than in the last chunk.
 func readChunk(ctx context.Context, from *view, page *pb.RangeRequest) (*pb.RangeResponse, error) {
 	for ; ; page.Limit = max(page.Limit/8, 1) {
 		var size atomic.Int64
@@ -178,9 +178,8 @@ func (s *kvService) read(ctx context.Context, need auth.Need, serializable bool,
 	})
 }
 
-// write runs a client's write. If the reply will hold keys, the caller's meter
-// pays for it first. A write that needs more changes nothing and says how much,
-// so an error from the meter always means that nothing was written (K4).
+// write runs a client's write. If the reply can hold keys, its memory is first charged to the meter in ctx. A write whose reply would
+// be larger changes nothing and reports the size, and is tried again. So an error from the meter means that nothing was written (K4).
 func (s *kvService) write(ctx context.Context, need auth.Need, c *wire.Command) (*wire.Result, error) {
 	if err := s.records.WaitOpen(ctx); err != nil {
 		return nil, err
@@ -188,7 +187,7 @@ func (s *kvService) write(ctx context.Context, need auth.Need, c *wire.Command) 
 	if !statemachine.ReadsForReply(c) {
 		return s.gate.Submit(ctx, need, c)
 	}
-	// Measuring c itself would move every put's command to the heap.
+	// Measure a copy: passing c to proto.Size would make every Put's command escape to the heap.
 	for paid, limit := int64(0), int64(usualReplyBytes+proto.Size(&wire.Command{Op: c.Op})); ; {
 		if err := statemachine.Charge(ctx, int(limit-paid)); err != nil {
 			return nil, err

@@ -18,11 +18,11 @@ import (
 )
 
 const (
-	// unlockTimeout is how long a batch waits for its range to be unlocked. After
-	// that the range asks the coordinator, and the writers check that it still exists.
+	// unlockTimeout is how long a batch waits for its range to be unlocked. Then the leader asks the coordinator for the
+	// round's outcome, and refuses the batch, so that the writers look the range up again: it may have been merged away.
 	unlockTimeout = 100 * time.Millisecond
-	// deposedGrace is how long a write waits for a former leader's answer. That
-	// comes at once after a leadership transfer, and never from a node that hangs.
+	// deposedGrace is how long a write still waits for an answer from a leader that has been replaced.
+	// After a leadership transfer the answer comes at once, but a node that hangs never sends one.
 	deposedGrace = time.Second
 )
 
@@ -41,10 +41,10 @@ type leaderClient struct {
 	oracle *oracleClient
 	first  *rangeLeader
 
-	// ordered batches the entries that need a stamp from the oracle. The others must
-	// not queue behind them: one may be the outcome that unlocks the range.
+	// ordered batches the entries that need a stamp from the oracle, and unordered the rest. Those must
+	// not queue behind ordered entries: one may be the outcome that unlocks the range.
 	ordered, unordered batcher
-	// locks forwards a round's lock at once, so that it joins the writes that wait at the leader.
+	// locks batches the coordinator's locks for a remote leader. They are forwarded at once, to join the writes that wait there.
 	locks batcher
 	// resolving is set while resolveLock has a call in flight.
 	resolving atomic.Bool
@@ -65,7 +65,7 @@ type leaderClientFactory struct {
 	senders                 sync.Map // wire.StoreID to *sender
 }
 
-// open returns nil if store is this node, and its replica is gone.
+// open returns a client for store as the range's leader in term. It returns nil if store is this node, and its replica is gone.
 func (f *leaderClientFactory) open(id wire.RangeID, store wire.StoreID, term uint64) *leaderClient {
 	s, _ := f.senders.LoadOrStore(store, &sender{store: store, node: f.node, oracle: f.oracle})
 	l := &leaderClient{rangeID: id, store: store, term: term, node: f.node, sender: s.(*sender), oracle: f.oracle, first: f.first}
@@ -94,7 +94,7 @@ func (l *leaderClient) stillServes() bool {
 	return l.isLocal() && l.replica.Leadership() == raftstore.Leadership{Term: l.term, Leader: l.store, Serving: true}
 }
 
-// apply is submit with a refusal as an error.
+// apply is like submit, but returns a refusal as an error.
 func (l *leaderClient) apply(ctx context.Context, commands []*wire.Command, control *wire.Control) (*wire.Results, error) {
 	reply, err := l.submit(ctx, commands, control)
 	if err != nil {
@@ -228,7 +228,7 @@ func (l *leaderClient) propose(b *batch) {
 		case err == nil:
 			b.finish(reply, nil)
 		case errors.Is(err, raftstore.ErrNotLeader) || errors.Is(err, raftstore.ErrBusy):
-			// Raft also reports being busy during a leadership transfer, so the writers should retry.
+			// Raft is also busy during a leadership transfer, so refuse with NOT_LEADER, which the writers retry.
 			b.refuse(wire.Failure_NOT_LEADER)
 		default:
 			b.finish(nil, unknownOutcome(l.ctx.Err() == nil))
@@ -302,8 +302,8 @@ func (l *leaderClient) whenDeposed(ctx context.Context, giveUp func()) (stop fun
 	})
 }
 
-// resolveLock asks the coordinator, in the background, for the outcome of the round that
-// has locked the range. If that fails the range stays locked, and so asks again.
+// resolveLock asks the coordinator, in the background, for the outcome of the round that has locked the range,
+// and logs that outcome. After a failure the range stays locked, and resolveLock is called again later.
 func (l *leaderClient) resolveLock() {
 	state, err := l.replica.State()
 	if err != nil || !state.Locked() || l.resolving.Swap(true) {

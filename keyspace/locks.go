@@ -30,7 +30,7 @@ type locker struct {
 	unresponsive map[wire.RangeID]bool
 }
 
-// lock adds to round those of the ranges that lock in time.
+// lock locks the ranges in parallel, and adds to round those that succeed in time.
 func (lk *locker) lock(ctx context.Context, round *commit.Round, ranges []*route) {
 	lk.applyInEach(ctx, ranges, &wire.Control{Kind: &wire.Control_Lock{Lock: round.ID}}, func(r *route, reply *wire.Results, err error) {
 		if err != nil {
@@ -138,8 +138,8 @@ func (dl *deliverer) deliver(d *wire.Decision) {
 	})
 }
 
-// unlock logs an outcome in desc's range. If a newer range now owns its start
-// key, desc's range was unlocked before that, and there is nothing to do.
+// unlock logs an outcome in desc's range. If a newer range now owns desc's start key, the old range
+// must have been unlocked already, and there is nothing to do.
 func (dl *deliverer) unlock(desc *wire.Descriptor, outcome *wire.Outcome) error {
 	return dl.router.retry(dl.first.ctx, desc.Start, requestTimeout, func(ctx context.Context) error {
 		dl.router.learn(desc)
@@ -176,12 +176,12 @@ func forget(rounds ...*wire.Round) *wire.Control {
 	return &wire.Control{Kind: &wire.Control_Forget{Forget: &wire.Rounds{Rounds: rounds}}}
 }
 
-// resolveLocks calls resolveLock for each range that this node leads and that one round
-// keeps locked from one scan to the next. A range with a waiting write calls it sooner.
+// resolveLocks periodically calls resolveLock for each range that this node leads and that the same round
+// has kept locked since the last scan. This covers idle ranges; a waiting write calls resolveLock sooner.
 func resolveLocks(ctx context.Context, router *router, roles *roleManager) {
 	var before map[wire.RangeID]*wire.Round
 	for wait.Sleep(ctx, lockScanInterval) {
-		// A new leader of range 1 must deliver its predecessors' decisions even if nobody calls it.
+		// Start the coordinator if this node now leads range 1: it must deliver earlier terms' decisions even if nobody calls it.
 		roles.forLeader(router.firstLeader())
 		locks := map[wire.RangeID]*wire.Round{}
 		for l, state := range router.localLeaders {

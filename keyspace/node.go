@@ -45,7 +45,7 @@ type Replica interface {
 type Peers interface {
 	// Stores lists the other nodes, reachable or not.
 	Stores() []wire.StoreID
-	// Keyspace fails at once while the store cannot be reached.
+	// Keyspace returns a client for a store. It fails at once if the store cannot be reached.
 	Keyspace(wire.StoreID) (wire.KeyspaceClient, error)
 }
 

@@ -18,9 +18,8 @@ type readRevision struct {
 	accessEpoch         uint64
 }
 
-// oracleClient keeps one call to the revision oracle in flight, for all of this
-// node's reads and writes. Requests that arrive meanwhile share the next call,
-// because an answer is fresh only for those that arrived before it was asked for.
+// oracleClient keeps one call to the revision oracle in flight, for all of this node's reads and writes. Requests that
+// arrive meanwhile share the next call: the answer in flight may miss writes that were acknowledged before they arrived.
 type oracleClient struct {
 	node   *node
 	router *router
@@ -48,8 +47,8 @@ type oracleCall struct {
 	answered bool
 }
 
-// join returns the next call, which will also get revisions for each leader's
-// due batch, and propose it. After Close it refuses the batches, and returns nil.
+// join returns the next call to the oracle. That call also gets revisions for the due batch of each
+// leader in toStamp, and proposes those batches. After Close, join refuses the batches and returns nil.
 func (c *oracleClient) join(toStamp ...*leaderClient) *oracleCall {
 	c.mu.Lock()
 	if c.stopped {
@@ -66,7 +65,7 @@ func (c *oracleClient) join(toStamp ...*leaderClient) *oracleCall {
 	return c.next
 }
 
-// stampAndWait is join, and returns once the batches are finished.
+// stampAndWait is like join, but returns only once the batches are finished.
 func (c *oracleClient) stampAndWait(leaders []*leaderClient) {
 	call := c.join(leaders...)
 	if call == nil {
@@ -134,8 +133,8 @@ func (c *oracleClient) run() {
 	}
 }
 
-// send closes the batches before it calls the oracle, since a write's revision must be
-// granted after the write arrived (R1). It proposes them in the order of their blocks.
+// send makes one call to the oracle, and proposes the call's batches in the order of their revisions.
+// It closes the batches first, since a write's revision must be granted after the write arrived (R1).
 func (c *oracleClient) send(call *oracleCall, since int64) {
 	defer close(call.done)
 	call.batches = takeOrdered(call.toStamp)

@@ -81,7 +81,7 @@ func (a *rangeAdmin) Merge(ctx context.Context, key []byte) error {
 		if !statemachine.Mergeable(left, pair[1]) {
 			return status.Errorf(codes.FailedPrecondition, "flotilla: ranges %d and %d do not have their replicas on the same nodes", left.RangeId, pair[1].RangeId)
 		}
-		// Flushing first keeps the freeze short, and avoids it if a node is down.
+		// Flush before the ranges are locked. That keeps them locked for less time, and not at all if a node is down.
 		if err := flushAll(ctx, a.node, left, pair[1], nil); err != nil {
 			return status.Errorf(codes.FailedPrecondition, "flotilla: a replica of range %d or %d is down or behind", left.RangeId, pair[1].RangeId)
 		}
@@ -103,7 +103,7 @@ func (a *rangeAdmin) Merge(ctx context.Context, key []byte) error {
 
 // neighbors returns the ranges that end and start at key.
 func (a *rangeAdmin) neighbors(ctx context.Context, key []byte) ([]*wire.Descriptor, error) {
-	// The routes may be stale, so this is the start of the left range or of an earlier one.
+	// Scan from the last known range start below key. If the routes are stale that is further left than needed, which is harmless.
 	var from []byte
 	for _, r := range *a.router.table.Load() {
 		if bytes.Compare(r.desc.Start, key) < 0 {
@@ -132,7 +132,7 @@ func (a *rangeAdmin) descriptors(ctx context.Context, span statemachine.Span) (r
 			return nil, err
 		}
 		desc := answer.Desc
-		// A replica change takes no revision, so the leader may know of a later one.
+		// A change of replicas takes no revision, so a final replica may not have applied it yet. Ask the leader for a newer descriptor.
 		if fresh, err := ask(ctx, a.router.leaderOf(desc.ID()), readRPC, &wire.ReadRequest{RangeId: desc.RangeId, Span: &wire.KeySpan{Start: span.Start}}); err == nil && fresh.Desc.Generation > desc.Generation {
 			desc = fresh.Desc
 		}
@@ -142,8 +142,8 @@ func (a *rangeAdmin) descriptors(ctx context.Context, span statemachine.Span) (r
 	return ranges, nil
 }
 
-// flushAll has every store of right flush it. If they are set, each store must also
-// hold left, and have right locked by round.
+// flushAll has every replica of right flush its state to disk. If left is not nil, each of those
+// stores must also hold left. If round is not nil, it must have locked each replica of right.
 func flushAll(ctx context.Context, n *node, left, right *wire.Descriptor, round *wire.Round) error {
 	ctx, cancel := context.WithTimeout(ctx, 3*flushTimeout)
 	defer cancel()
@@ -166,7 +166,7 @@ func (a *rangeAdmin) Publish(ctx context.Context, ranges []*wire.Descriptor) err
 	return err
 }
 
-// applyInFirstRange logs a control in range 1. It must be safe to repeat.
+// applyInFirstRange logs a control in range 1. It retries after an unknown outcome, so the control must be safe to apply twice.
 func (a *rangeAdmin) applyInFirstRange(ctx context.Context, c *wire.Control) (result *wire.ControlResult, err error) {
 	err = a.router.retry(ctx, nil, requestTimeout, func(ctx context.Context) error {
 		reply, err := a.router.find(nil).leader().apply(ctx, nil, c)

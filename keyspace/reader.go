@@ -18,7 +18,7 @@ const (
 	// maxOracleAge is how old an oracle answer a serializable read may use. It bounds
 	// how long a node can miss the writes that its replicas have not applied.
 	maxOracleAge = 100 * time.Millisecond
-	// serializableTimeout is how long such a read waits for others before it uses only local replicas.
+	// serializableTimeout is how long a serializable read waits for other nodes before it uses only local replicas.
 	serializableTimeout = 500 * time.Millisecond
 	// verifyTimeout is how long a node that has just started looks for a leader before it trusts its own state.
 	verifyTimeout = 2 * time.Second
@@ -34,7 +34,7 @@ type reader struct {
 	oracle    *oracleClient
 	revisions *revisionTracker
 	records   *recordCache
-	// verified is closed once this node may answer from its own state.
+	// verified is closed once this node may serve serializable reads. See verifyState.
 	verified chan struct{}
 }
 
@@ -57,15 +57,15 @@ func (r *reader) readSerializable(ctx context.Context, accessEpoch uint64, spans
 		return err
 	}
 	served, err := r.readRecent(ctx, accessEpoch, spans, run)
-	// Only a current view can tell that a revision lies in the future.
+	// A recent view may be behind. Only a current one can tell that a revision is in the future, or get past a new compaction.
 	if !served || errors.Is(err, rpctypes.ErrGRPCFutureRev) || errors.Is(err, errViewCompacted) {
 		return r.readLinearizable(ctx, accessEpoch, run)
 	}
 	return err
 }
 
-// readRecent sees the writes that this node has acknowledged, shown or applied, unless
-// that takes long. served is false if the node has no view of the keys to offer.
+// readRecent calls run with a view that holds the writes this node has acknowledged, shown in a reply or applied. If that
+// takes too long, it uses an older view of the local replicas. served is false if the node has no view of the keys at all.
 func (r *reader) readRecent(ctx context.Context, accessEpoch uint64, spans keySpans, run func(*view) error) (served bool, _ error) {
 	shown := r.revisions.shown.Load()
 	replica, state := r.node.local(wire.FirstRange)
@@ -137,7 +137,7 @@ func (r *reader) recentView(ctx context.Context, spans keySpans) (_ *view, err e
 	}
 	at.compacted = max(at.compacted, compacted)
 	if upToDate {
-		// The oracle is ahead by the writes in flight, which the read need not wait for.
+		// Read at the revision that this node knows. The oracle's is ahead by the writes in flight, which the read need not wait for.
 		at.revision = min(at.revision, max(known, at.compacted))
 	}
 	return r.oracleView(at, serializableTimeout), nil
@@ -156,7 +156,7 @@ func (r *reader) localView(accessEpoch uint64, spans keySpans) *view {
 		at.revision, at.compacted = min(at.revision, r.oracle.finalThrough(state)), max(at.compacted, state.Compacted())
 	}
 	if accessEpoch != 0 && accessEpoch < r.node.replicas.Watermark().AccessEpoch() {
-		// Hide the writes that follow a change of permissions which this node has missed.
+		// A local replica has seen newer permissions than the caller was checked against. Hide writes that may follow that change.
 		if last.revision == 0 {
 			return nil
 		}

@@ -47,8 +47,8 @@ func (c *recordCache) Cluster(ctx context.Context, fresh bool) (*wire.Cluster, e
 	return c.cluster.Load(), err
 }
 
-// Access returns the users, roles and alarms. Unless it must be fresh, it needs
-// no leader; with one, it is as new as any revision that this node has read at.
+// Access returns the users, roles and alarms. It needs a leader only if fresh is set. While there is a
+// leader, the record is at least as new as any revision that this node has read at.
 func (c *recordCache) Access(ctx context.Context, fresh bool) (*wire.Access, error) {
 	state, err := c.newestState(ctx, fresh)
 	if err != nil {
@@ -92,8 +92,8 @@ func (c *recordCache) Directory(ctx context.Context) ([]*wire.Descriptor, error)
 	return answer.GetDirectory(), err
 }
 
-// newestState returns the local replica's state if it is as new as the cache, and nil if the
-// caller should use the cache. It fills the cache first if fresh is set or there is neither.
+// newestState returns the state of the local replica of range 1 if that is as new as the cache, and nil if the caller
+// should use the cache. It fills the cache first if fresh is set, or if the node has neither a state nor a cache.
 func (c *recordCache) newestState(ctx context.Context, fresh bool) (*statemachine.State, error) {
 	_, state := c.node.local(wire.FirstRange)
 	if fresh || state == nil && c.applied.Load() == 0 {

@@ -13,7 +13,7 @@ import (
 )
 
 const (
-	// requestTimeout is etcd's, at its default election timeout.
+	// requestTimeout is the same as etcd's with its default election timeout.
 	requestTimeout = 7 * time.Second
 	// A retry backs off between these limits, but starts at once if a route or a leader changes.
 	firstBackoff = 2 * time.Millisecond

@@ -61,8 +61,8 @@ func (t *revisionTracker) knownCompaction() int64 {
 	return point
 }
 
-// refresh precedes a request to range 1, so that its reply's header covers every write
-// acknowledged before it. Until the first split, range 1's own revision does that.
+// refresh learns the current revision before a request to range 1, so that the reply's header covers every write
+// acknowledged earlier. Until the first split that is not needed, since range 1's own revision is the store's.
 func (t *revisionTracker) refresh(ctx context.Context) error {
 	if _, state := t.node.local(wire.FirstRange); state != nil && !state.Sharded() {
 		return nil

@@ -13,8 +13,8 @@ import (
 // upkeepInterval is how often the coordinator cleans up delivered decisions, or retries reading them.
 const upkeepInterval = 250 * time.Millisecond
 
-// roleManager runs the two roles of range 1's leader in a split store, the revision
-// oracle and the commit coordinator. Each term gets new ones, and only once.
+// roleManager runs the two roles of range 1's leader in a split store: the revision oracle and the
+// commit coordinator. They are started at most once in each term.
 type roleManager struct {
 	node   *node
 	router *router
@@ -60,7 +60,7 @@ func (m *roleManager) start(l *leaderClient) {
 	}
 }
 
-// closeAfterTerm stops the roles, by closing their client, when this node no longer leads in its term.
+// closeAfterTerm waits until this node no longer leads range 1 in first's term. It then closes first, which stops both roles.
 func (m *roleManager) closeAfterTerm(first *leaderClient) {
 	defer first.close()
 	for m.node.ctx.Err() == nil {
@@ -106,7 +106,7 @@ func (o *oracleServer) allocate(ctx context.Context, count int64, grant func(*or
 	return true
 }
 
-// awaitRevision reports whether the revision passed after within awaitTimeout.
+// awaitRevision waits at most awaitTimeout for a revision above after to be granted, and reports whether one was.
 func (o *oracleServer) awaitRevision(ctx context.Context, after int64) bool {
 	timeout := time.After(awaitTimeout)
 	for {

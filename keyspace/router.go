@@ -19,8 +19,8 @@ import (
 
 const (
 	locateTimeout = time.Second
-	// promotionTimeout is how long a node that has won an election holds a request until
-	// it can serve. Waiting there is quicker than making the caller ask again.
+	// promotionTimeout is how long a request waits on a node that has won an election but does not serve
+	// yet. Waiting there is quicker than making the caller ask again.
 	promotionTimeout = time.Second
 )
 
@@ -47,7 +47,7 @@ type router struct {
 type route struct {
 	desc *wire.Descriptor
 	*rangeLeader
-	// applied is a revision that some replica had applied under this descriptor.
+	// applied is a revision that some replica is known to have applied under this descriptor, or zero.
 	applied atomic.Int64
 }
 
@@ -56,10 +56,10 @@ type rangeLeader struct {
 	id wire.RangeID
 	// client is nil while no leader is known.
 	client atomic.Pointer[leaderClient]
-	// term only rises.
+	// term is the highest Raft term known for the range.
 	term atomic.Uint64
-	// reported is the local replica's last report. Only a change in it counts,
-	// because a replica that was removed unawares reports a stale leader for ever.
+	// reported is the leadership that the local replica last reported. The router acts only when that
+	// changes, because a replica that does not know it was removed reports a stale leader for ever.
 	reported raftstore.Leadership
 }
 
@@ -115,7 +115,7 @@ func (rt *router) Leading() (_ *statemachine.State, term uint64, ok bool) {
 	if replica == nil {
 		return nil, 0, false
 	}
-	// Read the state second, so that it holds all that earlier leaders committed.
+	// Read the state after the leadership: if the node was serving by then, the state holds all that earlier leaders committed.
 	leadership := replica.Leadership()
 	state, err := replica.State()
 	return state, leadership.Term, leadership.Serving && err == nil
@@ -333,7 +333,7 @@ func (rt *router) discover(key []byte) {
 	case i == 0:
 	case table[i-1].desc.Contains(key):
 		span.Start = table[i-1].desc.Start
-		// A quiescent replica would not notice that its leader is gone.
+		// Wake the local replica: while quiescent, it would not notice that its leader is gone.
 		if replica := rt.node.replicas.Replica(table[i-1].id); replica != nil {
 			replica.Wake()
 		}
@@ -359,7 +359,7 @@ func (rt *router) locate(q lookup, span *wire.KeySpan) {
 	delete(rt.inFlight, q)
 	for _, l := range answer.GetLocations() {
 		rt.insert(l.Desc)
-		// Believe only the leader itself: its answer also shows that it can be reached.
+		// Accept a leader only from that node's own answer, which also shows that it can be reached.
 		rl := rt.leaders[l.Desc.ID()]
 		if rl != nil && l.Serving && (rl.client.Load() == nil || l.Term > rl.client.Load().term) {
 			rt.setLeader(rl, q.store, l.Term)
@@ -367,8 +367,8 @@ func (rt *router) locate(q lookup, span *wire.KeySpan) {
 	}
 }
 
-// forgetFirstLeader drops l, range 1's leader that did not answer, unless it is this node and
-// still leads. The local replica would not report itself again, and forwarded writes would fail.
+// forgetFirstLeader drops l, a leader of range 1 that did not answer. It keeps l if that is this node and still leads:
+// the local replica reports only changes, so the router would not hear of it again, and forwarded writes would fail.
 func (rt *router) forgetFirstLeader(l *leaderClient) {
 	if l.stillServes() {
 		return

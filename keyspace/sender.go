@@ -11,12 +11,11 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// slowCallLimit is how long one range may delay the others in its call, and one call the next.
+// slowCallLimit is how long a slow range may delay the other ranges' answers in a call, and how long a slow call may delay the next.
 const slowCallLimit = 20 * time.Millisecond
 
-// sender sends the small batches of all the ranges that one node leads together,
-// one call at a time. They then share a call to the oracle, Raft's messages and
-// a sync of the journal, so that many ranges cost little more than one.
+// sender combines the small batches of all the ranges that one node leads, and sends them one call at a time. The batches
+// then share a call to the oracle, Raft's messages and a sync of the journal, so that many ranges cost little more than one.
 type sender struct {
 	// store is the node that leads the ranges, and may be this one.
 	store  wire.StoreID
@@ -40,7 +39,7 @@ func (s *sender) add(l *leaderClient) {
 	}
 }
 
-// start does nothing after Close, when the batchers refuse their proposals themselves.
+// start begins a goroutine that sends. After Close it does nothing, which is safe: closed batchers refuse their own proposals.
 func (s *sender) start() { s.node.tasks.Go(s.run) }
 
 // run sends until nothing waits, or until a call is so slow that a new goroutine takes over.

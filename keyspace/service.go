@@ -15,7 +15,7 @@ import (
 )
 
 const (
-	// emptyEntryDelay is how long a leader waits to reach a read's mark before it logs an empty entry.
+	// emptyEntryDelay is how long a leader waits for its range to reach a read's mark, before it logs an empty entry to get there.
 	emptyEntryDelay = 5 * time.Millisecond
 	// awaitTimeout ends a wait for the next revision well inside a call's timeout.
 	awaitTimeout  = 3 * time.Second
@@ -34,7 +34,7 @@ type peerService struct {
 	largeReads *semaphore.Weighted
 }
 
-// Propose answers in one message, unless a range takes longer than slowCallLimit.
+// Propose submits the batches that another node has forwarded. It answers them all in one message, unless one takes over slowCallLimit.
 func (s *peerService) Propose(request *wire.ProposeRequest, stream wire.Keyspace_ProposeServer) error {
 	ctx := stream.Context()
 	propose := func(i int) *wire.ProposeResponse_Answer {
@@ -81,7 +81,7 @@ func (s *peerService) Locate(_ context.Context, span *wire.KeySpan) (*wire.Locat
 			replicas = append(replicas, replica)
 		}
 	}
-	// The caller is looking for this one range's leader. A quiescent replica would not notice that it is gone.
+	// The caller is looking for this one range's leader. Wake the replica: while quiescent, it would not notice that the leader is gone.
 	if len(replicas) == 1 && !answer.Locations[0].Serving {
 		replicas[0].Wake()
 	}
@@ -98,15 +98,15 @@ func (s *peerService) Read(ctx context.Context, request *wire.ReadRequest) (*wir
 		return s.Final(request) || !s.Desc().Contains(request.Span.GetStart())
 	}
 	if !answerable(state) && awaitState(ctx, replica, emptyEntryDelay, answerable) == nil && state.Sharded() && request.Round == nil {
-		// The entry with the mark's block was lost, or the mark is a new oracle's floor.
-		// If this empty entry fails too, the answer says that the replica is behind.
+		// The range is stuck below the mark: the entry with that block was lost, or the mark is a new oracle's
+		// floor. An empty entry advances it. If that fails too, the answer says that the replica is behind.
 		_, _ = s.router.localLeader(ctx, id).submit(ctx, nil, nil)
 	}
 	if _, state = s.node.local(id); state == nil {
 		return &wire.ReadResponse{Refusal: wire.Failure_WRONG_RANGE}, nil
 	}
 
-	// A meter is called only for a large reply.
+	// The state machine calls the meter only for a large reply, which is refused unless the caller has reserved memory for it.
 	meter := func(int) error { return errLargeReply }
 	if request.Large {
 		if err := s.largeReads.Acquire(ctx, 1); err != nil {
@@ -157,7 +157,8 @@ func (s *peerService) Clock(ctx context.Context, request *wire.ClockRequest) (*w
 			return refused, nil
 		}
 	}
-	// The compaction point must be no newer than the revision, and the permissions no older.
+	// The compaction point must be no newer than the revision, so it comes from the state that was read
+	// before the grant. The permissions must be no older, so the state is read again for them.
 	answer.Compaction = state.Compacted()
 	if state, err = l.replica.State(); err != nil {
 		return refused, nil
@@ -197,7 +198,8 @@ func (s *peerService) Resolve(ctx context.Context, request *wire.ResolveRequest)
 	return &wire.ResolveResponse{Outcome: outcome}, err
 }
 
-// Flush confirms that this store has the ranges of a merge or a split, and the right one on disk (L8).
+// Flush writes the right-hand range of a merge, or the range about to split, to disk. It first waits
+// until this store's replicas match the request's descriptors and lock (L8).
 func (s *peerService) Flush(ctx context.Context, request *wire.FlushRequest) (*wire.FlushResponse, error) {
 	reaches := func(desc *wire.Descriptor, round *wire.Round) Replica {
 		replica, _ := s.node.local(desc.ID())
@@ -220,7 +222,7 @@ func (s *peerService) Hold(_ context.Context, request *wire.HoldRequest) (*wire.
 	return &wire.HoldResponse{}, nil
 }
 
-// refuseLarge tells another node how much memory to reserve before it asks again.
+// refuseLarge refuses a read with a large reply, and says how much memory the calling node must reserve before it asks again.
 func refuseLarge(ctx context.Context, state *statemachine.State, request *wire.ReadRequest) (*wire.ReadResponse, error) {
 	refusal := &wire.ReadResponse{Refusal: wire.Failure_LARGE_REPLY}
 	if request.GetPart() == nil {

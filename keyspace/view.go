@@ -21,7 +21,7 @@ const (
 	// catchUpTimeout is how long a read waits for a local replica before it goes to the leader.
 	catchUpTimeout   = 20 * time.Millisecond
 	maxParallelReads = 32
-	// largeReplyCharge is the least that a reader pays in advance for a large reply from another node.
+	// largeReplyCharge is the least memory that a read reserves before it asks another node for a large reply.
 	largeReplyCharge = 1 << 20
 )
 
@@ -110,8 +110,7 @@ func (v *view) readRange(ctx context.Context, span statemachine.Span, query *wir
 	return answer, err
 }
 
-// requestFor addresses query to one range. expected is false if no entry is on
-// its way that would make a replica final, so that waiting for one is useless.
+// requestFor addresses query to one range. expected is false if no entry in flight would make a replica final, so waiting is useless.
 func (v *view) requestFor(id wire.RangeID, query *wire.ReadRequest) (_ *wire.ReadRequest, expected bool) {
 	request := &wire.ReadRequest{RangeId: uint64(id), Revision: query.Revision, Mark: query.Revision, Round: v.round, Query: query.Query}
 	if v.mode == atMarks {
@@ -121,7 +120,7 @@ func (v *view) requestFor(id wire.RangeID, query *wire.ReadRequest) (_ *wire.Rea
 	return request, true
 }
 
-// finalState returns the local replica's state if it is final for request, or is expected to be and soon is.
+// finalState returns the local replica's state if it is final for request, and nil if not. If expected is set, it waits briefly for that.
 func (v *view) finalState(ctx context.Context, request *wire.ReadRequest, expected bool) *statemachine.State {
 	replica, state := v.router.node.local(wire.RangeID(request.RangeId))
 	switch {
@@ -133,8 +132,8 @@ func (v *view) finalState(ctx context.Context, request *wire.ReadRequest, expect
 	return nil
 }
 
-// readAtLeader asks the range's leader, which can also bring the range up to its mark.
-// If the reply is large, the leader first says how large, and the caller's meter pays for it.
+// readAtLeader reads from the range's leader, which can also bring the range up to its mark. If the reply is large,
+// the leader first only says how large. That much is charged to the meter in ctx, and the read is sent again.
 func readAtLeader(ctx context.Context, l *leaderClient, request *wire.ReadRequest) (*wire.ReadResponse, error) {
 	answer, err := ask(ctx, l, readRPC, request)
 	if !errors.Is(err, errLargeReply) {
@@ -200,7 +199,7 @@ func beyond(span statemachine.Span, desc *wire.Descriptor) (_ statemachine.Span,
 	return statemachine.Span{Start: desc.End, End: span.End}, len(desc.End) > 0 && span.Contains(desc.End)
 }
 
-// unchanged reports whether query asks for changes that the range is known not to have.
+// unchanged reports whether query asks for changes and the range is known to have none, so that it need not be read.
 func (v *view) unchanged(r *route, query *wire.ReadRequest) bool {
 	if query.GetChanges() == nil || v.mode != atMarks {
 		return false
@@ -233,8 +232,8 @@ func (v *view) Part(ctx context.Context, r *pb.RangeRequest) (resp *pb.RangeResp
 	return resp, viewError(err)
 }
 
-// viewError tells a compaction that came after the view from one that the client should hear of.
-// Every request has passed a check against the view's own compaction point before it reads a range.
+// viewError turns ErrGRPCCompacted from a range into errViewCompacted, so that the read is retried with a new view.
+// The request has already passed a check against the view's compaction point, so the compaction came after the view.
 func viewError(err error) error {
 	if errors.Is(err, rpctypes.ErrGRPCCompacted) {
 		return errViewCompacted

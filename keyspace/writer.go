@@ -32,14 +32,14 @@ func (w *writer) Submit(ctx context.Context, c *wire.Command) (*wire.Result, err
 		return nil, err
 	}
 	if c.GetCompact() != nil || c.GetAuth() != nil || c.GetAlarm() != nil {
-		// Refresh the cache, so that even a serializable request to this node
-		// sees the change. The command has succeeded whether or not this does.
+		// Refresh the cached records, so that even a serializable request to this node sees the change. An
+		// error is ignored, since the command has already succeeded.
 		_, _ = w.records.Access(ctx, true)
 	}
 	return results[0], statemachine.Err(results[0])
 }
 
-// SubmitAll is Submit for commands that all belong in range 1. Their failures stay in their results.
+// SubmitAll is like Submit, but leaves the commands' failures in their results. If there are several, all must belong in range 1.
 func (w *writer) SubmitAll(ctx context.Context, commands []*wire.Command) ([]*wire.Result, error) {
 	if len(commands) == 0 {
 		return nil, nil
@@ -60,7 +60,7 @@ func (w *writer) SubmitAll(ctx context.Context, commands []*wire.Command) ([]*wi
 			return nil, err
 		}
 	}
-	// Read this before the write: at a later revision, a renewed lease may already be revoked.
+	// Take the revision for the reply's header before the write: at a later revision, a renewed lease may already be revoked.
 	shown := w.revisions.shown.Load()
 	results, err := w.writeInRange(ctx, commands)
 	if errors.Is(err, errCrossRange) {
@@ -74,7 +74,7 @@ func (w *writer) SubmitAll(ctx context.Context, commands []*wire.Command) ([]*wi
 	}
 	for i, result := range results {
 		if !statemachine.TouchesKeys(commands[i]) {
-			// Range 1's own revision falls behind the oracle's while the range is idle.
+			// The result has range 1's own revision, which falls behind the store's while that range is idle.
 			result.Revision = max(result.Revision, shown)
 		}
 		w.revisions.show(result.Revision)

@@ -23,7 +23,7 @@ func Succeed(t T, err error) {
 	}
 }
 
-// Get returns a call's value, and panics with its error: Go allows no T beside the call's results.
+// Get returns a call's value, and panics if the call failed. It takes no T, since Go allows no other argument beside f()'s results.
 func Get[V any](value V, err error) V {
 	if err != nil {
 		panic(err)

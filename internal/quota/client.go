@@ -7,7 +7,7 @@ import (
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 )
 
-// A connection may have maxLogins open. Only maxQueuedLogins of them are in the node's shared queue.
+// A connection may have maxLogins logins in progress. Only maxQueuedLogins of them at a time wait in the node's queue for bcrypt.
 const maxLogins, maxQueuedLogins = 512, 4
 
 // Client is one connection's share of the write queues and of the password checks.

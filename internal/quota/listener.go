@@ -37,7 +37,7 @@ type Conn struct {
 	host     string
 	opened   time.Time
 	busy     atomic.Bool
-	// used is the time from opened until it was last busy, or zero if it never was.
+	// used is how long after opened the connection was last busy, or zero if it never was.
 	used atomic.Int64
 }
 
@@ -85,7 +85,7 @@ func (l *Listener) Accept() (net.Conn, error) {
 	}
 }
 
-// add returns the connection to close, if any. That may be the new one.
+// add registers a new connection. If the listener is full it returns a connection to close, which may be the new one.
 func (l *Listener) add(added *Conn) (victim *Conn) {
 	l.mu.Lock()
 	defer l.mu.Unlock()

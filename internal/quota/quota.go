@@ -3,9 +3,8 @@ package quota
 
 import "sync/atomic"
 
-// Pool is an amount to share. An account must leave free eight times what it
-// holds, or a quarter of the pool if that is less. So one may take three
-// quarters, and the last quarter goes in small parts to those that hold little.
+// Pool is a limited amount, such as bytes, that accounts share. An account must leave free eight times what it holds, or a quarter of the
+// pool if that is less. So one account may take three quarters, and the last quarter goes in small parts to accounts that hold little.
 type Pool struct {
 	Size int64
 	used atomic.Int64
@@ -43,7 +42,7 @@ func (p *Pool) Take(a *Account, n int64) bool {
 	return fits
 }
 
-// Force counts n that is in use already, even past the limit.
+// Force adds n to the account even past the limit. It is for an amount that is in use already.
 func (p *Pool) Force(a *Account, n int64) {
 	p.used.Add(n)
 	if a != nil {
@@ -51,5 +50,5 @@ func (p *Pool) Force(a *Account, n int64) {
 	}
 }
 
-// Give gives n back.
+// Give returns n from the account to the pool.
 func (p *Pool) Give(a *Account, n int64) { p.Force(a, -n) }

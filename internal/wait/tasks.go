@@ -10,7 +10,7 @@ import (
 type Tasks struct {
 	ctx    context.Context
 	cancel context.CancelFunc
-	// mu keeps a task from being added once Stop waits.
+	// mu keeps Add from racing with Cancel, so that no task is added once Stop has begun to wait.
 	mu      sync.RWMutex
 	running sync.WaitGroup
 }

@@ -54,8 +54,7 @@ func (b Bell) Ring() {
 // The zero value is ready.
 type Signal struct{ next atomic.Pointer[chan struct{}] }
 
-// Next returns a channel that the next Raise closes. Earlier ones are forgotten,
-// so call Next before looking at the state.
+// Next returns a channel that the next Raise closes. An earlier Raise is not remembered, so call Next before checking the state.
 func (s *Signal) Next() <-chan struct{} {
 	for {
 		if next := s.next.Load(); next != nil {
@@ -82,8 +81,8 @@ func EndingWith(ctx, other context.Context) (context.Context, context.CancelFunc
 	}
 }
 
-// CauseOr replaces an error with the cause of ctx, if that has ended.
-// Clients reconnect after "server stopped", but not after "canceled".
+// CauseOr returns the cause of ctx in place of a non-nil err, if ctx has ended. The cause matters
+// because clients reconnect after "server stopped", but not after "canceled".
 func CauseOr(ctx context.Context, err error) error {
 	if err != nil && ctx.Err() != nil {
 		return context.Cause(ctx)

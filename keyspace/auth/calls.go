@@ -20,7 +20,7 @@ import (
 // This text is etcd's, whose API module does not export the error.
 var errNoPasswordUser = status.Error(codes.Unknown, "auth: authentication failed, password was given for no password user")
 
-// change makes a change that only root may make.
+// change submits a change of users, roles or the auth setting, if the caller has the root role.
 func (g *Gate) change(ctx context.Context, change *wire.AuthChange) (*pb.ResponseHeader, error) {
 	if _, err := g.Submit(ctx, rootRole, &wire.Command{Op: &wire.Command_Auth{Auth: change}}); err != nil {
 		return nil, err
@@ -28,7 +28,7 @@ func (g *Gate) change(ctx context.Context, change *wire.AuthChange) (*pb.Respons
 	return g.backend.Header(0), nil
 }
 
-// inspect returns the newest policy, if it gives the caller what is needed.
+// inspect reads the current policy linearizably, and checks the caller against it.
 func (g *Gate) inspect(ctx context.Context, need Need) (*policy, error) {
 	p, err := g.policy(ctx, true)
 	if err != nil {
@@ -37,7 +37,7 @@ func (g *Gate) inspect(ctx context.Context, need Need) (*policy, error) {
 	return p, g.check(ctx, p, need)
 }
 
-// newPassword hashes only for root, so that others cannot use up the hasher.
+// newPassword hashes a password. It first checks that the caller is root, so that other callers cannot keep bcrypt busy.
 func (g *Gate) newPassword(ctx context.Context, password string) ([]byte, error) {
 	if err := g.Check(ctx, rootRole); err != nil {
 		return nil, err

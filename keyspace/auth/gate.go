@@ -24,16 +24,16 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// freshWait is how long a call that this node can answer alone waits for the newest record.
+// freshWait is how long a call that needs no quorum waits for a linearizable read of the access record.
 const freshWait = time.Second
 
 // Backend is the store behind the gate. It checks no permissions.
 type Backend interface {
-	// Access returns the newest record that the node knows. If fresh, it is linearizable.
+	// Access returns the newest access record that the node knows. If fresh is set, the read is linearizable.
 	Access(ctx context.Context, fresh bool) (*wire.Access, error)
 	LeaseKeys(ctx context.Context, id int64) ([][]byte, error)
 	Submit(context.Context, *wire.Command) (*wire.Result, error)
-	// Header uses the newest revision known if revision is zero.
+	// Header returns a reply header for revision, or for the newest one known if that is zero.
 	Header(revision int64) *pb.ResponseHeader
 	// HasLeader reports whether this node knows a leader of range 1.
 	HasLeader() bool
@@ -54,8 +54,8 @@ func NewGate(backend Backend) *Gate {
 	return &Gate{backend: backend, sessions: newSessions(), passwords: newHasher()}
 }
 
-// Do checks that the caller has what is needed, and calls request with the epoch that it must
-// carry. If that fails with statemachine.ErrStaleAccess, Do starts again from the newest record.
+// Do checks the caller against need, and calls request with the epoch of the access record that it used. If
+// request fails with statemachine.ErrStaleAccess, Do checks again against the newest record and repeats it.
 func (g *Gate) Do(ctx context.Context, need Need, request func(epoch uint64) error) error {
 	for fresh := false; ; fresh = true {
 		epoch, err := g.authorize(ctx, need, fresh)
@@ -84,8 +84,8 @@ func (g *Gate) authorize(ctx context.Context, need Need, fresh bool) (epoch uint
 
 type asNodeKey struct{}
 
-// AsNode returns a context whose requests need no permission, for a node that
-// undoes what it did for a caller. Alarms still refuse them.
+// AsNode returns a context whose requests skip the permission check, so that a node can undo what it
+// did for a caller. Alarms still refuse those requests.
 func AsNode(ctx context.Context) context.Context { return context.WithValue(ctx, asNodeKey{}, true) }
 
 func (g *Gate) exempt(ctx context.Context, p *policy, need Need) bool {
@@ -111,8 +111,7 @@ func (g *Gate) RevokeLease(ctx context.Context, id int64) (res *wire.Result, err
 	return res, err
 }
 
-// Check authorizes a call that has just made a linearizable read, after which
-// the node's record is as new as that read.
+// Check authorizes the caller against this node's copy of the access record. After a linearizable read, that copy is as new as the read.
 func (g *Gate) Check(ctx context.Context, need Need) error {
 	_, err := g.authorize(ctx, need, false)
 	return err
@@ -124,15 +123,15 @@ func (g *Gate) RequireUser(ctx context.Context) error { return g.require(ctx, An
 // RequireRoot returns an error if auth is on and the caller lacks the root role.
 func (g *Gate) RequireRoot(ctx context.Context) error { return g.require(ctx, rootRole) }
 
-// ConfirmRoot is RequireRoot for a call that needs a quorum anyway. It never falls back
-// on this node's own record, since the quorum may be back by the time that the call acts.
+// ConfirmRoot is RequireRoot for a call that needs a quorum anyway. It never falls back on this node's copy
+// of the access record: if the quorum returned before the call acted, a revoked permission could be used.
 func (g *Gate) ConfirmRoot(ctx context.Context) error {
 	_, err := g.inspect(ctx, rootRole)
 	return err
 }
 
-// require falls back on this node's own record if there is no quorum, since that
-// is when operators most need calls such as Status.
+// require checks the caller against the current access record. Without a quorum it falls back on this
+// node's copy, since that is when operators most need calls such as Status.
 func (g *Gate) require(ctx context.Context, need Need) error {
 	if g.backend.HasLeader() {
 		if p := g.confirmedPolicy(ctx, freshWait); p != nil {
@@ -198,7 +197,7 @@ func (g *Gate) policy(ctx context.Context, fresh bool) (*policy, error) {
 	}
 }
 
-// confirmedPolicy returns nil unless a quorum confirms the record within limit.
+// confirmedPolicy reads the current policy linearizably. It returns nil if that fails or takes longer than limit.
 func (g *Gate) confirmedPolicy(ctx context.Context, limit time.Duration) *policy {
 	ctx, cancel := context.WithTimeout(ctx, limit)
 	defer cancel()

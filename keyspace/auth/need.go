@@ -17,7 +17,7 @@ import (
 // run together share a round of consensus.
 const leaseLookups = 64
 
-// Need is what a request asks of its caller. It returns etcd's error if the caller lacks it.
+// Need checks that a caller may make some request, and returns etcd's error if not.
 type Need func(context.Context, caller) error
 
 // caller is who sent a request, under one policy.
@@ -26,7 +26,7 @@ type caller struct {
 	backend Backend
 	// name is empty for a caller without credentials.
 	name string
-	// user is nil unless name is a user's.
+	// user is nil if no user has that name.
 	user *wire.User
 }
 
@@ -153,7 +153,7 @@ func (c caller) write(key, rangeEnd []byte) error {
 	return c.granted(func(g *grants) bool { return g.write.Covers(key, rangeEnd) })
 }
 
-// writable returns nil for a caller who may write every key.
+// writable returns the spans that the caller may write, or nil if there is no restriction.
 func (c caller) writable() *wire.Writable {
 	if c.unrestricted() {
 		return nil
@@ -232,7 +232,7 @@ func (c caller) operation(op *pb.RequestOp, uses *txnUses) error {
 	return nil
 }
 
-// useLeases checks every key of the leases. Whoever controls a lease can delete them all.
+// useLeases checks with may every key attached to the leases, because whoever controls a lease can delete all its keys.
 func (c caller) useLeases(ctx context.Context, ids []int64, may func(key, rangeEnd []byte) error) error {
 	if everything := []byte{0}; len(ids) == 0 || may(everything, everything) == nil {
 		return nil

@@ -58,7 +58,7 @@ func (h *hasher) hash(ctx context.Context, password string) (hashed []byte, err 
 	return hashed, err
 }
 
-// verify takes as long for a user who is nil, so that its time does not tell which names exist.
+// verify checks a user's password. It runs bcrypt even for a nil user, so that timing does not reveal which names exist.
 func (h *hasher) verify(ctx context.Context, user *wire.User, password string) error {
 	return h.inTurn(ctx, func() error {
 		if user == nil {

@@ -25,21 +25,21 @@ var errNoPermissions = status.Error(codes.FailedPrecondition,
 		"start the nodes that hold range 1, or restore a backup if they are lost; "+
 		"if they run but are damaged, stop one and run `flotilla recover --config FILE` on its host")
 
-// Rescue is the Gate for the calls that an operator needs when there is no
-// quorum (K3). It then uses the newest record among the nodes that answer.
+// Rescue is the Gate for the calls that an operator needs when there is no quorum (K3). Without a
+// quorum, it checks callers against the newest copy of the access record among the nodes that answer.
 type Rescue struct {
 	*Gate
 	leaderless func() time.Duration
 	newestCopy func(context.Context) *wire.Access
 }
 
-// NewRescue takes how long range 1 has had no leader, and a function that returns
-// nil if no node that answers has a copy of the record.
+// NewRescue wraps gate. leaderless returns how long range 1 has had no leader. newestCopy returns the
+// newest access record among the nodes that answer, or nil if none has one.
 func NewRescue(gate *Gate, leaderless func() time.Duration, newestCopy func(context.Context) *wire.Access) *Rescue {
 	return &Rescue{gate, leaderless, newestCopy}
 }
 
-// RequireRescuer is RequireRoot, and also takes a rescue token.
+// RequireRescuer is like RequireRoot, but also accepts a rescue token, which Authenticate issues when there is no quorum.
 func (r *Rescue) RequireRescuer(ctx context.Context) error {
 	var p *policy
 	if r.backend.HasLeader() {
@@ -82,11 +82,11 @@ func (r *Rescue) Authenticate(ctx context.Context, login *pb.AuthenticateRequest
 	if err != nil && login.Name == statemachine.Root {
 		return nil, err
 	} else if err != nil || !slices.Contains(user.Roles, statemachine.Root) {
-		// The copy may be too old to know this user. After this error, clients try another node.
+		// This copy of the access record may be too old to know the user. "No leader" makes the client try another node.
 		return nil, rpctypes.ErrGRPCNoLeader
 	}
 	return &pb.AuthenticateResponse{Header: r.backend.Header(0), Token: issueToken(rescueKey(p), user, time.Now().Add(tokenTTL))}, nil
 }
 
-// rescueKey signs rescue tokens. The text signed here is too short to be a token's claims, so no token reveals the key.
+// rescueKey derives the key that signs rescue tokens. "rescue" is too short to be a token's claims, so no token's signature is this key.
 func rescueKey(p *policy) []byte { return sign(p.TokenKey, []byte("rescue")) }

@@ -9,7 +9,7 @@ import (
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 )
 
-// maxSessions is how many idle tokens a node extends. Others last their first TTL.
+// maxSessions limits how many tokens a node extends after use. Any further token expires tokenTTL after it was issued.
 const maxSessions = 1 << 16
 
 // KeepToken counts the caller's token as in use until release is called, so that
@@ -26,7 +26,7 @@ func (g *Gate) KeepToken(ctx context.Context) (release func()) {
 // clients authenticate only once.
 type sessions struct {
 	mu sync.Mutex
-	// until holds only tokens whose signature has been checked.
+	// until is each token's extended expiry. It holds only tokens whose signature has been checked.
 	until map[string]time.Time
 	// calls counts the open calls of each token.
 	calls   map[string]int
@@ -42,7 +42,7 @@ func (s *sessions) alive(token string, expires, now time.Time) bool {
 	return !now.After(expires) || !now.After(s.until[token]) || s.calls[token] > 0
 }
 
-// use extends a token whose signature has been checked.
+// use extends the life of a token, or fails if it has expired. The caller has checked the signature.
 func (s *sessions) use(token string, expires, now time.Time) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -59,7 +59,7 @@ func (s *sessions) use(token string, expires, now time.Time) error {
 	return nil
 }
 
-// open counts a call, and reports whether it did: the token must be alive.
+// open counts a new call that uses the token. It returns false, and counts nothing, if the token has expired.
 func (s *sessions) open(token string, expires, now time.Time) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()

@@ -37,7 +37,7 @@ func issueToken(key []byte, user *wire.User, expires time.Time) string {
 	return base64.RawURLEncoding.EncodeToString(append(sign(key, claims), claims...))
 }
 
-// decodeToken checks no signature. It returns nil for what cannot be a token.
+// decodeToken returns a token's bytes and expiry without checking its signature. raw is nil for a malformed token.
 func decodeToken(token string) (raw []byte, expires time.Time) {
 	raw, err := base64.RawURLEncoding.Strict().DecodeString(token)
 	if err != nil || len(raw) < nameAt {
@@ -52,7 +52,7 @@ func sign(key, claims []byte) []byte {
 	return mac.Sum(nil)
 }
 
-// credentials are what a caller shows. A token overrides a certificate.
+// credentials are what a caller presents to prove who it is. A token overrides a certificate.
 type credentials struct {
 	hasToken        bool
 	token           string
@@ -89,7 +89,7 @@ func (p *policy) identify(shown credentials) (name string, expires time.Time, er
 	return user.Name, expires, nil
 }
 
-// sameLogin reports whether a user's tokens are the same under both policies.
+// sameLogin reports whether a token issued to the user under one policy is valid under the other.
 func (p *policy) sameLogin(other *policy, name string) bool {
 	return hmac.Equal(p.TokenKey, other.TokenKey) &&
 		statemachine.FindUser(p.Access, name).GetPasswordEpoch() == statemachine.FindUser(other.Access, name).GetPasswordEpoch()

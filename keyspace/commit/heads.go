@@ -13,11 +13,11 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// heads is a source that has cached some keys' metadata, without their values.
-// Puts, deletions and most compares need no more.
+// heads is a statemachine.Source with a cache of some keys' metadata, without their values. That is
+// all that puts, deletions and most compares need.
 type heads struct {
 	statemachine.Source
-	// known holds nil for a key that does not exist.
+	// known is the cache, by key. An entry is nil if the key does not exist.
 	known map[string]*mvccpb.KeyValue
 }
 

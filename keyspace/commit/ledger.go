@@ -37,13 +37,13 @@ func (l *Ledger) Begin() *Round {
 // End notes that the round's decision has been applied in range 1, or never will be.
 func (l *Ledger) End(r *Round) { l.ended.Store(r.ID.Number) }
 
-// Ended reports whether range 1's state, read from now on, shows whether the round committed.
+// Ended reports whether the round is over. If so, any later read of range 1's state shows whether it committed.
 func (l *Ledger) Ended(id *wire.Round) bool {
 	return id.GetTerm() < l.term || id.GetTerm() == l.term && id.GetNumber() <= l.ended.Load()
 }
 
-// Outcome returns what releases a range from a round that has ended, given the
-// round's decision if it has one. It is nil if the range must stay locked.
+// Outcome returns the entry that unlocks a range after a round has ended. d is the round's decision, or
+// nil if it was aborted. The result is nil for the range that a merge absorbs, which must stay locked.
 func Outcome(id *wire.Round, d *wire.Decision, locked wire.RangeID) *wire.Outcome {
 	i := slices.IndexFunc(d.GetParticipants(), func(desc *wire.Descriptor) bool { return desc.ID() == locked })
 	switch {

@@ -20,8 +20,8 @@ const maxCommandBytes = 16 << 20
 // firstRange is a span that range 1 always owns.
 var firstRange = statemachine.Span{End: []byte{0}}
 
-// Needs returns the spans that a round must hold to evaluate c. first is range
-// 1's state; the answer is only sure once the round holds that range.
+// Needs returns the spans that a round must lock to evaluate c. first is range 1's state, which says
+// where a lease has keys. That can change until the round has locked range 1.
 func Needs(c *wire.Command, first *statemachine.State) (spans []statemachine.Span) {
 	for key, rangeEnd := range statemachine.Spans(c) {
 		spans = append(spans, statemachine.SpanOf(key, rangeEnd))
@@ -34,7 +34,7 @@ func Needs(c *wire.Command, first *statemachine.State) (spans []statemachine.Spa
 		leased = true
 	}
 	if leased {
-		// If range 1 were not locked, it could revoke the lease before the decision registers it.
+		// Lock range 1 too, or it could revoke the lease before the round's decision attaches keys to it.
 		spans = append(spans, firstRange)
 	}
 	return slices.DeleteFunc(spans, statemachine.Span.Empty)
@@ -43,7 +43,7 @@ func Needs(c *wire.Command, first *statemachine.State) (spans []statemachine.Spa
 // Round is one cross-range commit, up to its decision.
 type Round struct {
 	ID *wire.Round
-	// held is in key order.
+	// held is the ranges that the round has locked, in key order.
 	held []*wire.Descriptor
 }
 
@@ -140,8 +140,8 @@ type evaluation struct {
 	bytes int
 }
 
-// add gives c the next revision. Small commands can copy large values, into a
-// reply or by ignore_value, so once the round is too large the rest wait for the next.
+// add evaluates c at the next revision. Once the round is too large, it aborts c, to be retried in a later round.
+// The size is known only here, since a small command can copy large values into its reply or by ignore_value.
 func (e *evaluation) add(ctx context.Context, c *wire.Command) (res *wire.Result, err error) {
 	var changes []*wire.Change
 	res = &wire.Result{Revision: e.series.Revision()}
@@ -186,7 +186,7 @@ func (e *evaluation) run(ctx context.Context, c *wire.Command, res *wire.Result)
 	return statemachine.Evaluation{Source: e.series, Next: e.series.Revision() + 1, CheckLease: e.checkLease}.Run(ctx, c, res)
 }
 
-// lease returns nil also for one that this round has revoked.
+// lease returns a lease, or nil if it does not exist or this round has revoked it.
 func (e *evaluation) lease(id int64) *wire.Lease {
 	if slices.Contains(e.revoked, id) {
 		return nil

@@ -27,8 +27,8 @@ import (
 const (
 	// sessionTTL is the lease, in seconds, of a caller that brings none.
 	sessionTTL = 60
-	// joinTimeout is a backstop for the store's own timeouts, which may not fire once
-	// its disk has failed. A shutdown waits for it.
+	// joinTimeout bounds the write that joins a queue, and so a shutdown's wait for that write. The
+	// store's own timeouts may not fire once its disk has failed.
 	joinTimeout = 15 * time.Second
 	// leaveTimeout bounds the removal of a caller that gave up waiting.
 	leaveTimeout = 5 * time.Second
@@ -59,8 +59,8 @@ func firstOf(name []byte, order pb.RangeRequest_SortOrder) *pb.RangeRequest {
 	}
 }
 
-// acquire joins the queue that e names, or finds e's lease in it, fills in e, and waits to be
-// first. It returns the headers of the write that joined, and of the reply which showed that it is first.
+// acquire adds e to the queue e.Name, unless e's lease is already in it, fills in e's key and revision, and waits until
+// e is first. joined is the header of the write that joined, and turn that of the reply which showed e to be first.
 func (s *Service) acquire(ctx context.Context, e *entry, value []byte) (joined, turn *pb.ResponseHeader, err error) {
 	ctx, release := wait.EndingWith(ctx, s.Stopping)
 	defer release()
@@ -171,7 +171,7 @@ func (s *Service) follow(ctx context.Context, r *pb.WatchCreateRequest, handle e
 	return nil
 }
 
-// eventHandler is a watch.Sender that keeps no copy of a reply, and so needs no memory.
+// eventHandler is a watch.Sender that keeps no copy of a reply, and so need not reserve memory for one.
 type eventHandler func(*mvccpb.Event) error
 
 func (eventHandler) ReserveMessage(int64) bool                 { return true }

@@ -34,7 +34,7 @@ type Service struct {
 	Header     func(revision int64) *pb.ResponseHeader
 	Watches    *watch.Hub
 	Auth       watch.Authorizer
-	// Stopping ends the waits for a turn, since a shutdown waits for every unary call.
+	// Stopping ends when the node shuts down. That ends waiting Lock and Campaign calls, which the shutdown would otherwise wait for.
 	Stopping context.Context
 }
 

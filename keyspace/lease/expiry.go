@@ -47,7 +47,7 @@ func (s *Service) logTime(ctx context.Context, _ *statemachine.State, _ uint64) 
 	return false
 }
 
-// expirer ends either the leases that span ranges, or the others.
+// expirer revokes expired leases: if spanning is set, those registered outside range 1, and otherwise all the others.
 type expirer struct {
 	keyspace Keyspace
 	spanning bool
@@ -68,7 +68,7 @@ func (e *expirer) step(ctx context.Context, state *statemachine.State, term uint
 	return more
 }
 
-// due returns the next batch of expiries, after skipping some.
+// due returns commands that expire the next batch of overdue leases of one kind, leaving out the first skip of them.
 func due(state *statemachine.State, term uint64, spanning bool, skip int) (commands []*wire.Command) {
 	for l := range state.Leases() {
 		if !state.Expired(l) || len(commands) == expiryBatch {

@@ -32,15 +32,15 @@ type Keyspace interface {
 	Lease(ctx context.Context, id int64) (_ *wire.Lease, now int64, _ error)
 	Leases(context.Context) ([]int64, error)
 	LeaseKeys(ctx context.Context, id int64) ([][]byte, error)
-	// Header uses the newest revision known if revision is zero.
+	// Header returns a reply header for revision, or for the newest one known if that is zero.
 	Header(revision int64) *pb.ResponseHeader
 	// Leading returns range 1's state and term, if this node serves as its leader.
 	Leading() (_ *statemachine.State, term uint64, ok bool)
-	// SubmitAll leaves the commands' failures in their results.
+	// SubmitAll applies commands. A command that fails says so in its result, not in the error.
 	SubmitAll(context.Context, []*wire.Command) ([]*wire.Result, error)
 }
 
-// Service is one node's part in leases.
+// Service serves the Lease calls on one node, and expires leases while that node leads range 1.
 type Service struct {
 	keyspace Keyspace
 	gate     *auth.Gate
@@ -91,7 +91,7 @@ func (s *Service) Renew(ctx context.Context, ids []int64) ([]*pb.LeaseKeepAliveR
 
 // LeaseTimeToLive says how long a lease has left, or -1 if it is gone. It writes nothing to the log.
 func (s *Service) LeaseTimeToLive(ctx context.Context, r *pb.LeaseTimeToLiveRequest) (_ *pb.LeaseTimeToLiveResponse, err error) {
-	// Read the keys first: a revocation between the reads must not show a live lease without them.
+	// Read the keys before the lease. In the other order, a revocation in between would show a live lease without its keys.
 	var keys [][]byte
 	if r.Keys {
 		if keys, err = s.keyspace.LeaseKeys(ctx, r.ID); err != nil {
@@ -104,7 +104,7 @@ func (s *Service) LeaseTimeToLive(ctx context.Context, r *pb.LeaseTimeToLiveRequ
 	}
 	resp := &pb.LeaseTimeToLiveResponse{ID: r.ID, TTL: -1}
 	if lease != nil {
-		// The lease clock may be a tick behind, and the answer must not promise too much.
+		// Subtract a tick, by which the lease clock may be behind, so that the TTL is never overstated.
 		resp.TTL, resp.GrantedTTL = min(max(0, lease.Deadline-now-tick.Milliseconds())/1000, lease.Ttl), lease.Ttl
 		resp.Keys = keys
 	}

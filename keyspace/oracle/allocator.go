@@ -22,8 +22,8 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// headroom is how many revisions one log entry reserves ahead, and so about
-// how far the revision jumps when range 1 gets a new leader.
+// headroom is how many revisions each rise of the ceiling reserves ahead, and so about how far the
+// revision jumps when range 1 gets a new leader.
 const headroom = 1 << 14
 
 // Allocator grants revisions. It is not safe for concurrent use.
@@ -31,7 +31,7 @@ type Allocator struct {
 	// floor is the inherited ceiling, and the mark of every range with no grant in this term.
 	// Invariant: floor <= revision <= ceiling.
 	floor, revision, ceiling int64
-	// recent holds a *mark for each range with a grant, the highest last.
+	// recent holds a *mark for each range with a grant in this term, in rising order of revision.
 	recent list.List
 	marks  map[wire.RangeID]*list.Element
 }
@@ -58,8 +58,8 @@ func (a *Allocator) Shortfall(count int64) (ceiling int64, short bool) {
 // Raise records a ceiling that has been logged in this term.
 func (a *Allocator) Raise(ceiling int64) { a.ceiling = max(a.ceiling, ceiling) }
 
-// Grant takes the next count revisions, and makes the last the mark of each
-// range. An empty block moves nothing. The caller has ruled out a Shortfall.
+// Grant takes the next count revisions, and makes the last the mark of each range. If count is zero,
+// nothing changes. It panics if the ceiling is too low, so check Shortfall first.
 func (a *Allocator) Grant(count int64, ranges ...wire.RangeID) (last int64) {
 	if _, short := a.Shortfall(count); short {
 		panic(fmt.Sprintf("oracle: %d revisions after %d pass the ceiling %d", count, a.revision, a.ceiling))

@@ -2,8 +2,8 @@ package oracle
 
 import "github.com/flotilla-kv/flotilla/wire"
 
-// keptOracles is for how many earlier oracles Marks keeps the last answer: leadership
-// can pass through several nodes as they are stopped one after another.
+// keptOracles is how many former oracles' marks are kept. One is too few, because leadership can pass
+// through several nodes as they are stopped one after another.
 const keptOracles = 4
 
 // Marks is every range's mark as of the newest answer that a node has had.
@@ -15,7 +15,7 @@ type Marks struct {
 	earlier []termMarks
 }
 
-// termMarks is one oracle's marks as of its answer at revision. A range that is not in above has the floor.
+// termMarks is one oracle's marks as of its answer at revision. A range with no entry in the map has floor as its mark.
 type termMarks struct {
 	revision, floor int64
 	above           map[wire.RangeID]int64
@@ -36,8 +36,8 @@ func (m *Marks) Update(answer *wire.ClockResponse) {
 	}
 }
 
-// Of returns a range's mark. If granted is false the mark is the floor,
-// and no entry that reaches it is on its way.
+// Of returns a range's mark. If granted is false, this oracle has granted the range nothing: the mark
+// is the floor, and no entry in flight will bring the range up to it.
 func (m *termMarks) Of(id wire.RangeID) (mark int64, granted bool) {
 	if mark, granted = m.above[id]; granted {
 		return mark, true
@@ -45,8 +45,8 @@ func (m *termMarks) Of(id wire.RangeID) (mark int64, granted bool) {
 	return m.floor, false
 }
 
-// FinalThrough returns the newest revision at which a replica of a range is known
-// to be final, given that it has applied so far and is not locked.
+// FinalThrough returns the newest revision at which a replica of a range is known to be final. The
+// replica must have applied through the revision applied, and must not be locked.
 func (m *Marks) FinalThrough(id wire.RangeID, applied int64) int64 {
 	final := applied
 	consult := func(k *termMarks) {

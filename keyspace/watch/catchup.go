@@ -69,7 +69,7 @@ func (h *Hub) replay(ctx context.Context, watchers []*watcher, through int64, re
 	defer h.mu.Unlock()
 	history.id = h.memory.nextChunkID()
 	for _, w := range watchers {
-		// A watcher that was rewound during the read needs older changes first.
+		// Skip a watcher that was rewound during the read: it needs older changes first.
 		if w.phase != ended && w.through >= after && (reserved > 0 || w.stream.memory.hasRoomFor(history)) {
 			w.stream.enqueue(w, history)
 			w.through = max(w.through, read.Through)
@@ -138,8 +138,8 @@ func (s *Stream) step(ctx context.Context, watchers []*watcher) error {
 		watchers = slices.DeleteFunc(slices.Clone(watchers), func(w *watcher) bool { return !w.prevKV })
 	}
 	if tooLarge || status.Code(err) == codes.DataLoss {
-		// The very next revision cannot be sent, and must not be skipped.
-		// A watcher that was rewound during the read still has earlier events to get.
+		// The next revision can never be sent and must not be skipped, so cancel the watchers that are waiting
+		// for it. Spare any that were rewound during the read: they still have earlier events to get.
 		s.cancelStuck(watchers, cancelledBy(err), func(through int64) bool { return through == last })
 		return nil
 	}
@@ -156,8 +156,8 @@ func (s *Stream) step(ctx context.Context, watchers []*watcher) error {
 	return nil
 }
 
-// read replays from last towards newest. It reserves memory first, and tries
-// again with more for as long as the first revision does not fit.
+// read makes one read of history for the watchers. last is where they stood before it, and newest the revision
+// to reach. It reserves memory first, and tries again with more for as long as the first revision does not fit.
 func (s *Stream) read(ctx context.Context, watchers []*watcher) (last, newest int64, err error) {
 	h := s.hub
 	for bytes := readMemory; s.reserve(ctx, bytes); bytes = min(4*bytes, h.options.Memory) {
@@ -187,7 +187,7 @@ func (s *Stream) reserve(ctx context.Context, bytes int) bool {
 		}
 		if mayRead() {
 			memory.charge(bytes)
-			memory.wakeReads() // There may be enough for the next one too.
+			memory.wakeReads() // There may be enough memory for another waiting stream too.
 			h.mu.Unlock()
 			return true
 		}
@@ -235,8 +235,8 @@ func cancelledBy(cause error) Reply {
 	return Reply{CancelReason: rpctypes.ErrorDesc(cause), Cause: cause}
 }
 
-// cancelCompacted cancels the watchers that need compacted history, and reports
-// whether there were any. A watcher that starts later skips the compacted part.
+// cancelCompacted cancels the watchers that need compacted history, and reports whether there were any. A
+// watcher whose start revision is at or above the compaction point is moved past the compacted part instead.
 func (s *Stream) cancelCompacted(watchers []*watcher, compacted int64) bool {
 	s.hub.mu.Lock()
 	for _, w := range watchers {
@@ -248,7 +248,7 @@ func (s *Stream) cancelCompacted(watchers []*watcher, compacted int64) bool {
 	return s.cancelStuck(watchers, Reply{CompactRevision: compacted}, func(through int64) bool { return through < compacted-1 })
 }
 
-// cancelStuck cancels the watchers for whose revision stuck is true, and reports whether there were any.
+// cancelStuck cancels each watcher w for which stuck(w.through) is true, and reports whether there were any.
 func (s *Stream) cancelStuck(watchers []*watcher, why Reply, stuck func(through int64) bool) (found bool) {
 	s.hub.mu.Lock()
 	defer s.hub.mu.Unlock()

@@ -24,7 +24,7 @@ const NothingNeeded = math.MaxInt64
 type historyHold struct {
 	source       Source
 	watcherAdded wait.Bell
-	// active is true while the other nodes know of the hold. renewed is raised at each renewal.
+	// active is true once the hold has been sent to the other nodes, until it is released. renewed is raised at each renewal.
 	active  atomic.Bool
 	renewed wait.Signal
 }

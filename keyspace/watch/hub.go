@@ -54,10 +54,9 @@ type Source interface {
 	Revision(ctx context.Context, linearizable bool) (revision, compacted int64, _ error)
 	// WaitRevision returns the store's revision once it is above after.
 	WaitRevision(ctx context.Context, after int64) (int64, error)
-	// Changes covers at least one revision, or fails. The error is
-	// rpctypes.ErrGRPCCompacted if that history is gone, has the code DataLoss if
-	// the first revision has lost a value, and is statemachine.ErrRevisionTooLarge
-	// if the first revision exceeds the request's limit.
+	// Changes returns the changes of at least one revision, or fails. The error is rpctypes.ErrGRPCCompacted
+	// if that history is gone, has the code DataLoss if the first revision has lost a value, and is
+	// statemachine.ErrRevisionTooLarge if the first revision exceeds the request's limit.
 	Changes(context.Context, *wire.ChangesRequest) (*wire.Changes, error)
 	// HoldHistory asks compaction to keep the changes after a revision for a
 	// while. It replaces this node's previous request.
@@ -133,7 +132,7 @@ func NewHub(source Source, options Options) *Hub {
 // Close stops the hub. Streams end with their own contexts.
 func (h *Hub) Close() { h.tasks.Stop() }
 
-// age is a monotonic time that fits in an atomic and is never zero.
+// age returns the time since the hub started. It serves as a monotonic timestamp that fits in an atomic and is never zero.
 func (h *Hub) age() time.Duration { return time.Since(h.started) + 1 }
 
 // Stats returns the current counts.
@@ -143,9 +142,8 @@ func (h *Hub) Stats() Stats {
 	return Stats{Streams: len(h.streams), Watchers: h.memory.watcherCount, Synced: h.synced.count}
 }
 
-// readPosition is linearizable while there is a leader, and local otherwise. So
-// watches can be created and cancelled without a leader, as in etcd; an error
-// would end every watcher of the stream.
+// readPosition reads the store's position: linearizably while there is a leader, and locally otherwise. So watches can be
+// created and cancelled without a leader, as in etcd. Returning an error instead would end every watcher of the stream.
 func (h *Hub) readPosition(ctx context.Context) (at position, err error) {
 	if err := h.source.WaitOpen(ctx); err != nil {
 		return at, err
@@ -227,7 +225,7 @@ func (h *Hub) admit(ctx context.Context) {
 	ctx, cancel := context.WithTimeout(ctx, readTimeout)
 	defer cancel()
 	for _, watchers := range lagging {
-		_ = h.replay(ctx, watchers, revision, 0) // On an error they become unsynced, and catchUp handles it.
+		_ = h.replay(ctx, watchers, revision, 0) // After an error they become unsynced below, and catchUp tries again.
 	}
 
 	h.mu.Lock()

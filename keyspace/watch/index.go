@@ -22,7 +22,7 @@ type index struct {
 	groups map[span]*group
 }
 
-// add reports whether w is the first watcher of its span.
+// add inserts w, and reports whether it is the first watcher of its span.
 func (x *index) add(w *watcher) bool {
 	g, known := x.groups[w.span]
 	if !known {
@@ -37,7 +37,7 @@ func (x *index) add(w *watcher) bool {
 	return !known
 }
 
-// remove reports whether w was the last watcher of its span.
+// remove deletes w, and reports whether it was the last watcher of its span.
 func (x *index) remove(w *watcher) bool {
 	g := x.groups[w.span]
 	delete(g.watchers, w)

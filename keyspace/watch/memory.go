@@ -29,7 +29,7 @@ type pool struct{ limit, used int }
 
 func (p pool) free() int { return p.limit - p.used }
 
-// freeForBulk keeps an eighth of the pool for the small events of streams that keep up.
+// freeForBulk returns the free memory less an eighth of the pool, which is kept for the small events of streams that keep up.
 func (p pool) freeForBulk() int { return p.free() - p.limit/8 }
 
 // budget is the memory of all the streams of a hub.
@@ -58,13 +58,13 @@ type connection struct {
 	name                     string
 	streams, watchers        int
 	watcherBytes, eventBytes int
-	// lastChunk is already counted in eventBytes.
+	// lastChunk is the chunk last added to eventBytes. Other streams of the connection that queue it do not count it again.
 	lastChunk chunkID
 	// freed wakes a stream that waits for eventBytes to fall.
 	freed wait.Bell
 }
 
-// mayTake limits a connection to a fraction of the free memory, so that some is left for the next.
+// mayTake reports whether the connection holds under a quarter of the free memory. The limit leaves some for other connections.
 func (c *connection) mayTake(free int) bool { return 4*c.eventBytes < free }
 
 // charges is the memory of some queued events.
@@ -81,7 +81,7 @@ type account struct {
 	connection *connection
 	// pending is for the watchers' pending changes, and outbox for those in the stream's outbox.
 	pending, outbox charges
-	// lastChunk is already counted in pending.
+	// lastChunk is the chunk last added to pending. Other watchers of the stream that queue it do not count it again.
 	lastChunk chunkID
 	// replyBytes is the charge for a large reply that is being sent.
 	replyBytes int
@@ -138,7 +138,7 @@ func (a *account) hasRoomFor(k *chunk) bool {
 	case k.holders > 0:
 		return true
 	case a.pending.bytes+k.memory <= batchMemory:
-		// A stream that keeps up does not depend on the others of its connection.
+		// The stream keeps up, so skip the connection's limit: slow streams on the same connection must not hold it back.
 		return a.budget.events.free() > 0
 	default:
 		return a.connection.mayTake(a.budget.events.freeForBulk())
@@ -179,8 +179,8 @@ func (a *account) releaseReply() {
 	a.replyBytes = 0
 }
 
-// mayRead reports whether there is memory for a read of history. A read whose
-// result may not be sent soon must leave a further quarter of the pool free.
+// mayRead reports whether there is memory for a read of history. If mayWait is set or events are
+// pending, the result may not be sent soon, so the read must leave a further quarter of the pool free.
 func (a *account) mayRead(mayWait bool) bool {
 	free := a.budget.events.freeForBulk()
 	if mayWait || a.pending.bytes > 0 {

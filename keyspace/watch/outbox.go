@@ -27,7 +27,7 @@ type outbox struct {
 	// next indexes the first delivery that is not yet wholly in a batch.
 	next     int
 	progress []Reply
-	// inRevision says that the last reply was a fragment.
+	// inRevision says that the last reply was a fragment, so the client has only part of a revision.
 	inRevision bool
 	// parts is the reused backing array of the deliveries' parts.
 	parts [][]*change
@@ -92,7 +92,7 @@ func (s *Stream) fill(b *batch, sender Sender) (more bool) {
 	return false
 }
 
-// cut moves the next reply of d to b, if it fits. The reply's revision is that of its last event.
+// cut moves d's next reply to b, and reports whether it fitted. The reply's revision is that of its last event.
 func (out *outbox) cut(d *delivery, b *batch, sender Sender, pageBytes int) (fits bool) {
 	w, first, size, memory := d.watcher, len(b.events), 0, b.memory
 	reply := Reply{ID: w.id, watcher: w, continues: out.inRevision}
@@ -106,7 +106,7 @@ scan:
 				continue
 			}
 			sameRevision := c.revision() == reply.Revision
-			// Clients give reassembled fragments the first one's header, so the last one must add no later revision.
+			// Clients give reassembled fragments the header of the first, so the last fragment must not go on to a later revision.
 			endsBetween := !sameRevision && (size+event.size() > pageBytes || reply.continues)
 			endsWithin := sameRevision && w.fragment && size+event.size() > replyBytes
 			if size > 0 && (endsBetween || endsWithin) {
@@ -127,7 +127,7 @@ scan:
 	if d.parts = d.parts[part:]; at > 0 {
 		d.parts[0] = d.parts[0][at:]
 	}
-	if size > 0 { // an empty reply would be read as progress
+	if size > 0 { // the client would take an empty reply for a progress reply
 		reply.Events = b.events[first:]
 		b.replies, b.memory = append(b.replies, reply), memory
 		w.active, out.inRevision = true, reply.Fragment
@@ -141,7 +141,7 @@ func (s *Stream) emptyOutbox() {
 	*out = outbox{deliveries: emptied(out.deliveries), parts: emptied(out.parts)}
 }
 
-// rewind drops the events that are in no batch yet. Their watchers read them again.
+// rewind drops the queued events that are not yet in a batch. Their watchers become unsynced, and read them again.
 func (s *Stream) rewind() {
 	out := &s.outbox
 	for _, w := range s.ready {
@@ -160,7 +160,8 @@ func (s *Stream) rewind() {
 	s.emptyOutbox()
 }
 
-// rewindTo puts w back before the first of parts. It drops a queued cancellation, whose cause w will meet again.
+// rewindTo makes w unsynced, to read again from the first change in parts. It drops any queued
+// cancellation, since w will meet its cause again.
 func (s *Stream) rewindTo(w *watcher, parts [][]*change) {
 	if len(parts) > 0 && s.watchers[w.id] == w {
 		s.hub.move(w, unsynced)
@@ -168,7 +169,7 @@ func (s *Stream) rewindTo(w *watcher, parts [][]*change) {
 	}
 }
 
-// emptied keeps a slice's array for reuse, unless that is large.
+// emptied returns s with length zero, for reuse. It returns nil if the array is large, so that its memory is freed.
 func emptied[T any](s []T) []T {
 	const maxReused = 512
 	if cap(s) > maxReused {

@@ -7,7 +7,7 @@ import (
 
 // progress decides which revision a progress reply to all of a stream's watchers may name.
 type progress struct {
-	// floor is the lowest such revision. Clients resume from a progress reply, so
+	// floor is the lowest revision that a progress reply may name. Clients resume from such a reply, so
 	// one below a revision that they have seen would make them repeat events.
 	floor int64
 	// wanted is the store's revision at the newest progress request.
@@ -16,9 +16,8 @@ type progress struct {
 
 func (p *progress) raiseFloor(revision int64) { p.floor = max(p.floor, revision) }
 
-// RequestProgress asks for one reply to all watchers, which is sent once they
-// have everything up to the current revision. As in etcd there is none while
-// the stream has no watcher, or one that starts in the future.
+// RequestProgress asks for one progress reply to all the stream's watchers, which is sent once they have every event up to
+// the current revision. As in etcd, no reply is sent if the stream has no watcher, or has one that starts in the future.
 func (s *Stream) RequestProgress(ctx context.Context) error {
 	at, err := s.hub.syncPosition(ctx)
 	if err != nil {

@@ -12,10 +12,9 @@ import (
 	"google.golang.org/grpc/status"
 )
 
-// clientv3 drops the reason of a cancellation, and logs in only when it
-// opens a stream. So its watchers are never cancelled. Their stream ends with
-// Unavailable, the client logs in and asks for each again, and the one that
-// cannot go on is refused. A refusal's reason does reach the caller.
+// clientv3 drops the reason when a running watcher is cancelled, and logs in only when it opens a stream. So instead
+// of cancelling such a watcher with an error, the node ends its stream with Unavailable. The client logs in and
+// creates each watcher again, and the one that cannot go on is refused. The reason of a refusal does reach the caller.
 
 const (
 	// refusalTTL is how long a node remembers a refusal. The client may try all its other endpoints first.
@@ -46,7 +45,7 @@ type resumption struct {
 	client Client
 }
 
-// refusal remembers watchers that could not read history. Create reads none, and would accept them again.
+// refusal remembers why watchers could not read history. Without it Create, which reads no history, would accept them again.
 type refusal struct {
 	reason   string
 	watchers int
@@ -65,7 +64,7 @@ func (r refusals) add(key resumption, reason string) {
 	}
 }
 
-// take returns the reason to refuse a watcher, or "".
+// take returns the remembered reason to refuse a watcher, or "" if there is none. Each add is good for one refusal.
 func (r refusals) take(key resumption) string {
 	entry := r[key]
 	delete(r, key)
@@ -95,7 +94,7 @@ func (l *sendLoop) noteSent(r *Reply) {
 	}
 }
 
-// endFor ends the stream instead of sending a cancellation, and remembers to refuse its watcher.
+// endFor ends a clientv3 stream instead of sending a cancellation, and remembers to refuse that watcher when the client reconnects.
 func (l *sendLoop) endFor(ctx context.Context, cancellation *Reply, unsent []Reply) error {
 	s, h, w := l.stream, l.stream.hub, cancellation.watcher
 	h.mu.Lock()
@@ -128,8 +127,8 @@ func hasEvents(replies []Reply, w *watcher) bool {
 	return slices.ContainsFunc(replies, func(r Reply) bool { return r.watcher == w && len(r.Events) > 0 })
 }
 
-// end returns why. If the client is to reconnect, it first sends progress to the watchers
-// that would otherwise resume in compacted history, or repeat an event.
+// end returns why, the error that ends the stream. If the client is to reconnect, end first sends a
+// progress reply to each watcher that would otherwise resume in compacted history, or repeat an event.
 func (l *sendLoop) end(ctx context.Context, why error, unsent []Reply) error {
 	if !errors.As(why, new(reconnect)) {
 		return why
@@ -162,8 +161,8 @@ func (l *sendLoop) end(ctx context.Context, why error, unsent []Reply) error {
 	return why
 }
 
-// wouldRepeat reports whether w might get an event from before its start. Until
-// it has had a reply, clientv3 resumes at the revision of its creation, not after it.
+// wouldRepeat reports whether w, if resumed now, might get an event from before it was created. Until
+// a watcher has had a reply, clientv3 resumes it at the revision of its creation, not after that.
 func (h *Hub) wouldRepeat(ctx context.Context, w *watcher) bool {
 	if w.start != 0 || w.resume != w.created {
 		return false

@@ -71,14 +71,14 @@ func (l *sendLoop) sendPending(ctx context.Context, periodic bool) error {
 			acks, s.acks = s.acks, nil
 			s.collect(periodic)
 		}
-		// Sending acks may block, so events stay in the outbox, where the hub can free them.
+		// Take no events while there are acks to send. That send may block, and the hub can free events only in the outbox.
 		more = len(acks) > 0 || s.fill(b, l.sender)
 		if b.memory > batchMemory {
 			s.memory.replyBytes, b.replies[0].stream = b.memory, s
 			s.memory.charge(b.memory)
 		}
 		if s.senderFull = b.blockedBytes > 0; s.senderFull && h.memory.readsWaiting > 0 && !s.outbox.inRevision {
-			// Other streams can use the memory while this one waits.
+			// This stream must wait for its sender, so give up its queued events to the streams that wait for memory.
 			s.rewind()
 		}
 		anyUnsynced := len(s.unsynced) > 0
@@ -99,7 +99,7 @@ func (l *sendLoop) sendPending(ctx context.Context, periodic bool) error {
 			}
 		}
 		*b = batch{replies: emptied(b.replies), events: emptied(b.events)}
-		// catchUp pauses during a stall, and must be woken when it ends.
+		// Wake catchUp, which pauses while a send is stalled.
 		if since := time.Duration(s.sendingSince.Swap(0)); anyUnsynced || h.age()-since >= stallTime {
 			s.mayCatchUp.Ring()
 		}
@@ -107,9 +107,9 @@ func (l *sendLoop) sendPending(ctx context.Context, periodic bool) error {
 	return nil
 }
 
-// sendingFor returns how long the current batch has taken.
+// sendingFor returns how long the stream has been sending its current batch, or zero if it is not sending.
 func (s *Stream) sendingFor() time.Duration {
-	// The clock is read first, so that sendPending also sees any stall that is reported here.
+	// Read the clock before sendingSince. Any stall reported here is then also seen by sendPending, which wakes catchUp after it.
 	if now, since := s.hub.age(), s.sendingSince.Load(); since != 0 {
 		return now - time.Duration(since)
 	}
@@ -119,7 +119,7 @@ func (s *Stream) sendingFor() time.Duration {
 func (l *sendLoop) sendAcks(ctx context.Context, acks []Reply) error {
 	for i := range acks {
 		if w := acks[i].watcher; w != nil {
-			// A compaction that follows the ack must already respect the watcher.
+			// Wait until other nodes hold history for this node, so that a compaction after the ack cannot overtake the watcher.
 			l.stream.hub.hold.await(ctx)
 			w.announced = true
 		}
@@ -135,7 +135,7 @@ func (l *sendLoop) sendBatch(ctx context.Context, replies []Reply) error {
 	for i := range replies {
 		reply := &replies[i]
 		w := reply.watcher
-		// Later fragments need no check: their whole revision was read before the first one was checked.
+		// Check permission before sending events. Later fragments are exempt: their whole revision was read before the first was checked.
 		if len(reply.Events) > 0 && !reply.continues && !w.denied {
 			switch denial := w.check(ctx); {
 			case denial == nil:
@@ -174,7 +174,7 @@ func (w *watcher) check(ctx context.Context) error {
 	}
 }
 
-// cancelDenied cancels w in place of its next events.
+// cancelDenied cancels w, which has lost its permission. It tells the client, unless the client has already cancelled w.
 func (l *sendLoop) cancelDenied(w *watcher, denial error) error {
 	s := l.stream
 	w.denied = true
@@ -190,8 +190,8 @@ func (l *sendLoop) cancelDenied(w *watcher, denial error) error {
 	return l.sender.Send(&Reply{ID: w.id, Canceled: true, CancelReason: denial.Error(), Cause: denial})
 }
 
-// Release says that Events is no longer needed. A Sender that may block
-// calls it once it has copied them, so that a stalled client holds only the copy.
+// Release says that Events is no longer needed. A Sender that may block calls it as soon as it has
+// copied the events, so that a stalled client keeps only the copy in memory.
 func (r *Reply) Release() {
 	clear(r.Events)
 	r.Events = nil

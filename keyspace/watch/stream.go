@@ -56,9 +56,9 @@ type Reply struct {
 	Cause error
 
 	watcher *watcher
-	// continues says that the reply before was a fragment.
+	// continues says that the previous reply was a fragment, whose revision this one goes on with.
 	continues bool
-	// stream is set if this reply is large enough to count against that stream's memory, which Release gives back.
+	// stream is set if the reply is so large that it was charged to that stream's memory. Release frees the charge.
 	stream *Stream
 }
 
@@ -141,7 +141,7 @@ func (s *Stream) Create(ctx context.Context, r *pb.WatchCreateRequest, auth Auth
 		r.Key = []byte{0} // The lowest key, as in etcd.
 	}
 	keys, nonEmpty := spanOf(r.Key, r.RangeEnd)
-	// After the position is read, the check sees every change of permissions acknowledged before the request.
+	// Check after reading the position, so that the check sees every change of permissions acknowledged before the request.
 	permit, denial := auth.PermitWatch(ctx, r.Key, r.RangeEnd)
 
 	h := s.hub
@@ -179,7 +179,7 @@ func (s *Stream) Create(ctx context.Context, r *pb.WatchCreateRequest, auth Auth
 	return nil
 }
 
-// memoryOf counts the keys twice, since the permit keeps them too.
+// memoryOf estimates the memory of the watcher that r creates. The keys count twice, since its permit keeps them too.
 func memoryOf(r *pb.WatchCreateRequest) int { return watcherMemory + 2*(len(r.Key)+len(r.RangeEnd)) }
 
 func (s *Stream) start(r *pb.WatchCreateRequest, keys span, permit Permit, at position) {
@@ -233,7 +233,7 @@ func (s *Stream) Cancel(ctx context.Context, id int64) error {
 	return nil
 }
 
-// beginRequest waits until the client has read enough of its earlier acks, and returns the store's position.
+// beginRequest waits until fewer than maxAcks acks are unsent, takes a slot for one more, and returns the store's position.
 func (s *Stream) beginRequest(ctx context.Context) (position, error) {
 	select {
 	case s.ackSlots <- struct{}{}:

@@ -72,7 +72,7 @@ func coverOf(spans []span, rangeStarts []string) []span {
 	})
 }
 
-// join merges the neighbours among sorted spans for which bridge is true.
+// join merges each pair of neighbours in the sorted spans for which bridge returns true.
 func join(spans []span, bridge func(end, start string) bool) []span {
 	var joined []span
 	for _, next := range spans {

@@ -24,7 +24,6 @@ const (
 	ended
 )
 
-// watcher is one watch.
 type watcher struct {
 	id     int64
 	stream *Stream
@@ -54,7 +53,7 @@ type watcher struct {
 	pending [][]*change
 	// cancellation is the server's last reply to the watcher. It follows what is pending.
 	cancellation *Reply
-	ready        bool // it is listed in its stream's ready
+	ready        bool // it is listed in Stream.ready
 	cancelled    bool // the client has cancelled it, and gets an ack for that
 }
 

@@ -86,7 +86,7 @@ func (s *service) authorize(r *http.Request) error {
 	if !basic {
 		return s.opts.Auth.RequireRescuer(ctx)
 	}
-	// The header is not a token. A certificate may still name the caller, or auth be off.
+	// Try without the header, which is not a token: a certificate may name the caller, or auth may be off.
 	if s.opts.Auth.RequireRescuer(metadata.NewIncomingContext(ctx, nil)) == nil {
 		return nil
 	}
@@ -99,7 +99,7 @@ func (s *service) authorize(r *http.Request) error {
 	return s.opts.Auth.RequireRescuer(metadata.NewIncomingContext(ctx, metadata.Pairs(rpctypes.TokenFieldNameGRPC, login.Token)))
 }
 
-// WaitingPath serves the ClusterStatus, as JSON, of a node that takes no gRPC connections. On other nodes it is not found.
+// WaitingPath is where a node that has not joined, and so takes no gRPC connections, serves its ClusterStatus as JSON. Others answer 404.
 const WaitingPath = "/status/waiting"
 
 // RegisterWaiting adds the status of a node that has not joined (K5). Such a node has no

@@ -71,8 +71,8 @@ func (s *service) Verify(_ *wire.VerifyRequest, stream grpc.ServerStreamingServe
 	return stream.Send(v.progress)
 }
 
-// dropStale drops the faults of ranges that have since split, merged or moved,
-// and returns the ranges that now hold their keys, and any that are new.
+// dropStale drops the faults of ranges that have since split, merged or moved. It returns the remaining faults,
+// and the ranges to verify next: those that now hold the dropped ranges' keys, and any not seen before.
 func (v *verification) dropStale(faults []fault, ranges []*placement.Range) (current []fault, again []*placement.Range) {
 	if !placement.Whole(ranges) {
 		return faults, nil
@@ -119,7 +119,7 @@ func (v *verification) run(ctx context.Context, cluster *health.Cluster, ranges 
 	}
 }
 
-// explain returns the problems of a verdict's replicas by node name, or else the verdict's own.
+// explain describes a range's verdict: its replicas' problems by node name or, if they have none, the problem of the range as a whole.
 func explain(cluster *health.Cluster, verdict *wire.RangeVerdict) string {
 	var problems []string
 	for _, replica := range verdict.Replicas {

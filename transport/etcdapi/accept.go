@@ -44,7 +44,7 @@ func (a *acceptor) accept(listener *quota.Listener, servers map[protocol]*handof
 		case errors.Is(err, net.ErrClosed):
 			return err
 		default:
-			// Usually out of file descriptors, which passes as clients leave.
+			// The usual cause is a lack of file descriptors, which passes as clients leave.
 			a.log.Warn("cannot accept a client connection", "error", err)
 			time.Sleep(acceptBackoff)
 		}

@@ -40,7 +40,7 @@ type Auth interface {
 	// Without a quorum, RequireRoot uses this node's copy of the permissions, and ConfirmRoot fails.
 	RequireRoot(context.Context) error
 	ConfirmRoot(context.Context) error
-	// RequireRescuer is RequireRoot that also takes a login made without a quorum (K3).
+	// RequireRescuer is like RequireRoot, but also accepts the token of a login that was made without a quorum (K3).
 	RequireRescuer(context.Context) error
 	// KeepToken keeps the caller's token from expiring until release is called.
 	KeepToken(context.Context) (release func())
@@ -52,7 +52,7 @@ type Node interface {
 	FirstRange() *wire.ReplicaStatus
 	Usage() storage.Usage
 	Defragment(context.Context) error
-	// Alarms returns those that the node has raised by itself.
+	// Alarms returns the alarms that the node has raised by itself, not through the API.
 	Alarms() []pb.AlarmType
 }
 

@@ -13,8 +13,8 @@ import (
 // pieceOverhead is roughly what gRPC keeps for a message besides its bytes.
 const pieceOverhead = 256
 
-// buffers has a size for every power of two. gRPC's own pool has none between
-// 32 KiB and 1 MiB, which a stalled client would hold for each such reply.
+// buffers is a pool with a size for every power of two. gRPC's own pool has none between 32 KiB and 1
+// MiB, so a stalled client would hold a whole MiB for each reply in between.
 var buffers = func() mem.BufferPool {
 	pool, err := mem.NewBinaryTieredBufferPool(11, 12, 13, 14, 15, 16, 17, 18, 19, 20)
 	if err != nil {
@@ -28,7 +28,7 @@ type codec struct{ encoding.CodecV2 }
 
 func (codec) Marshal(reply any) (mem.BufferSlice, error) { return reply.(encoded).pieces(), nil }
 
-// encoded is a reply in protobuf form: one piece, or parts.
+// encoded is a reply in protobuf form. It is a *piece, or parts if the reply was encoded in several.
 type encoded interface{ pieces() mem.BufferSlice }
 
 type parts mem.BufferSlice
@@ -46,7 +46,7 @@ type generated struct{ proto.Message }
 
 func (m generated) size() int { return proto.Size(m.Message) }
 
-// cachedSize relies on size having been called.
+// cachedSize returns the size that an earlier proto.Size has cached in the message.
 func (m generated) cachedSize() int { return proto.MarshalOptions{UseCachedSize: true}.Size(m.Message) }
 
 func (m generated) appendTo(b []byte) ([]byte, error) {
@@ -55,7 +55,7 @@ func (m generated) appendTo(b []byte) ([]byte, error) {
 
 func protobufCost(reply proto.Message) int64 { return int64(proto.Size(reply) + pieceOverhead) }
 
-// encode returns a reply in pieces, each of which c holds until gRPC has sent it.
+// encode returns a reply in protobuf form. Its memory is charged to c until gRPC has sent it.
 func encode[E encoder](c *clientmem.Call, reply E, size int) (encoded, error) {
 	if message, ok := any(reply).(generated); ok && inParts(message.Message, size) {
 		return encodeInParts(c, message.Message, size)
@@ -81,7 +81,7 @@ type piece struct {
 	mem.SliceBuffer
 	call   *clientmem.Call
 	pooled *[]byte
-	// alone is the result of pieces, so that a reply of one piece allocates no slice.
+	// alone backs the slice that pieces returns, which saves an allocation.
 	alone [1]mem.Buffer
 	// extraRefs counts the references beyond the first.
 	extraRefs atomic.Int32
@@ -94,7 +94,7 @@ func (p *piece) pieces() mem.BufferSlice {
 
 func (p *piece) cost() int64 { return int64(cap(p.SliceBuffer) + pieceOverhead) }
 
-// ReadOnlyData is called by gRPC for each frame that it writes, which shows progress.
+// ReadOnlyData also records that the client is reading, since gRPC calls it for each frame that it writes.
 func (p *piece) ReadOnlyData() []byte {
 	if len(p.SliceBuffer) > initialFrameSize {
 		p.call.Touch()

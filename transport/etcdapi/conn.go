@@ -41,7 +41,7 @@ type grpcConn struct{ *clientConn }
 
 func (c grpcConn) Read(p []byte) (int, error) { return c.frames.Read(p) }
 
-// localAddr carries the connection to its calls. gRPC gives them nothing of it but the addresses.
+// localAddr carries a clientConn to its calls, because addresses are all that gRPC tells a call about its connection.
 type localAddr struct {
 	net.Addr
 	client *clientConn
@@ -93,8 +93,8 @@ const (
 	readBufferBytes  = 32 << 10
 )
 
-// frameReader follows the HTTP/2 frames that a gRPC client sends. gRPC buffers up to a whole
-// request for each stream without calling the handler, so only the frames show that memory.
+// frameReader follows the HTTP/2 frames that a gRPC client sends, and charges their bytes to the calls. gRPC
+// buffers up to a whole request for each stream before it calls the handler, so only the frames show that memory.
 type frameReader struct {
 	conn *clientmem.Connection
 	in   *bufio.Reader
@@ -130,7 +130,7 @@ func (f *frameReader) note(kind http2.FrameType, flags http2.Flags, stream uint6
 		}
 	case kind == http2.FrameData && (length > clientmem.SmallBytes || !flags.Has(http2.FlagDataEndStream)):
 		if call := f.conn.Find(stream); call != nil {
-			_ = call.Receive(length) // A refusal has been sent, or will be when the handler starts.
+			_ = call.Receive(length) // The client has been told of a refusal, or will be when the handler starts.
 		}
 	}
 }

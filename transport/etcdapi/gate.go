@@ -28,15 +28,14 @@ const (
 
 var (
 	errNotJoined = status.Error(codes.Unavailable, "this node has not joined its cluster; `flotilla status` says what it waits for")
-	// errNotSent has gRPC's text for a call that never left the client. clientv3
-	// retries even a write on another endpoint after it.
+	// errNotSent has gRPC's text for a call that never left the client, so clientv3 retries even a write on another endpoint.
 	errNotSent = status.Error(codes.Unavailable, "there is no connection available")
 )
 
 // joinGate keeps clients from a node that has not joined.
 type joinGate struct {
 	state atomic.Int32
-	// opened fires when the node stops waiting, and closed when it begins to.
+	// opened fires when the node leaves the state Waiting, and closed when it enters that state.
 	opened, closed trigger
 	// pausedUntil is when a CutOff node takes new gRPC connections again. See redirect.go.
 	pausedUntil atomic.Pointer[time.Time]
@@ -66,7 +65,7 @@ func (g *joinGate) untilOpen() (context.Context, context.CancelFunc) {
 	return context.WithDeadline(context.Background(), deadline)
 }
 
-// check refuses a call before it has had any effect. A stream's request is nil.
+// check refuses a call that the node's JoinState does not allow, before the call has any effect. request is nil for a stream.
 func (g *joinGate) check(method string, request any) error {
 	state := g.get()
 	if state == Joined || state == CutOff && needsNoQuorum(method, request) {

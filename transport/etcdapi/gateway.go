@@ -81,8 +81,7 @@ func (g *gateway) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	case r.Method != http.MethodPost:
 		writeError(w, errNotPost)
 	case r.Header.Get("Origin") != "":
-		// Any site that an operator visits could otherwise write to a
-		// loopback port, or with the browser's client certificate.
+		// Refuse browsers. Any site that an operator visits could otherwise write to a loopback port, or use the browser's client certificate.
 		writeError(w, errFromBrowser)
 	default:
 		serve(w, r)
@@ -110,7 +109,7 @@ func (g *gateway) unary(impl any, handler grpc.MethodHandler) http.HandlerFunc {
 		w.Header().Set("Content-Type", "application/json")
 		out := bufio.NewWriterSize(progressWriter{w, c}, int(min(cost+clientmem.SmallBytes/2, writeBytes)))
 		if streamJSON(out, reply.(proto.Message)) != nil || out.Flush() != nil {
-			// A part of a reply must not look like the whole.
+			// Abort the response, so that the client cannot take part of a reply for the whole.
 			panic(http.ErrAbortHandler)
 		}
 	}
@@ -176,7 +175,7 @@ func writeError(w http.ResponseWriter, err error) {
 const (
 	// jsonFactor is how many copies of a JSON request are in memory while it is read.
 	jsonFactor = 2
-	// writeBytes is how much is written between two calls of Touch.
+	// writeBytes is how much of a reply is written before the call's progress is recorded with Touch.
 	writeBytes = 32 << 10
 )
 

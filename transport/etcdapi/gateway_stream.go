@@ -63,8 +63,8 @@ func (g *gateway) stream(impl any, service string, method grpc.StreamDesc) http.
 	}
 }
 
-// openBody reads a body of known length at once. Any other is read while
-// replies are written, after which an HTTP/1 connection cannot be used again.
+// openBody reads a body of known length at once. A body of unknown length is read while replies are
+// written, after which an HTTP/1 connection cannot be reused.
 func (s *jsonStream) openBody(r *http.Request) error {
 	if r.ContentLength >= 0 {
 		body, err := readBody(s.response, r)
@@ -92,7 +92,7 @@ func (s *jsonStream) RecvMsg(request any) error {
 	offset := s.requests.InputOffset()
 	text, err := s.nextValue()
 	if s.onlyRequest && err == nil {
-		// net/http notices that a client has left only once the body is read.
+		// Read on to the end of the body. Only then does net/http notice when a client leaves.
 		_, err = s.nextValue()
 	}
 	switch {

@@ -19,7 +19,7 @@ import (
 const (
 	// messageHeaderBytes precede each gRPC message.
 	messageHeaderBytes = 5
-	// Workers keep their grown stacks between calls. Calls beyond this many get new goroutines.
+	// streamWorkers is how many goroutines gRPC reuses for calls, so that their stacks stay grown. Further calls get new goroutines.
 	streamWorkers = 256
 	// With fixed flow-control windows, gRPC sends no pings to estimate bandwidth.
 	connectionWindow = 4 << 20
@@ -38,7 +38,7 @@ func newGRPCServer(calls *interceptor, limits Limits) grpcServer {
 		grpc.StreamInterceptor(calls.grpcStream),
 		grpc.ForceServerCodecV2(codec{encoding.GetCodecV2(protocodec.Name)}),
 		grpc.NumStreamWorkers(streamWorkers),
-		grpc.ReadBufferSize(0), // frameReader has one
+		grpc.ReadBufferSize(0), // frameReader buffers the reads
 		grpc.StaticStreamWindowSize(clientmem.StreamWindow),
 		grpc.StaticConnWindowSize(connectionWindow),
 		grpc.MaxRecvMsgSize(maxMessageBytes),
@@ -50,7 +50,7 @@ func newGRPCServer(calls *interceptor, limits Limits) grpcServer {
 	)}
 }
 
-// admitCall runs before gRPC gives a call a goroutine.
+// admitCall charges a new call to its connection's memory, or refuses it. It runs before gRPC gives the call a goroutine.
 func admitCall(ctx context.Context, info *tap.Info) (context.Context, error) {
 	conn := connOf(ctx)
 	return conn.memory.Open(ctx, conn.frames.opening, headerBytes(info.Header))
@@ -80,7 +80,7 @@ func startCall(ctx context.Context, c *clientmem.Call, streaming bool) error {
 	return grpc.SetSendCompressor(ctx, encoding.Identity)
 }
 
-// RegisterService wraps the unary handlers, since an interceptor sees a call only once its request is whole.
+// RegisterService wraps the unary handlers to count their memory. An interceptor would see a call only once its request has arrived.
 func (s grpcServer) RegisterService(service *grpc.ServiceDesc, impl any) {
 	counted := *service
 	counted.Methods = slices.Clone(service.Methods)

@@ -48,7 +48,7 @@ func (h httpHandler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	}
 	c := clientmem.CallOf(ctx)
 	defer c.End()
-	_ = c.Start(false, nil) // Nothing has been read that could refuse it.
+	_ = c.Start(false, nil) // Start fails only if a request was refused, and none has been read yet.
 	if h.gate.get() == Waiting {
 		if page, pattern := h.waiting.Handler(r); pattern != "" {
 			page.ServeHTTP(w, r)
@@ -82,7 +82,7 @@ func NewStorelessPort(listener net.Listener, config *tls.Config, pages http.Hand
 		ReadHeaderTimeout: handshakeTimeout,
 		IdleTimeout:       handshakeTimeout,
 		MaxHeaderBytes:    maxHeaderBytes,
-		// Every gRPC client that is turned away would be logged.
+		// Log at debug level, since every gRPC client that is turned away causes a line.
 		ErrorLog: slog.NewLogLogger(log.Handler(), slog.LevelDebug),
 	}, listener
 }

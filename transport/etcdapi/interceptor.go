@@ -113,8 +113,8 @@ type streamWithContext struct {
 func (s streamWithContext) Context() context.Context { return s.ctx }
 func (s streamWithContext) SendMsg(reply any) error  { return s.send(s.ctx, reply) }
 
-// runHandler runs a unary handler, and returns with room reserved for the reply.
-// cost says what a reply takes until it has been sent.
+// runHandler runs a unary handler. If a repeatable or metered call finds no room for its reply, it waits
+// for room and runs the handler again. cost estimates the memory that a reply takes until it has been sent.
 func runHandler(ctx context.Context, c *clientmem.Call, request any, handler grpc.UnaryHandler, cost func(proto.Message) int64) (reply any, _ error) {
 	if metered(request) {
 		ctx = statemachine.WithMeter(ctx, c.Charge)
@@ -124,7 +124,7 @@ func runHandler(ctx context.Context, c *clientmem.Call, request any, handler grp
 		if err != nil {
 			return err
 		}
-		// A write cannot be repeated, so its reply is kept even without room. If it can be large, it was metered.
+		// Only a read can be repeated when there is no room. A write's reply is always kept; if it can be large, the meter has reserved it.
 		if bytes := cost(built.(proto.Message)); bytes > clientmem.SmallBytes && repeatable(request) {
 			if err := c.Need(bytes); err != nil {
 				return err
@@ -136,7 +136,7 @@ func runHandler(ctx context.Context, c *clientmem.Call, request any, handler grp
 	return reply, err
 }
 
-// metered reports whether the store may charge for the request's reply. A plain Put or single-key Range needs no meter.
+// metered reports whether the store may charge for the reply's memory as it builds it. It never does for a plain Put or single-key Range.
 func metered(request any) bool {
 	switch r := request.(type) {
 	case *pb.RangeRequest:

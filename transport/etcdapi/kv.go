@@ -37,7 +37,7 @@ func (s *kvService) RangeStream(r *pb.RangeRequest, client pb.KV_RangeStreamServ
 		}
 		return c.EnsureMessage(ctx, keyspace.MaxChunkBytes)
 	}
-	// Only the first chunk is metered, so no attempt is repeated once it has sent something.
+	// Only the first chunk is charged to c, so Retry never repeats an attempt that has already sent something.
 	return c.Retry(ctx, func() error { return s.store.RangeStream(statemachine.WithMeter(ctx, c.Charge), r, send) })
 }
 

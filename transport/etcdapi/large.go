@@ -21,7 +21,7 @@ const (
 	fieldHeaderBytes = 16
 )
 
-// inParts reports whether m is a large list of keys. Such a reply belongs to its call alone, and may be taken apart.
+// inParts reports whether m is a large list of keys, to be encoded in parts. That destroys m, which is safe: no other call shares it.
 func inParts(m proto.Message, size int) bool {
 	switch m.(type) {
 	case *pb.RangeResponse, *pb.RangeStreamResponse, *pb.DeleteRangeResponse, *pb.TxnResponse, *pb.ResponseOp:
@@ -58,7 +58,7 @@ func takeNested(m proto.Message) (fields []nested) {
 	return fields
 }
 
-// encodeInParts destroys m. Its pieces free their memory one by one, as the client reads.
+// encodeInParts encodes m into many buffers, each of which is freed as soon as the client has read it. It destroys m.
 func encodeInParts(c *clientmem.Call, m proto.Message, size int) (encoded, error) {
 	var w pieceWriter
 	if err := w.message(m, size); err != nil {

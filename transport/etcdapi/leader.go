@@ -14,19 +14,18 @@ import (
 
 const (
 	leaderCheckInterval = 250 * time.Millisecond
-	// New calls are refused after this many checks in a row find no leader.
-	// A refusal ends a clientv3 watch for good, so one that reconnects during
-	// an election, or to a node that has just started, must not meet it.
+	// New calls that require a leader are refused after this many checks in a row find none. A refusal
+	// ends a clientv3 watch for good, so the delay must outlast an election, or the start of a node.
 	checksToRefuse = 6
-	// Open streams are ended after this many: 3 s, as in etcd.
+	// Open streams that require a leader are ended after this many checks in a row find none. That is 3 s, as in etcd.
 	checksToEnd = 12
 )
 
-// leaderMonitor serves the callers that ask to fail rather than wait while there is no leader.
+// leaderMonitor tracks how long range 1 has had no leader, for callers that ask to fail rather than wait for one.
 type leaderMonitor struct {
 	store  Keyspace
 	misses atomic.Int64
-	// lost fires at each check from checksToEnd on.
+	// lost fires at each check, once checksToEnd checks in a row have found no leader.
 	lost trigger
 }
 

@@ -11,10 +11,9 @@ import (
 )
 
 const (
-	// maxRenewals is how many of one stream's renewals are read ahead, and sent on together.
+	// maxRenewals is how many of one stream's renewals are read ahead, and submitted as one command.
 	maxRenewals = 1024
-	// maxPostponed is how many may wait for their leases' revocations. They are
-	// retried with exponential backoff.
+	// maxPostponed is how many of one stream's renewals may wait for their leases' revocations to finish. They are retried with backoff.
 	maxPostponed                        = 64 * maxRenewals
 	firstRenewalPause, lastRenewalPause = 5 * time.Millisecond, 500 * time.Millisecond
 )
@@ -34,8 +33,8 @@ type leaseService struct {
 	Leases
 }
 
-// LeaseKeepAlive renews together the requests that arrived during the last renewal.
-// A request for a lease that is being revoked is answered after the revocation, without delaying later ones.
+// LeaseKeepAlive submits as one batch the requests that arrived while the previous batch was in flight. A
+// request for a lease that is being revoked is answered after the revocation, without delaying later ones.
 func (s leaseService) LeaseKeepAlive(client pb.Lease_LeaseKeepAliveServer) error {
 	ctx := client.Context()
 	asked := make(chan int64, maxRenewals)

@@ -42,11 +42,11 @@ func (l Limits) callsPerConnection() uint32 {
 
 // LimitsFor returns the limits of a node that may use the given memory and number of file descriptors.
 func LimitsFor(memory int64, files int) Limits {
-	// Peers and storage need a few descriptors each.
+	// kept is the file descriptors that are reserved for peers and storage.
 	kept := min(max(files/4, 64), files/2, 1024)
 	probes := min(max(kept/8, 1), 64)
 	return Limits{
-		// The largest reply to a write fits on any node, so that its limit does not depend on memory.
+		// The largest reply to a write must fit on any node, so that whether a write succeeds does not depend on the node's memory.
 		ReplyBytes:       min(max(memory/5*2, statemachine.MaxWriteReply/2*3), 4<<30),
 		RequestBytes:     max(memory/5, 64<<20),
 		WatchBytes:       memory / 8,

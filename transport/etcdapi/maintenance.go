@@ -58,7 +58,7 @@ func (s maintenanceService) Status(ctx context.Context, _ *pb.StatusRequest) (*p
 
 // localAlarms returns the node's own alarms, and those raised through the API as far as it knows them.
 func localAlarms(ctx context.Context, store Keyspace, node Node) []*pb.AlarmMember {
-	access, _ := store.Access(ctx, false) // An unreadable store is reported by the probes' own reads.
+	access, _ := store.Access(ctx, false) // The probes' own reads report a store that cannot be read.
 	alarms := slices.Clone(access.GetAlarms())
 	for _, alarm := range node.Alarms() {
 		alarms = append(alarms, &pb.AlarmMember{MemberID: store.Header(0).MemberId, Alarm: alarm})
@@ -140,7 +140,7 @@ func (s maintenanceService) Snapshot(_ *pb.SnapshotRequest, client pb.Maintenanc
 	if err := s.Auth.RequireRescuer(ctx); err != nil {
 		return err
 	}
-	// Check again before the first piece: if a quorum has returned meanwhile, it may show a revoked permission.
+	// Check the caller again before the first piece: if a quorum has returned meanwhile, it may show that the permission was revoked.
 	stillAllowed := sync.OnceValue(func() error { return s.Auth.RequireRescuer(ctx) })
 	send := func(piece *pb.SnapshotResponse) error {
 		clientmem.CallOf(ctx).MarkSnapshot()

@@ -27,10 +27,11 @@ import (
 const (
 	// loginRedirects is how many logins in a row are refused before the client is assumed to have no other endpoint.
 	loginRedirects = 5
-	// firstMessageWait delays the refusal of a stream. If that came before the client's
-	// first message, the client would see only EOF, and give up.
+	// firstMessageWait delays the refusal of a stream. If the refusal came before the client's first
+	// message, the client would see only EOF, and give up.
 	firstMessageWait = 50 * time.Millisecond
-	// gatePause is longer than clientv3 waits before it opens a stream again, and shorter than etcdctl's dial timeout.
+	// gatePause is how long redirectStream keeps new gRPC connections out. It is longer than clientv3
+	// waits before it opens a stream again, and shorter than etcdctl's dial timeout.
 	gatePause = time.Second
 )
 
@@ -39,7 +40,7 @@ var tokenSeed = maphash.MakeSeed()
 // loginRedirector counts the refused logins of one connection.
 type loginRedirector struct {
 	mu sync.Mutex
-	// token is a hash of the one that came with the last login. It changes when the client has logged in elsewhere.
+	// token is a hash of the auth token that came with the last login. It changes when the client has logged in elsewhere.
 	token     uint64
 	redirects int
 	// admitted is true once a login was let through.
@@ -48,7 +49,7 @@ type loginRedirector struct {
 
 // redirect reports whether to refuse a login with errNotSent.
 func (r *loginRedirector) redirect(ctx context.Context) bool {
-	// No other client tries again by itself.
+	// Only clientv3 retries a refused login on another endpoint.
 	if !isClientV3(ctx) {
 		return false
 	}
@@ -70,8 +71,8 @@ func (r *loginRedirector) loggedInElsewhere(ctx context.Context) bool {
 	return !r.admitted && isClientV3(ctx) && len(metadata.ValueFromIncomingContext(ctx, rpctypes.TokenFieldNameGRPC)) > 0
 }
 
-// redirectStream prepares the refusal of a stream. If the client has logged in through
-// another node, it closes the connection, and pauses the gate so that it stays closed.
+// redirectStream runs before a stream is refused. If the client has logged in through another node, it
+// closes the connection, and pauses the gate so that the client cannot reconnect at once.
 func redirectStream(ctx context.Context, gate *joinGate) {
 	wait.Sleep(ctx, firstMessageWait)
 	if conn := connOf(ctx); conn.logins.loggedInElsewhere(ctx) {

@@ -49,7 +49,7 @@ type Options struct {
 	Controller *controller.Controller
 	Node       Node
 	Checks     Checks
-	// Waiting is served without a check of the caller while the JoinState is Waiting. See WaitingPages.
+	// Waiting holds the pages that are served, with no check of the caller, while the JoinState is Waiting. See WaitingPages.
 	Waiting *http.ServeMux
 	// Backup streams a snapshot file.
 	Backup func(ctx context.Context, send func(*pb.SnapshotResponse) error) error
@@ -61,7 +61,7 @@ type Options struct {
 	TLS *tls.Config
 	// PeerTLS decides the scheme of the peer URLs in the member list.
 	PeerTLS bool
-	// Admit is asked about every call and HTTP request.
+	// Admit checks the remote address of every call and HTTP request. An error refuses the request.
 	Admit func(remote net.Addr) error
 	// Observe is told of every call when it ends.
 	Observe func(method string, took time.Duration, code codes.Code)
@@ -82,7 +82,7 @@ type Server struct {
 	// stopping ends, with etcd's "server stopped", when Shutdown begins.
 	stopping context.Context
 	stop     context.CancelCauseFunc
-	// serving holds the calls of Serve, and background the goroutines that run until the connections have been drained.
+	// serving tracks the running Serve calls. background tracks the goroutines that Shutdown waits for after draining the connections.
 	serving, background *wait.Tasks
 }
 
@@ -145,8 +145,8 @@ func (s *Server) RegisterService(service *grpc.ServiceDesc, impl any) {
 	s.grpc.RegisterService(service, impl)
 }
 
-// Handle adds a page that is built whole before it is sent, and charges each request for
-// that. The requests' contexts name the caller as those of gRPC calls do.
+// Handle adds a page that is built whole before it is sent, and charges each request pageBytes of
+// memory for that. A request's context identifies the caller in the same way as a gRPC call's.
 func (s *Server) Handle(pattern string, page http.Handler) {
 	s.pages.HandleFunc(pattern, func(w http.ResponseWriter, r *http.Request) {
 		if err := clientmem.CallOf(r.Context()).Receive(pageBytes); err != nil {
@@ -177,7 +177,7 @@ func (s *Server) Serve(listener net.Listener) error {
 	defer s.serving.Done()
 
 	servers := map[protocol]*handoff{protocolGRPC: newHandoff(listener), protocolHTTP: newHandoff(listener)}
-	// A handoff fails only by being closed, which is how both of these end.
+	// Both Serve calls end only when their handoff is closed, so their errors say nothing.
 	go func() { _ = s.grpc.Serve(servers[protocolGRPC]) }()
 	go func() { _ = s.http.Serve(servers[protocolHTTP]) }()
 	return s.acceptor.accept(quota.Limit(listener, s.maxConnections, s.acceptor.log), servers)

@@ -55,12 +55,12 @@ func sniff(hold context.Context, conn io.ReadWriter) (protocol, []byte, error) {
 	framer.SetMaxReadFrameSize(initialFrameSize)
 	framer.MaxHeaderListSize = maxHeaderBytes
 	framer.ReadMetaHeaders = hpack.NewDecoder(initialHeaderTable, nil)
-	// A connection that cannot be written fails the next read too.
+	// The error is ignored: a connection that cannot be written fails the next read too.
 	sendSettings := sync.OnceFunc(func() { _ = framer.WriteSettings() })
 	stop := context.AfterFunc(hold, sendSettings)
 	defer func() {
 		if !stop() {
-			sendSettings() // Waits for the write, so that it comes before the next server's.
+			sendSettings() // Waits for the write in progress, which must precede the real server's.
 		}
 	}()
 	var isHTTP, acknowledged bool
@@ -75,8 +75,8 @@ func sniff(hold context.Context, conn io.ReadWriter) (protocol, []byte, error) {
 		}
 		switch frame := frame.(type) {
 		case *http2.SettingsFrame:
-			// net/http hangs up on an acknowledgement of something it never
-			// sent. gRPC ignores them, so it is not kept waiting for this one.
+			// Hide the acknowledgement of sniff's SETTINGS: net/http hangs up on one for a frame that it never
+			// sent. gRPC ignores it, so a gRPC connection is handed over without waiting for it.
 			if frame.IsAck() {
 				acknowledged = true
 				seen.Truncate(frameStart)

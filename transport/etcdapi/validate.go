@@ -134,10 +134,9 @@ type writes struct {
 	deletes []statemachine.SpanSet
 }
 
-// writesOf refuses a branch that puts a key twice, or puts a key that it
-// deletes. It misses the same cases as etcd, since clients may rely on them: a delete
-// is not compared with the puts of nested Txns before it, and one that runs to
-// the end of the key space counts for nothing.
+// writesOf returns what a branch may write, and fails if it puts a key twice, or puts a key that it
+// deletes. It misses the same cases as etcd, since clients may rely on them: a delete is not compared
+// with the puts of nested Txns before it, and a delete that runs to the end of the key space is ignored.
 func writesOf(branch []*pb.RequestOp) (writes, error) {
 	var direct []statemachine.Span
 	for _, op := range branch {
@@ -163,7 +162,7 @@ func writesOf(branch []*pb.RequestOp) (writes, error) {
 	return all, nil
 }
 
-// addNested lets the two arms write the same keys, since only one will run.
+// addNested adds the writes of a nested Txn. Its two branches may write the same keys, since only one will run.
 func (w *writes) addNested(txn *pb.TxnRequest) error {
 	success, err := writesOf(txn.Success)
 	if err != nil {
@@ -192,7 +191,7 @@ func (w *writes) addPut(key string) error {
 	return nil
 }
 
-// deletionOf takes a range_end literally, so that "to the end of the key space" is an empty span.
+// deletionOf returns the span that r deletes. To match etcd's check it takes range_end literally, so "to the last key" is an empty span.
 func deletionOf(r *pb.DeleteRangeRequest) statemachine.Span {
 	if len(r.RangeEnd) == 0 {
 		return statemachine.SpanOf(r.Key, nil)

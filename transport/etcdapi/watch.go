@@ -75,8 +75,7 @@ func (s *watchService) receive(ctx context.Context, client pb.Watch_WatchServer,
 	}
 }
 
-// watchReply is a WatchResponse whose events are shared with other watchers.
-// It can be encoded only once, since that releases them.
+// watchReply is a WatchResponse whose events are shared with other watchers. Encoding releases the events, so it can be done only once.
 type watchReply struct {
 	head pb.WatchResponse // all but the events
 	from *watch.Reply

@@ -40,7 +40,7 @@ func (m *Metrics) method(fullName string) *method {
 }
 
 func callType(service, name string) string {
-	// A method that is not registered is of no known type.
+	// If the lookup fails, descriptor is nil and the type is "unknown".
 	descriptor, _ := protoregistry.GlobalFiles.FindDescriptorByName(protoreflect.FullName(service + "." + name))
 	method, ok := descriptor.(protoreflect.MethodDescriptor)
 	switch {

@@ -69,7 +69,7 @@ func New() *Metrics {
 	}
 }
 
-// latencyBuckets run from 125 µs to 8 s, and include all of etcd's for syncs.
+// latencyBuckets run from 125 µs to 8 s, and include all the buckets of etcd's fsync histogram.
 func latencyBuckets() []float64 { return prometheus.ExponentialBuckets(0.000125, 2, 17) }
 
 // Handler serves what has been counted, and the state of node at each scrape.
@@ -79,7 +79,7 @@ func (m *Metrics) Handler(node Node) http.Handler {
 	return promhttp.HandlerFor(m.registry, promhttp.HandlerOpts{MaxRequestsInFlight: maxScrapes})
 }
 
-// CountLeaderChanges runs until ctx ends.
+// CountLeaderChanges counts each new leader of range 1 that the local replica sees, until ctx ends.
 func (m *Metrics) CountLeaderChanges(ctx context.Context, replicas *raftstore.Store) {
 	var countedTerm uint64
 	for {

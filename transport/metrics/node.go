@@ -76,7 +76,7 @@ func (n Node) collectContents(out scrape) {
 	for _, replica := range n.Replicas.Replicas() {
 		state, err := replica.State()
 		if err != nil {
-			continue // counted by collectReplicas
+			continue // collectReplicas reports replicas that do not serve
 		}
 		totals := state.View().Tree().SpanTotals(start, end)
 		keys, lost, bytes = keys+totals.Live, lost+totals.Lost, bytes+totals.Bytes

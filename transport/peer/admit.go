@@ -13,7 +13,7 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// callerKey holds the cluster, the calling store and the called store, eight bytes each.
+// callerKey is the gRPC header that names the cluster, the calling store and the called store, in eight bytes each.
 const callerKey = "flotilla-caller-bin"
 
 func encodeCaller(cluster wire.ClusterID, from, to wire.StoreID) string {
@@ -41,8 +41,8 @@ type admission struct {
 	registry *registry
 }
 
-// admit lets members through. The Meeting service makes its own checks. A refusal has the
-// code Unavailable, so that the caller tries another node instead of failing its client.
+// admit refuses a call unless it is from a member, to this store. The Meeting service makes its own checks.
+// A refusal has the code Unavailable, so that the caller tries another node instead of failing its client.
 func (a admission) admit(ctx context.Context, method string) error {
 	if strings.HasPrefix(method, "/flotilla.v1.Meeting/") {
 		return nil

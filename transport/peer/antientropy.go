@@ -39,7 +39,7 @@ func (c reconcileConn) Invoke(ctx context.Context, method string, req, reply any
 		return err
 	}
 	if err := conn.Invoke(ctx, method, req, reply, opts...); err != nil {
-		// Operators read these errors, and no caller tells their codes apart.
+		// Keep only the message: operators read these errors, and no caller looks at their codes.
 		return errors.New(status.Convert(err).Message())
 	}
 	return nil

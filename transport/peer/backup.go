@@ -19,7 +19,7 @@ type backupServer struct {
 	service *backup.Service
 }
 
-// Export sends a page only when asked. With gRPC's flow control alone, each of many ranges could buffer a whole window.
+// Export sends each page only when the caller asks for it. With gRPC's flow control alone, each of many ranges could buffer a whole window.
 func (s backupServer) Export(stream wire.Backup_ExportServer) error {
 	request, err := stream.Recv()
 	if err != nil {
@@ -68,8 +68,8 @@ func (n *Network) export(ctx context.Context, store wire.StoreID, request *wire.
 		if err != nil {
 			return err
 		}
-		// Rows are read a page ahead. The steps before them scan the whole
-		// index, which a node should not do for all its ranges at once.
+		// After a page of rows, ask for the next at once. After other pages, wait for the consumer: the steps
+		// before the rows scan the whole index, which a node should not do for all its ranges at once.
 		ahead := len(page.Rows) > 0
 		if ahead {
 			ask(&wire.ExportRequest{})

@@ -25,7 +25,7 @@ import (
 const (
 	windowBytes = 8 << 20
 	bufferBytes = 256 << 10
-	// keepaliveTime is the least that gRPC allows. Links notice silence much sooner.
+	// keepaliveTime is the shortest ping interval that gRPC allows. A link's own pings detect a silent peer much sooner.
 	keepaliveTime = 10 * time.Second
 )
 
@@ -101,12 +101,12 @@ func (c *conn) hello(ctx context.Context, req *wire.HelloRequest) (*wire.HelloRe
 	return hello, err
 }
 
-// explain returns an incompatibleError if that is why a handshake failed with err.
+// explain turns the error of a failed handshake into an incompatibleError, if a mismatch of TLS or protocol version caused it.
 func (c *conn) explain(ctx context.Context, err error) error {
 	if c.tlsRefused.Load() {
 		return incompatibleError{status.Convert(err).Message()}
 	}
-	// Another protocol version is one of several causes of this code. Hello tells them apart.
+	// FailedPrecondition has several causes. A call of Hello shows whether a different protocol version is the one.
 	if status.Code(err) == codes.FailedPrecondition {
 		if _, helloErr := c.hello(ctx, &wire.HelloRequest{}); helloErr != nil {
 			return helloErr
@@ -124,8 +124,8 @@ type observedTLS struct {
 func (o observedTLS) ClientHandshake(ctx context.Context, authority string, raw net.Conn) (net.Conn, credentials.AuthInfo, error) {
 	secure, info, err := o.TransportCredentials.ClientHandshake(ctx, authority, raw)
 	if err == nil {
-		// In TLS 1.3 a client learns only at its first read that its certificate was rejected, and a
-		// write before that may fail with a broken pipe instead. A gRPC server always speaks first.
+		// Wait for the server's first byte; a gRPC server always speaks first. In TLS 1.3 a client learns only at its
+		// first read that its certificate was rejected, and a write before that may fail with a broken pipe instead.
 		defer context.AfterFunc(ctx, func() { _ = raw.Close() })()
 		peeked := peekedConn{secure, bufio.NewReaderSize(secure, 1)}
 		if _, err = peeked.reader.Peek(1); err == nil {
@@ -142,7 +142,7 @@ func (o observedTLS) ClientHandshake(ctx context.Context, authority string, raw 
 // refusedByTLS tells a handshake that one side rejected from one that the network broke.
 func refusedByTLS(err error) bool {
 	if op, ok := errors.AsType[*net.OpError](err); ok {
-		return op.Op == "remote error" || op.Op == "local error" // crypto/tls reports alerts so.
+		return op.Op == "remote error" || op.Op == "local error" // This is how crypto/tls reports alerts.
 	}
 	return !errors.Is(err, io.EOF) && !errors.Is(err, io.ErrUnexpectedEOF)
 }

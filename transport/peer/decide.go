@@ -18,9 +18,9 @@ func (w Wait) String() string { return w.Cause + "; " + w.Remedy }
 
 // decision is what a store with no cluster does next: one of its fields is set.
 type decision struct {
-	// found means to found an empty cluster.
+	// found tells the store to create a new, empty cluster.
 	found bool
-	// founders, if not zero, is how many seeds have pledged to the cluster that the restored store now founds.
+	// founders, if not zero, tells a restored store to found its cluster. It is the number of seeds that have pledged to that cluster.
 	founders int
 	pledge   *wire.Pledge
 	join     *wire.HelloResponse
@@ -31,8 +31,8 @@ func waitFor(remedy, cause string, args ...any) decision {
 	return decision{wait: Wait{Cause: fmt.Sprintf(cause, args...), Remedy: remedy}}
 }
 
-// decideJoin applies J1, J2 and K6 to one round of answers. self is what this
-// store would answer, and unused is a random ID for a cluster that it may propose.
+// decideJoin chooses the next step of a store with no cluster from one round of its seeds' answers (J1, J2,
+// K6). self is what this store would answer, and unused is a random ID for a cluster that it may propose.
 func decideJoin(self *wire.HelloResponse, answers []answer, unused wire.ClusterID) decision {
 	restore := self.Restore
 	var members []answer
@@ -80,7 +80,7 @@ func belongsWith(self *wire.HelloResponse, restore *wire.Restore, m answer, answ
 	case m.ClusterId == self.Pledge.GetClusterId():
 		return true
 	}
-	// Where there is another cluster to choose, or may soon be, m's must have most of the seeds.
+	// If the seeds offer a rival cluster, or a restore may soon found one, join m's cluster only if most seeds belong to it.
 	ofCluster := func(a answer) bool { return a.GetClusterId() == m.ClusterId }
 	rival := restore != nil || self.Pledge != nil && !withdrawn(self.Pledge, answers) ||
 		slices.ContainsFunc(answers, func(a answer) bool { return !ofCluster(a) && a.GetJoinable() })
@@ -93,7 +93,7 @@ func sameSeeds(a, b []string) bool {
 	return slices.Equal(slices.Sorted(slices.Values(a)), slices.Sorted(slices.Values(b)))
 }
 
-// decideFounding is for seeds that are all empty (J2).
+// decideFounding decides whether this store founds an empty cluster, when no seed belongs to one or holds a snapshot (J2).
 func decideFounding(self *wire.HelloResponse, answers []answer) decision {
 	if self.HadData {
 		return waitFor("start the other nodes, or use `flotilla restore`", "this node had data before, and no seed belongs to a cluster")

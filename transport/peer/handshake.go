@@ -81,7 +81,7 @@ func (h *handshaker) respond(stream wire.Meeting_LinkServer, theirs *wire.Handsh
 	return l, stream.Send(reply)
 }
 
-// check compares this store with what a member remembers of it, and then learns the member's peers.
+// check fails if the other member's handshake shows that this store was retired or rolled back. Otherwise it learns that member's peers.
 func (h *handshaker) check(theirs *wire.Handshake) error {
 	var err error
 	id := h.registry.disk.Identity()
@@ -116,12 +116,12 @@ func currentStart(id *wire.Identity) *wire.Position {
 	return id.Starts[len(id.Starts)-1]
 }
 
-// passedThrough reports whether the history of a store with these starts includes the position where a peer saw it (A8).
+// passedThrough reports whether a store with these starts has been at the position where a peer saw it. If not, it was rolled back (A8).
 func passedThrough(starts []*wire.Position, seen *wire.Position) bool {
 	if seen == nil || seen.StartCount < starts[0].StartCount {
 		return true
 	}
 	i := slices.IndexFunc(starts, func(p *wire.Position) bool { return p.StartId == seen.StartId })
-	// Each start records where the run before it left the journal.
+	// The next start records where that run left the journal, which must not be before what the peer saw.
 	return i >= 0 && (i == len(starts)-1 || starts[i+1].Sequence >= seen.Sequence)
 }

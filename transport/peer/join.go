@@ -18,7 +18,7 @@ import (
 
 const (
 	helloTimeout = time.Second
-	// rejoinTimeout lets a seed survey the other nodes first, and give up on one that is stuck.
+	// rejoinTimeout is longer than helloTimeout, because a seed first surveys the other nodes, and may have to wait out one that is stuck.
 	rejoinTimeout = 5 * time.Second
 	// Seeds are asked eagerly at first, and then once every maxSeedPause.
 	minSeedPause = 20 * time.Millisecond
@@ -68,7 +68,7 @@ func askSeed(ctx context.Context, opts Options, seed string, req *wire.HelloRequ
 	return c.hello(ctx, req)
 }
 
-// pollSeeds asks the seeds until step is done or fails. If step names nothing to wait for, it asks again at once.
+// pollSeeds asks the seeds and passes their answers to step, until step is done or fails. After a zero Wait it asks again at once.
 func pollSeeds(ctx context.Context, opts Options, req *wire.HelloRequest, step func([]answer) (done bool, _ Wait, _ error)) error {
 	var reported Wait
 	remindAt := time.Now().Add(quietWait)
@@ -96,9 +96,8 @@ func pollSeeds(ctx context.Context, opts Options, req *wire.HelloRequest, step f
 	}
 }
 
-// Join returns once the store belongs to a cluster: one that a seed belongs to, one
-// that starts from the snapshot which the store holds, or an empty one that it makes
-// by calling found, which must store the cluster's ID. See also ErrOtherFounder.
+// Join returns once the store belongs to a cluster. It joins a seed's cluster, founds one from the snapshot that the
+// store holds, or founds an empty one by calling found, which must store the new cluster's ID. See also ErrOtherFounder.
 func (n *Network) Join(ctx context.Context, found func() error) error {
 	if n.disk.Identity().ClusterId != 0 {
 		return nil
@@ -146,7 +145,7 @@ func (n *Network) hello() *wire.HelloResponse {
 	id, seeds := n.disk.Identity(), n.seeds.report.Load()
 	return &wire.HelloResponse{
 		Protocol: Protocol,
-		// Self has no position: peers may record one only after a handshake has checked it for a rollback.
+		// Self leaves out Seen, this store's position: peers may record that only after a handshake has checked it for a rollback.
 		Self:       &wire.Peer{StoreId: id.StoreId, Name: n.opts.Name, Address: n.opts.Address},
 		ClusterId:  id.ClusterId,
 		TreeSeed:   id.TreeSeed,
@@ -174,9 +173,9 @@ func (s rejoinServer) Link(wire.Meeting_LinkServer) error {
 	return status.Errorf(codes.FailedPrecondition, "node %q cannot use its data, and waits to join again", s.opts.Name)
 }
 
-// AwaitRejoin is for a node whose store must not vote (A8). It returns nil once a seed finds
-// that no range needs this node, so that its files can be set aside. Until then it logs why it
-// waits, and answers on listener that it had data, so that the seeds found no new cluster.
+// AwaitRejoin is for a node whose store must not vote (A8). It returns nil once a seed finds that no
+// range needs this node, so that its files can be set aside. Until then it logs why it waits, and
+// tells callers on listener that it had data, which keeps the seeds from founding a new cluster.
 func AwaitRejoin(ctx context.Context, listener net.Listener, opts Options) error {
 	server := newServer(opts)
 	wire.RegisterMeetingServer(server, rejoinServer{opts: opts})

@@ -30,12 +30,12 @@ type link struct {
 	session atomic.Pointer[session]
 	// redial cuts short the pause between attempts to connect.
 	redial wait.Bell
-	// refusal is from the last attempt to connect. It is nil if that succeeded or got no answer.
+	// refusal is why the node at the member's address refused the last attempt to connect. It is nil if that succeeded or got no answer.
 	refusal atomic.Pointer[wire.Refusal]
 
 	// up is true while the outgoing stream is open and the incoming one is not silent.
 	up atomic.Bool
-	// silence counts the ping intervals since the last envelope, which set full and window.
+	// silence counts the ping intervals since the member's last envelope. full and window are what that envelope said of its room.
 	silence atomic.Int32
 	full    atomic.Bool
 	window  atomic.Int64
@@ -43,7 +43,7 @@ type link struct {
 	mu sync.Mutex
 	// known has the member's name, address and latest start. It is replaced, never modified.
 	known *wire.Peer
-	// sequence is the furthest journal position seen in that start. It overrides known.Seen.Sequence.
+	// sequence is the furthest journal position seen since the member's latest start. It overrides known.Seen.Sequence.
 	sequence uint64
 	// incoming numbers the incoming streams. Only the newest is used.
 	incoming uint64
@@ -70,7 +70,7 @@ func (l *link) peer() *wire.Peer {
 	return p
 }
 
-// updateFromOthers takes a third party's entry, but only for a later start, and only while the member is down.
+// updateFromOthers adopts what a third node knows about the member, but only if that is of a later start and the member is down.
 func (l *link) updateFromOthers(p *wire.Peer) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -86,7 +86,7 @@ func (l *link) setAddress(address string) {
 	l.known.Address = address
 }
 
-// beginIncoming takes what the member says of itself, and returns the number of its new stream.
+// beginIncoming records the member's own description from its handshake, and returns the number of its new stream.
 func (l *link) beginIncoming(self *wire.Peer) uint64 {
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -99,7 +99,7 @@ func (l *link) beginIncoming(self *wire.Peer) uint64 {
 	return l.incoming
 }
 
-// noteSequence records a position from an incoming stream. It returns false if a newer stream has replaced that one.
+// noteSequence records the member's journal position from an incoming stream. It returns false if a newer stream has replaced that one.
 func (l *link) noteSequence(stream, sequence uint64) bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -126,7 +126,7 @@ func (s *session) NewStream(ctx context.Context, desc *grpc.StreamDesc, method s
 
 // sendQueue holds the Raft messages for one member. When it is full it drops them, and Raft resends.
 type sendQueue struct {
-	// ready makes the sender send an envelope. An empty one is a ping.
+	// ready wakes the link's sending goroutine, which sends an envelope. With no messages queued, that envelope is a ping.
 	ready wait.Bell
 
 	mu       sync.Mutex

@@ -52,7 +52,7 @@ type Options struct {
 	HadData bool
 	// Room returns whether this node is full, and its write window: the bytes that a node may have in flight to it.
 	Room func() (full bool, window int64)
-	// Waiting is told why the node has not joined, each time that it has asked its seeds.
+	// Waiting is called after each round of asking the seeds, with the reason why the node has not joined.
 	Waiting func(Wait)
 	// TLS serves both for listening and for dialling. It is nil on a plain network.
 	TLS *tls.Config
@@ -73,7 +73,7 @@ type Disk interface {
 // Raft is this node's replicas. No method but Fence may block.
 type Raft interface {
 	Receive(from wire.StoreID, messages []*wire.RaftMessage)
-	// PeerChanged is called after every change of Up.
+	// PeerChanged is called whenever Network.Up changes for the store.
 	PeerChanged(wire.StoreID)
 	// PeerClosed says that the connection from a store has ended.
 	PeerClosed(wire.StoreID)
@@ -176,7 +176,7 @@ func (n *Network) Stores() []wire.StoreID {
 // Up reports whether a store is linked and has been heard from lately. This store is always up.
 func (n *Network) Up(store wire.StoreID) bool { return n.registry.up(store) }
 
-// Room returns a store's last Options.Room. A store that is down sets no limit.
+// Room returns what a store last reported from its Options.Room. A store that is down sets no limit.
 func (n *Network) Room(store wire.StoreID) (full bool, window int64) {
 	if store == n.id {
 		return n.opts.Room()
@@ -233,7 +233,7 @@ func (n *Network) Retire(store wire.StoreID, replaced bool) error {
 	return nil
 }
 
-// Refusals returns the reason for each member that cannot be linked, though a node answers at its address.
+// Refusals says, for each member that has no link although a node answers at its address, why the link was refused.
 func (n *Network) Refusals() (refusals []*wire.Refusal) {
 	for _, l := range n.registry.all() {
 		if refusal := l.refusal.Load(); refusal != nil && !l.up.Load() {

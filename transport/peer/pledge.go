@@ -104,7 +104,7 @@ func countSeeds(self *wire.HelloResponse, answers []answer) (counted []answer, r
 		case a.ClusterId != 0:
 			reason = fmt.Sprintf("belongs to cluster %v", wire.ClusterID(a.ClusterId))
 		case a.HadData && a.Restore == nil:
-			// It may have pledged, and set the pledge aside with its files.
+			// This seed may have made a pledge that was set aside with its files, so it must not make another.
 			reason = "holds the files of an earlier store"
 		case !sameSeeds(a.Seeds, self.Seeds):
 			reason = fmt.Sprintf("has other seeds, [%s]", strings.Join(a.Seeds, ", "))
@@ -123,7 +123,7 @@ func foreignMajority(answers []answer, need int) bool {
 	return slicesx.Count(answers, answer.isMember) >= need
 }
 
-// withdrawn reports whether the founder has given way to another, or an emptied node has taken its place.
+// withdrawn reports whether a pledge is void: its founder now backs another cluster, or an empty node has taken the founder's address.
 func withdrawn(pledge *wire.Pledge, answers []answer) bool {
 	founder := wire.StoreID(pledge.Founder)
 	if i := slices.IndexFunc(answers, func(a answer) bool { return a.store() == founder }); i >= 0 {

@@ -18,7 +18,7 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// saveInterval bounds how stale the stored position of a running peer can be.
+// saveInterval is how often the registry is stored, and so how stale a running peer's stored journal position can be.
 const saveInterval = 10 * time.Second
 
 // registry holds a link for each other member. It stores their addresses, and the furthest
@@ -26,7 +26,7 @@ const saveInterval = 10 * time.Second
 type registry struct {
 	self wire.StoreID
 	disk Disk
-	// ctx is the parent of every link's.
+	// ctx is the parent of every link's context.
 	ctx context.Context
 	// start is called for each new link, under mu.
 	start func(*link)
@@ -79,7 +79,7 @@ func (r *registry) learn(p *wire.Peer) *link {
 	return l
 }
 
-// refusal says whether a store has been retired, and how.
+// refusal says whether a store was removed or replaced. It returns NONE if neither.
 func (r *registry) refusal(store wire.StoreID) wire.Handshake_Refusal {
 	switch id := r.disk.Identity(); {
 	case slices.Contains(id.ReplacedStores, uint64(store)):
@@ -114,8 +114,8 @@ func (r *registry) retire(store wire.StoreID, replaced bool) error {
 	return nil
 }
 
-// run stores the peers periodically, and a last time when ctx ends. It also stores them
-// as soon as one comes or goes, because a directory is rolled back while its node is down.
+// run stores the peers periodically, and a last time when ctx ends. It also stores them as soon as one comes up or
+// goes down: a directory is rolled back while its node is down, and only the last position seen can reveal that.
 func (r *registry) run(log *slog.Logger) {
 	for running := true; running; {
 		running = wait.AtMost(r.ctx, saveInterval, r.unsaved)

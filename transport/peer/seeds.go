@@ -44,14 +44,14 @@ func (n *Network) ForeignSeeds() (seeds []ForeignSeed, outnumbered bool) {
 	return nil, false
 }
 
-// SeedsAsked reports whether ForeignSeeds knows anything yet.
+// SeedsAsked reports whether the seeds have been asked once. Until then ForeignSeeds returns nothing.
 func (n *Network) SeedsAsked() bool { return n.seeds.report.Load() != nil }
 
-// isOutnumbered compares the foreign seeds with all known stores of this cluster. It
-// counts those that are down too, so that one stray seed cannot stop a cluster after a failure.
+// isOutnumbered reports whether seeds of other clusters outnumber this cluster's stores. Stores that are down count too, so that
+// one stray seed cannot stop a cluster after a failure. A store that has always been alone is outnumbered by any such seed.
 func isOutnumbered(id *wire.Identity, peers []*wire.Peer, foreign map[string]answer) bool {
 	known := max(1+len(peers), int(id.Founders))
-	// Two seeds may be names of one node.
+	// Count stores, not seeds: two seed addresses may lead to one node.
 	addresses := map[wire.StoreID]string{}
 	for _, a := range foreign {
 		if a.ClusterId != 0 {
@@ -60,7 +60,7 @@ func isOutnumbered(id *wire.Identity, peers []*wire.Peer, foreign map[string]ans
 	}
 	ours, theirs := known, len(addresses)
 	for _, address := range addresses {
-		// A member whose address another cluster has taken is gone.
+		// Do not count a member whose address now belongs to a node of another cluster.
 		if slices.ContainsFunc(peers, func(p *wire.Peer) bool { return p.Address == address }) {
 			ours--
 		}
@@ -92,7 +92,8 @@ func (m *seedMonitor) run(ctx context.Context) {
 		}
 		id := m.registry.disk.Identity()
 		for _, a := range answers {
-			// An outnumbered node stays so while the other cluster's seeds restart.
+			// While outnumbered, keep the last answer of a silent seed, so that a restart of the other cluster
+			// does not open this node to clients.
 			if a.err == nil || !last.outnumbered {
 				m.record(id, a)
 			}
@@ -120,7 +121,7 @@ func (m *seedMonitor) record(id *wire.Identity, a answer) {
 				"its_cluster", wire.ClusterID(theirs), "this_cluster", wire.ClusterID(id.ClusterId), "restored", a.Restore != nil)
 		}
 		m.foreign[a.seed] = a
-		// Otherwise the seed would not be asked again once the member that had its address is up elsewhere.
+		// Forget the member that had this address. Otherwise, once that member is up elsewhere, run would never ask this seed again.
 		delete(m.members, a.seed)
 	default:
 		delete(m.foreign, a.seed)

@@ -56,7 +56,7 @@ func (t *transport) keepConnected(l *link) {
 	}
 }
 
-// refusalOf returns nil unless an error from connect shows that a node answers at the store's address.
+// refusalOf turns an error from connect into a Refusal, if it shows that a node answers at the store's address. Otherwise it returns nil.
 func refusalOf(store wire.StoreID, err error) *wire.Refusal {
 	failure := status.Convert(err)
 	if !isIncompatible(err) && failure.Code() != codes.FailedPrecondition && failure.Code() != codes.PermissionDenied {
@@ -108,8 +108,8 @@ func (t *transport) connect(l *link, address string) error {
 	}
 }
 
-// announceWindow makes every link send at once when the write window has shrunk by a quarter. A
-// follower's messages go only to its leader, and other nodes could fill it before the next ping (K2).
+// announceWindow makes every link send at once when this node's write window has shrunk by a quarter. A follower
+// otherwise sends only to its leader, so other nodes could fill its disk before the next ping told them (K2).
 func (t *transport) announceWindow(window int64) {
 	if old := t.announcedWindow.Load(); window > old {
 		t.announcedWindow.Store(window)

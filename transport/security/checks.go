@@ -12,8 +12,8 @@ import (
 // peerUnit is the organizational unit (OU) that marks a node's certificate.
 const peerUnit = "flotilla-peer"
 
-// verifyPeer checks no host name: every peer is trusted alike, and nodes tell
-// each other apart by store ID.
+// verifyPeer checks that a chain is a node's certificate from the peer CA. It checks no host name:
+// every peer is trusted alike, and nodes tell each other apart by store ID.
 func verifyPeer(chain []*x509.Certificate, authorities *x509.CertPool) error {
 	if len(chain) == 0 {
 		return errors.New("no certificate was presented")
@@ -48,10 +48,10 @@ func checkNotExpired(id *identity) error {
 	return nil
 }
 
-// checkReplacement refuses new files that would lock out the clients of the old ones. It does
-// not apply at start-up, where the clients may well dial another name or trust another CA.
+// checkReplacement returns a check that refuses new certificate files if they would lock out clients that accept
+// the old ones. It does not apply at start-up, where the clients may well dial another name or trust another CA.
 func checkReplacement(address string) func(old, next *identity) error {
-	host, _, _ := net.SplitHostPort(address) // The config reader has checked it.
+	host, _, _ := net.SplitHostPort(address) // The config reader has validated the address.
 	return func(old, next *identity) error {
 		if err := next.chain[0].VerifyHostname(host); err != nil && old.chain[0].VerifyHostname(host) == nil {
 			return fmt.Errorf("the new certificate is not for client.advertise: %w", err)

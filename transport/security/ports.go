@@ -41,7 +41,7 @@ func Load(cfg config.Config, log *slog.Logger) (*Ports, error) {
 		p.Client, p.reloaders["client"] = clientPortConfig(r), r
 	}
 	if cfg.Peer.TLS.Enabled() {
-		// Checking its own certificate gives one clear error, in place of a refusal from every peer.
+		// The node checks its own certificate as a peer would. That gives one clear error, in place of a refusal from every peer.
 		r, err := newReloader(cfg.Peer.TLS, func(id *identity) error { return verifyPeer(id.chain, id.authorities) }, log)
 		if err != nil {
 			return nil, fmt.Errorf("peer.tls: %w", err)
@@ -76,8 +76,8 @@ func (p *Ports) Unusable() map[string]string {
 var errLoopbackOnly = errors.New("this node serves only loopback callers until clients must prove who they are: " +
 	"run `etcdctl auth enable` on its host, or set client.tls.ca, or set `insecure: true` on a network you trust")
 
-// Admit returns the check for each client request; auth can be turned off while
-// a connection is open. authEnabled must return false when it does not know.
+// Admit returns a check that refuses remote clients which nothing authenticates. It must run for each request,
+// since auth can be turned off while a connection is open. authEnabled must return false when it does not know.
 func (p *Ports) Admit(authEnabled func() bool) func(remote net.Addr) error {
 	return func(remote net.Addr) error {
 		if p.needsAuth && !isLoopback(remote) && !authEnabled() {
@@ -98,7 +98,7 @@ func clientPortConfig(r *reloader) *tls.Config {
 		settings := &tls.Config{
 			Certificates: []tls.Certificate{id.certificate},
 			NextProtos:   []string{"h2", "http/1.1"},
-			// A resumed session would skip the certificates now in the files.
+			// A resumed session would skip the check against the certificates that are now in the files.
 			SessionTicketsDisabled: true,
 		}
 		if id.authorities != nil {
@@ -118,8 +118,7 @@ func peerPortConfig(r *reloader) *tls.Config {
 		GetClientCertificate: func(*tls.CertificateRequestInfo) (*tls.Certificate, error) {
 			return &r.current().certificate, nil
 		},
-		// The stock checks cannot follow a CA file that changes, so
-		// VerifyConnection replaces them, in both directions.
+		// crypto/tls's own checks cannot follow a CA file that changes, so VerifyConnection replaces them, in both directions.
 		ClientAuth:         tls.RequireAnyClientCert,
 		InsecureSkipVerify: true,
 		VerifyConnection: func(state tls.ConnectionState) error {

@@ -23,14 +23,14 @@ import (
 )
 
 const (
-	// CallBytes is roughly what an open call takes. It covers a message of SmallBytes.
+	// CallBytes is roughly the memory that an open call takes, including a message of up to SmallBytes.
 	CallBytes, SmallBytes = 16 << 10, 2 << 10
 	// StreamWindow is the flow-control window that the transport must give each stream.
 	StreamWindow = 1 << 20
 	// A request or a reply that makes no progress for StallTime is stalled.
 	StallTime = 5 * time.Second
 
-	// grantInterval batches the grants when memory is freed in many small pieces.
+	// grantInterval is the least time between two passes over the waiting calls, since memory may be freed in many small pieces.
 	grantInterval = time.Millisecond
 	// stallCheckInterval is how often stalled connections are looked for while memory is short.
 	stallCheckInterval = 250 * time.Millisecond
@@ -39,12 +39,12 @@ const (
 // Budget is the memory that all the clients of a node may hold.
 type Budget struct {
 	Replies, Requests quota.Pool
-	// streamed is the part of replies that streams hold.
+	// streamed is how much of the Replies pool is held by streaming calls.
 	streamed atomic.Int64
 	log      *slog.Logger
 	started  time.Time
 
-	// short is set while any call waits. Freeing memory then rings changed, which wakes Run.
+	// short is set while any call waits for memory. A call that frees some then rings changed, which wakes Run.
 	short   atomic.Bool
 	changed wait.Bell
 	// refused is the last request that found no room.
@@ -127,7 +127,7 @@ func (b *Budget) Run(ctx context.Context) {
 	}
 }
 
-// grant serves each waiter that fits, so that none waits for a larger one. It reports whether any is left.
+// grant serves every waiting call that fits, so that a small one never waits behind a large one. It reports whether any still wait.
 func (b *Budget) grant() bool {
 	b.mu.Lock()
 	defer b.mu.Unlock()
@@ -143,8 +143,8 @@ func (b *Budget) grant() bool {
 	return b.waiting.Len() > 0
 }
 
-// closeStalled closes stalled connections to make room for every waiting stream,
-// for the oldest other waiting call that this helps, and for the last refused request.
+// closeStalled closes stalled connections to make room for every waiting stream, for the last refused
+// request, and for one other waiting call: the oldest for which closing connections would free enough.
 func (b *Budget) closeStalled() {
 	replies, streams, requests := newStalls(), newStalls(), newStalls()
 	b.mu.Lock()
@@ -158,7 +158,7 @@ func (b *Budget) closeStalled() {
 		if overShare, excess := w.call.shortage(w.bytes); excess > 0 {
 			streams.makeRoom(w.demand, excess)
 		} else if excess := b.Replies.Excess(&w.call.conn.replies, w.bytes); excess > 0 && !overShare && replies.chosen == 0 {
-			// One waiter a round: its reply may be huge and soon sent, which leaves room for the next.
+			// Make room for only one such call in each pass: its reply may be huge but soon sent, and then leaves room for the next.
 			replies.makeRoom(w.demand, excess)
 		}
 	}
@@ -179,7 +179,7 @@ type stalls struct {
 	// worst is the connections, largest holder first. worst[:chosen] are to be closed.
 	worst  []*Connection
 	chosen int
-	// spare is what closing those frees, less what earlier demands will take.
+	// spare is the memory that closing the chosen connections frees, less what earlier demands will take of it.
 	spare int64
 }
 
@@ -187,8 +187,8 @@ func newStalls() *stalls { return &stalls{bytes: map[*Connection]int64{}} }
 
 func (s *stalls) victims() []*Connection { return s.worst[:s.chosen] }
 
-// makeRoom chooses the fewest connections that free excess for d, and none if that cannot
-// be done. A victim must have over twice the stalled bytes of d's own connection.
+// makeRoom chooses the fewest connections whose closing frees excess bytes for d, or none if that
+// cannot be done. It chooses only connections with over twice the stalled bytes of d's own.
 func (s *stalls) makeRoom(d demand, excess int64) {
 	if s.worst == nil {
 		s.worst = slices.SortedFunc(maps.Keys(s.bytes), func(x, y *Connection) int { return cmp.Compare(s.bytes[y], s.bytes[x]) })

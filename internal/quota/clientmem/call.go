@@ -35,11 +35,11 @@ type Call struct {
 	context.Context
 	conn *Connection
 	id   uint64
-	// base is what the call costs with no request.
+	// base is the memory that the call takes before any request arrives: CallBytes plus its headers.
 	base int64
 	// opened is when a stream's handler started.
 	opened int64
-	// moved is when its request or its reply last made progress.
+	// moved is when the call's request or reply last made progress.
 	moved atomic.Int64
 	// snapshot is set once the call has begun to send a snapshot file.
 	snapshot atomic.Bool
@@ -52,12 +52,11 @@ type Call struct {
 	refused   bool
 	// dropped is set once nothing more can be sent.
 	dropped bool
-	// request is what the call holds of its connection's requests, base included.
+	// request is how many bytes the call holds in the Requests pool, base included.
 	request int64
-	// The call holds reserved+unsent of its connection's replies.
-	// charged is the size of the reply being built, as far as that is known.
+	// The call holds reserved+unsent bytes in the Replies pool. charged is the size of the reply being built, as far as that is known.
 	reserved, unsent, charged int64
-	// trustedUntil is the time until which a stream may use the memory kept for clients that read.
+	// trustedUntil is the time until which a stream may use the memory kept for clients that are seen to read. See streams.go.
 	trustedUntil int64
 }
 
@@ -93,11 +92,11 @@ func (c *Call) Start(streaming bool, interrupt StatusWriter) error {
 	return nil
 }
 
-// takeRequest counts more of the request, if there is room. It needs Connection.mu.
+// takeRequest charges the call for more bytes of its request, and reports whether there was room. The caller holds Connection.mu.
 func (c *Call) takeRequest(bytes int64) bool {
 	b := c.conn.budget
 	if c.request > 0 && c.request+bytes <= c.base+SmallBytes {
-		// CallBytes covers a small request, so a keep-alive or a new watch never ends an open stream.
+		// CallBytes already covers a small request. Never refuse one, or a keep-alive or a new watch could end an open stream.
 		b.Requests.Force(&c.conn.requests, bytes)
 	} else if !b.Requests.Take(&c.conn.requests, bytes) {
 		b.refused.Store(&demand{c, c.request + bytes})
@@ -109,7 +108,7 @@ func (c *Call) takeRequest(bytes int64) bool {
 	return true
 }
 
-// keepRequest frees the request's memory down to the given amount. It needs Connection.mu.
+// keepRequest frees the request's memory down to the given amount. The caller holds Connection.mu.
 func (c *Call) keepRequest(bytes int64) {
 	if extra := c.request - bytes; extra > 0 {
 		c.conn.budget.Requests.Give(&c.conn.requests, extra)
@@ -117,8 +116,8 @@ func (c *Call) keepRequest(bytes int64) {
 	}
 }
 
-// Receive counts bytes of a request as they arrive. With no room for them it
-// refuses the call, unless its handler is already acting on a unary request.
+// Receive counts bytes of a request as they arrive. If there is no room it returns an error, and also
+// ends the call, unless the handler is already acting on a unary request.
 func (c *Call) Receive(bytes int) error {
 	c.conn.mu.Lock()
 	if c.phase == callEnded || c.dropped || !c.refused && c.takeRequest(int64(bytes)) {
@@ -149,8 +148,8 @@ func (c *Call) Received() error {
 	return nil
 }
 
-// Consumed frees what one of a stream's requests took. Its size on the wire
-// is not known exactly, but what is left cannot be more than the stream's window.
+// Consumed frees the memory of one request that a stream's handler has read. bytes is only an estimate of its size
+// on the wire, so to keep errors from adding up, what stays counted is capped at the stream's flow-control window.
 func (c *Call) Consumed(bytes int) {
 	c.conn.mu.Lock()
 	defer c.conn.mu.Unlock()
@@ -180,8 +179,8 @@ func (c *Call) dropLocked() {
 	c.setReplies(c.reserved, 0)
 }
 
-// setReplies changes what the call holds, even past a limit, and forgets a call
-// that is over. It needs Connection.mu.
+// setReplies sets the call's reply memory, even past a limit. It removes a call that has ended and has
+// nothing unsent from its connection. The caller holds Connection.mu.
 func (c *Call) setReplies(reserved, unsent int64) {
 	conn, b := c.conn, c.conn.budget
 	if more := reserved + unsent - c.reserved - c.unsent; more != 0 {

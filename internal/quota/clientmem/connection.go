@@ -14,15 +14,15 @@ type Connection struct {
 	client            *quota.Client
 	replies, requests quota.Account
 
-	// mu guards the calls' own fields too.
+	// mu also guards the mutable fields of each Call.
 	mu sync.Mutex
 	// calls holds each call until its handler has ended and its replies are sent. It is nil after Close.
 	calls map[uint64]*Call
-	// sweepAt is the number of calls at which to sweep again.
+	// sweepAt is the number of open calls at which Open next runs sweep.
 	sweepAt int
 }
 
-// Connect starts the accounts of a new connection. The caller must close them.
+// Connect starts to account for a new connection's memory. The caller must close the result.
 func (b *Budget) Connect(socket *quota.Conn) *Connection {
 	c := &Connection{budget: b, socket: socket, client: quota.NewClient(), calls: map[uint64]*Call{}}
 	b.mu.Lock()
@@ -58,7 +58,7 @@ func (c *Connection) Find(id uint64) *Call {
 	return c.calls[id]
 }
 
-// Close closes the socket and frees the unsent replies. gRPC would drop them without calling Free.
+// Close closes the socket and frees the memory of unsent replies, because gRPC discards their buffers without calling Free.
 func (c *Connection) Close() {
 	_ = c.socket.Close() // It may be closed already.
 	c.mu.Lock()
@@ -72,7 +72,7 @@ func (c *Connection) Close() {
 	delete(c.budget.connections, c)
 }
 
-// sweep forgets the calls that gRPC has ended without a handler, as for an unknown method. It needs mu.
+// sweep forgets the calls that gRPC has ended without a handler, as for an unknown method. The caller holds c.mu.
 func (c *Connection) sweep() {
 	for _, call := range c.calls {
 		if call.phase == callOpened && call.Err() != nil {

@@ -20,7 +20,7 @@ const (
 
 var (
 	errReplyTooLarge = status.Error(codes.ResourceExhausted, "flotilla: the reply would be larger than 2 GiB; set a limit, or use RangeStream")
-	// errNoRoom aborts an attempt that has changed nothing, so that it holds no memory while it waits for more.
+	// errNoRoom aborts an attempt that has changed nothing. Retry then waits for memory, and the call holds none meanwhile.
 	errNoRoom = errors.New("no room for the reply")
 )
 
@@ -46,14 +46,14 @@ func (c *Call) Retry(ctx context.Context, attempt func() error) error {
 	return err
 }
 
-// Charge reserves more for the reply as it is built. It is safe for concurrent use.
+// Charge adds bytes to the reservation for a reply that is being built. It is safe for concurrent use.
 func (c *Call) Charge(bytes int) error {
 	c.conn.mu.Lock()
 	defer c.conn.mu.Unlock()
 	return c.needLocked(c.charged + int64(bytes))
 }
 
-// Need reserves the total that the reply takes.
+// Need raises the reservation to bytes, the size of the whole reply.
 func (c *Call) Need(bytes int64) error {
 	c.conn.mu.Lock()
 	defer c.conn.mu.Unlock()
@@ -76,7 +76,7 @@ func (c *Call) needLocked(bytes int64) error {
 	return nil
 }
 
-// await raises the reservation to bytes. It holds none while it waits, or two calls could wait for each other.
+// await raises the reservation to bytes. If it must wait, it gives up its reservation first, or two calls could wait for each other.
 func (c *Call) await(ctx context.Context, bytes int64) error {
 	c.conn.mu.Lock()
 	fits := c.reserveLocked(bytes)
@@ -112,10 +112,9 @@ func (c *Call) reserveLocked(bytes int64) bool {
 	return true
 }
 
-// withinShare limits a connection's concurrent replies to a quarter of the pool,
-// though a single reply may be larger. Its streams stop at an eighth, to leave room for reads.
-// Small replies are exempt, or a large list would hold up its connection's writes.
-// It needs Connection.mu.
+// withinShare reports whether c's connection may reserve a reply of this size. Its other replies must hold
+// under a quarter of the pool, or an eighth if c is a stream, which leaves room for unary reads. Small
+// replies are exempt, or a large list would hold up the connection's writes. The caller holds Connection.mu.
 func (c *Call) withinShare(bytes int64) bool {
 	if c.streaming && c.unsent == 0 && bytes <= exemptBytes || !c.streaming && bytes <= smallReplyBytes {
 		return true

@@ -22,8 +22,7 @@ import (
 // exemptBytes is what a stream may have unsent even when streams have used up their share.
 const exemptBytes = 32 << 10
 
-// streamLimit returns what all streams may hold before c must wait to reserve
-// that many bytes. It needs Connection.mu.
+// streamLimit returns how much all streams together may hold before c must wait to reserve bytes. The caller holds Connection.mu.
 func (c *Call) streamLimit(bytes int64) int64 {
 	b := c.conn.budget
 	switch {
@@ -35,11 +34,11 @@ func (c *Call) streamLimit(bytes int64) int64 {
 	return b.Replies.Size / 6
 }
 
-// trust lets c use the second half for a while. It needs Connection.mu.
+// trust lets c use the memory that is kept for clients that read, for StallTime. The caller holds Connection.mu.
 func (c *Call) trust() { c.trustedUntil = c.conn.budget.now() + int64(StallTime) }
 
-// shortage says why c cannot reserve bytes. overShare means that it must wait for its
-// own connection. Otherwise, if streamExcess is positive, other streams must free that much.
+// shortage says why c cannot reserve bytes. overShare means that its own connection holds too much.
+// Otherwise, if streamExcess is positive, other streams must free that much.
 func (c *Call) shortage(bytes int64) (overShare bool, streamExcess int64) {
 	c.conn.mu.Lock()
 	defer c.conn.mu.Unlock()
@@ -123,8 +122,8 @@ func (c *Call) RetrySnapshot(ctx context.Context, save func() error) error {
 	return err
 }
 
-// stalledSnapshot returns the connection, other than own, whose snapshot stalled
-// last. An older one may have been aborted already.
+// stalledSnapshot returns the connection, other than own, whose snapshot stalled most recently. A snapshot
+// that stalled earlier may have been aborted already, and closing its connection would gain nothing.
 func (b *Budget) stalledSnapshot(own *Connection) (found *Connection) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
