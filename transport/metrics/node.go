@@ -80,7 +80,7 @@ func (n Node) collectContents(out scrape) {
 	for _, replica := range n.Replicas.Replicas() {
 		state, err := replica.State()
 		if err != nil {
-			continue // counted by collectReplicas
+			continue // collectReplicas reports replicas that do not serve
 		}
 		totals, err := state.View().Tree().Impatient().SpanTotals(start, end)
 		complete = complete && err == nil
