@@ -2,8 +2,10 @@ package storage
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
+	"iter"
 )
 
 // bulkWriter writes a new file in commits of bounded size.
@@ -122,22 +124,20 @@ func (r *fileCopy) advance(s snapshot) (done bool, err error) {
 }
 
 // fill copies rows that may lie in a mapping, and finishes the copy.
-func (r *fileCopy) fill(ctx context.Context, rows []write) error {
-	for len(rows) > 0 {
-		err := guard(func() error {
-			for ; len(rows) > 0 && r.bytes < bulkCommitBytes; rows = rows[1:] {
-				if err := r.keep(rows[0].key, rows[0].value); err != nil {
-					return err
-				}
+func (r *fileCopy) fill(ctx context.Context, rows iter.Seq[write]) error {
+	err := guard(func() error {
+		for w := range rows {
+			if err := cmp.Or(r.keep(w.key, w.value), r.drainIfFull(), context.Cause(ctx)); err != nil {
+				return err
 			}
-			return context.Cause(ctx)
-		})
-		if err == nil {
-			err = r.drain()
 		}
-		if err != nil {
-			return err
-		}
+		return nil
+	})
+	if err == nil {
+		err = r.drain()
+	}
+	if err != nil {
+		return err
 	}
 	return r.drain() // Falling back one commit must lose nothing.
 }

@@ -62,7 +62,7 @@ func FuzzPages(f *testing.F) {
 		var audited int
 		err := snapshot{meta: m, data: data}.audit(func(key, value []byte) error { audited++; return checkRow(key, value) })
 		found, salvageErr := snapshot{meta: m, data: data}.salvageScan()
-		if salvageErr != nil || err == nil && audited != len(found.rows) {
+		if salvageErr != nil || err == nil && audited != found.count {
 			t.Fatalf("a file with %d keys (%v) was salvaged to %v (%v)", audited, err, found, salvageErr)
 		}
 	})

@@ -196,7 +196,7 @@ func (rs *rescuer) rebuildLostRanges(alone bool, header func(LostRange) ([]byte,
 	spans := gaps(rs.inv.bySpan)
 	occupied := make([]bool, len(spans))
 	lost, first := LostRange{LastRangeID: wire.FirstRange}, map[string][]byte{}
-	for _, row := range rs.found.rows {
+	for row := range rs.found.rows.from(nil) {
 		r := Record(row.value)
 		if !holdsRecord(row.key) || rs.inv.removed[r.location()] {
 			continue
@@ -313,18 +313,16 @@ func (rs *rescuer) write(disk Disk, d directory) (folder string, err error) {
 		stored.Index = nil // It may be older or newer than the records, so the next start builds it from them.
 		states[id] = rangeWrite(id, stored.StoredRange)
 	}
-	rows = append(slices.AppendSeq(rows, maps.Values(states)), numberRow(manifestPrefix, manifestOf(states)))
-	err = guard(func() error {
-		for _, row := range rs.found.rows {
-			if prefix := row.key[0]; !inRaftBucket(row.key) && prefix != rangePrefix && prefix != manifestPrefix {
-				rows = append(rows, row)
+	for _, row := range append(slices.AppendSeq(rows, maps.Values(states)), numberRow(manifestPrefix, manifestOf(states))) {
+		r.add(row)
+	}
+	err = r.fill(context.Background(), func(yield func(write) bool) {
+		for row := range rs.found.rows.from(diskKey(rangePrefix + 1)) {
+			if row.key[0] != manifestPrefix && !yield(row) {
+				return
 			}
 		}
-		return nil
 	})
-	if err == nil {
-		err = r.fill(context.Background(), rows)
-	}
 	if err != nil {
 		return "", err
 	}

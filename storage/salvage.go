@@ -207,7 +207,7 @@ func (sv *salvager) copy(found *salvageResult) (err error) {
 		return err
 	}
 	defer func() { err = errors.Join(err, r.abandon()) }()
-	if err := r.fill(e.alive, found.rows); err != nil {
+	if err := r.fill(e.alive, found.rows.from(nil)); err != nil {
 		return err
 	}
 	if found.uncertain || len(found.damaged) > 0 {

@@ -3,15 +3,13 @@ package storage
 import (
 	"bytes"
 	"cmp"
-	"slices"
 
 	"github.com/flotilla-kv/flotilla/storage/boltfile"
 )
 
 // salvageResult is what a salvage scan could read in a damaged file.
 type salvageResult struct {
-	// rows are in key order. Most lie in the file's mapping, and must be read under guard.
-	rows []write
+	rows rowSet
 	// damaged holds copies of the pages that may have held more rows, by the first page ID of each run.
 	damaged map[uint64][]byte
 	// uncertain means that rows may be lost outside damaged too: a read failed, or live pages could
@@ -19,24 +17,15 @@ type salvageResult struct {
 	uncertain bool
 
 	addsUp           bool
+	count            int // of the rows
 	format           uint64
 	serial, sequence uint64
 	copySize         int64 // about how much a fresh file of the rows takes
 }
 
-// summarize sorts the rows, keeps one for each key (an intact record if there is one), and fills
-// in the other fields. It must run under guard.
+// summarize sorts the rows, and fills in the other fields. It must run under guard.
 func (r *salvageResult) summarize() error {
-	slices.SortStableFunc(r.rows, func(a, b write) int { return bytes.Compare(a.key, b.key) })
-	kept := r.rows[:0]
-	for _, w := range r.rows {
-		if last := len(kept) - 1; last < 0 || !bytes.Equal(kept[last].key, w.key) {
-			kept = append(kept, w)
-		} else if holdsRecord(w.key) && Record(w.value).intact() {
-			kept[last] = w
-		}
-	}
-	r.rows = kept
+	r.rows.sort()
 	inv, err := r.inventory()
 	if err != nil {
 		return err
@@ -44,12 +33,12 @@ func (r *salvageResult) summarize() error {
 	r.addsUp, r.format = inv.addsUp(), inv.numbers[formatPrefix]
 	r.serial, r.sequence = inv.numbers[serialPrefix], inv.raft.GetSequence()
 	var leaf, onLeaf, pages int
-	for _, w := range r.rows {
+	for w := range r.rows.from(nil) {
 		size := boltfile.ElementSize + len(w.key) + len(w.value)
 		if onLeaf >= 2 && boltfile.PageHeaderSize+leaf+size > pageSize { // bbolt puts at least two on a leaf.
 			pages, leaf, onLeaf = pages+(boltfile.PageHeaderSize+leaf)/pageSize+1, 0, 0
 		}
-		leaf, onLeaf = leaf+size, onLeaf+1
+		leaf, onLeaf, r.count = leaf+size, onLeaf+1, r.count+1
 	}
 	r.copySize = int64(pages)*pageSize + int64(leaf)
 	return nil
@@ -58,7 +47,7 @@ func (r *salvageResult) summarize() error {
 func (r *salvageResult) inventory() (*inventory, error) {
 	inv := newInventory(true)
 	return inv, guard(func() error {
-		for _, w := range r.rows {
+		for w := range r.rows.from(nil) {
 			if err := inv.visit(w.key, w.value); err != nil {
 				return err
 			}
@@ -72,14 +61,17 @@ func (r *salvageResult) betterThan(other *salvageResult) bool {
 	if r.addsUp != other.addsUp {
 		return r.addsUp
 	}
-	return cmp.Or(cmp.Compare(r.serial, other.serial), cmp.Compare(r.sequence, other.sequence), cmp.Compare(len(r.rows), len(other.rows))) > 0
+	return cmp.Or(cmp.Compare(r.serial, other.serial), cmp.Compare(r.sequence, other.sequence), cmp.Compare(r.count, other.count)) > 0
 }
 
 // value returns a copy of a row's value, or nil.
 func (r *salvageResult) value(key []byte) (value []byte) {
 	_ = guard(func() error { // To the caller a failed read is one more way to lack the row.
-		if i, ok := slices.BinarySearchFunc(r.rows, key, func(w write, key []byte) int { return bytes.Compare(w.key, key) }); ok {
-			value = bytes.Clone(r.rows[i].value)
+		for w := range r.rows.from(key) {
+			if bytes.Equal(w.key, key) {
+				value = bytes.Clone(w.value)
+			}
+			break
 		}
 		return nil
 	})

@@ -29,6 +29,7 @@ type salvageScanner struct {
 type run struct {
 	pages   uint64
 	rows    []write
+	leaf    page   // set if rows are just what its table names
 	damaged []byte // a copy of the pages, unless all that they hold is in rows
 }
 
@@ -82,7 +83,8 @@ func (sc *salvageScanner) choose() (*salvageResult, error) {
 		return best, nil
 	}
 	// Some rows are lost. Stale copies of their pages may make up for them.
-	withStale := &salvageResult{rows: append(slices.Clone(byTree.rows), sc.unreachedRows(reached)...), damaged: byTree.damaged}
+	withStale := &salvageResult{rows: rowSet{leaves: slices.Clone(byTree.rows.leaves), others: slices.Clone(byTree.rows.others)}, damaged: byTree.damaged}
+	sc.addUnreached(&withStale.rows, reached)
 	if err := withStale.summarize(); err != nil || withStale.addsUp {
 		return withStale, err
 	}
@@ -235,7 +237,7 @@ func (sc *salvageScanner) read(chosen func(id uint64) bool) *salvageResult {
 	for id := uint64(2); id < sc.pageCount(); id++ {
 		if chosen(id) {
 			run := sc.runAt(id)
-			if r.rows = append(r.rows, run.rows...); run.damaged != nil {
+			if r.rows.add(run); run.damaged != nil {
 				r.damaged[id] = run.damaged
 			}
 			id += run.pages - 1
@@ -244,35 +246,39 @@ func (sc *salvageScanner) read(chosen func(id uint64) bool) *salvageResult {
 	return r
 }
 
-// unreachedRows returns rows from the pages that the tree does not reach, for keys whose leaf is
+// addUnreached adds rows from the pages that the tree does not reach, for keys whose leaf is
 // damaged or missing. Rows that change over time, such as range states, are taken only from the
 // page with the newest serial number or the newest checkpoint.
-func (sc *salvageScanner) unreachedRows(reached []bool) (rows []write) {
+func (sc *salvageScanner) addUnreached(rows *rowSet, reached []bool) {
 	newest, ages := map[byte][]write{}, map[byte]uint64{}
 	for id := uint64(2); id < sc.pageCount(); id++ {
 		if reached[id] || sc.free[id] && !sc.hasHeader(id) {
 			continue
 		}
-		run := sc.runAt(id)
-		for _, w := range run.rows {
-			if prefix := w.key[0]; holdsRecord(w.key) || holdsIndex(w.key) || prefix == entryPrefix || prefix == formatPrefix {
-				rows = append(rows, w)
-			} else if age := recencyOf(w); age > ages[prefix] {
-				newest[prefix], ages[prefix] = run.rows, age
+		found := sc.runAt(id)
+		kept := run{leaf: found.leaf}
+		for _, w := range found.rows {
+			prefix := w.key[0]
+			if age := recencyOf(w); age > ages[prefix] {
+				newest[prefix], ages[prefix] = found.rows, age
+			}
+			if (holdsRecord(w.key) || holdsIndex(w.key) || prefix == entryPrefix || prefix == formatPrefix) && !sc.hasIntactLeaf(w.key) {
+				kept.rows = append(kept.rows, w)
+			} else {
+				kept.leaf = nil
 			}
 		}
-		if !sc.free[id] { // The overflow of a free page may have been used again.
-			id += run.pages - 1
+		if rows.add(kept); !sc.free[id] { // The overflow of a free page may have been used again.
+			id += found.pages - 1
 		}
 	}
 	for prefix, page := range newest {
 		for _, w := range page {
-			if inRaftBucket(w.key) == (prefix == checkpointPrefix) {
-				rows = append(rows, w)
+			if inRaftBucket(w.key) == (prefix == checkpointPrefix) && !sc.hasIntactLeaf(w.key) {
+				rows.others = append(rows.others, w)
 			}
 		}
 	}
-	return slices.DeleteFunc(rows, func(w write) bool { return sc.hasIntactLeaf(w.key) })
 }
 
 // hasIntactLeaf reports whether the tree leads to a sound leaf where key is or would be.
@@ -313,7 +319,13 @@ func (sc *salvageScanner) runAt(id uint64) run {
 			return err
 		}
 		r.pages = uint64(len(p) / pageSize)
-		return sc.readTable(p, &r.rows, &corrected)
+		if err := sc.readTable(p, &r.rows, &corrected); err != nil {
+			return err
+		}
+		if p.IsLeaf() && !isRoot(p) && !corrected {
+			r.leaf = p
+		}
+		return nil
 	})
 	if !whole {
 		for r.pages = 1; id+r.pages < sc.pageCount() && sc.free[id+r.pages] == sc.free[id] && !sc.hasHeader(id+r.pages); {

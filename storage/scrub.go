@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"context"
 	"errors"
-	"slices"
 
 	"github.com/flotilla-kv/flotilla/storage/mst"
 )
@@ -54,13 +53,13 @@ func (f *file) scanPart(next *[]byte, to byte, check visitor, visit func(key, va
 	if f.salvaged == nil {
 		err = f.scan(from, nil, row)
 	} else {
-		err = guard(func() (err error) {
-			rows := f.salvaged.rows
-			i, _ := slices.BinarySearchFunc(rows, from, func(w write, key []byte) int { return bytes.Compare(w.key, key) })
-			for ; i < len(rows) && err == nil; i++ {
-				err = row(rows[i].key, rows[i].value)
+		err = guard(func() error {
+			for w := range f.salvaged.rows.from(from) {
+				if err := row(w.key, w.value); err != nil {
+					return err
+				}
 			}
-			return err
+			return nil
 		})
 	}
 	if err != nil && !errors.Is(err, errStop) {
