@@ -1,6 +1,8 @@
 package statemachine
 
 import (
+	"cmp"
+
 	"github.com/flotilla-kv/flotilla/storage"
 	"github.com/flotilla-kv/flotilla/storage/mst"
 	"github.com/flotilla-kv/flotilla/wire"
@@ -47,15 +49,22 @@ func (s *State) Hash(span Span, revision, compacted int64) (sum uint64, _ error)
 	defer s.pin()()
 	start, end := span.inTree()
 	tree := s.view.Tree()
-	if all, err := tree.SpanTotals(start, end); err != nil || all.MaxRev <= revision && s.Swept() >= compacted {
-		return all.Sum, readError(err)
+	all, err := tree.SpanTotals(start, end)
+	if err != nil {
+		return 0, readError(err)
 	}
-	err := tree.Ascend(start, end, func(item mst.Item) error {
+	// Start from the sum of all, so that only the keys with versions to leave out are read.
+	sum = all.Sum
+	subtract := func(v mst.Version) error { sum -= v.Digest; return nil }
+	mayHaveOthers := func(t *mst.Totals) bool {
+		return t.MaxRev > revision || s.Swept() < compacted && mayHaveObsolete(t, compacted)
+	}
+	err = tree.Select(start, end, mayHaveOthers, func(item mst.Item) error {
 		from, to, err := kept(&item, compacted, revision)
 		if err != nil {
 			return err
 		}
-		return item.Versions(from, to, func(v mst.Version) error { sum += v.Digest; return nil })
+		return cmp.Or(item.Versions(0, min(from, to), subtract), item.Versions(to, item.Len(), subtract))
 	})
 	return sum, readError(err)
 }
@@ -67,6 +76,9 @@ func kept(item *mst.Item, point, revision int64) (from, to int, err error) {
 	}
 	return from, to, err
 }
+
+// mayHaveObsolete is false if a set of keys has no version below point, or only one live version each.
+func mayHaveObsolete(t *mst.Totals, point int64) bool { return t.Versions > t.Live && t.MinRev < point }
 
 // obsolete returns how many of a key's oldest versions no read or watch at or
 // above point needs. A deletion at the point itself is kept, for watches.
@@ -138,10 +150,8 @@ func planSweep(index mst.View, from []byte, point int64) (drops []drop, next str
 	} else if next != "" {
 		end = next + "\x00"
 	}
-	// A key with a single live version has nothing to remove.
-	mayHaveObsolete := func(t *mst.Totals) bool { return t.Versions > t.Live && t.MinRev < point }
 	left := sweepVersions
-	err = index.Select(start, end, mayHaveObsolete, func(item mst.Item) error {
+	err = index.Select(start, end, func(t *mst.Totals) bool { return mayHaveObsolete(t, point) }, func(item mst.Item) error {
 		want, err := obsolete(&item, point)
 		n := min(want, left)
 		if left -= n; n > 0 {

@@ -182,3 +182,58 @@ func TestSweepStopsWhereFormat1Did(t *testing.T) {
 		t.Errorf("the steps ended at %q and left %d versions, want %q", got, left, want)
 	}
 }
+
+// TestCleanKeysAreNotRead guards I1 and I2: these pass over the keys that have nothing for them.
+func TestCleanKeysAreNotRead(t *testing.T) {
+	r := paged(t)
+	r.Do(put("k000007", "again"))
+	point := r.State().Revision()
+	r.Do(compact(point))
+	r.Restart(0)
+	reads := func(do func()) int64 {
+		before := r.Store().Usage().Cache.Reads
+		do()
+		return r.Store().Usage().Cache.Reads - before
+	}
+	r.Reopen()
+	few := r.Store().Usage().Cache.Reads + reads(func() {
+		must.Get(r.State().Hash(statemachine.Span{}, point, point))
+		r.Do(sweep(point))
+	})
+	if rest := reads(func() { must.Get(latest(r.State()).Part(t.Context(), everything())) }); r.State().Swept() != point || few > rest/4 {
+		t.Errorf("a start, a hash and a sweep to %d read %d pages, and left %d unread", r.State().Swept(), few, rest)
+	}
+}
+
+// TestHistoryIsWhatASweepLeaves covers a backup or a hash that is taken between a compaction and its sweep.
+func TestHistoryIsWhatASweepLeaves(t *testing.T) {
+	d, r := dice{Rand: rand.New(rand.NewPCG(2, 0))}, machinetest.New(t)
+	read := func(point, revision int64) (changes []string) {
+		history, _ := r.State().History(point, revision)
+		var outlines int
+		var sum uint64
+		must.Succeed(t, history.Outlines(t.Context(), func(o statemachine.Outline) { outlines, sum = outlines+1, sum+o.Digest }))
+		must.Succeed(t, history.Replay(t.Context(), 1, func(c *wire.Change) error { changes = append(changes, c.String()); return nil }))
+		if hash := must.Get(r.State().Hash(statemachine.Span{}, revision, point)); outlines != len(changes) || hash != sum {
+			t.Fatalf("%d outlines add up to %x, but there are %d changes and the hash is %x", outlines, sum, len(changes), hash)
+		}
+		return changes
+	}
+	for range 20 {
+		for range 100 {
+			if d.oneIn(4) {
+				r.Do(&wire.Command{Op: &wire.Command_DeleteRange{DeleteRange: &pb.DeleteRangeRequest{Key: d.key()}}})
+			} else {
+				r.Do(put(string(d.key()), "v"))
+			}
+		}
+		revision := r.State().Revision() - d.Int64N(10)
+		point := revision - d.Int64N(20)
+		r.Do(compact(point))
+		before := read(point, revision)
+		r.Do(sweep(point))
+		if after := read(point, revision); !slices.Equal(before, after) || len(after) == 0 {
+			t.Fatalf("before the sweep to %d: %v\nafter it: %v", point, before, after)
+		}
+	}
+}
