@@ -94,3 +94,16 @@ func BenchmarkDeleteAll(b *testing.B) {
 		runtime.KeepAlive(batch)
 	}
 }
+
+// BenchmarkReplay reads a backup's history, with about as many windows as 50 million keys have with a cache of 256 MiB.
+func BenchmarkReplay(b *testing.B) {
+	const keys = 700_000
+	r := machinetest.New(b)
+	scatter(r, keys, keys, 10)
+	r.Restart(4 << 20)
+	history, _ := r.State().History(-1, r.State().Revision())
+	for b.Loop() {
+		must.Succeed(b, history.Replay(b.Context(), 1, func(*wire.Change) error { return nil }))
+	}
+	b.ReportMetric(float64(b.Elapsed())/float64(b.N*keys), "ns/key")
+}
