@@ -19,7 +19,7 @@ import (
 
 const (
 	// scrubBytes is how much a scrub reads from one view. A version that it passes over counts as indexBytes.
-	scrubBytes, indexBytes = 256 << 10, 40
+	scrubBytes, indexBytes = 256 << 10, 8
 	// The background scrub reads at the repair rate divided by backgroundShare.
 	backgroundShare = 8
 	// scrubPause separates scrubs that damage has brought forward, and precedes the first.

@@ -141,3 +141,15 @@ func TestDamageInTheLastCheckpointStopsNoCollection(t *testing.T) {
 		}
 	})
 }
+
+// TestPinIndexKeepsPagesButNoRecords guards A1.
+func TestPinIndexKeepsPagesButNoRecords(t *testing.T) {
+	t.Parallel()
+	n, r := bootstrapped(t, storage.OpenSmall)
+	must.Succeed(t, errors.Join(n.put(r, 1, "a"), n.FlushOnce()))
+	pinned := r.View()
+	pinned.PinIndex(time.Hour)
+	must.Succeed(t, errors.Join(n.apply(r, "compact", func(b *storage.Batch) { b.DropOldest(kv("a"), 1) }), n.PurgeAll()))
+	_, err := pinned.Record(kv("a"), item(pinned.Tree(), kv("a")).Latest())
+	wantError(t, err, storage.ErrGone)
+}

@@ -148,7 +148,8 @@ func (e *Engine) checkIndexes(ctx context.Context, pace func(bytes int) error) e
 func (e *Engine) addIndexed(sums *revisionSums, pace func(bytes int) error) error {
 	views, p := e.pinLatest()
 	defer e.unpin(p)
-	paceVersion := paceEach(pace, typicalVersionBytes)
+	const versionCost = 8 // The pages have been counted, and were read just now.
+	paceVersion := paceEach(pace, versionCost)
 	for _, view := range views {
 		err := view.keys.Ascend(KVPrefix, kvEnd, func(it mst.Item) error {
 			return it.All(func(v mst.Version) error { sums.addIndexed(v); return paceVersion() })

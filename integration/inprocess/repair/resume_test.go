@@ -1,7 +1,9 @@
 package repair_test
 
 import (
+	"errors"
 	"fmt"
+	"io"
 	"os"
 	"strings"
 	"testing"
@@ -11,6 +13,7 @@ import (
 
 	"github.com/flotilla-kv/flotilla/config"
 	"github.com/flotilla-kv/flotilla/internal/must"
+	"github.com/flotilla-kv/flotilla/storage"
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
@@ -71,6 +74,22 @@ func TestInterruptedPullGoesOn(t *testing.T) {
 			})
 		})
 	}
+}
+
+// TestPullThatLacksRoomKeepsNothing guards K2 and I5.
+func TestPullThatLacksRoomKeepsNothing(t *testing.T) {
+	simulate(t, 100, func(t *testing.T, c *cluster) {
+		leader, follower, _ := c.roles()
+		for failure, wantKept := range map[error]bool{io.EOF: true, storage.ErrNoRoom: false} {
+			follower.diverge(wire.FirstRange, dropping(7))
+			_, err := follower.pullFrom(leader, faultySource{versions: func(*wire.PullHistories) error { return failure }})
+			stage := must.Get(follower.first().Storage().Stage(follower.view().State().Desc))
+			if kept := stage.Resume(); kept != wantKept || !errors.Is(err, failure) {
+				t.Errorf("after %v, the copy was kept: %v", err, kept)
+			}
+			stage.Discard()
+		}
+	})
 }
 
 // TestLongPullFinishesUnderLoad guards I5: it outlasts the source's pin, and the controller's patience with a move that shows no progress.
