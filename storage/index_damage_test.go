@@ -10,6 +10,7 @@ import (
 
 	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/storage"
+	"github.com/flotilla-kv/flotilla/storage/mst"
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
@@ -57,7 +58,7 @@ func TestNoStageStartsFromAnIndexBeingRebuilt(t *testing.T) {
 		wantError(t, err, storage.ErrStale)
 
 		n.disk.SetFull(false)
-		<-read // Its view still has the page.
+		wantError(t, <-read, mst.ErrDamaged) // Its view still has the page.
 		st := must.Get(r.Stage(r.View().State().Desc))
 		defer st.Abort()
 		wantError(t, st.SealRestored(), storage.ErrMismatch)
