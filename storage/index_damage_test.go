@@ -10,6 +10,7 @@ import (
 
 	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/storage"
+	"github.com/flotilla-kv/flotilla/storage/mst"
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
@@ -57,7 +58,7 @@ func TestNoStageStartsFromAnIndexBeingRebuilt(t *testing.T) {
 		wantError(t, err, storage.ErrStale)
 
 		n.disk.SetFull(false)
-		<-read // Its view still has the page.
+		wantError(t, <-read, mst.ErrDamaged) // Its view still has the page.
 		st := must.Get(r.Stage(r.View().State().Desc))
 		defer st.Abort()
 		wantError(t, st.SealRestored(), storage.ErrMismatch)
@@ -140,4 +141,16 @@ func TestDamageInTheLastCheckpointStopsNoCollection(t *testing.T) {
 			t.Error("the page is still in the file")
 		}
 	})
+}
+
+// TestPinIndexKeepsPagesButNoRecords guards A1.
+func TestPinIndexKeepsPagesButNoRecords(t *testing.T) {
+	t.Parallel()
+	n, r := bootstrapped(t, storage.OpenSmall)
+	must.Succeed(t, errors.Join(n.put(r, 1, "a"), n.FlushOnce()))
+	pinned := r.View()
+	pinned.PinIndex(time.Hour)
+	must.Succeed(t, errors.Join(n.apply(r, "compact", func(b *storage.Batch) { b.DropOldest(kv("a"), 1) }), n.PurgeAll()))
+	_, err := pinned.Record(kv("a"), item(pinned.Tree(), kv("a")).Latest())
+	wantError(t, err, storage.ErrGone)
 }
