@@ -205,11 +205,14 @@ func (s snapshot) free() (p page, ids []byte, err error) {
 // checkWrites checks every page that bbolt may read in order to commit writes,
 // which are sorted: those that hold their keys, and the neighbours of those.
 func (s snapshot) checkWrites(p page, b bounds, depth int, writes []write) error {
-	if err := checkPage(p, b, depth); err != nil || len(writes) == 0 {
+	if err := checkPage(p, b, depth); err != nil {
 		return err
 	}
-	if p.IsLeaf() {
-		return checkRecords(p)
+	if p.IsLeaf() && len(writes) == 0 {
+		// A neighbour may be merged. Only its last row can be cut short without failing checkPage.
+		return checkRecords(p, max(p.Count()-1, 0))
+	} else if p.IsLeaf() {
+		return checkRecords(p, 0)
 	}
 	for len(writes) > 0 {
 		i := p.Search(writes[0].key)
@@ -234,10 +237,14 @@ func (s snapshot) checkWrites(p page, b bounds, depth int, writes []write) error
 
 // checkRecords finds a sound record under a damaged key or size. Rewriting the
 // leaf would cut it short, or a purge would miss it and a salvage bring it back.
-func checkRecords(p page) error {
-	for i := range p.Count() {
+func checkRecords(p page, from int) error {
+	for i := from; i < p.Count(); i++ {
 		key, r := p.Key(i), Record(p.Value(i))
-		if len(key) == locationSize && !storedWhole(key, r) && (len(r) < headerSize || r.keyEnd() > len(r) || r.headerIntact()) {
+		misplaced := holdsRecord(key)
+		if len(key) == locationSize {
+			misplaced = !storedWhole(key, r) && (len(r) < headerSize || r.keyEnd() > len(r) || r.headerIntact())
+		}
+		if misplaced {
 			return fmt.Errorf("%w: page %d holds a misplaced record", errBadPage, p.ID())
 		}
 	}

@@ -153,8 +153,9 @@ func TestDefragmentKeepsDamagedValues(t *testing.T) {
 func TestPurgeRewritesNoDamagedPage(t *testing.T) {
 	t.Parallel()
 	for name, damage := range map[string]func(data []byte, header, table storagetest.Place){
-		"count": func(data []byte, header, _ storagetest.Place) { data[header.Start+10]-- },
-		"size":  func(data []byte, _, table storagetest.Place) { data[table.End-4]-- },
+		"count":    func(data []byte, header, _ storagetest.Place) { data[header.Start+10]-- },
+		"size":     func(data []byte, _, table storagetest.Place) { data[table.End-4]-- },
+		"key size": func(data []byte, _, table storagetest.Place) { data[table.End-8]-- },
 		"key": func(data []byte, header, _ storagetest.Place) {
 			data[header.Start+bytes.Index(data[header.Start:], []byte(kv("k00001<")))-62] ^= 1
 		},
