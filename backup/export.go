@@ -32,13 +32,11 @@ var (
 	errReaderStopped = errors.New("the reader has stopped")
 )
 
-// Pages is one range's part of a backup: an empty page once its state is
-// pinned, then the summary, then the rows. A page is valid until the next is
-// asked for. An error is the last thing yielded.
+// Pages is one range's part of a backup: an empty page once its state is pinned, then the summary, then the rows. A page is valid until the
+// next is asked for. An error is the last thing yielded.
 type Pages = iter.Seq2[*wire.ExportPage, error]
 
-// Export reads the local replica. Whatever happens to the range later, the
-// state that it pins stays readable until the iteration ends.
+// Export reads this node's replica of a range. It pins the replica's state, so later writes and splits do not disturb the iteration.
 func (s *Service) Export(ctx context.Context, r *wire.ExportRequest) Pages {
 	return func(yield func(*wire.ExportPage, error) bool) {
 		if state, err := awaitState(ctx, s.Store.Replica(r.Desc.ID()), r); err != nil {
@@ -97,7 +95,7 @@ func (s *Service) sendPages(ctx context.Context, state *statemachine.State, r *w
 	return send(&wire.ExportPage{Rows: rows})
 }
 
-// shareOf returns a range's part of the versions on this node. A backup reads all ranges side by side, so they divide its memory (I2).
+// shareOf returns a range's fraction of this node's versions. A backup reads all ranges at once, and shares its memory out by that (I2).
 func (s *Service) shareOf(state *statemachine.State) float64 {
 	own := state.View().Tree().Totals().Versions + 1
 	all := own

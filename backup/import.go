@@ -24,7 +24,7 @@ import (
 
 const (
 	batchesInFlight = 8
-	// Nodes join the Txns that arrive together into one log entry.
+	// Txns that arrive together become one log entry, so each can be small as long as many are in flight.
 	txnKeys, txnBytes = 128, 512 << 10
 	txnsInFlight      = 24
 	// A request is sent again for importTimeout while the cluster is unavailable or overloaded.
@@ -35,23 +35,23 @@ const (
 // ErrUnknownLease refuses a key whose lease the cluster does not have.
 var ErrUnknownLease = errors.New("the cluster has no such lease")
 
-// ErrNoValues refuses a listing that would only empty the keys.
+// ErrNoValues refuses a listing that has no values, since importing it would erase those of existing keys.
 var ErrNoValues = errors.New("the input has no values, like the output of --keys-only")
 
-// Importer puts the keys of a listing into a running cluster. A listing of more than one batch goes
-// by Ingest. A smaller one, keys with leases, and all that is sent to a server without that call go by Txn.
+// Importer puts the keys of a listing into a running cluster. It uses the Ingest call for a listing of more than one batch. It uses Txns
+// for a smaller listing, for keys with leases, and for a server that lacks Ingest.
 type Importer struct {
 	Conn grpc.ClientConnInterface
 	// DropLeases imports keys without their leases.
 	DropLeases bool
-	// EmptyValues lets a listing that has no values overwrite keys that have.
+	// EmptyValues lets a listing that has no values erase the values of existing keys.
 	EmptyValues bool
 	// Keys and Bytes count what has been acknowledged, and may be read at any time.
 	Keys, Bytes atomic.Int64
 
-	// txns limits the Txns of all batches.
+	// txns limits how many Txns are in flight, over all batches.
 	txns *semaphore.Weighted
-	// noIngest is set once the server has shown that it lacks the call.
+	// noIngest is set once the server has answered that it lacks the Ingest call.
 	noIngest atomic.Bool
 }
 
@@ -61,9 +61,8 @@ type sentBatch struct {
 	done <-chan struct{}
 }
 
-// Import reads the output of `etcdctl get --write-out json`. Of two entries with
-// one key the later wins. partial says that the output was cut off by --limit.
-// After an error some of the keys may have been put.
+// Import reads the output of `etcdctl get --write-out json`. Of two entries with one key the later wins. partial says that the output was
+// cut off by --limit. After an error some of the keys may have been put.
 func (im *Importer) Import(ctx context.Context, in io.Reader) (partial bool, _ error) {
 	group, ctx := errgroup.WithContext(ctx)
 	im.txns = semaphore.NewWeighted(txnsInFlight)
@@ -110,7 +109,7 @@ func (im *Importer) Import(ctx context.Context, in io.Reader) (partial bool, _ e
 	return partial, cmp.Or(group.Wait(), readErr)
 }
 
-// putBatch puts a sorted batch. The entries of one key go one after another.
+// putBatch puts a sorted batch. A repeated key takes one request for each of its entries, so that the last entry wins.
 func (im *Importer) putBatch(ctx context.Context, b *batch, large, mayEmpty bool) (err error) {
 	for rest := b.entries; len(rest) > 0 && err == nil; {
 		var entries []entry
@@ -124,7 +123,7 @@ func (im *Importer) putBatch(ctx context.Context, b *batch, large, mayEmpty bool
 	return err
 }
 
-// ingest puts the entries that Ingest takes, and returns the others.
+// ingest puts the entries that have no lease, and returns the others. If the server lacks Ingest, it returns them all.
 func (im *Importer) ingest(ctx context.Context, entries []entry) (left []entry, _ error) {
 	puts, leased := pack(entries)
 	if len(puts) == 0 {
@@ -175,7 +174,7 @@ func (im *Importer) putByTxns(ctx context.Context, entries []entry, mayEmpty boo
 	return group.Wait()
 }
 
-// checkEmpty returns ErrNoValues if any of the keys has a value now, or the caller may not see whether it has.
+// checkEmpty returns ErrNoValues if any of the keys has a value now, or if the keys cannot be read to find out.
 func (im *Importer) checkEmpty(ctx context.Context, puts []*pb.PutRequest) error {
 	reads := &pb.TxnRequest{}
 	for _, put := range puts {

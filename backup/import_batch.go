@@ -7,7 +7,7 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// batchBytes keeps one ingest well within a request, and its apply short.
+// batchBytes keeps a batch well below the size limit of a request, and quick to apply.
 const batchBytes = 1 << 20
 
 // entry is one key of a listing.
@@ -31,7 +31,7 @@ func (b *batch) fits(e entry) bool {
 	return len(b.entries) == 0 || len(b.entries) < wire.MaxPuts && len(b.data)+e.size() <= batchBytes
 }
 
-// add copies an entry.
+// add copies e into the batch, since the listing reuses e's bytes.
 func (b *batch) add(e entry) {
 	if b.data == nil {
 		b.data = make([]byte, 0, max(batchBytes, e.size()))
@@ -49,7 +49,7 @@ func (b *batch) sort() {
 	}
 }
 
-// sharesKey reports whether two sorted batches have a key in common. Where their spans lie apart, it takes two searches.
+// sharesKey reports whether two sorted batches have a key in common. Two binary searches suffice if their spans do not overlap.
 func (b *batch) sharesKey(other *batch) bool {
 	for x, y := b.entries, other.entries; len(x) > 0 && len(y) > 0; x, y = y, x {
 		i, found := slices.BinarySearchFunc(x, y[0], compareKeys)

@@ -21,7 +21,7 @@ var errNotListing = errors.New("expected the output of `etcdctl get --write-out 
 // listing reads one or more outputs of `etcdctl get --write-out json`.
 type listing struct {
 	*jsontext.Decoder
-	// budget is how much more may be read for the current entry.
+	// budget is how many more bytes the current entry may take, so that malformed input cannot use up memory.
 	budget io.LimitedReader
 	visit  func(entry) error
 	// partial says that some output was cut off by --limit.

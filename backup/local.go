@@ -30,7 +30,7 @@ func (s *Service) openLocal(ctx context.Context) (streams rangeStreams, _ error)
 		err = checkComplete(ctx, states)
 	}
 	if err != nil {
-		// Not Unavailable, which etcd's client would try again for minutes.
+		// The code is not Unavailable, because etcd's client would retry that for minutes.
 		return nil, status.Errorf(codes.FailedPrecondition,
 			"flotilla: no snapshot: the cluster has no quorum, and this node cannot stand in for it: %v; try another node, or run `flotilla recover` first", err)
 	}

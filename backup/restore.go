@@ -44,8 +44,8 @@ type Restored struct {
 	Owner int
 }
 
-// Restore fills dir, which must hold no store, with the contents of a snapshot. The
-// seeds found a cluster from it when they start (K6). If that fails, dir is as it was.
+// Restore fills dir, which must hold no store, with the contents of a snapshot. The seeds found a cluster from it when they start (K6). If
+// Restore fails, dir is as it was.
 func Restore(ctx context.Context, file *io.SectionReader, dir string, options RestoreOptions) (_ Restored, err error) {
 	if options.Bump < 0 || options.Bump > maxRevision {
 		return Restored{}, fmt.Errorf("expected a bump of 0 to %d, got %d", int64(maxRevision), options.Bump)
@@ -53,7 +53,7 @@ func Restore(ctx context.Context, file *io.SectionReader, dir string, options Re
 	made := missingDirs(dir)
 	defer func() {
 		for i := 0; err != nil && i < len(made); i++ {
-			_ = os.Remove(made[i]) // It stays if it is not empty.
+			_ = os.Remove(made[i]) // Remove leaves a directory that is not empty.
 		}
 	}()
 	loader, err := storage.NewLoader(dir)
@@ -134,7 +134,7 @@ func digestOf(ctx context.Context, file *io.SectionReader, verify bool) ([]byte,
 	return digest, nil
 }
 
-// ReadSnapshot passes the changes to visit, by revision and op, and returns the rest.
+// ReadSnapshot passes a snapshot's key changes to visit, by revision and op. It returns the revisions, leases, users and roles.
 func ReadSnapshot(file *io.SectionReader, visit func(*wire.Change) error) (Restored, error) {
 	r := Restored{Image: statemachine.Image{Revision: 1, Compacted: -1}}
 	var previous []byte
@@ -174,8 +174,8 @@ func versionOf(c *wire.Change) mst.Version {
 	return v
 }
 
-// inheritOwner gives the files that root has restored to the owner of the nearest directory
-// that existed before, who is most likely the node's user. It returns the files' owner.
+// inheritOwner gives files that were restored as root to the owner of the nearest directory that existed before, who is most likely the
+// user that runs the node. It returns the files' owner.
 func inheritOwner(dir string, made []string) (uid int, _ error) {
 	if uid = os.Geteuid(); uid != 0 {
 		return uid, nil

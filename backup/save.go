@@ -19,9 +19,9 @@ import (
 
 const (
 	MaxSaves = 4
-	// The file is made up to blobsAhead pieces ahead of the one being sent.
+	// A snapshot is sent in pieces of blobBytes, and up to blobsAhead of them wait to be sent.
 	blobBytes, blobsAhead = 256 << 10, 8
-	// StallLimit drops a reader that takes nothing, since its pinned states keep compacted records on disk.
+	// StallLimit is how long a client may read nothing before its snapshot fails. The pins would otherwise keep compacted records on disk.
 	StallLimit = 5 * time.Minute
 )
 
@@ -52,8 +52,7 @@ type Service struct {
 // New returns a service, which needs no closing.
 func New(options Options) *Service { return &Service{options, make(chan struct{}, MaxSaves)} }
 
-// Save is etcd's Snapshot call: it sends the file in pieces, and then its digest.
-// send must not keep a piece.
+// Save is etcd's Snapshot call: it sends the file in pieces, and then its digest. send must not keep a piece.
 func (s *Service) Save(ctx context.Context, send func(*pb.SnapshotResponse) error) error {
 	select {
 	case s.saves <- struct{}{}:
@@ -62,7 +61,7 @@ func (s *Service) Save(ctx context.Context, send func(*pb.SnapshotResponse) erro
 	}
 	ctx, cancel := context.WithTimeout(ctx, maxPinTime)
 	defer cancel()
-	// send can block forever, so another goroutine pins the ranges, and can release them if it does.
+	// send can block forever. So another goroutine reads the ranges, and releases their pins if the client stalls.
 	out := &blobWriter{ctx: ctx, blobs: make(chan *pb.SnapshotResponse, blobsAhead), buffers: make([][]byte, blobsAhead+2)}
 	var failure error
 	go func() {
@@ -123,8 +122,8 @@ func (s *Service) write(ctx context.Context, out *blobWriter) error {
 }
 
 func (streams rangeStreams) putRows(revision int64, put func(key, value []byte) error) error {
-	// etcd takes its revision from the last row, or 1 if there is none. If no
-	// row has the snapshot's revision, an empty one is added, so that the revision does not go back.
+	// etcd takes its revision from the last row, or 1 if there is none. If no row has the snapshot's revision, an empty one is added, so
+	// that a restored store does not start at a lower one.
 	position, reached := appendPosition(nil, revision, 0), revision <= 1
 	err := streams.merge(func(key, value []byte) error {
 		reached = reached || bytes.Compare(key, position) >= 0

@@ -41,7 +41,7 @@ const (
 	maxRevision = 1 << 52
 )
 
-// clusterBuckets describe the cluster that made the file, and stay empty here.
+// clusterBuckets hold the members and alarms of an etcd cluster. Flotilla's snapshots leave them empty.
 var clusterBuckets = []string{"alarm", "cluster", "members", "members_removed"}
 
 var be = binary.BigEndian
@@ -67,7 +67,7 @@ func appendRow(rows []byte, c *wire.Change) ([]byte, error) {
 	return proto.MarshalOptions{UseCachedSize: true}.MarshalAppend(rows, kv)
 }
 
-// cutRow takes the first row off what appendRow has made.
+// cutRow splits the first row off rows that appendRow has encoded.
 func cutRow(rows []byte) (key, value, rest []byte, _ error) {
 	key, n := protowire.ConsumeBytes(rows)
 	if n < 0 {
@@ -90,7 +90,7 @@ func rowBound(o statemachine.Outline) int64 {
 	return int64(size)
 }
 
-// parseRow returns the change that a row stores. One with no key only raises the revision.
+// parseRow returns the change that a row stores. A change with an empty key is a filler that only raises the snapshot's revision.
 func parseRow(key, value []byte) (*wire.Change, error) {
 	deletion := len(key) == maxRowKeySize && key[positionSize] == deletionMark
 	if deletion {
@@ -111,8 +111,7 @@ func parseRow(key, value []byte) (*wire.Change, error) {
 	return &wire.Change{Op: op, Kv: kv}, nil
 }
 
-// recordBuckets returns every bucket but that of keys. It names no storage
-// version, so that etcd of any version takes the file for one that it can upgrade.
+// recordBuckets returns every bucket but keyBucket. It stores no etcd storage version, so that any etcd accepts the file as an older one.
 func recordBuckets(s *wire.ExportSummary, compacted int64) (buckets []boltfile.Bucket, err error) {
 	encode := func(m proto.Message) []byte {
 		data, failure := proto.Marshal(m)

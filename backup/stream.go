@@ -22,7 +22,7 @@ const (
 	openPause   = 50 * time.Millisecond
 	// answerTimeout is how long one replica may take to confirm that it has pinned its state.
 	answerTimeout = 2 * catchUpTimeout
-	// The ranges' pages share pageBudget, within these bounds.
+	// pageBudget is the memory for one page of every range. Each page's size stays between the other two.
 	pageBudget, minPageBytes, maxPageBytes = 16 << 20, 16 << 10, 1 << 20
 )
 

@@ -61,8 +61,8 @@ type accessWriter struct {
 // Ranges other than range 1 have no record, and learn its epoch from the entry's stamp.
 func (w *accessWriter) isStale(term uint64, stamp *wire.Stamp, c *wire.Command) bool {
 	epoch := stamp.GetAccessEpoch()
-	// A command that was logged before a recovery replaced the record may have been
-	// acknowledged, so the new record refuses it only if it changes auth.
+	// A command that was logged before a recovery replaced the record may have been acknowledged. So the new record's epoch does not count
+	// against such a command, unless the command changes auth.
 	if term > w.record.LostInTerm || c.GetAuth() != nil {
 		epoch = max(epoch, w.record.Epoch)
 	}
@@ -316,8 +316,7 @@ func (e *accessEdit) grantPermission(role string, p *authpb.Permission) wire.Fai
 	if r == nil {
 		return wire.Failure_ROLE_NOT_FOUND
 	}
-	// etcd replaces only the first permission that starts at the key. A second
-	// grant of any other is listed twice, and both count.
+	// As in etcd, only the first permission that starts at the key can be replaced. Granting any other again lists it twice.
 	granted := r.KeyPermission
 	first := sort.Search(len(granted), func(i int) bool { return bytes.Compare(granted[i].Key, p.Key) >= 0 })
 	if first < len(granted) && sameKeys(granted[first], p.Key, p.RangeEnd) {

@@ -16,8 +16,8 @@ func (s *State) Final(r *wire.ReadRequest) bool {
 	return s.Revision() >= r.Revision || s.Revision() >= r.Mark && !s.Locked()
 }
 
-// Answer reads as much of r's span, from its start, as the range owns. Ownership and finality are checked in the
-// same state, since after a split the keys may belong to a range with a different mark.
+// Answer reads as much of r's span, from its start, as the range owns. It checks ownership and Final on one state: after a split the keys
+// may belong to another range, for which r.Mark says nothing.
 func (s *State) Answer(ctx context.Context, r *wire.ReadRequest) (_ *wire.ReadResponse, err error) {
 	answer := &wire.ReadResponse{Desc: s.Desc(), Applied: s.Revision()}
 	span := Span{r.Span.GetStart(), r.Span.GetEnd()}
@@ -69,7 +69,7 @@ func (rd *Reader) heads(ctx context.Context, keys [][]byte) (*pb.RangeResponse, 
 	return all, nil
 }
 
-// narrow returns r for only the keys in span.
+// narrow returns r restricted to the keys in span.
 func narrow(r *pb.RangeRequest, span Span) *pb.RangeRequest {
 	if len(r.RangeEnd) == 0 {
 		return r
@@ -82,8 +82,8 @@ func narrow(r *pb.RangeRequest, span Span) *pb.RangeRequest {
 	return r
 }
 
-// Records answers a read of the cluster's own records, in range 1. Every answer brings the reader's Access record
-// up to date, so that it never checks what it read against older permissions (R1).
+// Records answers a read of the cluster's own records, in range 1. The answer includes the Access record if the caller has another epoch,
+// so that the caller never checks what it read against older permissions (R1).
 func (s *State) Records(ctx context.Context, r *wire.RecordsRequest) (_ *wire.RecordsResponse, err error) {
 	answer := &wire.RecordsResponse{AppliedIndex: s.view.State().AppliedIndex, Cluster: s.cluster, Compaction: s.Compacted()}
 	if s.access.Epoch != r.KnownAccessEpoch {

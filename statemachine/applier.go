@@ -14,12 +14,12 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// Applier applies log entries to one storage batch. It passes each command to
-// the type that owns the state which the command changes. It is not safe for concurrent use.
+// Applier applies log entries to one storage batch. It passes each command to the type that owns the state which the command changes. It is
+// not safe for concurrent use.
 type Applier struct {
 	base  *State
 	batch *storage.Batch
-	// header is a copy of base's, which becomes the next State's.
+	// header starts as a copy of base's header, and becomes that of the next State.
 	header *wire.Header
 
 	kv        kvWriter
@@ -36,9 +36,8 @@ type Applier struct {
 	droppedWrite bool
 }
 
-// Begin returns an Applier for the entries that follow s, given a batch begun at
-// s's view. neighbour returns this node's state of the range that a merge absorbs.
-// Calls on one State must not be concurrent.
+// Begin returns an Applier for the entries that follow s, given a batch begun at s's view. neighbour returns this node's state of the range
+// that a merge absorbs. Calls on one State must not be concurrent.
 func (s *State) Begin(b *storage.Batch, neighbour func(context.Context, wire.RangeID) (*State, error)) *Applier {
 	h := proto.CloneOf(s.header)
 	a := &Applier{base: s, batch: b, header: h}
@@ -53,12 +52,11 @@ func (s *State) Begin(b *storage.Batch, neighbour func(context.Context, wire.Ran
 	return a
 }
 
-// Apply applies one entry that was logged in term. It builds results only if they
-// are wanted. An error means that this replica could not read its own data: the
-// batch must be dropped, and the entry applied again.
+// Apply applies one entry that was logged in term. It builds results only if they are wanted. An error means that this replica could not
+// read its own data: the batch must be dropped, and the entry applied again.
 //
-// The batch remembers a failed read of its index. No later command runs, and the
-// batch cannot be committed, so the writers may drop such an error.
+// After a failed read of the index no later command runs, and the batch cannot be committed. So kvWriter and the other writers may ignore
+// the error of such a read.
 func (a *Applier) Apply(ctx context.Context, term uint64, e *wire.Entry, wantResults bool) (*wire.Results, error) {
 	if err := a.batch.Err(); err != nil {
 		return nil, err
@@ -107,7 +105,7 @@ func (a *Applier) Apply(ctx context.Context, term uint64, e *wire.Entry, wantRes
 	return reply, nil
 }
 
-// applyCommand applies c and fills in res, whose Revision is at first the one at which c reads.
+// applyCommand applies c and fills in res. On entry, res.Revision is the revision at which c reads.
 func (a *Applier) applyCommand(ctx context.Context, term uint64, c *wire.Command, wantReply bool, res *wire.Result) error {
 	switch op := c.Op.(type) {
 	case *wire.Command_Put:
@@ -162,7 +160,7 @@ func (a *Applier) blindPut(p *pb.PutRequest, res *wire.Result) {
 	}
 }
 
-// blindDelete deletes a span whose keys the reply does not need, and so never holds a list of them.
+// blindDelete is the fast path for deleting a span without prev_kv. It never holds a list of all the keys.
 func (a *Applier) blindDelete(d *pb.DeleteRangeRequest, res *wire.Result) {
 	deleted := 0
 	if span := SpanOf(d.Key, d.RangeEnd); !span.Empty() {
@@ -246,7 +244,7 @@ func (a *Applier) Absorbed() wire.RangeID { return a.reshaper.absorbed }
 // Close writes the header into the batch, which the caller then commits.
 func (a *Applier) Close() {
 	if a.droppedWrite && !a.header.Sharding.GetSharded() {
-		// The later writes now have lower revisions than clients saw, so watchers must list again.
+		// Without the dropped write, later ones have lower revisions than clients saw. The jump makes watchers list again.
 		a.SkipRevisions()
 	}
 	a.batch.SetMachine(wire.Canonical(a.header))

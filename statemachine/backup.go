@@ -89,7 +89,7 @@ func (image Image) access(tokenKey []byte) (*wire.Access, error) {
 	return access, nil
 }
 
-// History is the versions of a range, up to a revision, that a compaction keeps. Its reader must pin the view.
+// History is the versions of a range, up to a revision, that a compaction keeps. The caller must pin the state's view while it reads them.
 type History struct {
 	view                *storage.View
 	compacted, revision int64
@@ -126,8 +126,8 @@ func (h History) Outlines(ctx context.Context, visit func(Outline)) error {
 	return readError(err)
 }
 
-// Replay passes every version to visit, in the order in which they were written. The change
-// and its bytes are overwritten for the next one. For share see mst.Replay.
+// Replay passes every version to visit, in the order in which they were written. visit must not keep the change or its bytes. share is the
+// fraction of the memory budget that this call may use; see mst.Replay.
 func (h History) Replay(ctx context.Context, share float64, visit func(*wire.Change) error) error {
 	var scratch storage.Record
 	kv := &mvccpb.KeyValue{}

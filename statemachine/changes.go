@@ -17,13 +17,11 @@ import (
 var ErrRevisionTooLarge = status.Error(codes.ResourceExhausted,
 	"flotilla: the events of one revision are too large for this node's memory; list the keys again, and watch from there")
 
-// Changes returns what happened to the range's part of r's span. It takes
-// r.Through as final, and a MaxBytes of zero as no limit.
+// Changes returns the changes of the range's keys in r's span. The caller must know that the range is final at r.Through. A MaxBytes of
+// zero is no limit.
 //
-// It serves history below the compaction point until a sweep begins to remove
-// it, so that compaction does not overtake a live watcher. The reply stops
-// before a revision that has lost a value or is too large, and a call that
-// starts there fails.
+// It serves history below the compaction point until a sweep begins to remove it, so that compaction does not overtake a live watcher. The
+// reply stops before a revision that has lost a value or is too large, and a call that starts there fails.
 func (s *State) Changes(ctx context.Context, r *wire.ChangesRequest) (*wire.Changes, error) {
 	span := Span{r.Start, r.End}
 	if r.After >= r.Through || span.Empty() {
@@ -76,7 +74,7 @@ func (s *State) readChange(ctx context.Context, c mst.Change, withPrev bool) (*w
 	if err := (keyVersion{key, v}).read(ctx, s.view, []byte(clientKey(key)), v.Kind != mst.Tombstone, change.Kv); err != nil {
 		return nil, err
 	}
-	// A sweep removes the previous values of the changes at its target.
+	// A change at the sweep's target gets no PrevKv, since the sweep may already have removed that version.
 	if !withPrev || v.Create == v.Rev || v.Rev == s.header.Compaction.GetTarget() {
 		return change, nil
 	}
@@ -98,8 +96,7 @@ func changeCost(c *wire.Change) int64 {
 	return int64(keyOverhead + len(c.Kv.Key) + len(c.Kv.Value) + len(c.PrevKv.GetValue()))
 }
 
-// MergeChanges joins the changes of disjoint spans, as far as all of them are
-// complete and no further than through.
+// MergeChanges joins the changes of disjoint spans, up to through or the lowest Through of any part.
 func MergeChanges(through int64, parts []*wire.Changes) *wire.Changes {
 	if len(parts) == 1 {
 		return parts[0]

@@ -50,7 +50,7 @@ func yieldTxnSpans(txn *pb.TxnRequest, yield func(key, rangeEnd []byte) bool) bo
 	})
 }
 
-// FirstKey returns a key by which to route c. It is empty for range 1's own commands.
+// FirstKey returns a key by which to route c, or nil if c names no key.
 func FirstKey(c *wire.Command) []byte {
 	for key := range Spans(c) {
 		return key

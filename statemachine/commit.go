@@ -12,8 +12,8 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// Range 1 keeps a decision until every participant has applied it. It keeps a merge's decision forever, or a late
-// replica of the absorbed range would take the round as aborted and unlock.
+// Range 1 keeps a decision in decisionBucket until every participant has applied it. A merge's decision also stays in mergeBucket for ever:
+// without it, a lagging replica of the absorbed range would take the round as aborted, and unlock.
 const (
 	decisionBucket = "decision"
 	mergeBucket    = "merge"
@@ -27,8 +27,7 @@ func roundRecord(bucket string, round *wire.Round) string {
 // Lock returns the round that holds the range, or nil.
 func (s *State) Lock() *wire.Round { return s.header.Sharding.GetLock() }
 
-// Locked reports whether a cross-range commit holds the range. Until the
-// outcome, its keys and its descriptor stay as they are.
+// Locked reports whether a cross-range commit holds the range. Its keys and descriptor then stay as they are until the outcome.
 func (s *State) Locked() bool { return s.Lock() != nil }
 
 // LockedBy reports whether the given round holds the range.
@@ -44,8 +43,8 @@ func (s *State) Decision(ctx context.Context, round *wire.Round) (*wire.Decision
 	if err := readRecord(ctx, s.view, storage.ForRead, roundRecord(decisionBucket, round), d); err != nil || d.Round != nil {
 		return d, suspendFor(err, storage.ToServe)
 	}
-	// Only the absorbed range can still ask about a merge. An unreadable record need not suspend range 1: the
-	// error leaves the asker locked, as it must be.
+	// An unreadable merge record does not suspend range 1. Only the absorbed range can still ask for it, and the error leaves that range
+	// locked, as it must be.
 	if err := readRecord(ctx, s.view, storage.ForRead, roundRecord(mergeBucket, round), d); err != nil || d.Round != nil {
 		return d, err
 	}
@@ -89,8 +88,8 @@ type commitApplier struct {
 	reshaper *reshaper
 }
 
-// applyOutcome unlocks the range, and applies the round's changes if it committed. An outcome
-// for a round that does not hold the lock is a duplicate or has overtaken its lock, and is ignored.
+// applyOutcome unlocks the range, and applies the round's changes if it committed. It ignores the outcome of a round that does not hold the
+// lock: that is a duplicate, or has arrived before the lock.
 func (w *commitApplier) applyOutcome(ctx context.Context, outcome *wire.Outcome) error {
 	if !lockedBy(w.header, outcome.Round) || !wellFormed(outcome.Commit) {
 		return nil

@@ -27,11 +27,11 @@ func (s *State) NeedsSweep(point int64) bool {
 	return c.GetSwept() < point && (c.GetSwept() < c.GetTarget() || s.view.Tree().Totals().MaxRev >= max(c.GetSwept(), 1))
 }
 
-// PrefetchSweep reads the pages that the next step of a sweep to point will read. Writes wait while a step
-// is applied, so the leader calls this first, and they need not also wait for its disk.
+// PrefetchSweep caches the pages that the next step of a sweep to point will read. Writes wait while a step is applied, so the leader calls
+// this first, to keep disk reads out of that wait.
 func (s *State) PrefetchSweep(point int64) {
 	c := s.header.Compaction
-	_, _, _ = planSweep(s.view.Tree().Impatient().View, c.GetCursor(), sweepTarget(c, point)) // The step meets any error itself.
+	_, _, _ = planSweep(s.view.Tree().Impatient().View, c.GetCursor(), sweepTarget(c, point)) // An error will recur in the step.
 }
 
 // sweepTarget returns the target of the sweep in progress, or else that of a new sweep to point.
@@ -42,9 +42,8 @@ func sweepTarget(c *wire.Compaction, point int64) int64 {
 	return max(c.GetSwept(), min(point, c.GetPoint()))
 }
 
-// Hash sums the digests of the versions up to revision that a compaction at
-// the given point keeps. It does not depend on how far the sweep has come, and
-// the hashes of ranges add up to that of the store.
+// Hash sums the digests of the versions up to revision that survive a compaction at compacted. It does not depend on how far the sweep has
+// come, and the hashes of ranges add up to that of the store.
 func (s *State) Hash(span Span, revision, compacted int64) (sum uint64, _ error) {
 	defer s.pin()()
 	start, end := span.inTree()
@@ -53,7 +52,7 @@ func (s *State) Hash(span Span, revision, compacted int64) (sum uint64, _ error)
 	if err != nil {
 		return 0, readError(err)
 	}
-	// Start from the sum of all, so that only the keys with versions to leave out are read.
+	// Subtracting from the sum of all versions means that only the keys with versions to leave out are read.
 	sum = all.Sum
 	subtract := func(v mst.Version) error { sum -= v.Digest; return nil }
 	mayHaveOthers := func(t *mst.Totals) bool {
@@ -69,7 +68,7 @@ func (s *State) Hash(span Span, revision, compacted int64) (sum uint64, _ error)
 	return sum, readError(err)
 }
 
-// kept returns the numbers [from, to) of a key's versions up to revision that a compaction at point keeps.
+// kept returns the positions [from, to), in a key's history, of the versions up to revision that a compaction at point keeps.
 func kept(item *mst.Item, point, revision int64) (from, to int, err error) {
 	if from, err = obsolete(item, point); err == nil {
 		to, err = item.Through(revision)
@@ -123,7 +122,7 @@ func (w *compactor) sweep(target int64) {
 	}
 	drops, cursor, err := planSweep(w.batch.Index(), c.Cursor, c.Target)
 	if err != nil {
-		return // See Applier.Apply.
+		return // Apply reports the batch's failed read.
 	}
 	for _, d := range drops {
 		w.batch.DropOldest(d.key, d.versions)
@@ -141,8 +140,8 @@ type drop struct {
 	versions int
 }
 
-// planSweep returns what the step that starts at from removes, and the tree key at which the next starts,
-// or "" if none follows. A step ends at its last key, or at the first that it cannot finish.
+// planSweep returns what a step that starts at the key from removes, and the tree key at which the next step starts, or "" if none follows.
+// A step covers at most sweepKeys keys, and removes at most sweepVersions versions.
 func planSweep(index mst.View, from []byte, point int64) (drops []drop, next string, err error) {
 	start, end := Span{Start: from}.inTree()
 	if next, err = index.KeyAfter(start, end, sweepKeys-1); err != nil {

@@ -44,8 +44,7 @@ func holds(ctx context.Context, src Source, c *pb.Compare) (bool, error) {
 	}
 }
 
-// holdsFor follows etcd in taking an unknown target as equal, and an unknown
-// operator as true.
+// holdsFor evaluates c on one key. As in etcd, an unknown target compares as equal, and an unknown operator is true.
 func holdsFor(c *pb.Compare, kv *mvccpb.KeyValue) bool {
 	var sign int
 	switch c.Target {

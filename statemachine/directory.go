@@ -24,8 +24,8 @@ func (s *State) Directory(ctx context.Context) ([]*wire.Descriptor, error) {
 	return ranges, err
 }
 
-// CheckDirectory lists the unreadable directory records in publication. Applying it removes them first, so that no
-// replica has to read them (K1).
+// CheckDirectory sets publication.Unreadable to the directory records that cannot be read. Applying the publication removes those records
+// first, so that no replica has to read them (K1).
 func (s *State) CheckDirectory(ctx context.Context, publication *wire.Directory) (err error) {
 	_, publication.Unreadable, err = s.readDirectory(ctx)
 	return err
@@ -51,14 +51,14 @@ func (s *State) readDirectory(ctx context.Context) (ranges []*wire.Descriptor, u
 	return ranges, unreadable, nil
 }
 
-// publishRanges stores each descriptor that is newer than all those it overlaps, and removes those.
+// publishRanges stores each descriptor in place of those that it overlaps, provided that it is newer than all of them.
 func publishRanges(ctx context.Context, batch *storage.Batch, publication *wire.Directory) error {
 	for _, start := range publication.Unreadable {
 		batch.DeleteRecord(directoryRecord(start))
 	}
 	for _, desc := range publication.Ranges {
 		if err := batch.Err(); err != nil {
-			return err // The records that were to go are still there, and may be unreadable.
+			return err // The deletes above may not have happened, so going on could read an unreadable record.
 		}
 		overlapped, err := overlappingRanges(ctx, batch, desc)
 		if err != nil {

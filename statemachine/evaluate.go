@@ -27,7 +27,7 @@ type Evaluation struct {
 
 	// skipReply leaves out the reads that only the reply needs.
 	skipReply bool
-	// readOnly leaves the size of the reply to the caller's meter.
+	// readOnly lifts maxUnsizedReply, since the caller's meter limits the reply to a read.
 	readOnly bool
 }
 
@@ -95,8 +95,7 @@ func (v *evaluator) header() *pb.ResponseHeader {
 	return &pb.ResponseHeader{Revision: v.overlay.Revision()}
 }
 
-// txn runs compares against the source, since even nested ones see the state
-// before the request, and operations against the overlay.
+// txn runs operations against the overlay, but compares against the source: even nested compares see the state before the request.
 func (v *evaluator) txn(ctx context.Context, txn *pb.TxnRequest) (*pb.TxnResponse, error) {
 	resp := &pb.TxnResponse{Header: &pb.ResponseHeader{}, Succeeded: true}
 	branch := txn.Success

@@ -15,12 +15,11 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// ErrStaleAccess refuses a command that was authorized under an older Access
-// record. The sender authorizes it again, so clients never see this error.
+// ErrStaleAccess refuses a command that was authorized under an older Access record. The sender authorizes the command again, so clients
+// never see this error.
 var ErrStaleAccess = errors.New("permissions or alarms have changed")
 
-// ErrStateGone ends a read of a state that has been out of date for too long. It
-// says nothing about the data: the same read of the newest state will do.
+// ErrStateGone ends a read of a state that was replaced too long ago. No data is lost: the caller should read the newest state.
 var ErrStateGone = status.Error(codes.Unavailable, "flotilla: the read was overtaken by later writes; try again")
 
 // readError turns an error of the index into what a client may see, and returns any other as it is.
@@ -35,9 +34,8 @@ func readError(err error) error {
 	return err
 }
 
-// commandError is an outcome of a command, on which all replicas agree. Any other
-// error concerns one node only, and must not decide what an entry does.
-// To callers outside the package it looks like the error that Err returns.
+// commandError is an outcome of a command, on which all replicas agree. Any other error concerns one node only, and must not decide what an
+// entry does. To callers outside the package it looks like the error that Err returns.
 type commandError struct {
 	failure wire.Failure
 	lost    string // See wire.Result.Lost.
@@ -66,8 +64,8 @@ func asLost(err error) *commandError {
 	return nil
 }
 
-// remoteSource is a Source that may read from other nodes. They report a lost value
-// as a gRPC status, which it turns back into a commandError. Applying never uses it.
+// remoteSource wraps a Source that may read from other nodes, and turns their gRPC status for a lost value back into a commandError.
+// Applying never uses it.
 type remoteSource struct{ Source }
 
 func (s remoteSource) Part(ctx context.Context, r *pb.RangeRequest) (*pb.RangeResponse, error) {
@@ -102,7 +100,7 @@ var failureErrors = map[wire.Failure]error{
 	wire.Failure_REPLY_TOO_LARGE:        status.Error(codes.ResourceExhausted, "flotilla: the reply to a Txn that can write would exceed 256 MiB; its writes took effect"),
 	wire.Failure_WRITE_TOO_LARGE:        rpctypes.ErrGRPCRequestTooLarge,
 
-	// These are for the node that sent the command.
+	// The failures below are meant for the node that sent the command, not for its client.
 	wire.Failure_UNKNOWN_COMMAND:    status.Error(codes.Unimplemented, "flotilla: unknown command"),
 	wire.Failure_WRONG_RANGE:        errors.New("the range does not own the command's keys"),
 	wire.Failure_STALE_ACCESS:       ErrStaleAccess,
@@ -111,8 +109,7 @@ var failureErrors = map[wire.Failure]error{
 	wire.Failure_LEASE_UNREGISTERED: errors.New("the lease is not registered for the key"),
 }
 
-// Err returns a result's failure as an error, in etcd's words where it has
-// any, or nil.
+// Err returns a result's failure as an error, or nil. It uses etcd's error where there is one.
 func Err(r *wire.Result) error {
 	switch r.Failure {
 	case wire.Failure_NO_FAILURE:

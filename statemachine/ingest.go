@@ -7,7 +7,7 @@ import (
 // IngestedPuts returns the puts of an ingest, and nil for any other command.
 func IngestedPuts(c *wire.Command) wire.Puts { return c.GetIngest().GetPuts() }
 
-// ingest puts all its keys at one revision (I6). It has none only if an operator has accepted the loss of its chunk.
+// ingest applies all the puts at one revision (I6). puts is empty only if an operator has accepted the loss of the entry's chunk.
 func (a *Applier) ingest(puts wire.Puts, res *wire.Result) {
 	if len(puts) == 0 {
 		res.Failure, res.Lost, a.droppedWrite = wire.Failure_VALUE_LOST, "flotilla: the imported keys were lost; import them again", true

@@ -70,7 +70,7 @@ func (w *kvWriter) write(changes []*wire.Change) {
 	}
 }
 
-// keyList visits some of the live tree keys, in order, starting at from. See mst.Stop.
+// keyList visits a set of live tree keys in order, starting at from. visit may return mst.Stop to end the walk.
 type keyList func(from string, visit func(treeKey string) error) error
 
 func (w *kvWriter) liveKeysBelow(end string) keyList {
@@ -84,7 +84,7 @@ func (w *kvWriter) attachedTo(lease int64) keyList {
 	return func(from string, visit func(string) error) error { return w.batch.LeaseKeys(lease, from, visit) }
 }
 
-// deleteListed deletes up to limit keys of a list, as the operations from op on. It returns how many.
+// deleteListed deletes up to limit keys of a list, and numbers the deletions from op on. It returns how many keys it deleted.
 func (w *kvWriter) deleteListed(list keyList, from string, limit int, revision int64, op uint32) (deleted int) {
 	var keys []string
 	for deleted < limit {
@@ -99,7 +99,7 @@ func (w *kvWriter) deleteListed(list keyList, from string, limit int, revision i
 			w.delete(key, revision, op+uint32(deleted))
 			from, deleted = key, deleted+1
 		}
-		if err != nil || w.batch.Err() != nil || len(keys) < deleteChunk { // See Applier.Apply.
+		if err != nil || w.batch.Err() != nil || len(keys) < deleteChunk { // Apply reports a failed read.
 			break
 		}
 	}
@@ -127,7 +127,7 @@ func (w *kvWriter) delete(treeKey string, revision int64, op uint32) {
 // markLost discards a version's value, and keeps its entry in the index. Only logs of data format 1 contain this command.
 func (w *kvWriter) markLost(m *wire.MarkLost) {
 	key := treeKey(m.Key)
-	item, _ := w.batch.Index().Get(key) // See Applier.Apply.
+	item, _ := w.batch.Index().Get(key) // Apply reports a failed read.
 	if v, found, _ := item.Find(m.Revision, m.Op); found && v.Kind == mst.Live {
 		w.batch.MarkLost(key, v)
 		w.markedLost = true

@@ -13,7 +13,7 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// leaseSlot is a lease in an index that orders by rank, then by ID.
+// leaseSlot is an entry of a leaseTable's index, ordered by rank and then by ID. rank is the deadline in byDeadline, and zero in byID.
 type leaseSlot struct {
 	rank, id int64
 	lease    *wire.Lease

@@ -43,8 +43,8 @@ func (w *leaseWriter) checkAttach(id int64, key []byte) wire.Failure {
 	return wire.Failure_NO_FAILURE
 }
 
-// applyDecision drops the leases that a cross-range commit revoked. It registers each lease that the commit
-// attached a key to for the span of that key's range, if that is one of ranges.
+// applyDecision drops the leases that a cross-range commit revoked. Where the commit gave a lease to a key in one of ranges, it registers
+// the lease for that range's span.
 func (w *leaseWriter) applyDecision(d *wire.Decision, ranges []*wire.Descriptor) {
 	for _, id := range d.RevokedLeases {
 		w.drop(id)
@@ -99,7 +99,7 @@ func (w *leaseWriter) split(left, right *wire.Descriptor) (records []*wire.Lease
 }
 
 func (w *leaseWriter) hasKeysFrom(id int64, start []byte) (has bool) {
-	_ = w.batch.LeaseKeys(id, treeKey(start), func(string) error { has = true; return mst.Stop }) // See Applier.Apply.
+	_ = w.batch.LeaseKeys(id, treeKey(start), func(string) error { has = true; return mst.Stop }) // Apply reports a failed read.
 	return has
 }
 

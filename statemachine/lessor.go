@@ -67,8 +67,8 @@ func (le *lessor) grant(r *pb.LeaseGrantRequest, res *wire.Result) {
 	}
 }
 
-// renewalGrace is the extra milliseconds given to a lease that is renewed at shorter intervals than this, so that
-// its next renewals need not rewrite its record.
+// renewalGrace is how many extra milliseconds a lease gets if its last renewal was less than that long ago. Its next renewals then need not
+// rewrite its record.
 func renewalGrace(ttl int64) int64 { return min(ttl*1000/16, 1000) }
 
 // renew restarts the leases' TTLs and returns them. It also renews a lease that is past its deadline, if the
@@ -108,7 +108,7 @@ func MayDelete(r *wire.RevokeLease, keys [][]byte) bool {
 
 func (le *lessor) mayDeleteAll(r *wire.RevokeLease) bool {
 	may := true
-	_ = le.kv.batch.LeaseKeys(r.Id, "", func(key string) error { // See Applier.Apply.
+	_ = le.kv.batch.LeaseKeys(r.Id, "", func(key string) error { // Apply reports a failed read.
 		if may = MayDelete(r, [][]byte{[]byte(clientKey(key))}); !may {
 			return mst.Stop
 		}
@@ -133,7 +133,7 @@ func (le *lessor) revoke(term uint64, r *wire.RevokeLease, res *wire.Result) {
 		// Only the cross-range commit can check the caller against all the keys. It may refuse, so the lease stays as it is.
 		res.Failure = wire.Failure_LEASE_SPANS_RANGES
 	case len(l.Spans) > 0:
-		// The deadline is moved up, so that expiry finishes the revocation if this caller does not.
+		// The deadline is brought forward to now, so that expiry finishes the revocation if this caller does not.
 		le.leases.save(&wire.Lease{Id: l.Id, Ttl: l.Ttl, Deadline: min(l.Deadline, le.now()), Spans: l.Spans, Revoking: true})
 		res.Failure = wire.Failure_LEASE_SPANS_RANGES
 	default:

@@ -35,7 +35,8 @@ func NewLineage(earlier, later *wire.RangeState) (Lineage, error) {
 type KeyLineage struct {
 	earlier  mst.Item
 	revision int64
-	// No sweep can have taken the earlier versions from number kept on. unseen counts those that the later key has yet to show.
+	// kept is the position of the first earlier version that no sweep can have removed. unseen counts those from there on that See has not
+	// met.
 	kept, unseen int
 	contradicted bool
 }
@@ -43,7 +44,7 @@ type KeyLineage struct {
 // Key starts the check of one key, given as the earlier state has it.
 func (l Lineage) Key(earlier mst.Item) (k KeyLineage, err error) {
 	k = KeyLineage{earlier: earlier, revision: l.Revision, kept: earlier.Len()}
-	// Otherwise a write that the earlier state never saw may have let the sweep take everything.
+	// A sweep past the earlier revision may have removed every version, so none is required in that case.
 	if l.sweptTo <= l.Revision {
 		k.kept, err = obsolete(&earlier, l.sweptTo)
 	}
@@ -51,7 +52,7 @@ func (l Lineage) Key(earlier mst.Item) (k KeyLineage, err error) {
 	return k, err
 }
 
-// See takes one of the later versions. Each must be given once.
+// See checks one of the key's later versions. Each must be given once.
 func (k *KeyLineage) See(later mst.Version) error {
 	if later.Rev > k.revision {
 		return nil
@@ -67,5 +68,5 @@ func (k *KeyLineage) See(later mst.Version) error {
 	return err
 }
 
-// Holds reports whether the key can later have exactly the versions that were seen.
+// Holds reports whether the versions given to See can descend from the earlier ones.
 func (k *KeyLineage) Holds() bool { return !k.contradicted && k.unseen == 0 }

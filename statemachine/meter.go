@@ -10,9 +10,8 @@ const keyOverhead = 192
 
 type meterKey struct{}
 
-// WithMeter makes large reads under ctx call charge with each further amount
-// of memory that they are about to take, known from the index before any
-// value is read. charge may wait, and its error ends the read.
+// WithMeter makes large reads under ctx call charge before they take more memory. The amounts come from the index, before any value is
+// read. charge may wait, and its error ends the read.
 func WithMeter(ctx context.Context, charge func(bytes int) error) context.Context {
 	return context.WithValue(ctx, meterKey{}, charge)
 }

@@ -17,8 +17,7 @@ type overlay struct {
 	Source
 	next    int64
 	changes []*wire.Change
-	// newest indexes changes[:indexed] by key. Most requests never read what
-	// they wrote, so it is filled only when one does.
+	// newest indexes changes[:indexed] by key. It is filled on demand, since most requests never read what they wrote.
 	newest  sharedSet[changedKey]
 	indexed int
 }
@@ -52,7 +51,7 @@ func (o *overlay) Part(ctx context.Context, r *pb.RangeRequest) (*pb.RangeRespon
 		return o.Source.Part(ctx, r)
 	}
 	changed := o.within(r.Key, r.RangeEnd)
-	// Each changed key may hide one of the source's.
+	// Each changed key may hide one of the source's keys, so the limit is raised by their number.
 	wider := cloneRange(r)
 	wider.Limit = widen(r.Limit, int64(len(changed)))
 	resp, err := o.Source.Part(ctx, wider)
@@ -130,8 +129,7 @@ func cloneKeyValue(kv *mvccpb.KeyValue) *mvccpb.KeyValue {
 	}
 }
 
-// Series is a Source with the changes of later revisions laid over it, for
-// evaluating several requests in a row before any of them is written.
+// Series lays the changes of later revisions over a Source, to evaluate several requests in a row before any of them is written.
 type Series struct{ overlay }
 
 // NewSeries starts a series at base's revision.

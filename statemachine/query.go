@@ -17,9 +17,8 @@ type Source interface {
 	Revision() int64
 	// Compacted returns the compaction point.
 	Compacted() int64
-	// Part returns the first r.Limit keys in r's order that pass its filters,
-	// with Count and More but no header. Ties are in key order, and KeysOnly
-	// keeps the lease. Parts of disjoint keys are joined with MergeParts.
+	// Part returns the first r.Limit keys in r's order that pass its filters, with Count and More but no header. Ties are in key order, and
+	// KeysOnly keeps the lease. Parts of disjoint keys are joined with MergeParts.
 	Part(ctx context.Context, r *pb.RangeRequest) (*pb.RangeResponse, error)
 	// Size returns how many keys Part would read for r, and the memory that they
 	// would take. It goes by the index alone, so all replicas agree.

@@ -15,7 +15,7 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// values is a storage view, or a batch with its own writes.
+// values is where a Reader gets values: a storage view, or a batch, which also sees its own writes.
 type values interface {
 	Value(ctx context.Context, treeKey string, v mst.Version) ([]byte, error)
 	StoredValues(count int, at func(i int) (treeKey string, v mst.Version)) [storage.GroupSize][]byte
@@ -49,8 +49,7 @@ type keyVersion struct {
 	version mst.Version
 }
 
-// Part implements Source. It reads only the values that it returns, unless it
-// sorts by value, and in key order it stops at the limit.
+// Part implements Source. It reads only the values that it returns, unless it sorts by value. In key order it stops at the limit.
 func (rd *Reader) Part(ctx context.Context, r *pb.RangeRequest) (resp *pb.RangeResponse, err error) {
 	switch revision := rd.revisionFor(r); {
 	case revision < rd.compacted:
@@ -119,7 +118,7 @@ func (rd *Reader) Size(_ context.Context, r *pb.RangeRequest) (keys, bytes int64
 		return nil
 	})
 	if 0 < r.Limit && r.Limit < keys {
-		// The index cannot tell which values sort first.
+		// The index cannot tell which values sort first, so assume that the largest do.
 		keys, bytes = r.Limit, min(bytes, r.Limit*largest)
 	}
 	return keys, bytes, readError(err)
@@ -166,7 +165,7 @@ func liveAt(index mst.View, treeKey string, revision int64) (_ mst.Version, live
 	return v, found && v.Kind != mst.Tombstone, err
 }
 
-// scan visits keys in turn. See mst.Stop.
+// scan visits keys in turn. visit may return mst.Stop to end it.
 type scan func(visit func(keyVersion) error) error
 
 // matching scans the keys of a span that are live at revision and pass r's filters.
@@ -186,8 +185,7 @@ func (rd *Reader) matching(start, end string, r *pb.RangeRequest, revision int64
 	}
 }
 
-// lowest scans the first n candidates in r's order by version or revision,
-// holding at most 2n at a time. Candidates come in key order.
+// lowest scans the first n candidates in r's order by version or revision. It holds at most 2n. The candidates must come in key order.
 func lowest(r *pb.RangeRequest, candidates scan, n int) scan {
 	rank := func(p keyVersion) int64 {
 		value := p.version.Count
@@ -246,7 +244,7 @@ func (rd *Reader) fill(ctx context.Context, r *pb.RangeRequest, candidates scan,
 			return err
 		}
 		if len(selected) == cap(selected) {
-			selected = slices.Grow(selected, min(7*len(selected), limit-len(selected))) // append would copy them five times over
+			selected = slices.Grow(selected, min(7*len(selected), limit-len(selected))) // append grows in small steps
 		}
 		selected = append(selected, p)
 		keyBytes += len(clientKey(p.key))

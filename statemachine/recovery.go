@@ -73,7 +73,7 @@ func ReplaceUnreadable(ctx context.Context, view *storage.View, stage *storage.S
 	start, end := Span{}.inTree()
 	for _, outside := range [][2]string{{"", start}, {end, ""}} {
 		err := view.Tree().Ascend(outside[0], outside[1], func(item mst.Item) error {
-			_, err := view.ValueFor(ctx, storage.ForApply, item.Key(), item.Latest()) // ForRead would wait for the lost voters.
+			_, err := view.ValueFor(ctx, storage.ForApply, item.Key(), item.Latest()) // ForRead would wait for dead voters.
 			if asUnreadable(err) == nil {
 				return err
 			}
@@ -117,7 +117,7 @@ func replaceRecord(ctx context.Context, state *wire.RangeState, stage *storage.S
 }
 
 func rootOnly(password []byte, term uint64) *wire.Access {
-	// Other nodes may hold the lost record, from a term that this replica never saw. See editAccess.
+	// The new epoch must exceed the lost record's, which other nodes may hold from a term that this replica never saw. See editAccess.
 	const unseenTerms = 1000
 	epoch := (term + unseenTerms) << 32
 	tokenKey := make([]byte, 32)
@@ -144,7 +144,7 @@ func Revive(machine []byte, revival *wire.Revival) ([]byte, error) {
 	if revival.Desc.ID() != wire.FirstRange {
 		return wire.Canonical(header), nil
 	}
-	// The survivor may have missed the first split.
+	// A bounded span shows that the store has split, even if the survivor missed the first split.
 	if header.Sharding.GetSharded() || len(revival.Desc.End) > 0 {
 		header.Sharding = &wire.Sharding{
 			Sharded: true, Lock: header.Sharding.GetLock(), Ceiling: header.Sharding.GetCeiling(),

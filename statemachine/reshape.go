@@ -12,8 +12,7 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// Mergeable reports whether left may absorb right: they are neighbours, with
-// voters on the same stores and no replica change in progress (L8).
+// Mergeable reports whether left may absorb right: they are neighbours on the same stores, and all their replicas are voters (L8).
 func Mergeable(left, right *wire.Descriptor) bool {
 	changing := func(r *wire.Replica) bool { return r.Role != wire.Replica_VOTER }
 	apart := func(r *wire.Replica) bool { return changing(r) || right.On(r.Store()) == nil }

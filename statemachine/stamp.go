@@ -4,8 +4,8 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// admitEntry returns why e must be refused as a whole. If it may be applied,
-// admitEntry takes the revision and the compaction point of its stamp into h.
+// admitEntry returns why e must be refused as a whole, or NO_FAILURE. If it admits a stamped entry, it advances h to the stamp's revision
+// and compaction point.
 func admitEntry(h *wire.Header, e *wire.Entry) wire.Failure {
 	stamp, sharded := e.Stamp, h.Sharding.GetSharded()
 	switch {
@@ -33,7 +33,7 @@ func readRevision(h *wire.Header, e *wire.Entry, i int) int64 {
 		return min(e.Stamp.First+int64(i)-1, e.Stamp.Last)
 	}
 	if compact := e.Commands[i].GetCompact(); compact != nil && compact.Revision <= h.Sharding.GetCeiling() {
-		// Range 1's revision may lag the store's. The sender has checked the request against the oracle's.
+		// Range 1's revision may lag the store's, so trust the sender, which has checked the compaction against the oracle's revision.
 		return max(h.Revision, compact.Revision)
 	}
 	return h.Revision

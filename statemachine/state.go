@@ -13,7 +13,7 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// maxReadTime is when a read's pin ends, should the read still go on.
+// maxReadTime is the longest that one read keeps its state pinned.
 const maxReadTime = time.Hour
 
 // State is a snapshot of a range. It is immutable and safe for concurrent use.
@@ -29,7 +29,7 @@ type State struct {
 	// backlog speeds up watchers that are far behind. Later states share it, until a split, merge or sweep.
 	backlog *mst.Backlog
 
-	// Only range 1 has these.
+	// cluster and access are stored only in range 1.
 	cluster *wire.Cluster
 	access  *wire.Access
 }
