@@ -18,6 +18,9 @@ import (
 // ErrNoChunk means that a chunk's file is missing or damaged.
 var ErrNoChunk = errors.New("the staged chunk is missing or damaged")
 
+// maxSpares is about how many chunks the fastest ingest stages between two purges.
+const maxSpares = 32
+
 // ChunkStore keeps each chunk in a file of the data directory. A chunk stays while it is pinned or
 // a log holds its entry, and is then purged. So it lasts as long as a replay or a follower can need the entry (S4).
 type ChunkStore struct {
@@ -28,6 +31,9 @@ type ChunkStore struct {
 
 	mu    sync.Mutex
 	files map[Chunk]*chunkFile
+	// spares are the files of the chunks that the last purge ended, under names that no entry has.
+	// Overwriting one spares the file system and the page cache most of the work of a new file.
+	spares []Chunk
 }
 
 // chunkFile is a chunk's file that has been synced.
@@ -35,6 +41,8 @@ type chunkFile struct {
 	pins int
 	// doomed is set while a purge reads the logs. A pin clears it, since an append may follow.
 	doomed bool
+	// reusable is false for a file from before the start, which a rescue may have linked into set-aside/.
+	reusable bool
 }
 
 func newChunkStore(e *Engine) *ChunkStore {
@@ -78,7 +86,7 @@ func (s *ChunkStore) lockFile(c Chunk) (unlock func()) {
 	return lock.Unlock
 }
 
-// Stage makes a chunk durable, and pins it. It returns ErrNoChunk if data is not the chunk's.
+// Stage makes a chunk durable and pins it. It returns ErrNoChunk if data is not the chunk's.
 func (s *ChunkStore) Stage(c Chunk, data []byte) (unpin func(), _ error) {
 	if !c.matches(data) {
 		return nil, fmt.Errorf("%v: %w", c, ErrNoChunk)
@@ -87,21 +95,39 @@ func (s *ChunkStore) Stage(c Chunk, data []byte) (unpin func(), _ error) {
 		return nil, err
 	}
 	defer s.lockFile(c)()
-	err := s.write(c, data)
+	if unpin = s.Pin(c); unpin != nil { // The file may be damaged.
+		if err := s.write(c, data); err != nil {
+			unpin()
+			return nil, err
+		}
+		return unpin, nil
+	}
+	d := s.engine.dir
+	if spares := s.takeSpares(1); len(spares) > 0 {
+		if os.Rename(d.path(spares[0].String()), d.path(c.String())) != nil {
+			s.remove(spares[0])
+		} else if spares[0].Size > c.Size {
+			_ = os.Truncate(d.path(c.String()), int64(c.Size)) // Read ignores what follows the chunk.
+		}
+	}
+	if err := s.write(c, data); err != nil {
+		s.remove(c)
+		return nil, err
+	}
 	s.mu.Lock()
-	known := s.files[c] != nil
-	if err == nil && !known {
-		s.files[c] = &chunkFile{}
-	}
+	s.files[c] = &chunkFile{reusable: true}
 	s.mu.Unlock()
-	if err == nil {
-		s.wake.Ring()
-		return s.Pin(c), nil
-	}
-	if !known {
-		_ = s.engine.dir.remove(c.String()) // Or else the next start does.
-	}
-	return nil, fmt.Errorf("stage %v: %w", c, err)
+	s.wake.Ring()
+	return s.Pin(c), nil
+}
+
+// takeSpares returns up to n spares, which the caller must rename or remove.
+func (s *ChunkStore) takeSpares(n int) (taken []Chunk) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	left := max(len(s.spares)-n, 0)
+	taken, s.spares = slices.Clone(s.spares[left:]), s.spares[:left]
+	return taken
 }
 
 // write overwrites a file in place. The bytes are the same, so a crash cannot spoil a sound one.
@@ -180,6 +206,9 @@ func (s *ChunkStore) bytes() (bytes int64) {
 	for c := range s.files {
 		bytes += int64(c.Size)
 	}
+	for _, c := range s.spares {
+		bytes += int64(c.Size)
+	}
 	return bytes
 }
 
@@ -198,8 +227,11 @@ func (s *ChunkStore) run() {
 	}
 }
 
-// purge removes the chunks that are neither pinned nor in a log.
+// purge ends the chunks that are neither pinned nor in a log, and removes the spares that were not wanted.
 func (s *ChunkStore) purge() {
+	for _, spare := range s.takeSpares(maxSpares) {
+		s.remove(spare)
+	}
 	unused := map[Chunk]bool{}
 	s.mu.Lock()
 	for c, file := range s.files {
@@ -211,22 +243,32 @@ func (s *ChunkStore) purge() {
 	// The logs are read second: a chunk is pinned until its entry is in one.
 	s.engine.raft.eachChunk(func(c Chunk) { delete(unused, c) })
 	for c := range unused {
-		s.removeIfDoomed(c)
+		s.endIfDoomed(c)
 	}
 }
 
-func (s *ChunkStore) removeIfDoomed(c Chunk) {
+func (s *ChunkStore) endIfDoomed(c Chunk) {
 	defer s.lockFile(c)()
 	s.mu.Lock()
 	file := s.files[c]
-	doomed := file != nil && file.doomed
-	if doomed {
-		delete(s.files, c)
-	}
-	s.mu.Unlock()
-	if !doomed {
+	if file == nil || !file.doomed {
+		s.mu.Unlock()
 		return
 	}
+	delete(s.files, c)
+	reuse := file.reusable && len(s.spares) < maxSpares
+	s.mu.Unlock()
+	d, spare := s.engine.dir, Chunk{ID: randomID(), Size: c.Size}
+	if !reuse || os.Rename(d.path(c.String()), d.path(spare.String())) != nil {
+		s.remove(c)
+		return
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.spares = append(s.spares, spare)
+}
+
+func (s *ChunkStore) remove(c Chunk) {
 	if err := s.engine.dir.remove(c.String()); err != nil {
 		s.engine.log.Warn("cannot remove a staged chunk; the next start tries again", "error", err)
 	}

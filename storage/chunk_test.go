@@ -67,6 +67,13 @@ func (n *node) replay(r *storage.Replica) error {
 	return nil
 }
 
+// leaveSpare purges a chunk that is larger than chunkKeys.
+func (n *node) leaveSpare() {
+	data := bytes.Repeat([]byte("spare"), len(chunkKeys))
+	must.Get(n.Chunks().Stage(storage.NewChunk(data), data))()
+	n.PurgeChunks()
+}
+
 func chunkFiles(dir string) int { return len(must.Get(filepath.Glob(filepath.Join(dir, "chunk.*")))) }
 
 // TestCrashAtEveryStepOfAnIngest guards I6 and S4: wherever the power fails, and even if bbolt then falls
@@ -86,6 +93,7 @@ func TestCrashAtEveryStepOfAnIngest(t *testing.T) {
 		n := stopped(t, storage.OpenSmall, start)
 		must.Succeed(t, n.start(&storagetest.Disk{Tear: rand.New(rand.NewPCG(6, uint64(cut)))}))
 		must.Succeed(t, n.FlushOnce())
+		n.leaveSpare()
 		n.disk.CutPowerAfter(cut)
 		_, err := n.logChunk(n.Replica(1))
 		acknowledged := err == nil
@@ -111,10 +119,11 @@ func TestCrashAtEveryStepOfAnIngest(t *testing.T) {
 // TestChunksLastAsLongAsTheirEntries guards I6: a chunk that is abandoned is purged, and one that may be needed is not.
 func TestChunksLastAsLongAsTheirEntries(t *testing.T) {
 	t.Parallel()
-	n, r := bootstrapped(t, storage.OpenUnhurried)
+	n, _ := bootstrapped(t, storage.OpenUnhurried)
 	want := func(when string, files int) {
 		t.Helper()
 		n.PurgeChunks()
+		n.PurgeChunks() // This one removes the spares.
 		wantEqual(t, "chunks "+when, chunkFiles(n.dir), files)
 		wantEqual(t, "their bytes "+when, n.Usage().Chunks, int64(files*len(chunkKeys)))
 	}
@@ -127,7 +136,7 @@ func TestChunksLastAsLongAsTheirEntries(t *testing.T) {
 
 	must.Get(n.Chunks().Stage(c, chunkKeys))
 	n.restart()
-	r = n.Replica(1)
+	r := n.Replica(1)
 	wantEqual(t, "chunks with no entry after a start", chunkFiles(n.dir), 0)
 
 	unpin = must.Get(n.Chunks().Stage(c, chunkKeys))
@@ -175,6 +184,19 @@ func TestDamagedChunkIsNeverReadAndNeverDestroyed(t *testing.T) {
 	must.Succeed(t, n.Chunks().SetAside(c))
 	wantEqual(t, "damaged chunks set aside", chunkFiles(filepath.Join(n.dir, "set-aside", "damaged-*")), 1)
 	wantError(t, read(), storage.ErrNoChunk)
+}
+
+func TestPurgedChunksFileIsReused(t *testing.T) {
+	t.Parallel()
+	n, _ := bootstrapped(t, storage.OpenUnhurried)
+	n.leaveSpare()
+	spare := must.Get(os.Stat(must.Get(filepath.Glob(filepath.Join(n.dir, "chunk.*")))[0]))
+	c := storage.NewChunk(chunkKeys)
+	must.Get(n.Chunks().Stage(c, chunkKeys))
+	file := must.Get(os.Stat(filepath.Join(n.dir, c.String())))
+	wantEqual(t, "the file is the spare", os.SameFile(file, spare), true)
+	wantEqual(t, "its size", file.Size(), int64(c.Size))
+	wantEqual(t, "its data", string(must.Get(n.Chunks().Read(c))), string(chunkKeys))
 }
 
 func TestFullDiskRefusesAChunk(t *testing.T) {
