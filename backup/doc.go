@@ -11,5 +11,5 @@
 //   - Saving writes nothing to disk, and takes no lock that a request needs.
 //   - A snapshot gets its digest only if every record in it passed its checksum.
 //   - A restore that fails leaves the data directory as it was.
-//   - Memory grows with the number of ranges, leases and keys, never with their history or values.
+//   - History is read in windows of bounded size, so a save never holds all keys or values in memory (I2).
 package backup

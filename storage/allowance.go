@@ -13,9 +13,9 @@ import (
 )
 
 const (
-	// RecordCost is the most disk that a byte of a record takes, since a page may be half empty.
+	// RecordCost is the most bytes of disk that one byte of a record takes, since a page may be half empty.
 	RecordCost = 2
-	// LogCost is the same for a byte of log, which is also written to the journal and to a checkpoint.
+	// LogCost is RecordCost for one byte of a log entry, which is also written to the journal and to a checkpoint.
 	LogCost = RecordCost + 2
 
 	// unlimited is the initial allowance. It is far enough from overflow to add to and subtract from.
@@ -31,9 +31,8 @@ const (
 // ErrNoRoom refuses a pull that would use up the room which the store needs to go on (K2).
 var ErrNoRoom = errors.New("the disk has no room for the replica")
 
-// Allowance returns how many more bytes of disk the log and pulls may take (K2). Each such write
-// lowers it at once, so it stays accurate between two measurements of the disk. It has no limit
-// until Allow is called.
+// Allowance returns how many more bytes of disk the log and pulls may take (K2). Each such write lowers it at once, so it stays accurate
+// between two measurements of the disk. It has no limit until Allow is called.
 func (e *Engine) Allowance() int64 { return e.allowance.Load() }
 
 // Allow adds to the Allowance, or with a negative number takes from it.
@@ -42,9 +41,9 @@ func (e *Engine) Allow(bytes int64) { e.allowance.Add(bytes) }
 // RequestCheckpoint asks for a checkpoint soon, which removes truncated entries from the file.
 func (e *Engine) RequestCheckpoint() { e.flusher.requestCheckpoint() }
 
-// Fits returns ErrNoRoom if the stage cannot grow to hold so many bytes of records.
+// Fits returns ErrNoRoom if the disk lacks room for the stage to grow to recordBytes of records in all.
 func (st *Stage) Fits(recordBytes int64) error {
-	// An eighth is for keys and pages. If that is too little, Add finds out.
+	// The extra eighth is for bbolt's keys and pages. If the estimate is too low, Add returns ErrNoRoom later.
 	need := (recordBytes - st.base.Totals().Bytes) * 9 / 8
 	if lack := need - st.replica.engine.Allowance(); need > smallPull && lack > 0 {
 		return st.replica.rangeError(fmt.Errorf("%w: it needs %s more", ErrNoRoom, humanize.IBytes(uint64(lack))))
@@ -52,7 +51,7 @@ func (st *Stage) Fits(recordBytes int64) error {
 	return nil
 }
 
-// charge takes a record from the allowance, or returns ErrNoRoom.
+// charge subtracts a record's cost from the allowance, or returns ErrNoRoom.
 func (st *Stage) charge(ctx context.Context, record Record) error {
 	e := st.replica.engine
 	if st.added += int64(len(record)); st.added > smallPull && e.Allowance() < 0 {
@@ -71,8 +70,8 @@ func (st *Stage) charge(ctx context.Context, record Record) error {
 	return nil
 }
 
-// preallocate takes room from the file system ahead of need. If another program
-// fills the disk, the writes under way still fit, and so do the deletes after them.
+// preallocate reserves disk for store.db to grow into. If another program fills the disk, the writes under way still fit, and so do the
+// deletes after them.
 func (e *Engine) preallocate() {
 	size := int64(len(e.file.data))
 	want, have := min(size/2, maxPreallocated), e.dir.allocated(storeName)-size
@@ -80,6 +79,6 @@ func (e *Engine) preallocate() {
 		return
 	}
 	if want = min(want, (e.dir.free(e.disk)+have)/4); have < want/2 {
-		_ = preallocate(e.file.path, size, want) // Not every file system can, and the store works without.
+		_ = preallocate(e.file.path, size, want) // Best effort: some file systems cannot preallocate.
 	}
 }

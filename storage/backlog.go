@@ -8,18 +8,17 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// change writes a record or, if it has none, removes the one at its location.
+// change stores record at a location. If record is nil, it removes the record that is there.
 type change struct {
 	at     location
 	record Record
 }
 
-// pending is the changes that are not yet readable on disk, oldest first. Few of
-// their records are read that early, so they are indexed only when one is.
+// pending holds the changes that are not yet on disk, oldest first. Few are read that early, so records is built on demand.
 type pending struct {
 	mu      sync.Mutex
 	batches [][]change
-	records recordMap // of the first indexed batches
+	records recordMap // covers batches[:indexed]
 	indexed int
 	recent  recentSizes
 }
@@ -91,9 +90,9 @@ func (m *recordMap) add(changes []change) {
 // backlog describes what has been enqueued and not yet taken by the flusher.
 type backlog struct {
 	ranges map[wire.RangeID]*Replica // the replicas whose stored state must be rewritten; nil if the backlog is empty
-	trees  map[uint64]struct{}       // the same for detached trees
+	trees  map[uint64]struct{}       // the detached trees whose rows must be rewritten
 	edits  []indexEdits
-	// newRoots means that an index has changed by more than its edits, so the flush must be an index checkpoint.
+	// newRoots means that an index has changed in a way that no edit describes, so the flush must be an index checkpoint.
 	newRoots bool
 	bytes    int
 }
@@ -111,8 +110,7 @@ func (e *Engine) enqueueNewRoots(changes []change, replicas ...*Replica) {
 	e.enqueue(changes, replicas...)
 }
 
-// enqueue hands changes, and the present state of replicas, to the next flush.
-// The caller holds Engine.mu, and gives up the slice.
+// enqueue hands changes, and the present state of replicas, to the next flush. It keeps the slice. The caller holds Engine.mu.
 func (e *Engine) enqueue(changes []change, replicas ...*Replica) {
 	e.serial++
 	b := &e.backlog
@@ -169,7 +167,7 @@ func (e *Engine) dirtyIndex() int64 { return e.cache.Stats().Dirtied - e.dirtied
 
 // indexHasRoom reports whether more index pages may change, and if not asks for a checkpoint. The caller holds Engine.mu.
 func (e *Engine) indexHasRoom() bool {
-	const least = 16 << 20 // With a tiny cache every flush is a checkpoint, but not every batch waits for one.
+	const least = 16 << 20 // Without this floor, a tiny cache would make every batch wait for a checkpoint.
 	if e.dirtyIndex() <= max(2*e.limits.dirtyIndex, least) {
 		return true
 	}

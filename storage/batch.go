@@ -20,8 +20,8 @@ const keptTerms = 64
 // Batch applies log entries to a replica. It is for one goroutine, and a replica
 // has one at a time. Dropping it uncommitted changes nothing. Its keys are tree keys.
 //
-// Once a read of the index has failed, even one through Index, writes do nothing and
-// Commit returns the error. So no outcome that depends on this node's disk takes effect.
+// Once a read of the index has failed, even one through Index, Commit returns that error. So no outcome that depends on this node's disk
+// takes effect.
 type Batch struct {
 	base              *View
 	owner             wire.RangeID
@@ -29,10 +29,10 @@ type Batch struct {
 	keys, attachments *mst.Editor
 	buckets           []string
 	changes           []change
-	failure           error // one that neither editor knows of
+	failure           error // an error of Split or Merge; the editors keep their own
 
-	// Few batches read their own writes, so written is built only on demand. A read of a KV version
-	// below lowestRev cannot be of the batch's own write.
+	// written maps changes[:indexed] by location. It is built on demand, since few batches read their own writes. The batch has written no
+	// KV version below lowestRev, so a read of such a version need not build it.
 	lowestRev int64
 	written   recordMap
 	indexed   int
@@ -41,7 +41,7 @@ type Batch struct {
 
 	right    *Batch // after Split
 	absorbed *View  // after Merge
-	pin      *pin   // holds the trees that either has built
+	pin      *pin   // holds the trees that Split or Merge has built
 }
 
 // Begin starts a batch on an initialized replica.
@@ -57,7 +57,7 @@ func (r *Replica) Begin() *Batch {
 	}
 }
 
-// Err returns the error that Commit will, if a read of the index has failed.
+// Err returns the error of a failed read of the index, or nil. Commit would return the same error.
 func (b *Batch) Err() error {
 	err := cmp.Or(b.failure, b.keys.Err(), b.attachments.Err())
 	if err == nil && b.right != nil {
@@ -67,7 +67,7 @@ func (b *Batch) Err() error {
 }
 
 func (b *Batch) index() (x index, err error) {
-	if err = b.Err(); err == nil { // Then neither call fails.
+	if err = b.Err(); err == nil { // With no earlier error, Tree cannot fail.
 		x.keys, _ = b.keys.Tree()
 		x.attachments, _ = b.attachments.Tree()
 	}
@@ -162,7 +162,7 @@ func (b *Batch) remove(key string, v mst.Version) {
 
 // DropOldest removes the n oldest versions of a key.
 func (b *Batch) DropOldest(key string, n int) {
-	// The editor remembers an error of either read.
+	// Errors of Get and Versions are ignored here: the editor keeps them, and Commit fails.
 	item, _ := b.keys.Get(key)
 	if n = min(n, item.Len()); n <= 0 {
 		return
@@ -174,7 +174,7 @@ func (b *Batch) DropOldest(key string, n int) {
 	b.keys.DropOldest(key, n)
 }
 
-// MarkLost turns a live version of key into a lost one. That drops its bytes, so it serves only to replay the logs of format 1.
+// MarkLost turns a live version of key into a lost one. That discards the value, so it is only for replaying logs of format 1.
 func (b *Batch) MarkLost(key string, v mst.Version) {
 	b.remove(key, v)
 	v.Kind = mst.Lost
@@ -187,7 +187,7 @@ func (b *Batch) SetRecord(key string, value []byte) {
 	// Using the log index as Op sorts new records after the range's older ones. Sorted by digest
 	// alone, each new lease in a flush would rewrite a different page.
 	b.keys.Insert(key, b.add(key, mst.Version{Op: uint32(b.state.AppliedIndex)}, value))
-	// A list that is not known must not come to look complete.
+	// An empty b.buckets means "unknown". Adding a name would make the list look complete.
 	if bucket := bucketOf(key); len(b.buckets) > 0 && !slices.Contains(b.buckets, bucket) {
 		b.buckets = append(slices.Clip(b.buckets), strings.Clone(bucket))
 	}
@@ -218,10 +218,10 @@ func (b *Batch) Split(left, right *wire.Descriptor) *Batch {
 	return b.right
 }
 
-// Merge takes over the KV keys of the frozen range on the right. Its other
-// records are removed, with its replica, when b is committed.
+// Merge takes over the KV keys of the locked range on the right. Committing b removes that range's replica and other records.
 func (b *Batch) Merge(right *View, merged *wire.Descriptor) {
-	// A frozen range may still apply entries that change no key, and may be repaired. Only its newest pages are sure to stay.
+	// The locked range may have applied entries that change no key, or been repaired, since right was taken. So take its newest view, whose
+	// pages are sure to stay, and check that it has the same keys.
 	b.state.Desc, b.absorbed = merged, right.replica.View()
 	start, end := Span(right.state.Desc)
 	x, err := b.index()
@@ -238,20 +238,19 @@ func (b *Batch) Merge(right *View, merged *wire.Descriptor) {
 	b.failure = err
 }
 
-// startFrom replaces the index of b, or of its right half, by that of keys.
+// startFrom gives target, which is b or its right half, an index made from keys.
 func (b *Batch) startFrom(keys mst.Tree, target *Batch) error {
 	e := b.base.replica.engine
 	if b.pin == nil {
-		b.pin = e.newPin(time.Hour) // A batch that is dropped cannot release it.
+		b.pin = e.newPin(time.Hour) // It expires, since a dropped batch never releases it.
 	}
 	x, err := e.indexOf(keys, b.pin)
 	target.keys, target.attachments = x.keys.Edit(), x.attachments.Edit()
 	return err
 }
 
-// Commit makes the batch the replica's state. It does not wait for the disk
-// (S4), unless too much is unflushed or the batch splits, merges or accepts a
-// loss. After an error nothing has changed, or else the store has stopped.
+// Commit makes the batch the replica's state. It does not wait for the disk (S4), unless too much is unflushed or the batch splits, merges
+// or accepts a loss. After an error nothing has changed, or else the store has stopped.
 func (b *Batch) Commit(ctx context.Context) (*View, error) {
 	e := b.base.replica.engine
 	if b.right != nil || b.absorbed != nil {
@@ -286,15 +285,14 @@ func (b *Batch) enqueue(ctx context.Context) (*View, error) {
 		e.backlog.edits = append(e.backlog.edits, indexEdits{r.rangeID, keys, attachments, keyEdits + attachmentEdits})
 	}
 	e.enqueue(b.changes, r)
-	if r.partial != nil { // The log has taken over from the pull.
+	if r.partial != nil { // The replica applies its log again, so it will not resume the interrupted pull.
 		e.dropPartial(r)
 	}
 	r.view.Store(r.latest)
 	return r.latest, nil
 }
 
-// appliesTo returns an error unless v is the latest view and the replica is not quarantined. The
-// caller holds Engine.mu.
+// appliesTo returns an error unless v is the latest view and the replica is not quarantined. The caller holds Engine.mu.
 func (r *Replica) appliesTo(v *View) error {
 	if reason := r.QuarantineCause(); reason != "" {
 		return r.rangeError(fmt.Errorf("%w: %s", ErrQuarantined, reason))

@@ -47,9 +47,8 @@ func (r *raftState) capture() (*wire.StoredRaft, map[string]*pb.Entry) {
 	return stored, entries
 }
 
-// checkpoint returns the writes that make the raft bucket of s hold the present
-// state, and the last frame of the journal that they cover. It compares with
-// what is stored, so it writes only new entries, and replaces damaged ones.
+// checkpoint returns the writes that make the raft bucket of s hold the present state, and the last journal frame that they cover. It
+// compares with what is stored, so it writes only entries that are new or damaged.
 func (r *raftState) checkpoint(s snapshot) (raftBatch, uint64, error) {
 	stored, entries := r.capture()
 	b := checkpointHead(stored)
@@ -90,7 +89,7 @@ func marshal(m proto.Message) []byte {
 // damagedEntries is a set of entries whose index and term are known, but not their payload.
 type damagedEntries map[*pb.Entry]bool
 
-// restore is the inverse of capture. The entries are the bodies that passed their checksums.
+// restore is the inverse of capture. entries has the bodies that passed their checksums; any other entry is added to damaged.
 func restore(stored *wire.StoredRaft, entries map[string][]byte, damaged damagedEntries) *raftState {
 	r := &raftState{
 		salt: stored.Salt, sequence: stored.Sequence, serial: stored.Serial, identity: stored.Identity,

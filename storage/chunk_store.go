@@ -21,12 +21,12 @@ var ErrNoChunk = errors.New("the staged chunk is missing or damaged")
 // maxSpares is about how many chunks the fastest ingest stages between two purges.
 const maxSpares = 32
 
-// ChunkStore keeps each chunk in a file of the data directory. A chunk stays while it is pinned or
-// a log holds its entry, and is then purged. So it lasts as long as a replay or a follower can need the entry (S4).
+// ChunkStore keeps each chunk in a file of the data directory. A chunk is purged once it is not pinned and no log holds its entry, so it
+// lasts as long as a replay or a follower can need it (S4).
 type ChunkStore struct {
 	engine *Engine
 	wake   wait.Bell
-	// fileLocks keep a chunk's file from being written and purged at once. They come before mu.
+	// fileLocks keep a chunk's file from being written and purged at once. They are taken before mu.
 	fileLocks [64]ioMutex
 
 	mu    sync.Mutex
@@ -39,7 +39,7 @@ type ChunkStore struct {
 // chunkFile is a chunk's file that has been synced.
 type chunkFile struct {
 	pins int
-	// doomed is set while a purge reads the logs. A pin clears it, since an append may follow.
+	// doomed marks a chunk that purge removes unless a log names it. A pin clears it, since the chunk's entry may be appended next.
 	doomed bool
 	// reusable is false for a file from before the start, which a rescue may have linked into set-aside/.
 	reusable bool
@@ -56,7 +56,7 @@ func newChunkStore(e *Engine) *ChunkStore {
 // Chunks returns the store's staged chunks.
 func (e *Engine) Chunks() *ChunkStore { return e.chunks }
 
-// open takes over the files that are there. It purges at once those that no log names, since a crash may have torn them.
+// open registers the chunk files on disk. It purges at once those that no log names, since a crash may have torn them.
 func (s *ChunkStore) open() error {
 	files, err := s.engine.dir.chunkFiles()
 	if err != nil {
@@ -130,7 +130,7 @@ func (s *ChunkStore) takeSpares(n int) (taken []Chunk) {
 	return taken
 }
 
-// write overwrites a file in place. The bytes are the same, so a crash cannot spoil a sound one.
+// write stores a chunk's file. An existing file is overwritten with the same bytes, so a crash cannot damage a sound one.
 func (s *ChunkStore) write(c Chunk, data []byte) error {
 	e := s.engine
 	f, err := e.disk.Open(e.dir.path(c.String()))
@@ -179,7 +179,7 @@ func (s *ChunkStore) pinUntil(entries []*pb.Entry, done func()) func() {
 	return done
 }
 
-// Read returns a chunk's data, checked (S5). Only ErrNoChunk says that it is not to be had here.
+// Read returns a chunk's data, checked (S5). ErrNoChunk means that this store has no sound copy; any other error may be transient.
 func (s *ChunkStore) Read(c Chunk) ([]byte, error) {
 	data, err := readFile(s.engine.dir.path(c.String()))
 	data = data[:min(len(data), int(c.Size))]
@@ -212,7 +212,7 @@ func (s *ChunkStore) bytes() (bytes int64) {
 	return bytes
 }
 
-// run purges as often as the flusher releases entries, and sleeps while there are no chunks.
+// run purges once every flush interval, and sleeps while there are no chunks.
 func (s *ChunkStore) run() {
 	e := s.engine
 	for {
@@ -240,7 +240,7 @@ func (s *ChunkStore) purge() {
 		}
 	}
 	s.mu.Unlock()
-	// The logs are read second: a chunk is pinned until its entry is in one.
+	// The logs are read after the pins. A chunk is pinned until its entry is in a log, so this order misses none in use.
 	s.engine.raft.eachChunk(func(c Chunk) { delete(unused, c) })
 	for c := range unused {
 		s.endIfDoomed(c)

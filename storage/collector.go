@@ -10,14 +10,13 @@ import (
 	"github.com/flotilla-kv/flotilla/storage/mst"
 )
 
-// collector finds, in the background, the records and index pages that nothing needs any
-// more. The flusher then purges them. It keeps no state on disk but the detached trees.
+// collector finds, in the background, the records and index pages that nothing needs any more. The flusher then purges them.
 type collector struct {
 	engine *Engine
 	wake   wait.Bell
-	// mu lets one search run at a time, so no page is found to be garbage while a dropped tree is read.
+	// mu lets one search run at a time, so that a dropped tree's pages are not purged while its records are being listed.
 	mu ioMutex
-	// mayList is set once a start has found out what every replica holds.
+	// mayList allows adding records to delete lists. It is set once the start has given every replica its index.
 	mayList atomic.Bool
 	// hasStrays means that damage may have left records that no tree and no delete list names.
 	hasStrays atomic.Bool
@@ -49,14 +48,14 @@ func (c *collector) repair(ctx context.Context) error {
 	if err := e.repairIndexes(ctx); err != nil {
 		return err
 	}
-	// No repair covers a page that only the last checkpoint uses. The next one does without it.
+	// repairIndexes checks only the newest trees. A new index checkpoint retires any damaged page that only the stored roots use.
 	e.flusher.mu.Lock()
 	e.flusher.requestIndexCheckpoint()
 	e.flusher.mu.Unlock()
 	return e.Flush(ctx)
 }
 
-// collect lists the records of the dropped trees and, if that is due or forced, starts a collection of pages.
+// collect adds the records of dropped trees to delete lists. Then it starts a collection of pages, if one is due or forced.
 func (c *collector) collect(ctx context.Context, grace time.Duration, force bool) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -99,17 +98,18 @@ func (c *collector) listRecords(ctx context.Context) error {
 	return nil
 }
 
-// mark adds the pages of every tree that is in use, and of the durable ones.
+// mark notes as reachable the pages of every tree in use, and of durable, the trees that a restart would open.
 func (c *collector) mark(ctx context.Context, found *collection, durable []mst.Tree) error {
 	e := c.engine
-	// The replicas come first: after a repair, an older tree may remember other children of the same page.
+	// The newest trees come first, since Add skips a page that it has seen: after a repair, an older tree may still hold that page in
+	// memory with its former children.
 	latest, detached, pinned := e.treesInUse()
 	for _, tree := range append(latest, durable...) {
 		if err := found.reachable.Add(ctx, tree); err != nil {
 			return err
 		}
 	}
-	// No repair covers these. Their readers fail where the search does, so what it misses is of no use.
+	// Detached and pinned trees are not repaired. No reader gets past an unreadable page, so the pages below it may be purged.
 	for _, tree := range append(detached, pinned...) {
 		if err := found.reachable.Add(ctx, tree); err != nil && !errors.Is(err, mst.ErrDamaged) && !errors.Is(err, ErrGone) {
 			return err
@@ -118,11 +118,11 @@ func (c *collector) mark(ctx context.Context, found *collection, durable []mst.T
 	return nil
 }
 
-// collection is one round of freeing index pages. Those below an ID that no tree reaches are garbage.
+// collection is one round of freeing index pages. A page is garbage if its ID is less than below and no tree reaches it.
 type collection struct {
 	below     mst.PageID
 	reachable mst.Reachable
-	// These are what the trees held, and the size of the stored pages, when it began.
+	// These are the number of indexed versions and the size of the stored pages when the collection began.
 	versions, pageBytes int64
 }
 

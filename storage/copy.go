@@ -83,9 +83,8 @@ func newFileCopy(disk Disk, dir directory) (*fileCopy, error) {
 	return &fileCopy{bulkWriter: f, dir: dir, corrector: newCorrector()}, nil
 }
 
-// keep copies a row out of the mapping, so it must run under guard. It checks the copy, since the
-// file may have changed since it was scanned. A record whose value cannot be corrected is kept as
-// it is: it may be the only copy (K1).
+// keep copies a row out of the mapping, so it must run under guard. It checks the copy, since the file may have changed since it was
+// scanned. A record whose value cannot be corrected is kept as it is: it may be the only copy (K1).
 func (r *fileCopy) keep(key, value []byte) error {
 	w := write{bytes.Clone(key), bytes.Clone(value)}
 	if err := checkStoredRow(w.key, w.value); err != nil {
@@ -98,8 +97,7 @@ func (r *fileCopy) keep(key, value []byte) error {
 	return nil
 }
 
-// advance copies the next part of s, and reports whether that was the last.
-// It leaves nothing out: damage that it cannot copy is errBadPage.
+// advance copies the next part of s, and reports whether that was the last. It skips no row: damage makes it return errBadPage.
 func (r *fileCopy) advance(s snapshot) (done bool, err error) {
 	if r.err != nil {
 		return false, r.err
@@ -116,7 +114,7 @@ func (r *fileCopy) advance(s snapshot) (done bool, err error) {
 	} else if err != nil {
 		return false, err
 	}
-	// A damaged branch may have led the scan to a stale copy of a page.
+	// Audit the whole file, since a damaged branch may have led the scan to a stale copy of a page.
 	if err := s.audit(func(_, _ []byte) error { return nil }); err != nil {
 		return false, err
 	}
@@ -139,7 +137,7 @@ func (r *fileCopy) fill(ctx context.Context, rows iter.Seq[write]) error {
 	if err != nil {
 		return err
 	}
-	return r.drain() // Falling back one commit must lose nothing.
+	return r.drain() // An extra commit, so that bbolt loses nothing if it falls back by one.
 }
 
 // mirror repeats a commit of the original on the part that has been copied.

@@ -8,12 +8,12 @@ import (
 )
 
 const (
-	// maxCorrected bounds what is searched for a flipped bit. The time grows with the square of the
-	// size, to a few seconds at most. A full delete list fits.
+	// maxCorrected is the most bytes that are searched for a flipped bit. The time grows with the square of the size, to a few seconds
+	// here. A full delete list fits.
 	maxCorrected = 96 << 10
 	// correctionBudget is the bytes that one corrector may hash in all: about ten seconds' worth.
 	correctionBudget = 1 << 38
-	// tryCost is the fixed cost of a hash, in the same unit.
+	// tryCost is the fixed cost of one hash, counted in bytes of the budget.
 	tryCost = 512
 )
 
@@ -23,7 +23,7 @@ type corrector struct{ budget int64 }
 
 func newCorrector() *corrector { return &corrector{budget: correctionBudget} }
 
-// afford charges one try that hashes so many bytes.
+// afford charges the budget for hashing so many bytes, and reports whether any budget is left.
 func (c *corrector) afford(bytes int) bool {
 	c.budget -= int64(bytes) + tryCost
 	return c.budget > 0
@@ -63,7 +63,7 @@ func checkRow(key, value []byte) error {
 	return nil
 }
 
-// checkStoredRow is checkRow for deciding on a salvage. A damaged row of an index needs none: its reader has it rebuilt.
+// checkStoredRow is checkRow for deciding on a salvage. It passes any row of an index, since those are rebuilt from the records.
 func checkStoredRow(key, value []byte) error {
 	if holdsIndex(key) {
 		return nil

@@ -73,10 +73,9 @@ func (t *sharedTask) stop() {
 	}
 }
 
-// Defragment gives free pages back to the file system by copying the store to a
-// fresh file, while reads and writes go on. If it fails, the old file stays in
-// service and the copy is removed. The work goes on when ctx ends, as in etcd,
-// until the store is closed. A call that finds it under way waits for the same result.
+// Defragment gives free pages back to the file system by copying the store to a fresh file, while reads and writes go on. If it fails, the
+// old file stays in service and the copy is removed. As in etcd, the work goes on when ctx ends, until the store is closed. A call that
+// finds it under way waits for the same result.
 func (e *Engine) Defragment(ctx context.Context) error {
 	return e.defragmentation.join(ctx, func(ctx context.Context) (err error) {
 		for range readAttempts { // Each attempt starts with a flush, which salvages any damage that the last one found.
@@ -85,7 +84,7 @@ func (e *Engine) Defragment(ctx context.Context) error {
 			}
 		}
 		if err != nil && ctx.Err() == nil {
-			e.log.Warn("cannot defragment", "error", err) // The caller may have left.
+			e.log.Warn("cannot defragment", "error", err) // Logged, since the caller may have left.
 		}
 		return err
 	})
@@ -113,7 +112,7 @@ func (f *flusher) purge(ctx context.Context) error {
 	collector.mu.Lock()
 	err := collector.listRecords(ctx)
 	collector.mu.Unlock()
-	// A collection that is under way is too old, so it is finished first.
+	// A collection that is under way would miss newer garbage, so finish it and start another.
 	if err = errors.Join(err, f.purgeUntil(ctx, grace, time.Time{})); err != nil {
 		return err
 	}
@@ -127,7 +126,8 @@ func (f *flusher) purge(ctx context.Context) error {
 	return f.purgeUntil(ctx, grace, began)
 }
 
-// purgeUntil flushes until the sweep is over, and no record that was removed by then is due.
+// purgeUntil flushes until the current collection's pages are purged. Unless then is zero, it also waits until the records removed by that
+// time are purged, except for pinned ones.
 func (f *flusher) purgeUntil(ctx context.Context, grace time.Duration, then time.Time) error {
 	for {
 		f.mu.Lock()

@@ -11,14 +11,13 @@ const (
 	deleteListSize = 4096 // records in one delete list
 	// purgeWindow is how many records are sorted into file order at once. The more, the fewer times a page is rewritten.
 	purgeWindow = 128 * deleteListSize
-	// One commit purges at most so many records, and rewrites at most so much around them.
+	// One commit purges at most purgeRecords records, and rewrites at most purgeBytes of pages to do so.
 	purgeRecords = 8 * deleteListSize
 	purgeBytes   = 16 << 20
 )
 
-// deferredDeletes decides when removed records are purged from disk. Until then older views can
-// read them. The commit that removes a record also adds it to a numbered delete list in the
-// file, and only a window of the lists is ever in memory (I2). It belongs to the flusher.
+// deferredDeletes decides when removed records are purged from disk. Until then older views can read them. The commit that removes a record
+// also adds it to a numbered delete list in the file, and only a window of the lists is ever in memory (I2). It belongs to the flusher.
 type deferredDeletes struct {
 	nextList uint64
 	// taken is the removals that the next commit lists, and newest says when the last of them was made.
@@ -27,18 +26,18 @@ type deferredDeletes struct {
 	// stored describes the lists in the file, oldest first.
 	stored []listGroup
 
-	// queue is what is left to purge of the lists in purging, in file order.
+	// purging is the numbers of the lists being purged, and queue is their remaining records, in file order.
 	queue   []location
 	purging []uint64
 }
 
-// listGroup is the lists that one commit stored: those below a number that no earlier group has.
+// listGroup is the delete lists that one commit stored. Their numbers run from the previous group's below up to this one's.
 type listGroup struct {
 	below uint64
 	horizon
 }
 
-// horizon is a serial number and a time. Views from that serial number on need no record that was removed by then.
+// horizon says when records were removed. No view with this serial number or a later one needs them.
 type horizon struct {
 	serial uint64
 	time   time.Time
@@ -123,8 +122,8 @@ func (d *deferredDeletes) fillQueue(file snapshot, h horizon) error {
 	return nil
 }
 
-// plan adds to b the new lists, and the deletes of the first n records of the queue, but for those
-// that are live. The lists being purged are deleted together with their last record.
+// plan adds to b the new lists, and a delete for each of the queue's first n records that is not live. The lists being purged are deleted
+// together with their last record.
 func (d *deferredDeletes) plan(b stateBatch, n int, live map[location]bool) (_ stateBatch, nextList uint64) {
 	keys := make([]byte, 0, n*locationSize)
 	for _, at := range d.queue[:n] {

@@ -12,21 +12,21 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// detachedTree indexes records that are on disk, and need not be any replica's. It is stored by the
-// same commits as they are, so no crash leaves a record that nothing accounts for. Engine.mu guards it.
+// detachedTree indexes records on disk that may belong to no replica, such as those of a pull. It is stored in the same commits as those
+// records, so a crash leaves none unaccounted for. Engine.mu guards it.
 type detachedTree struct {
 	id    uint64
 	owner wire.RangeID
 	tree  mst.Tree
-	// dropped means that it is kept only until its records have been listed for deletion.
+	// dropped means that the tree is kept only until its records have been added to delete lists.
 	dropped bool
 	// successor is the range that probably holds most of the records of a dropped tree, or 0.
 	successor wire.RangeID
-	// resumable is the span of a pull that a later one may go on with (I5), or nil.
+	// resumable is the span of the pull that built the tree, if a later pull may continue from it (I5), or nil.
 	resumable *wire.Descriptor
 }
 
-// newDetached starts to account for a tree. The caller holds Engine.mu, and calls enqueue.
+// newDetached registers a detached tree. The caller holds Engine.mu, and must then call enqueue.
 func (e *Engine) newDetached(owner wire.RangeID, tree mst.Tree) *detachedTree {
 	t := &detachedTree{id: e.nextTree, owner: owner, tree: tree}
 	e.nextTree++
@@ -35,7 +35,7 @@ func (e *Engine) newDetached(owner wire.RangeID, tree mst.Tree) *detachedTree {
 	return t
 }
 
-// drop has the records of t purged, unless another tree holds them. The caller holds Engine.mu, and calls enqueue.
+// drop has t's records purged, except those that another tree holds. The caller holds Engine.mu, and must then call enqueue.
 func (e *Engine) drop(t *detachedTree, successor wire.RangeID) {
 	t.dropped, t.successor, t.resumable = true, successor, nil
 	e.backlog.noteTree(t)
@@ -50,7 +50,7 @@ func (e *Engine) dropPartial(r *Replica) {
 	}
 }
 
-// forgetTree ends the accounting for t. The caller holds Engine.mu, and calls enqueue.
+// forgetTree unregisters t without purging its records. The caller holds Engine.mu, and must then call enqueue.
 func (e *Engine) forgetTree(t *detachedTree) {
 	delete(e.detached, t.id)
 	e.backlog.noteTree(t)
@@ -79,7 +79,7 @@ type lister struct {
 	engine  *Engine
 	holders holders
 	removed []change
-	// err is that of reading a holder's index.
+	// err is the error of reading a holder's index.
 	err error
 }
 
@@ -95,7 +95,7 @@ func (l *lister) listUnlessHeld(ctx context.Context, owner wire.RangeID, key str
 	return l.engine.awaitRoom(ctx)
 }
 
-// enqueue hands over the records so far, and looks again at who holds what.
+// enqueue hands the records so far to the flusher, and refreshes l.holders.
 func (l *lister) enqueue() {
 	e := l.engine
 	e.mu.Lock()
@@ -106,7 +106,7 @@ func (l *lister) enqueue() {
 	l.removed, l.holders = nil, e.holders()
 }
 
-// listRecordsOf has the records of a dropped tree purged, but for those that another tree holds, and forgets the tree.
+// listRecordsOf adds a dropped tree's records to delete lists, except those that another tree holds, and forgets the tree.
 func (e *Engine) listRecordsOf(ctx context.Context, t *detachedTree) error {
 	l, successor := lister{engine: e}, e.cache.New(t.tree.Seed())
 	l.enqueue()
@@ -129,7 +129,7 @@ func (e *Engine) listRecordsOf(ctx context.Context, t *detachedTree) error {
 	return nil
 }
 
-// listStrays has the records purged that nothing accounts for. It reads the whole file.
+// listStrays adds to delete lists the records that no replica or stage holds. It reads the whole file.
 func (e *Engine) listStrays(ctx context.Context) error {
 	l := lister{engine: e}
 	defer l.enqueue()
@@ -138,7 +138,7 @@ func (e *Engine) listStrays(ctx context.Context) error {
 	}, func(int) { l.enqueue() }) // The holders must be newer than the records that were read.
 }
 
-// reportingSource tells a failure of one side of a diff from one of the other.
+// reportingSource saves its tree's error in err, so that the caller of a Diff can tell which of the two trees failed.
 type reportingSource struct {
 	mst.Tree
 	err *error
@@ -155,7 +155,7 @@ type holders struct {
 	staged []detachedTree
 }
 
-// holders needs Engine.mu.
+// holders returns the replicas' views and the stages' trees. The caller holds Engine.mu.
 func (e *Engine) holders() (h holders) {
 	for _, r := range e.replicas {
 		if r.latest != nil {
@@ -188,7 +188,7 @@ func (h holders) view(owner wire.RangeID, key string) *View {
 // hold reports whether a replica or a stage has a version. It never waits for a repair.
 func (h holders) hold(owner wire.RangeID, key string, v mst.Version) (bool, error) {
 	for _, t := range h.staged {
-		// A stage that cannot read this page fails, and needs its records no more.
+		// The error is ignored, since a stage's pages are not repaired. A version on an unreadable page counts as not held.
 		if held, _ := holds(t.tree.Impatient().View, key, v); held && (isKV(key) || t.owner == owner) {
 			return true, nil
 		}

@@ -15,7 +15,7 @@ import (
 
 // Disk carries out a store's writes, so that tests can stall them, fail them and cut the power.
 type Disk interface {
-	// Open opens a file of the journal for writing, and creates it if need be.
+	// Open opens a journal or chunk file for writing, and creates it if need be.
 	Open(path string) (File, error)
 	// Commit calls commit, which makes one atomic and durable change to a bbolt file.
 	Commit(commit func() error) error
@@ -23,7 +23,7 @@ type Disk interface {
 	Free(dir string) (int64, error)
 }
 
-// File is a file of the journal.
+// File is a journal or chunk file.
 type File interface {
 	io.WriterAt
 	io.Closer
@@ -58,14 +58,13 @@ func (RealDisk) Free(dir string) (int64, error) {
 // dataFile is a file whose Sync leaves out timestamps, where the system can.
 type dataFile struct{ *os.File }
 
-// isFull reports whether err is a write refused for want of space, which
-// changes nothing and may be tried again. A failed sync never counts: the
-// kernel may have dropped the pages, and would report success the next time.
+// isFull reports whether err is a write refused for want of space, which changes nothing and may be tried again. A failed sync never
+// counts: the kernel may have dropped the pages, and would report success the next time.
 func isFull(err error) bool {
 	if path, ok := errors.AsType[*fs.PathError](err); ok && path.Op != "sync" {
 		return errors.Is(err, syscall.ENOSPC) || errors.Is(err, syscall.EDQUOT) || errors.Is(err, syscall.EFBIG)
 	}
-	return err != nil && strings.Contains(err.Error(), "file resize error") // bbolt keeps only the text.
+	return err != nil && strings.Contains(err.Error(), "file resize error") // bbolt does not wrap the error of growing a file.
 }
 
 const (

@@ -29,5 +29,5 @@ func preallocate(path string, offset, length int64) error {
 	return errors.Join(unix.Fallocate(int(f.Fd()), unix.FALLOC_FL_KEEP_SIZE, offset, length), f.Close())
 }
 
-// populate reads part of a mapping into memory. If it fails, as before Linux 5.14, the first access does that.
+// populate reads part of a mapping into memory. If it fails, as before Linux 5.14, the first access faults the pages in.
 func populate(mapped []byte) { _ = unix.Madvise(mapped, unix.MADV_POPULATE_READ) }

@@ -1,10 +1,9 @@
 // Package storage keeps a node's replicas on disk: their Raft logs, their
 // records, the index of those records, and their life cycle.
 //
-// A data directory holds store.db, a bbolt file with the buckets raft and
-// state, and two journal files. Raft writes go to the journal, where all ranges
-// share one sync, and reach the raft bucket by checkpoints. Applied changes wait
-// in memory and reach the state bucket by background flushes.
+// A data directory holds store.db, a bbolt file with the buckets raft and state, two journal files, and a file for each staged chunk. Raft
+// writes go to the journal, where all ranges share one sync, and reach the raft bucket by checkpoints. Applied changes wait in memory and
+// reach the state bucket by background flushes.
 //
 // Invariants:
 //

@@ -27,8 +27,7 @@ type Options struct {
 	Disk Disk
 	// JournalBytes is how much is written to one journal file between checkpoints.
 	JournalBytes int64
-	// CacheBytes is the memory for the index pages that are kept in use. Changed pages
-	// take up to half as much again, until an index checkpoint stores them.
+	// CacheBytes is the memory for cached index pages. Changed pages take up to half as much again, until a checkpoint stores them.
 	CacheBytes int64
 	// UnflushedBytes is the memory for applied records that wait to be stored.
 	UnflushedBytes int64
@@ -97,7 +96,7 @@ type Engine struct {
 	unflushed     int    // bytes enqueued and not yet durable
 	serial        uint64 // counts additions to the backlog
 	awaited       uint64 // the highest serial number that Flush has asked for
-	settled       uint64 // the highest that would survive the loss of the newest commit; only the flusher writes it
+	settled       uint64 // the highest serial number that would survive the loss of the newest commit; the flusher writes it
 
 	allowance atomic.Int64 // see Allowance
 
@@ -105,9 +104,8 @@ type Engine struct {
 	committed wait.Signal
 }
 
-// Open opens the store in dir, or makes one if there has never been any, and
-// recovers it from whatever crash ended its last run.
-// See ErrLocked, ErrNewerFormat and ErrUnreadable.
+// Open opens the store in dir, or makes one if there has never been any, and recovers it from whatever crash ended its last run. See
+// ErrLocked, ErrNewerFormat and ErrUnreadable.
 func Open(dir string, opts Options) (*Engine, error) {
 	unflushed := int(cmp.Or(opts.UnflushedBytes, 64<<20))
 	return open(dir, opts, limits{
@@ -149,8 +147,7 @@ func open(dir string, opts Options, limits limits) (*Engine, error) {
 	return e, nil
 }
 
-// Close stores what is in memory, unless the store has failed, and releases the
-// directory. Calls after the first do nothing.
+// Close stores what is in memory, unless the store has failed, and releases the directory. Later calls do nothing.
 func (e *Engine) Close() (err error) {
 	e.closing.Do(func() {
 		e.defragmentation.stop()
@@ -202,7 +199,7 @@ func (e *Engine) Identity() *wire.Identity { return e.identity.Load() }
 // UpdateIdentity lets change edit a copy of the identity, and makes that durable.
 func (e *Engine) UpdateIdentity(change func(*wire.Identity)) error { return e.updateIdentity(change) }
 
-// updateIdentity writes ops in the same atomic step.
+// updateIdentity is UpdateIdentity that also writes ops, atomically with the identity.
 func (e *Engine) updateIdentity(change func(*wire.Identity), ops ...*wire.JournalOp) error {
 	e.identityMu.Lock()
 	defer e.identityMu.Unlock()

@@ -22,11 +22,11 @@ type file struct {
 	disk      Disk
 	replacing atomic.Bool // a copy is being renamed to path
 
-	// commitMu keeps the snapshot as it is, for those who read more than one row. It is taken before mu.
+	// commitMu keeps the snapshot from being replaced, for readers of more than one row. It is taken before mu.
 	commitMu sync.RWMutex
 	// mu keeps the mapping in place, and guards the rest of contents.
 	mu sync.RWMutex
-	// newest is the snapshot, for those who hold only mu.
+	// newest is a copy of the snapshot, for readers that hold mu but not commitMu.
 	newest atomic.Pointer[snapshot]
 	contents
 }
@@ -34,7 +34,7 @@ type file struct {
 type contents struct {
 	path    string
 	handle  *os.File
-	db      *bolt.DB // nil until the first commit, by when the file has been audited
+	db      *bolt.DB // nil until the first commit, so that bbolt opens only a file that has been checked
 	mapping []byte
 	snapshot
 	freelistSum uint64
@@ -158,7 +158,7 @@ func (f *file) checkUnchanged() error {
 	if m, err := newestMeta(f.data); err != nil || m != f.meta {
 		return fmt.Errorf("%w: the newest meta page changed", errBadPage)
 	}
-	// It reads the freelist anew after a failed commit, and would hand out pages that are in use.
+	// bbolt rereads the freelist after a failed commit. A damaged one would make it hand out pages that are in use.
 	if list, _, err := f.free(); err != nil || xxh3.Hash(list) != f.freelistSum {
 		return fmt.Errorf("%w: the freelist changed", errBadPage)
 	}
@@ -192,7 +192,7 @@ func (f *file) update(bucket string, writes []write) (err error) {
 	if f.db = db; err != nil {
 		return err
 	}
-	defer func() { _ = tx.Rollback() }() // It fails only after Commit has ended the transaction.
+	defer func() { _ = tx.Rollback() }() // Rollback fails only if Commit has ended the transaction.
 	b := tx.Bucket([]byte(bucket))
 	b.FillPercent = 1
 	for _, w := range writes {

@@ -5,16 +5,16 @@ import (
 	"sync/atomic"
 )
 
-// lookUp runs find on the newest commit, under guard, and holds up no commit while it waits for the disk.
-// A commit may therefore reuse the pages that it reads. find checks what it copies, and if
-// it fails after a commit, it runs again. lookUp's only error is ErrClosed. The caller holds f.mu for reading.
+// lookUp runs find on the newest commit, under guard. It does not block commits, so one may reuse a page that find is reading. find must
+// therefore check what it copies; if it fails and there has been a commit, it runs again. The only error is ErrClosed. The caller holds
+// f.mu for reading.
 func (f *file) lookUp(find func(snapshot) bool) error {
 	if f.mapping == nil {
 		return ErrClosed
 	}
 	for s := f.newest.Load(); s != nil; {
 		found := false
-		// To the caller a damaged page is one more way to lack the row.
+		// A damaged page is reported as a row that was not found.
 		_ = guard(func() error { found = find(*s); return nil })
 		if newest := f.newest.Load(); !found && newest != s {
 			s = newest
@@ -49,7 +49,7 @@ func (f *file) record(buffer []byte, at location, size uint32) (r Record, _ erro
 func (f *file) damagedRecord(at location) (r Record) {
 	f.mu.RLock()
 	defer f.mu.RUnlock()
-	_ = f.lookUp(func(s snapshot) bool { // A closed file has none.
+	_ = f.lookUp(func(s snapshot) bool { // ErrClosed leaves r nil.
 		key := at.appendTo(nil)
 		value, _ := s.get(stateBucket, key)
 		if value = bytes.Clone(value); checkRow(key, value) == nil {
@@ -78,8 +78,8 @@ func (f *file) row(key []byte) (body []byte, _ error) {
 // residentPages is how many pages are taken to stay in memory once they have been read.
 const residentPages = 1 << 30 / pageSize
 
-// residency remembers which pages of a mapping were read lately. Go cannot run another goroutine in
-// place of one that waits for a page fault, so the first read of a page is made by a system call.
+// residency remembers which pages of a mapping were read lately. A page fault blocks its thread without telling Go's scheduler, so any
+// other page is first read by a system call, during which other goroutines can run.
 type residency struct {
 	read  []atomic.Uint64
 	count atomic.Int64

@@ -37,12 +37,12 @@ type cutOff struct {
 	stored          map[*Replica]*wire.StoredRange
 	detached        map[uint64]*detachedTree // copies; nil for one that is gone
 	pinned          []mst.Tree
-	// purge says which removed records are due, and holders which of them are needed all the same.
+	// purge says which removed records are due to be purged. Those that holders has again must stay.
 	purge   horizon
 	holders holders
 }
 
-// cut takes the backlog, and the state that goes with it, in one step.
+// cut empties the backlog, and captures the matching state of the replicas under the same lock.
 func (f *flusher) cut(grace time.Duration) *cutOff {
 	e, now := f.engine, time.Now()
 	e.mu.Lock()
@@ -133,8 +133,8 @@ func (f *flusher) purgeBudget() int {
 	return int(min((free+total-used)/8, purgeBytes, int64(e.limits.unflushedBytes/2)))
 }
 
-// nextPurge returns how many records of the queue the next commit purges, and which of them it must
-// leave. A pull may have brought a listed record back, so the indexes have the last word (K1).
+// nextPurge returns how many records of the queue the next commit deals with, and which of them it must keep. A pull may have brought a
+// listed record back, so any record that an index holds is kept (K1).
 func (f *flusher) nextPurge(c *cutOff) (n int, live map[location]bool, err error) {
 	file := f.engine.file.snapshot
 	if !f.deletes.anyDue(c.purge) {
@@ -147,7 +147,7 @@ func (f *flusher) nextPurge(c *cutOff) (n int, live map[location]bool, err error
 	live = map[location]bool{}
 	for _, r := range found {
 		held, err := c.holders.hold(wire.RangeID(r.at.major), r.key, r.version)
-		if errors.Is(err, mst.ErrDamaged) { // Purging waits for the repair, and writes do not.
+		if errors.Is(err, mst.ErrDamaged) { // Skip purging until the index is repaired, so that the flush can go on.
 			f.engine.running.Go(func() { _ = f.engine.repairIndexes(f.engine.alive) })
 			return 0, nil, nil
 		} else if err != nil {
@@ -159,7 +159,7 @@ func (f *flusher) nextPurge(c *cutOff) (n int, live map[location]bool, err error
 	return n, live, nil
 }
 
-// writeState commits all that has been taken, and purges some garbage. It reports whether more is due.
+// writeState commits all that has been taken, and purges some garbage. It reports whether more garbage is due.
 func (f *flusher) writeState(c *cutOff) (more bool, _ error) {
 	e := f.engine
 	purged, live, err := f.nextPurge(c)
@@ -175,7 +175,7 @@ func (f *flusher) writeState(c *cutOff) (more bool, _ error) {
 		}
 	}
 	pageBytes += f.index.pageBytes - (swept.purged - f.sweeper.purged)
-	if swept.done { // The count may have been wrong since a salvage or a repair.
+	if swept.done { // A salvage or a repair may have made pageBytes wrong, so correct it by what the sweeper has measured.
 		pageBytes = max(pageBytes+swept.kept+swept.purged-f.sweeper.current.pageBytes, swept.kept)
 	}
 	for id, w := range f.taken.ranges {
@@ -288,7 +288,7 @@ func (f *flusher) restorePage(d mst.Damage, collected mst.Tree) error {
 	return nil
 }
 
-// rewriteAll makes the next flush store again all that memory holds, since a salvage may have lost some.
+// rewriteAll makes the next flush store the range states, the Raft state and the index roots again, since a salvage may have lost some.
 func (f *flusher) rewriteAll() {
 	taken := f.taken.ranges
 	f.taken.ranges = maps.Clone(f.ranges)

@@ -46,8 +46,7 @@ func (f *flusher) requestCheckpoint() {
 	f.urgent.Ring()
 }
 
-// run flushes a while after the first change, or at once when asked. With
-// nothing to write and nothing to purge it sleeps.
+// run flushes a while after the first change, or at once when asked. With nothing to write or purge it sleeps.
 func (f *flusher) run() {
 	e := f.engine
 	timer := time.NewTimer(e.limits.flushDelay)
@@ -113,13 +112,13 @@ func (f *flusher) flush(grace time.Duration) error {
 		return err
 	}
 	f.trouble.Store(&trouble)
-	if e.committed.Raise(); before == nil { // Some stop waiting for a store that cannot write.
+	if e.committed.Raise(); before == nil { // A treeBuilder stops waiting once the store cannot write.
 		e.log.Warn("the disk is full; applied writes wait in memory and in the log", "error", err)
 	}
 	return err
 }
 
-// finish leaves the file such that the next start needs nothing from the journal, and has no tail to apply.
+// finish makes the last flushes, so that the next start needs nothing from the journal and has no index edits to repeat.
 func (f *flusher) finish() error {
 	f.mu.Lock()
 	defer f.mu.Unlock()
@@ -129,7 +128,7 @@ func (f *flusher) finish() error {
 		f.checkpointDue.Store(true)
 		err = f.flush(f.engine.limits.grace)
 	}
-	if isFull(err) { // The logs still hold it all.
+	if isFull(err) { // Nothing is lost: the next start replays the logs.
 		return nil
 	}
 	return err
@@ -140,7 +139,7 @@ func (f *flusher) writeAll(grace time.Duration) error {
 	checkpointed := f.checkpointDue.Swap(false)
 	var checkpointErr error
 	if checkpointed {
-		// With little room, a flush may fit where a checkpoint does not, and shortens the next one.
+		// A full disk does not end the flush: it may fit where the checkpoint did not, and lets the logs shrink.
 		if checkpointErr = f.checkpoint(); checkpointErr != nil {
 			if f.checkpointDue.Store(true); !isFull(checkpointErr) {
 				return checkpointErr
@@ -167,7 +166,7 @@ func (f *flusher) writeAll(grace time.Duration) error {
 	return checkpointErr
 }
 
-// requestIndexCheckpoint makes the next flush one, unless the indexes have no tail. The caller holds f.mu.
+// requestIndexCheckpoint makes the next flush an index checkpoint, if any index has edits since the last. The caller holds f.mu.
 func (f *flusher) requestIndexCheckpoint() {
 	e := f.engine
 	e.mu.Lock()

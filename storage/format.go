@@ -2,9 +2,8 @@ package storage
 
 import "fmt"
 
-// format is the version of everything in a data directory. Whatever else
-// changes, the page size and the way that this number is stored must not.
-// Format 2 only adds fields to the messages of format 1.
+// format is the version of everything in a data directory. Whatever else changes, the page size and the way that this number is stored must
+// not. Format 2 adds the stored index, chunk files and some message fields to format 1.
 const format = 2
 
 // format returns the version that the commit states, or 0 if that cannot be read.

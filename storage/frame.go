@@ -90,7 +90,7 @@ func findFrames(file int, data []byte, salt uint64) []frame {
 			f.data = rest[:size]
 		}
 		frames = append(frames, f)
-		// Newer frames may start inside a stale one only if they overwrote its header.
+		// Skip the frame's body. A newer frame that starts inside it would have overwritten its header too.
 		at += max(len(f.data), frameHeaderSize)
 		due = at
 	}
@@ -136,7 +136,7 @@ func (f frame) decode(corrector *corrector, damaged damagedEntries, applied func
 type tail struct {
 	file, offset int
 	newest       [2]uint64 // the last sequence number in each file
-	torn         *frame    // to be erased, since its number will be used again
+	torn         *frame    // a torn last frame, to be erased since its sequence number will be used again
 }
 
 // frames returns the frames of both files in order. If a file is not this store's, it returns an error as well.

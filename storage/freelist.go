@@ -5,9 +5,9 @@ import (
 	"os"
 )
 
-// bbolt's freelist has no checksum, and a wrong ID in it would make a commit overwrite a page in
-// use. So each commit is followed by a checksum of its freelist, in the unused half of its meta
-// page. A start that finds none, as after a crash just before, checks every page instead (I1).
+// bbolt's freelist has no checksum, and a wrong ID in it would make a commit overwrite a page in use. So each commit is followed by a
+// checksum of its freelist, in the unused half of its meta page. A start that finds none, as after a crash between the two writes, checks
+// every page instead (I1).
 
 func (f *file) freelistSumAt() int64 { return int64(f.txid%2)*pageSize + pageSize/2 }
 
@@ -18,7 +18,7 @@ func (f *file) freelistProof() []byte {
 func (f *file) storeFreelistSum() error {
 	handle, err := os.OpenFile(f.path, os.O_WRONLY, 0)
 	if err != nil {
-		return nil // The file has been deleted, or no handle is free. The next start is merely slower.
+		return nil // The file is deleted, or descriptors have run out. Without the checksum the next start is only slower.
 	}
 	if open, err := f.handle.Stat(); err != nil || !sameFile(handle, open) {
 		return handle.Close()

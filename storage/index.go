@@ -15,7 +15,7 @@ import (
 type index struct {
 	// keys has a version for each record.
 	keys mst.Tree
-	// attachments has an item for each KV key whose latest version has a lease. No root covers it.
+	// attachments has an item for each KV key whose latest version has a lease. It is not part of the replica's root hash.
 	attachments mst.Tree
 }
 
@@ -44,14 +44,14 @@ func leaseKeyCount(attachments mst.View, lease int64) (int64, error) {
 	return t.Keys, err
 }
 
-// eachAttachment visits the attachment keys that follow from a tree of keys, in no useful order.
+// eachAttachment visits the attachmentKey of each key in the tree that has a lease. They come in key order, not by lease.
 func eachAttachment(keys mst.Tree, visit func(attachment string) error) error {
 	return keys.Select(KVPrefix, kvEnd, func(t *mst.Totals) bool { return t.Leased > 0 }, func(it mst.Item) error {
 		return visit(attachmentKey(it.Latest().Lease, it.Key()))
 	})
 }
 
-// indexOf derives the attachments of keys. The pin holds them until they are part of a view.
+// indexOf returns the index of keys, building its attachments tree. p keeps the new pages until they are part of a view.
 func (e *Engine) indexOf(keys mst.Tree, p *pin) (index, error) {
 	b := e.newTreeBuilder(keys.Seed(), p)
 	err := eachAttachment(keys, func(attachment string) error {
@@ -62,7 +62,7 @@ func (e *Engine) indexOf(keys mst.Tree, p *pin) (index, error) {
 	return index{keys, attachments}, errors.Join(err, finishErr)
 }
 
-// storedIndex describes the index now, whose last checkpoint stored roots.
+// storedIndex returns the stored form of an index: the roots from its last checkpoint, and the totals that it has now.
 func storedIndex(roots, now index) *wire.StoredIndex {
 	keys, attachments := now.keys.Totals(), now.attachments.Totals()
 	return &wire.StoredIndex{

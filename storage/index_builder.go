@@ -6,8 +6,8 @@ import (
 	"github.com/flotilla-kv/flotilla/storage/mst"
 )
 
-// treeBuilder makes a tree that may be larger than memory (I2). A pin holds what it
-// has made so far, so index checkpoints store that, and no collection purges it.
+// treeBuilder makes a tree that may be larger than memory (I2). A pin holds the tree so far, so that index checkpoints store its pages and
+// no collection purges them.
 type treeBuilder struct {
 	engine *Engine
 	// editor never waits for a repair, since a repair may be what uses it.
@@ -25,7 +25,7 @@ func (e *Engine) newTreeBuilder(seed uint64, p *pin) *treeBuilder {
 	return &treeBuilder{engine: e, editor: empty.Impatient().Edit(), pin: p, slot: len(p.trees) - 1}
 }
 
-// added must follow each edit. It waits while too much of the indexes is only in memory.
+// added must be called after each edit. It waits while too many changed index pages are only in memory.
 func (b *treeBuilder) added() error {
 	if b.edits++; b.edits%4096 != 0 {
 		return nil

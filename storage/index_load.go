@@ -13,8 +13,8 @@ import (
 
 var errNoIndex = errors.New("it has no index yet")
 
-// loadIndex returns a range's index as the last checkpoint stored it, and as the last flush left it.
-// It reads only the pages that the tail's edits touch (I1), unless told to check all.
+// loadIndex returns a range's index twice: roots as of the last checkpoint, and now with the tail's edits repeated. It reads only the pages
+// that those edits touch (I1), unless check is set.
 func (e *Engine) loadIndex(stored *wire.StoredRange, tail []indexEdits, check bool) (roots, now index, err error) {
 	if stored.Index == nil {
 		return roots, now, errNoIndex
@@ -59,7 +59,7 @@ func readAhead(tree mst.Tree, logs [][]byte) {
 			for _, log := range part {
 				for key := range mst.KeysOf(log) {
 					if _, err := tree.Get(key); err != nil {
-						return // The edit meets the same error.
+						return // Redo will report the same error.
 					}
 				}
 			}

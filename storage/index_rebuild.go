@@ -26,9 +26,9 @@ func (r foundRecord) belongsTo(d *wire.Descriptor) bool {
 	return d.Contains([]byte(r.key[len(KVPrefix):]))
 }
 
-// scanLiveRecords visits the wanted records that no delete list names. It reads the whole file once, in
-// bounded memory but for the delete lists, and sorts each part by key, so that inserts touch few pages.
-// wanted must not block. progress, which is told how many bytes have been read, may.
+// scanLiveRecords visits the wanted records that no delete list names. It reads them in parts, and sorts each part by key so that inserts
+// touch few pages. Its memory grows only with the delete lists. wanted must not block. progress may; it is given the number of bytes read
+// since its last call.
 func (e *Engine) scanLiveRecords(ctx context.Context, wanted func(Record) bool, visit func(foundRecord) error, progress func(bytes int)) error {
 	var listed []location
 	err := e.scanRows(ctx, deleteListPrefix, deleteListPrefix+1, checkStoredRow, nil, func(_, value []byte) {
@@ -66,9 +66,8 @@ func (e *Engine) scanLiveRecords(ctx context.Context, wanted func(Record) bool, 
 	return visitPart()
 }
 
-// rebuildIndexes makes the indexes of ranges from their records, which is also how a directory of format 1 or
-// a restored one gets its first. The pin holds them until they are part of a view. If stray is set, it is
-// given the records of no such range.
+// rebuildIndexes builds the indexes of ranges from their records. That is also how a directory of format 1, or a restored one, gets its
+// first. p keeps the new pages until they are part of a view. stray, if set, is given each record that belongs to none of the ranges.
 func (e *Engine) rebuildIndexes(ctx context.Context, ranges []*wire.StoredRange, p *pin, stray func(foundRecord) error) ([]index, error) {
 	builders := make([]*treeBuilder, len(ranges))
 	for i, r := range ranges {

@@ -11,11 +11,11 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// maxRepairs is how many damaged pages one scan of the records puts together again.
+// maxRepairs is the most damaged pages that are rebuilt from one scan of the records.
 const maxRepairs = 1024
 
-// CauseIndexRebuilt is the QuarantineCause of a replica whose whole index had to be rebuilt. Nothing
-// else is held against it, so Stage.SealRestored may bring it back.
+// CauseIndexRebuilt is the QuarantineCause of a replica whose whole index had to be rebuilt. It has no other known fault, so
+// Stage.SealRestored may bring it back.
 const CauseIndexRebuilt = "part of its index is damaged, and its records are not those that the index listed"
 
 var errRebuilding = fmt.Errorf("%w: its index is being rebuilt", ErrStale)
@@ -123,7 +123,7 @@ func collectAttachments(_ context.Context, repairs []pageRepair) error {
 	return nil
 }
 
-// restorePages writes the pages again. Where the records are no longer what a page listed, it rebuilds the whole index.
+// restorePages writes the damaged pages again. If the records do not match a page's hash, it rebuilds that replica's whole index.
 func (e *Engine) restorePages(ctx context.Context, repairs []pageRepair) error {
 	var mismatched []*Replica
 	for _, r := range repairs {
@@ -155,7 +155,7 @@ func (r *Replica) stillLacks(d mst.Damage) bool {
 
 // rebuildReplica quarantines a replica, and gives it an index of whatever records it has.
 func (e *Engine) rebuildReplica(ctx context.Context, r *Replica) error {
-	// A pull skips what has the right hash. It would install the damaged page again, before the scan had ended.
+	// Refuse stages meanwhile. A pull skips subtrees with the right hash, so it would install the damaged page again.
 	e.pages.rebuilding.Store(r)
 	defer e.pages.rebuilding.Store(nil)
 	if r.Dispute() != nil {
@@ -180,7 +180,7 @@ func (e *Engine) rebuildReplica(ctx context.Context, r *Replica) error {
 	if r.latest == old { // Otherwise a pull has replaced the state, or the replica is gone.
 		r.latest = r.newView(old.state, rebuilt[0], old.buckets)
 		r.latest.tally, r.latest.installs = old.tally, old.installs+1
-		e.dropPartial(r) // It may share the damaged page.
+		e.dropPartial(r) // An interrupted pull's tree may share the damaged page.
 		e.enqueueNewRoots(nil, r)
 		r.view.Store(r.latest)
 	}

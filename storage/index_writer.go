@@ -53,20 +53,19 @@ func decodeEdits(row []byte) (all []indexEdits) {
 // tailSize measures the edits since the last index checkpoint.
 type tailSize struct {
 	edits, bytes int
-	// dirtied and retired count as mst.Stats does.
+	// dirtied and retired are how much mst.Stats.Dirtied and Retired have risen since that checkpoint.
 	dirtied, retired int64
 }
 
 // needsCheckpoint decides on an index checkpoint. pageBytes is the size of all stored pages.
 func (t tailSize) needsCheckpoint(dirtyLimit, pageBytes int64) bool {
-	// However many nodes of a small index have changed, they share few pages of the file.
+	// Repeating the edits cannot take more disk reads than the index has pages of bbolt.
 	reads := min(t.retired, pageBytes/pageSize)
 	return t.edits >= maxTailEdits || t.bytes >= maxTailBytes || t.dirtied > dirtyLimit || reads >= maxTailReads
 }
 
-// indexWriter makes the indexes durable, in the same commits as their records. Most
-// flushes add a row of edits to the tail. An index checkpoint instead stores
-// the changed pages and new roots, and removes the tail. It belongs to the flusher.
+// indexWriter makes the indexes durable, in the same commits as their records. Most flushes add a row of edits to the tail. An index
+// checkpoint instead stores the changed pages and new roots, and removes the tail. It belongs to the flusher.
 type indexWriter struct {
 	checkpoint *mst.Checkpoint
 	// roots are the indexes as the last checkpoint took them, and behind the replicas that have changed since.
@@ -78,7 +77,8 @@ type indexWriter struct {
 	serial    uint64 // of the last checkpoint
 	pageBytes int64
 
-	// These are the keys of the tail's rows in the file, the rows that are not yet there, and whether the former are obsolete.
+	// storedTail is the keys of the tail's rows in the file, and takenTail the rows that the next commit adds. checkpointed means that the
+	// next commit is an index checkpoint, and deletes storedTail.
 	storedTail   [][]byte
 	takenTail    []write
 	checkpointed bool

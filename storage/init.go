@@ -58,8 +58,8 @@ func (e *Engine) init() error {
 		return err
 	}
 	e.running.Go(e.journal.run)
-	// The ops depend on the newest commit, so another commit must follow it first (S4). If the disk is
-	// too full for that, their serial number lets the next start detect that bbolt fell back.
+	// The ops depend on the newest commit, so another commit must follow it first (S4). If the disk is too full for that, the ops' serial
+	// number lets the next start detect that bbolt fell back.
 	if len(ops) > 0 && waiting == nil {
 		if err := e.file.commit(stateBatch{}); err != nil && !isFull(err) {
 			return err
@@ -101,7 +101,7 @@ func readFile(path string) (data []byte, err error) {
 	return data, err
 }
 
-// loadFile opens and reads the store's file, or what is left of it. It changes nothing.
+// loadFile opens and reads the store's file, or what is left of it. It does not change that file.
 func (e *Engine) loadFile() (inv *inventory, err error) {
 	if err := e.dir.remove(copyName); err != nil {
 		return nil, err
@@ -109,7 +109,7 @@ func (e *Engine) loadFile() (inv *inventory, err error) {
 	if e.file, err = openFile(e.disk, e.dir.path(storeName)); err != nil {
 		return nil, err
 	}
-	if inv, err = load(e.file); errors.Is(err, errBadPage) && e.file.refresh() == nil { // The fault may have passed.
+	if inv, err = load(e.file); errors.Is(err, errBadPage) && e.file.refresh() == nil { // Read again, in case the fault was transient.
 		inv, err = load(e.file)
 	}
 	if !errors.Is(err, errBadPage) {

@@ -39,9 +39,8 @@ type segment struct {
 	newest uint64 // the sequence number of its last frame
 }
 
-// journal writes the Raft state of all ranges with one sync for each group of
-// requests. It fills its two files in turn: each change of file asks for a
-// checkpoint, which frees the other.
+// journal writes the Raft state of all ranges with one sync for each group of requests. It fills its two files in turn: each change of file
+// asks for a checkpoint, which frees the other.
 type journal struct {
 	engine *Engine
 
@@ -255,7 +254,7 @@ func (j *journal) write(frame []byte, sequence uint64) error {
 	}
 }
 
-// changeFile moves to the start of the other file, if nothing in it is needed.
+// changeFile moves to the start of the other file, unless that still has frames that are needed. It reports whether it moved.
 func (j *journal) changeFile() bool {
 	if j.offset == 0 || j.files[1-j.active].newest > j.released.Load() {
 		return false

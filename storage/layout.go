@@ -13,9 +13,9 @@ const (
 	stateBucket = "state"
 )
 
-// A row is a key and its value in bbolt. The first byte of the key says what the row holds, and in
-// which bucket, so a page whose parent is lost can still be salvaged. The order matters: start-up
-// reads the file once, and must see each row before those that depend on it.
+// A row is a key and its value in bbolt. The first byte of the key says what the row holds, and in which bucket, so a page whose parent is
+// lost can still be salvaged. The order matters: a start or a salvage reads rows in key order, and must see each row before those that
+// depend on it.
 const (
 	checkpointPrefix = 'C' // wire.StoredRaft
 	entryPrefix      = 'E' // range, index, term: the entry's type and payload
@@ -36,7 +36,7 @@ const (
 func inRaftBucket(key []byte) bool { return key[0] < rangePrefix }
 func holdsRecord(key []byte) bool  { return key[0] >= recordPrefix }
 
-// holdsIndex reports whether a row can be rebuilt from the records.
+// holdsIndex reports whether a row is an index page or part of the tail. Both can be rebuilt from the records.
 func holdsIndex(key []byte) bool {
 	return len(key) == 9 && (key[0] == tailPrefix || key[0] == pagePrefix)
 }

@@ -101,8 +101,8 @@ func (r *Replica) Discard() error {
 	return nil
 }
 
-// forget makes the next flush that includes r remove its state, and has its records purged,
-// but for those that another range, such as successor, has taken over. The caller holds Engine.mu.
+// forget makes the next flush that includes r remove its state. It has r's records purged, except those that another range, such as
+// successor, has taken over. The caller holds Engine.mu.
 func (e *Engine) forget(r *Replica, successor wire.RangeID) {
 	if r.latest != nil {
 		e.drop(e.newDetached(r.rangeID, r.latest.keys), successor)
@@ -173,7 +173,7 @@ func (e *Engine) split(b *Batch) (*View, error) {
 	if err != nil {
 		return nil, err
 	}
-	// Neither fails, since the batch has no error.
+	// index cannot fail: commitSplitOrMerge has checked b.Err.
 	kept, _ := b.index()
 	moved, _ := half.index()
 
@@ -198,9 +198,8 @@ func (e *Engine) split(b *Batch) (*View, error) {
 	return view, e.finishStep(view.serial, created, nil)
 }
 
-// rightReplica returns the replica that takes the right half of a split, creating it if
-// need be. It returns nil if that replica has since been removed, even if the
-// range has come back under a newer ID.
+// rightReplica returns the replica that takes the right half of a split, creating it if need be. It returns nil if that replica already has
+// a state, or has been removed, even if the range has come back under a newer replica ID.
 func (e *Engine) rightReplica(d *wire.Descriptor) (*Replica, error) {
 	want := d.On(wire.StoreID(e.Identity().StoreId))
 	if want == nil {
@@ -222,7 +221,7 @@ func (e *Engine) rightReplica(d *wire.Descriptor) (*Replica, error) {
 // merge extends the left replica and removes the right one in one commit (L8).
 func (e *Engine) merge(b *Batch) (*View, error) {
 	left, right := b.base.replica, b.absorbed.replica
-	merged, _ := b.index() // The batch has no error.
+	merged, _ := b.index() // commitSplitOrMerge has checked b.Err.
 	e.mu.Lock()
 	current := right.latest
 	err := errors.Join(left.appliesTo(b.base), right.appliesTo(current))

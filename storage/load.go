@@ -34,7 +34,7 @@ type inventory struct {
 	tailKeys [][]byte
 	tailSize tailSize
 
-	// These describe the rows that were read, which need not be all.
+	// These cover only the rows that were read. A normal start skips most rows, and relies on counters instead.
 	nextList  uint64
 	nextPage  mst.PageID
 	pageBytes int64
@@ -54,8 +54,8 @@ func newInventory(salvaged bool) *inventory {
 	}
 }
 
-// load reads what a start needs. That does not grow with the store (I1), unless the
-// freelist has to be checked or the counters are missing. After errBadPage the caller should salvage the file.
+// load reads what a start needs, which does not grow with the number of keys (I1). It reads the whole file only if the freelist's checksum
+// or the counters are missing or wrong. After errBadPage the caller should salvage the file.
 func load(f *file) (*inventory, error) {
 	// Check the format first: a file from a later version could look damaged.
 	if err := checkFormat(f.format()); err != nil {
@@ -188,7 +188,7 @@ func (inv *inventory) visit(key, value []byte) error {
 	return nil
 }
 
-// visitIndexRow passes over a damaged row of the tail. The ranges that it had edits for then fail their totals.
+// visitIndexRow notes an index page or a row of the tail. It skips a damaged row: loadIndex then finds wrong totals, and fails.
 func (inv *inventory) visitIndexRow(key, value []byte) {
 	if key[0] == pagePrefix {
 		inv.nextPage, inv.pageBytes = mst.PageID(binary.BigEndian.Uint64(key[1:]))+1, inv.pageBytes+rowSize(key, value)
@@ -201,7 +201,7 @@ func (inv *inventory) visitIndexRow(key, value []byte) {
 	for _, edits := range decodeEdits(body) {
 		inv.tail[edits.id] = append(inv.tail[edits.id], edits)
 	}
-	// Edits are not counted again, but none is shorter than this.
+	// The number of edits is estimated from their size, to spare decoding them.
 	const shortestEdit = 24
 	inv.tailKeys = append(inv.tailKeys, bytes.Clone(key))
 	inv.tailSize.bytes, inv.tailSize.edits = inv.tailSize.bytes+len(body), inv.tailSize.edits+len(body)/shortestEdit

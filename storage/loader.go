@@ -21,7 +21,7 @@ type Loader struct {
 	file    bulkWriter
 	raft    *wire.StoredRaft
 	tally   Tally
-	records map[string]Record // those outside KV wait here, since a later one replaces them
+	records map[string]Record // records outside KV wait here until Finish, since SetRecord may replace one
 }
 
 // NewLoader starts a store in dir. It returns ErrNotEmpty if there is one.
@@ -69,8 +69,8 @@ func randomID() uint64 {
 // StoreID returns the new store's ID, which the descriptor given to Finish must name.
 func (l *Loader) StoreID() wire.StoreID { return wire.StoreID(l.raft.Identity.StoreId) }
 
-// AppendVersion adds a version of a KV key, filling in its Size and Digest. A
-// key must not get two with one Rev and Op. Revision order is the fastest.
+// AppendVersion adds a version of a KV key, filling in its Size and Digest. No two versions of a key may have the same Rev and Op. Adding
+// in revision order is the fastest.
 func (l *Loader) AppendVersion(key string, v mst.Version, value []byte) error {
 	r, _ := newRecord(wire.FirstRange, key, v, value)
 	return l.add(r)
@@ -103,7 +103,7 @@ func (l *Loader) Finish(from *wire.Restore, treeSeed uint64, state *wire.RangeSt
 	id := state.Desc.ID()
 	l.raft.Identity.Restore, l.raft.Identity.TreeSeed = from, treeSeed
 	l.raft.Tombstones = map[uint64]uint64{uint64(id): uint64(replica) + 1}
-	l.raft.Logs = []*wire.StoredLog{{RangeId: uint64(id), ReplicaId: uint64(replica)}} // Open runs C3.
+	l.raft.Logs = []*wire.StoredLog{{RangeId: uint64(id), ReplicaId: uint64(replica)}} // Open aligns this log (C3).
 	stored := &wire.StoredRange{State: state, ReplicaId: uint64(replica), TreeSeed: treeSeed, Versions: l.tally.Versions, Sum: l.tally.Sum}
 	if err := l.complete(map[wire.RangeID]write{id: rangeWrite(id, stored)}); err != nil {
 		return errors.Join(err, l.Abort())

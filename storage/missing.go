@@ -6,16 +6,16 @@ import (
 	"os"
 )
 
-// MissingFile returns the name of a file that was deleted or replaced under the
-// running store, or "". What is written to that is lost at the next start.
+// MissingFile returns the name of a file that was deleted or replaced under the running store, or "". Writes to such a file are lost at the
+// next start.
 func (e *Engine) MissingFile() string {
 	for i, name := range journalNames {
 		if e.dir.lacks(name, e.journalFiles[i]) {
 			return name
 		}
 	}
-	// Defragment and salvage rename their copy before they switch to it. The second check covers one
-	// that finished just after the first.
+	// Defragment and salvage rename their copy before they switch to it, which looks like a missing file. The second check covers a switch
+	// that ended between the first check and the read of replacing.
 	if e.fileIsMissing() && !e.file.replacing.Load() && e.fileIsMissing() {
 		return storeName
 	}

@@ -21,9 +21,8 @@ func Files(dir string) []string {
 	return []string{filepath.Join(dir, storeName), filepath.Join(dir, journalNames[0]), filepath.Join(dir, journalNames[1])}
 }
 
-// CheckForOtherData returns ErrOtherData if dir has never held a store, and
-// it or a folder next to it in the tree holds data that a new store would ignore.
-// It changes nothing, and leaves it to Open to report a directory that it cannot read.
+// CheckForOtherData returns ErrOtherData if dir has never held a store, and it, its parent or one of its entries holds data that a new
+// store would ignore. It changes nothing, and leaves it to Open to report a directory that it cannot read.
 func CheckForOtherData(dir string) error {
 	if exists(dir, storeName) || HasSetAside(dir) || exists(dir, journalNames[0]) && !exists(dir, newStoreName) {
 		return nil

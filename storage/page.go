@@ -11,9 +11,8 @@ import (
 	"github.com/flotilla-kv/flotilla/storage/boltfile"
 )
 
-// This file checks bbolt's pages. bbolt trusts them: a bad offset makes it fault,
-// and a cycle makes it overflow the stack, which cannot be recovered from. So
-// all reads come through here, and bbolt sees only pages that were checked (S5).
+// This file checks bbolt's pages. bbolt trusts them: a bad offset makes it fault, and a cycle makes it overflow the stack, which cannot be
+// recovered from. So all reads come through here, and bbolt sees only pages that were checked (S5).
 
 var (
 	errBadPage    = errors.New("damaged page")
@@ -116,7 +115,7 @@ func (s snapshot) page(id uint64) (page, error) {
 	return nil, fmt.Errorf("%w: page %d is missing", errBadPage, id)
 }
 
-// pageAt returns what lies in a page's place, whatever ID that gives itself, or nil.
+// pageAt returns the bytes at page id without checking the ID in their header, or nil if they run past the file.
 func (s snapshot) pageAt(id uint64) page {
 	if id < 2 || id >= uint64(len(s.data)/pageSize) {
 		return nil
@@ -235,8 +234,8 @@ func (s snapshot) checkWrites(p page, b bounds, depth int, writes []write) error
 	return nil
 }
 
-// checkRecords finds a sound record under a damaged key or size. Rewriting the
-// leaf would cut it short, or a purge would miss it and a salvage bring it back.
+// checkRecords fails if a leaf's table gives a record the wrong key or size. Rewriting the leaf could then cut the record short, or a purge
+// could miss it and a later salvage bring it back.
 func checkRecords(p page, from int) error {
 	for i := from; i < p.Count(); i++ {
 		key, r := p.Key(i), Record(p.Value(i))

@@ -11,7 +11,7 @@ import (
 type pin struct {
 	// No record is purged that a view with this serial number, or a later one, can read.
 	serial uint64
-	// No page of these is purged.
+	// No page of these trees is purged.
 	trees   []mst.Tree
 	expires time.Time // zero for never
 }

@@ -17,7 +17,7 @@ type position struct{ index, term uint64 }
 
 type slot struct {
 	entry *pb.Entry
-	// start is the sizes of all earlier entries, from an arbitrary origin, and chunkStart the part of that in chunks.
+	// start is the total size of all earlier entries, from an arbitrary origin. chunkStart is the same for their chunks alone.
 	start, chunkStart uint64
 }
 

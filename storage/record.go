@@ -35,10 +35,9 @@ func Span(d *wire.Descriptor) (start, end string) {
 
 func isKV(key string) bool { return strings.HasPrefix(key, KVPrefix) }
 
-// Record is one version of a key as it is stored and sent: a header, the tree
-// key and the value. The digest covers the rest of the header and the key, and
-// through the value's checksum the value. So a record whose value is damaged can
-// still be identified, and start-up need not read values.
+// Record is one version of a key as it is stored and sent: a header, the tree key and the value. The digest covers the key and the rest of
+// the header, which includes the value's checksum. So a record whose value is damaged can still be identified, and an index can be built
+// without reading values.
 type Record []byte
 
 // Offsets of the header's fields, which are little-endian.
@@ -84,7 +83,7 @@ func newRecord(owner wire.RangeID, key string, v mst.Version, value []byte) (Rec
 	return r, v
 }
 
-// newPlaceholder encodes all that the index knows of a version.
+// newPlaceholder returns a stand-in for a lost record: the header and key that the index knows, with no value.
 func newPlaceholder(owner wire.RangeID, key string, v mst.Version) Record {
 	r, _ := newRecord(owner, key, v, nil)
 	r[kindAt] |= placeholderFlag
@@ -102,7 +101,7 @@ func (r Record) Header() (key string, v mst.Version, err error) {
 	return string(r.key()), r.version(), nil
 }
 
-// Parse checks every byte of r and says what it is. Its error is ErrDamaged.
+// Parse checks every byte of r, and returns its key and version. Its only error is ErrDamaged.
 func (r Record) Parse() (key string, v mst.Version, err error) {
 	if !r.intact() {
 		return "", v, ErrDamaged
@@ -155,9 +154,8 @@ func (r Record) version() mst.Version {
 	return v
 }
 
-// correctHeader returns a copy of r whose header and key are intact, or nil. It corrects one
-// damaged byte near the start by trying every value, so that a record with the same damage on all
-// replicas loses at most its value.
+// correctHeader returns a copy of r whose header and key are intact, or nil. It corrects one damaged byte near the start by trying every
+// value, so that a record with the same damage on all replicas loses at most its value.
 func (r Record) correctHeader() Record {
 	r = slices.Clone(r)
 	if r.headerIntact() {
@@ -179,9 +177,8 @@ func (r Record) correctHeader() Record {
 	return nil
 }
 
-// location is a record's key in the state bucket. It includes the digest, so
-// what is stored at a location never changes. KV records sort last and by
-// revision, which makes storing them an append.
+// location is a record's key in the state bucket. It includes the digest, so what is stored at a location never changes. KV records sort
+// last and by revision, which makes storing them an append.
 type location struct {
 	major  uint64
 	digest uint64
@@ -234,7 +231,7 @@ func recordError(err error, key string, v mst.Version) error {
 	return fmt.Errorf("%s: %w", Describe(key, v), err)
 }
 
-// Describe names a record for a message. Keys outside KV may be secrets.
+// Describe names a record for a message. It leaves out a key outside KV, which may be a secret.
 func Describe(key string, v mst.Version) string {
 	bucket, name, _ := strings.Cut(key, "\x00")
 	if bucket == KV {

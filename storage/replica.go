@@ -102,14 +102,14 @@ func (r *Replica) LastIndex() uint64 {
 	return r.log.last()
 }
 
-// Term does what raft.Storage's does.
+// Term behaves like raft.Storage.Term.
 func (r *Replica) Term(index uint64) (uint64, error) {
 	r.log.mu.RLock()
 	defer r.log.mu.RUnlock()
 	return r.log.term(index)
 }
 
-// Entries does what raft.Storage's does.
+// Entries behaves like raft.Storage.Entries.
 func (r *Replica) Entries(lo, hi, maxSize uint64) ([]*pb.Entry, error) {
 	l := r.log
 	l.mu.RLock()
@@ -226,7 +226,7 @@ func (r *Replica) SetDispute(ctx context.Context, d *wire.StoredDispute) error {
 	return e.Flush(ctx)
 }
 
-// stored returns what the state bucket should hold for r, but for its index, or nil. The caller holds Engine.mu.
+// stored returns r's row of the state bucket without the Index field, or nil if r has no state. The caller holds Engine.mu.
 func (r *Replica) stored() *wire.StoredRange {
 	v := r.latest
 	if v == nil {

@@ -21,14 +21,13 @@ import (
 type RescueOptions struct {
 	// Header makes the state machine's header for a range that has lost its state. It must be set.
 	Header func(LostRange) ([]byte, error)
-	// SkipEntry, if set, is the data of an entry that raises the revision past those of any lost
-	// writes. It is appended only if range 1 has no other replica. Otherwise recovery raises the
-	// revision.
+	// SkipEntry, if set, is the data of an entry that raises the revision past those of any lost writes. It is appended only if range 1 has
+	// no other replica. Otherwise recovery raises the revision.
 	SkipEntry []byte
 	// OnlyIfAlone refuses a store that may share a range with another, since lost votes or entries
 	// could break consensus (A8).
 	OnlyIfAlone bool
-	// Disk may be left out.
+	// Disk defaults to RealDisk.
 	Disk Disk
 }
 
@@ -37,7 +36,7 @@ type LostRange struct {
 	Desc *wire.Descriptor
 	// Revision is the highest of any record in the store.
 	Revision int64
-	// LastRangeID is the highest that the store has heard of.
+	// LastRangeID is the highest range ID that the store has heard of.
 	LastRangeID wire.RangeID
 	// Records holds the range's readable values outside KV, by tree key.
 	Records map[string][]byte
@@ -119,7 +118,7 @@ func newRescuer(f *file, d directory) (*rescuer, error) {
 			return nil, err
 		}
 	}
-	// Blocks that cannot be read may have held the newest frames, which nothing else would show.
+	// An unreadable block of the journal may have held the newest frames, and a replay would not notice that they are missing.
 	unread := !whole[0] || !whole[1]
 	if _, _, _, err := recoverRaft(inv, files); err == nil && !unread {
 		return nil, ErrReadable
@@ -136,7 +135,7 @@ func newRescuer(f *file, d directory) (*rescuer, error) {
 	return rs, nil
 }
 
-// identityOf rebuilds an identity from the range states. They lack the cluster's ID, so that is new.
+// identityOf rebuilds an identity from the range states. They do not hold the cluster's ID, so it makes a new one.
 func identityOf(inv *inventory) *wire.Identity {
 	identity := &wire.Identity{StoreId: randomID(), ClusterId: randomID(), TreeSeed: randomID()}
 	for _, r := range inv.bySpan {
@@ -238,14 +237,14 @@ func (rs *rescuer) rebuildLostRanges(alone bool, header func(LostRange) ([]byte,
 
 // newRange completes the descriptor of a span, and returns a state for it.
 func (rs *rescuer) newRange(d *wire.Descriptor, alone bool) *wire.StoredRange {
-	// Range 1 allocates IDs in increasing order, and never reaches this.
+	// A rebuilt range gets a random ID above this. Range 1 allocates IDs by counting up, and never gets that far.
 	const unusedIDs = 1 << 40
 	d.RangeId = unusedIDs + randomID()%unusedIDs
 	if len(d.Start) == 0 {
 		d.RangeId = uint64(wire.FirstRange)
 	}
 	replica, at := max(rs.log.tombstones[d.RangeId], 1), position{wire.InitialIndex, wire.InitialTerm}
-	// Nothing says how much of the log was applied, and applying an entry twice could undo a later one.
+	// Count the whole log as applied. How much really was is unknown, and applying an entry twice could undo a later one.
 	if l := rs.log.logs[d.ID()]; l != nil && l.last() > 0 {
 		replica, at.index = uint64(l.replica), l.last()
 		at.term, _ = l.term(at.index) // A log holds its last entry.
@@ -268,7 +267,7 @@ func (rs *rescuer) newRange(d *wire.Descriptor, alone bool) *wire.StoredRange {
 func (rs *rescuer) reconcileLogs(skipEntry []byte) {
 	for id, l := range rs.log.logs {
 		if rs.inv.stateOf(id, l.replica) == nil && l.truncated.index > 0 {
-			// Open would assume a merge, and refuse a range ID that a later split may use again.
+			// Open takes a log with no state for a merged range, and would refuse for ever an ID that a later split may use again.
 			delete(rs.log.logs, id)
 			delete(rs.log.tombstones, uint64(id))
 		}
@@ -281,15 +280,15 @@ func (rs *rescuer) reconcileLogs(skipEntry []byte) {
 	}
 	first, l := rs.inv.ranges[wire.FirstRange], rs.log.logs[wire.FirstRange]
 	if anyLost && skipEntry != nil && first != nil && l != nil && rs.soleReplica(first) {
-		// It comes last, so that the entries before the loss apply as they did.
+		// The skip entry comes last, so that the entries before the loss apply as they did.
 		term, _ := l.term(l.last()) // A log holds its last entry.
 		l.push(&pb.Entry{Index: new(l.last() + 1), Term: &term, Data: skipEntry})
 		first.QuarantineCause = cmp.Or(first.QuarantineCause, "another range may have lost its newest writes") + "; the revision will jump, and all history be compacted"
 	}
 }
 
-// write replaces the store's files. The new file has a new salt, so until the
-// journal is replaced too the store stays unreadable, and no original is written to.
+// write replaces the store's files. The new store.db has a new salt, so a crash before the journal is replaced too leaves the store
+// unreadable, and Open writes to none of the originals.
 func (rs *rescuer) write(disk Disk, d directory) (folder string, err error) {
 	if needs := rs.found.room() - d.free(disk); needs > 0 {
 		return "", fmt.Errorf("the store is damaged, and rebuilding it needs %s more of free disk", humanize.IBytes(uint64(needs)))
@@ -310,7 +309,7 @@ func (rs *rescuer) write(disk Disk, d directory) (folder string, err error) {
 	}
 	states := map[wire.RangeID]write{}
 	for id, stored := range rs.inv.ranges {
-		stored.Index = nil // It may be older or newer than the records, so the next start builds it from them.
+		stored.Index = nil // The index may not match the records, so the next start builds it from them.
 		states[id] = rangeWrite(id, stored.StoredRange)
 	}
 	for _, row := range append(slices.AppendSeq(rows, maps.Values(states)), numberRow(manifestPrefix, manifestOf(states))) {

@@ -12,7 +12,7 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// readDamagedFile returns a file with zeros where the disk cannot read, and nil if there is none.
+// readDamagedFile returns a file's contents, with zeros where the disk cannot read, or nil if there is no such file.
 func readDamagedFile(path string) (data []byte, whole bool, _ error) {
 	f, err := os.Open(path)
 	if errors.Is(err, fs.ErrNotExist) {
@@ -30,7 +30,7 @@ func readDamagedFile(path string) (data []byte, whole bool, _ error) {
 	return data, whole, errors.Join(err, f.Close())
 }
 
-// replayedLog is the Raft state that a damaged checkpoint and journal still give.
+// replayedLog is the Raft state that can still be read from a damaged checkpoint and journal.
 type replayedLog struct {
 	*raftState
 	damaged damagedEntries
@@ -118,8 +118,8 @@ func (r *replayedLog) mayChangeReplicas(inv *inventory) bool {
 	return false
 }
 
-// reconcile makes a replica's log agree with its state and hold no damaged entry.
-// It reports whether anything that the state lacks may be lost.
+// reconcile makes a replica's log agree with its state and hold no damaged entry. It reports whether entries after the applied one may be
+// lost.
 func (r *replayedLog) reconcile(stored *wire.StoredRange, sole bool) (lost bool) {
 	l := r.logOf(stored.State.Desc.ID(), wire.ReplicaID(stored.ReplicaId))
 	if l == nil {
@@ -133,7 +133,7 @@ func (r *replayedLog) reconcile(stored *wire.StoredRange, sole bool) (lost bool)
 		if !r.damaged[s.entry] {
 			continue
 		}
-		if lost = true; !sole { // Another replica may hold the true entry, and Raft would never notice the difference.
+		if lost = true; !sole { // End the log here. Another replica may hold the true entry, and Raft would not notice a substitute.
 			l.slots = l.slots[:i]
 			break
 		}

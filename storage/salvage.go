@@ -73,7 +73,7 @@ func (f *flusher) salvage(cause error) error {
 	return nil
 }
 
-// salvageNow deals with damage that a reader of the file has met. If the salvage must wait for room, the readable rows are still known.
+// salvageNow salvages the file after a reader has met damage. A lack of room is no error: reads then use the rows that were found.
 func (f *flusher) salvageNow(cause error) error {
 	f.mu.Lock()
 	defer f.mu.Unlock()
@@ -93,11 +93,11 @@ func (sv *salvager) report(at location) {
 	sv.engine.flusher.wake.Ring()
 }
 
-// AwaitSalvage is Record after a search of the file. A start checks no pages (I1), so a read may be
-// the first to meet a damaged one, whose records a salvage can still find (K1).
+// AwaitSalvage is Record, but first has the file searched if the record is missing. A start checks no pages (I1), so a read may be the
+// first to meet a damaged one, whose records a salvage can still find (K1).
 func (v *View) AwaitSalvage(ctx context.Context, key string, version mst.Version) (Record, error) {
 	e := v.replica.engine
-	// The first check to end may be of another record.
+	// Wait twice, since a check that is already under way may be for another record.
 	for range 2 {
 		checked := e.salvager.checked.Next()
 		if r, err := v.Record(key, version); !errors.Is(err, ErrDamaged) {
@@ -113,8 +113,8 @@ func (v *View) AwaitSalvage(ctx context.Context, key string, version mst.Version
 	return v.Record(key, version)
 }
 
-// checkSuspect returns errBadPage if a salvage would bring back the record last
-// reported. If it would not, the file is left alone: the fault may pass (K1).
+// checkSuspect returns errBadPage if a salvage would bring back the record last reported. If it would not, the file is left alone, since
+// the fault may be transient (K1).
 func (sv *salvager) checkSuspect() error {
 	f, at := sv.engine.file, sv.suspect.Swap(nil)
 	if at == nil {
@@ -139,7 +139,7 @@ func (sv *salvager) checkSuspect() error {
 			return damage
 		}
 	}
-	// A search blocks flushes, and a client that keeps reading a lost record would start one after another.
+	// Pause between searches. Each blocks flushes, and a client that keeps reading a lost record would start one after another.
 	sv.nextSearch = time.Now().Add(max(recheckInterval, searchPauseFactor*time.Since(began)))
 	return nil
 }
@@ -220,7 +220,7 @@ func (sv *salvager) copy(found *salvageResult) (err error) {
 	if err := r.replace(e.file); err != nil {
 		return err
 	}
-	if !found.addsUp { // Delete lists may be lost, or removed records back.
+	if !found.addsUp { // Look for strays: delete lists may have been lost, or removed records brought back.
 		e.collector.hasStrays.Store(true)
 		e.collector.wake.Ring()
 	}

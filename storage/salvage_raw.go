@@ -19,13 +19,13 @@ func newRawScanner() rawScanner {
 	return rawScanner{newCorrector(), newCorrector(), &corrector{budget: correctionBudget / 4}}
 }
 
-// scan returns the rows in data that pass their own checksums. It skips each whole row that it
-// finds, so a client's value cannot be mistaken for rows unless it is damaged.
+// scan returns the rows in data that pass their own checksums. It skips each whole row that it finds, so bytes inside a client's value
+// cannot be mistaken for a row, unless the record around them is damaged.
 func (c rawScanner) scan(data []byte) (rows []write) {
 	for len(data) > 0 {
 		size := 1
 		if r := c.recordAt(data); r != nil {
-			// Other rows may have overwritten the value of a stale record.
+			// Skip the value only if it is intact: other rows may have overwritten the value of a stale record.
 			if rows, size = append(rows, write{r.location().appendTo(nil), r}), r.keyEnd(); r.intact() {
 				size = min(len(r), len(data))
 			}
@@ -37,8 +37,7 @@ func (c rawScanner) scan(data []byte) (rows []write) {
 	return rows
 }
 
-// recordAt returns the record that data starts with, or nil. One that is cut
-// short is padded: it then lacks only its value.
+// recordAt returns the record that data starts with, or nil. One that is cut short is padded, and so lacks only its value.
 func (c rawScanner) recordAt(data []byte) Record {
 	r := Record(data)
 	// Few random bytes pass these checks, which spares the checksum. Revisions and range IDs are below 2^53.

@@ -12,8 +12,7 @@ type salvageResult struct {
 	rows rowSet
 	// damaged holds copies of the pages that may have held more rows, by the first page ID of each run.
 	damaged map[uint64][]byte
-	// uncertain means that rows may be lost outside damaged too: a read failed, or live pages could
-	// not be told from stale ones.
+	// uncertain means that rows may also be lost outside the damaged pages: a read failed, or live pages could not be told from stale ones.
 	uncertain bool
 
 	addsUp           bool
@@ -66,7 +65,7 @@ func (r *salvageResult) betterThan(other *salvageResult) bool {
 
 // value returns a copy of a row's value, or nil.
 func (r *salvageResult) value(key []byte) (value []byte) {
-	_ = guard(func() error { // To the caller a failed read is one more way to lack the row.
+	_ = guard(func() error { // A failed read is reported as a row that was not found.
 		for w := range r.rows.from(key) {
 			if bytes.Equal(w.key, key) {
 				value = bytes.Clone(w.value)

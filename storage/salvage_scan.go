@@ -126,8 +126,8 @@ func (sc *salvageScanner) page(id uint64) (page, error) {
 
 func (sc *salvageScanner) pageCount() uint64 { return uint64(len(sc.data) / pageSize) }
 
-// readFreelist trusts only a list that is as bbolt writes it: IDs that rise, and then zeros.
-// One that has lost an ID would pass a stale page off as live.
+// readFreelist trusts only a list that is as bbolt writes it: IDs that rise, and then zeros. A list that has lost an ID would pass a stale
+// page off as live.
 func (sc *salvageScanner) readFreelist() {
 	sc.free = make([]bool, sc.pageCount())
 	sc.hasFreelist = sc.try(func() error {
@@ -171,7 +171,7 @@ func (sc *salvageScanner) readBestTree() (best *salvageResult, reached []bool, _
 	return best, reached, nil
 }
 
-// roots returns the root that the meta page names or, with none, those that lead to the newest state.
+// roots returns the root that the meta page names. With no meta page, it returns the candidates that lead to the newest state.
 func (sc *salvageScanner) roots() []uint64 {
 	roots := []uint64{sc.root}
 	if sc.root != 0 {
@@ -300,7 +300,7 @@ func (sc *salvageScanner) hasHeader(id uint64) bool {
 	return sc.try(func() error { _, err := sc.page(id); return err })
 }
 
-// runAt reads a page with its overflow: by its table as far as that goes, and else byte by byte.
+// runAt reads a page with its overflow. It follows the page's table, and searches byte by byte if that may have missed a row.
 func (sc *salvageScanner) runAt(id uint64) run {
 	r, known := sc.irregular[id]
 	if known {
@@ -340,7 +340,7 @@ func (sc *salvageScanner) runAt(id uint64) run {
 	return r
 }
 
-// readTable appends the rows that a page's table names. It fails if there may be others.
+// readTable appends the rows that a page's table names. It fails if the page may hold rows that it could not read.
 func (sc *salvageScanner) readTable(p page, rows *[]write, corrected *bool) (err error) {
 	if !p.Packed(pageSize) {
 		return errBadPage
@@ -362,10 +362,10 @@ func (sc *salvageScanner) readTable(p page, rows *[]write, corrected *bool) (err
 	return err
 }
 
-// diskBlock is the most that one failed read costs.
+// diskBlock is the unit in which damaged data is read, so that one failed read loses no more than this.
 const diskBlock = 4 << 10
 
-// copyPages leaves zeros where the disk cannot read.
+// copyPages returns a copy of count pages, with zeros where the disk cannot read.
 func (sc *salvageScanner) copyPages(id, count uint64) []byte {
 	pages := make([]byte, count*pageSize)
 	for at := uint64(0); at < count*pageSize; at += diskBlock {

@@ -11,9 +11,9 @@ import (
 // scanPartBytes is how much of the file a scan reads before it lets a commit through.
 const scanPartBytes = 1 << 20
 
-// scanRows checks and visits the rows whose prefix is at least from and below to, while the store
-// runs. If it meets a damaged page, or a row that fails check, it has the file salvaged, and goes on. visit must neither
-// block nor keep its arguments. between, which may be nil, is called after each part with the part's size, and may do both.
+// scanRows checks and visits the rows whose prefix is in [from, to), while the store runs. If it meets a damaged page, or a row that fails
+// check, it has the file salvaged, and goes on. visit must neither block nor keep its arguments. between, if set, is called after each part
+// with the part's size, and may block.
 func (e *Engine) scanRows(ctx context.Context, from, to byte, check visitor, between func(bytes int) error, visit func(key, value []byte)) error {
 	for next, failures := diskKey(from), 0; next != nil; {
 		size, err := e.file.scanPart(&next, to, check, visit)
@@ -100,8 +100,8 @@ func (e *Engine) Scrub(ctx context.Context, pace func(bytes int) error) (*Suspec
 	return sums.suspects(), nil
 }
 
-// checkScrubbedRow is checkStoredRow, but passes a record that a salvage could only drop. It
-// may be the only copy, and the fault may pass (K1). The index shows it to be missing.
+// checkScrubbedRow is checkStoredRow, but accepts a damaged record that a salvage could only drop: it may be the only copy, and the fault
+// may be transient (K1). Scrub still finds that record missing, by comparing with the index.
 func (c *corrector) checkScrubbedRow(key, value []byte) error {
 	err := checkStoredRow(key, value)
 	if err != nil && len(key) == locationSize && holdsRecord(key) {
@@ -147,7 +147,7 @@ func (e *Engine) checkIndexes(ctx context.Context, pace func(bytes int) error) e
 func (e *Engine) addIndexed(sums *revisionSums, pace func(bytes int) error) error {
 	views, p := e.pinLatest()
 	defer e.unpin(p)
-	const versionCost = 8 // The pages have been counted, and were read just now.
+	const versionCost = 8 // Small, since checkIndexes has just read these pages and charged for them.
 	paceVersion := paceEach(pace, versionCost)
 	for _, view := range views {
 		err := view.keys.Ascend(KVPrefix, kvEnd, func(it mst.Item) error {

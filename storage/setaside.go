@@ -39,7 +39,7 @@ func (d directory) transfer(how func(from, to string) error, folder string, name
 	return nil
 }
 
-// transferStore transfers all of a store's files. The chunks go last: a log must not outlive them.
+// transferStore transfers all of a store's files. The chunks go last, so that a crash leaves no log without its chunks.
 func (d directory) transferStore(how func(from, to string) error, folder string) error {
 	chunks, err := d.chunkFiles()
 	if err != nil {
@@ -79,8 +79,8 @@ func (d directory) keepFrame(data []byte) (folder string, err error) {
 	})
 }
 
-// linkOrCopy gives a file that is about to be replaced a second name. That takes no
-// room, and keeps even what cannot be read now. Some file systems have no links.
+// linkOrCopy gives a file that is about to be replaced a second name. That takes no room, and keeps even what cannot be read now. Where the
+// file system has no links, it copies the file.
 func linkOrCopy(from, to string) error {
 	if err := os.Link(from, to); err == nil || errors.Is(err, fs.ErrNotExist) {
 		return err
@@ -102,9 +102,8 @@ func linkOrCopy(from, to string) error {
 	return nil
 }
 
-// SetAside moves the files of a closed store to a new folder inside dir, which
-// it returns, so that the next Open makes a new store. It deletes nothing (A8).
-// If it is interrupted, what is left is unreadable.
+// SetAside moves the files of a closed store to a new folder inside dir, which it returns, so that the next Open makes a new store. It
+// deletes nothing (A8). If it is interrupted, what is left is unreadable.
 func SetAside(dir string) (folder string, err error) {
 	d, err := lockDirectory(dir)
 	if err != nil {

@@ -14,7 +14,7 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// stageBatchBytes is how much a stage adds between two steps that a crash or an Abort keeps.
+// stageBatchBytes is how many bytes of changes a stage collects before it hands them to the flusher.
 const stageBatchBytes = 256 << 10
 
 // Stage builds a new state for a range, starting from what the store holds in its span, for a
@@ -26,11 +26,11 @@ const stageBatchBytes = 256 << 10
 type Stage struct {
 	replica  *Replica
 	desc     *wire.Descriptor
-	sources  map[*Replica]*View // the replica and the absorbed, as they were at the start
+	sources  map[*Replica]*View // the views of the replica and of those that it absorbs, when the stage began
 	absorbed []*Replica
-	// own is what the sources hold in the span. base is that too, unless the stage has resumed.
+	// own is what the sources hold in the span. base is what the stage started from: own, or the tree of a resumed pull.
 	own, base mst.Tree
-	pin       *pin // of those two
+	pin       *pin // keeps the pages of own and base
 	editor    *mst.Editor
 	stored    *detachedTree
 
@@ -119,9 +119,8 @@ func (st *Stage) ownTree() (tree mst.Tree, err error) {
 	return replaceSpan(outsideKV, tree, st.desc)
 }
 
-// Resume, as a stage's first call, makes it go on from what an interrupted stage of the same span had
-// added, even before a restart. If this one ends in Abort, it is kept for the next in turn (I5).
-// It reports whether there was anything to go on from.
+// Resume, as a stage's first call, continues from what an interrupted stage of the same span had added, even before a restart. It reports
+// whether there was such a stage. It also makes Abort keep this stage's work for the next (I5).
 func (st *Stage) Resume() (resumed bool) {
 	r, e := st.replica, st.replica.engine
 	e.mu.Lock()
@@ -177,7 +176,7 @@ func (st *Stage) note(c change) {
 	st.changes, st.changeBytes = append(st.changes, c), st.changeBytes+changeBytes+len(c.record)
 }
 
-// enqueueIfFull hands the changes so far to the flusher, once they are enough. It waits while too much is unflushed.
+// enqueueIfFull hands the changes to the flusher once they reach stageBatchBytes. It waits while too much is unflushed.
 func (st *Stage) enqueueIfFull(ctx context.Context) error {
 	if st.changeBytes < stageBatchBytes {
 		return st.editor.Err()
@@ -241,7 +240,7 @@ func (st *Stage) Remove(ctx context.Context, key string, v mst.Version) error {
 	return st.enqueueIfFull(ctx)
 }
 
-// remove leaves a version that has the given digest.
+// remove takes from the stage the version of key that has v's Rev and Op, unless its digest is unlessDigest.
 func (st *Stage) remove(key string, v mst.Version, unlessDigest uint64) error {
 	st.state = nil
 	item, err := st.editor.Get(key)
@@ -252,7 +251,7 @@ func (st *Stage) remove(key string, v mst.Version, unlessDigest uint64) error {
 	if !found || held.Digest == unlessDigest {
 		return err
 	}
-	// The replica still needs its own records. Those that the stage lacks are purged after Install.
+	// The replica needs its own records until Install, which has those that the stage lacks purged.
 	own, err := holds(st.own.View, key, held)
 	if err != nil {
 		return err
@@ -286,8 +285,8 @@ func (r *Replica) stageableFrom(v *View) error {
 	return r.unchangedSince(v)
 }
 
-// Seal readies the stage for Install, if with state it has the given View.Root.
-// Otherwise it returns ErrMismatch (A6), and the stage may be corrected.
+// Seal readies the stage for Install, if its tree and state together have the given View.Root. Otherwise it returns ErrMismatch (A6), and
+// the stage may be corrected.
 func (st *Stage) Seal(state *wire.RangeState, root mst.Hash) error {
 	d := state.GetDesc()
 	tree, err := st.Tree()
@@ -340,7 +339,7 @@ func (st *Stage) Install(ctx context.Context) (*View, error) {
 		buckets, err = bucketsOf(x.keys)
 	}
 	if err != nil {
-		st.Discard() // No repair covers its own pages, so a stage that resumed it would fail too.
+		st.Discard() // A stage's pages are not repaired, so resuming this one would fail again.
 		return nil, err
 	}
 	e.lifecycleMu.Lock()
@@ -371,7 +370,7 @@ func (st *Stage) Install(ctx context.Context) (*View, error) {
 	if err := e.finishStep(view.serial, []*View{view}, st.absorbed); err != nil {
 		return nil, err
 	}
-	r.quarantine.CompareAndSwap(quarantine, nil) // Readers could see the old view until now.
+	r.quarantine.CompareAndSwap(quarantine, nil) // Only now, since readers could see the old view until finishStep.
 	r.Resume()
 	return view, nil
 }

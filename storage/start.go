@@ -19,7 +19,7 @@ func (e *Engine) startReplicas(inv *inventory) error {
 	var strays bool
 	for id, stored := range inv.ranges {
 		roots, now, err := e.loadIndex(stored.StoredRange, inv.tail[id], inv.salvaged)
-		if inv.counters == nil { // Without them, new pages could take the IDs of lost ones.
+		if inv.counters == nil { // Without the counters, new pages could take the IDs of lost pages that this index names.
 			err = errNoIndex
 		}
 		if errors.Is(err, mst.ErrDamaged) {
@@ -28,7 +28,7 @@ func (e *Engine) startReplicas(inv *inventory) error {
 			return err
 		}
 		switch r := e.replicas[id]; {
-		case r == nil || inv.stateOf(id, r.ID()) == nil: // A crash interrupted its deletion.
+		case r == nil || inv.stateOf(id, r.ID()) == nil: // A crash interrupted the replica's deletion.
 			if e.flusher.taken.ranges[id], strays = rangeWrite(id, nil), strays || err != nil; err == nil {
 				e.drop(e.newDetached(id, now.keys), 0)
 			}
@@ -40,7 +40,7 @@ func (e *Engine) startReplicas(inv *inventory) error {
 			e.setLoadedView(r, stored.StoredRange, now)
 		}
 	}
-	// Nothing is purged until every replica can say what it holds.
+	// A pin at serial number 0 stops all purging of records until every replica has its index.
 	p := &pin{}
 	e.pins[p] = struct{}{}
 	defer e.unpin(p)

@@ -7,14 +7,14 @@ import (
 )
 
 const (
-	// A group is runs of revisionsInRun revisions, whose records lie together in the file.
+	// Revisions are assigned to groups in runs of revisionsInRun, since a run's records lie together in the file.
 	revisionsInRun = 16
 	// maxGroups bounds a scrub's memory, at 8 bytes a group (I2).
 	maxGroups = 1 << 20
 )
 
-// revisionSums compares the KV versions in the indexes with the sound records in the file. The one is in
-// key order and the other in revision order, so looking each up would take a random read for each record.
+// revisionSums compares the KV versions in the indexes with the sound records in the file, by sums of digests. The indexes are in key order
+// and the file in revision order, so looking up each record would take a random read.
 type revisionSums struct {
 	through int64
 	// sums has for each group the digests of its indexed versions, less those of its sound records.
@@ -52,8 +52,8 @@ func (s *revisionSums) suspects() *Suspects {
 	return found
 }
 
-// Suspects is the revisions whose records a scrub could not vouch for. They include every one with a damaged
-// or missing record, and some that were written or compacted while it ran. A nil Suspects has every revision.
+// Suspects is the revisions whose records a scrub could not confirm as sound. They include every revision with a damaged or missing record,
+// and some that were written or compacted during the scrub. A nil Suspects has every revision.
 type Suspects struct {
 	last   int64
 	groups []bool

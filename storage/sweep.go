@@ -9,9 +9,8 @@ import (
 )
 
 const (
-	// garbageShare is how much garbage the index pages may have, for each byte in use, before a
-	// collection. A collection rewrites the pages in use that share a page of the file with garbage,
-	// so a lower share saves room and costs writes.
+	// garbageShare is how many bytes of garbage index pages, for each byte in use, start a collection. Purging rewrites the live pages that
+	// share a page of bbolt with garbage, so a lower share saves room and costs writes.
 	garbageShare = 0.4
 	minGarbage   = 256 << 10
 	// typicalVersionBytes is what a version takes in index pages, until a collection has measured it.
@@ -29,17 +28,17 @@ type sweeper struct {
 
 type sweepProgress struct {
 	next mst.PageID // the pages below have been seen
-	// These are sizes of the pages seen.
+	// These are the bytes of the pages seen so far that were kept, and purged.
 	kept, purged int64
 	done         bool
 }
 
-// due reports whether stored pages of that size probably hold enough garbage, for indexes of so many versions.
+// due reports whether pageBytes of stored pages exceeds what so many versions should take by enough to start a collection.
 func (s *sweeper) due(pageBytes, versions int64) bool {
 	return s.current == nil && float64(pageBytes-minGarbage) > (1+garbageShare)*s.versionBytes*float64(versions)
 }
 
-// plan adds to b the deletes of the garbage among the next pages, which take about budget bytes.
+// plan examines about budget bytes of the next pages, and adds to b a delete for each that is garbage.
 func (s *sweeper) plan(b stateBatch, file snapshot, budget int) (stateBatch, sweepProgress, error) {
 	p, c := s.sweepProgress, s.current
 	if c == nil {

@@ -17,7 +17,7 @@ const (
 	NoTrouble TroubleKind = iota
 	DiskFull
 	DiskHung
-	// Salvaging includes waiting for room to do so.
+	// Salvaging includes waiting for free disk to salvage.
 	Salvaging
 )
 

@@ -38,7 +38,7 @@ type Suspension struct {
 	Key     string
 	Version mst.Version
 	Need    Need
-	// Chunk, if it exists, is what the replica waits for instead. Index is that of its entry.
+	// Chunk, if set, is what the replica waits for instead of a record. Index is that of the chunk's log entry.
 	Chunk Chunk
 	Index uint64
 
@@ -69,17 +69,16 @@ func (r *Replica) Resume() { r.suspended.Store(nil) }
 // replicas may apply them differently, so only an operator may ask for it.
 func (r *Replica) AcceptLosses() { r.acceptLossesThrough.Store(r.LastIndex()) }
 
-// AcceptsLoss reports whether the current entry may apply without a value. If
-// so Commit waits for the disk, since a replay might find the value again.
+// AcceptsLoss reports whether the current entry may apply without an unreadable value. If so, Commit waits for the disk: a replay after a
+// crash might read the value, and give another outcome.
 func (b *Batch) AcceptsLoss() bool {
 	accepts := b.state.AppliedIndex <= b.base.replica.acceptLossesThrough.Load()
 	b.acceptedLoss = b.acceptedLoss || accepts
 	return accepts
 }
 
-// DamagedRecord returns what can be passed to another replica in place of a record
-// that none can read: the damaged bytes, or a placeholder if those cannot be
-// identified. Either keeps the digest, so a sound copy can still replace it.
+// DamagedRecord returns what can be passed to another replica in place of a record that none can read: the damaged bytes, or a placeholder
+// if those cannot be identified. Either keeps the digest, so a sound copy can still replace it.
 func (v *View) DamagedRecord(key string, version mst.Version) Record {
 	owner, f := v.replica.rangeID, v.replica.engine.file
 	if stored := f.damagedRecord(locate(owner, key, version)); stored != nil {
@@ -88,7 +87,7 @@ func (v *View) DamagedRecord(key string, version mst.Version) Record {
 	return newPlaceholder(owner, key, version)
 }
 
-// Rebuild returns the record of a version, or nil if value is not the one that it had.
+// Rebuild returns the record of a version made from value, or nil if value does not match the version's digest.
 func (v *View) Rebuild(key string, version mst.Version, value []byte) Record {
 	if r, rebuilt := newRecord(v.replica.rangeID, key, version, value); rebuilt.Digest == version.Digest {
 		return r
@@ -102,6 +101,6 @@ func (v *View) LostBucket(bucket string) (bool, error) {
 		return false, nil
 	}
 	held, err := v.keys.SpanTotals(bucket+"\x00", bucket+"\x01")
-	// Format 1 listed no buckets.
+	// Format 1 stored no list of buckets, so with an empty list any bucket may have had records.
 	return err == nil && held.Keys == 0 && (len(v.buckets) == 0 || slices.Contains(v.buckets, bucket)), err
 }

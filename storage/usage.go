@@ -17,7 +17,7 @@ type Usage struct {
 	// LongRuns is the free pages of store.db that lie together in runs long enough
 	// for any write, and FittingRuns those long enough for the latest writes.
 	LongRuns, FittingRuns int64
-	// JournalFile is the size of the smaller one.
+	// JournalFile is the size of the smaller journal file.
 	JournalFile int64
 	// Copy is the size of the file that Defragment or a salvage is making.
 	Copy int64
@@ -32,7 +32,7 @@ type Usage struct {
 	Chunks int64
 	// Pending is what has been logged or applied, and has yet to reach the state bucket.
 	Pending int64
-	// DirtyPages is what the next index checkpoint will store. On an idle store it need not come.
+	// DirtyPages is what the next index checkpoint will store. An idle store may never make that checkpoint.
 	DirtyPages int64
 	// Tombstones is the space that deleting every key would need, in records, index pages and the tail.
 	Tombstones int64
@@ -50,10 +50,10 @@ const (
 	versionOverhead = 32
 )
 
-// RepairNeeds returns that field of Usage without the cost of the others.
+// RepairNeeds returns Usage.RepairNeeds, without the cost of measuring the other fields.
 func (e *Engine) RepairNeeds() int64 { return e.salvager.needs.Load() }
 
-// Usage takes time in proportion to the number of replicas, and of free pages.
+// Usage measures the store. It takes time in proportion to the number of replicas, and of free pages.
 func (e *Engine) Usage() Usage {
 	u := Usage{RepairNeeds: e.RepairNeeds(), Salvaging: e.salvager.running.Load()}
 	// Measure the log, then the backlog, then the file. Writes move in that order, so none is missed.
@@ -74,7 +74,7 @@ func (e *Engine) Usage() Usage {
 	e.mu.RUnlock()
 	u.Checkpointed, u.Chunks = e.flusher.checkpointed.Load(), e.chunks.bytes()
 	u.FileSize, u.InUse = e.file.sizes()
-	// Leaves hold two records, if those are large.
+	// bbolt puts at least two records on a leaf, so a run must fit two of the largest recent ones.
 	u.LongRuns, u.FittingRuns = e.file.freeRuns(longRun), e.file.freeRuns(2*e.pending.largestRecent()+pageSize/8)
 	u.Preallocated = max(e.dir.allocated(storeName)-u.FileSize, 0)
 	u.JournalFile = min(e.dir.allocated(journalNames[0]), e.dir.allocated(journalNames[1]))

@@ -33,7 +33,7 @@ func (v *View) StoredValues(count int, at func(i int) (key string, _ mst.Version
 	f := v.replica.engine.file
 	f.mu.RLock()
 	defer f.mu.RUnlock()
-	_ = f.lookUp(func(s snapshot) bool { // Value deals with whatever goes wrong.
+	_ = f.lookUp(func(s snapshot) bool { // On any failure values stay nil, and the caller asks Value.
 		if err := s.findAll(lookups[:count]); err != nil {
 			return true
 		}
@@ -63,7 +63,7 @@ func (b *Batch) StoredValues(count int, at func(i int) (key string, _ mst.Versio
 
 // lookup is a search of the state bucket that has reached an element of a page.
 type lookup struct {
-	// high and low are the first 16 bytes of the location. Should two rows share them, the digest tells.
+	// high and low are the first 16 bytes of the location. If two rows share them, the digest check rejects the wrong one.
 	high, low uint64
 	digest    uint64
 	size      uint32

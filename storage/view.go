@@ -20,7 +20,7 @@ type View struct {
 	index
 	tally  Tally
 	serial uint64
-	// buckets names those in which the replica has had records. It is empty if that is not known.
+	// buckets names the buckets in which the replica has had records. It is empty if that is not known.
 	buckets []string
 	// installs counts the times that the replica's index was replaced while this process ran.
 	installs int
@@ -54,7 +54,7 @@ func (v *View) LeaseKeyCount(lease int64) (int64, error) {
 	return leaseKeyCount(v.attachments.View, lease)
 }
 
-// Tally returns what the tree should add up to. It does, unless it was rebuilt and records were missing or extra.
+// Tally returns the count and sum that the tree should have. They differ only if the index was rebuilt with records missing or extra.
 func (v *View) Tally() Tally { return v.tally }
 
 // Root returns a hash of the tree and the state, which is the same on all sound replicas (A1).
@@ -72,9 +72,8 @@ type Purpose int
 const (
 	// ForRead may wait a few seconds for a replica that does not answer.
 	ForRead Purpose = iota
-	// ForApply is a read that decides what the log does to the state, which must be
-	// the same on every replica. It does not wait, and its failure is never ErrGone
-	// merely because another replica is further along.
+	// ForApply is a read that decides what a log entry does, which must be the same on every replica. It does not wait for a replica that
+	// does not answer, and never fails with ErrGone merely because another replica is further along.
 	ForApply
 )
 
@@ -85,9 +84,8 @@ type ReadRepair func(ctx context.Context, view *View, key string, v mst.Version,
 // SetReadRepair must be called before any value is read. Without it, reading a damaged record returns ErrDamaged.
 func (e *Engine) SetReadRepair(repair ReadRepair) { e.repair = repair }
 
-// Value returns the value of a version in the tree, which the caller must not
-// change. A damaged record is repaired first, and the call waits for that (A4).
-// See UnreadableError, ErrLost and ErrGone.
+// Value returns the value of a version in the tree, which the caller must not change. A damaged record is repaired first, and the call
+// waits for that (A4). See UnreadableError, ErrLost and ErrGone.
 func (v *View) Value(ctx context.Context, key string, version mst.Version) ([]byte, error) {
 	return v.ValueFor(ctx, ForRead, key, version)
 }
@@ -133,20 +131,20 @@ func (v *View) ValueIn(ctx context.Context, scratch *Record, key string, version
 func (v *View) Record(key string, version mst.Version) (Record, error) {
 	e, owner := v.replica.engine, v.replica.rangeID
 	at := locate(owner, key, version)
-	// The file comes first, so that reads of older records leave pending unindexed.
+	// Try the file first: a lookup in pending makes it build its map, which reads of older records do not need.
 	r, err := e.file.record(nil, at, version.Size)
 	if r == nil {
 		if r = e.pending.record(at); !r.is(at.digest) { // A stage may have added a damaged record.
 			r = nil
 		}
 	}
-	if r == nil { // A flush may have moved it in between.
+	if r == nil { // A flush may have moved the record from pending to the file between the two lookups.
 		r, err = e.file.record(nil, at, version.Size)
 	}
 	if r != nil || err != nil {
 		return r, err
 	}
-	if ValueSize(key, version) == 0 { // The index holds all of it.
+	if ValueSize(key, version) == 0 { // With no value, the index has all that the record held.
 		r, _ = newRecord(owner, key, version, nil)
 		return r, v.replica.Rewrite(r)
 	}

@@ -22,12 +22,10 @@ const (
 	// PageHeaderSize covers a page's ID (8 bytes), kind (2), number of elements (2)
 	// and number of further pages that it runs on into (4).
 	PageHeaderSize = 16
-	// ElementSize is for both kinds of page.
-	// A leaf's element is flags, the distance to its key, and the sizes of key
-	// and value (4 bytes each). A branch's is distance, key size and child (8).
+	// ElementSize is the size of one entry in a page's table. In a leaf that is flags, the distance to the key, and the sizes of key and
+	// value (4 bytes each). In a branch it is the distance, the key's size, and the child's ID (8 bytes).
 	ElementSize = 16
-	// A bucket is the value of an element with BucketFlag: its top page, and a
-	// counter. If that page is zero, a leaf follows instead.
+	// bucketSize covers a bucket's top page ID and a counter. If that ID is zero, the bucket's only leaf follows inline.
 	bucketSize = 16
 	// BucketFlag marks an element of a leaf whose value is a bucket.
 	BucketFlag = 1
@@ -42,7 +40,7 @@ const (
 
 	magic   = 0xED0CDAED
 	version = 2
-	// noFreelist has bbolt take every page that no bucket reaches as free.
+	// noFreelist, as Meta.Freelist, makes bbolt treat every page that no bucket reaches as free.
 	noFreelist = ^uint64(0)
 )
 

@@ -10,7 +10,7 @@ import (
 // with OutOfBounds if a damaged offset or size leads outside the page.
 type Page []byte
 
-// OutOfBounds is the value of that panic, so that callers can tell damage from a bug.
+// OutOfBounds is the value with which Page's methods panic, so that callers can tell damage from a bug.
 type OutOfBounds struct{}
 
 // PageID decodes the page ID that b starts with.
@@ -68,8 +68,8 @@ func (p Page) Key(i int) []byte {
 	return p.slice(elementAt(i)+e.field(0), e.field(4))
 }
 
-// Head returns the 16 bytes at which an element's key starts, or zeros if the page ends before them.
-// It is faster than Key, and orders keys as far as those bytes are theirs and differ.
+// Head returns the 16 bytes at which an element's key starts, or zeros if the page ends before them. It is faster than Key. After a shorter
+// key, it also includes bytes that are not the key's.
 func (p Page) Head(i int) *[16]byte {
 	field := 0
 	if p.IsLeaf() {

@@ -8,12 +8,12 @@ import (
 	"slices"
 )
 
-// ErrDamaged is in every error that the file's contents cause.
+// ErrDamaged is wrapped by every error that the file's contents cause.
 var ErrDamaged = errors.New("damaged or not a snapshot")
 
 const (
 	minPageSize, maxPageSize = 512, 64 << 10
-	// maxPathBytes is far above the few largest values that share a leaf.
+	// maxPathBytes bounds the memory for the pages from the root to a leaf. It is far above what a sound file needs.
 	maxPathBytes = 256 << 20
 )
 
@@ -55,7 +55,7 @@ func newestMeta(file io.ReaderAt, size int64) (newest Meta, _ error) {
 	if _, err := io.ReadFull(io.NewSectionReader(file, 0, size), data); err != nil {
 		return Meta{}, err
 	}
-	// The second copy is one page in, and only a valid copy tells a page's size.
+	// The second meta page starts at the page size, which only a valid meta page tells. So each possible size is tried.
 	for at := 0; at+PageHeaderSize+metaSize <= len(data); at = max(2*at, minPageSize) {
 		m, valid := Page(data[at:]).Meta()
 		valid = valid && m.PageSize >= minPageSize && m.PageSize <= maxPageSize && (at == 0 || at == int(m.PageSize))
@@ -89,7 +89,7 @@ func ascending(row rowFunc) rowFunc {
 type reader struct {
 	file io.ReaderAt
 	Meta
-	// unread falls with each page read, so that a cycle ends.
+	// unread is how many more pages may be read. It starts at the file's page count, so a cycle cannot go on for ever.
 	unread uint64
 	// path has a buffer for each page from the root down. The first depth are in use, and hold pathBytes.
 	path      [MaxDepth][]byte

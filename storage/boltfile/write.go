@@ -69,9 +69,8 @@ func Size(buckets []Bucket) int64 {
 	return pages * pageSize
 }
 
-// Write writes a file from its first byte to its last. Its first pages must
-// give its length and the place of its root. So the length is an upper bound,
-// the root comes last, and the pages left over before it are free.
+// Write streams a file from its first byte to its last. The meta pages come first, and must give the file's length and the root's place. So
+// the length is Size's upper bound, the root is the last page, and unused pages before it are free.
 func Write(out io.Writer, buckets []Bucket) error {
 	w := &writer{out: out, root: uint64(Size(buckets)/pageSize - 1)}
 	if err := cmp.Or(w.meta(), w.meta()); err != nil {
@@ -134,7 +133,7 @@ type child struct {
 	page uint64
 }
 
-// bucket returns the top page.
+// bucket writes a bucket's pages, and returns the ID of the top one.
 func (w *writer) bucket(b Bucket) (uint64, error) {
 	var (
 		level    []child
@@ -168,7 +167,7 @@ func (w *writer) bucket(b Bucket) (uint64, error) {
 	return level[0].page, nil
 }
 
-// branches shares the children out evenly: bbolt panics at a branch with only one.
+// branches writes the level above children. It shares them out evenly, since bbolt panics at a branch with one child.
 func (w *writer) branches(children []child) ([]child, error) {
 	parents := make([]child, (len(children)+fanOut-1)/fanOut)
 	branch := node{kind: branchPage}

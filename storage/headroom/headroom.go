@@ -20,7 +20,7 @@ import (
 
 const (
 	checkInterval = 100 * time.Millisecond
-	// stableChecks outlasts a flush and a checkpoint, so that neither raises or clears the alarm.
+	// stableChecks is how many checks in a row must agree. They outlast a flush or a checkpoint, whose brief use of disk must not count.
 	stableChecks = 15
 	// senders is how many nodes can fill a whole window each without touching the reserve.
 	senders = 4
@@ -35,7 +35,7 @@ type Meter interface {
 	RequestCheckpoint()
 }
 
-// Leases is the one table whose memory grows with what clients store (K4).
+// Leases describes the lease table, the only one whose memory grows with what clients store (K4).
 type Leases struct {
 	Count  func() int
 	Memory int64 // the bytes that they may take
@@ -56,9 +56,8 @@ type finding struct {
 	shortage Shortage
 	usage    storage.Usage
 	room     room
-	// heldWindow, unless zero, fixes the write window while the disk hangs or a salvage runs. The
-	// backlog that builds up meanwhile does not mean that the disk is full, and must not slow other
-	// nodes.
+	// heldWindow, unless zero, fixes the write window while the disk hangs or a salvage runs. The backlog that builds up meanwhile does not
+	// mean that the disk is full, and must not slow other nodes.
 	heldWindow int64
 }
 
@@ -85,7 +84,7 @@ func (g *Guard) Capacity() *wire.Capacity {
 // Admits reports whether the node is Full, and its write window.
 func (g *Guard) Admits() (full bool, window int64) { return g.Full(), g.writeWindow() }
 
-// writeWindow returns how many bytes of writes that add data to this node one node may have in flight.
+// writeWindow returns how many bytes of data-adding writes each node may have in flight to this one.
 func (g *Guard) writeWindow() int64 {
 	last := g.last.Load()
 	if last.heldWindow > 0 {
@@ -126,7 +125,8 @@ func (g *Guard) check() {
 	}
 }
 
-// judge returns the shortage to report: at once when the room is gone, and otherwise when a change has lasted.
+// judge returns the shortage to report. It reports a lack of free space at once. Space that is too scattered to use, and the end of a
+// shortage, must last for stableChecks.
 func (g *Guard) judge(u storage.Usage, trouble storage.Trouble) Shortage {
 	found := cmp.Or(
 		diskShortage(u, g.Shortage().Of == Disk),

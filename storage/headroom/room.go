@@ -14,7 +14,7 @@ const (
 	maxReserve = 1 << 30
 	// leaseBytes is about the memory that a lease takes, with one span and its places in two indexes.
 	leaseBytes = 320
-	// A full node must get this far below a limit, so that it does not flap.
+	// A full node takes writes again only once it is this fraction clear of the limit, so that it does not flap.
 	diskMargin  = 0.25
 	leaseMargin = 0.1
 	// largestWrite is more than any one request.
@@ -42,15 +42,14 @@ type room struct {
 	// free is what will be left once all that is under way has been written. It
 	// does not change as a write passes from the log to the file.
 	free int64
-	// reserve is the part of that which only deletes and compaction may use.
+	// reserve is the part of free that only deletes and compaction may use.
 	reserve int64
-	// spare is the room for more writes of the recent size, assuming the worst case for those in
-	// flight and keeping half the reserve. sure is the same for writes of any size, which need long
-	// runs of free pages.
+	// spare is the room for more writes of the recent size, assuming the worst case for those in flight and keeping half the reserve. sure
+	// is the same for writes of any size, which need long runs of free pages.
 	spare, sure int64
 	// frame is the most that the journal can write at once.
 	frame int64
-	// margin is how much more than the least a full node needs to take writes again.
+	// margin is the extra room that a full node needs before it takes writes again.
 	margin int64
 }
 
@@ -71,12 +70,12 @@ func roomOf(u storage.Usage) room {
 
 // open returns how much of the spare room clients may fill before the next measurement.
 func (r room) open() int64 {
-	// The last write goes a little into the reserve, or the node would never be found full.
-	// Where only scattered pages are left, half the reserve must absorb a turn to large values.
+	// The last write may go a little into the reserve, or the node would never be found full. The third term allows for clients switching
+	// to large values, which do not fit in scattered free pages.
 	return min(r.spare, r.free-r.reserve+largestWrite, max(r.sure, storage.LogCost*largestWrite))
 }
 
-// exhausted reports whether no write can be let in, though none is under way to wait for.
+// exhausted reports whether there is no room for another write, and finishing the pending ones would not make any.
 func (r room) exhausted(u storage.Usage, wasFull bool) bool {
 	if wasFull {
 		r.spare -= r.margin

@@ -9,9 +9,9 @@ import (
 )
 
 const (
-	// fewChanges is how many versions a reader sorts for itself.
+	// fewChanges is the most versions that a reader collects in a window of its own. For more it uses a shared window.
 	fewChanges = 1024
-	// largeWindow is the size from which windows are filled one at a time.
+	// largeWindow is the size in bytes above which only one window is filled at a time, to bound memory.
 	largeWindow = 1 << 20
 	// idleWindowTime is how long a window is kept after its last use.
 	idleWindowTime = 30 * time.Second
@@ -22,19 +22,17 @@ var (
 	errWindowKept  = errors.New("another reader has filled the window")
 )
 
-// Backlog is Replay for readers that take a few versions at a time from a growing
-// tree. Where many follow, it keeps the windows that it fills for later calls, and
-// readers whose spans overlap share them. All the backlogs of a Cache have one budget (I2).
+// Backlog is View.Replay for readers that take a few versions at a time from a growing tree. If many versions remain, it keeps their sorted
+// window for later calls, and readers whose spans overlap share it. All the backlogs of a Cache have one budget (I2).
 //
-// The trees that it is given may differ only by versions above their highest
-// revision, and by versions that none of their readers asks for. The zero
-// Backlog is ready, and it is safe for concurrent use.
+// The trees that it is given may differ only by versions above their highest revision, and by versions that none of their readers asks for.
+// The zero Backlog is ready, and it is safe for concurrent use.
 type Backlog struct {
 	// visits counts the versions looked at.
 	visits atomic.Int64
 }
 
-// Changes visits the versions above after of a span that has both bounds, by revision and operation. See Stop.
+// Changes visits a span's versions above the revision after, by revision and operation. end must not be empty. See Stop.
 func (b *Backlog) Changes(v View, start, end string, after int64, visit func(Change) error) error {
 	newest, visits := v.Totals().MaxRev, 0
 	defer func() { b.visits.Add(int64(visits)) }()
@@ -65,7 +63,7 @@ func (b *Backlog) windowAfter(v View, keys span, at position) (*backlogWindow, e
 	if w := kept.find(b, keys, at); w != nil && w.span == keys {
 		return w, nil
 	}
-	// A reader with few changes must not have to look for them in a wider window.
+	// Try a small private window first, so that a reader with few changes need not search a wider, shared one.
 	w := &backlogWindow{window: window{span: keys, after: at, through: newest}, owner: b}
 	err := b.fill(v, w, largeWindow, func() error {
 		if len(w.entries) > fewChanges || w.through != newest {
@@ -149,8 +147,8 @@ func (k *keptWindows) find(owner *Backlog, keys span, at position) *backlogWindo
 	return nil
 }
 
-// plan returns the span and the room of a new window for keys. It takes in the spans that overlap,
-// which costs less than a window for each. The more windows are being read, the less room it gets.
+// plan returns the span and the room of a new window for keys. It widens the span to cover overlapping windows that are being read, since
+// one window costs less than several. The more windows are being read, the less room the new one gets.
 func (k *keptWindows) plan(owner *Backlog, keys span, budget int) (_ span, room int) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
@@ -177,7 +175,7 @@ func (k *keptWindows) add(w *backlogWindow, budget int) {
 		size += k.list[first-1].size()
 	}
 	for _, old := range k.list[:first] {
-		old.expiry.Reset(0) // A stopped timer might hold on to the window.
+		old.expiry.Reset(0) // Fire it now: a stopped timer might keep the window in memory.
 	}
 	k.list = slices.Delete(k.list, 0, first)
 }

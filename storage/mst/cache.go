@@ -25,14 +25,14 @@ type Pages interface {
 type Cache struct {
 	pages  Pages
 	budget int64
-	// waiting reads wait for the repair of a damaged page, and impatient ones fail.
+	// On a damaged page, reads through waiting wait for its repair, and reads through impatient fail.
 	waiting, impatient pageReader
 
 	size    atomic.Int64 // changes under mu
 	reads   atomic.Int64
 	dirtied atomic.Int64
 	retired atomic.Int64
-	// checkpointing means that some nodes are about to enter the cache.
+	// checkpointing is set from Checkpoint.Add until Stored, while some nodes have pages that cannot be read yet.
 	checkpointing atomic.Bool
 
 	windows keptWindows
@@ -112,8 +112,7 @@ func (c *Cache) evict(n *node) {
 	n.body.Store(nil)
 }
 
-// retire notes that an edit has replaced n, whose contents are b. Few readers
-// will still want those, so they do not wait in the cache to be evicted.
+// retire notes that an edit has replaced n, whose contents are b. It evicts n at once, since only older trees still use it.
 func (c *Cache) retire(n *node, b *body) {
 	if c.checkpointing.Load() {
 		n.replaced.Store(true)
@@ -143,8 +142,8 @@ func (c *Cache) read(n *node) (*body, error) {
 	return nil, fmt.Errorf("%w %d", ErrDamaged, n.pageID())
 }
 
-// pageReader is how one kind of caller reads nodes. Its methods panic with
-// readFailure, and every exported function turns that into an error with catch.
+// pageReader loads nodes through the cache. Its methods panic with readFailure, and every exported function turns that into an error with
+// catch.
 type pageReader struct {
 	cache *Cache
 	waits bool
@@ -187,7 +186,7 @@ func (r *pageReader) load(n *node, how use) *body {
 func (r *pageReader) miss(n *node, how use) *body {
 	c := r.cache
 	b, err := c.read(n)
-	// A repair that was under way may have passed this page before it went bad.
+	// Try twice: a repair that was already under way may have checked this page before it went bad.
 	for tries := 0; tries < 2 && r.waits && errors.Is(err, ErrDamaged); tries++ {
 		if err = c.pages.AwaitRepair(n.pageID()); err == nil {
 			b, err = c.read(n)

@@ -12,8 +12,7 @@ type Page struct {
 	Data []byte
 }
 
-// Checkpoint turns nodes that are only in memory into pages. It is for one
-// goroutine, and a cache has one.
+// Checkpoint turns nodes that are only in memory into pages. It is for one goroutine, and a cache has one.
 type Checkpoint struct {
 	cache *Cache
 	next  PageID
@@ -53,7 +52,7 @@ func (cp *Checkpoint) add(n *node) {
 // Pages returns the pages that were made since the last call of Stored.
 func (cp *Checkpoint) Pages() []Page { return slices.Clip(cp.pages) }
 
-// Stored says that those pages can now be read, which lets the cache evict their nodes.
+// Stored says that the pages from Pages can now be read back, which lets the cache evict their nodes.
 func (cp *Checkpoint) Stored() {
 	for _, n := range cp.nodes {
 		if n.replaced.Load() {

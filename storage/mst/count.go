@@ -108,7 +108,7 @@ func (v View) Middle(start, end string) (middle string, err error) {
 		}
 		n, s = b.children[i].node, s.within(i, lo, hi)
 	}
-	// Take the first key that has half of the bytes nearer to its start than to its end, or else the last.
+	// The result is the first key, other than the lowest, whose middle lies at or past half of the bytes; or else the last key.
 	from := max(start, n.first)
 	below := v.pages.totals(v.root, span{start, from}).Keys
 	if from == "" {

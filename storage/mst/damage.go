@@ -2,12 +2,12 @@ package mst
 
 import "errors"
 
-// Damage is a node whose page cannot be used. What the node held is known by its hash, and can be put together again.
+// Damage is a node whose page cannot be used. Its parent still has its hash, so a rebuilt page can be checked.
 type Damage struct {
 	node *node
 	body *body // set if the contents were still in memory
 	keys span
-	// For a node of a history tree, keys are history keys, and this is the item's key.
+	// historyOf is set for a node of a history tree, to the key whose history that is. keys then holds history keys.
 	historyOf *string
 }
 
@@ -53,7 +53,7 @@ func (c checker) check(d Damage) error {
 	return nil
 }
 
-// peek returns what memory has of n, and whether its page should be readable.
+// peek returns n's contents if they are in memory, and whether n's page should be readable.
 func (c *Cache) peek(n *node) (b *body, stored bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -61,7 +61,7 @@ func (c *Cache) peek(n *node) (b *body, stored bool) {
 	return b, b == nil || n.slot != 0
 }
 
-// parts returns what the loss of each child of the node would be.
+// parts returns a Damage for each child of the node, or each history tree of a leaf, with the keys that it covers.
 func (d Damage) parts(b *body) (parts []Damage) {
 	if d.node.level > 0 {
 		for i, c := range b.children {
@@ -107,7 +107,7 @@ func (t Tree) Has(d Damage) bool {
 
 // Collect adds a version of a key in the Span to e, if the node held it. e starts empty.
 func (d Damage) Collect(e *Editor, key string, v Version) {
-	if t := &d.node.totals; v.Rev < t.MinRev || v.Rev > t.MaxRev { // A stage may have stored newer ones.
+	if t := &d.node.totals; v.Rev < t.MinRev || v.Rev > t.MaxRev { // The file may have other versions, such as a pull's.
 		return
 	}
 	if d.historyOf != nil {
@@ -118,9 +118,8 @@ func (d Damage) Collect(e *Editor, key string, v Version) {
 	e.Insert(key, v)
 }
 
-// Restore makes the damaged page again from what was collected, under its old ID,
-// so that every tree that shares the node is repaired. It returns ErrDamaged if
-// that is not what the node held.
+// Restore makes the damaged page again from what was collected, under its old ID, so that every tree that shares the node is repaired. It
+// returns ErrDamaged if collected does not have the node's hash.
 func (cp *Checkpoint) Restore(d Damage, collected Tree) (err error) {
 	b := d.body
 	if b == nil {

@@ -10,8 +10,8 @@ import (
 // dozen entries.
 const maxNodeEntries = 1 << 20
 
-// Difference is a key on which two trees disagree. Local is empty for a key that
-// is only there, and Versions is 0 for one that is only here.
+// Difference is a key on which two trees disagree. Local is empty if only the remote tree has the key, and Versions is 0 if only the local
+// one has.
 type Difference struct {
 	Key      string
 	Local    Item
@@ -51,7 +51,7 @@ type task struct {
 	span
 	onlyHere bool // the remote tree has no key in the span
 
-	// Otherwise the span is that of this remote node.
+	// Unless onlyHere is set, these describe the remote node that covers the span.
 	path    []uint32
 	level   uint8 // unknown for the root
 	hash    Hash

@@ -5,10 +5,8 @@ import (
 	"slices"
 )
 
-// Editor derives new trees from an old one, which it leaves as it was. It
-// copies a node the first time that it changes it, so edits made between two
-// calls of Tree share their copies. It is not safe for concurrent use, but any
-// number of editors may start from one tree.
+// Editor derives new trees from an old one, which it leaves as it was. It copies a node on the first change to it, so edits made between
+// two calls of Tree share their copies. It is not safe for concurrent use, but any number of editors may start from one tree.
 //
 // Once a read has failed, in an edit or through the editor's view, edits do
 // nothing and Tree returns that error.
@@ -97,7 +95,7 @@ type nodeEditor struct {
 	owner *owner
 	added int64 // about how much memory the new versions take
 
-	// These spare each edit its allocations.
+	// These buffers are reused, so that an edit need not allocate them.
 	item  Item
 	path  path
 	older []byte
@@ -122,7 +120,7 @@ func (e *nodeEditor) store(root *node, edit *itemEdit, existed bool) *node {
 	case existed:
 		return e.put(root, edit, 0)
 	case root == nil || edit.key < root.first:
-		// The rank of the key that was lowest starts to count.
+		// The former lowest key may now have to start nodes of its own, which join works out from its rank.
 		return e.join(e.seed, newLeaf([]Item{*edit.Item}), root)
 	}
 	rank := rankOf(e.seed, edit.key)
@@ -132,7 +130,7 @@ func (e *nodeEditor) store(root *node, edit *itemEdit, existed bool) *node {
 	return e.put(raise(root, rank), edit, rank)
 }
 
-// own returns n, or a copy of it, that may be changed. If it is a branch, its body can take room more children.
+// own returns n if this editor may change it, and else a copy. A branch's body gets capacity for room more children.
 func (e *nodeEditor) own(n *node, room int) (*node, *body) {
 	if e.owner == nil {
 		e.owner = new(owner)
@@ -177,7 +175,7 @@ func (e *nodeEditor) put(n *node, edit *itemEdit, rank uint8) *node {
 // insertChild adds a child at i, which is not 0.
 func (b *body) insertChild(i int, added *node) {
 	b.children = slices.Insert(b.children, i, child{node: added})
-	// A key between two others has the prefix that they share.
+	// A key between two children has their shared prefix, so only a new last child can shorten the prefix.
 	if i < len(b.children)-1 || b.prefixes(added.first, 0) {
 		b.children[i].head = headOf(added.first[b.shared:])
 	} else {
@@ -199,7 +197,7 @@ func (e *nodeEditor) remove(n *node, edit *itemEdit) *node {
 	case rest == nil || wasFirst && i == 0:
 		return newBranch(n.level, b.children[:i], rest.asChildren(), b.children[i+1:])
 	case wasFirst:
-		// The key was all that kept the child apart from its neighbour.
+		// The removed key was what started this child, so the rest of it merges into the previous child.
 		rest = e.merge(b.children[i-1].node, rest, rankOf(e.seed, rest.first))
 		return newBranch(n.level, b.children[:i-1], rest.asChildren(), b.children[i+1:])
 	}

@@ -26,14 +26,14 @@ func (t Tree) Root() Hash {
 }
 
 func (n *node) digest() (h Hash) {
-	// The body comes first: it can be evicted only after the hash has been stored.
+	// Load the body before the hash. A body is evicted only after the hash is stored, so one of the two is always there.
 	b := n.body.Load()
 	if low := atomic.LoadUint64(&n.hash[0]); low != 0 || b == nil {
 		le.PutUint64(h[:8], low)
 		le.PutUint64(h[8:], atomic.LoadUint64(&n.hash[1]))
 		return h
 	}
-	if n.level == 3 { // Some 4,000 keys. Unasked, Go would let others wait for 10 ms.
+	if n.level == 3 { // Yield about every 4,000 keys, or other goroutines would wait up to 10 ms for preemption.
 		runtime.Gosched()
 	}
 	buf := append(make([]byte, 0, 2048), n.level)

@@ -62,7 +62,7 @@ func (e *nodeEditor) dropOldest(it *Item, n int) (_ delta, changed bool) {
 	return e.settle(it, inline, before), true
 }
 
-// settle gives it the inline versions, after moving some from or to its history tree as the limits demand.
+// settle sets an item's inline versions. It first moves some to or from the history tree, to keep between 1 and maxInline.
 func (e *nodeEditor) settle(it *Item, inline []Version, before Totals) delta {
 	switch older := int64(it.inHistory()); {
 	case len(inline) > maxInline:
@@ -112,7 +112,7 @@ func (e *nodeEditor) setInHistory(root *node, v Version, present bool) *node {
 }
 
 func (e *nodeEditor) versionsOf(history *node, from, to int64) (versions []Version) {
-	// A failed read panics, and the function returns no error.
+	// There is no error to handle: a failed read panics, and the callback returns nil.
 	_ = e.walkNumbered(history, from, to, func(v Version) error {
 		versions = append(versions, v)
 		return nil

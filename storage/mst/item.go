@@ -17,7 +17,7 @@ type Item struct {
 	// older is the inline versions before the latest, encoded, newest first.
 	older  []byte
 	inline int // the latest included
-	// history is the root of a tree that has one item, under its historyKey, for each version before those.
+	// history is the root of a tree of the versions before the inline ones, each under its historyKey, or nil.
 	history *node
 	pages   *pageReader
 }
@@ -104,7 +104,7 @@ func (it *Item) Index(i int) (v Version, err error) {
 	return v, err
 }
 
-// Versions visits the versions numbered from from and below to, in order. See Stop.
+// Versions visits the versions numbered [from, to), in order. See Stop.
 func (it *Item) Versions(from, to int, visit func(Version) error) (err error) {
 	to = min(to, it.Len())
 	if from < min(to, it.inHistory()) {
@@ -126,7 +126,7 @@ func (it *Item) Versions(from, to int, visit func(Version) error) (err error) {
 // All visits every version, oldest first. See Stop.
 func (it *Item) All(visit func(Version) error) error { return it.Versions(0, math.MaxInt, visit) }
 
-// inlineVersions decodes them into buffer, oldest first.
+// inlineVersions decodes the versions that the leaf holds into buffer, oldest first.
 func (it *Item) inlineVersions(buffer []Version) []Version {
 	versions, rest := buffer[:it.inline], it.older
 	if it.inline > 0 {

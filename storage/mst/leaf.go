@@ -67,7 +67,7 @@ func (c *cursor) seek(first, key string) bool {
 	return false
 }
 
-// read sets all of it but the key and the page reader.
+// read decodes the current item's versions and history into it, and leaves the key and the page reader alone.
 func (c *cursor) read(it *Item) {
 	it.older, it.inline, it.history = it.latest.decode(c.leaf.items[c.versionsAt:c.end]), int(c.flags&inlineMask), nil
 	if c.flags&hasHistory != 0 {
@@ -154,7 +154,7 @@ func newLeaf(items []Item) *node {
 	return n
 }
 
-// with returns a copy of a leaf that has it, at the place where p ends. Its key must not be below first.
+// with returns a copy of the leaf with the item added or replaced where p ends. The item's key must not be below first.
 func (b *body) with(first string, it *Item, p *path) *body {
 	c := &p.leaf
 	end, historiesEnd := c.start, c.histories

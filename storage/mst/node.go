@@ -31,8 +31,8 @@ type node struct {
 	page  uint64      // 0 until a checkpoint gives it one
 	level uint8
 
-	used     atomic.Bool // since the cache last looked
-	replaced atomic.Bool // an edit has made a copy during its checkpoint, so only older trees need the body
+	used     atomic.Bool // read since the cache last considered evicting it
+	replaced atomic.Bool // an edit copied the node during its checkpoint, so the body is not worth caching
 	slot     int32       // under Cache.mu: 1 + its place in Cache.nodes, or 0
 
 	totals Totals
@@ -53,13 +53,13 @@ func (p *bodyPointer) set(b *body) { p.p = unsafe.Pointer(b) }
 
 // body is a node's contents.
 type body struct {
-	// children are, for a leaf, the roots of its items' history trees, in key order.
+	// children are a branch's children or, in a leaf, the roots of its items' history trees. Both are in key order.
 	children []child
 	// items are a leaf's, packed as leaf.go describes.
 	items []byte
 
 	shared uint32 // length of the prefix that the children's first keys share
-	tail   uint64 // tailOf that prefix
+	tail   uint64 // the last 8 bytes of that prefix; see tailOf
 }
 
 type child struct {
@@ -77,9 +77,8 @@ func (n *node) asChildren() []child {
 	return []child{{node: n}}
 }
 
-// allocBody returns an empty body with room for size children. All but the
-// largest come in one piece, which saves an allocation and a cache miss.
-// The capacities are those that fill the size classes of Go's allocator.
+// allocBody returns an empty body with room for size children. All but the largest are one allocation, which also saves a cache miss. The
+// capacities are those that fill the size classes of Go's allocator.
 func allocBody(size int) *body {
 	switch {
 	case size == 0:
@@ -199,8 +198,8 @@ func (b *body) step(key string, known uint32) (i int, equal bool, next uint32) {
 	return len(b.children) - 1, false, 0
 }
 
-// prefixes reports whether key has the shared prefix, given that it has the
-// first known bytes of it. The tail mostly spares a cache miss on the first key.
+// prefixes reports whether key starts with the children's shared prefix, given that it has the first known bytes of it. Comparing b.tail
+// usually spares a cache miss on the first child's key.
 func (b *body) prefixes(key string, known uint32) bool {
 	return int(b.shared) <= len(key) && tailOf(key[:b.shared]) == b.tail &&
 		(b.shared <= known+8 || key[:b.shared] == b.children[0].first[:b.shared])

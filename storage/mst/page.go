@@ -16,9 +16,9 @@ import (
 // parent, so a stale or misplaced page is noticed, while a page that is rebuilt
 // with the same contents and other children still fits (I3).
 
-// encode returns the page of n, whose children have theirs, behind room spare bytes.
+// encode returns the page of n, after room spare bytes. n's children must already have pages.
 func (b *body) encode(n *node, room int) []byte {
-	// The children were last read long ago. In a loop of their own, their cache misses overlap.
+	// This loop sizes the page, and also prefetches the children: in a short loop their cache misses overlap.
 	size := room + 16 + len(b.items)
 	for _, c := range b.children {
 		size += 56 + len(c.first) - int(b.shared) + bits.Len64(uint64(c.totals.Keys|c.totals.MaxRev))/7

@@ -11,9 +11,8 @@ const (
 	cacheLine     = 64
 )
 
-// Prefetch reads what edits of keys will read, as far as that is in memory, and changes
-// nothing. One edit of a large tree waits for a dozen processor cache misses in turn. Here
-// the keys descend side by side, a level at a time, so that their misses overlap.
+// Prefetch loads into the CPU cache the nodes that edits of keys will read, if they are in memory. One edit of a large tree waits for a
+// dozen cache misses in turn. Here the keys descend together, a level at a time, so that their misses overlap.
 func (e *Editor) Prefetch(keys []string) {
 	if e.root == nil || len(keys) < 2 {
 		return
@@ -43,8 +42,8 @@ func (e *Editor) Prefetch(keys []string) {
 	runtime.KeepAlive(loaded)
 }
 
-// touch finds the nodes' bodies, and loads a word of each cache line of both. Its loops
-// are short, and no load needs another of its loop, so the processor runs far ahead.
+// touch finds the nodes' bodies, and loads a word from each cache line of both. No load in a loop depends on another, so the processor
+// overlaps them.
 func touch(nodes []*node, bodies []*body) (sum uint64) {
 	for k, n := range nodes {
 		if bodies[k] = nil; n != nil {

@@ -12,19 +12,19 @@ import (
 // bytes a page. The zero value is empty. Has is safe for concurrent use, and Add is not.
 type Reachable struct{ pages roaring64.Bitmap }
 
-// Add adds the pages of t. It reads the branches that the set lacks, and leaves only if they have history
-// trees. It goes on after a page that cannot be read, missing only what is below, and returns the first error.
+// Add adds the pages of t. It reads the branches that the set lacks, and only those leaves that have history trees. If a page cannot be
+// read, it skips what is below that page, goes on, and returns the first error.
 func (r *Reachable) Add(ctx context.Context, t Tree) (first error) {
 	var add func(n *node)
 	add = func(n *node) {
-		// A node may get its page at any time. Read once, the ID cannot enter the set without the node's children.
+		// Read the ID once. A checkpoint may assign it at any time, and it must not enter the set without the node's children.
 		page := uint64(n.pageID())
 		if r.pages.Contains(page) || n.level > 1 && ctx.Err() != nil {
 			return
 		}
 		if n.level > 0 || n.totals.Long > 0 {
 			children, err := t.pages.cache.impatient.childrenOf(n)
-			// A damaged page stays, so that its next reader has it repaired.
+			// A damaged page counts as reachable, so that its next reader has it repaired instead of finding it purged.
 			if first = cmp.Or(first, err); err != nil && !errors.Is(err, ErrDamaged) {
 				return
 			}

@@ -7,7 +7,7 @@ type Replay struct {
 	After, Through int64
 	// Skip, if set, returns how many of an item's oldest versions to leave out. It may not ask for the item's key.
 	Skip func(*Item) (int, error)
-	// Share is this tree's part of the memory, where several are replayed side by side. Zero is all of it.
+	// Share is the fraction of the memory budget that this replay may use, if several run at once. Zero means all of it.
 	Share float64
 }
 
@@ -28,7 +28,7 @@ func (v View) Replay(r Replay, visit func(Change) error) error {
 				return unlessStop(err)
 			}
 		}
-		// If the next revisions are as dense as these, aim to fill a window almost, and so never to shrink it.
+		// Size the next window to be 95% full if its revisions are as dense as these, so that it need not shrink.
 		revisions := 1 + 0.95*float64(w.through.rev-w.after.rev)*float64(room)/float64(w.size()+1)
 		w.after, w.through, w.entries, w.packed = w.through, last, w.entries[:0], w.packed[:0]
 		if revisions < float64(last.rev-w.after.rev) {

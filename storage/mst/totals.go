@@ -39,9 +39,9 @@ func (t *Totals) addCounts(u *Totals, sign int64) {
 
 // delta is how an edit of one item changes the totals of the nodes above it.
 type delta struct {
-	// counts are differences, except for the revisions: those are the new item's.
+	// counts holds differences, except for MinRev and MaxRev, which are those of the edited item.
 	counts Totals
-	// A node whose lowest or highest revision is one of these must be counted again. Each is -1 if it stays.
+	// These are the item's former MinRev and MaxRev if the edit removed them, and else -1. A node that had either must be recounted.
 	removedMin, removedMax int64
 }
 
@@ -61,7 +61,7 @@ func deltaOf(before, after Totals) delta {
 	return d
 }
 
-// apply reports false if t must be counted again instead.
+// apply updates t. It reports false, and changes nothing, if t must be recounted instead.
 func (d *delta) apply(t *Totals) bool {
 	if t.MinRev == d.removedMin || t.MaxRev == d.removedMax {
 		return false

@@ -12,9 +12,8 @@ type Tree struct {
 	seed uint64
 }
 
-// New returns an empty tree. The seed decides its shape: trees that are
-// compared or joined need the same one, and whoever knows it can choose keys
-// that make the tree slow.
+// New returns an empty tree. The seed decides its shape: trees that are compared or joined need the same one, and whoever knows it can
+// choose keys that make the tree slow.
 func (c *Cache) New(seed uint64) Tree { return Tree{View{pages: &c.waiting}, seed} }
 
 // Seed returns the seed that the tree was made with.
@@ -101,8 +100,8 @@ func (r *pageReader) join(seed uint64, left, right *node) *node {
 	return r.merge(raise(left, level), raise(right, level), rank)
 }
 
-// merge makes one node of two neighbours. rank is that of right's first key,
-// and is at most their level: below it they stay apart.
+// merge makes one node of two neighbours. rank is that of right's first key, and is at most their level. That key still starts a node at
+// each level below rank.
 func (r *pageReader) merge(left, right *node, rank uint8) *node {
 	a, b := r.take(left), r.take(right)
 	switch left.level {

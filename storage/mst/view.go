@@ -59,7 +59,7 @@ func (r *pageReader) get(n *node, key string, p *path) Item {
 // span is the keys in [start, end). The zero span is every key.
 type span struct{ start, end string }
 
-// use tells the nodes at the edges of a span from the many that lie inside it.
+// use returns how to cache a node that is read for s. within leaves no bounds for a node inside a span, which counts as a scan.
 func (s span) use() use {
 	if s == (span{}) {
 		return scan
@@ -83,7 +83,7 @@ func (b *body) clip(s span) (lo, hi int) {
 	return lo, hi
 }
 
-// within drops the bounds that cannot cut child i of those that clip chose.
+// within returns s for child i of the children [lo, hi) that clip chose. Only the first keeps the start, and only the last the end.
 func (s span) within(i, lo, hi int) span {
 	if i > lo {
 		s.start = ""
@@ -104,8 +104,8 @@ func (v View) Descend(start, end string, visit func(Item) error) error {
 	return v.walk(span{start, end}, &walker{visit: visit, reverse: true})
 }
 
-// Select is Ascend for the items whose totals are wanted. It passes over each
-// subtree whose totals are not, so wanted must hold for every set that has a wanted item.
+// Select is Ascend for the items whose totals satisfy wanted. It skips each subtree whose totals do not, so wanted must be true for the
+// totals of any set that includes a wanted item.
 func (v View) Select(start, end string, wanted func(*Totals) bool, visit func(Item) error) error {
 	return v.walk(span{start, end}, &walker{visit: visit, wanted: wanted})
 }
@@ -167,7 +167,7 @@ func (w *walker) walkLeaf(n *node, b *body, s span) error {
 	return nil
 }
 
-// walkNumbered visits the versions of a history tree that are numbered from from and below to.
+// walkNumbered visits the versions of a history tree that are numbered [from, to).
 func (r *pageReader) walkNumbered(n *node, from, to int64, visit func(Version) error) (err error) {
 	how := scan
 	if from > 0 {

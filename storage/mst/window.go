@@ -54,7 +54,7 @@ const (
 
 func (e windowEntry) position() position { return position{e.rev, e.op} }
 
-// windowBudget is the memory, besides the cache's own, that windows take for one purpose (I2).
+// windowBudget is the memory that one Replay may take for windows, and so may all Backlogs together. It is on top of the cache's (I2).
 func (c *Cache) windowBudget() int { return int(min(max(c.budget/4, 16*minWindowRoom), maxWindowRoom)) }
 
 func (w *window) size() int { return len(w.packed) + windowEntrySize*len(w.entries) }

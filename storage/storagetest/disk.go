@@ -85,7 +85,7 @@ func (d *Disk) SetFull(full bool) {
 	d.full = full
 }
 
-// Full returns what SetFull has said.
+// Full returns the value last given to SetFull.
 func (d *Disk) Full() bool {
 	d.mu.Lock()
 	defer d.mu.Unlock()
