@@ -16,7 +16,7 @@ import (
 
 const (
 	announceInterval = time.Second
-	// checkPinTTL is long enough for a mismatch at a check entry to be heard, and for the keys in dispute to be named.
+	// checkPinTTL keeps a check entry's index readable long enough for gossip to report a mismatch, and for the differing keys to be found.
 	checkPinTTL = 15 * time.Second
 )
 
@@ -30,9 +30,8 @@ type announcer struct {
 	roots map[wire.RangeID][]*wire.AnnouncedRoot
 }
 
-// run keeps the roots current. A replica announces its root at its last check
-// entry, and its present root if it is idle. The present root of a busy range
-// would cost much hashing, and no other replica would announce that index (A3).
+// run keeps the roots current. A replica announces its root at its last check entry, and its present root if it is idle. The present root
+// of a busy range would cost much hashing, and no other replica would announce that index (A3).
 func (a *announcer) run(ctx context.Context) {
 	var lastApplied map[wire.RangeID]uint64
 	var cached map[*storage.View]*wire.AnnouncedRoot // saves hashing an idle range's state each time

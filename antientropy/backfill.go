@@ -14,7 +14,7 @@ import (
 )
 
 const (
-	// A backfill considers versions until they take maxCandidateBytes, at candidateBytes each besides the key (I2).
+	// A backfill keeps at most maxCandidateBytes of candidates. Each counts as candidateBytes plus its key (I2).
 	maxCandidateBytes, candidateBytes = 64 << 20, 256
 	// maxUndated is the most records without a revision for which every subset is tried.
 	maxUndated = 8
@@ -55,13 +55,13 @@ func (p *Puller) backfill(ctx context.Context, target *storage.Replica) (sealed 
 	progress := p.repairs.begin(target, 0)
 	defer func() { p.repairs.end(progress, err == nil) }()
 
-	// A source is pinned only while it is read. Another's diff could outlast a pin.
+	// Each source is pinned only while it is read, since an idle pin could expire during the diff with another source.
 	req := &wire.PullOpen{RangeId: uint64(target.RangeID()), AnyState: true}
 	found := candidates{byDigest: map[uint64]candidate{}}
 	for _, member := range p.peers.others(view.State().Desc) {
 		source, err := p.peers.open(ctx, member.Store(), req, progress)
 		if err != nil {
-			continue // The rest may be enough.
+			continue // The other replicas may hold all that is lost.
 		}
 		err = source.eachGap(ctx, view, func(key string, v mst.Version) { found.add(candidate{key, v, member.Store()}) })
 		if source.close(ctx); err != nil {
@@ -98,11 +98,11 @@ func (p *Puller) backfill(ctx context.Context, target *storage.Replica) (sealed 
 	return stage, nil
 }
 
-// eachGap visits the remote's versions for which view has a gap.
+// eachGap visits the remote's versions that view lacks, and so may have lost.
 func (r *remote) eachGap(ctx context.Context, view *storage.View, visit func(key string, v mst.Version)) error {
 	start, end := storage.Span(view.State().Desc)
 	return r.diff(ctx, view.Tree(), func(keys []mst.Difference) error {
-		// The remote may be on the other side of a split or a merge.
+		// Leave out keys beyond view's span: only one of the two replicas may have applied a split or a merge.
 		keys = slices.DeleteFunc(keys, func(d mst.Difference) bool { return isKV(d.Key) && (d.Key < start || d.Key >= end) })
 		return r.list(ctx, wholeHistories(keys), func(i int, v mst.Version) error {
 			// A record outside KV has one version, so holding any leaves no gap.
@@ -117,10 +117,9 @@ func (r *remote) eachGap(ctx context.Context, view *storage.View, visit func(key
 
 // choose returns candidates that add up to the deficit, or nil.
 //
-// Peers that have applied more also offer newer versions, and peers that have
-// applied less offer compacted ones. For the replica that is furthest behind,
-// the lost versions are therefore neighbours in revision order, and once it is
-// repaired the others can pull from it. Records outside KV have no revision.
+// Peers that have applied more also offer newer versions, and peers that have applied less offer compacted ones. For the replica that is
+// furthest behind, the lost versions are therefore adjacent in revision order, so each run of candidates is tried. Once that replica is
+// repaired, the others can pull from it. Records outside KV have no revision, so their subsets are tried.
 func choose(candidates []candidate, deficit storage.Tally) []candidate {
 	slices.SortFunc(candidates, func(a, b candidate) int {
 		return cmp.Or(a.version.Compare(b.version), cmp.Compare(a.version.Digest, b.version.Digest))
@@ -151,7 +150,7 @@ func choose(candidates []candidate, deficit storage.Tally) []candidate {
 	return nil
 }
 
-// subsets returns every subset of a few candidates, and of many only none and all.
+// subsets returns every subset of the candidates. Of more than maxUndated it returns only the empty set and the full one.
 func subsets(candidates []candidate) [][]candidate {
 	all := [][]candidate{nil}
 	if len(candidates) > maxUndated {

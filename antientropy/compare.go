@@ -19,7 +19,8 @@ import (
 const (
 	// lagTimeout is how long a comparison waits for a replica to reach its index.
 	lagTimeout = 3 * time.Second
-	// describeTimeout bounds the search for keys in dispute. It is short, since the replica can be copied until the dispute is stored.
+	// describeTimeout bounds the search for keys in dispute. It is short, since until the dispute is stored a peer may still copy this
+	// root.
 	describeTimeout = time.Second
 	// namedDifferences is how many of the keys in dispute an alarm names.
 	namedDifferences = 3
@@ -153,7 +154,8 @@ func listRoots(roots map[wire.StoreID]mst.Hash, index uint64) string {
 func (c *comparer) investigate(ctx context.Context, r *raftstore.Replica) {
 	indexes := []uint64{c.mismatches.take(r.RangeID())}
 	if indexes[0] == 0 {
-		// Try both: a peer that has restarted has no view at a check entry, and a busy one has only those.
+		// Try both the applied index and the last check entry. A restarted peer has no view at the check entry, and a busy one has only
+		// that.
 		indexes[0] = r.Storage().View().State().AppliedIndex
 		if check := r.LastCheck(); check != nil && check.State().AppliedIndex != indexes[0] {
 			indexes = append(indexes, check.State().AppliedIndex)
@@ -172,7 +174,7 @@ func (c *comparer) investigate(ctx context.Context, r *raftstore.Replica) {
 
 // soundView returns a replica's newest view, or nil if it has none or is quarantined.
 func soundView(r *storage.Replica) *storage.View {
-	// A repair replaces the view before it ends the quarantine, so this order never returns the bad view.
+	// Check the quarantine first. A repair replaces the view before it ends the quarantine, so this never returns the bad view.
 	if r.QuarantineCause() != "" {
 		return nil
 	}

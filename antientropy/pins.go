@@ -43,7 +43,7 @@ func (p *pins) add(view *storage.View) (uint64, error) {
 	if p.held == nil {
 		p.held = map[uint64]*pin{}
 	}
-	id := rand.Uint64() // A counter would repeat after a restart.
+	id := rand.Uint64() // Random, since a counter would give out the same IDs after a restart.
 	p.held[id] = newPin(view)
 	return id, nil
 }

@@ -27,9 +27,8 @@ type Puller struct {
 	nextTieBreak rangeMap[time.Time]
 }
 
-// Pull returns a sealed stage that makes target equal to the replica on another
-// store. It is used for a first copy, for catching up and for repair (A6). After an error
-// the replica is unchanged, and the next pull goes on from what this one has copied (I5).
+// Pull returns a sealed stage that makes target equal to the replica on another store. It is used for a first copy, for catching up and for
+// repair (A6). After an error the replica is unchanged, and the next pull usually resumes this one (I5).
 func (p *Puller) Pull(ctx context.Context, target *storage.Replica, from wire.StoreID) (sealed *storage.Stage, err error) {
 	progress := p.repairs.begin(target, from)
 	defer func() { p.repairs.end(progress, err == nil) }()
@@ -73,7 +72,7 @@ func (p *Puller) Pull(ctx context.Context, target *storage.Replica, from wire.St
 		stage.Abort()
 		return nil, err
 	}
-	if source.sentUnreadable || resumed { // An earlier source may have sent such records too.
+	if source.sentUnreadable || resumed { // Look for unreadable records, which an earlier pull may have copied too.
 		p.scrubSoon.Ring()
 	}
 	return stage, nil

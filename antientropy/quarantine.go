@@ -102,7 +102,7 @@ func (rr *replicaRepairer) resume(ctx context.Context, r *raftstore.Replica, wan
 		record, err := rr.reads.fetchOnce(ctx, view, wanted.Key, wanted.Version, purpose)
 		switch {
 		case errors.Is(err, errPeerAhead), errors.Is(err, storage.ErrGone):
-			// Going on without the record could give another outcome than the peer's.
+			// A peer has applied further, perhaps with the record. Applying without it could diverge, so pull a whole state.
 			if err := rr.quarantine(stored, "it cannot apply without "+storage.Describe(wanted.Key, wanted.Version), nil); err != nil {
 				return err
 			}
@@ -121,7 +121,7 @@ func (rr *replicaRepairer) resume(ctx context.Context, r *raftstore.Replica, wan
 	return nil
 }
 
-// restoreChunk ends a suspension for a chunk if any replica has that, and else pulls the state after its entry (I6).
+// restoreChunk ends a suspension by fetching the chunk. If no replica has it, it pulls a state from after the chunk's entry (I6).
 func (rr *replicaRepairer) restoreChunk(ctx context.Context, r *raftstore.Replica, wanted *storage.Suspension) error {
 	r.Wake() // If it leads, it must transfer leadership.
 	err := r.RestoreChunk(ctx, wanted.Chunk, wanted.Index)
@@ -165,7 +165,7 @@ func (rr *replicaRepairer) replace(ctx context.Context, r *raftstore.Replica) er
 
 func addsUp(view *storage.View) bool { return deficit(view) == storage.Tally{} }
 
-// restore brings back a replica whose rebuilt index lists what the old one did. That takes no other replica (I3).
+// restore ends the quarantine of a replica whose rebuilt index has the stored count and sum. It needs no other replica (I3).
 func (rr *replicaRepairer) restore(ctx context.Context, r *raftstore.Replica) error {
 	err := r.Replace(ctx, func(context.Context) (*storage.Stage, error) {
 		stage, err := r.Storage().Stage(r.Storage().View().State().Desc)
@@ -187,7 +187,7 @@ func (rr *replicaRepairer) restore(ctx context.Context, r *raftstore.Replica) er
 // sources returns the stores to repair from, the best first.
 func (rr *replicaRepairer) sources(r *raftstore.Replica) []wire.StoreID {
 	stores := slices.Clone(rr.ranges.get(r.RangeID()).majority)
-	// The leader may have joined since the replica stopped applying.
+	// The leader may be missing from the descriptor, if it joined after this replica stopped applying.
 	if leader := r.Leadership().Leader; leader != 0 && leader != rr.store.ID() && !slices.Contains(stores, leader) {
 		stores = append(stores, leader)
 	}

@@ -23,7 +23,7 @@ const (
 	fetchRetry = 100 * time.Millisecond
 	// fetchTimeout is how long readers wait for a voter that may hold a record, from when its damage is found.
 	fetchTimeout = 3 * time.Second
-	// unreadableRetry is the mean time between background attempts, each of which takes up to retriedRecords.
+	// unreadableRetry is the mean time between background retries. Each retries at most retriedRecords records.
 	unreadableRetry = time.Second
 	retriedRecords  = 100
 )
@@ -81,7 +81,7 @@ func (rr *ReadRepairer) reread(ctx context.Context, view *storage.View, key stri
 	return true, view.Replica().Rewrite(record)
 }
 
-// retryUnreadable keeps trying the unreadable records, since the fault may pass, here or on another replica.
+// retryUnreadable keeps trying the unreadable records, since the fault may be transient, here or on another replica.
 func (rr *ReadRepairer) retryUnreadable(ctx context.Context) {
 	for wait.Sleep(ctx, jitter(unreadableRetry)) {
 		all := rr.unreadable.list()
@@ -177,8 +177,7 @@ func (rr *ReadRepairer) rebuildFromMemory(view *storage.View, key string, v mst.
 	return view.Rebuild(key, v, state.Remembered(key))
 }
 
-// whyMissing classifies the answers of the other replicas, when none has sent a
-// record that the local state holds at index.
+// whyMissing returns the error for a record that no other replica has sent. index is the applied index of the view that needs it.
 func whyMissing(desc *wire.Descriptor, answers []answer[*wire.FetchResponse], index uint64, purpose storage.Purpose) error {
 	applying := purpose == storage.ForApply
 	var undecided, gone bool
@@ -192,7 +191,7 @@ func whyMissing(desc *wire.Descriptor, answers []answer[*wire.FetchResponse], in
 		case applying && a.reply.AppliedIndex > index:
 			return errPeerAhead
 		case a.reply.Indexed || a.reply.Stalled:
-		case a.reply.AppliedIndex < index: // It may still write the record when it applies its log.
+		case a.reply.AppliedIndex < index: // The peer may still write the record when it applies its log.
 			undecided = undecided || votes
 		default:
 			gone = true
@@ -231,7 +230,7 @@ func (rr *ReadRepairer) Fetch(_ context.Context, req *wire.FetchRequest) (*wire.
 		}
 		held, found, err := find(view.Tree(), key, want)
 		if err != nil {
-			return nil, err // An answer would say that the record is not here.
+			return nil, err // A reply would wrongly tell the caller that this store lacks the record.
 		}
 		if !found || held.Digest != want.Digest && held.Kind != mst.Lost {
 			continue

@@ -103,7 +103,7 @@ func (r *remote) diff(ctx context.Context, local mst.Tree, handle func([]mst.Dif
 	return handle(batch)
 }
 
-// list calls found with each version of the wanted keys, oldest first, and the number of its want.
+// list calls found with each version of the wanted keys, oldest first, and with the key's position in wants.
 func (r *remote) list(ctx context.Context, wants []*wire.PullWant, found func(want int, v mst.Version) error) error {
 	return r.read(ctx, wants, true, func(want int, history *wire.PullHistory) (last *wire.VersionRef, err error) {
 		for _, last = range history.Listed {
@@ -136,8 +136,8 @@ func (r *remote) copyTo(ctx context.Context, stage *storage.Stage, wants []*wire
 	})
 }
 
-// read pages through the answers to wants, which it modifies. take returns the
-// last version of each history, after which the next page may have to begin.
+// read pages through the answers to wants, which it modifies. take must return the last version of the history that it is given, so that a
+// history that was cut short can be continued.
 func (r *remote) read(ctx context.Context, wants []*wire.PullWant, list bool, take func(want int, history *wire.PullHistory) (*wire.VersionRef, error)) error {
 	for next := 0; next < len(wants); {
 		end := next

@@ -74,7 +74,7 @@ func (s *scheduler) nextJob(r *raftstore.Replica) func(context.Context, *raftsto
 		s.comparer.mismatches.take(id) // The repair makes a comparison pointless.
 		return s.repairer.repair
 	}
-	s.repairer.ranges.take(id) // Any repair is over.
+	s.repairer.ranges.take(id) // The replica is not quarantined, so forget its last repair.
 	switch {
 	case s.checker.due(id, view.State().AppliedIndex) && r.Leadership().Serving:
 		return s.checker.logCheck

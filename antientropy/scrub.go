@@ -18,11 +18,11 @@ import (
 )
 
 const (
-	// scrubBytes is how much a scrub reads from one view. A version that it passes over counts as indexBytes.
+	// scrubBytes is how much a scrub reads from one view. Each version that it looks at in the index counts as indexBytes.
 	scrubBytes, indexBytes = 256 << 10, 8
 	// The background scrub reads at the repair rate divided by backgroundShare.
 	backgroundShare = 8
-	// scrubPause separates scrubs that damage has brought forward, and precedes the first.
+	// scrubPause precedes every scrub, so that repeated damage cannot make them run back to back.
 	scrubPause = time.Second
 	// scrubRetry is the wait after a scrub that left damage behind.
 	scrubRetry = time.Minute
@@ -90,9 +90,8 @@ type scrubBatch struct {
 	bytes   int
 }
 
-// reread reads a replica's suspect records, and repairs the damaged ones. It sets the
-// counts of tally, and returns the first damage that it could not repair. Each batch
-// is read from the newest view, so that a slow scrub pins nothing.
+// reread reads a replica's suspect records, and repairs the damaged ones. It sets the counts of tally, and returns the first damage that it
+// could not repair. Each batch is read from the newest view, so that a slow scrub pins nothing.
 func (s *scrubber) reread(ctx context.Context, r *storage.Replica, suspects *storage.Suspects, limiter *rate.Limiter, tally *wire.ReplicaVerdict) (unrepaired error) {
 	for at, lastRev := (scrubCursor{}), suspects.Last(); ; {
 		view := soundView(r)
@@ -111,7 +110,7 @@ func (s *scrubber) reread(ctx context.Context, r *storage.Replica, suspects *sto
 			if repaired {
 				tally.Repaired++
 			}
-			// A lost value does not fail the scrub. It is reported as a lost key while it is the key's current one.
+			// A lost value does not fail the scrub, since lostKeys reports it for as long as it is its key's current value.
 			tolerated := errors.Is(err, storage.ErrLost) && (isKV(at.key) || statemachine.Dispensable(at.key))
 			if !tolerated && !errors.Is(err, storage.ErrGone) {
 				unrepaired = cmp.Or(unrepaired, err)

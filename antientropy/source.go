@@ -14,7 +14,7 @@ import (
 )
 
 const (
-	// A request or a reply ends with the key or record that takes it to batchBytes.
+	// A request or a reply ends with the key or record that makes it reach batchBytes.
 	batchBytes = 1 << 20
 	// refBytes is the estimated size of a listed version or a want, without its key.
 	refBytes = 24
@@ -103,7 +103,7 @@ func (s *pullSource) Versions(ctx context.Context, req *wire.PullWants) (*wire.P
 			}
 			record, err := s.soundRecord(ctx, view, key, v)
 			if errors.Is(err, storage.ErrLost) || errors.Is(err, errUndecided) {
-				// Send what is left of it: one lost value must not block the whole pull.
+				// Send the damaged record or a placeholder: one lost value must not block the whole pull.
 				history.Unreadable = append(history.Unreadable, uint32(len(history.Records)))
 				record, err = view.DamagedRecord(key, v), nil
 			}

@@ -21,15 +21,15 @@ var (
 	errNoDispute = errors.New("the replica's root is not in dispute")
 )
 
-// breakTie lets a replica that is behind the log decide a dispute among the others.
-// Copying either side would only repeat that side's vote, but the replica's own older
-// records are evidence. It returns the one store that agrees with them, if all the others contradict them (A4).
+// breakTie lets a replica that is behind the log decide a dispute among the others. Copying either side would only repeat that side's vote,
+// but the replica's own older records are evidence. It returns the one store whose state can descend from those records, if all the others
+// contradict them (A4).
 func (p *Puller) breakTie(ctx context.Context, own *storage.View) (winner wire.StoreID, ok bool) {
 	id := own.Replica().RangeID()
 	if !time.Now().After(p.nextTieBreak.get(id)) {
 		return 0, false
 	}
-	// A side is pinned only while it is read. The other's walk could outlast a pin.
+	// Each side is pinned only while it is read, since an idle pin could expire during the walk of another side.
 	withSide := func(store wire.StoreID, read func(*remote) error) error {
 		side, err := p.peers.open(ctx, store, &wire.PullOpen{RangeId: uint64(id), AnyState: true}, &progress{})
 		if err != nil {

@@ -8,16 +8,15 @@ import (
 	"github.com/flotilla-kv/flotilla/wire"
 )
 
-// transfer makes keys in a stage equal to a remote's. Its memory does not grow with their histories (I2).
-// While it changes the stage it reads only the stage's base, which stays readable.
+// transfer makes keys in a stage equal to a remote's. Its memory does not grow with their histories (I2). While it changes the stage it
+// reads only items of the stage's base, since the base is pinned and the stage's later trees are not.
 type transfer struct {
 	*remote
 	stage *storage.Stage
 }
 
-// copyKeys first assumes that each key has only fallen behind: it lacks the newest
-// versions, and holds some that have since been compacted. That takes no list
-// of versions, so its cost does not depend on the length of the history.
+// copyKeys makes the given keys equal to the remote's. It first assumes that each has only fallen behind: it lacks the newest versions, and
+// holds some that have since been compacted. That needs no list of versions. Keys that still differ go to align.
 func (t transfer) copyKeys(ctx context.Context, keys []mst.Difference) error {
 	var wants []*wire.PullWant
 	var held []mst.Difference
@@ -63,8 +62,7 @@ func newestOf(local *mst.Item) *wire.VersionRef {
 	return refOf(local.Latest())
 }
 
-// compacted returns how many of a key's oldest versions must leave tree for it to
-// equal the remote one, or false if no number will do.
+// compacted returns how many of a key's oldest versions must leave tree for the key to equal the remote's, or false if no number will do.
 func compacted(tree mst.Tree, remote mst.Difference) (int, bool, error) {
 	item, err := tree.Get(remote.Key)
 	if err != nil || uint64(item.Len()) < remote.Versions {
@@ -108,15 +106,15 @@ func (t transfer) align(ctx context.Context, keys []mst.Difference) error {
 type alignment struct {
 	transfer
 	keys []mst.Difference
-	key  int // the one that is being listed
-	next int // its first local version that is not yet accounted for
+	key  int // the position in keys of the key that is being listed
+	next int // that key's first local version that has not been compared yet
 
 	missing      []*wire.PullWant // runs of remote versions that the stage lacks
 	missingBytes int
-	inRun        bool // the version seen last ends the last run
+	inRun        bool // the previous version was missing too, so a missing one extends the last run
 }
 
-// finishKeys removes what the remote has not listed of the keys before end.
+// finishKeys finishes the keys before position end, by removing their local versions that the remote did not list.
 func (a *alignment) finishKeys(ctx context.Context, end int) error {
 	for ; a.key < end; a.key, a.next, a.inRun = a.key+1, 0, false {
 		local := &a.keys[a.key].Local
@@ -135,7 +133,7 @@ func (a *alignment) see(ctx context.Context, remote mst.Version) error {
 	}
 	var own mst.Version
 	if a.next = i; err == nil && found {
-		own, err = local.Index(i) // If it differs, the remote's replaces it.
+		own, err = local.Index(i) // If own differs, fetching the remote's version replaces it.
 		a.next++
 	}
 	fetched := local.Latest().Rev == 0 || remote.Compare(local.Latest()) > 0

@@ -24,7 +24,7 @@ const (
 
 // unreadableRecord is a damaged record that no other replica has supplied.
 type unreadableRecord struct {
-	// replica is where it was found. A split or a merge may have moved a KV key since.
+	// replica is where the record was found damaged. A split or a merge may have moved a KV key since.
 	replica *storage.Replica
 	key     string
 	version mst.Version
@@ -75,7 +75,7 @@ func (s *unreadableSet) forget(v mst.Version) {
 	s.remove(v.Digest)
 }
 
-// remove needs s.mu.
+// remove forgets a record. The caller holds s.mu.
 func (s *unreadableSet) remove(digest uint64) {
 	if u, known := s.records[digest]; known {
 		delete(s.records, digest)
@@ -90,8 +90,8 @@ func (s *unreadableSet) list() []unreadableRecord {
 	return slices.Collect(maps.Values(s.records))
 }
 
-// holder returns the newest view that has the record, or nil, and whether that is its key's latest version.
-// It does not wait for the repair of an index, since status reports need it.
+// holder returns the newest view that has the record, or nil, and whether the record is its key's latest version. It does not wait for the
+// repair of an index, since a status report must not block.
 func (u unreadableRecord) holder(replicas []*storage.Replica) (_ *storage.View, latest bool, failure error) {
 	holds := func(r *storage.Replica) (view *storage.View) {
 		if view = r.View(); r.Phase() == storage.Deleted {
@@ -169,7 +169,7 @@ func (s *unreadableSet) lostKeys() (named [][]byte, total uint64, byRange map[ui
 		if view == nil {
 			continue
 		}
-		// Reread a key before naming it, in case its fault has passed. The others are too many to reread here.
+		// Reread a key before naming it, in case its fault was transient. The unnamed keys are too many to reread here.
 		if len(named) < namedLostKeys {
 			if _, err := view.Record(u.key, u.version); err == nil || errors.Is(err, storage.ErrGone) {
 				s.forget(u.version)
@@ -182,7 +182,7 @@ func (s *unreadableSet) lostKeys() (named [][]byte, total uint64, byRange map[ui
 		// Disk format 1 dropped unreadable values, and marked them as lost in the index.
 		view := r.View()
 		unnamed := uint64(view.Tree().Totals().Lost)
-		// The count is right even if the index cannot name them.
+		// The error is ignored: unnamed comes from the totals, so the count is right even if the keys cannot be read.
 		_ = view.Tree().Impatient().Select("", "", func(t *mst.Totals) bool { return t.Lost > 0 }, func(item mst.Item) error {
 			if len(named) == namedLostKeys {
 				return mst.Stop

@@ -52,9 +52,8 @@ type Verification struct {
 // Begin starts a verification.
 func (v *Verifier) Begin() Verification { return Verification{v, rand.Uint64()} }
 
-// Verify has every voter of a range, wherever it lives, compare its root with
-// the others' and reread its records. That starts any repair. The
-// descriptor may be out of date, provided that it names the leader's store.
+// Verify has every voter of a range, wherever it lives, compare its root with the others' and reread its records. Damage that they find
+// starts a repair. The descriptor may be out of date, provided that it names the leader's store.
 func (run Verification) Verify(ctx context.Context, desc *wire.Descriptor) *wire.RangeVerdict {
 	v := run.verifier
 	verdict := &wire.RangeVerdict{RangeId: desc.RangeId}

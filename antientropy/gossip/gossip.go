@@ -1,9 +1,8 @@
 // Package gossip runs memberlist over the peer connection. It tells a node
 // which stores are alive, and which roots their replicas have.
 //
-// What it says is a hint: it starts comparisons and wakes ranges, and never
-// decides membership or correctness (A3). It opens no socket and resolves no
-// name; stores are addressed by ID, so a change of address does not matter.
+// Gossip is only a hint: it starts comparisons and wakes ranges, and never decides membership or correctness (A3). It opens no socket and
+// resolves no name; stores are addressed by ID, so a change of address does not matter.
 package gossip
 
 import (
@@ -66,7 +65,7 @@ type Gossip struct {
 	alive map[wire.StoreID]struct{}
 }
 
-// New returns a Gossip that says nothing until Run.
+// New returns a Gossip that sends nothing until Run.
 func New(self wire.StoreID, network Network, listener Listener, log *slog.Logger) *Gossip {
 	return &Gossip{
 		self:      self,
@@ -84,11 +83,11 @@ func (g *Gossip) Run(ctx context.Context) error {
 	config.Transport = g.transport
 	config.Delegate = delegate{g}
 	config.Events = delegate{g}
-	// The peer network already reports who is down.
+	// memberlist logs at debug level, since the peer network already reports who is down.
 	config.Logger = slog.NewLogLogger(g.log.Handler(), slog.LevelDebug)
 	config.PushPullInterval = exchangeInterval
 	config.TCPTimeout = streamTimeout
-	config.DisableTcpPings = true    // Packets travel on the same connection.
+	config.DisableTcpPings = true    // A TCP ping would use the same connection as a packet.
 	config.EnableCompression = false // Hashes do not compress.
 	defer context.AfterFunc(ctx, g.transport.tasks.Cancel)()
 	list, err := memberlist.Create(config)

@@ -162,7 +162,7 @@ func (g *Gossip) ServeStream(ctx context.Context, stream Stream) error {
 func send(stream Stream, conn net.Conn) {
 	defer conn.Close()
 	for {
-		chunk := make([]byte, chunkBytes) // A stream may keep what it is given.
+		chunk := make([]byte, chunkBytes) // A new buffer each time, since Send may keep it.
 		size, err := conn.Read(chunk)
 		if err != nil || stream.Send(&wire.GossipBytes{Data: chunk[:size]}) != nil {
 			return
