@@ -121,7 +121,7 @@ func (rr *replicaRepairer) resume(ctx context.Context, r *raftstore.Replica, wan
 	return nil
 }
 
-// restoreChunk ends a suspension by fetching the chunk. If no replica has it, it pulls a state from after the chunk's entry (I6).
+// restoreChunk ends a suspension by fetching the chunk. If no replica has it but one has applied its entry, it pulls a state (I6).
 func (rr *replicaRepairer) restoreChunk(ctx context.Context, r *raftstore.Replica, wanted *storage.Suspension) error {
 	r.Wake() // If it leads, it must transfer leadership.
 	err := r.RestoreChunk(ctx, wanted.Chunk, wanted.Index)

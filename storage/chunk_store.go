@@ -31,8 +31,8 @@ type ChunkStore struct {
 
 	mu    sync.Mutex
 	files map[Chunk]*chunkFile
-	// spares are the files of the chunks that the last purge ended, under names that no entry has.
-	// Overwriting one spares the file system and the page cache most of the work of a new file.
+	// spares are the files of the chunks that were purged last, renamed so that no entry names them. Overwriting one costs the file system
+	// and the page cache much less than making a new file.
 	spares []Chunk
 }
 
@@ -95,7 +95,7 @@ func (s *ChunkStore) Stage(c Chunk, data []byte) (unpin func(), _ error) {
 		return nil, err
 	}
 	defer s.lockFile(c)()
-	if unpin = s.Pin(c); unpin != nil { // The file may be damaged.
+	if unpin = s.Pin(c); unpin != nil { // Write it again, in case the file is damaged.
 		if err := s.write(c, data); err != nil {
 			unpin()
 			return nil, err
@@ -130,7 +130,7 @@ func (s *ChunkStore) takeSpares(n int) (taken []Chunk) {
 	return taken
 }
 
-// write stores a chunk's file. An existing file is overwritten with the same bytes, so a crash cannot damage a sound one.
+// write stores a chunk's file in place. If the file is already sound it gets the same bytes, so a crash cannot damage it.
 func (s *ChunkStore) write(c Chunk, data []byte) error {
 	e := s.engine
 	f, err := e.disk.Open(e.dir.path(c.String()))
@@ -227,7 +227,7 @@ func (s *ChunkStore) run() {
 	}
 }
 
-// purge ends the chunks that are neither pinned nor in a log, and removes the spares that were not wanted.
+// purge removes the spares that were not reused. Then it removes, or keeps as spares, the chunks that are neither pinned nor in a log.
 func (s *ChunkStore) purge() {
 	for _, spare := range s.takeSpares(maxSpares) {
 		s.remove(spare)

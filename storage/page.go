@@ -208,7 +208,7 @@ func (s snapshot) checkWrites(p page, b bounds, depth int, writes []write) error
 		return err
 	}
 	if p.IsLeaf() && len(writes) == 0 {
-		// A neighbour may be merged. Only its last row can be cut short without failing checkPage.
+		// bbolt may merge this neighbour into a written leaf. Only its last row can be cut short without failing checkPage.
 		return checkRecords(p, max(p.Count()-1, 0))
 	} else if p.IsLeaf() {
 		return checkRecords(p, 0)

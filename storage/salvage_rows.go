@@ -7,14 +7,14 @@ import (
 	"sort"
 )
 
-// rowSet is the rows that a salvage keeps. Nearly all lie in sound leaves of the file, which it notes
-// whole, so it takes memory by the page and not by the row (I2). Its methods must run under guard.
+// rowSet is the rows that a salvage keeps. Nearly all lie in sound leaves of the file, and for those it keeps only a reference to the leaf,
+// so its memory grows with pages and not with rows (I2). Its methods must run under guard.
 type rowSet struct {
 	// leaves may overlap, if some are stale copies.
 	leaves []page
-	// furthest is, for each leaf, the one up to it whose last key is highest.
+	// furthest[i] is the index of the leaf with the highest last key among leaves[:i+1].
 	furthest []int32
-	// others are from leaves that were damaged, or of which only a part is kept.
+	// others are single rows, from leaves that were damaged or of which only a part is kept.
 	others []write
 }
 
@@ -29,7 +29,7 @@ func (s *rowSet) add(r run) {
 	}
 }
 
-// sort must follow the last add.
+// sort must be called after the last add, and before from.
 func (s *rowSet) sort() {
 	slices.SortStableFunc(s.others, func(a, b write) int { return bytes.Compare(a.key, b.key) })
 	slices.SortStableFunc(s.leaves, func(a, b page) int { return bytes.Compare(a.Key(0), b.Key(0)) })
@@ -41,7 +41,7 @@ func (s *rowSet) sort() {
 	}
 }
 
-// from yields the rows from a key on, in key order. Of several with one key it yields the first, or an intact record.
+// from yields the rows from start on, in key order. Of several with one key it yields an intact record, or else the first.
 func (s *rowSet) from(start []byte) iter.Seq[write] {
 	return func(yield func(write) bool) {
 		merged := s.mergeFrom(start)
@@ -98,7 +98,7 @@ func (m *rowMerger) next() (w write, ok bool) {
 	return w, least >= 0
 }
 
-// openLeaf opens the next leaf that has rows from the start on, unless it begins above a key that is not nil.
+// openLeaf opens the next leaf that has rows from m.start on. If key is set, it opens none that begins above key.
 func (m *rowMerger) openLeaf(key []byte) bool {
 	for len(m.leaves) > 0 && (key == nil || bytes.Compare(m.leaves[0].Key(0), key) <= 0) {
 		leaf := m.leaves[0]

@@ -29,7 +29,7 @@ type salvageScanner struct {
 type run struct {
 	pages   uint64
 	rows    []write
-	leaf    page   // set if rows are just what its table names
+	leaf    page   // the page itself, if it is a sound leaf that holds exactly rows
 	damaged []byte // a copy of the pages, unless all that they hold is in rows
 }
 
