@@ -108,7 +108,7 @@ spec:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
-          # Start-up reads the whole store to rebuild the key index.
+          # The first start after an upgrade or a restore reads the whole store, to build its index.
           startupProbe:
             httpGet: {path: /livez, port: metrics}
             periodSeconds: 2
