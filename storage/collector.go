@@ -74,7 +74,7 @@ func (c *collector) collect(ctx context.Context, grace time.Duration, force bool
 		err = c.mark(ctx, found, nil)
 	}
 	if err == nil {
-		e.flusher.startSweep(found)
+		e.flusher.startPagePurge(found)
 	}
 	return err
 }

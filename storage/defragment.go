@@ -135,7 +135,7 @@ func (f *flusher) purgeUntil(ctx context.Context, grace time.Duration, then time
 		f.engine.mu.Lock()
 		serial, _ := f.engine.pinned(time.Now())
 		f.engine.mu.Unlock()
-		left := f.sweeper.current != nil || !then.IsZero() && f.deletes.anyDue(horizon{serial, then})
+		left := f.pagePurger.current != nil || !then.IsZero() && f.deletes.anyDue(horizon{serial, then})
 		f.mu.Unlock()
 		if err = errors.Join(err, ctx.Err()); err != nil || !left {
 			return err

@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"context"
 	"errors"
-	"maps"
 	"slices"
 	"sort"
 
@@ -163,7 +162,7 @@ func (e *Engine) holders() (h holders) {
 		}
 	}
 	slices.SortFunc(h.views, func(a, b *View) int { return bytes.Compare(a.state.Desc.Start, b.state.Desc.Start) })
-	for t := range maps.Values(e.detached) {
+	for _, t := range e.detached {
 		if !t.dropped {
 			h.staged = append(h.staged, *t)
 		}
@@ -188,8 +187,8 @@ func (h holders) view(owner wire.RangeID, key string) *View {
 // hold reports whether a replica or a stage has a version. It never waits for a repair.
 func (h holders) hold(owner wire.RangeID, key string, v mst.Version) (bool, error) {
 	for _, t := range h.staged {
-		// The error is ignored, since a stage's pages are not repaired. A version on an unreadable page counts as not held.
-		if held, _ := holds(t.tree.Impatient().View, key, v); held && (isKV(key) || t.owner == owner) {
+		// A stage's pages are not repaired, and it may be installed with an unreadable one. Keeping the record is the safe guess (K1).
+		if held, err := holds(t.tree.Impatient().View, key, v); (held || err != nil) && (isKV(key) || t.owner == owner) {
 			return true, nil
 		}
 	}

@@ -128,7 +128,7 @@ func Formats(data []byte) (formats []uint64) {
 func (e *Engine) WakeCollector() {
 	e.flusher.mu.Lock()
 	defer e.flusher.mu.Unlock()
-	e.flusher.sweeper.versionBytes = 0
+	e.flusher.pagePurger.versionBytes = 0
 	e.collector.wake.Ring()
 }
 

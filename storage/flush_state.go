@@ -168,15 +168,15 @@ func (f *flusher) writeState(c *cutOff) (more bool, _ error) {
 	}
 	b, nextList := f.deletes.plan(nil, purged, live)
 	b, pageBytes := f.index.plan(b)
-	swept := f.sweeper.sweepProgress
-	if f.sweeper.current != nil {
-		if b, swept, err = f.sweeper.plan(b, e.file.snapshot, f.purgeBudget()); err != nil {
+	pages := f.pagePurger.purgeProgress
+	if f.pagePurger.current != nil {
+		if b, pages, err = f.pagePurger.plan(b, e.file.snapshot, f.purgeBudget()); err != nil {
 			return false, err
 		}
 	}
-	pageBytes += f.index.pageBytes - (swept.purged - f.sweeper.purged)
-	if swept.done { // A salvage or a repair may have made pageBytes wrong, so correct it by what the sweeper has measured.
-		pageBytes = max(pageBytes+swept.kept+swept.purged-f.sweeper.current.pageBytes, swept.kept)
+	pageBytes += f.index.pageBytes - (pages.purged - f.pagePurger.purged)
+	if pages.done { // A salvage or a repair may have made pageBytes wrong, so correct it by what the pagePurger has measured.
+		pageBytes = max(pageBytes+pages.kept+pages.purged-f.pagePurger.current.pageBytes, pages.kept)
 	}
 	for id, w := range f.taken.ranges {
 		if b = append(b, w); w.value == nil {
@@ -198,7 +198,7 @@ func (f *flusher) writeState(c *cutOff) (more bool, _ error) {
 	}
 	f.deletes.committed(purged, nextList)
 	f.index.committed()
-	f.sweeper.committed(swept)
+	f.pagePurger.committed(pages)
 	f.index.pageBytes = pageBytes
 	e.pages.unflushed.Store(nil)
 	e.pending.drop(len(f.taken.changes))
@@ -208,10 +208,10 @@ func (f *flusher) writeState(c *cutOff) (more bool, _ error) {
 	e.committed.Raise()
 	f.taken = newTakenState()
 	e.preallocate()
-	if f.sweeper.due(pageBytes, f.versions()) {
+	if f.pagePurger.due(pageBytes, f.versions()) {
 		e.collector.wake.Ring()
 	}
-	return f.sweeper.current != nil || f.deletes.anyDue(c.purge) && (purged > 0 || len(f.deletes.queue) == 0), nil
+	return f.pagePurger.current != nil || f.deletes.anyDue(c.purge) && (purged > 0 || len(f.deletes.queue) == 0), nil
 }
 
 // appendRecords adds to b a write for each record that the changes carry.
@@ -257,17 +257,17 @@ func (f *flusher) beginCollection(force bool) (*collection, []mst.Tree) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	versions := f.versions()
-	if f.sweeper.current != nil || !force && !f.sweeper.due(f.index.pageBytes, versions) {
+	if f.pagePurger.current != nil || !force && !f.pagePurger.due(f.index.pageBytes, versions) {
 		return nil, nil
 	}
 	return &collection{below: f.index.checkpoint.Next(), versions: versions, pageBytes: f.index.pageBytes}, f.index.trees()
 }
 
-// startSweep has the garbage of a collection purged by the next commits.
-func (f *flusher) startSweep(c *collection) {
+// startPagePurge has the garbage of a collection purged by the next commits.
+func (f *flusher) startPagePurge(c *collection) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	f.sweeper.current = c
+	f.pagePurger.current = c
 	f.engine.pages.collected.Store(c)
 	f.wake.Ring()
 }

@@ -31,14 +31,14 @@ type flusher struct {
 	checkpointed  atomic.Int64              // the bytes of entries that the raft bucket holds
 	commitDue     atomic.Pointer[time.Time] // when the commit under way should have ended
 
-	mu      ioMutex // held across commits
-	ranges  map[wire.RangeID]write
-	taken   takenState
-	index   indexWriter
-	sweeper sweeper
-	deletes deferredDeletes
-	newest  progress  // of the last commit
-	copy    *fileCopy // receives every commit while Defragment runs
+	mu         ioMutex // held across commits
+	ranges     map[wire.RangeID]write
+	taken      takenState
+	index      indexWriter
+	pagePurger pagePurger
+	deletes    deferredDeletes
+	newest     progress  // of the last commit
+	copy       *fileCopy // receives every commit while Defragment runs
 }
 
 func (f *flusher) requestCheckpoint() {
@@ -65,7 +65,7 @@ func (f *flusher) run() {
 		}
 		f.mu.Lock()
 		err := f.flush(e.limits.grace)
-		unfinished := !f.newest.empty() || f.deletes.any() || f.sweeper.current != nil
+		unfinished := !f.newest.empty() || f.deletes.any() || f.pagePurger.current != nil
 		f.mu.Unlock()
 		switch wake, urgent = nil, f.urgent; {
 		case err != nil:
@@ -148,7 +148,7 @@ func (f *flusher) writeAll(grace time.Duration) error {
 	}
 	c := f.cut(grace)
 	f.take(c)
-	if f.taken.serial > 0 || f.index.hasWrites() || f.deletes.anyDue(c.purge) || f.sweeper.current != nil {
+	if f.taken.serial > 0 || f.index.hasWrites() || f.deletes.anyDue(c.purge) || f.pagePurger.current != nil {
 		if more, err := f.writeState(c); err != nil {
 			return err
 		} else if more {

@@ -132,8 +132,8 @@ func (f frame) decode(corrector *corrector, damaged damagedEntries, applied func
 	return requests, true
 }
 
-// tail is where writing resumes after a replay of the journal.
-type tail struct {
+// journalEnd is where writing resumes after a replay of the journal.
+type journalEnd struct {
 	file, offset int
 	newest       [2]uint64 // the last sequence number in each file
 	torn         *frame    // a torn last frame, to be erased since its sequence number will be used again
@@ -154,7 +154,7 @@ func (r *raftState) frames(files [2][]byte) (frames []frame, err error) {
 // replay applies the frames that follow the checkpoint. A frame is written only
 // once the one before it is durable, so only the newest can be torn: anything
 // else that is missing is damage. applied says how far a replica's state goes.
-func (r *raftState) replay(files [2][]byte, damaged damagedEntries, applied func(*wire.JournalOp) uint64) (t tail, _ error) {
+func (r *raftState) replay(files [2][]byte, damaged damagedEntries, applied func(*wire.JournalOp) uint64) (t journalEnd, _ error) {
 	frames, err := r.frames(files)
 	if err != nil {
 		return t, err

@@ -43,9 +43,9 @@ func FuzzJournal(f *testing.F) {
 	f.Fuzz(func(t *testing.T, data []byte) {
 		state := restore(&wire.StoredRaft{Salt: salt}, nil, nil)
 		files := [2][]byte{start, data}
-		tail, err := state.replay(files, damagedEntries{}, func(*wire.JournalOp) uint64 { return 0 })
-		if err == nil && tail.offset > len(files[tail.file]) {
-			t.Fatalf("the journal goes on at %d, past the end of its file", tail.offset)
+		end, err := state.replay(files, damagedEntries{}, func(*wire.JournalOp) uint64 { return 0 })
+		if err == nil && end.offset > len(files[end.file]) {
+			t.Fatalf("the journal goes on at %d, past the end of its file", end.offset)
 		}
 	})
 }

@@ -1,12 +1,16 @@
 package storage
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"slices"
+	"sort"
+	"strings"
 	"time"
 
+	"github.com/flotilla-kv/flotilla/internal/slicesx"
 	"github.com/flotilla-kv/flotilla/storage/mst"
 	"github.com/flotilla-kv/flotilla/wire"
 )
@@ -84,19 +88,34 @@ func (e *Engine) collectKeys(ctx context.Context, repairs []pageRepair) error {
 	if len(repairs) == 0 {
 		return nil
 	}
-	wanted := func(record Record) bool {
-		key := string(record.key())
-		return slices.ContainsFunc(repairs, func(r pageRepair) bool { return r.wants(key) })
-	}
-	return e.scanLiveRecords(ctx, wanted, func(found foundRecord) error {
-		for _, r := range repairs {
+	return e.scanLiveRecords(ctx, neededByAny(repairs), func(found foundRecord) error {
+		for _, r := range repairs { // Several may be of one key's history tree.
 			if r.wants(found.key) && found.belongsTo(r.view.state.Desc) {
 				r.Collect(r.collected.editor, found.key, found.version)
-				return r.collected.added()
+				if err := r.collected.added(); err != nil {
+					return err
+				}
 			}
 		}
 		return nil
 	}, func(int) {})
+}
+
+// neededByAny returns a test of whether a record's key is in the span of one of the repairs. It runs for every record in the file.
+func neededByAny(repairs []pageRepair) func(Record) bool {
+	type span struct{ start, end string }
+	spans := slicesx.Map(repairs, func(r pageRepair) span {
+		start, end, _ := r.Span()
+		return span{start, cmp.Or(end, "\xff")} // Tree keys start with a bucket's name.
+	})
+	slices.SortFunc(spans, func(a, b span) int { return strings.Compare(a.start, b.start) })
+	for i := 1; i < len(spans); i++ {
+		spans[i].end = max(spans[i].end, spans[i-1].end)
+	}
+	return func(r Record) bool {
+		i := sort.Search(len(spans), func(i int) bool { return spans[i].start > string(r.key()) })
+		return i > 0 && string(r.key()) < spans[i-1].end
+	}
 }
 
 func collectAttachments(_ context.Context, repairs []pageRepair) error {

@@ -155,13 +155,11 @@ func TestEveryIndexPageIsRebuilt(t *testing.T) {
 	t.Parallel()
 	original, want := varied(t)
 	pages := original.rows('p')
-	for i := range len(pages) + 1 {
+	// Pages that are written one after the other are often siblings, in a history tree too.
+	sets := slices.Concat(slices.Collect(slices.Chunk(pages, 1)), slices.Collect(slices.Chunk(pages, 2)), [][][]byte{pages})
+	for i, damaged := range sets {
 		n := stopped(t, storage.OpenSmall, original.dir)
-		if i < len(pages) {
-			n.spoilRows(pages[i])
-		} else {
-			n.spoilRows(pages...)
-		}
+		n.spoilRows(damaged...)
 		n.restart()
 		n.disk.SetFull(i%2 == 0) // The repair needs no room.
 		for _, r := range n.Replicas() {

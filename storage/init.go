@@ -29,7 +29,7 @@ func (e *Engine) init() error {
 			return err
 		}
 	}
-	raft, tail, ops, err := recoverRaft(inv, files)
+	raft, end, ops, err := recoverRaft(inv, files)
 	if err != nil {
 		return err
 	}
@@ -46,15 +46,15 @@ func (e *Engine) init() error {
 	if err := e.file.upgrade(); err != nil {
 		return errors.Join(err, waiting)
 	}
-	if tail.torn != nil {
-		folder, err := e.dir.keepFrame(tail.torn.data)
+	if end.torn != nil {
+		folder, err := e.dir.keepFrame(end.torn.data)
 		if err != nil { // A full disk must not stop the start (K2).
 			folder = "nowhere: " + err.Error()
 		}
 		e.log.Warn("the journal's last write is incomplete, and was dropped; after a power cut that is normal, "+
-			"but otherwise the disk may have damaged acknowledged writes", "write", tail.torn.sequence, "kept_in", folder)
+			"but otherwise the disk may have damaged acknowledged writes", "write", end.torn.sequence, "kept_in", folder)
 	}
-	if err := e.journal.open(files, tail); err != nil {
+	if err := e.journal.open(files, end); err != nil {
 		return err
 	}
 	e.running.Go(e.journal.run)
@@ -139,7 +139,7 @@ func (inv *inventory) appliedBy(op *wire.JournalOp) uint64 {
 
 // recoverRaft returns the Raft state, where the journal resumes, and the writes that finish an
 // interrupted life-cycle step. Its error is ErrUnreadable.
-func recoverRaft(inv *inventory, files [2][]byte) (raft *raftState, t tail, ops []*wire.JournalOp, err error) {
+func recoverRaft(inv *inventory, files [2][]byte) (raft *raftState, t journalEnd, ops []*wire.JournalOp, err error) {
 	if err := inv.check(); err != nil {
 		return nil, t, nil, err
 	}

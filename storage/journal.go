@@ -78,7 +78,7 @@ func createJournal(disk Disk, dir directory, salt uint64) error {
 }
 
 // open prepares to write after a replay, and makes what was replayed durable.
-func (j *journal) open(files [2][]byte, t tail) error {
+func (j *journal) open(files [2][]byte, t journalEnd) error {
 	e := j.engine
 	j.active, j.offset = t.file, int64(t.offset)
 	j.durable.Store(e.raft.sequence)

@@ -76,7 +76,7 @@ func (e *Engine) resume(inv *inventory) {
 	if f.deletes.nextList = max(inv.counters.GetNextDeleteList(), inv.nextList); inv.nextList > 0 {
 		f.deletes.stored = []listGroup{{f.deletes.nextList, horizon{serial: max(e.serial, 1)}}}
 	}
-	f.sweeper.versionBytes = typicalVersionBytes
+	f.pagePurger.versionBytes = typicalVersionBytes
 	f.index = indexWriter{
 		checkpoint: e.cache.NewCheckpoint(max(mst.PageID(inv.counters.GetNextPage()), inv.nextPage), checksumSize),
 		roots:      map[wire.RangeID]index{}, behind: map[wire.RangeID]*Replica{},

@@ -64,7 +64,7 @@ func (e *Engine) Usage() Usage {
 		}
 		u.Log += int64(r.log.ownBytes())
 		u.Pending += int64(r.LogBytes(v.state.AppliedIndex))
-		u.Tombstones += v.index.deletionCost()
+		u.Tombstones += v.deletionCost()
 	}
 	e.mu.RLock()
 	// A changed page takes less than half as much on disk as in memory.

@@ -17,16 +17,16 @@ const (
 	typicalVersionBytes = 40
 )
 
-// sweeper purges the index pages that a collection has found to be garbage. It belongs to the flusher.
-type sweeper struct {
+// pagePurger purges the index pages that a collection has found to be garbage. It belongs to the flusher.
+type pagePurger struct {
 	// versionBytes is what a version took in index pages at the last collection.
 	versionBytes float64
 
 	current *collection // nil between collections
-	sweepProgress
+	purgeProgress
 }
 
-type sweepProgress struct {
+type purgeProgress struct {
 	next mst.PageID // the pages below have been seen
 	// These are the bytes of the pages seen so far that were kept, and purged.
 	kept, purged int64
@@ -34,13 +34,13 @@ type sweepProgress struct {
 }
 
 // due reports whether pageBytes of stored pages exceeds what so many versions should take by enough to start a collection.
-func (s *sweeper) due(pageBytes, versions int64) bool {
+func (s *pagePurger) due(pageBytes, versions int64) bool {
 	return s.current == nil && float64(pageBytes-minGarbage) > (1+garbageShare)*s.versionBytes*float64(versions)
 }
 
 // plan examines about budget bytes of the next pages, and adds to b a delete for each that is garbage.
-func (s *sweeper) plan(b stateBatch, file snapshot, budget int) (stateBatch, sweepProgress, error) {
-	p, c := s.sweepProgress, s.current
+func (s *pagePurger) plan(b stateBatch, file snapshot, budget int) (stateBatch, purgeProgress, error) {
+	p, c := s.purgeProgress, s.current
 	if c == nil {
 		return b, p, nil
 	}
@@ -68,9 +68,9 @@ func (s *sweeper) plan(b stateBatch, file snapshot, budget int) (stateBatch, swe
 }
 
 // committed notes that the writes of plan are durable.
-func (s *sweeper) committed(p sweepProgress) {
-	if s.sweepProgress = p; p.done {
+func (s *pagePurger) committed(p purgeProgress) {
+	if s.purgeProgress = p; p.done {
 		s.versionBytes = float64(p.kept) / float64(max(s.current.versions, 1))
-		s.current, s.sweepProgress = nil, sweepProgress{}
+		s.current, s.purgeProgress = nil, purgeProgress{}
 	}
 }
