@@ -12,7 +12,8 @@ import (
 
 // memoryBudget is how many bytes of a node's memory each part may take (I2). Clients have their own limits.
 type memoryBudget struct {
-	// cache is for index pages. Changed pages take up to half as much again, and a backup a quarter.
+	// cache is for index pages. Changed pages take up to half as much again, and backups
+	// and watchers that catch up a quarter each.
 	cache int64
 	// unflushed is for applied records on their way to disk. A commit holds a second copy.
 	unflushed int64

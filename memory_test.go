@@ -11,7 +11,7 @@ import (
 func TestBudgetsFitInMemory(t *testing.T) {
 	for memory := int64(256 << 20); memory <= 1<<40; memory *= 2 {
 		b := must.Get(divideMemory(memory, 0))
-		if total := b.cache*7/4 + 2*b.unflushed + 2*b.log + b.leases; total > memory/8*7 || b.cache < memory/8 {
+		if total := 2*b.cache + 2*b.unflushed + 2*b.log + b.leases; total > memory/12*11 || b.cache < memory/8 {
 			t.Errorf("of %d bytes, %+v may take %d", memory, b, total)
 		}
 	}

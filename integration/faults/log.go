@@ -9,7 +9,7 @@ import (
 // A cluster that repairs itself would also hide its own bugs, so its log is read for repairs that no fault called for.
 var (
 	divergence = []string{"a majority has another root", "the replicas disagree", "committed data was lost"}
-	lostData   = []string{"cannot use its data, and will", "records do not add up", "copying what is readable", "the store is damaged", "index is damaged"}
+	lostData   = []string{"cannot use its data, and will", "records do not add up", "copying what is readable", "the store is damaged", "index is damaged", "rebuilding damaged pages"}
 )
 
 // CheckLogLine returns an error if a node reports a loss that nothing explains. damaged
