@@ -11,7 +11,8 @@ const (
 	firstSplitSize = 8 << 30
 )
 
-// DefaultReplicas returns the next default replica count, given the current one (K7).
+// DefaultReplicas returns the replica count while ranges.replicas is unset (K7). It rises to ManyReplicas once that many
+// live nodes have room for their share. Only removing members lowers it, so an outage never reduces the number of copies.
 func DefaultReplicas(current int, c Cluster) int {
 	staying := slicesx.Count(c.Nodes, func(n Node) bool { return !n.Leaving })
 	live := slicesx.Filter(c.Nodes, Node.eligible)

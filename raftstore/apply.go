@@ -244,6 +244,10 @@ func (a *applier) commit(ctx context.Context, batch *storage.Batch, machine *sta
 	s := a.replica.store
 	err = s.lockAndRestart(ctx, right, preemptHolder, func() (err error) {
 		view, err = batch.Commit(ctx)
+		if absorbed := s.Replica(machine.Absorbed()); err == nil && absorbed != nil {
+			state := absorbed.state.Load()
+			absorbed.proposals.merged.Store(state != nil && state.Locked())
+		}
 		return err
 	})
 	if err == nil && splitOff != nil {

@@ -20,7 +20,7 @@ type entryKind byte
 
 const (
 	kindCommands entryKind = 1 // a wire.Entry
-	kindCheck    entryKind = 2 // no message; see Replica.Check
+	kindCheck    entryKind = 2 // no message; marks an index at which replicas compare root hashes (Replica.Check)
 	kindChange   entryKind = 3 // a wire.ReplicaChange, in the context of a ConfChangeV2
 	kindSkip     entryKind = 4 // no message; see SkipEntry
 )

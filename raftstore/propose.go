@@ -43,6 +43,9 @@ type proposals struct {
 	mu      sync.Mutex
 	lastID  uint64
 	pending []*proposal
+	// merged means that a merge has absorbed the replica. It had applied the entry that froze the range,
+	// so the pending proposals come later in the log, and change nothing even if they are committed (R6).
+	merged atomic.Bool
 }
 
 func (ps *proposals) add(p *proposal) bool {
@@ -105,7 +108,11 @@ func (ps *proposals) expire() {
 }
 
 func (ps *proposals) abandon() {
-	ps.finishIf(outcome{err: ErrUnknownOutcome}, func(*proposal) bool { return true })
+	err := ErrUnknownOutcome
+	if ps.merged.Load() {
+		err = ErrNotLeader
+	}
+	ps.finishIf(outcome{err: err}, func(*proposal) bool { return true })
 }
 
 // Propose appends entry if the replica serves as leader in term, in the order

@@ -58,7 +58,8 @@ type connection struct {
 	name                     string
 	streams, watchers        int
 	watcherBytes, eventBytes int
-	// lastChunk is the chunk last added to eventBytes. Other streams of the connection that queue it do not count it again.
+	// lastChunk is the chunk of events last counted in eventBytes. Streams share a chunk's memory,
+	// so the connection pays once when several of its streams queue the same chunk in a row.
 	lastChunk chunkID
 	// freed wakes a stream that waits for eventBytes to fall.
 	freed wait.Bell

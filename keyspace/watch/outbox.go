@@ -45,9 +45,9 @@ type batch struct {
 
 // The functions in this file need Hub.mu.
 
-// pageBytes is the size at which reads of history and replies end between
-// revisions. A stalled stream leaves two replies in the transport's buffers,
-// where they cannot be freed, so pages shrink as the number of streams grows.
+// pageBytes is the target size of one reply, or one read of history; each ends at a revision boundary.
+// A stalled stream leaves two replies in the transport's buffers, where they cannot be freed. So pages
+// shrink as streams are added, down to minPageBytes, to keep those replies within an eighth of Memory.
 func (h *Hub) pageBytes() int {
 	return min(max(h.options.Memory/(16*max(len(h.streams), 1)), minPageBytes), readBytes)
 }

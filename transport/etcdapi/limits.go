@@ -34,8 +34,8 @@ type Limits struct {
 	Connections, ProbeConnections int
 }
 
-// callsPerConnection is how many calls a gRPC client is told that it may have open. That is
-// somewhat less than its share of RequestBytes, so that a burst waits in the client and is not refused.
+// callsPerConnection is how many calls a gRPC client is told that it may have open. They fill at most 3/5 of RequestBytes,
+// below the 3/4 that quota.Pool allows one connection, so that a burst waits in the client and is not refused.
 func (l Limits) callsPerConnection() uint32 {
 	return uint32(min(l.RequestBytes/5*3/clientmem.CallBytes, maxStreamsPerConnection))
 }
