@@ -49,7 +49,7 @@ func (r *Replica) Stage(c *wire.Command) (unpin func()) {
 
 // withoutChunk returns the form in which an entry is logged: with no puts in its first staged ingest.
 func withoutChunk(entry *wire.Entry) (*wire.Entry, storage.Chunk) {
-	i := slices.IndexFunc(entry.Commands, func(c *wire.Command) bool { return len(c.GetIngest().GetChunk()) > 0 })
+	i := slices.IndexFunc(entry.Commands, isStaged)
 	if i < 0 {
 		return entry, storage.Chunk{}
 	}
@@ -63,6 +63,8 @@ func withoutChunk(entry *wire.Entry) (*wire.Entry, storage.Chunk) {
 func restorePuts(entry *wire.Entry, puts []byte) {
 	entry.Commands[slices.IndexFunc(entry.Commands, lacksPuts)].GetIngest().Puts = puts
 }
+
+func isStaged(c *wire.Command) bool { return len(c.GetIngest().GetChunk()) > 0 }
 
 func lacksPuts(c *wire.Command) bool { return c.GetIngest() != nil && len(c.GetIngest().Puts) == 0 }
 
@@ -93,13 +95,18 @@ func (g *group) proposeWithChunk(p *proposal, data []byte) error {
 type heldAppends struct {
 	group *group
 	queue []*heldAppend
+	// The first started appends of the queue have begun their fetches, and will take startedCost of disk.
+	started     int
+	startedCost int64
 }
 
 type heldAppend struct {
 	*pb.Message
+	from wire.StoreID
+	cost int64
 	// fetching counts its chunks that are not staged yet.
 	fetching int
-	// release ends its fetches, and unpins its chunks.
+	// release ends its fetches, and unpins its chunks. It is nil until they start.
 	release context.CancelFunc
 }
 
@@ -116,23 +123,45 @@ func (h *heldAppends) receive(from wire.StoreID, m *pb.Message) {
 	if len(h.queue) >= maxHeldAppends || len(h.queue) > 0 && m.GetTerm() < h.queue[0].GetTerm() {
 		return
 	}
+	h.queue = append(h.queue, &heldAppend{Message: m, from: from, cost: diskCost(m.Entries)})
+	h.deliver()
+}
+
+// startFetches starts the next appends, as far as the disk has room for them all (K2). Raft does not count
+// chunks as in flight, so it may send far more at once than the group could check on arrival.
+func (h *heldAppends) startFetches() {
+	g := h.group
+	for h.started < len(h.queue) {
+		held := h.queue[h.started]
+		if h.started > 0 && h.startedCost+held.cost > min(storage.LogCost*maxInflightBytes, g.store.disk.Allowance()) {
+			return
+		}
+		if h.started == 0 && !g.accepts(held.Message) {
+			h.drop(len(h.queue))
+			return
+		}
+		h.started, h.startedCost = h.started+1, h.startedCost+held.cost
+		h.fetch(held)
+	}
+}
+
+func (h *heldAppends) fetch(held *heldAppend) {
+	g := h.group
 	ctx, release := context.WithCancel(g.store.ctx)
-	held := &heldAppend{Message: m, release: release}
-	h.queue = append(h.queue, held)
-	for i, e := range m.Entries {
+	held.release = release
+	for i, e := range held.Entries {
 		// Raft ignores the entries that it knows to be committed.
 		if hasChunk(e) && e.GetIndex() > g.node.BasicStatus().GetCommit() {
 			held.fetching++
 			g.store.tasks.Go(func() {
-				staged, err := g.replica.stageForAppend(ctx, from, e)
+				staged, err := g.replica.stageForAppend(ctx, held.from, e)
 				g.post(func() {
-					m.Entries[i] = staged
+					held.Entries[i] = staged
 					h.fetched(held, err)
 				})
 			})
 		}
 	}
-	h.deliver()
 }
 
 func hasChunk(e *pb.Entry) bool {
@@ -153,7 +182,7 @@ func (h *heldAppends) fetched(held *heldAppend, err error) {
 }
 
 func (h *heldAppends) deliver() {
-	for len(h.queue) > 0 && h.queue[0].fetching == 0 {
+	for h.startFetches(); h.started > 0 && h.queue[0].fetching == 0; h.startFetches() {
 		h.group.step(h.queue[0].Message)
 		h.group.handleReady() // That hands the entries to storage, which then keeps their chunks.
 		h.drop(1)
@@ -162,8 +191,9 @@ func (h *heldAppends) deliver() {
 
 // drop removes the n oldest appends.
 func (h *heldAppends) drop(n int) {
-	for _, held := range h.queue[:n] {
+	for _, held := range h.queue[:min(n, h.started)] {
 		held.release()
+		h.started, h.startedCost = h.started-1, h.startedCost-held.cost
 	}
 	h.queue = slices.Delete(h.queue, 0, n)
 }
@@ -210,6 +240,12 @@ func (s *Store) ServeChunk(req *wire.ChunkRequest) (*wire.ChunkResponse, error) 
 	if !errors.Is(err, storage.ErrNoChunk) {
 		return &wire.ChunkResponse{Data: data}, err
 	}
+	// A leader applies its proposal from memory. If followers appended it without the chunk, it would acknowledge keys that no other store has.
+	if r := s.Replica(wire.RangeID(req.RangeId)); r != nil {
+		if puts := r.proposals.putsOf(chunk); puts != nil {
+			return &wire.ChunkResponse{Data: puts}, nil
+		}
+	}
 	answer := &wire.ChunkResponse{}
 	if stored := s.disk.Replica(wire.RangeID(req.RangeId)); stored != nil && stored.View() != nil {
 		answer.Applied = stored.View().State().AppliedIndex >= req.Index && stored.QuarantineCause() == ""
@@ -220,6 +256,18 @@ func (s *Store) ServeChunk(req *wire.ChunkRequest) (*wire.ChunkResponse, error) 
 		}
 	}
 	return answer, nil
+}
+
+// putsOf returns the data of a pending proposal's chunk, or nil.
+func (ps *proposals) putsOf(chunk storage.Chunk) wire.Puts {
+	ps.mu.Lock()
+	defer ps.mu.Unlock()
+	for _, p := range ps.pending {
+		if p.chunk.Exists() && p.chunk == chunk {
+			return p.commands.Commands[slices.IndexFunc(p.commands.Commands, isStaged)].GetIngest().Puts
+		}
+	}
+	return nil
 }
 
 // RestoreChunk makes the chunk of a committed entry readable again, from another replica if need be. If

@@ -321,7 +321,7 @@ func (g *group) receive(from wire.StoreID, rm *wire.RaftMessage) {
 			g.replica.startCatchUp(from, m)
 		}
 	case pb.MsgApp:
-		if !g.backlogged && g.replica.hasRoomFor(m, g.fitness.stuck() != "") {
+		if g.accepts(m) {
 			g.appends.receive(from, m)
 		}
 	case pb.MsgAppResp, pb.MsgHeartbeatResp:
@@ -338,6 +338,11 @@ func (g *group) receive(from wire.StoreID, rm *wire.RaftMessage) {
 	default:
 		g.step(m)
 	}
+}
+
+// accepts reports whether a follower can take an append now.
+func (g *group) accepts(m *pb.Message) bool {
+	return !g.backlogged && g.replica.hasRoomFor(m, g.fitness.stuck() != "")
 }
 
 func (g *group) receiveHeartbeat(rm *wire.RaftMessage) {
