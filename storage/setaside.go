@@ -39,13 +39,14 @@ func (d directory) transfer(how func(from, to string) error, folder string, name
 	return nil
 }
 
-// transferStore transfers all of a store's files. The chunks go last, so that a crash leaves no log without its chunks.
+// transferStore transfers all of a store's files. After a crash between the first and the last, what is left is unreadable.
+// store.db goes last, because a start without it makes a new store, which would purge the chunks.
 func (d directory) transferStore(how func(from, to string) error, folder string) error {
 	chunks, err := d.chunkFiles()
 	if err != nil {
 		return err
 	}
-	return d.transfer(how, folder, append([]string{journalNames[0], journalNames[1], storeName}, chunks...)...)
+	return d.transfer(how, folder, slices.Concat(journalNames[:], chunks, []string{storeName})...)
 }
 
 // keepDamaged sets aside what a salvage could not read, before the file is
