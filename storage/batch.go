@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"iter"
 	"math"
 	"slices"
 	"strings"
@@ -90,9 +91,11 @@ func (b *Batch) LeaseKeyCount(lease int64) (int64, error) {
 	return leaseKeyCount(b.attachments.View, lease)
 }
 
-// Prefetch loads the index nodes of keys into the CPU cache, ahead of writes to them.
+// Prefetch loads the index nodes of keys from disk and into the CPU cache, ahead of writes to them.
 func (b *Batch) Prefetch(keys []string) {
-	b.keys.Prefetch(keys)
+	if uncached := b.keys.Prefetch(keys); len(uncached) > 1 {
+		readAhead(b.base.keys, uncached, func(key string) iter.Seq[string] { return slices.Values([]string{key}) })
+	}
 	b.changes = slices.Grow(b.changes, len(keys))
 }
 

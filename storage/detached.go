@@ -172,7 +172,7 @@ func (e *Engine) holders() (h holders) {
 
 // view returns the view that would hold a record, or nil. A KV key may have moved from owner to another range.
 func (h holders) view(owner wire.RangeID, key string) *View {
-	i := -1
+	var i int
 	if isKV(key) {
 		i = sort.Search(len(h.views), func(i int) bool { return string(h.views[i].state.Desc.Start) > key[len(KVPrefix):] }) - 1
 	} else {

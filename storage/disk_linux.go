@@ -30,4 +30,9 @@ func preallocate(path string, offset, length int64) error {
 }
 
 // populate reads part of a mapping into memory. If it fails, as before Linux 5.14, the first access faults the pages in.
-func populate(mapped []byte) { _ = unix.Madvise(mapped, unix.MADV_POPULATE_READ) }
+func populate(mapped []byte, how access) {
+	if how == randomAccess { // This starts a read of just these bytes. A fault would read up to 512 KiB around them.
+		_ = unix.Madvise(mapped, unix.MADV_WILLNEED)
+	}
+	_ = unix.Madvise(mapped, unix.MADV_POPULATE_READ)
+}

@@ -12,4 +12,4 @@ func freeBytes(stat *unix.Statfs_t) int64 { return int64(stat.Bavail) * int64(st
 
 func preallocate(string, int64, int64) error { return errors.ErrUnsupported }
 
-func populate([]byte) {}
+func populate([]byte, access) {}

@@ -89,13 +89,21 @@ func newResidency(mapping []byte) *residency {
 	return &residency{read: make([]atomic.Uint64, len(mapping)/pageSize/64+1)}
 }
 
+// access says whether the pages next to one will be wanted too.
+type access bool
+
+const (
+	randomAccess     access = false
+	sequentialAccess access = true
+)
+
 // load brings a page of the snapshot into memory, if it may not be there.
-func (s snapshot) load(id uint64) {
+func (s snapshot) load(id uint64, how access) {
 	r := s.resident
 	if r == nil || id >= uint64(len(s.data)/pageSize) || r.read[id/64].Load()&(1<<(id%64)) != 0 {
 		return
 	}
-	populate(s.data[id*pageSize:][:pageSize])
+	populate(s.data[id*pageSize:][:pageSize], how)
 	if r.count.Add(1)%residentPages == 0 {
 		for i := range r.read {
 			r.read[i].Store(0)

@@ -1,11 +1,11 @@
 package storage
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
-	"slices"
+	"iter"
 	"sync"
+	"sync/atomic"
 
 	"github.com/flotilla-kv/flotilla/storage/mst"
 	"github.com/flotilla-kv/flotilla/wire"
@@ -41,7 +41,7 @@ func (e *Engine) loadTree(seed uint64, link []byte, logs [][]byte, check bool) (
 			return root, now, err
 		}
 	}
-	readAhead(root.Impatient(), logs)
+	readAhead(root, logs, mst.KeysOf)
 	editor := root.Impatient().Edit()
 	for _, log := range logs {
 		editor.Redo(log)
@@ -50,16 +50,18 @@ func (e *Engine) loadTree(seed uint64, link []byte, logs [][]byte, check bool) (
 	return root, now, err
 }
 
-// readAhead brings the pages that the logs will edit into the cache. A disk serves many reads at once much faster than in turn.
-func readAhead(tree mst.Tree, logs [][]byte) {
+// readAhead brings the pages on the way to keys into the cache. A disk serves many reads at once much faster than in turn.
+func readAhead[Source any](tree mst.Tree, sources []Source, keysOf func(Source) iter.Seq[string]) {
 	const readers = 32
+	tree = tree.Impatient()
 	var running sync.WaitGroup
-	for part := range slices.Chunk(logs, cmp.Or((len(logs)+readers-1)/readers, 1)) {
+	var taken atomic.Int64
+	for range min(readers, len(sources)) {
 		running.Go(func() {
-			for _, log := range part {
-				for key := range mst.KeysOf(log) {
+			for i := taken.Add(1); i <= int64(len(sources)); i = taken.Add(1) {
+				for key := range keysOf(sources[i-1]) {
 					if _, err := tree.Get(key); err != nil {
-						return // Redo will report the same error.
+						return // The edit will meet the same error.
 					}
 				}
 			}

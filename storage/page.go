@@ -177,7 +177,7 @@ func (s snapshot) find(bucket string, key []byte) (leaf page, value []byte, err 
 			return nil, nil, fmt.Errorf("%w: page %d is in a cycle", errBadPage, p.ID())
 		}
 		child := p.Child(p.Search(key))
-		s.load(child)
+		s.load(child, randomAccess)
 		p, err = s.page(child)
 	}
 	if err != nil || p.Count() == 0 {

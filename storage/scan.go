@@ -44,7 +44,7 @@ func (s snapshot) scan(from []byte, met claims, visit visitor) error {
 			var err error
 			var child page
 			if !p.IsLeaf() {
-				s.load(p.Child(i))
+				s.load(p.Child(i), sequentialAccess)
 				if child, err = s.page(p.Child(i)); err == nil {
 					err = walk(child, childBounds(p, i, b), depth+1)
 				}

@@ -84,7 +84,7 @@ func (s snapshot) findAll(lookups []lookup) error {
 	var loaded byte
 	for depth := 0; depth < boltfile.MaxDepth && len(lookups) > 0 && !lookups[0].page.IsLeaf(); depth++ {
 		for _, l := range lookups {
-			s.load(l.page.Child(l.element))
+			s.load(l.page.Child(l.element), randomAccess)
 			loaded += s.data[min(l.page.Child(l.element)*pageSize, uint64(len(s.data)-1))]
 		}
 		for i, l := range lookups {

@@ -13,9 +13,10 @@ const (
 
 // Prefetch loads into the CPU cache the nodes that edits of keys will read, if they are in memory. One edit of a large tree waits for a
 // dozen cache misses in turn. Here the keys descend together, a level at a time, so that their misses overlap.
-func (e *Editor) Prefetch(keys []string) {
+// Prefetch returns the keys whose way leads to a page that is not in memory.
+func (e *Editor) Prefetch(keys []string) (uncached []string) {
 	if e.root == nil || len(keys) < 2 {
-		return
+		return nil
 	}
 	if e.log.on {
 		e.log.data = slices.Grow(e.log.data, len(keys)*(len(keys[0])+32))
@@ -31,6 +32,9 @@ func (e *Editor) Prefetch(keys []string) {
 		for level := int(e.root.level); level >= 0; level-- {
 			loaded += touch(nodes[:len(group)], bodies[:len(group)])
 			for k, b := range bodies[:len(group)] {
+				if nodes[k] != nil && b == nil {
+					uncached = append(uncached, group[k])
+				}
 				if nodes[k] = nil; b != nil && level > 0 {
 					var i int
 					i, _, known[k] = b.step(group[k], known[k])
@@ -40,6 +44,7 @@ func (e *Editor) Prefetch(keys []string) {
 		}
 	}
 	runtime.KeepAlive(loaded)
+	return uncached
 }
 
 // touch finds the nodes' bodies, and loads a word from each cache line of both. No load in a loop depends on another, so the processor
