@@ -71,8 +71,24 @@ func rescueOf(desc *wire.Descriptor, survivors []Survivor) *wire.RangeRescue {
 	}
 	return &wire.RangeRescue{
 		Kind: kind, RangeId: desc.RangeId, Start: desc.Start, StoreId: uint64(best.Store),
-		LastIndex: best.LastIndex, LastEpoch: best.LastTerm, Wrong: best.Status.QuarantineCause,
+		LastIndex: best.LastIndex, LastEpoch: best.LastTerm, Wrong: best.Status.QuarantineCause, MissingRecords: best.Status.MissingRecords,
 	}
+}
+
+// SkipsRevisionsOn returns the store whose replica of range 1 must skip revisions, so that watchers learn that the rescues give up records.
+// It returns zero if none are given up, or if reviving range 1 skips anyway. It also does if range 1 serves with several replicas, since
+// one of them cannot change its state alone.
+func SkipsRevisionsOn(first *wire.Descriptor, rescues []*wire.RangeRescue) wire.StoreID {
+	switch {
+	case !slices.ContainsFunc(rescues, func(r *wire.RangeRescue) bool { return r.MissingRecords != nil }):
+	case wire.RangeID(rescues[0].RangeId) == wire.FirstRange:
+		if rescues[0].Kind == wire.RangeRescue_ACCEPT {
+			return wire.StoreID(rescues[0].StoreId)
+		}
+	case len(first.Replicas) == 1:
+		return first.Replicas[0].Store()
+	}
+	return 0
 }
 
 // Revival returns the order that carries out a REVIVE or a RECREATE. rescue.RangeId and rescue.StoreId must be set.

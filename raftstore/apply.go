@@ -154,6 +154,7 @@ func (a *applier) applyBatch(ctx context.Context, entries []*pb.Entry) (int, err
 			break
 		}
 		batch.Advance(e.GetIndex(), e.GetTerm())
+		machine.SkipRevisionsIfDue()
 		e.outcome.index = e.GetIndex()
 		if e.chunk.Exists() {
 			if err := a.loadChunk(ctx, batch, e); err != nil {

@@ -30,8 +30,14 @@ func (r *Replica) Settle(ctx context.Context, how *wire.Settlement) error {
 		return r.stored.Quarantine("an operator has chosen another replica's side of a dispute")
 	}
 	r.stored.AcceptLosses()
+	edit := func(state *wire.RangeState) (err error) {
+		if how.SkipRevisions {
+			state.Machine, err = statemachine.SkipRevisionsAfter(state.Machine, r.stored.LastIndex())
+		}
+		return err
+	}
 	// Even a replica that is not quarantined may have unreadable records, and Revive would stop at them.
-	if err := r.rewrite(ctx, how.RootPassword, func(*wire.RangeState) error { return nil }); err != nil {
+	if err := r.rewrite(ctx, how.RootPassword, edit); err != nil {
 		return err
 	}
 	if !how.CommitLog {

@@ -195,6 +195,7 @@ func (r *Replica) storedStatus() *wire.ReplicaStatus {
 	}
 	if view := r.stored.View(); view != nil {
 		status.Desc, status.AppliedIndex = view.State().Desc, view.State().AppliedIndex
+		status.MissingRecords = view.MissingRecords()
 	}
 	status.CommitIndex = max(r.stored.HardState().GetCommit(), status.AppliedIndex)
 	status.LastIndex = r.stored.LastIndex()

@@ -235,6 +235,14 @@ func (a *Applier) applyFirstRangeControl(ctx context.Context, term uint64, c *wi
 // SkipRevisions takes range 1 past every revision that a lost write may have had.
 func (a *Applier) SkipRevisions() { skipRevisions(a.header) }
 
+// SkipRevisionsIfDue must be called before each entry, even an empty one. See SkipRevisionsAfter.
+func (a *Applier) SkipRevisionsIfDue() {
+	if after := a.header.SkipAfter; after != 0 && a.batch.State().AppliedIndex > after {
+		a.header.SkipAfter = 0
+		a.SkipRevisions()
+	}
+}
+
 // SplitOff returns the range that the applied entry split off, or nil.
 func (a *Applier) SplitOff() *wire.Descriptor { return a.reshaper.splitOff }
 

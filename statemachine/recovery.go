@@ -155,6 +155,17 @@ func Revive(machine []byte, revival *wire.Revival) ([]byte, error) {
 	return wire.Canonical(header), nil
 }
 
+// SkipRevisionsAfter returns range 1's header, changed to skip revisions at the first entry after index. To skip at once would give the
+// acknowledged writes that are still in the log other revisions, and perhaps other outcomes.
+func SkipRevisionsAfter(machine []byte, index uint64) ([]byte, error) {
+	header := &wire.Header{}
+	if err := proto.Unmarshal(machine, header); err != nil {
+		return nil, fmt.Errorf("decode range header: %w", err)
+	}
+	header.SkipAfter = index
+	return wire.Canonical(header), nil
+}
+
 func skipRevisions(header *wire.Header) {
 	now := max(header.Revision, header.Sharding.GetCeiling()) + RevisionJump
 	if header.Sharding.GetSharded() {

@@ -291,3 +291,31 @@ func TestLostRaftStateIsUnreadable(t *testing.T) {
 		}
 	}
 }
+
+// TestRebuildKeepsWhatSoundPagesList guards K1 and I3: a missing record is forgotten only if a page that leads to it is damaged too.
+func TestRebuildKeepsWhatSoundPagesList(t *testing.T) {
+	t.Parallel()
+	original, _ := filled(t)
+	must.Succeed(t, original.Close())
+	original.crash()
+	lost, kept := []string{"k00010", "k00070"}, 0
+	for _, page := range original.rows('p') {
+		n := stopped(t, original.open, original.dir)
+		for _, key := range lost {
+			n.flip(kv(key+"<value of "+key+" at 2>"), -20)
+			n.flip(kv(key+"<value of "+key+" at 2>"), -30)
+		}
+		n.spoilRows(page)
+		n.restart()
+		for _, key := range lost {
+			_, _ = n.Replica(1).View().Tree().Get(kv(key)) // It fails if it has had the index rebuilt.
+		}
+		if missing := n.Replica(1).View().MissingRecords(); missing != nil && *missing == 1 {
+			kept++
+		}
+		n.crash()
+	}
+	if kept < len(lost) {
+		t.Errorf("the other missing record stayed listed after %d rebuilds, want one for each leaf at least", kept)
+	}
+}

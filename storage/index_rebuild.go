@@ -96,11 +96,18 @@ func (e *Engine) rebuildIndexes(ctx context.Context, ranges []*wire.StoredRange,
 	})
 	indexes := make([]index, len(ranges))
 	for i := 0; i < len(ranges) && err == nil; i++ {
-		var keys mst.Tree
-		if keys, err = builders[i].finish(); err == nil {
-			indexes[i], err = e.indexOf(keys.Impatient(), p)
-			indexes[i].keys = keys
-		}
+		indexes[i], err = e.finishIndex(builders[i], p)
 	}
 	return indexes, err
+}
+
+// finishIndex returns the index of the keys that b has been given.
+func (e *Engine) finishIndex(b *treeBuilder, p *pin) (index, error) {
+	keys, err := b.finish()
+	if err != nil {
+		return index{}, err
+	}
+	x, err := e.indexOf(keys.Impatient(), p)
+	x.keys = keys
+	return x, err
 }

@@ -172,7 +172,7 @@ func (r *Replica) stillLacks(d mst.Damage) bool {
 	return !r.deleted.Load() && (v.keys.Has(d) || v.attachments.Has(d))
 }
 
-// rebuildReplica quarantines a replica, and gives it an index of whatever records it has.
+// rebuildReplica quarantines a replica, and gives it an index of whatever records it has, and of those that its sound pages list.
 func (e *Engine) rebuildReplica(ctx context.Context, r *Replica) error {
 	// Refuse stages meanwhile. A pull skips subtrees with the right hash, so it would install the damaged page again.
 	e.pages.rebuilding.Store(r)
@@ -194,14 +194,40 @@ func (e *Engine) rebuildReplica(ctx context.Context, r *Replica) error {
 	if err != nil {
 		return err
 	}
+	x, err := e.keepListed(ctx, old.keys, rebuilt[0].keys, p)
+	if err != nil && !r.deleted.Load() {
+		return err
+	}
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	if r.latest == old { // Otherwise a pull has replaced the state, or the replica is gone.
-		r.latest = r.newView(old.state, rebuilt[0], old.buckets)
+	if err == nil && r.latest == old { // Otherwise a pull has replaced the state, or the replica is gone.
+		r.latest = r.newView(old.state, x, old.buckets)
 		r.latest.tally, r.latest.installs = old.tally, old.installs+1
 		e.dropPartial(r) // An interrupted pull's tree may share the damaged page.
 		e.enqueueNewRoots(nil, r)
 		r.view.Store(r.latest)
 	}
 	return nil
+}
+
+// keepListed returns an index of rebuilt, and of the other versions that the sound pages of old list. Their records are missing, and
+// without them their keys would look absent instead of lost (K1).
+func (e *Engine) keepListed(ctx context.Context, old, rebuilt mst.Tree, p *pin) (index, error) {
+	b := e.newTreeBuilder(old.Seed(), p)
+	b.editor = rebuilt.Impatient().Edit()
+	err := old.Readable(ctx.Err, func(key string, v mst.Version) error {
+		item, err := b.editor.Get(key)
+		if err != nil {
+			return err
+		}
+		if _, found, err := item.Find(v.Rev, v.Op); found || err != nil {
+			return err
+		}
+		b.editor.Insert(key, v)
+		return b.added()
+	})
+	if err != nil {
+		return index{}, err
+	}
+	return e.finishIndex(b, p)
 }

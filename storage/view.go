@@ -57,6 +57,15 @@ func (v *View) LeaseKeyCount(lease int64) (int64, error) {
 // Tally returns the count and sum that the tree should have. They differ only if the index was rebuilt with records missing or extra.
 func (v *View) Tally() Tally { return v.tally }
 
+// MissingRecords returns how many fewer records the tree lists than it should. It returns nil if they add up, or their number was lost.
+func (v *View) MissingRecords() *int64 {
+	found := tallyOf(v.keys.Totals())
+	if found == v.tally || v.tally.Versions < 0 {
+		return nil
+	}
+	return new(v.tally.Versions - found.Versions)
+}
+
 // Root returns a hash of the tree and the state, which is the same on all sound replicas (A1).
 func (v *View) Root() mst.Hash { return RootOf(v.keys.Root(), v.state) }
 

@@ -204,7 +204,9 @@ type Header struct {
 	// Only in range 1.
 	LeaseClock *LeaseClock `protobuf:"bytes,3,opt,name=lease_clock,json=leaseClock,proto3" json:"lease_clock,omitempty"`
 	// Absent until the store first splits.
-	Sharding      *Sharding `protobuf:"bytes,16,opt,name=sharding,proto3" json:"sharding,omitempty"`
+	Sharding *Sharding `protobuf:"bytes,16,opt,name=sharding,proto3" json:"sharding,omitempty"`
+	// Only in range 1, after a recovery that lost records: the first entry with a higher index makes it skip revisions.
+	SkipAfter     uint64 `protobuf:"varint,17,opt,name=skip_after,json=skipAfter,proto3" json:"skip_after,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -265,6 +267,13 @@ func (x *Header) GetSharding() *Sharding {
 		return x.Sharding
 	}
 	return nil
+}
+
+func (x *Header) GetSkipAfter() uint64 {
+	if x != nil {
+		return x.SkipAfter
+	}
+	return 0
 }
 
 // Entry is one log entry: commands that are applied together, in order.
@@ -1545,7 +1554,7 @@ var File_flotilla_command_proto protoreflect.FileDescriptor
 
 const file_flotilla_command_proto_rawDesc = "" +
 	"\n" +
-	"\x16flotilla/command.proto\x12\vflotilla.v1\x1a\x14flotilla/stamp.proto\x1a\x14flotilla/state.proto\x1a\bkv.proto\x1a\trpc.proto\"\xca\x01\n" +
+	"\x16flotilla/command.proto\x12\vflotilla.v1\x1a\x14flotilla/stamp.proto\x1a\x14flotilla/state.proto\x1a\bkv.proto\x1a\trpc.proto\"\xe9\x01\n" +
 	"\x06Header\x12\x1a\n" +
 	"\brevision\x18\x01 \x01(\x03R\brevision\x127\n" +
 	"\n" +
@@ -1553,7 +1562,9 @@ const file_flotilla_command_proto_rawDesc = "" +
 	"compaction\x128\n" +
 	"\vlease_clock\x18\x03 \x01(\v2\x17.flotilla.v1.LeaseClockR\n" +
 	"leaseClock\x121\n" +
-	"\bsharding\x18\x10 \x01(\v2\x15.flotilla.v1.ShardingR\bsharding\"\xb4\x01\n" +
+	"\bsharding\x18\x10 \x01(\v2\x15.flotilla.v1.ShardingR\bsharding\x12\x1d\n" +
+	"\n" +
+	"skip_after\x18\x11 \x01(\x04R\tskipAfter\"\xb4\x01\n" +
 	"\x05Entry\x120\n" +
 	"\bcommands\x18\x01 \x03(\v2\x14.flotilla.v1.CommandR\bcommands\x12\x1f\n" +
 	"\vleader_time\x18\x02 \x01(\x03R\n" +

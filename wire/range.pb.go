@@ -462,9 +462,11 @@ type ReplicaStatus struct {
 	// On a leader: the stores whose replicas answer and are near the end of the log, its own included.
 	CaughtUpStores []uint64 `protobuf:"varint,14,rep,packed,name=caught_up_stores,json=caughtUpStores,proto3" json:"caught_up_stores,omitempty"`
 	// Why the replica has committed entries that it cannot apply; empty otherwise.
-	Stuck         string `protobuf:"bytes,15,opt,name=stuck,proto3" json:"stuck,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Stuck string `protobuf:"bytes,15,opt,name=stuck,proto3" json:"stuck,omitempty"`
+	// Set if the replica's records do not add up: how many fewer it has than it should. Extra records lower it.
+	MissingRecords *int64 `protobuf:"varint,16,opt,name=missing_records,json=missingRecords,proto3,oneof" json:"missing_records,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *ReplicaStatus) Reset() {
@@ -602,6 +604,13 @@ func (x *ReplicaStatus) GetStuck() string {
 	return ""
 }
 
+func (x *ReplicaStatus) GetMissingRecords() int64 {
+	if x != nil && x.MissingRecords != nil {
+		return *x.MissingRecords
+	}
+	return 0
+}
+
 var File_flotilla_range_proto protoreflect.FileDescriptor
 
 const file_flotilla_range_proto_rawDesc = "" +
@@ -644,7 +653,7 @@ const file_flotilla_range_proto_rawDesc = "" +
 	"generation\x12*\n" +
 	"\x11add_learner_store\x18\x02 \x01(\x04R\x0faddLearnerStore\x12#\n" +
 	"\rpromote_store\x18\x03 \x01(\x04R\fpromoteStore\x12!\n" +
-	"\fremove_store\x18\x04 \x01(\x04R\vremoveStore\"\xe7\x03\n" +
+	"\fremove_store\x18\x04 \x01(\x04R\vremoveStore\"\xa9\x04\n" +
 	"\rReplicaStatus\x12\x19\n" +
 	"\brange_id\x18\x01 \x01(\x04R\arangeId\x12\x1d\n" +
 	"\n" +
@@ -663,7 +672,9 @@ const file_flotilla_range_proto_rawDesc = "" +
 	"\x10quarantine_cause\x18\f \x01(\tR\x0fquarantineCause\x12\x14\n" +
 	"\x05alarm\x18\r \x01(\tR\x05alarm\x12(\n" +
 	"\x10caught_up_stores\x18\x0e \x03(\x04R\x0ecaughtUpStores\x12\x14\n" +
-	"\x05stuck\x18\x0f \x01(\tR\x05stuckB&Z$github.com/flotilla-kv/flotilla/wireb\x06proto3"
+	"\x05stuck\x18\x0f \x01(\tR\x05stuck\x12,\n" +
+	"\x0fmissing_records\x18\x10 \x01(\x03H\x00R\x0emissingRecords\x88\x01\x01B\x12\n" +
+	"\x10_missing_recordsB&Z$github.com/flotilla-kv/flotilla/wireb\x06proto3"
 
 var (
 	file_flotilla_range_proto_rawDescOnce sync.Once
@@ -706,6 +717,7 @@ func file_flotilla_range_proto_init() {
 	if File_flotilla_range_proto != nil {
 		return
 	}
+	file_flotilla_range_proto_msgTypes[5].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{

@@ -85,6 +85,8 @@ type RecoveryPlan struct {
 	Ranges []*RangeRescue `protobuf:"bytes,2,rep,name=ranges,proto3" json:"ranges,omitempty"`
 	// By range ID.
 	Disputes []*Dispute `protobuf:"bytes,3,rep,name=disputes,proto3" json:"disputes,omitempty"`
+	// Records are given up, so the revision is raised and all history compacted, even if range 1 is not revived.
+	SkipRevisions bool `protobuf:"varint,6,opt,name=skip_revisions,json=skipRevisions,proto3" json:"skip_revisions,omitempty"`
 	// The node whose side of each dispute is kept. Without it, disputes are left alone.
 	KeepNode string `protobuf:"bytes,4,opt,name=keep_node,json=keepNode,proto3" json:"keep_node,omitempty"`
 	// A bcrypt hash of root's new password. It is used only if the record of users and roles is lost.
@@ -142,6 +144,13 @@ func (x *RecoveryPlan) GetDisputes() []*Dispute {
 		return x.Disputes
 	}
 	return nil
+}
+
+func (x *RecoveryPlan) GetSkipRevisions() bool {
+	if x != nil {
+		return x.SkipRevisions
+	}
+	return false
 }
 
 func (x *RecoveryPlan) GetKeepNode() string {
@@ -296,9 +305,11 @@ type RangeRescue struct {
 	LastIndex uint64 `protobuf:"varint,7,opt,name=last_index,json=lastIndex,proto3" json:"last_index,omitempty"`
 	LastEpoch uint64 `protobuf:"varint,8,opt,name=last_epoch,json=lastEpoch,proto3" json:"last_epoch,omitempty"`
 	// Why the survivor is quarantined, if it is.
-	Wrong         string `protobuf:"bytes,9,opt,name=wrong,proto3" json:"wrong,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Wrong string `protobuf:"bytes,9,opt,name=wrong,proto3" json:"wrong,omitempty"`
+	// As in the survivor's ReplicaStatus.
+	MissingRecords *int64 `protobuf:"varint,10,opt,name=missing_records,json=missingRecords,proto3,oneof" json:"missing_records,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *RangeRescue) Reset() {
@@ -394,6 +405,13 @@ func (x *RangeRescue) GetWrong() string {
 	return ""
 }
 
+func (x *RangeRescue) GetMissingRecords() int64 {
+	if x != nil && x.MissingRecords != nil {
+		return *x.MissingRecords
+	}
+	return 0
+}
+
 // Settlement declares a surviving replica sound as it is, and can make it apply its whole log.
 type Settlement struct {
 	state     protoimpl.MessageState `protogen:"open.v1"`
@@ -402,8 +420,10 @@ type Settlement struct {
 	RootPassword []byte `protobuf:"bytes,2,opt,name=root_password,json=rootPassword,proto3" json:"root_password,omitempty"`
 	// Either of these ends a dispute, and the fields above are then unused. With concede the replica is to be
 	// replaced; with prevail others may copy it.
-	Concede       bool `protobuf:"varint,3,opt,name=concede,proto3" json:"concede,omitempty"`
-	Prevail       bool `protobuf:"varint,4,opt,name=prevail,proto3" json:"prevail,omitempty"`
+	Concede bool `protobuf:"varint,3,opt,name=concede,proto3" json:"concede,omitempty"`
+	Prevail bool `protobuf:"varint,4,opt,name=prevail,proto3" json:"prevail,omitempty"`
+	// For range 1: skip revisions once the entries now in the log have applied.
+	SkipRevisions bool `protobuf:"varint,5,opt,name=skip_revisions,json=skipRevisions,proto3" json:"skip_revisions,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -462,6 +482,13 @@ func (x *Settlement) GetConcede() bool {
 func (x *Settlement) GetPrevail() bool {
 	if x != nil {
 		return x.Prevail
+	}
+	return false
+}
+
+func (x *Settlement) GetSkipRevisions() bool {
+	if x != nil {
+		return x.SkipRevisions
 	}
 	return false
 }
@@ -534,12 +561,13 @@ var File_flotilla_recovery_proto protoreflect.FileDescriptor
 
 const file_flotilla_recovery_proto_rawDesc = "" +
 	"\n" +
-	"\x17flotilla/recovery.proto\x12\vflotilla.v1\x1a\x14flotilla/range.proto\"\xea\x01\n" +
+	"\x17flotilla/recovery.proto\x12\vflotilla.v1\x1a\x14flotilla/range.proto\"\x91\x02\n" +
 	"\fRecoveryPlan\x124\n" +
 	"\n" +
 	"lost_nodes\x18\x01 \x03(\v2\x15.flotilla.v1.LostNodeR\tlostNodes\x120\n" +
 	"\x06ranges\x18\x02 \x03(\v2\x18.flotilla.v1.RangeRescueR\x06ranges\x120\n" +
-	"\bdisputes\x18\x03 \x03(\v2\x14.flotilla.v1.DisputeR\bdisputes\x12\x1b\n" +
+	"\bdisputes\x18\x03 \x03(\v2\x14.flotilla.v1.DisputeR\bdisputes\x12%\n" +
+	"\x0eskip_revisions\x18\x06 \x01(\bR\rskipRevisions\x12\x1b\n" +
 	"\tkeep_node\x18\x04 \x01(\tR\bkeepNode\x12#\n" +
 	"\rroot_password\x18\x05 \x01(\fR\frootPassword\"P\n" +
 	"\aDispute\x12\x19\n" +
@@ -549,7 +577,7 @@ const file_flotilla_recovery_proto_rawDesc = "" +
 	"\bLostNode\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x18\n" +
-	"\arefusal\x18\x03 \x01(\tR\arefusal\"\xca\x02\n" +
+	"\arefusal\x18\x03 \x01(\tR\arefusal\"\x8c\x03\n" +
 	"\vRangeRescue\x121\n" +
 	"\x04kind\x18\x01 \x01(\x0e2\x1d.flotilla.v1.RangeRescue.KindR\x04kind\x12\x19\n" +
 	"\brange_id\x18\x02 \x01(\x04R\arangeId\x12\x14\n" +
@@ -561,21 +589,25 @@ const file_flotilla_recovery_proto_rawDesc = "" +
 	"last_index\x18\a \x01(\x04R\tlastIndex\x12\x1d\n" +
 	"\n" +
 	"last_epoch\x18\b \x01(\x04R\tlastEpoch\x12\x14\n" +
-	"\x05wrong\x18\t \x01(\tR\x05wrong\"B\n" +
+	"\x05wrong\x18\t \x01(\tR\x05wrong\x12,\n" +
+	"\x0fmissing_records\x18\n" +
+	" \x01(\x03H\x00R\x0emissingRecords\x88\x01\x01\"B\n" +
 	"\x04Kind\x12\x14\n" +
 	"\x10KIND_UNSPECIFIED\x10\x00\x12\n" +
 	"\n" +
 	"\x06REVIVE\x10\x01\x12\n" +
 	"\n" +
 	"\x06ACCEPT\x10\x02\x12\f\n" +
-	"\bRECREATE\x10\x03\"\x84\x01\n" +
+	"\bRECREATE\x10\x03B\x12\n" +
+	"\x10_missing_records\"\xab\x01\n" +
 	"\n" +
 	"Settlement\x12\x1d\n" +
 	"\n" +
 	"commit_log\x18\x01 \x01(\bR\tcommitLog\x12#\n" +
 	"\rroot_password\x18\x02 \x01(\fR\frootPassword\x12\x18\n" +
 	"\aconcede\x18\x03 \x01(\bR\aconcede\x12\x18\n" +
-	"\aprevail\x18\x04 \x01(\bR\aprevail\"n\n" +
+	"\aprevail\x18\x04 \x01(\bR\aprevail\x12%\n" +
+	"\x0eskip_revisions\x18\x05 \x01(\bR\rskipRevisions\"n\n" +
 	"\aRevival\x12+\n" +
 	"\x04desc\x18\x01 \x01(\v2\x17.flotilla.v1.DescriptorR\x04desc\x12\x12\n" +
 	"\x04term\x18\x02 \x01(\x04R\x04term\x12\"\n" +
@@ -624,6 +656,7 @@ func file_flotilla_recovery_proto_init() {
 		return
 	}
 	file_flotilla_range_proto_init()
+	file_flotilla_recovery_proto_msgTypes[3].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{

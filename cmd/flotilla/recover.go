@@ -145,9 +145,17 @@ func printRecoveryPlan(w io.Writer, plan *wire.RecoveryPlan) {
 		if r.Wrong != "" {
 			fmt.Fprintf(w, "  That replica is damaged, and what it lacks is lost: %s\n", printable(r.Wrong))
 		}
+		if missing := r.GetMissingRecords(); missing > 0 {
+			fmt.Fprintf(w, "  Records missing: at least %s. Their keys cannot be named, and will be absent or have an older value.\n", humanize.Comma(missing))
+		} else if r.MissingRecords != nil {
+			fmt.Fprintln(w, "  It has records that were removed, so deleted keys may return, and it is unknown how many are missing.")
+		}
 		if r.Kind == wire.RangeRescue_REVIVE && wire.RangeID(r.RangeId) == wire.FirstRange {
 			fmt.Fprintf(w, "  Recent changes to leases and users may be lost. The revision jumps by %s, and all history is compacted.\n",
 				humanize.Comma(statemachine.RevisionJump))
 		}
+	}
+	if plan.SkipRevisions {
+		fmt.Fprintf(w, "The revision jumps by %s, and all history is compacted, so that watchers list again.\n", humanize.Comma(statemachine.RevisionJump))
 	}
 }

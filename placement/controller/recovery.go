@@ -37,6 +37,8 @@ type assessment struct {
 	lost      []uint64
 	disputes  []*dispute
 	survivors map[wire.RangeID][]placement.Survivor
+	// skipsOn is the store whose replica of range 1 is to skip revisions, or zero.
+	skipsOn wire.StoreID
 }
 
 // PlanRecovery says what Recover would do now. It changes nothing.
@@ -88,6 +90,8 @@ func (r *Recovery) assess(ctx context.Context) (*assessment, error) {
 		}
 	}
 	found.plan.Ranges, _ = placement.Rescues(ranges, found.survivors) // It succeeded above, and the log ends do not affect its error.
+	found.skipsOn = placement.SkipsRevisionsOn(ranges[0].Desc, found.plan.Ranges)
+	found.plan.SkipRevisions = found.skipsOn != 0
 	for _, rescue := range found.plan.Ranges {
 		rescue.Node = names[wire.StoreID(rescue.StoreId)]
 	}
@@ -191,6 +195,14 @@ func (r *Recovery) applyLogs(ctx context.Context, found *assessment, approved *w
 	applied := map[uint64]bool{0: true}
 	for {
 		before := len(applied)
+		// The skip comes first: once a replica is accepted, a new plan cannot tell that it lacked records.
+		if first := uint64(wire.FirstRange); found.skipsOn != 0 && !applied[first] {
+			applied[first] = true
+			settlement := &wire.Settlement{SkipRevisions: true, RootPassword: approved.RootPassword}
+			if err := r.orderReplica(ctx, found.skipsOn, &wire.PlacementOrder{RangeId: first, Settle: settlement}); err != nil {
+				return nil, err
+			}
+		}
 		for _, rescue := range found.plan.Ranges {
 			if applied[rescue.RangeId] {
 				continue

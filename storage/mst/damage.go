@@ -89,6 +89,32 @@ func (d Damage) Span() (start, end string, needed bool) {
 	return d.node.first, d.keys.end, d.body == nil
 }
 
+// Readable visits, in order, the versions that the sound pages of t list. It does not wait for a repair.
+func (t Tree) Readable(pace func() error, visit func(key string, v Version) error) error {
+	from, more := "", true
+	ascendTo := func(end string) error {
+		err := t.Impatient().Ascend(from, end, func(it Item) error {
+			return it.All(func(v Version) error { return visit(it.Key(), v) })
+		})
+		if errors.Is(err, ErrDamaged) { // A page has failed since it was checked.
+			return nil
+		}
+		return err
+	}
+	err := t.Check(pace, func(d Damage) (err error) {
+		start, end, _ := d.Span()
+		if more && from < start {
+			err = ascendTo(start)
+		}
+		from, more = max(from, end), more && end != ""
+		return err
+	})
+	if err != nil || !more {
+		return err
+	}
+	return ascendTo("")
+}
+
 // Has reports whether the damaged node may be part of t. It does not wait for a repair.
 func (t Tree) Has(d Damage) bool {
 	found := false
