@@ -55,6 +55,14 @@ func TestListings(t *testing.T) {
 	}
 }
 
+func TestOtherFormatsGetTheHint(t *testing.T) {
+	for _, input := range []string{"", "k/1\nvalue\n", "\x1f\x8b\x08", "/registry\n", "{a}\nb\n", "true", "t", `{"kvs":[{"key":"a!"}]}`, oneKey + "k\nv\n"} {
+		if _, _, err := listed(input); !errors.Is(err, errNotListing) {
+			t.Errorf("%q: got %v", input, err)
+		}
+	}
+}
+
 func FuzzListing(f *testing.F) {
 	f.Add(oneKey + oneKey)
 	f.Fuzz(func(t *testing.T, input string) {

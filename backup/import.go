@@ -1,6 +1,7 @@
 package backup
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"errors"
@@ -8,7 +9,6 @@ import (
 	"io"
 	"slices"
 	"sync/atomic"
-	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
@@ -27,9 +27,6 @@ const (
 	// Txns that arrive together become one log entry, so each can be small as long as many are in flight.
 	txnKeys, txnBytes = 128, 512 << 10
 	txnsInFlight      = 24
-	// A request is sent again for importTimeout while the cluster is unavailable or overloaded.
-	importTimeout = time.Minute
-	importPause   = 200 * time.Millisecond
 )
 
 // ErrUnknownLease refuses a key whose lease the cluster does not have.
@@ -53,6 +50,15 @@ type Importer struct {
 	txns *semaphore.Weighted
 	// noIngest is set once the server has answered that it lacks the Ingest call.
 	noIngest atomic.Bool
+	stall    atomic.Pointer[Stall]
+}
+
+// Outcome says how far an import got. It counts entries in the order of the input.
+type Outcome struct {
+	// The first Written entries have been put. Any of the next Uncertain may have been, or may yet be. No later one was sent.
+	Written, Uncertain int64
+	// Partial says that the listing was cut off by --limit.
+	Partial bool
 }
 
 // sentBatch is a batch that may be in flight. done is closed when it has been put.
@@ -61,27 +67,27 @@ type sentBatch struct {
 	done <-chan struct{}
 }
 
-// Import reads the output of `etcdctl get --write-out json`. Of two entries with one key the later wins. partial says that the output was
-// cut off by --limit. After an error some of the keys may have been put.
-func (im *Importer) Import(ctx context.Context, in io.Reader) (partial bool, _ error) {
+// Import reads the output of `etcdctl get --write-out json`. Of two entries with one key the later wins. The outcome is valid
+// after an error too. A Read of in may then still be in progress, since one of a pipe cannot be interrupted.
+func (im *Importer) Import(ctx context.Context, in io.Reader) (outcome Outcome, _ error) {
 	group, ctx := errgroup.WithContext(ctx)
 	im.txns = semaphore.NewWeighted(txnsInFlight)
+	reader := &batchReader{dropLeases: im.DropLeases, batches: make(chan *batch)}
+	go reader.run(ctx, in)
 	var sent []sentBatch
-	next, large, mayEmpty := &batch{}, false, im.EmptyValues
-	flush := func() {
-		b, large, mayEmpty := next, large, mayEmpty
-		b.sort()
-		for i, earlier := range sent {
-			if i == 0 && len(sent) == batchesInFlight || b.sharesKey(earlier.batch) {
-				select {
-				case <-earlier.done:
-				case <-ctx.Done():
-					return
-				}
-			}
+	large, mayEmpty := false, im.EmptyValues
+	b, err := reader.next(ctx)
+	for ; b != nil; b, err = reader.next(ctx) {
+		if err = awaitTurn(ctx, b, sent); err != nil {
+			break
 		}
-		done := make(chan struct{})
-		next, sent = &batch{}, append(slices.Delete(sent, 0, len(sent)/batchesInFlight), sentBatch{b, done})
+		if len(sent) == batchesInFlight {
+			outcome.Written += int64(len(sent[0].entries))
+			sent = slices.Delete(sent, 0, 1)
+		}
+		large, mayEmpty = large || b.full, mayEmpty || b.hasValue()
+		b, large, mayEmpty, done := b, large, mayEmpty, make(chan struct{})
+		sent = append(sent, sentBatch{b, done})
 		group.Go(func() error {
 			err := im.putBatch(ctx, b, large, mayEmpty)
 			if err == nil {
@@ -90,23 +96,35 @@ func (im *Importer) Import(ctx context.Context, in io.Reader) (partial bool, _ e
 			return err
 		})
 	}
-	partial, readErr := readListing(in, func(e entry) error {
-		if im.DropLeases {
-			e.lease = 0
+	err = cmp.Or(group.Wait(), err)
+	for _, b := range sent {
+		if outcome.Uncertain == 0 && b.put() {
+			outcome.Written += int64(len(b.entries))
+		} else {
+			outcome.Uncertain += int64(len(b.entries))
 		}
-		if !next.fits(e) {
-			large = true
-			flush()
-		}
-		next.add(e)
-		mayEmpty = mayEmpty || len(e.value) > 0
-		return ctx.Err()
-	})
-	if readErr == nil {
-		flush()
-		readErr = ctx.Err()
 	}
-	return partial, cmp.Or(group.Wait(), readErr)
+	outcome.Partial = err == nil && reader.partial
+	return outcome, err
+}
+
+func (b sentBatch) put() bool {
+	select {
+	case <-b.done:
+		return true
+	default:
+		return false
+	}
+}
+
+// awaitTurn waits until there is room for b, and no batch in flight shares a key with it.
+func awaitTurn(ctx context.Context, b *batch, sent []sentBatch) error {
+	for i, earlier := range sent {
+		if (i == 0 && len(sent) == batchesInFlight || b.sharesKey(earlier.batch)) && !wait.For(ctx, earlier.done) {
+			break
+		}
+	}
+	return ctx.Err()
 }
 
 // putBatch puts a sorted batch. A repeated key takes one request for each of its entries, so that the last entry wins.
@@ -129,7 +147,7 @@ func (im *Importer) ingest(ctx context.Context, entries []entry) (left []entry, 
 	if len(puts) == 0 {
 		return leased, nil
 	}
-	err := retry(ctx, func() error {
+	err := im.retry(ctx, func(ctx context.Context) error {
 		_, err := wire.NewBulkClient(im.Conn).Ingest(ctx, &wire.IngestRequest{Puts: puts})
 		return err
 	})
@@ -137,7 +155,7 @@ func (im *Importer) ingest(ctx context.Context, entries []entry) (left []entry, 
 		im.noIngest.Store(true)
 		return entries, nil
 	} else if err != nil {
-		return nil, batchError(entries[0].key, err)
+		return nil, batchError(entries[0].key, entries[len(entries)-1].key, err)
 	}
 	im.Keys.Add(int64(len(entries) - len(leased)))
 	im.Bytes.Add(int64(sizeOf(entries) - sizeOf(leased)))
@@ -163,7 +181,7 @@ func (im *Importer) putByTxns(ctx context.Context, entries []entry, mayEmpty boo
 					return err
 				}
 			}
-			if err := retry(ctx, func() error { return im.send(ctx, puts) }); err != nil {
+			if err := im.retry(ctx, func(ctx context.Context) error { return im.send(ctx, puts) }); err != nil {
 				return im.explain(ctx, puts, err)
 			}
 			im.Keys.Add(int64(len(puts)))
@@ -180,9 +198,18 @@ func (im *Importer) checkEmpty(ctx context.Context, puts []*pb.PutRequest) error
 	for _, put := range puts {
 		reads.Success = append(reads.Success, &pb.RequestOp{Request: &pb.RequestOp_RequestRange{RequestRange: &pb.RangeRequest{Key: put.Key}}})
 	}
-	found, err := pb.NewKVClient(im.Conn).Txn(ctx, reads)
+	var found *pb.TxnResponse
+	var readErr error
+	err := im.retry(ctx, func(ctx context.Context) error {
+		if found, readErr = pb.NewKVClient(im.Conn).Txn(ctx, reads); transient(readErr) || ctx.Err() != nil {
+			return readErr
+		}
+		return nil
+	})
 	if err != nil {
-		return fmt.Errorf("%w, and the keys that it would empty cannot be read: %w", ErrNoValues, rpctypes.Error(err))
+		return im.explain(ctx, puts, err)
+	} else if readErr != nil {
+		return fmt.Errorf("%w, and the keys that it would empty cannot be read: %w", ErrNoValues, rpctypes.Error(readErr))
 	}
 	for _, read := range found.Responses {
 		if kvs := read.GetResponseRange().Kvs; len(kvs) > 0 && len(kvs[0].Value) > 0 {
@@ -190,17 +217,6 @@ func (im *Importer) checkEmpty(ctx context.Context, puts []*pb.PutRequest) error
 		}
 	}
 	return nil
-}
-
-// retry repeats a request for as long as its error is transient, up to importTimeout.
-func retry(ctx context.Context, send func() error) error {
-	err := send()
-	for began := time.Now(); transient(err) && time.Since(began) < importTimeout; err = send() {
-		if !wait.Sleep(ctx, importPause) {
-			return ctx.Err()
-		}
-	}
-	return err
 }
 
 func (im *Importer) send(ctx context.Context, puts []*pb.PutRequest) (err error) {
@@ -218,10 +234,6 @@ func (im *Importer) send(ctx context.Context, puts []*pb.PutRequest) (err error)
 	return err
 }
 
-func transient(err error) bool {
-	return status.Code(err) == codes.Unavailable || errors.Is(err, rpctypes.ErrGRPCRequestTooManyRequests)
-}
-
 // explain adds to a batch's error the key that caused it, if that can be found.
 func (im *Importer) explain(ctx context.Context, puts []*pb.PutRequest, err error) error {
 	for _, put := range puts {
@@ -232,9 +244,13 @@ func (im *Importer) explain(ctx context.Context, puts []*pb.PutRequest, err erro
 			return fmt.Errorf("key %.200q has lease %016x: %w", put.Key, put.Lease, ErrUnknownLease)
 		}
 	}
-	return batchError(puts[0].Key, err)
+	return batchError(puts[0].Key, puts[len(puts)-1].Key, err)
 }
 
-func batchError(firstKey []byte, err error) error {
-	return fmt.Errorf("the batch that starts at key %.200q: %w", firstKey, rpctypes.Error(err))
+// batchError names the span of a request's keys, since a server does not say which of them it refuses.
+func batchError(first, last []byte, err error) error {
+	if bytes.Equal(first, last) {
+		return fmt.Errorf("key %.200q: %w", first, rpctypes.Error(err))
+	}
+	return fmt.Errorf("the batch of keys from %.200q to %.200q: %w", first, last, rpctypes.Error(err))
 }

@@ -25,6 +25,8 @@ type batch struct {
 	entries []entry
 	// data holds the keys and values.
 	data []byte
+	// full says that the listing's next entry did not fit.
+	full bool
 }
 
 func (b *batch) fits(e entry) bool {
@@ -40,6 +42,10 @@ func (b *batch) add(e entry) {
 	b.data = append(append(b.data, e.key...), e.value...)
 	middle := start + len(e.key)
 	b.entries = append(b.entries, entry{b.data[start:middle], b.data[middle:], e.lease})
+}
+
+func (b *batch) hasValue() bool {
+	return slices.ContainsFunc(b.entries, func(e entry) bool { return len(e.value) > 0 })
 }
 
 // sort orders the entries by key. Those of one key keep their order.

@@ -16,7 +16,7 @@ import (
 // maxEntryBytes is well above the JSON of the largest key and value that a cluster takes.
 const maxEntryBytes = 16 << 20
 
-var errNotListing = errors.New("expected the output of `etcdctl get --write-out json`")
+var errNotListing = errors.New("expected the uncompressed output of `etcdctl get --write-out json`")
 
 // listing reads one or more outputs of `etcdctl get --write-out json`.
 type listing struct {
@@ -45,8 +45,17 @@ func readListing(in io.Reader, visit func(entry) error) (partial bool, err error
 		err = fmt.Errorf("an entry is longer than %d bytes", maxEntryBytes)
 	} else if errors.Is(err, io.EOF) {
 		err = errNotListing
+	} else if errors.Is(err, io.ErrUnexpectedEOF) {
+		err = fmt.Errorf("%w, but it ends too soon: %w", errNotListing, err)
+	} else if malformed(err) {
+		err = fmt.Errorf("%w: %w", errNotListing, err)
 	}
 	return l.partial, fmt.Errorf("after byte %d of the input: %w", l.InputOffset(), err)
+}
+
+// malformed reports whether err is the fault of the input's content, and not of reading it.
+func malformed(err error) bool {
+	return errors.As(err, new(*jsontext.SyntacticError)) || errors.As(err, new(*json.SemanticError))
 }
 
 func (l *listing) expect(kind jsontext.Kind) error {

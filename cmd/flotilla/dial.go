@@ -14,7 +14,6 @@ import (
 
 	"github.com/spf13/cobra"
 	"go.etcd.io/etcd/api/v3/etcdserverpb"
-	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	etcdcredentials "go.etcd.io/etcd/client/v3/credentials"
 	"golang.org/x/term"
 	"google.golang.org/grpc"
@@ -39,6 +38,8 @@ type clusterFlags struct {
 	user, password    string
 	dialTimeout       time.Duration
 	output            outputFormat
+	// patient is set by a command that waits for a quorum. If the login finds none, dial leaves it to the command's calls.
+	patient bool
 }
 
 // addClusterFlags adds the flags to cmd and its subcommands.
@@ -68,23 +69,6 @@ func (f *clusterFlags) callAdmin(cmd *cobra.Command, call func(context.Context, 
 	return plainError(call(cmd.Context(), wire.NewAdminClient(conn)))
 }
 
-// plainError rewords a server's error for a terminal.
-func plainError(err error) error {
-	reply, fromServer := status.FromError(err)
-	switch message := printable(reply.Message()); {
-	case err == nil || !fromServer:
-		return err
-	case reply.Code() == codes.Unimplemented:
-		return fmt.Errorf("the server is not a Flotilla node of this version: %s", message)
-	case reply.Code() == codes.PermissionDenied || strings.HasSuffix(message, "user name is empty"):
-		return fmt.Errorf("%s (this needs the root role: give --user, or --cert and --key)", message)
-	case reply.Code() == codes.Unauthenticated:
-		return fmt.Errorf("%s (a login lasts 5 minutes, and without a quorum it opens only status, recover and a snapshot)", message)
-	default:
-		return errors.New(message)
-	}
-}
-
 // dial connects to the first endpoint that answers, and logs in if a user was
 // given. The connection moves to another endpoint when that one fails.
 func (f *clusterFlags) dial(ctx context.Context) (*grpc.ClientConn, error) {
@@ -107,22 +91,25 @@ func (f *clusterFlags) dial(ctx context.Context) (*grpc.ClientConn, error) {
 
 	endpoints := manual.NewBuilderWithScheme("endpoints")
 	endpoints.InitialState(resolver.State{Addresses: addresses})
-	token := etcdcredentials.NewPerRPCCredentialBundle()
+	user := &session{login: login, token: etcdcredentials.NewPerRPCCredentialBundle()}
 	conn, err := grpc.NewClient("endpoints:///flotilla",
 		grpc.WithResolvers(endpoints),
 		grpc.WithTransportCredentials(transport),
-		grpc.WithPerRPCCredentials(token.PerRPCCredentials()),
+		grpc.WithPerRPCCredentials(user.token.PerRPCCredentials()),
+		grpc.WithUnaryInterceptor(user.intercept),
 		grpc.WithKeepaliveParams(keepalive.ClientParameters{Time: 15 * time.Second, Timeout: 15 * time.Second}),
 		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(math.MaxInt32)))
 	if err != nil {
 		return nil, err
 	}
 	if err = f.reach(ctx, conn, addresses, settings); err == nil {
-		err = logIn(ctx, conn, login, token)
+		if err = user.logIn(ctx, conn, 0); f.patient && status.Code(err) == codes.Unavailable {
+			return conn, nil
+		}
 	}
 	if err != nil {
 		conn.Close()
-		return nil, err
+		return nil, plainError(err)
 	}
 	return conn, nil
 }
@@ -148,18 +135,6 @@ func (f *clusterFlags) reach(ctx context.Context, conn *grpc.ClientConn, address
 		return err
 	}
 	return check(time.Until(deadline))
-}
-
-func logIn(ctx context.Context, conn *grpc.ClientConn, login *etcdserverpb.AuthenticateRequest, token etcdcredentials.PerRPCCredentialsBundle) error {
-	if login == nil {
-		return nil
-	}
-	reply, err := etcdserverpb.NewAuthClient(conn).Authenticate(ctx, login)
-	if err = rpctypes.Error(err); err != nil && !errors.Is(err, rpctypes.ErrAuthNotEnabled) {
-		return fmt.Errorf("log in as %q: %w", login.Name, err)
-	}
-	token.UpdateAuthToken(reply.GetToken())
-	return nil
 }
 
 // parseEndpoints also returns the scheme that the endpoints name, if any does.

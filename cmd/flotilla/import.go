@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"time"
 
 	"github.com/dustin/go-humanize"
 	"github.com/dustin/go-humanize/english"
@@ -29,11 +30,13 @@ func importCommand() *cobra.Command {
 		Use:   "import FILE",
 		Short: "Bulk-load keys into a running cluster",
 		Long: "Put the keys that `etcdctl get --write-out json` printed. FILE may be - for standard input.\n" +
-			"Existing keys are overwritten, so an interrupted import can be run again.",
+			"Existing keys are overwritten, so an interrupted import can be run again.\n" +
+			"While the cluster is unavailable it tries again for a minute, and then gives up.",
 		Example: "  etcdctl --endpoints old:2379 get --prefix app/ --write-out json | flotilla import -",
 		Args:    cobra.ExactArgs(1),
 	}
 	flags := addClusterFlags(cmd)
+	flags.patient = true
 	cmd.Flags().BoolVar(&importer.DropLeases, "drop-leases", false, "put keys without their leases, so that they never expire")
 	cmd.Flags().BoolVar(&importer.EmptyValues, "empty-values", false, "let an input with no values overwrite keys that have one")
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
@@ -53,23 +56,50 @@ func importCommand() *cobra.Command {
 		defer conn.Close()
 		importer.Conn = conn
 		imported := func() importResult { return importResult{importer.Keys.Load(), importer.Bytes.Load()} }
-		var partial bool
-		err = withProgress(cmd.Context(), cmd.ErrOrStderr(), func() string { return imported().String() + " imported" }, func() (err error) {
-			partial, err = importer.Import(cmd.Context(), in)
+		describe := func() string { return imported().String() + " imported" + describeStall(importer.Stalled()) }
+		var outcome backup.Outcome
+		err = withProgress(cmd.Context(), cmd.ErrOrStderr(), describe, func() (err error) {
+			outcome, err = importer.Import(cmd.Context(), in)
 			return err
 		})
-		if errors.Is(err, backup.ErrUnknownLease) {
-			err = fmt.Errorf("%w (--drop-leases imports keys without their leases)", err)
-		} else if errors.Is(err, backup.ErrNoValues) {
-			err = fmt.Errorf("%w (list the keys again with their values, or give --empty-values)", err)
-		}
 		if err != nil {
-			return fmt.Errorf("stopped after %v: %s", imported(), printable(err.Error()))
+			return fmt.Errorf("%s\n%s; it is safe to run the import again", printable(importError(err).Error()), describeOutcome(outcome))
 		}
-		if partial {
+		if outcome.Partial {
 			fmt.Fprintln(cmd.ErrOrStderr(), "The input was cut off by --limit, so its source may have more keys.")
 		}
 		return flags.printResult(cmd, imported(), func(w io.Writer) { fmt.Fprintf(w, "Imported %v.\n", imported()) })
 	}
 	return cmd
+}
+
+// importError adds what to do to the cause of a failed import.
+func importError(err error) error {
+	switch {
+	case errors.Is(err, backup.ErrUnknownLease):
+		return fmt.Errorf("%w (--drop-leases imports keys without their leases)", err)
+	case errors.Is(err, backup.ErrNoValues):
+		return fmt.Errorf("%s (list the keys again with their values, or give --empty-values)", errorText(err))
+	}
+	return explainError(err, "write permission for every key")
+}
+
+func describeStall(stall *backup.Stall) string {
+	if stall == nil {
+		return ""
+	}
+	return fmt.Sprintf("; waiting up to %v more: %v", max(0, time.Until(stall.Deadline)).Round(time.Second), importError(stall.Cause))
+}
+
+func describeOutcome(o backup.Outcome) string {
+	written, uncertain := humanize.Comma(o.Written), humanize.Comma(o.Uncertain)
+	switch {
+	case o.Written == 0 && o.Uncertain == 0:
+		return "Nothing was written"
+	case o.Written == 0:
+		return fmt.Sprintf("Any of the first %s keys of the input may be written", uncertain)
+	case o.Uncertain == 0:
+		return fmt.Sprintf("The first %s keys of the input are written, and no others", written)
+	}
+	return fmt.Sprintf("The first %s keys of the input are written, and up to %s later ones may be", written, uncertain)
 }

@@ -27,7 +27,7 @@ func main() {
 	// The first signal asks for a clean stop; a second one ends the process.
 	context.AfterFunc(ctx, restoreSignals)
 	if err := rootCommand().ExecuteContext(ctx); err != nil {
-		fmt.Fprintln(os.Stderr, "flotilla:", err)
+		fmt.Fprintln(os.Stderr, "flotilla:", errorText(err))
 		if errors.Is(err, peer.ErrRemoved) {
 			os.Exit(exitRemoved)
 		}

@@ -79,16 +79,17 @@ func printable(text string) string {
 const progressInterval = time.Second
 
 // withProgress runs job, and prints the result of describe every progressInterval until job ends.
-// It does not wait for job once ctx has ended, since job may be reading a pipe, which cannot be interrupted.
+// job must end soon after ctx does.
 func withProgress(ctx context.Context, w io.Writer, describe func() string, job func() error) error {
 	done := make(chan error, 1)
 	go func() { done <- job() }()
 	for start, ticks := time.Now(), time.Tick(progressInterval); ; {
 		select {
 		case err := <-done:
+			if err != nil && ctx.Err() != nil {
+				return errors.New("interrupted")
+			}
 			return err
-		case <-ctx.Done():
-			return errors.New("interrupted")
 		case <-ticks:
 			fmt.Fprintf(w, "%v: %s\n", time.Since(start).Round(time.Second), describe())
 		}

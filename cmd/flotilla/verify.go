@@ -41,7 +41,7 @@ func verifyCommand() *cobra.Command {
 			}
 			v, err := followVerification(ctx, stream, cmd.ErrOrStderr())
 			if err != nil {
-				return err
+				return newTokenError(err)
 			}
 			result := verifyResult{len(v.Problems) == 0, v.Ranges, v.Records, v.Bytes, v.Mended, append([]string{}, v.Problems...)}
 			err = flags.printResult(cmd, result, func(w io.Writer) { printVerification(w, result) })
@@ -59,6 +59,9 @@ func followVerification(ctx context.Context, stream grpc.ServerStreamingClient[w
 	var latest atomic.Pointer[wire.Verification]
 	describe := func() string {
 		v := latest.Load()
+		if v == nil {
+			return "waiting for the cluster's first report"
+		}
 		return fmt.Sprintf("%d of %d ranges done, %s reread", v.GetRangesDone(), v.GetRanges(), humanize.IBytes(v.GetBytes()))
 	}
 	err := withProgress(ctx, progress, describe, func() error {

@@ -8,6 +8,7 @@ import (
 	"strings"
 	"testing"
 	"testing/iotest"
+	"time"
 
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
@@ -16,6 +17,7 @@ import (
 	"github.com/flotilla-kv/flotilla/backup"
 	"github.com/flotilla-kv/flotilla/integration/testcluster"
 	"github.com/flotilla-kv/flotilla/internal/must"
+	"github.com/flotilla-kv/flotilla/wire"
 )
 
 func listingOf(kvs ...*mvccpb.KeyValue) string {
@@ -106,4 +108,46 @@ func TestImportOfKeysOnlyEmptiesNothing(t *testing.T) {
 			t.Fatalf("on request, the store holds %v", got)
 		}
 	})
+}
+
+// manyKeys returns a listing of n keys in order, about 100 to a batch.
+func manyKeys(n int) string {
+	var kvs []*mvccpb.KeyValue
+	for i := range n {
+		kvs = append(kvs, &mvccpb.KeyValue{Key: []byte(key(i)), Value: make([]byte, 10<<10)})
+	}
+	return listingOf(kvs...)
+}
+
+func TestImportWaitsAMinuteForAQuorum(t *testing.T) {
+	for name, input := range map[string]string{"ingests": manyKeys(300), "txns": manyKeys(3), "no values": listingOf(&mvccpb.KeyValue{Key: []byte("a")})} {
+		t.Run(name, func(t *testing.T) {
+			testcluster.Simulate(t, func(t *testing.T) {
+				c := testcluster.Start(t, testcluster.Options{})
+				importer := &backup.Importer{Conn: c.Client(c.Nodes[0]).ActiveConnection()}
+				c.TransferLeader(wire.FirstRange, c.Nodes[0])
+				c.Nodes[1].Crash()
+				c.Nodes[2].Crash()
+				began := time.Now()
+				outcome, err := importer.Import(t.Context(), strings.NewReader(input))
+				if took := time.Since(began); !errors.Is(err, rpctypes.ErrNoLeader) || errors.Is(err, backup.ErrNoValues) || took < time.Minute || took > 70*time.Second {
+					t.Fatalf("after %v: got %v", took, err)
+				}
+				if outcome.Written != 0 || outcome.Uncertain == 0 {
+					t.Fatalf("got %+v", outcome)
+				}
+
+				done := make(chan error, 1)
+				go func() {
+					_, err := importer.Import(t.Context(), strings.NewReader(input))
+					done <- err
+				}()
+				must.Await(t, "the import says why it waits", func() bool { return importer.Stalled() != nil })
+				c.Nodes[1].Start()
+				if err := <-done; err != nil || importer.Stalled() != nil {
+					t.Fatalf("with the quorum back: got %v, stalled by %v", err, importer.Stalled())
+				}
+			})
+		})
+	}
 }
