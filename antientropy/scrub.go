@@ -44,16 +44,22 @@ type scrubber struct {
 
 // run scrubs every replica after the start, and then at the set interval.
 func (s *scrubber) run(ctx context.Context) {
-	limiter := rate.NewLimiter(s.limiter.Limit()/backgroundShare, scrubBytes)
+	engine, background := s.store.Storage(), rate.NewLimiter(s.limiter.Limit()/backgroundShare, scrubBytes)
+	pace := func(ctx context.Context, bytes int) error {
+		if engine.ScrubDue() { // The verdict on health waits for it.
+			return s.atFullRate(ctx, bytes)
+		}
+		return throttle(ctx, background, bytes)
+	}
 	for wait.Sleep(ctx, jitter(scrubPause)) {
-		pause := s.interval
-		suspects, err := s.scan(ctx, limiter)
-		if err != nil && ctx.Err() == nil {
-			s.log.Warn("the scrub cannot check every page, and rereads every record", "error", err)
+		pause, completed := s.interval, engine.BeginScrub()
+		suspects, scanErr := s.scan(ctx, pace)
+		if scanErr != nil && ctx.Err() == nil {
+			s.log.Warn("the scrub cannot check every page, and rereads every record", "error", scanErr)
 			pause = min(pause, scrubRetry)
 		}
 		for _, r := range s.store.Replicas() {
-			err := s.reread(ctx, r.Storage(), suspects, limiter, &wire.ReplicaVerdict{})
+			err := s.reread(ctx, r.Storage(), suspects, pace, &wire.ReplicaVerdict{})
 			if ctx.Err() != nil {
 				return
 			}
@@ -63,18 +69,29 @@ func (s *scrubber) run(ctx context.Context) {
 				pause = min(pause, scrubRetry)
 			}
 		}
+		if scanErr == nil {
+			completed(len(s.reads.unreadable.list()) > 0)
+		}
 		s.repairs.scrubbed()
 		select {
 		case <-time.After(jitter(pause)):
 		case <-s.soon:
+		case <-engine.DamageMet():
 		case <-ctx.Done():
 		}
 	}
 }
 
+// pacer waits until so many more bytes may be read.
+type pacer func(ctx context.Context, bytes int) error
+
+func (s *scrubber) atFullRate(ctx context.Context, bytes int) error {
+	return throttle(ctx, s.limiter, bytes)
+}
+
 // scan checks the store's pages and records. After an error every record is suspect.
-func (s *scrubber) scan(ctx context.Context, limiter *rate.Limiter) (*storage.Suspects, error) {
-	return s.store.Storage().Scrub(ctx, func(bytes int) error { return cmp.Or(ctx.Err(), throttle(ctx, limiter, bytes)) })
+func (s *scrubber) scan(ctx context.Context, pace pacer) (*storage.Suspects, error) {
+	return s.store.Storage().Scrub(ctx, func(bytes int) error { return cmp.Or(ctx.Err(), pace(ctx, bytes)) })
 }
 
 // scrubCursor is a version that a scrub has reached.
@@ -92,7 +109,7 @@ type scrubBatch struct {
 
 // reread reads a replica's suspect records, and repairs the damaged ones. It sets the counts of tally, and returns the first damage that it
 // could not repair. Each batch is read from the newest view, so that a slow scrub pins nothing.
-func (s *scrubber) reread(ctx context.Context, r *storage.Replica, suspects *storage.Suspects, limiter *rate.Limiter, tally *wire.ReplicaVerdict) (unrepaired error) {
+func (s *scrubber) reread(ctx context.Context, r *storage.Replica, suspects *storage.Suspects, pace pacer, tally *wire.ReplicaVerdict) (unrepaired error) {
 	for at, lastRev := (scrubCursor{}), suspects.Last(); ; {
 		view := soundView(r)
 		if view == nil || r.Phase() == storage.Deleted {
@@ -117,7 +134,7 @@ func (s *scrubber) reread(ctx context.Context, r *storage.Replica, suspects *sto
 			}
 		}
 		at = batch.last
-		if err := throttle(ctx, limiter, batch.bytes); err != nil {
+		if err := pace(ctx, batch.bytes); err != nil {
 			return err
 		}
 	}

@@ -125,6 +125,8 @@ func (s *Service) Run(ctx context.Context) {
 // Report says what this store is repairing, has repaired, and cannot repair.
 func (s *Service) Report() *wire.RepairReport {
 	report := s.repairs.report()
+	// This is read before the lost keys, so that a scrub which ends in between cannot hide both.
+	report.ScrubDue = s.scrubber.store.Storage().ScrubDue()
 	report.RangeAlarms = s.repairer.alarms()
 	report.LostKeys, report.LostKeyCount, report.LostKeysByRange = s.unreadable.lostKeys()
 	return report

@@ -131,7 +131,7 @@ func (v *Verifier) Inspect(ctx context.Context, req *wire.InspectRequest) (*wire
 	if ctx.Err() != nil {
 		return nil, ctx.Err()
 	}
-	err = cmp.Or(v.scrubber.reread(ctx, r.Storage(), suspects, v.scrubber.limiter, verdict), err)
+	err = cmp.Or(v.scrubber.reread(ctx, r.Storage(), suspects, v.scrubber.atFullRate, verdict), err)
 	_, _, lostKeys := v.unreadable.lostKeys()
 	switch cause, lost := r.Storage().QuarantineCause(), lostKeys[req.RangeId]; {
 	case cause != "":
@@ -155,7 +155,7 @@ func (v *Verifier) scanOnce(ctx context.Context, verification uint64) (*storage.
 	if i := slices.IndexFunc(v.scans, func(s storeScan) bool { return s.verification == verification }); i >= 0 {
 		return v.scans[i].suspects, v.scans[i].err
 	}
-	suspects, err := v.scrubber.scan(ctx, v.scrubber.limiter)
+	suspects, err := v.scrubber.scan(ctx, v.scrubber.atFullRate)
 	if ctx.Err() == nil {
 		v.scans = slices.Insert(v.scans[:min(len(v.scans), keptScans-1)], 0, storeScan{verification, suspects, err})
 	}

@@ -107,6 +107,10 @@ var (
 		"replica-damaged", Degraded, lessMargin,
 		"nothing, while it is being repaired from a sound replica; if it recurs, check the node's disk and memory",
 	}
+	scrubDue = &Kind{
+		"scrub-due", Degraded, "requests may fail on damaged values that have not been found yet",
+		"wait for the scrub, which reads the node's whole store at repair.rate, and then run `flotilla status` again",
+	}
 	replicaCopying = &Kind{
 		"replica-copying", Degraded, lessMargin,
 		"wait until it has caught up before you stop another node; raise repair.rate if that takes too long",
@@ -138,5 +142,5 @@ var Kinds = []*Kind{
 	notJoined, noQuorum, rangeMissing, noSoundReplica, lostCommit, noLeader, forming,
 	alarmCorrupt, alarmNoSpace, noSpace,
 	lostKeys, dispute, foreignSeed, filesMissing, nodeIncompatible, nodeWaiting, nodeDown, nodeCutOff, nodeStuck, nodeFull, repairNeedsRoom,
-	replicaDamaged, replicaCopying, nodeReplaced, tooFewCopies, badCertificate, duplicateName, settingsDiffer,
+	replicaDamaged, scrubDue, replicaCopying, nodeReplaced, tooFewCopies, badCertificate, duplicateName, settingsDiffer,
 }

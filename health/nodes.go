@@ -80,6 +80,9 @@ func (n *Node) noteCondition(note func(kind *Kind, format string, args ...any)) 
 	if needs := condition.GetRepairNeeds(); needs > 0 {
 		note(repairNeedsRoom, "has a damaged file, and needs %s more free disk to repair it", humanize.IBytes(uint64(needs)))
 	}
+	if n.Report.GetDetail().GetRepairs().GetScrubDue() {
+		note(scrubDue, "has met damage, and has not checked all its records since")
+	}
 	if file := condition.GetMissingFile(); file != "" {
 		note(filesMissing, "no longer has %s", file)
 	}

@@ -100,6 +100,8 @@ type Engine struct {
 
 	allowance atomic.Int64 // see Allowance
 
+	scrubDue scrubDue
+
 	pending   pending // added to under mu, so that it agrees with serial
 	committed wait.Signal
 }
@@ -130,6 +132,7 @@ func open(dir string, opts Options, limits limits) (*Engine, error) {
 	e.journal = &journal{engine: e, wake: wait.NewBell()}
 	e.flusher = &flusher{engine: e, wake: wait.NewBell(), urgent: wait.NewBell(), mu: make(ioMutex, 1)}
 	e.flusher.taken = newTakenState()
+	e.scrubDue.bell = wait.NewBell()
 	e.salvager.engine, e.pages.engine = e, e
 	e.collector = collector{engine: e, wake: wait.NewBell(), mu: make(ioMutex, 1)}
 	cacheBytes := cmp.Or(opts.CacheBytes, 256<<20)

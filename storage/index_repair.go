@@ -60,6 +60,9 @@ func (e *Engine) repairTrees(ctx context.Context, treeOf func(index) mst.Tree, c
 			if err = collect(ctx, repairs); err == nil {
 				err = e.restorePages(ctx, repairs)
 			}
+			if err == nil {
+				e.scrubDue.note()
+			}
 		}
 		if e.unpin(p); err != nil {
 			return err

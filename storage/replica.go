@@ -234,7 +234,7 @@ func (r *Replica) stored() *wire.StoredRange {
 	}
 	stored := &wire.StoredRange{
 		State: v.state, ReplicaId: uint64(r.ID()), TreeSeed: v.keys.Seed(), Versions: v.tally.Versions, Sum: v.tally.Sum,
-		Buckets: v.buckets, Dispute: r.dispute.Load(),
+		Buckets: v.buckets, Dispute: r.dispute.Load(), ScrubDue: r.engine.scrubDue.atStart || r.engine.ScrubDue(),
 	}
 	if reason := r.quarantine.Load(); reason != nil && reason != r.liftedQuarantine {
 		stored.QuarantineCause = *reason

@@ -220,6 +220,7 @@ func (sv *salvager) copy(found *salvageResult) (err error) {
 	if err := r.replace(e.file); err != nil {
 		return err
 	}
+	e.scrubDue.note()
 	if !found.addsUp { // Look for strays: delete lists may have been lost, or removed records brought back.
 		e.collector.hasStrays.Store(true)
 		e.collector.wake.Ring()

@@ -359,6 +359,10 @@ func (st *Stage) Install(ctx context.Context) (*View, error) {
 		e.drop(e.newDetached(r.rangeID, r.latest.keys), r.rangeID)
 	}
 	r.latest, r.liftedQuarantine = view, quarantine
+	damaged := r.QuarantineCause() != ""
+	if damaged {
+		e.scrubDue.note() // Stored in the same commit as the state.
+	}
 	for _, other := range st.absorbed {
 		e.forget(other, r.rangeID)
 	}
@@ -371,7 +375,9 @@ func (st *Stage) Install(ctx context.Context) (*View, error) {
 		return nil, err
 	}
 	r.quarantine.CompareAndSwap(quarantine, nil) // Only now, since readers could see the old view until finishStep.
-	r.Resume()
+	if r.Resume(); damaged {
+		e.scrubDue.note() // A scrub that began meanwhile may have skipped the replica.
+	}
 	return view, nil
 }
 

@@ -24,6 +24,7 @@ func (e *Engine) startReplicas(inv *inventory) error {
 		}
 		if errors.Is(err, mst.ErrDamaged) {
 			e.log.Warn("the index is damaged, and is rebuilt from the records", "range", id, "error", err)
+			e.scrubDue.note()
 		} else if err != nil && !errors.Is(err, errNoIndex) {
 			return err
 		}
@@ -142,6 +143,9 @@ func (e *Engine) indexAtStart(ranges []*wire.StoredRange, p *pin) error {
 func (e *Engine) setLoadedView(r *Replica, stored *wire.StoredRange, x index) {
 	r.latest = &View{replica: r, state: stored.State, index: x, serial: e.serial, tally: Tally{stored.Versions, stored.Sum}, buckets: stored.Buckets}
 	r.view.Store(r.latest)
+	if stored.ScrubDue {
+		e.scrubDue.note()
+	}
 	if stored.QuarantineCause != "" {
 		r.quarantine.Store(&stored.QuarantineCause)
 		e.log.Warn("the replica needs repair", "range", r.rangeID, "reason", stored.QuarantineCause)

@@ -1285,6 +1285,8 @@ type RepairReport struct {
 	RangeAlarms map[uint64]*RangeAlarm `protobuf:"bytes,10,rep,name=range_alarms,json=rangeAlarms,proto3" json:"range_alarms,omitempty" protobuf_key:"varint,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	// When every record was last reread, in Unix seconds. Zero if not since the start.
 	ScrubbedAt int64 `protobuf:"varint,7,opt,name=scrubbed_at,json=scrubbedAt,proto3" json:"scrubbed_at,omitempty"`
+	// The store has met damage, and does not know the extent until a scrub has ended.
+	ScrubDue bool `protobuf:"varint,12,opt,name=scrub_due,json=scrubDue,proto3" json:"scrub_due,omitempty"`
 	// Counts since the start: quarantined replicas replaced, and damaged records repaired.
 	ReplacedReplicas uint64 `protobuf:"varint,8,opt,name=replaced_replicas,json=replacedReplicas,proto3" json:"replaced_replicas,omitempty"`
 	RepairedRecords  uint64 `protobuf:"varint,9,opt,name=repaired_records,json=repairedRecords,proto3" json:"repaired_records,omitempty"`
@@ -1369,6 +1371,13 @@ func (x *RepairReport) GetScrubbedAt() int64 {
 		return x.ScrubbedAt
 	}
 	return 0
+}
+
+func (x *RepairReport) GetScrubDue() bool {
+	if x != nil {
+		return x.ScrubDue
+	}
+	return false
 }
 
 func (x *RepairReport) GetReplacedReplicas() uint64 {
@@ -1639,7 +1648,7 @@ const file_flotilla_reconcile_proto_rawDesc = "" +
 	"\arecords\x18\x03 \x01(\x04R\arecords\x12\x14\n" +
 	"\x05bytes\x18\x04 \x01(\x04R\x05bytes\x12\x1a\n" +
 	"\brepaired\x18\x05 \x01(\x04R\brepaired\x12\x18\n" +
-	"\aproblem\x18\x06 \x01(\tR\aproblem\"\xfb\x04\n" +
+	"\aproblem\x18\x06 \x01(\tR\aproblem\"\x98\x05\n" +
 	"\fRepairReport\x12-\n" +
 	"\arunning\x18\x01 \x03(\v2\x13.flotilla.v1.RepairR\arunning\x12+\n" +
 	"\x06recent\x18\x02 \x03(\v2\x13.flotilla.v1.RepairR\x06recent\x12\x1b\n" +
@@ -1649,7 +1658,8 @@ const file_flotilla_reconcile_proto_rawDesc = "" +
 	"\frange_alarms\x18\n" +
 	" \x03(\v2*.flotilla.v1.RepairReport.RangeAlarmsEntryR\vrangeAlarms\x12\x1f\n" +
 	"\vscrubbed_at\x18\a \x01(\x03R\n" +
-	"scrubbedAt\x12+\n" +
+	"scrubbedAt\x12\x1b\n" +
+	"\tscrub_due\x18\f \x01(\bR\bscrubDue\x12+\n" +
 	"\x11replaced_replicas\x18\b \x01(\x04R\x10replacedReplicas\x12)\n" +
 	"\x10repaired_records\x18\t \x01(\x04R\x0frepairedRecords\x1aB\n" +
 	"\x14LostKeysByRangeEntry\x12\x10\n" +

@@ -99,7 +99,9 @@ type StoredRange struct {
 	Buckets []string       `protobuf:"bytes,7,rep,name=buckets,proto3" json:"buckets,omitempty"`
 	Dispute *StoredDispute `protobuf:"bytes,8,opt,name=dispute,proto3" json:"dispute,omitempty"`
 	// Absent if the index has yet to be built from the records.
-	Index         *StoredIndex `protobuf:"bytes,9,opt,name=index,proto3" json:"index,omitempty"`
+	Index *StoredIndex `protobuf:"bytes,9,opt,name=index,proto3" json:"index,omitempty"`
+	// The store has met damage, and no scrub has since found all its records readable.
+	ScrubDue      bool `protobuf:"varint,10,opt,name=scrub_due,json=scrubDue,proto3" json:"scrub_due,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -195,6 +197,13 @@ func (x *StoredRange) GetIndex() *StoredIndex {
 		return x.Index
 	}
 	return nil
+}
+
+func (x *StoredRange) GetScrubDue() bool {
+	if x != nil {
+		return x.ScrubDue
+	}
+	return false
 }
 
 // StoredIndex says where a range's index is.
@@ -966,7 +975,7 @@ var File_flotilla_record_proto protoreflect.FileDescriptor
 
 const file_flotilla_record_proto_rawDesc = "" +
 	"\n" +
-	"\x15flotilla/record.proto\x12\vflotilla.v1\x1a\x13flotilla/node.proto\x1a\x14flotilla/range.proto\"\xd1\x02\n" +
+	"\x15flotilla/record.proto\x12\vflotilla.v1\x1a\x13flotilla/node.proto\x1a\x14flotilla/range.proto\"\xee\x02\n" +
 	"\vStoredRange\x12-\n" +
 	"\x05state\x18\x01 \x01(\v2\x17.flotilla.v1.RangeStateR\x05state\x12\x1d\n" +
 	"\n" +
@@ -977,7 +986,9 @@ const file_flotilla_record_proto_rawDesc = "" +
 	"\x10quarantine_cause\x18\x06 \x01(\tR\x0fquarantineCause\x12\x18\n" +
 	"\abuckets\x18\a \x03(\tR\abuckets\x124\n" +
 	"\adispute\x18\b \x01(\v2\x1a.flotilla.v1.StoredDisputeR\adispute\x12.\n" +
-	"\x05index\x18\t \x01(\v2\x18.flotilla.v1.StoredIndexR\x05index\"q\n" +
+	"\x05index\x18\t \x01(\v2\x18.flotilla.v1.StoredIndexR\x05index\x12\x1b\n" +
+	"\tscrub_due\x18\n" +
+	" \x01(\bR\bscrubDue\"q\n" +
 	"\vStoredIndex\x12\x12\n" +
 	"\x04keys\x18\x01 \x01(\fR\x04keys\x12 \n" +
 	"\vattachments\x18\x02 \x01(\fR\vattachments\x12\x1a\n" +

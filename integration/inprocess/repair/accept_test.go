@@ -3,11 +3,13 @@ package repair_test
 import (
 	"errors"
 	"fmt"
+	"strings"
 	"testing"
 	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/grpc"
 
 	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/statemachine"
@@ -50,4 +52,70 @@ func TestAcceptingMissingRecordsTellsWatchers(t *testing.T) {
 			})
 		})
 	}
+}
+
+// problems returns the kinds of problem in the node's verdict.
+func (n *node) problems() (kinds string) {
+	status, err := wire.NewAdminClient(n.client.ActiveConnection()).Status(n.t.Context(), &wire.ClusterStatusRequest{}, grpc.WaitForReady(true))
+	must.Succeed(n.t, err)
+	for _, p := range status.Verdict.Problems {
+		kinds += p.Kind + " "
+	}
+	return strings.TrimSpace(kinds)
+}
+
+// awaitProblems waits for a verdict, and fails if the node says meanwhile that it is healthy.
+func (n *node) awaitProblems(want string) {
+	n.t.Helper()
+	must.Await(n.t, "the problems "+want, func() bool {
+		got := n.problems()
+		if got == "" && want != "" {
+			n.t.Fatalf("the node is healthy, want %s", want)
+		}
+		return got == want
+	})
+}
+
+// TestNotHealthyUntilDamageIsScrubbed guards H1. No client reads the damaged value, so only a scrub can find it.
+func TestNotHealthyUntilDamageIsScrubbed(t *testing.T) {
+	for _, restart := range []bool{false, true} {
+		t.Run(fmt.Sprint("restart ", restart), func(t *testing.T) {
+			simulateNodes(t, 1, 10, func(t *testing.T, c *cluster) {
+				n := c.nodes[0]
+				n.Stop()
+				n.spoilRows(indexCounters)
+				n.spoilRecord(4)
+				n.spoilValue(5)
+				n.Start()
+				n.awaitAlarm(wire.RangeAlarm_UNREPAIRED)
+				must.Succeed(t, n.recover(nil))
+				if restart {
+					n.Stop()
+					n.Start()
+				}
+				n.awaitProblems("lost-keys")
+				n.Stop()
+				n.Start()
+				n.awaitProblems("lost-keys")
+			})
+		})
+	}
+}
+
+// TestRebuiltIndexMakesAScrubDue guards H1.
+func TestRebuiltIndexMakesAScrubDue(t *testing.T) {
+	simulateNodes(t, 1, 1000, func(t *testing.T, c *cluster) {
+		n := c.nodes[0]
+		n.Stop()
+		n.spoilRows(indexPages)
+		n.Start()
+		c.wantServing()
+		n.awaitProblems("scrub-due")
+		n.awaitProblems("")
+		n.Stop()
+		n.Start()
+		if n.service().Report().ScrubDue {
+			t.Error("a scrub is due at the start of a sound store")
+		}
+	})
 }
