@@ -127,7 +127,7 @@ func (s *scrubber) reread(ctx context.Context, r *storage.Replica, suspects *sto
 			if repaired {
 				tally.Repaired++
 			}
-			// A lost value does not fail the scrub, since lostKeys reports it for as long as it is its key's current value.
+			// A lost value does not fail the scrub, since lostKeys or lostHistory reports it.
 			tolerated := errors.Is(err, storage.ErrLost) && (isKV(at.key) || statemachine.Dispensable(at.key))
 			if !tolerated && !errors.Is(err, storage.ErrGone) {
 				unrepaired = cmp.Or(unrepaired, err)

@@ -129,6 +129,7 @@ func (s *Service) Report() *wire.RepairReport {
 	report.ScrubDue = s.scrubber.store.Storage().ScrubDue()
 	report.RangeAlarms = s.repairer.alarms()
 	report.LostKeys, report.LostKeyCount, report.LostKeysByRange = s.unreadable.lostKeys()
+	report.LostHistoryByRange = s.unreadable.lostHistory()
 	return report
 }
 

@@ -197,3 +197,18 @@ func (s *unreadableSet) lostKeys() (named [][]byte, total uint64, byRange map[ui
 	}
 	return named, total, byRange
 }
+
+// lostHistory counts, by range, the versions that no replica can read and that are not their key's current value.
+func (s *unreadableSet) lostHistory() map[uint64]uint64 {
+	byRange, replicas := map[uint64]uint64{}, initialized(s.store)
+	for _, u := range s.list() {
+		if !u.lost || !isKV(u.key) {
+			continue
+		}
+		// After an error lostKeys counts the record.
+		if view, latest, _ := u.holder(replicas); view != nil && !latest {
+			byRange[view.State().Desc.RangeId]++
+		}
+	}
+	return byRange
+}

@@ -133,6 +133,7 @@ func (v *Verifier) Inspect(ctx context.Context, req *wire.InspectRequest) (*wire
 	}
 	err = cmp.Or(v.scrubber.reread(ctx, r.Storage(), suspects, v.scrubber.atFullRate, verdict), err)
 	_, _, lostKeys := v.unreadable.lostKeys()
+	lostHistory := v.unreadable.lostHistory()[req.RangeId]
 	switch cause, lost := r.Storage().QuarantineCause(), lostKeys[req.RangeId]; {
 	case cause != "":
 		verdict.Problem = "the replica awaits repair: " + cause
@@ -140,6 +141,8 @@ func (v *Verifier) Inspect(ctx context.Context, req *wire.InspectRequest) (*wire
 		verdict.Problem = err.Error()
 	case lost > 0:
 		verdict.Problem = fmt.Sprintf("keys whose value no replica can read: %d", lost)
+	case lostHistory > 0:
+		verdict.Problem = fmt.Sprintf("older values that no replica can read: %d; a snapshot fails until you run `etcdctl compact` at the current revision", lostHistory)
 	}
 	return verdict, nil
 }

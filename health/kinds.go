@@ -60,8 +60,13 @@ var (
 	}
 
 	lostKeys = &Kind{
-		"lost-keys", Degraded, "requests that need those values fail",
-		"start any node that is down and check the disks, since the values are kept and tried again; to do without them, put or delete the keys, which `flotilla status` lists",
+		"lost-keys", Degraded, "requests that need those values fail, and so does a snapshot",
+		"start any node that is down and check the disks, since the values are kept and tried again; to do without them, put or delete the keys, which `flotilla status` lists, " +
+			"and then run `etcdctl compact` at the current revision",
+	}
+	lostHistory = &Kind{
+		"lost-history", Degraded, "a snapshot fails, and so do reads and watches of those revisions",
+		"start any node that is down and check the disks; to do without those values, run `etcdctl compact` at the current revision",
 	}
 	dispute = &Kind{
 		"dispute", Degraded, "nodes may give different answers, and nothing is overwritten",
@@ -141,6 +146,6 @@ var (
 var Kinds = []*Kind{
 	notJoined, noQuorum, rangeMissing, noSoundReplica, lostCommit, noLeader, forming,
 	alarmCorrupt, alarmNoSpace, noSpace,
-	lostKeys, dispute, foreignSeed, filesMissing, nodeIncompatible, nodeWaiting, nodeDown, nodeCutOff, nodeStuck, nodeFull, repairNeedsRoom,
+	lostKeys, lostHistory, dispute, foreignSeed, filesMissing, nodeIncompatible, nodeWaiting, nodeDown, nodeCutOff, nodeStuck, nodeFull, repairNeedsRoom,
 	replicaDamaged, scrubDue, replicaCopying, nodeReplaced, tooFewCopies, badCertificate, duplicateName, settingsDiffer,
 }

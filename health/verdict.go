@@ -106,17 +106,20 @@ func (c *Cluster) clusterFindings() (found []finding) {
 		}
 		found = append(found, finding{kind, fmt.Sprintf("the %v alarm was raised through the API, for member %v", alarm.Alarm, wire.StoreID(alarm.MemberID))})
 	}
-	if lost := c.lostKeys(); lost > 0 {
+	if lost := c.countLost((*wire.RepairReport).GetLostKeysByRange); lost > 0 {
 		found = append(found, finding{lostKeys, "no replica can read the value of " + english.Plural(lost, "key", "")})
+	}
+	if lost := c.countLost((*wire.RepairReport).GetLostHistoryByRange); lost > 0 {
+		found = append(found, finding{lostHistory, "no replica can read " + english.Plural(lost, "older value", "")})
 	}
 	return found
 }
 
-// lostKeys counts the lost keys. Every replica of a range reports them, so it takes the highest count for each range.
-func (c *Cluster) lostKeys() (total int) {
+// countLost adds up one kind of lost record. Every replica of a range reports them, so it takes the highest count for each range.
+func (c *Cluster) countLost(counts func(*wire.RepairReport) map[uint64]uint64) (total int) {
 	byRange := map[uint64]uint64{}
 	for _, n := range c.Nodes {
-		for id, count := range n.Report.GetDetail().GetRepairs().GetLostKeysByRange() {
+		for id, count := range counts(n.Report.GetDetail().GetRepairs()) {
 			byRange[id] = max(byRange[id], count)
 		}
 	}

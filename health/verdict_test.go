@@ -100,6 +100,7 @@ func TestJudge(t *testing.T) {
 		{"degraded 1 node-full", func(f facts) { f[3].Alarms = []pb.AlarmType{pb.AlarmType_NOSPACE} }},
 		{"degraded 1 lost-keys", func(f facts) { f[1].Detail.Repairs.LostKeysByRange = map[uint64]uint64{1: 1} }},
 		{"degraded 1 scrub-due", func(f facts) { f[1].Detail.Repairs.ScrubDue = true }},
+		{"degraded 1 lost-history", func(f facts) { f[1].Detail.Repairs.LostHistoryByRange = map[uint64]uint64{1: 1} }},
 		{"degraded 1 dispute", func(f facts) {
 			f[1].Detail.Repairs.RangeAlarms = map[uint64]*wire.RangeAlarm{1: {Kind: wire.RangeAlarm_DISPUTE, Cause: "the replicas disagree"}}
 		}},

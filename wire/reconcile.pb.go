@@ -1281,6 +1281,8 @@ type RepairReport struct {
 	LostKeyCount uint64   `protobuf:"varint,4,opt,name=lost_key_count,json=lostKeyCount,proto3" json:"lost_key_count,omitempty"`
 	// That count by range. The cluster's total is the sum, over the ranges, of the highest that any store reports.
 	LostKeysByRange map[uint64]uint64 `protobuf:"bytes,11,rep,name=lost_keys_by_range,json=lostKeysByRange,proto3" json:"lost_keys_by_range,omitempty" protobuf_key:"varint,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
+	// By range, the older versions of keys that no replica can read. A snapshot fails until they are compacted.
+	LostHistoryByRange map[uint64]uint64 `protobuf:"bytes,13,rep,name=lost_history_by_range,json=lostHistoryByRange,proto3" json:"lost_history_by_range,omitempty" protobuf_key:"varint,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
 	// Damage that the store cannot repair, by range.
 	RangeAlarms map[uint64]*RangeAlarm `protobuf:"bytes,10,rep,name=range_alarms,json=rangeAlarms,proto3" json:"range_alarms,omitempty" protobuf_key:"varint,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	// When every record was last reread, in Unix seconds. Zero if not since the start.
@@ -1355,6 +1357,13 @@ func (x *RepairReport) GetLostKeyCount() uint64 {
 func (x *RepairReport) GetLostKeysByRange() map[uint64]uint64 {
 	if x != nil {
 		return x.LostKeysByRange
+	}
+	return nil
+}
+
+func (x *RepairReport) GetLostHistoryByRange() map[uint64]uint64 {
+	if x != nil {
+		return x.LostHistoryByRange
 	}
 	return nil
 }
@@ -1648,13 +1657,14 @@ const file_flotilla_reconcile_proto_rawDesc = "" +
 	"\arecords\x18\x03 \x01(\x04R\arecords\x12\x14\n" +
 	"\x05bytes\x18\x04 \x01(\x04R\x05bytes\x12\x1a\n" +
 	"\brepaired\x18\x05 \x01(\x04R\brepaired\x12\x18\n" +
-	"\aproblem\x18\x06 \x01(\tR\aproblem\"\x98\x05\n" +
+	"\aproblem\x18\x06 \x01(\tR\aproblem\"\xc5\x06\n" +
 	"\fRepairReport\x12-\n" +
 	"\arunning\x18\x01 \x03(\v2\x13.flotilla.v1.RepairR\arunning\x12+\n" +
 	"\x06recent\x18\x02 \x03(\v2\x13.flotilla.v1.RepairR\x06recent\x12\x1b\n" +
 	"\tlost_keys\x18\x03 \x03(\fR\blostKeys\x12$\n" +
 	"\x0elost_key_count\x18\x04 \x01(\x04R\flostKeyCount\x12[\n" +
-	"\x12lost_keys_by_range\x18\v \x03(\v2..flotilla.v1.RepairReport.LostKeysByRangeEntryR\x0flostKeysByRange\x12M\n" +
+	"\x12lost_keys_by_range\x18\v \x03(\v2..flotilla.v1.RepairReport.LostKeysByRangeEntryR\x0flostKeysByRange\x12d\n" +
+	"\x15lost_history_by_range\x18\r \x03(\v21.flotilla.v1.RepairReport.LostHistoryByRangeEntryR\x12lostHistoryByRange\x12M\n" +
 	"\frange_alarms\x18\n" +
 	" \x03(\v2*.flotilla.v1.RepairReport.RangeAlarmsEntryR\vrangeAlarms\x12\x1f\n" +
 	"\vscrubbed_at\x18\a \x01(\x03R\n" +
@@ -1663,6 +1673,9 @@ const file_flotilla_reconcile_proto_rawDesc = "" +
 	"\x11replaced_replicas\x18\b \x01(\x04R\x10replacedReplicas\x12)\n" +
 	"\x10repaired_records\x18\t \x01(\x04R\x0frepairedRecords\x1aB\n" +
 	"\x14LostKeysByRangeEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\x04R\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\x04R\x05value:\x028\x01\x1aE\n" +
+	"\x17LostHistoryByRangeEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\x04R\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\x04R\x05value:\x028\x01\x1aW\n" +
 	"\x10RangeAlarmsEntry\x12\x10\n" +
@@ -1717,7 +1730,7 @@ func file_flotilla_reconcile_proto_rawDescGZIP() []byte {
 }
 
 var file_flotilla_reconcile_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_flotilla_reconcile_proto_msgTypes = make([]protoimpl.MessageInfo, 24)
+var file_flotilla_reconcile_proto_msgTypes = make([]protoimpl.MessageInfo, 25)
 var file_flotilla_reconcile_proto_goTypes = []any{
 	(RangeAlarm_Kind)(0),   // 0: flotilla.v1.RangeAlarm.Kind
 	(Repair_Kind)(0),       // 1: flotilla.v1.Repair.Kind
@@ -1744,47 +1757,49 @@ var file_flotilla_reconcile_proto_goTypes = []any{
 	(*RangeAlarm)(nil),     // 22: flotilla.v1.RangeAlarm
 	(*Repair)(nil),         // 23: flotilla.v1.Repair
 	nil,                    // 24: flotilla.v1.RepairReport.LostKeysByRangeEntry
-	nil,                    // 25: flotilla.v1.RepairReport.RangeAlarmsEntry
-	(*RangeState)(nil),     // 26: flotilla.v1.RangeState
-	(*Descriptor)(nil),     // 27: flotilla.v1.Descriptor
+	nil,                    // 25: flotilla.v1.RepairReport.LostHistoryByRangeEntry
+	nil,                    // 26: flotilla.v1.RepairReport.RangeAlarmsEntry
+	(*RangeState)(nil),     // 27: flotilla.v1.RangeState
+	(*Descriptor)(nil),     // 28: flotilla.v1.Descriptor
 }
 var file_flotilla_reconcile_proto_depIdxs = []int32{
-	26, // 0: flotilla.v1.PullOffer.state:type_name -> flotilla.v1.RangeState
+	27, // 0: flotilla.v1.PullOffer.state:type_name -> flotilla.v1.RangeState
 	8,  // 1: flotilla.v1.PullWants.wants:type_name -> flotilla.v1.PullWant
 	6,  // 2: flotilla.v1.PullWant.after:type_name -> flotilla.v1.VersionRef
 	10, // 3: flotilla.v1.PullHistories.histories:type_name -> flotilla.v1.PullHistory
 	6,  // 4: flotilla.v1.PullHistory.listed:type_name -> flotilla.v1.VersionRef
 	6,  // 5: flotilla.v1.FetchRequest.version:type_name -> flotilla.v1.VersionRef
-	27, // 6: flotilla.v1.CheckResponse.desc:type_name -> flotilla.v1.Descriptor
+	28, // 6: flotilla.v1.CheckResponse.desc:type_name -> flotilla.v1.Descriptor
 	20, // 7: flotilla.v1.RangeVerdict.replicas:type_name -> flotilla.v1.ReplicaVerdict
 	23, // 8: flotilla.v1.RepairReport.running:type_name -> flotilla.v1.Repair
 	23, // 9: flotilla.v1.RepairReport.recent:type_name -> flotilla.v1.Repair
 	24, // 10: flotilla.v1.RepairReport.lost_keys_by_range:type_name -> flotilla.v1.RepairReport.LostKeysByRangeEntry
-	25, // 11: flotilla.v1.RepairReport.range_alarms:type_name -> flotilla.v1.RepairReport.RangeAlarmsEntry
-	0,  // 12: flotilla.v1.RangeAlarm.kind:type_name -> flotilla.v1.RangeAlarm.Kind
-	1,  // 13: flotilla.v1.Repair.kind:type_name -> flotilla.v1.Repair.Kind
-	22, // 14: flotilla.v1.RepairReport.RangeAlarmsEntry.value:type_name -> flotilla.v1.RangeAlarm
-	3,  // 15: flotilla.v1.Reconcile.Open:input_type -> flotilla.v1.PullOpen
-	5,  // 16: flotilla.v1.Reconcile.Nodes:input_type -> flotilla.v1.PullNodes
-	7,  // 17: flotilla.v1.Reconcile.Versions:input_type -> flotilla.v1.PullWants
-	11, // 18: flotilla.v1.Reconcile.Release:input_type -> flotilla.v1.PullRelease
-	12, // 19: flotilla.v1.Reconcile.Fetch:input_type -> flotilla.v1.FetchRequest
-	14, // 20: flotilla.v1.Reconcile.Root:input_type -> flotilla.v1.RootRequest
-	17, // 21: flotilla.v1.Reconcile.Check:input_type -> flotilla.v1.CheckRequest
-	15, // 22: flotilla.v1.Reconcile.Inspect:input_type -> flotilla.v1.InspectRequest
-	4,  // 23: flotilla.v1.Reconcile.Open:output_type -> flotilla.v1.PullOffer
-	5,  // 24: flotilla.v1.Reconcile.Nodes:output_type -> flotilla.v1.PullNodes
-	9,  // 25: flotilla.v1.Reconcile.Versions:output_type -> flotilla.v1.PullHistories
-	2,  // 26: flotilla.v1.Reconcile.Release:output_type -> flotilla.v1.ReconcileDone
-	13, // 27: flotilla.v1.Reconcile.Fetch:output_type -> flotilla.v1.FetchResponse
-	16, // 28: flotilla.v1.Reconcile.Root:output_type -> flotilla.v1.RootResponse
-	18, // 29: flotilla.v1.Reconcile.Check:output_type -> flotilla.v1.CheckResponse
-	20, // 30: flotilla.v1.Reconcile.Inspect:output_type -> flotilla.v1.ReplicaVerdict
-	23, // [23:31] is the sub-list for method output_type
-	15, // [15:23] is the sub-list for method input_type
-	15, // [15:15] is the sub-list for extension type_name
-	15, // [15:15] is the sub-list for extension extendee
-	0,  // [0:15] is the sub-list for field type_name
+	25, // 11: flotilla.v1.RepairReport.lost_history_by_range:type_name -> flotilla.v1.RepairReport.LostHistoryByRangeEntry
+	26, // 12: flotilla.v1.RepairReport.range_alarms:type_name -> flotilla.v1.RepairReport.RangeAlarmsEntry
+	0,  // 13: flotilla.v1.RangeAlarm.kind:type_name -> flotilla.v1.RangeAlarm.Kind
+	1,  // 14: flotilla.v1.Repair.kind:type_name -> flotilla.v1.Repair.Kind
+	22, // 15: flotilla.v1.RepairReport.RangeAlarmsEntry.value:type_name -> flotilla.v1.RangeAlarm
+	3,  // 16: flotilla.v1.Reconcile.Open:input_type -> flotilla.v1.PullOpen
+	5,  // 17: flotilla.v1.Reconcile.Nodes:input_type -> flotilla.v1.PullNodes
+	7,  // 18: flotilla.v1.Reconcile.Versions:input_type -> flotilla.v1.PullWants
+	11, // 19: flotilla.v1.Reconcile.Release:input_type -> flotilla.v1.PullRelease
+	12, // 20: flotilla.v1.Reconcile.Fetch:input_type -> flotilla.v1.FetchRequest
+	14, // 21: flotilla.v1.Reconcile.Root:input_type -> flotilla.v1.RootRequest
+	17, // 22: flotilla.v1.Reconcile.Check:input_type -> flotilla.v1.CheckRequest
+	15, // 23: flotilla.v1.Reconcile.Inspect:input_type -> flotilla.v1.InspectRequest
+	4,  // 24: flotilla.v1.Reconcile.Open:output_type -> flotilla.v1.PullOffer
+	5,  // 25: flotilla.v1.Reconcile.Nodes:output_type -> flotilla.v1.PullNodes
+	9,  // 26: flotilla.v1.Reconcile.Versions:output_type -> flotilla.v1.PullHistories
+	2,  // 27: flotilla.v1.Reconcile.Release:output_type -> flotilla.v1.ReconcileDone
+	13, // 28: flotilla.v1.Reconcile.Fetch:output_type -> flotilla.v1.FetchResponse
+	16, // 29: flotilla.v1.Reconcile.Root:output_type -> flotilla.v1.RootResponse
+	18, // 30: flotilla.v1.Reconcile.Check:output_type -> flotilla.v1.CheckResponse
+	20, // 31: flotilla.v1.Reconcile.Inspect:output_type -> flotilla.v1.ReplicaVerdict
+	24, // [24:32] is the sub-list for method output_type
+	16, // [16:24] is the sub-list for method input_type
+	16, // [16:16] is the sub-list for extension type_name
+	16, // [16:16] is the sub-list for extension extendee
+	0,  // [0:16] is the sub-list for field type_name
 }
 
 func init() { file_flotilla_reconcile_proto_init() }
@@ -1799,7 +1814,7 @@ func file_flotilla_reconcile_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_flotilla_reconcile_proto_rawDesc), len(file_flotilla_reconcile_proto_rawDesc)),
 			NumEnums:      2,
-			NumMessages:   24,
+			NumMessages:   25,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -3,6 +3,7 @@ package repair_test
 import (
 	"errors"
 	"fmt"
+	"io"
 	"strings"
 	"testing"
 	"time"
@@ -117,5 +118,34 @@ func TestRebuiltIndexMakesAScrubDue(t *testing.T) {
 		if n.service().Report().ScrubDue {
 			t.Error("a scrub is due at the start of a sound store")
 		}
+	})
+}
+
+func (n *node) saveSnapshot() error {
+	file, err := n.client.Snapshot(n.t.Context())
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	_, err = io.Copy(io.Discard, file)
+	return err
+}
+
+// TestNotHealthyWhileASnapshotWouldFail guards H1.
+func TestNotHealthyWhileASnapshotWouldFail(t *testing.T) {
+	aloneAndReplicated(t, 10, func(t *testing.T, c *cluster) {
+		n := c.nodes[0]
+		c.each(func(n *node) { n.spoilValue(5) })
+		n.wantUnreadable(5)
+		c.apply(clientv3.OpPut(keyName(5), "again"))
+		n.awaitProblems("lost-history")
+		wantDataLoss(t, n.saveSnapshot(), 5)
+		if problem := n.verify().Problem; !strings.Contains(problem, "etcdctl compact") {
+			t.Errorf("verify says %q, want the remedy", problem)
+		}
+		c.compact()
+		n.awaitProblems("")
+		must.Succeed(t, n.saveSnapshot())
+		c.wantHealed(5)
 	})
 }
