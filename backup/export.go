@@ -25,6 +25,13 @@ const (
 	maxPinTime = 24 * time.Hour
 )
 
+// What to do when no snapshot can be saved. A store that does not serve takes neither a put nor a compaction.
+const (
+	remedyIfServing = "put or delete the key, and then compact"
+	remedyIfDown    = "start any node that is down, or try another; otherwise stop this node, copy its data directory as the backup, " +
+		"start it again and run `flotilla recover`"
+)
+
 var (
 	errNoReplica     = errors.New("the node has no replica of the range")
 	errBehind        = errors.New("the replica is behind")
@@ -42,12 +49,13 @@ func (s *Service) Export(ctx context.Context, r *wire.ExportRequest) Pages {
 		if state, err := awaitState(ctx, s.Store.Replica(r.Desc.ID()), r); err != nil {
 			yield(nil, err)
 		} else {
-			s.exportState(ctx, state, r)(yield)
+			s.exportState(ctx, state, r, remedyIfServing)(yield)
 		}
 	}
 }
 
-func (s *Service) exportState(ctx context.Context, state *statemachine.State, r *wire.ExportRequest) Pages {
+// exportState reads a state. remedy goes into the error for a value that no replica can read.
+func (s *Service) exportState(ctx context.Context, state *statemachine.State, r *wire.ExportRequest, remedy string) Pages {
 	return func(yield func(*wire.ExportPage, error) bool) {
 		err := s.sendPages(ctx, state, r, func(page *wire.ExportPage) error {
 			if !yield(page, nil) {
@@ -56,7 +64,7 @@ func (s *Service) exportState(ctx context.Context, state *statemachine.State, r 
 			return ctx.Err()
 		})
 		if errors.Is(err, storage.ErrLost) {
-			err = status.Errorf(codes.DataLoss, "flotilla: no snapshot: %v; put or delete the key, and then compact", err)
+			err = status.Errorf(codes.DataLoss, "flotilla: no snapshot: %v; %s", err, remedy)
 		}
 		if err != nil && !errors.Is(err, errReaderStopped) {
 			yield(nil, err)

@@ -32,7 +32,7 @@ func (s *Service) openLocal(ctx context.Context) (streams rangeStreams, _ error)
 	if err != nil {
 		// The code is not Unavailable, because etcd's client would retry that for minutes.
 		return nil, status.Errorf(codes.FailedPrecondition,
-			"flotilla: no snapshot: the cluster has no quorum, and this node cannot stand in for it: %v; try another node, or run `flotilla recover` first", err)
+			"flotilla: no snapshot: the cluster has no quorum, and this node cannot stand in for it: %v; %s", err, remedyIfDown)
 	}
 	revision, compacted := int64(0), int64(-1)
 	for _, state := range states {
@@ -40,7 +40,7 @@ func (s *Service) openLocal(ctx context.Context) (streams rangeStreams, _ error)
 	}
 	for _, state := range states {
 		r := &wire.ExportRequest{Desc: state.Desc(), Revision: revision, Compacted: compacted, PageBytes: pageBytes(len(states))}
-		rs, err := openStream(ctx, s.Store.ID(), r, func(ctx context.Context) Pages { return s.exportState(ctx, state, r) })
+		rs, err := openStream(ctx, s.Store.ID(), r, func(ctx context.Context) Pages { return s.exportState(ctx, state, r, remedyIfDown) })
 		if err != nil {
 			streams.release()
 			return nil, err

@@ -35,7 +35,8 @@ var (
 	}
 	noSoundReplica = &Kind{
 		"no-sound-replica", Down, keysFail,
-		"start any node that is down; if no replica can be repaired, save a snapshot and run `flotilla recover`, which keeps all but the damaged records",
+		"start any node that is down; if no replica can be repaired, stop each node that holds one, copy its data directory and start it again, " +
+			"and then run `flotilla recover`, which keeps all but the damaged records",
 	}
 	lostCommit = &Kind{
 		"lost-commit", Down, keysFail,

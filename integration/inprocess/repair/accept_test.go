@@ -149,3 +149,27 @@ func TestNotHealthyWhileASnapshotWouldFail(t *testing.T) {
 		c.wantHealed(5)
 	})
 }
+
+// TestSnapshotWithNoSoundReplicaAsksForNoWrite guards K3. It follows the remedy, since the range takes no put or compaction.
+func TestSnapshotWithNoSoundReplicaAsksForNoWrite(t *testing.T) {
+	simulateNodes(t, 1, 10, func(t *testing.T, c *cluster) {
+		n := c.nodes[0]
+		n.Stop()
+		n.spoilRows(indexCounters)
+		n.spoilRecord(4)
+		n.spoilValue(5)
+		n.Start()
+		n.awaitAlarm(wire.RangeAlarm_UNREPAIRED)
+		err := n.saveSnapshot()
+		if wantDataLoss(t, err, 5); !strings.Contains(err.Error(), "copy its data directory") || strings.Contains(err.Error(), "compact") {
+			t.Errorf("error = %v, want a remedy that needs no write", err)
+		}
+		n.Stop()
+		n.Start()
+		must.Succeed(t, n.recover(nil))
+		c.wantServing()
+		c.apply(clientv3.OpDelete(keyName(5)))
+		c.compact()
+		must.Succeed(t, n.saveSnapshot())
+	})
+}
