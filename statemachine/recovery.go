@@ -88,7 +88,9 @@ func ReplaceUnreadable(ctx context.Context, view *storage.View, stage *storage.S
 		return nil
 	}
 	if len(rootPassword) == 0 {
-		return fmt.Errorf("%w; run `flotilla recover --root-password PASSWORD` to go on with auth enabled and root as the only user", ErrAccessLost)
+		return fmt.Errorf("%w, or the damaged data cannot prove that there was none; "+
+			"run `flotilla recover` again with `--root-password PASSWORD` to go on with auth enabled and root as the only user; "+
+			"if auth was off, then run `etcdctl --user root:PASSWORD auth disable` once the node serves", ErrAccessLost)
 	}
 	return stage.SetRecord(ctx, accessRecord, wire.Canonical(rootOnly(rootPassword, view.Replica().HardState().GetTerm())))
 }

@@ -23,7 +23,8 @@ const electionWait = 3 * time.Second
 var errNoPermissions = status.Error(codes.FailedPrecondition,
 	"flotilla: no node that answers has a copy of the users and roles, so nobody can be let in; "+
 		"start the nodes that hold range 1, or restore a backup if they are lost; "+
-		"if they run but are damaged, stop one and run `flotilla recover --config FILE` on its host")
+		"if they run but are damaged, stop one and run `flotilla recover --config FILE` on its host. "+
+		"This can happen even if auth was never enabled, when damaged data cannot prove that")
 
 // Rescue is the Gate for the calls that an operator needs when there is no quorum (K3). Without a
 // quorum, it checks callers against the newest copy of the access record among the nodes that answer.

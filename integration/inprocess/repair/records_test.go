@@ -125,7 +125,7 @@ func TestRecoverNeverTurnsAuthOff(t *testing.T) {
 				if _, err := statemachine.StoredAccess(ctx, n.view()); !errors.Is(err, statemachine.ErrAccessLost) {
 					t.Errorf("error = %v, want the record to be known as lost", err)
 				}
-				if err := n.recover(nil); err == nil || !strings.Contains(err.Error(), "--root-password") {
+				if err := n.recover(nil); err == nil || !strings.Contains(err.Error(), "--root-password") || !strings.Contains(err.Error(), "auth disable") {
 					t.Fatalf("error = %v, want a refusal that says what to do", err)
 				}
 				must.Succeed(t, n.recover(func(plan *wire.RecoveryPlan) {
@@ -137,7 +137,10 @@ func TestRecoverNeverTurnsAuthOff(t *testing.T) {
 				})
 				cfg := c.ClientConfig()
 				cfg.Username, cfg.Password = statemachine.Root, "new"
-				must.Get(c.Connect(cfg).Put(ctx, "by", "root"))
+				root := c.Connect(cfg)
+				must.Get(root.Put(ctx, "by", "root"))
+				must.Get(root.AuthDisable(ctx))
+				c.wantServing()
 			})
 		})
 	}
