@@ -89,6 +89,8 @@ func (p *Parts) followJoinState(ctx context.Context) {
 			p.node.log.Error("this node takes no clients", "because", why.Cause, "remedy", why.Remedy)
 		}
 		outnumbered = facts.outnumbered
+		first := p.RaftStore.Replica(wire.FirstRange)
+		p.clients.SetDamaged(first != nil && first.Storage().QuarantineCause() != "")
 		p.clients.SetJoinState(state)
 		select {
 		case confirmed = <-confirmation:

@@ -29,6 +29,7 @@ const (
 
 var (
 	errNotJoined = status.Error(codes.Unavailable, "this node has not joined its cluster; `flotilla status` says what it waits for")
+	errDamaged   = status.Error(codes.Unavailable, "this node's data is damaged, and it does not serve yet; `flotilla status` says what to do")
 	// errNotSent has gRPC's text for a call that never left the client, so clientv3 retries even a write on another endpoint.
 	errNotSent = status.Error(codes.Unavailable, "there is no connection available")
 )
@@ -36,6 +37,8 @@ var (
 // joinGate keeps clients from a node that has not joined.
 type joinGate struct {
 	state atomic.Int32
+	// damaged says that the node's replica of range 1 is quarantined.
+	damaged atomic.Bool
 	// opened fires when the node leaves the state Waiting, and closed when it enters that state.
 	opened, closed trigger
 	// pausedUntil is when a CutOff node takes new gRPC connections again. See redirect.go.
@@ -73,9 +76,17 @@ func (g *joinGate) check(method string, request any) error {
 		return nil
 	}
 	if _, read := request.(*pb.RangeRequest); read || request == nil {
-		return errNotJoined
+		return g.refusal()
 	}
 	return errNotSent
+}
+
+// refusal says why the node does not take every call.
+func (g *joinGate) refusal() error {
+	if g.get() == CutOff && g.damaged.Load() {
+		return errDamaged
+	}
+	return errNotJoined
 }
 
 func needsNoQuorum(method string, request any) bool {

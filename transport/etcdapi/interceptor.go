@@ -63,7 +63,7 @@ func (i *interceptor) stream(impl any, stream serverStream, info *grpc.StreamSer
 	defer func() { i.observe(info.FullMethod, time.Since(began), statusOf(err).Code()) }()
 	gateClosed := i.gate.closed.next()
 	if err := i.check(stream.Context(), info.FullMethod, nil); err != nil {
-		if errors.Is(err, errNotJoined) && info.IsClientStream {
+		if (errors.Is(err, errNotJoined) || errors.Is(err, errDamaged)) && info.IsClientStream {
 			redirectStream(stream.Context(), i.gate)
 		}
 		return err

@@ -165,6 +165,9 @@ func (s *Server) Probes() http.Handler { return s.probes }
 // SetJoinState says which clients to take from now on. A new server takes all.
 func (s *Server) SetJoinState(state JoinState) { s.gate.set(state) }
 
+// SetDamaged says whether the node's replica of range 1 is quarantined. It changes only the text with which a CutOff node refuses calls.
+func (s *Server) SetDamaged(damaged bool) { s.gate.damaged.Store(damaged) }
+
 // JoinState returns what SetJoinState was last given.
 func (s *Server) JoinState() JoinState { return s.gate.get() }
 

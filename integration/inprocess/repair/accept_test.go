@@ -8,9 +8,12 @@ import (
 	"testing"
 	"time"
 
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 
 	"github.com/flotilla-kv/flotilla/internal/must"
 	"github.com/flotilla-kv/flotilla/statemachine"
@@ -57,9 +60,9 @@ func TestAcceptingMissingRecordsTellsWatchers(t *testing.T) {
 
 // problems returns the kinds of problem in the node's verdict.
 func (n *node) problems() (kinds string) {
-	status, err := wire.NewAdminClient(n.client.ActiveConnection()).Status(n.t.Context(), &wire.ClusterStatusRequest{}, grpc.WaitForReady(true))
+	reply, err := wire.NewAdminClient(n.client.ActiveConnection()).Status(n.t.Context(), &wire.ClusterStatusRequest{}, grpc.WaitForReady(true))
 	must.Succeed(n.t, err)
-	for _, p := range status.Verdict.Problems {
+	for _, p := range reply.Verdict.Problems {
 		kinds += p.Kind + " "
 	}
 	return strings.TrimSpace(kinds)
@@ -171,5 +174,21 @@ func TestSnapshotWithNoSoundReplicaAsksForNoWrite(t *testing.T) {
 		c.apply(clientv3.OpDelete(keyName(5)))
 		c.compact()
 		must.Succeed(t, n.saveSnapshot())
+	})
+}
+
+// TestDamagedLoneNodeSaysSo guards K5. A write's refusal keeps the text that makes clientv3 try another endpoint.
+func TestDamagedLoneNodeSaysSo(t *testing.T) {
+	simulateNodes(t, 1, 10, func(t *testing.T, c *cluster) {
+		n, ctx := c.nodes[0], t.Context()
+		c.restartSpoiled(n.headerOf(treeKey(keyName(2))), indexCounters)
+		kv := pb.NewKVClient(n.client.ActiveConnection())
+		_, err := kv.Range(ctx, &pb.RangeRequest{Key: []byte("a")}, grpc.WaitForReady(true))
+		if got := status.Convert(err); got.Code() != codes.Unavailable || !strings.Contains(got.Message(), "damaged") || !strings.Contains(got.Message(), "flotilla status") {
+			t.Errorf("a read: %v", err)
+		}
+		if _, err := kv.Put(ctx, &pb.PutRequest{Key: []byte("a")}); status.Convert(err).Message() != "there is no connection available" {
+			t.Errorf("a write: %v", err)
+		}
 	})
 }
