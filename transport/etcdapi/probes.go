@@ -29,6 +29,8 @@ type probes struct {
 	node   Node
 	checks Checks
 	state  func() JoinState
+	// refusal says why a CutOff node does not serve.
+	refusal func() error
 }
 
 // Checks are what the probes test besides a read. A nil check passes.
@@ -137,7 +139,7 @@ func (p probes) read(ctx context.Context, linearizable bool) error {
 		return err
 	}
 	if linearizable && p.state() == CutOff {
-		return errNotJoined
+		return p.refusal()
 	}
 	ctx, cancel := context.WithTimeout(ctx, probeTimeout)
 	defer cancel()

@@ -119,7 +119,7 @@ func New(options Options) *Server {
 	wire.RegisterBulkServer(s.grpc, bulkService{store: options.Store})
 	healthpb.RegisterHealthServer(s.grpc, s.health)
 	registerReflection(s.grpc)
-	s.probes = probes{options.Store, options.Node, options.Checks, s.gate.get}.routes()
+	s.probes = probes{options.Store, options.Node, options.Checks, s.gate.get, s.gate.refusal}.routes()
 	s.pages.Handle("/", s.probes)
 	s.pages.Handle("/v3/", json)
 	s.pages.Handle("/v3beta/", json)

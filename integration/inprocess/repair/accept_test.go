@@ -192,3 +192,16 @@ func TestDamagedLoneNodeSaysSo(t *testing.T) {
 		}
 	})
 }
+
+// TestRecoverCompactsLostHistory guards H1: the jump leaves no revision at which the operator could compact.
+func TestRecoverCompactsLostHistory(t *testing.T) {
+	simulateNodes(t, 1, 10, func(t *testing.T, c *cluster) {
+		n := c.nodes[0]
+		c.apply(clientv3.OpPut(keyName(5), "again"))
+		n.spoilValue(5)
+		c.restartSpoiled(n.headerOf(treeKey(keyName(2))), indexCounters)
+		must.Succeed(t, n.recover(nil))
+		n.awaitProblems("")
+		must.Succeed(t, n.saveSnapshot())
+	})
+}
