@@ -5,7 +5,6 @@ import (
 	"context"
 	"slices"
 	"strings"
-	"time"
 
 	"github.com/flotilla-kv/flotilla/storage/mst"
 	"github.com/flotilla-kv/flotilla/wire"
@@ -73,8 +72,7 @@ func (e *Engine) rebuildIndexes(ctx context.Context, ranges []*wire.StoredRange,
 	for i, r := range ranges {
 		builders[i] = e.newTreeBuilder(r.TreeSeed, p)
 	}
-	_, total := e.file.sizes()
-	read, logged, last := 0, time.Now(), 0
+	last := 0
 	err := e.scanLiveRecords(ctx, func(Record) bool { return true }, func(r foundRecord) error {
 		// Records come sorted by key, so most belong to the same range as the one before.
 		if last >= len(ranges) || !r.belongsTo(ranges[last].State.Desc) {
@@ -88,12 +86,7 @@ func (e *Engine) rebuildIndexes(ctx context.Context, ranges []*wire.StoredRange,
 		}
 		builders[last].editor.Insert(r.key, r.version)
 		return builders[last].added()
-	}, func(bytes int) {
-		if read += bytes; time.Since(logged) > 2*time.Second {
-			e.log.Info("building the index from the records", "percent", min(100*int64(read)/total, 99))
-			logged = time.Now()
-		}
-	})
+	}, newProgressLog(e.log, "building the index from the records", e.file).add)
 	indexes := make([]index, len(ranges))
 	for i := 0; i < len(ranges) && err == nil; i++ {
 		indexes[i], err = e.finishIndex(builders[i], p)

@@ -109,8 +109,8 @@ func (e *Engine) loadFile() (inv *inventory, err error) {
 	if e.file, err = openFile(e.disk, e.dir.path(storeName)); err != nil {
 		return nil, err
 	}
-	if inv, err = load(e.file); errors.Is(err, errBadPage) && e.file.refresh() == nil { // Read again, in case the fault was transient.
-		inv, err = load(e.file)
+	if inv, err = load(e.file, e.log); errors.Is(err, errBadPage) && e.file.refresh() == nil { // Read again, in case the fault was transient.
+		inv, err = load(e.file, e.log)
 	}
 	if !errors.Is(err, errBadPage) {
 		return inv, err

@@ -5,6 +5,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"log/slog"
 	"slices"
 	"sort"
 
@@ -56,7 +57,7 @@ func newInventory(salvaged bool) *inventory {
 
 // load reads what a start needs, which does not grow with the number of keys (I1). It reads the whole file only if the freelist's checksum
 // or the counters are missing or wrong. After errBadPage the caller should salvage the file.
-func load(f *file) (*inventory, error) {
+func load(f *file, log *slog.Logger) (*inventory, error) {
 	// Check the format first: a file from a later version could look damaged.
 	if err := checkFormat(f.format()); err != nil {
 		return nil, err
@@ -77,7 +78,11 @@ func load(f *file) (*inventory, error) {
 	if counters, _ := f.row(diskKey(countersPrefix)); counters != nil && f.provedWhole() {
 		err = scanForStart(f.snapshot, visit)
 	} else {
-		err = f.audit(visit)
+		progress := newProgressLog(log, "checking every page of the store", f)
+		err = f.audit(func(key, value []byte) error {
+			progress.add(int(rowSize(key, value)))
+			return visit(key, value)
+		})
 	}
 	if err == nil && inv.lacksUnappliedEntry() {
 		err = fmt.Errorf("%w: an entry that was not applied fails its checksum", errBadPage)
