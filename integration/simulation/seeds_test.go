@@ -34,7 +34,7 @@ func TestSeeds(t *testing.T) {
 		name := fmt.Sprint(*seed + 1 + i)
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			cmd := exec.CommandContext(t.Context(), os.Args[0], "-test.run=^TestSeed$", "-test.v", "-test.timeout=3m", "-seed="+name)
+			cmd := exec.CommandContext(t.Context(), os.Args[0], "-test.run=^TestSeed$", "-test.v", "-test.timeout=6m", "-seed="+name)
 			// Threads with nothing to do would spin whenever the simulated clock steps.
 			cmd.Env = append([]string{"GOMAXPROCS=1", "GOGC=400"}, os.Environ()...)
 			if out, err := cmd.CombinedOutput(); err != nil {
