@@ -57,6 +57,7 @@ func (e *Engine) repairTrees(ctx context.Context, treeOf func(index) mst.Tree, c
 		repairs, err := e.findDamage(ctx, views, treeOf, p)
 		if more = errors.Is(err, errEnoughDamage); more || err == nil && len(repairs) > 0 {
 			e.log.Warn("rebuilding damaged pages of the index from the records", "pages", len(repairs))
+			e.scrubDue.met.Add(1) // Due at once, since readers go on as soon as their page is back. The scrub is woken only on success.
 			if err = collect(ctx, repairs); err == nil {
 				err = e.restorePages(ctx, repairs)
 			}

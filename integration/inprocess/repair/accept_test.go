@@ -113,8 +113,9 @@ func TestRebuiltIndexMakesAScrubDue(t *testing.T) {
 		n.Stop()
 		n.spoilRows(indexPages)
 		n.Start()
+		// This asks the node itself, since the client may reconnect only after the scrub.
+		must.Await(t, "a scrub to be due", func() bool { return n.service().Report().ScrubDue })
 		c.wantServing()
-		n.awaitProblems("scrub-due")
 		n.awaitProblems("")
 		n.Stop()
 		n.Start()
