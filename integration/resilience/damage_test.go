@@ -225,8 +225,17 @@ func TestDamageOnEveryReplica(t *testing.T) {
 		return nil
 	})
 
-	_, err := c.Client().Put(t.Context(), keyOf(lost), stored.value(lost))
+	put, err := c.Client().Put(t.Context(), keyOf(lost), stored.value(lost))
 	must.Succeed(t, err)
 	must.Succeed(t, stored.check(t.Context(), c.Client(), 0, storedKeys))
+	// The lost value is now history, which would still fail a snapshot.
+	cluster.Eventually(t, "verify to ask for a compaction", func(context.Context) error {
+		if out, err := c.Run("verify"); err == nil || !strings.Contains(out, "etcdctl compact") {
+			return errors.Join(errors.New(out), err)
+		}
+		return nil
+	})
+	_, err = c.Client().Compact(t.Context(), put.Header.Revision)
+	must.Succeed(t, err)
 	waitUntilVerified(t, c)
 }
