@@ -88,7 +88,7 @@ func (e *Engine) findDamage(ctx context.Context, views []*View, treeOf func(inde
 }
 
 func (e *Engine) collectKeys(ctx context.Context, repairs []pageRepair) error {
-	repairs = slices.DeleteFunc(slices.Clone(repairs), func(r pageRepair) bool { _, _, needed := r.Span(); return !needed })
+	repairs = slicesx.Filter(repairs, func(r pageRepair) bool { _, _, needed := r.Span(); return needed })
 	if len(repairs) == 0 {
 		return nil
 	}

@@ -13,6 +13,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/flotilla-kv/flotilla/internal/slicesx"
 	"github.com/flotilla-kv/flotilla/internal/wait"
 	"github.com/flotilla-kv/flotilla/statemachine"
 )
@@ -135,7 +136,7 @@ func (s *Stream) step(ctx context.Context, watchers []*watcher) error {
 	tooLarge := errors.Is(err, statemachine.ErrRevisionTooLarge)
 	if tooLarge && slices.ContainsFunc(watchers, wantsPrevKV) {
 		// Cancel only the watchers that want previous values. Without those the revision may fit.
-		watchers = slices.DeleteFunc(slices.Clone(watchers), func(w *watcher) bool { return !w.prevKV })
+		watchers = slicesx.Filter(watchers, func(w *watcher) bool { return w.prevKV })
 	}
 	if tooLarge || status.Code(err) == codes.DataLoss {
 		// The next revision can never be sent and must not be skipped, so cancel the watchers that are waiting

@@ -67,20 +67,7 @@ func (v View) KeyAfter(start, end string, n int64) (key string, err error) {
 	if n >= v.pages.totals(v.root, span{start, end}).Keys {
 		return "", nil
 	}
-	at, s := v.root, span{start, end}
-	for at.level > 0 {
-		b := v.pages.load(at, lookup)
-		lo, hi := b.clip(s)
-		i := lo
-		for ; i < hi-1; i++ {
-			keys := v.pages.totals(b.children[i].node, s.within(i, lo, hi)).Keys
-			if n < keys {
-				break
-			}
-			n -= keys
-		}
-		at, s = b.children[i].node, s.within(i, lo, hi)
-	}
+	at, s, n := v.leafAt(span{start, end}, n, func(t Totals) int64 { return t.Keys })
 	return v.pages.load(at, lookup).unpack(nil, at.first, s, nil)[n].key, nil
 }
 
@@ -93,21 +80,7 @@ func (v View) Middle(start, end string) (middle string, err error) {
 	if total.Keys < 2 {
 		return "", nil
 	}
-	// Go down to the leaf that straddles half of the bytes.
-	n, s, left := v.root, span{start, end}, total.Bytes/2
-	for n.level > 0 {
-		b := v.pages.load(n, lookup)
-		lo, hi := b.clip(s)
-		i := lo
-		for ; i < hi-1; i++ {
-			size := v.pages.totals(b.children[i].node, s.within(i, lo, hi)).Bytes
-			if left < size {
-				break
-			}
-			left -= size
-		}
-		n, s = b.children[i].node, s.within(i, lo, hi)
-	}
+	n, _, left := v.leafAt(span{start, end}, total.Bytes/2, func(t Totals) int64 { return t.Bytes })
 	// The result is the first key, other than the lowest, whose middle lies at or past half of the bytes; or else the last key.
 	from := max(start, n.first)
 	below := v.pages.totals(v.root, span{start, from}).Keys
@@ -123,4 +96,24 @@ func (v View) Middle(start, end string) (middle string, err error) {
 		return nil
 	})
 	return middle, err
+}
+
+// leafAt goes down to the leaf at an offset into a span, counted in the units of measure. It also returns the span narrowed on the way, and
+// the offset into that leaf's part of it.
+func (v View) leafAt(s span, offset int64, measure func(Totals) int64) (*node, span, int64) {
+	n := v.root
+	for n.level > 0 {
+		b := v.pages.load(n, lookup)
+		lo, hi := b.clip(s)
+		i := lo
+		for ; i < hi-1; i++ {
+			size := measure(v.pages.totals(b.children[i].node, s.within(i, lo, hi)))
+			if offset < size {
+				break
+			}
+			offset -= size
+		}
+		n, s = b.children[i].node, s.within(i, lo, hi)
+	}
+	return n, s, offset
 }
