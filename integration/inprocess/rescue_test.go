@@ -171,7 +171,14 @@ func destroy(t *testing.T, n *testcluster.Node, text string, kinds ...string) {
 	var doomed []storagetest.Place
 	for _, header := range places["record header"] {
 		if rest := data[header.End:]; bytes.Contains(rest[:min(len(rest), len(text)+8)], []byte(text)) {
-			doomed = append(doomed, header)
+			// A free page may hold an earlier copy of the record, which a salvage would find.
+			sound := data[header.Start : header.End+len(text)]
+			for at := 0; bytes.Contains(data[at:], sound); at++ {
+				at += bytes.Index(data[at:], sound)
+				place := header
+				place.Start, place.End = at, at+header.End-header.Start
+				doomed = append(doomed, place)
+			}
 		}
 	}
 	if len(doomed) == 0 {
